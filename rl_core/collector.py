@@ -1,0 +1,79 @@
+"""Steps an expert's training envs, starting a new episode wherever one ends."""
+
+import numpy as np
+
+from . import seeds
+from .env_pool import EnvPool
+from .network_policy import NetworkPolicy
+from .replay import Transitions
+from .state import State
+
+
+class Collector:
+    def __init__(self, pool: EnvPool, policy: NetworkPolicy, num_envs: int, seed: int) -> None:
+        self.pool, self.policy, self.envs = pool, policy, range(num_envs)
+        self.generator = np.random.default_rng([seed, seeds.TRAINING.start])
+        self.seeds = np.zeros(num_envs, np.int64)
+        self.actions: list[list[np.ndarray]] = [[] for _ in self.envs]  # since each env's reset
+        self.returns = np.zeros(num_envs)
+        self.observations = np.zeros((num_envs, policy.packer.size), policy.packer.dtype)
+        self.exact = True  # false if a restored env did not come back as it was
+        self._restart(list(self.envs))
+
+    def step(self, actions: np.ndarray) -> tuple[Transitions, list[float]]:
+        """Also gives the returns of the episodes that ended."""
+        played = self.policy.to_env(actions)
+        result = self.pool.step(self.envs, played)
+        before, after = self.observations, self.policy.packer.pack(result.observations)
+        self.observations = after
+        self.returns += result.rewards
+        for history, action in zip(self.actions, played, strict=True):
+            history.append(action)
+        ended = np.flatnonzero(result.ended).tolist()
+        returns = [float(self.returns[env]) for env in ended]
+        if ended:
+            self._restart(ended)
+        rewards = result.rewards.astype(np.float32)
+        return Transitions(
+            before, actions, rewards, after, result.terminated, result.ended
+        ), returns
+
+    def _restart(self, envs: list[int]) -> None:
+        self.seeds[envs] = self.generator.integers(
+            seeds.TRAINING.start, seeds.TRAINING.stop, len(envs)
+        )
+        self.observations = self.observations.copy()  # the last transition still holds the old
+        first = self.pool.reset(envs, self.seeds[envs].tolist())
+        self.observations[envs] = self.policy.packer.pack(first)
+        self.returns[envs] = 0
+        for env in envs:
+            self.actions[env] = []
+
+    def state_dict(self) -> State:
+        return {
+            "generator": self.generator.bit_generator.state,
+            "seeds": self.seeds,
+            "actions": [np.array(history) for history in self.actions],
+            "returns": self.returns,
+            "observations": self.observations,
+        }
+
+    def load_state_dict(self, state: State) -> None:
+        """Gymnasium cannot save an env, so each one plays its episode again up to here."""
+        self.generator.bit_generator.state = state["generator"]
+        self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
+        self.observations = state["observations"].copy()
+        self.actions = [list(history) for history in state["actions"]]
+        lost = [env for env in self.envs if not self._replay(env)]
+        if lost:
+            self.exact = False
+            self._restart(lost)
+
+    def _replay(self, env: int) -> bool:
+        observation = self.pool.reset([env], [int(self.seeds[env])])
+        for action in self.actions[env]:
+            result = self.pool.step([env], np.asarray(action)[None])
+            if result.ended[0]:
+                return False
+            observation = result.observations
+        return np.array_equal(self.policy.packer.pack(observation)[0], self.observations[env])

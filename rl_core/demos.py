@@ -1,0 +1,130 @@
+"""Record demonstrations, at the levels of quality that a mix asks for."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from . import seeds as reset_seeds
+from .config import DemosConfig, Level
+from .env_pool import EnvPool
+from .episode import Episode
+from .policy import Envs, EpisodeGenerators, Policy, into_box, random_action
+from .rollouts import play
+from .spaces import Tree, bounds, map_tree, take, unit_scale
+from .state import Stateful
+
+
+class NoisyPolicy:
+    """Plays a teacher's actions with noise, and remembers what the teacher intended."""
+
+    def __init__(self, teacher: Policy, noise: float) -> None:
+        self.teacher, self.noise = teacher, noise
+        self.observation_space, self.action_space = teacher.observation_space, teacher.action_space
+        self.intended = np.empty(0)
+        self._generators = EpisodeGenerators(stream=2)
+
+    def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
+        self.teacher.reset(envs, seeds)
+        self._generators.reset(envs, seeds)
+
+    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
+        self.intended = self.teacher.act(observations, envs)
+        if not self.noise:
+            return self.intended
+        space, generators = self.action_space, self._generators.of(envs, len(self.intended))
+        if isinstance(space, Box):
+            draws = np.stack([g.standard_normal(space.shape) for g in generators])
+            half_range = unit_scale(*bounds(space))[1]
+            return into_box(space, self.intended + self.noise * half_range * draws)
+        return np.stack(
+            [
+                random_action(space, generator) if generator.random() < self.noise else action
+                for action, generator in zip(self.intended, generators, strict=True)
+            ]
+        )
+
+    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
+        self.teacher.observe(actions, rewards, envs)
+
+
+def record(
+    pool: EnvPool,
+    policy: Policy,
+    seeds: Sequence[int],
+    extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
+) -> list[Episode]:
+    """One episode for each seed. `extras` gives further columns for the step just taken."""
+    rows, steps, terminated, last = [], [], {}, {}
+    for moment in play(pool, policy, seeds):
+        rows.append(moment.episodes)
+        result = moment.result
+        steps.append(
+            (moment.observations, moment.actions, result.rewards, extras(moment.observations))
+        )
+        for row in np.flatnonzero(result.ended):
+            terminated[moment.episodes[row]] = result.terminated[row]
+            last[moment.episodes[row]] = take(result.observations, [row])
+    owner = np.concatenate(rows)
+    columns = map_tree(lambda *parts: np.concatenate(parts), *steps)
+    episodes = []
+    for i, seed in enumerate(seeds):
+        observations, actions, rewards, extra = take(columns, owner == i)
+        observations = map_tree(lambda *parts: np.concatenate(parts), observations, last[i])
+        ending = "terminated" if terminated[i] else "truncated"
+        episodes.append(Episode(observations, actions, rewards, ending, int(seed), extra))
+    return episodes
+
+
+class Recorder(Stateful):
+    """Records a mix in waves of episodes. Between waves its state can be saved."""
+
+    saved = ("generator", "steps", "episodes")
+
+    def __init__(
+        self, pool: EnvPool, teacher: Callable[[Level], Policy], config: DemosConfig, seed: int
+    ) -> None:
+        self.pool, self.teacher, self.config = pool, teacher, config
+        self.generator = np.random.default_rng([seed, reset_seeds.DEMOS.start])
+        self.steps = [0] * len(config.mix)
+        self.episodes = [0] * len(config.mix)
+
+    def waves(self) -> Iterator[list[Episode]]:
+        shares = sum(level.share for level in self.config.mix)
+        for i, level in enumerate(self.config.mix):
+            quota = math.ceil(self.config.steps * level.share / shares)
+            policy = NoisyPolicy(self.teacher(level), level.noise)
+            while self.steps[i] < quota:
+                wave = []
+                for episode in self._record(policy, self._wave_size(i, quota)):
+                    if self.steps[i] < quota:
+                        wave.append(episode)
+                        self.steps[i] += len(episode)
+                        self.episodes[i] += 1
+                yield wave
+
+    def _wave_size(self, level: int, quota: int) -> int:
+        if not self.episodes[level]:
+            return 1  # to learn how long episodes are
+        mean_length = self.steps[level] / self.episodes[level]
+        return min(self.config.num_envs, math.ceil((quota - self.steps[level]) / mean_length))
+
+    def _record(self, policy: NoisyPolicy, count: int) -> list[Episode]:
+        # Logits and values are small, and recording them always keeps the demos' cache key free
+        # of which students there are.
+        teach: Any = getattr(policy.teacher, "teach", lambda observations: {})
+        noisy = any(level.noise for level in self.config.mix)
+
+        def extras(observations: Tree) -> dict[str, np.ndarray]:
+            return teach(observations) | ({"intended_actions": policy.intended} if noisy else {})
+
+        seeds = self.generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
+        return record(self.pool, policy, seeds.tolist(), extras)
+
+
+def nearest_snapshot(returns: Sequence[float], best_return: float, checkpoint: float) -> int:
+    """Which of the snapshots with these validation returns a level's `checkpoint` means."""
+    wanted = min(returns) + checkpoint * (best_return - min(returns))
+    return int(np.abs(np.asarray(returns) - wanted).argmin())

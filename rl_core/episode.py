@@ -1,0 +1,80 @@
+"""One episode, and many laid end to end."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal, TypeAlias
+
+import numpy as np
+from gymnasium import Space
+
+from .spaces import Tree, concatenate, tree_length
+
+Ending: TypeAlias = Literal["terminated", "truncated", "unknown"]
+
+
+@dataclass(frozen=True, eq=False)
+class Episode:
+    """T steps. What the source did not record is None or "unknown", and never invented."""
+
+    observations: Tree  # [T + 1, ...], or [T, ...] if the last one is unknown
+    actions: np.ndarray  # [T, ...]
+    rewards: np.ndarray | None  # [T]
+    ending: Ending = "unknown"
+    seed: int | None = None  # the reset seed
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
+
+    def __len__(self) -> int:
+        return len(self.actions)
+
+    @property
+    def terminated(self) -> bool:
+        return self.ending == "terminated"
+
+    @property
+    def truncated(self) -> bool:
+        return self.ending == "truncated"
+
+    @property
+    def has_last_observation(self) -> bool:
+        return tree_length(self.observations) > len(self)
+
+    @property
+    def total_reward(self) -> float | None:
+        return None if self.rewards is None else float(np.sum(self.rewards, dtype=np.float64))
+
+
+@dataclass(frozen=True, eq=False)
+class EpisodeTable:
+    """Episodes as flat columns. Episode i is rows `offsets[i]:offsets[i + 1]` of each."""
+
+    observation_space: Space
+    action_space: Space
+    observations: Tree  # each leaf need only be indexable by an array of rows
+    observation_offsets: np.ndarray  # [E + 1]
+    step_offsets: np.ndarray  # [E + 1], for all the other columns
+    actions: np.ndarray
+    rewards: np.ndarray | None
+    extras: Mapping[str, np.ndarray]
+    endings: np.ndarray  # [E] of Ending
+
+    @classmethod
+    def of(
+        cls, episodes: Sequence[Episode], observation_space: Space, action_space: Space
+    ) -> "EpisodeTable":
+        rewards = [e.rewards for e in episodes if e.rewards is not None]
+        return cls(
+            observation_space,
+            action_space,
+            observations=concatenate([e.observations for e in episodes]),
+            observation_offsets=np.cumsum([0] + [tree_length(e.observations) for e in episodes]),
+            step_offsets=np.cumsum([0] + [len(e) for e in episodes]),
+            actions=np.concatenate([e.actions for e in episodes]),
+            rewards=np.concatenate(rewards) if len(rewards) == len(episodes) else None,
+            extras=concatenate([dict(e.extras) for e in episodes]),
+            endings=np.array([e.ending for e in episodes]),
+        )
+
+    def returns(self) -> np.ndarray | None:  # [E]
+        if self.rewards is None:
+            return None
+        return np.add.reduceat(self.rewards.astype(np.float64), self.step_offsets[:-1])

@@ -1,0 +1,32 @@
+"""Failures that a user sees as one message, with no traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class DemoflowError(Exception):
+    exit_status = 1
+
+
+class InputError(DemoflowError):
+    """What the user asked for is wrong. Asking again will not help."""
+
+    exit_status = 2
+
+
+class StageError(DemoflowError):
+    """A stage could not produce its result."""
+
+
+class DamagedError(DemoflowError):
+    """Stored data is missing, inconsistent or not what was written."""
+
+
+def suggest(given: object, choices: Iterable[object]) -> str:
+    """The sentence that follows a refusal: the nearest choice, or else the choices."""
+    names = {str(choice).lower(): str(choice) for choice in choices}
+    listed = ", ".join(names.values())
+    near = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
+    if near:
+        return f"Did you mean '{names[near[0]]}'?"
+    return f"The choices are: {listed}." if 0 < len(names) <= 30 else ""

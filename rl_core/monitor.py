@@ -1,0 +1,48 @@
+"""How a training loop talks to the world. This one listens to nothing; a stage passes its own."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+from .errors import StageError
+from .state import State
+
+
+class Monitor:
+    def progress(self, done: int, total: int) -> None:
+        """Called at every step, so it must be cheap."""
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        """A point on each curve."""
+
+    def warn(self, message: str) -> None:
+        """Something that the user should read."""
+
+    def checkpoint_due(self) -> bool:
+        return False
+
+    def save_checkpoint(self, state: State) -> None:
+        """Called when a checkpoint is due."""
+
+    def load_checkpoint(self) -> State | None:
+        return None
+
+
+class Averages:
+    """Means of metrics between log points. Tensors are read only then, as each read costs time."""
+
+    def __init__(self) -> None:
+        self._values: dict[str, list[Any]] = defaultdict(list)
+
+    def add(self, metrics: Mapping[str, Any]) -> None:
+        for name, value in metrics.items():
+            self._values[name].append(value.detach() if hasattr(value, "detach") else value)
+
+    def pop(self, when: str) -> dict[str, float]:
+        means = {name: sum(map(float, v)) / len(v) for name, v in self._values.items()}
+        self._values.clear()
+        for name, mean in means.items():
+            if not math.isfinite(mean):
+                raise StageError(f"Training diverged: {name} is {mean} at {when}. Try a lower lr.")
+        return means

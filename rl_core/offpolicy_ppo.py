@@ -1,0 +1,69 @@
+"""PPO with a replay: advantages are computed once, then replayed with the old policy's odds."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .algorithms import OffPolicyPPOConfig
+from .learner import Batch, Metrics, Task
+from .moments import Moments
+from .optimizer import Optimizer
+from .ppo import Rollout, make_actor_critic, surrogate_loss
+from .replay import Ring, Transitions
+from .state import Stateful
+
+
+def clipped_value_loss(values: Tensor, old: Tensor, targets: Tensor, clip: float) -> Tensor:
+    """Half the larger squared error, of the values and of the values held near the old ones."""
+    held = old + (values - old).clamp(-clip, clip)
+    return torch.maximum((values - targets).square(), (held - targets).square()).mean() / 2
+
+
+class OffPolicyPPO(Stateful):
+    saved = ("policy", "optimizer", "rollout", "replay", "generator", "returns")
+
+    def __init__(self, config: OffPolicyPPOConfig, task: Task) -> None:
+        self.config, self.device = config, task.device
+        self.policy = make_actor_critic(config, task)
+        self.policy.initialize(hidden_gain=1.0, actor_gain=1.0)
+        self.policy.to(task.device)
+        self.optimizer = Optimizer(
+            self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm
+        )
+        self.rollout = Rollout(config)
+        self.replay = Ring(max(config.replay_size, self.rollout.capacity))
+        self.generator = np.random.default_rng(task.seed)
+        self.returns = Moments()  # their deviation is the unit that the critic predicts in
+
+    def explore(self, observations: np.ndarray) -> np.ndarray:
+        return self.policy.explore(observations, self.generator)
+
+    def learn(self, transitions: Transitions) -> Metrics:
+        config, metrics = self.config, {}
+        self.rollout.add(**transitions._asdict())
+        if not self.rollout.complete:
+            return metrics
+        samples = self.rollout.judged(self.policy)
+        samples["values"] = samples["values"] / float(self.policy.value_scale)
+        if config.normalize and self.replay.added == 0:
+            self.policy.encoder.fit(Moments().add(samples["observations"]), prefer_bounds=True)
+        self.replay.add(**samples)
+        for _ in range(config.updates_per_round if len(self.replay) >= config.batch_size else 0):
+            rows = self.replay.draw(self.generator, config.batch_size)
+            batch = {name: torch.from_numpy(self.replay.get(name, rows)) for name in samples}
+            metrics = self.update({name: column.to(self.device) for name, column in batch.items()})
+        return metrics
+
+    def update(self, batch: Batch) -> Metrics:
+        config, scale = self.config, self.policy.value_scale
+        outputs, values = self.policy.both(batch["observations"])
+        log_p, entropy = self.policy.judge(outputs, batch["actions"])
+        actor_loss = surrogate_loss(log_p, batch["log_p"], batch["advantages"], config.clip)
+        targets = batch["values"] + batch["advantages"] / scale
+        critic_loss = clipped_value_loss(values, batch["values"], targets, config.clip)
+        self.optimizer.minimize(
+            actor_loss + config.value_weight * critic_loss - config.entropy_weight * entropy
+        )
+        self.returns.add((targets * scale).cpu().numpy())
+        scale.fill_(max(float(self.returns.std), 1e-4))
+        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}

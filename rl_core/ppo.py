@@ -1,0 +1,149 @@
+"""Proximal policy optimisation, for discrete and continuous actions."""
+
+import math
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from .actor_critic import ActorCritic
+from .algorithms import ClippedConfig, PPOConfig
+from .learner import Batch, Metrics, Task
+from .moments import Moments
+from .optimizer import Optimizer
+from .replay import Ring, Transitions
+from .state import Stateful
+
+
+def advantages(
+    rewards: np.ndarray,  # [T, N], as are the next four
+    values: np.ndarray,
+    next_values: np.ndarray,  # of the true next observation, so that time limits bootstrap
+    terminated: np.ndarray,
+    ended: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+) -> np.ndarray:  # [T, N]
+    """Generalised advantage estimates."""
+    estimates = rewards + gamma * next_values * ~terminated - values
+    carried = gamma * gae_lambda * ~ended
+    for t in reversed(range(len(rewards) - 1)):
+        estimates[t] += carried[t] * estimates[t + 1]
+    return estimates.astype(np.float32)
+
+
+def surrogate_loss(log_p: Tensor, old_log_p: Tensor, advantage: Tensor, clip: float) -> Tensor:
+    ratio = (log_p - old_log_p).exp()
+    return -torch.minimum(ratio * advantage, ratio.clamp(1 - clip, 1 + clip) * advantage).mean()
+
+
+def make_actor_critic(config: ClippedConfig, task: Task) -> ActorCritic:
+    shared, own = (config.hidden, ()) if config.shared else ((), config.hidden)
+    return ActorCritic(
+        task.observation_space,
+        task.action_space,
+        shared,
+        own + config.head_hidden,
+        config.activation,
+    )
+
+
+class Rollout(Ring):
+    """One round of steps."""
+
+    def __init__(self, config: ClippedConfig) -> None:
+        super().__init__(math.ceil(config.steps_per_round / config.num_envs) * config.num_envs)
+        self.config = config
+
+    @property
+    def complete(self) -> bool:
+        return self.added % self.capacity == 0
+
+    @torch.no_grad()
+    def judged(self, policy: ActorCritic) -> dict[str, np.ndarray]:
+        """The round's samples. Values and advantages are in the units of the rewards."""
+        columns, scale = self.columns, policy.value_scale
+        rows, actions, next_rows = (
+            torch.from_numpy(columns[name]).to(scale.device)
+            for name in ("observations", "actions", "next_observations")
+        )
+        outputs, values = policy.both(rows)
+        values, next_values = (
+            (v * scale).cpu().numpy() for v in (values, policy.both(next_rows)[1])
+        )
+        by_time = (columns["rewards"], values, next_values, columns["terminated"], columns["ended"])
+        estimates = advantages(
+            *(column.reshape(-1, self.config.num_envs) for column in by_time),
+            gamma=self.config.gamma,
+            gae_lambda=self.config.gae_lambda,
+        )
+        return {
+            "observations": columns["observations"],
+            "actions": columns["actions"],
+            "log_p": policy.judge(outputs, actions)[0].cpu().numpy(),
+            "values": values,
+            "advantages": estimates.ravel(),
+        }
+
+
+class PPO(Stateful):
+    saved = ("policy", "optimizer", "rollout", "generator", "seen", "returns")
+
+    def __init__(self, config: PPOConfig, task: Task) -> None:
+        self.config, self.device = config, task.device
+        self.policy = make_actor_critic(config, task)
+        self.policy.initialize(hidden_gain=math.sqrt(2), actor_gain=0.01)
+        self.policy.to(task.device)
+        self.optimizer = Optimizer(
+            self.policy.parameters(), config.lr, eps=1e-5, max_grad_norm=config.max_grad_norm
+        )
+        self.rollout = Rollout(config)
+        self.generator = np.random.default_rng(task.seed)
+        self.seen, self.returns = Moments(), Moments()
+
+    def explore(self, observations: np.ndarray) -> np.ndarray:
+        return self.policy.explore(observations, self.generator)
+
+    def learn(self, transitions: Transitions) -> Metrics:
+        config, metrics = self.config, {}
+        self.rollout.add(**transitions._asdict())
+        if not self.rollout.complete:
+            return metrics
+        samples = self.rollout.judged(self.policy)
+        if config.normalize:
+            self.policy.encoder.fit(self.seen.add(samples["observations"]))
+
+        # The critic predicts returns in units of their size, so one rate suits any env's rewards.
+        returns = samples["values"] + samples["advantages"]
+        self.returns.add(returns)
+        scale = max(math.hypot(self.returns.mean, self.returns.std), 1e-6)
+        self.policy.value_scale.fill_(scale)
+        samples["values"] = returns / scale
+        advantage = samples["advantages"]
+        samples["advantages"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+
+        if config.anneal:
+            done = (self.rollout.added - self.rollout.capacity) / config.max_steps
+            self.optimizer.lr = config.lr * (1 - done)
+        for _ in range(config.epochs):
+            order = self.generator.permutation(len(returns))
+            pieces = [
+                torch.from_numpy(column[order]).to(self.device).split(config.batch_size)
+                for column in samples.values()
+            ]
+            for batch in zip(*pieces, strict=True):
+                metrics = self.update(dict(zip(samples, batch, strict=True)))
+        return metrics
+
+    def update(self, batch: Batch) -> Metrics:
+        config = self.config
+        outputs, values = self.policy.both(batch["observations"])
+        log_p, entropy = self.policy.judge(outputs, batch["actions"])
+        actor_loss = surrogate_loss(log_p, batch["log_p"], batch["advantages"], config.clip)
+        critic_loss = F.mse_loss(values, batch["values"])
+        loss = actor_loss + config.value_weight * critic_loss
+        self.optimizer.minimize(
+            loss - config.entropy_weight * entropy if config.entropy_weight else loss
+        )
+        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}

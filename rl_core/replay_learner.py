@@ -1,0 +1,47 @@
+"""The rhythm that DQN and SAC share: warm up, then a round of updates every so many steps."""
+
+import numpy as np
+from torch import Tensor
+
+from .algorithms import ReplayConfig
+from .encoders import Encoder
+from .learner import Metrics, Task
+from .moments import Moments
+from .replay import Replay, ReplayBatch, Transitions
+from .state import Stateful
+
+
+class ReplayLearner(Stateful):
+    saved = ("replay", "generator", "next_round", "updates")
+
+    def __init__(self, config: ReplayConfig, task: Task, encoders: list[Encoder]) -> None:
+        self.rhythm, self.device, self.encoders = config, task.device, encoders
+        capacity = min(config.replay_size, config.max_steps + config.num_envs)
+        self.replay = Replay(capacity, config.num_envs, config.gamma, config.n_step)
+        self.generator = np.random.default_rng(task.seed)
+        self.next_round = max(config.warmup_steps, config.batch_size)
+        self.updates = 0
+
+    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def learn(self, transitions: Transitions) -> Metrics:
+        config, metrics = self.rhythm, {}
+        self.replay.store(transitions)
+        while self.replay.added >= self.next_round:
+            self.next_round += config.steps_per_round
+            if self.updates == 0 and config.normalize:
+                self._fit_encoders()
+            for batch in self.replay.sample(
+                self.generator, config.updates_per_round, config.batch_size, self.device
+            ):
+                self.updates += 1
+                metrics = self.update(batch)
+        return metrics
+
+    def _fit_encoders(self) -> None:
+        """Once only: values already learned would not survive a change of scale."""
+        rows = self.replay.draw(self.generator, 1000)
+        moments = Moments().add(self.replay.gather(rows, self.generator)[0])
+        for encoder in self.encoders:
+            encoder.fit(moments, prefer_bounds=True)

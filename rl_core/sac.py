@@ -1,0 +1,135 @@
+"""Soft actor-critic, with twin critics and a learned temperature."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .algorithms import SACConfig
+from .encoders import Encoder
+from .learner import Task
+from .network_policy import NetworkPolicy
+from .networks import MLP, TwinMLP
+from .optimizer import Optimizer, target_copy
+from .replay import ReplayBatch
+from .replay_learner import ReplayLearner
+
+
+class SquashedGaussian(NetworkPolicy):
+    """A Gaussian passed through tanh, in the dimensions that have bounds."""
+
+    bounded: Tensor
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, hidden: Sequence[int]
+    ) -> None:
+        super().__init__(observation_space, action_space, hidden=hidden)
+        self.network = MLP(self.encoder.size, hidden, 2 * self.action_size)
+        for parameter in self.network.linears[-1].parameters():
+            nn.init.uniform_(parameter, -0.003, 0.003)
+        self.all_bounded = bool(self.bounded_actions.all())
+        self.register_buffer("bounded", torch.from_numpy(self.bounded_actions), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._squash(self.network(self.encoder(rows))[:, : self.action_size])
+
+    def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
+        mean, log_std = self._gaussian(rows)
+        return self._squash(torch.addcmul(mean, log_std.exp(), noise))
+
+    def draw(self, rows: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions [B, A] and their log densities [B]."""
+        mean, log_std = self._gaussian(rows)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), but stable
+        log_slope = log_slope if self.all_bounded else log_slope * self.bounded
+        log_normal = -0.5 * (noise.square() + math.log(2 * math.pi))
+        return self._squash(raw), (log_normal - log_std - log_slope).sum(1)
+
+    def _gaussian(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.network(self.encoder(rows)).chunk(2, dim=1)
+        return mean, log_std.clamp(-20, 2)
+
+    def _squash(self, raw: Tensor) -> Tensor:
+        return raw.tanh() if self.all_bounded else torch.where(self.bounded, raw.tanh(), raw)
+
+
+class TwinCritic(nn.Module):
+    def __init__(self, observation_space: Space, action_size: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.encoder = Encoder(observation_space)
+        self.networks = TwinMLP(self.encoder.size + action_size, hidden)
+
+    def forward(self, rows: Tensor, actions: Tensor) -> Tensor:  # [2, B]
+        return self.networks(torch.cat([self.encoder(rows), actions], dim=1))
+
+
+def soft_target(
+    rewards: Tensor,  # [B]
+    discounts: Tensor,  # [B]; 0 where the episode terminated, but not at a time limit
+    next_q: Tensor,  # [2, B]
+    next_log_density: Tensor,  # [B]
+    alpha: Tensor,
+) -> Tensor:  # [B]
+    return torch.addcmul(rewards, discounts, next_q.amin(0) - alpha * next_log_density)
+
+
+class SAC(ReplayLearner):
+    saved = (
+        *ReplayLearner.saved,
+        *("policy", "critic", "target", "log_alpha"),
+        *("actor_optimizer", "critic_optimizer", "alpha_optimizer"),
+    )
+
+    def __init__(self, config: SACConfig, task: Task) -> None:
+        self.config = config
+        space, device = task.observation_space, task.device
+        self.policy = SquashedGaussian(space, task.action_space, config.hidden).to(device)
+        self.critic = TwinCritic(space, self.policy.action_size, config.hidden).to(device)
+        self.target, self.target_weights = target_copy(self.critic)
+        self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
+        self.target_entropy = (
+            -self.policy.action_size if config.target_entropy is None else config.target_entropy
+        )
+        self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr)
+        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr)
+        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
+        super().__init__(config, task, [n.encoder for n in (self.policy, self.critic, self.target)])
+
+    @torch.no_grad()
+    def explore(self, observations: np.ndarray) -> np.ndarray:
+        shape = (len(observations), self.policy.action_size)
+        if self.updates == 0:
+            return self.generator.uniform(-1, 1, shape).astype(np.float32)
+        rows = torch.from_numpy(observations).to(self.device)
+        return self.policy.perturbed(rows, torch.randn(shape, device=self.device)).cpu().numpy()
+
+    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            alpha = self.log_alpha.exp()
+            actions, log_density = self.policy.draw(
+                batch.next_observations, torch.randn_like(batch.actions)
+            )
+            next_q = self.target(batch.next_observations, actions)
+            target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
+        q = self.critic(batch.observations, batch.actions)
+        critic_loss = F.mse_loss(q, target.expand_as(q))
+        self.critic_optimizer.minimize(critic_loss)
+
+        actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
+        actor_loss = (alpha * log_density - self.critic(batch.observations, actions).amin(0)).mean()
+        self.actor_optimizer.minimize(actor_loss)
+
+        entropy = -log_density.detach().mean()
+        self.alpha_optimizer.minimize(self.log_alpha * (entropy - self.target_entropy))
+        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
+        return {
+            "critic_loss": critic_loss.detach(),
+            "actor_loss": actor_loss.detach(),
+            "entropy": entropy,
+            "alpha": alpha,
+        }

@@ -1,0 +1,165 @@
+"""Demos as a student sees them: split by episode, and cut into batches."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from gymnasium.spaces import Discrete
+
+from .config import StudentConfig
+from .episode import EpisodeTable
+from .errors import InputError
+from .learner import Batch
+from .moments import Moments
+from .network_policy import NetworkPolicy
+from .packing import Packer
+from .spaces import take
+
+MOST_HELD_OUT_STEPS = 20_000  # scored at each validation
+MOST_FITTED_VALUES = 2**26  # observed numbers that a normaliser is fitted on
+
+
+def returns_to_go(rewards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
+    """Each step's own reward plus the later ones of its episode, undiscounted."""
+    episodes = np.split(rewards.astype(np.float64), offsets[1:-1])
+    return np.concatenate([episode[::-1].cumsum()[::-1] for episode in episodes])
+
+
+class TrainingData:
+    """A learner may use `observation_space`, `action_space`, `device`, `fit` and `column`."""
+
+    def __init__(
+        self, table: EpisodeTable, config: StudentConfig, seed: int, device: str = "cpu"
+    ) -> None:
+        self.table, self.config, self.seed, self.device = table, config, seed, torch.device(device)
+        self.observation_space, self.action_space = table.observation_space, table.action_space
+        self.packer = Packer(table.observation_space)
+        self.lengths = np.diff(table.step_offsets)
+        self.episode_of = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
+        self.columns = {name: self._make_column(name) for name in ("actions", *config.needs)}
+
+        episodes = np.random.default_rng([seed, 0]).permutation(len(self.lengths))
+        fraction = config.validation.fraction
+        held = min(len(episodes) - 1, max(1, round(fraction * len(episodes)))) if fraction else 0
+        self.held_out_episodes, self.training_episodes = episodes[:held], episodes[held:]
+        self.training_steps = self._steps_of(self.training_episodes)
+        self.held_out_steps = self._steps_of(self.held_out_episodes)
+        if not len(self.training_steps):
+            raise InputError("No step of the demos has all that this student needs.")
+        self._order = (-1, self.training_steps)
+
+    def column(self, name: str) -> np.ndarray:
+        """The training part of `actions`, or of a column that the config `needs`."""
+        return self.columns[name][self.training_steps]
+
+    def episode_returns(self) -> np.ndarray | None:
+        """Of the training episodes."""
+        returns = self.table.returns()
+        return None if returns is None else returns[self.training_episodes]
+
+    @cached_property
+    def observation_moments(self) -> Moments:
+        count = max(1000, MOST_FITTED_VALUES // self.packer.size)
+        steps, moments = _spread(self.training_steps, count), Moments()
+        for piece in np.array_split(steps, 1 + len(steps) * self.packer.size // 2**22):
+            moments.add(self._observations(piece))
+        return moments
+
+    def fit(self, policy: NetworkPolicy, normalize: bool = True) -> None:
+        """Fit the policy's normalisers on the training episodes, and move it to the device."""
+        if normalize:
+            policy.encoder.fit(self.observation_moments)
+        if not policy.bounded_actions.all():
+            actions, free = self.column("actions"), torch.from_numpy(~policy.bounded_actions)
+            policy.action_centre[free] = torch.from_numpy(actions.mean(0))[free]
+            policy.action_scale[free] = torch.from_numpy(actions.std(0) + 1e-6)[free]
+        policy.to(self.device)
+
+    def batch(self, update: int) -> Batch:
+        """Batches run through a new shuffle each epoch, and depend on `update` alone."""
+        start, wanted, pieces = update * self.config.batch_size, self.config.batch_size, []
+        while wanted:
+            epoch, position = divmod(start, len(self.training_steps))
+            if self._order[0] != epoch:
+                generator = np.random.default_rng([self.seed, 1, epoch])
+                self._order = (epoch, generator.permutation(self.training_steps))
+            pieces.append(self._order[1][position : position + wanted])
+            start, wanted = start + len(pieces[-1]), wanted - len(pieces[-1])
+        return self.gather(np.concatenate(pieces))
+
+    def held_out_batches(self) -> Iterator[Batch]:
+        window = self.config.window or 1
+        most = min(MOST_HELD_OUT_STEPS, 2**26 // self.packer.size)
+        steps = _spread(self.held_out_steps[::window], max(1, most // window))
+        size = max(self.config.batch_size, 256 // window)
+        for start in range(0, len(steps), size):
+            yield self.gather(steps[start : start + size])
+
+    def gather(self, steps: np.ndarray) -> Batch:
+        """These steps, or the windows around them."""
+        real = np.ones(len(steps), np.float32)
+        if (window := self.config.window) is not None:
+            # A window is centred on its step, and moved to fit inside the episode. If the episode
+            # is shorter, padding follows it, where causal attention cannot see it.
+            episodes = self.episode_of[steps]
+            first, stop = self.table.step_offsets[episodes], self.table.step_offsets[episodes + 1]
+            start = np.maximum(np.minimum(steps - window // 2, stop - window), first)
+            steps = start[:, None] + np.arange(window)
+            real = (steps < stop[:, None]).astype(np.float32)
+            steps = np.minimum(steps, stop[:, None] - 1)
+        batch = {"observations": self._observations(steps), "weights": real / real.sum()}
+        for name, column in self.columns.items():
+            values = column[steps]
+            batch[name] = (
+                self._observations(steps, values) if name == "next_observations" else values
+            )
+        return {name: torch.from_numpy(values).to(self.device) for name, values in batch.items()}
+
+    def _observations(self, steps: np.ndarray, ahead: np.ndarray | int = 0) -> np.ndarray:
+        table, episodes = self.table, self.episode_of[steps]
+        rows = steps - table.step_offsets[episodes] + table.observation_offsets[episodes] + ahead
+        return self.packer.pack(take(table.observations, rows.ravel())).reshape(*steps.shape, -1)
+
+    def _steps_of(self, episodes: np.ndarray) -> np.ndarray:
+        chosen = np.isin(self.episode_of, episodes)
+        if "next_observations" in self.columns:  # a terminal step needs no successor
+            chosen &= (self.columns["next_observations"] > 0) | self._terminated()
+        return np.flatnonzero(chosen)
+
+    def _terminated(self) -> np.ndarray:
+        terminated = np.zeros(len(self.episode_of), bool)
+        terminated[self.table.step_offsets[1:] - 1] = self.table.endings == "terminated"
+        return terminated
+
+    def _make_column(self, name: str) -> np.ndarray:
+        table = self.table
+        if name in ("actions", "played_actions"):
+            intended = name == "actions" and self.config.labels == "intended"
+            actions = (
+                table.extras.get("intended_actions", table.actions) if intended else table.actions
+            )
+            if isinstance(table.action_space, Discrete):
+                return actions.astype(np.int64)
+            return actions.reshape(len(actions), -1).astype(np.float32)
+        if name == "timesteps":
+            return np.arange(len(self.episode_of)) - table.step_offsets[self.episode_of]
+        if name == "terminated":
+            return self._terminated()
+        if name == "next_observations":  # how many rows ahead it is: 0 where it is unknown
+            ahead = np.ones(len(self.episode_of), np.int8)
+            ahead[table.step_offsets[1:] - 1] = np.diff(table.observation_offsets) - self.lengths
+            return ahead
+        if name == "rewards" and table.rewards is not None:
+            return table.rewards.astype(np.float32)
+        if name == "returns_to_go" and table.rewards is not None:
+            return returns_to_go(table.rewards, table.step_offsets).astype(np.float32)
+        if name in table.extras:
+            return table.extras[name]
+        missing = "rewards" if name == "returns_to_go" else name
+        raise InputError(f"'{self.config.algo}' needs {missing}, which these demos do not record.")
+
+
+def _spread(steps: np.ndarray, most: int) -> np.ndarray:
+    """At most so many of the steps, evenly spaced."""
+    return steps if len(steps) <= most else steps[np.linspace(0, len(steps) - 1, most).astype(int)]
