@@ -27,6 +27,8 @@ class ReplayConfig(ExpertConfig):
     """Widths of the hidden layers."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
+    anneal: bool = True
+    """Lower the learning rate linearly to 0 at `max_steps`."""
     gamma: Fraction = 0.99
     """The discount."""
     batch_size: Size = 128
@@ -35,11 +37,13 @@ class ReplayConfig(ExpertConfig):
     """Steps that the replay holds."""
     warmup_steps: Whole = 1_000
     """Steps of random actions before the first update."""
+    hold_steps: Size = 32
+    """The most steps that one random action is held for. Held actions reach further than jitter."""
     steps_per_round: Count = 32
     """Env steps between rounds of updates."""
-    updates_per_round: Size = 16
+    updates_per_round: Size = 8
     """Updates in a round."""
-    n_step: Size = 3
+    n_step: Size = 5
     """Rewards summed in a target before it bootstraps."""
     normalize: bool = True
     """Scale observations by their bounds, or where they have none, by the warm-up's spread."""
@@ -59,14 +63,14 @@ class DQNConfig(ReplayConfig):
     """The loss on the TD error."""
     max_grad_norm: NonNegative = 10.0
     """Gradient clipping; 0 is none."""
-    target_every: Count = 100
+    target_every: Count = 50
     """Updates between moves of the target network."""
     tau: Fraction = 1.0
     """How far each move takes it towards the online network; 1 is a copy."""
     epsilon_start: Fraction = 1.0
-    """The first chance of a random action."""
+    """The first share of steps that take a random action."""
     epsilon_end: Fraction = 0.05
-    """The chance that it decays to."""
+    """The share that it decays to."""
     epsilon_decay_steps: Count = 10_000
     """The time constant of that exponential decay."""
 
@@ -99,6 +103,8 @@ class ClippedConfig(ExpertConfig):
     """Between hidden layers."""
     lr: Positive = 1e-3
     """Adam's learning rate."""
+    anneal: bool = True
+    """Lower the learning rate linearly to 0 at `max_steps`."""
     gamma: Fraction = 0.98
     """The discount."""
     gae_lambda: Fraction = 0.95
@@ -117,28 +123,23 @@ class ClippedConfig(ExpertConfig):
     """Gradient clipping; 0 is none."""
     normalize: bool = True
     """Standardise observations."""
+    normalize_advantages: bool = True
+    """Standardise advantages, so that one rate suits any env's rewards."""
 
 
 class PPOConfig(ClippedConfig):
     algo: str = "ppo"
     epochs: Size = 10
     """Passes over each round's steps."""
-    anneal: bool = True
-    """Lower the learning rate linearly to 0 at `max_steps`."""
 
 
 class OffPolicyPPOConfig(ClippedConfig):
     algo: str = "offpolicy-ppo"
-    hidden: Layers = (64, 64, 128)
-    shared: bool = True
-    head_hidden: Layers = (128,)
-    activation: Activation = "relu"
-    steps_per_round: Count = 128
-    batch_size: Size = 64
-    entropy_weight: NonNegative = 0.01
-    updates_per_round: Size = 6
+    gae_lambda: Fraction = 0.9
+    steps_per_round: Count = 256
+    updates_per_round: Size = 10
     """Updates in a round."""
-    replay_size: Count = 5_000
+    replay_size: Count = 2_048
     """Steps that the replay holds."""
 
 

@@ -87,9 +87,9 @@ class DQN(ReplayLearner):
     def explore(self, observations: np.ndarray) -> np.ndarray:
         random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
-            return random
+            return self.held.mix(random, random, 1.0, self.generator)
         greedy = self.policy(torch.from_numpy(observations).to(self.device)).argmax(1).cpu().numpy()
-        return np.where(self.generator.random(len(random)) < self.epsilon, random, greedy)
+        return self.held.mix(greedy, random, self.epsilon, self.generator)
 
     def learn(self, transitions: Transitions) -> Metrics:
         metrics = super().learn(transitions)
@@ -103,6 +103,7 @@ class DQN(ReplayLearner):
             target = q_target(batch.rewards, batch.discounts, next_q, chooser_q)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
         loss = F.smooth_l1_loss(q, target) if config.loss == "huber" else F.mse_loss(q, target)
+        self.optimizer.lr = self.lr
         self.optimizer.minimize(loss)
         if self.updates % config.target_every == 0:
             self.target_weights.lerp_(self.optimizer.flat, config.tau)

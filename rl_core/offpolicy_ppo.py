@@ -20,12 +20,12 @@ def clipped_value_loss(values: Tensor, old: Tensor, targets: Tensor, clip: float
 
 
 class OffPolicyPPO(Stateful):
-    saved = ("policy", "optimizer", "rollout", "replay", "generator", "returns")
+    saved = ("policy", "optimizer", "rollout", "replay", "generator", "seen", "returns")
 
     def __init__(self, config: OffPolicyPPOConfig, task: Task) -> None:
         self.config, self.device = config, task.device
         self.policy = make_actor_critic(config, task)
-        self.policy.initialize(hidden_gain=1.0, actor_gain=1.0)
+        self.policy.initialize(hidden_gain=1.0, actor_gain=1.0 if config.shared else 0.01)
         self.policy.to(task.device)
         self.optimizer = Optimizer(
             self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm
@@ -33,6 +33,7 @@ class OffPolicyPPO(Stateful):
         self.rollout = Rollout(config)
         self.replay = Ring(max(config.replay_size, self.rollout.capacity))
         self.generator = np.random.default_rng(task.seed)
+        self.seen = Moments()
         self.returns = Moments()  # their deviation is the unit that the critic predicts in
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
@@ -45,9 +46,10 @@ class OffPolicyPPO(Stateful):
             return metrics
         samples = self.rollout.judged(self.policy)
         samples["values"] = samples["values"] / float(self.policy.value_scale)
-        if config.normalize and self.replay.added == 0:
-            self.policy.encoder.fit(Moments().add(samples["observations"]), prefer_bounds=True)
+        if config.normalize:
+            self.policy.encoder.fit(self.seen.add(samples["observations"]))
         self.replay.add(**samples)
+        self.optimizer.lr = self.rollout.lr
         for _ in range(config.updates_per_round if len(self.replay) >= config.batch_size else 0):
             rows = self.replay.draw(self.generator, config.batch_size)
             batch = {name: torch.from_numpy(self.replay.get(name, rows)) for name in samples}
@@ -58,7 +60,10 @@ class OffPolicyPPO(Stateful):
         config, scale = self.config, self.policy.value_scale
         outputs, values = self.policy.both(batch["observations"])
         log_p, entropy = self.policy.judge(outputs, batch["actions"])
-        actor_loss = surrogate_loss(log_p, batch["log_p"], batch["advantages"], config.clip)
+        advantage = batch["advantages"]
+        if config.normalize_advantages:
+            advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+        actor_loss = surrogate_loss(log_p, batch["log_p"], advantage, config.clip)
         targets = batch["values"] + batch["advantages"] / scale
         critic_loss = clipped_value_loss(values, batch["values"], targets, config.clip)
         self.optimizer.minimize(

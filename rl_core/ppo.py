@@ -60,6 +60,12 @@ class Rollout(Ring):
     def complete(self) -> bool:
         return self.added % self.capacity == 0
 
+    @property
+    def lr(self) -> float:
+        """The learning rate for the round just completed."""
+        done = (self.added - self.capacity) / self.config.max_steps
+        return self.config.lr * (1 - done) if self.config.anneal else self.config.lr
+
     @torch.no_grad()
     def judged(self, policy: ActorCritic) -> dict[str, np.ndarray]:
         """The round's samples. Values and advantages are in the units of the rewards."""
@@ -120,12 +126,11 @@ class PPO(Stateful):
         scale = max(math.hypot(self.returns.mean, self.returns.std), 1e-6)
         self.policy.value_scale.fill_(scale)
         samples["values"] = returns / scale
-        advantage = samples["advantages"]
-        samples["advantages"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+        if config.normalize_advantages:
+            advantage = samples["advantages"]
+            samples["advantages"] = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
 
-        if config.anneal:
-            done = (self.rollout.added - self.rollout.capacity) / config.max_steps
-            self.optimizer.lr = config.lr * (1 - done)
+        self.optimizer.lr = self.rollout.lr
         for _ in range(config.epochs):
             order = self.generator.permutation(len(returns))
             pieces = [

@@ -104,11 +104,13 @@ class SAC(ReplayLearner):
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
         if self.updates == 0:
-            return self.generator.uniform(-1, 1, shape).astype(np.float32)
+            random = self.generator.uniform(-1, 1, shape).astype(np.float32)
+            return self.held.mix(random, random, 1.0, self.generator)
         rows = torch.from_numpy(observations).to(self.device)
         return self.policy.perturbed(rows, torch.randn(shape, device=self.device)).cpu().numpy()
 
     def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr
         with torch.no_grad():
             alpha = self.log_alpha.exp()
             actions, log_density = self.policy.draw(
