@@ -46,3 +46,9 @@ class Averages:
             if not math.isfinite(mean):
                 raise StageError(f"Training diverged: {name} is {mean} at {when}. Try a lower lr.")
         return means
+
+    def state_dict(self) -> State:
+        return {name: [float(value) for value in values] for name, values in self._values.items()}
+
+    def load_state_dict(self, state: State) -> None:
+        self._values = defaultdict(list, {name: list(values) for name, values in state.items()})

@@ -57,7 +57,7 @@ def train_student(
 
 
 class OfflineLoop(Stateful):
-    saved = ("learner", "validator", "generator", "updates", "seconds")
+    saved = ("learner", "validator", "generator", "averages", "updates", "seconds")
 
     def __init__(
         self,
@@ -69,6 +69,7 @@ class OfflineLoop(Stateful):
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
         self.validator, self.generator = validator, generator
+        self.averages = Averages()
         self.updates = 0
         self.seconds = 0.0
 
@@ -81,7 +82,7 @@ class OfflineLoop(Stateful):
         started = time.perf_counter() - self.seconds
         validate_every = config.validation.every or max(1, config.updates // 10)
         log_every = max(1, config.updates // LOG_POINTS)
-        averages, reached = Averages(), False
+        averages, reached = self.averages, False
 
         while self.updates < config.updates and not reached:
             averages.add(learner.update(self.data.batch(self.updates)))

@@ -46,7 +46,10 @@ def train_expert(
 
 
 class OnlineLoop(Stateful):
-    saved = ("learner", "collector", "validator", "generator", "snapshots", "steps", "seconds")
+    saved = (
+        *("learner", "collector", "validator", "generator"),
+        *("snapshots", "averages", "steps", "seconds"),
+    )
 
     def __init__(
         self,
@@ -69,6 +72,7 @@ class OnlineLoop(Stateful):
             validation.margin,
         )
         self.snapshots: list[dict[str, Any]] = []
+        self.averages = Averages()
         self.steps = 0
         self.seconds = 0.0
 
@@ -81,7 +85,7 @@ class OnlineLoop(Stateful):
         budget = max(1, config.max_steps // config.num_envs) * config.num_envs
         validate_every = config.validation.every or max(500, budget // 40)
         log_every = max(1, budget // LOG_POINTS)
-        averages, confirmed = Averages(), False
+        averages, confirmed = self.averages, False
 
         while self.steps < budget and not confirmed:
             transitions, returns = collector.step(learner.explore(collector.observations))
