@@ -72,9 +72,9 @@ class EnvPool:
             try:
                 observation, reward, terminated, truncated, info = self.envs[i].step(action)
                 ended = bool(terminated or truncated)
-                results.append((observation, float(reward), bool(terminated), ended, info))
             except Exception as error:
                 raise self._failure(i, f"step raised {error!r}") from error
+            results.append((observation, self._reward(i, reward), bool(terminated), ended, info))
             if not (self._limited or ended) and self._steps[i] >= LONGEST_UNLIMITED_EPISODE:
                 raise self._failure(i, "the episode has not ended. Set env.max_episode_steps")
         observations, rewards, terminated, ended, infos = zip(*results, strict=True)
@@ -84,6 +84,13 @@ class EnvPool:
         batch = self._batch(envs, observations)
         return Step(batch, np.array(rewards), np.array(terminated), np.array(ended), infos)
 
+    def _reward(self, env: int, reward: Any) -> float:
+        try:
+            # A reward computed from a one-element action often keeps that shape.
+            return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        except (TypeError, ValueError):
+            raise self._failure(env, f"the reward is {reward!r}, which is not a number") from None
+
     def _batch(self, envs: Sequence[int], observations: Sequence[Any]) -> Tree:
         def stack(path: TreePath) -> np.ndarray:
             check = self._checks[path]
@@ -91,7 +98,8 @@ class EnvPool:
                 values = np.array(
                     [leaf_at(o, path) for o in observations] if path else observations
                 )
-                problem = check.problem(values)
+                # One stray string or None changes the whole batch's type, so look row by row.
+                problem = check.problem(values) and _first_misfit(observations, path, check)
             except (LookupError, TypeError, ValueError):
                 values, problem = np.empty(0), _first_misfit(observations, path, check)
             if problem:

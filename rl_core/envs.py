@@ -1,9 +1,10 @@
 """Build the env that a config describes."""
 
+import copy
 import warnings
 
 import gymnasium as gym
-from gymnasium.wrappers import FrameStackObservation
+from gymnasium.wrappers import FrameStackObservation, TransformObservation
 
 from .config import EnvConfig
 from .errors import InputError, suggest
@@ -23,6 +24,8 @@ def make_env(config: EnvConfig) -> gym.Env:
                 **config.kwargs,
             )
         if config.frame_stack > 1:
+            # The stack keeps references, and some envs write every observation into one buffer.
+            env = TransformObservation(env, copy.deepcopy, env.observation_space)
             env = FrameStackObservation(env, config.frame_stack)
         action_size(env.action_space)
         list(leaves(env.observation_space))
