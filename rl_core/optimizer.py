@@ -77,7 +77,7 @@ class Optimizer(Stateful):
             self.flat.sub_(self.momentum.mul_(self.betas[0]).add_(self.gradient), alpha=self.lr)
             return
         # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than the step.
-        torch._fused_adam_(
+        torch._fused_adam_(  # pyright: ignore[reportPrivateImportUsage]
             (self.flat,),
             (self.gradient,),
             (self.momentum,),
