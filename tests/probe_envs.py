@@ -1,0 +1,168 @@
+"""Small envs with known answers. Name one as "probe_envs:Cue-v0"."""
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+
+
+class Cue(gym.Env):
+    """Shows one of two cues, and pays for the answer one step later. The best return is 1.
+
+    The right answer is the cue, or with `continuous`, 3 or 5 in [2, 6]. `swapped` exchanges them.
+    """
+
+    observation_space = Box(-1, 1, (3,))  # the cue, the second step's flag, the reward to come
+
+    def __init__(self, continuous=False, swapped=False):
+        self.action_space = Box(2, 6, (1,)) if continuous else Discrete(2)
+        self.continuous, self.swapped = continuous, swapped
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.owed = int(self.np_random.integers(2)), None
+        return np.array([2 * self.cue - 1, 0, 0], np.float32), {}
+
+    def step(self, action):
+        if self.owed is not None:
+            return np.zeros(3, np.float32), self.owed, True, False, {"is_success": self.owed > 0.8}
+        right = self.cue ^ self.swapped
+        miss = abs(action[0] - (3 + 2 * right)) / 2 if self.continuous else action != right
+        self.owed = 1 - float(miss)
+        return np.array([0, 1, self.owed], np.float32), 0.0, False, False, {}
+
+
+class Constant(gym.Env):
+    """Pays 1 a step, and never ends unless it `terminates`."""
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, continuous=False, terminates=False):
+        self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+        self.terminates = terminates
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.ones(1, np.float32), {}
+
+    def step(self, action):
+        return np.ones(1, np.float32), 1.0, self.terminates, False, {}
+
+
+class Counter(gym.Env):
+    """Observes the step's number and pays the next, for `lengths[seed % len(lengths)]` steps."""
+
+    observation_space = Box(0, 1000, (1,))
+
+    def __init__(self, lengths=(3, 5), continuous=False):
+        self.action_space = Box(-2, 2, (2,)) if continuous else Discrete(3, start=1)
+        self.lengths = lengths
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.length = self.lengths[(seed or 0) % len(self.lengths)]
+        self.count = np.zeros(1, np.float32)
+        return self.count, {}
+
+    def step(self, action):
+        self.count += 1  # in place, as envs that reuse a buffer do
+        return self.count, float(self.count[0]), self.count[0] == self.length, False, {}
+
+
+class Tally(gym.Env):
+    """Pays each of four actions, 0 or 1, and shows nothing."""
+
+    observation_space = Box(-1, 1, (1,))
+    action_space = Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.zeros(1, np.float32), float(action), self.steps == 4, False, {}
+
+
+class Lottery(gym.Env):
+    """One step that pays `payouts[action][seed % len(payouts[action])]`."""
+
+    observation_space = Box(-1, 1, (1,))
+
+    def __init__(self, payouts=((0,), (1,))):
+        self.action_space, self.payouts = Discrete(len(payouts)), payouts
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.ticket = seed or 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        payouts = self.payouts[action]
+        return np.zeros(1, np.float32), payouts[self.ticket % len(payouts)], True, False, {}
+
+
+class AnySpaces(gym.Env):
+    """Three random observations from any space. Raises on an action that its space lacks."""
+
+    def __init__(self, observation_space=None, action_space=None):
+        self.observation_space = (
+            Box(-1, 1, (2,)) if observation_space is None else observation_space
+        )
+        self.action_space = Discrete(2) if action_space is None else action_space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(seed)
+        self.future = [self.observation_space.sample() for _ in range(4)]
+        return self.future.pop(), {}
+
+    def step(self, action):
+        if not self.action_space.contains(np.asarray(action)):
+            raise ValueError(f"{action!r} is not in {self.action_space}")
+        observation = self.future.pop()
+        return observation, float(self.np_random.random()), not self.future, False, {}
+
+
+class Faulty(gym.Env):
+    """With seed 7, its second step gives this `observation` or `reward`, or raises."""
+
+    action_space = Discrete(2)
+
+    def __init__(self, space=None, raises_in=None, **fault):
+        self.observation_space = Box(-1, 1, (2,)) if space is None else space
+        self.raises_in, self.fault = raises_in, fault
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.chosen, self.steps = seed == 7, 0
+        if self.chosen and self.raises_in == "reset":
+            raise RuntimeError("no table")
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.steps += 1
+        due = self.chosen and self.steps == 2
+        if due and self.raises_in == "step":
+            raise RuntimeError("the arm fell off")
+        fault = self.fault if due else {}
+        observation = fault.get("observation", self.observation_space.sample())
+        return observation, fault.get("reward", 0.0), self.steps == 3, False, {}
+
+
+class Unseeded(Constant):
+    """Ignores its seed: no two resets in a process look alike."""
+
+    resets = 0
+
+    def reset(self, *, seed=None, options=None):
+        Unseeded.resets += 1
+        self.observation = np.array([1 / Unseeded.resets], np.float32)
+        return self.observation, {}
+
+    def step(self, action):
+        return self.observation, 1.0, False, False, {}
+
+
+for env in (Cue, Constant, Counter, Tally, Lottery, AnySpaces, Faulty, Unseeded):
+    gym.register(f"{env.__name__}-v0", entry_point=env)
