@@ -1,0 +1,25 @@
+"""Open what demoflow stored."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .dataset import Dataset, open_dataset
+    from .dataset_writer import DatasetWriter
+    from .loading import load_policy
+
+__all__ = ["Dataset", "DatasetWriter", "load_policy", "open_dataset"]
+
+_HOMES = {
+    "Dataset": ".dataset",
+    "open_dataset": ".dataset",
+    "DatasetWriter": ".dataset_writer",
+    "load_policy": ".loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    """Import on first use, so that the command line starts without Zarr or torch."""
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)

@@ -1,0 +1,3 @@
+"""One Prefect task per stage, and the cache policy. Nothing here is public."""
+
+__all__: list[str] = []

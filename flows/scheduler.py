@@ -1,0 +1,86 @@
+"""Run the stages of one or more experiments as Prefect tasks, each when its inputs are ready."""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from prefect.futures import PrefectFuture
+
+from ..artifacts.outputs import Output
+from ..artifacts.tracking import Parent
+from ..rl_core.errors import DemoflowError, StageError
+from ..tasks.runtime import Runtime
+from ..tasks.stage import Stage
+from ..tasks.stage_task import Request, ensure_run, task_for
+from ..tasks.worker import explain
+
+
+@dataclass(eq=False)
+class Node:
+    """A stage in one seed's chain, and what became of it."""
+
+    stage: Stage
+    seed: int
+    title: str
+    parent: Parent | None
+    refresh: bool
+    chain: "dict[str, Node]" = field(repr=False)  # this seed's nodes, by name
+
+    output: Output | None = None
+    cached: bool = False
+    seconds: float = 0.0
+    run_id: str | None = None
+    error: DemoflowError | None = None
+
+    @property
+    def inputs(self) -> "dict[str, Node]":
+        return {role: self.chain[name] for role, name in self.stage.inputs.items()}
+
+
+def run_nodes(
+    nodes: Sequence[Node], jobs: int, here: Runtime, done: Callable[[Node], None]
+) -> None:
+    """A failure is left on its node, and stops only what depends on it."""
+    pending = list(nodes)
+    running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
+    finished: queue.SimpleQueue[str] = queue.SimpleQueue()
+    settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
+    while True:
+        for node in list(pending):
+            if len(running) >= jobs:
+                break
+            inputs = {role: n.output.ref for role, n in node.inputs.items() if n.output}
+            if len(inputs) < len(node.stage.inputs) or (key := node.stage.key(inputs)) in running:
+                continue
+            pending.remove(node)
+            if error := settled.get(key):
+                node.error = error
+                continue
+            refresh = node.refresh and key not in settled
+            request = Request(node.stage, inputs, node.title, here.workspace, node.parent, refresh)
+            started, future = time.perf_counter(), task_for(request).submit(request)
+            running[key] = (node, request, future, started)
+            future.add_done_callback(lambda _, key=key: finished.put(key))
+        if not running:
+            return
+        key = finished.get()
+        node, request, future, started = running.pop(key)
+        node.seconds = time.perf_counter() - started
+        _settle(node, request, future, here)
+        settled[key] = node.error
+        if node.output:
+            done(node)
+
+
+def _settle(node: Node, request: Request, future: PrefectFuture, here: Runtime) -> None:
+    try:
+        result = future.result()
+    except Exception as error:
+        node.error = error if isinstance(error, DemoflowError) else StageError(explain(error))
+        here.listener.ended(node.title, "failed")
+        return
+    node.output = request.slot.read()
+    node.cached = future.state.name == "Cached" or not result["computed"]
+    node.run_id = ensure_run(request, node.output, here)
+    here.listener.ended(node.title, "cached" if node.cached else "done")

@@ -1,0 +1,73 @@
+"""The demos stage: record the expert."""
+
+from pathlib import Path
+from typing import Any
+
+from ..artifacts.dataset import open_dataset
+from ..artifacts.dataset_info import counts
+from ..artifacts.dataset_writer import DatasetWriter
+from ..artifacts.files import read_json
+from ..artifacts.journal import Journal
+from ..artifacts.outputs import Output
+from ..artifacts.policies import read_policy
+from ..rl_core.config import DemosConfig, EnvConfig, Level
+from ..rl_core.demos import Recorder, nearest_snapshot
+from ..rl_core.env_pool import EnvPool
+from ..rl_core.errors import DamagedError
+from ..rl_core.policy import Policy
+from .job import Job, Result
+
+
+def compute(job: Job, journal: Journal) -> Result:
+    settings, expert = job.stage.settings, job.input("expert")
+    config, env = DemosConfig(**settings["demos"]), EnvConfig(**settings["env"])
+
+    def teacher(level: Level) -> Policy:
+        sample = config.sample if level.sample is None else level.sample
+        return read_policy(_checkpoint(expert, level.checkpoint), job.device, sample=sample)
+
+    provenance = settings | {
+        "seed": job.seed,
+        "expert_digest": expert.ref.digest,
+        "libraries": job.stage.libraries,
+    }
+    with EnvPool(env) as pool:
+        recorder = Recorder(pool, teacher, config, job.seed)
+        writer = DatasetWriter(
+            job.result_path,
+            pool.observation_space,
+            pool.action_space,
+            frame_stack=env.frame_stack,
+            provenance=provenance,
+        )
+        resumed = _resume(journal, recorder, writer)
+        for wave in recorder.waves():
+            for episode in wave:
+                writer.add(episode)
+            journal.progress(min(sum(recorder.steps), config.steps), config.steps)
+            if journal.checkpoint_due():
+                state = {"recorder": recorder.state_dict(), "writer": writer.state_dict()}
+                journal.save_checkpoint(state)
+        writer.close()
+    return Result(writer.digest, counts(open_dataset(job.result_path)) | resumed)
+
+
+def _checkpoint(expert: Output, checkpoint: float) -> Path:
+    if checkpoint == 1:
+        return expert.path
+    index = read_json(expert.folder / "snapshots" / "index.json")
+    returns = [snapshot["mean_return"] for snapshot in index["snapshots"]]
+    chosen = index["snapshots"][nearest_snapshot(returns, index["best_return"], checkpoint)]
+    return expert.folder / "snapshots" / str(chosen["step"])
+
+
+def _resume(journal: Journal, recorder: Recorder, writer: DatasetWriter) -> dict[str, Any]:
+    if (state := journal.load_checkpoint()) is None:
+        return {}
+    try:
+        writer.load_state_dict(state["writer"])
+    except DamagedError as error:
+        journal.start_again(error)
+        return {}
+    recorder.load_state_dict(state["recorder"])
+    return {"resumed_from": sum(recorder.steps)}

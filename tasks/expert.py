@@ -1,0 +1,37 @@
+"""The expert stage."""
+
+import json
+from pathlib import Path
+
+from ..artifacts.files import hash_json
+from ..artifacts.journal import Journal
+from ..artifacts.policies import save_policy
+from ..rl_core.algorithms import EXPERTS
+from ..rl_core.config import EnvConfig
+from ..rl_core.online import train_expert
+from .job import Job, Result
+
+
+def compute(job: Job, journal: Journal) -> Result:
+    settings = job.stage.settings
+    config = EXPERTS[settings["expert"]["algo"]].config(**settings["expert"])
+    expert = train_expert(config, EnvConfig(**settings["env"]), job.seed, job.device, journal)
+    digest = save_policy(expert.policy, job.result_path, settings["env"])
+
+    best, folder = expert.metrics["validation_return"], Path(job.folder) / "snapshots"
+    index = {"best_return": best, "snapshots": []}
+    for snapshot in expert.snapshots:
+        expert.policy.load_state_dict(snapshot.pop("weights"))
+        saved = save_policy(expert.policy, folder / str(snapshot["step"]), settings["env"])
+        index["snapshots"].append(snapshot | {"digest": saved})
+    (folder / "index.json").write_text(json.dumps(index, indent=1))
+
+    failure = None
+    if config.target_return is not None and best < config.target_return:
+        failure = (
+            f"The expert missed its target of {config.target_return:g}: its best score in "
+            f"{expert.metrics['env_steps']:,} steps was {best:.2f}, over "
+            f"{expert.metrics['validation_episodes']} episodes. "
+            "Raise expert.max_steps, or lower expert.target_return."
+        )
+    return Result(digest, expert.metrics, {"snapshots": hash_json(index)}, failure)

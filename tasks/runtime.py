@@ -1,0 +1,68 @@
+"""What the tasks of one run share within a process: workers, MLflow and a listener."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+from ..artifacts.mlflow_client import tracking_uri
+from ..artifacts.tracking import Tracker
+from ..artifacts.workspace import Workspace
+from .workers import Workers
+
+T = TypeVar("T")
+
+
+class Listener:
+    """Hears how stages are doing. `title` names a stage within its run."""
+
+    def started(self, title: str) -> None: ...
+
+    def progress(self, title: str, done: int, total: int, note: str) -> None: ...
+
+    def ended(self, title: str, outcome: str) -> None: ...
+
+    def warning(self, message: str) -> None: ...
+
+
+class Runtime:
+    def __init__(self, workspace: Workspace, listener: Listener) -> None:
+        self.workspace, self.listener = workspace, listener
+        self.workers = Workers()
+        self._tracker: Tracker | None = None
+        self._offline = False
+
+    def track(self, action: Callable[[Tracker], T]) -> T | None:
+        """Do something in MLflow. If that fails, say so once and go on without it."""
+        if self._offline:
+            return None
+        try:
+            self._tracker = self._tracker or Tracker(self.workspace)
+            return action(self._tracker)
+        except Exception as error:
+            self._offline = True
+            place = tracking_uri(self.workspace).rpartition("@")[2]  # without any password
+            cause = "it cannot be reached" if "Max retries" in str(error) else repr(error)[:300]
+            self.listener.warning(
+                f"MLflow at {place} failed: {cause}. Results are kept in the workspace, and the "
+                "next run will record them."
+            )
+            return None
+
+
+_current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
+
+
+@contextmanager
+def runtime(workspace: Workspace, listener: Listener | None = None) -> Iterator[Runtime]:
+    """The flow's runtime; or a new one, for the flow itself or a task on another machine."""
+    if (current := _current.get()) is not None:
+        yield current
+        return
+    new = Runtime(workspace, listener or Listener())
+    token = _current.set(new)
+    try:
+        yield new
+    finally:
+        _current.reset(token)
+        new.workers.stop()
