@@ -1,5 +1,6 @@
 """How `mlflow.pyfunc` loads our models. Stored models name this module, so it must not move."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
@@ -28,11 +29,12 @@ class PyfuncPolicy:
                 "A Decision Transformer takes the episode so far: a dict of T + 1 'observations', "
                 "T 'actions' and T 'rewards'."
             )
-        return self.policy.act_after(
+        policy = copy.copy(self.policy)  # a server may be answering other requests meanwhile
+        policy.target_return = float(model_input.get("target_return", policy.target_return))
+        return policy.act_after(
             self._observations(model_input["observations"]),
             np.asarray(model_input.get("actions", [])),
             np.asarray(model_input.get("rewards", []), np.float64),
-            model_input.get("target_return"),
         )
 
     def _observations(self, data: Any) -> Tree:

@@ -76,8 +76,10 @@ def _create_version(client: "MlflowClient", name: str, candidate: Candidate) -> 
     except MlflowException as error:
         if error.error_code != "RESOURCE_ALREADY_EXISTS":
             raise
+    # By location: MLflow would look a models:/ source up in the global tracking URI, not ours.
+    tags["model_id"] = model.model_id
     return client.create_model_version(
-        name, f"models:/{model.model_id}", run_id, tags, model_id=model.model_id
+        name, model.artifact_location, run_id, tags, model_id=model.model_id
     )
 
 
@@ -104,10 +106,6 @@ def _upload(client: "MlflowClient", model_id: str, policy: Path, acting: Mapping
         client.log_model_artifacts(model_id, str(model))
 
 
-def _model_id(version: "ModelVersion") -> str:
-    return str(version.source).removeprefix("models:/")
-
-
 def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
     """Put a local model's files back if they are gone or damaged."""
     folder = _local_path(client.get_model_version_download_uri(version.name, version.version))
@@ -116,7 +114,7 @@ def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate)
             read_description(folder / "data" / "policy")
     except DemoflowError:
         acting = json.loads(version.tags["acting"])
-        _upload(client, _model_id(version), candidate.policy.path, acting)
+        _upload(client, version.tags["model_id"], candidate.policy.path, acting)
 
 
 def _record_score(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
@@ -128,7 +126,7 @@ def _record_score(tracker: Tracker, version: "ModelVersion", candidate: Candidat
     settings = evaluation.manifest["identity"]["settings"]
     score = {name: value for name, value in evaluation.metrics.items() if value is not None}
     step = len(client.get_metric_history(candidate.run_id, "mean_return"))
-    tracker.log_metrics(candidate.run_id, score, step, _model_id(version))
+    tracker.log_metrics(candidate.run_id, score, step, version.tags["model_id"])
     tags = score | {
         "env": settings["env"]["id"],
         "evaluation_seed": settings["evaluation"]["seed"],

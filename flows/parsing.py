@@ -21,7 +21,8 @@ def parse(model: type[Model], data: Any, place: str = "") -> Model:
     key = place + "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in location)
     match error["type"]:
         case "extra_forbidden":
-            problem = f"unknown key. {suggest(location[-1], _model_at(model, location[:-1]).model_fields)}"
+            known = _model_at(model, location[:-1]).model_fields
+            problem = f"unknown key. {suggest(location[-1], known)}"
         case "missing":
             problem = "this key is required."
         case "literal_error":

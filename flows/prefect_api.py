@@ -65,7 +65,7 @@ def quiet_prefect_api(workspace: Workspace) -> Iterator[None]:
 
 
 def _no_proxy() -> str:
-    hosts = os.environ.get("no_proxy", os.environ.get("NO_PROXY", "")).split(",")  # noqa: SIM112
+    hosts = os.environ.get("no_proxy", os.environ.get("NO_PROXY", "")).split(",")
     return ",".join(host for host in hosts if host not in ("", "127.0.0.1"))
 
 

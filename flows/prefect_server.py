@@ -35,7 +35,7 @@ class TemporaryServer:
             "PREFECT_HOME": str(workspace.prefect_home),
             "PREFECT_SERVER_API_AUTH_STRING": self.auth,
             "PREFECT_SERVER_UI_ENABLED": "false",
-            "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+            "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         }
         with socket.create_server(("127.0.0.1", 0)) as listener, self.log.open("w") as log:
             self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"

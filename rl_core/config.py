@@ -99,7 +99,7 @@ class ExpertConfig(StageConfig):
     continuous: ClassVar[bool] = True
 
     algo: str
-    """Default: `ppo` for discrete actions, `sac` for continuous ones."""
+    """Default: `ppo`."""
     target_return: Number | None = None
     """Stop here; missing it fails the stage. Leave it out to train for `max_steps`."""
     max_steps: Count = 100_000
@@ -156,7 +156,7 @@ class StudentConfig(StageConfig):
     acting: ClassVar[tuple[str, ...]] = ("sample",)
 
     algo: str
-    """Default: the student's name."""
+    """Default: the student's name if that is an algorithm's, and otherwise `bc`."""
     updates: Count = 2_000
     """The budget, in gradient steps."""
     batch_size: Size = 64

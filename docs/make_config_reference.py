@@ -1,0 +1,84 @@
+"""Print docs/config.md from the config models. Run `make docs`."""
+
+import ast
+import inspect
+import json
+from functools import cache
+from itertools import pairwise
+from typing import Literal, get_args, get_origin
+
+from pydantic import BaseModel
+
+from demoflow.flows.experiment import Experiment
+from demoflow.flows.parsing import nested_models
+from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
+from demoflow.rl_core.config import ExpertConfig, StudentConfig
+
+INTRODUCTION = """\
+# Experiment settings
+
+<!-- Generated from the config models by `make docs`. -->
+
+An experiment is a TOML, YAML or JSON file. Only `env.id` is required, and an unknown key is refused.
+Relative paths start from the file's folder. `demoflow recipes cartpole` prints a file to start from.
+"""
+
+
+@cache
+def own_descriptions(model: type) -> dict[str, str]:
+    """The string under each field."""
+    body = ast.parse(inspect.getsource(model)).body[0].body
+    return {
+        field.target.id: " ".join(text.value.value.split())
+        for field, text in pairwise(body)
+        if isinstance(field, ast.AnnAssign) and isinstance(text, ast.Expr)
+    }
+
+
+def description(model: type[BaseModel], name: str) -> str:
+    ours = [base for base in model.__mro__ if base.__module__.startswith("demoflow")]
+    text = next((own_descriptions(b)[name] for b in ours if name in own_descriptions(b)), "")
+    annotation = model.model_fields[name].annotation
+    for option in (annotation, *get_args(annotation)):
+        if get_origin(option) is Literal:
+            text += f" One of {', '.join(f'`{choice}`' for choice in get_args(option))}."
+    return text
+
+
+def rows(model: type[BaseModel], prefix: str = "", inherited: type | None = None) -> list[str]:
+    lines = []
+    for name, field in model.model_fields.items():
+        if inherited and name in inherited.model_fields:
+            same = field.default == inherited.model_fields[name].default
+            if same or name == "algo":
+                continue
+        nested = next(nested_models(field.annotation), None)
+        if text := description(model, name):
+            shown = not (field.is_required() or field.default is None or nested)
+            default = f"`{json.dumps(field.default)}`" if shown else ""
+            lines.append(f"| `{prefix}{name}` | {default} | {text} |")
+        if nested and model is not Experiment:
+            lines += rows(nested, f"{prefix}{name}.")
+    return lines
+
+
+def section(title: str, lines: list[str]) -> str:
+    return "\n".join([title, "", "| Key | Default | Meaning |", "|---|---|---|", *lines, ""])
+
+
+def reference() -> str:
+    sections = [INTRODUCTION, section("## Top level", rows(Experiment))]
+    families = {ExpertConfig: EXPERTS, StudentConfig: STUDENTS}
+    for name, field in Experiment.model_fields.items():
+        if model := next(nested_models(field.annotation), None):
+            table = "students.NAME" if model is StudentConfig else name
+            sections.append(section(f"## `[{table}]`", rows(model)))
+            for algo, algorithm in families.get(model, {}).items():
+                kinds = [k for k in ("discrete", "continuous") if getattr(algorithm.config, k)]
+                title = f'### `algo = "{algo}"`\n\nFor {" and ".join(kinds)} actions.'
+                sections.append(section(title, rows(algorithm.config, inherited=model)))
+    return "\n".join(sections)
+
+
+if __name__ == "__main__":
+    print(reference(), end="")
