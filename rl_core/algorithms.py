@@ -35,15 +35,15 @@ class ReplayConfig(ExpertConfig):
     """Samples in an update."""
     replay_size: Count = 100_000
     """Steps that the replay holds."""
-    warmup_steps: Whole = 1_000
-    """Steps of random actions before the first update."""
+    warmup_steps: Whole | None = None
+    """Random steps before the first update. Default: a tenth of `max_steps`, and at most 5,000."""
     hold_steps: Size = 32
-    """The most steps that one random action is held for. Held actions reach further than jitter."""
+    """The warm-up holds each action for up to this many steps, so that it gets further."""
     steps_per_round: Count = 32
     """Env steps between rounds of updates."""
     updates_per_round: Size = 8
     """Updates in a round."""
-    n_step: Size = 5
+    n_step: Size = 3
     """Rewards summed in a target before it bootstraps."""
     normalize: bool = True
     """Scale observations by their bounds, or where they have none, by the warm-up's spread."""
@@ -59,8 +59,10 @@ class DQNConfig(ReplayConfig):
     """Let the online network choose the action that the target network values."""
     dueling: bool = True
     """Q = V + A − mean(A)."""
-    loss: Literal["huber", "mse"] = "huber"
-    """The loss on the TD error."""
+    gap: Fraction = 0.8
+    """Advantage learning: widen the gaps between actions' values by 1 / (1 − gap); 0 is none."""
+    loss: Literal["huber", "mse"] = "mse"
+    """The loss on the TD error. Huber is slow to learn from rare endings."""
     max_grad_norm: NonNegative = 10.0
     """Gradient clipping; 0 is none."""
     target_every: Count = 50
@@ -68,10 +70,10 @@ class DQNConfig(ReplayConfig):
     tau: Fraction = 1.0
     """How far each move takes it towards the online network; 1 is a copy."""
     epsilon_start: Fraction = 1.0
-    """The first share of steps that take a random action."""
+    """The first chance of a random action."""
     epsilon_end: Fraction = 0.05
-    """The share that it decays to."""
-    epsilon_decay_steps: Count = 10_000
+    """The chance that it decays to."""
+    epsilon_decay_steps: Count = 5_000
     """The time constant of that exponential decay."""
 
 
@@ -79,7 +81,6 @@ class SACConfig(ReplayConfig):
     discrete: ClassVar[bool] = False
 
     algo: str = "sac"
-    n_step: Size = 1
     tau: Fraction = 0.01
     """How far each update moves the target critics towards the critics."""
     alpha: Positive = 0.2

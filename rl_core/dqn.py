@@ -59,6 +59,15 @@ def q_target(
     return torch.addcmul(rewards, discounts, next_q.gather(1, best).squeeze(1))
 
 
+def shortfall(q: Tensor, actions: Tensor) -> Tensor:  # [B, A], [B] -> [B]
+    """How far each action's value is below the best one's.
+
+    Taking a share of it off the target leaves the best action and its value as they are, and
+    widens gaps that are otherwise smaller than the network's error.
+    """
+    return q.amax(1) - q.gather(1, actions[:, None]).squeeze(1)
+
+
 class DQN(ReplayLearner):
     saved = (*ReplayLearner.saved, "policy", "target", "optimizer")
 
@@ -87,9 +96,9 @@ class DQN(ReplayLearner):
     def explore(self, observations: np.ndarray) -> np.ndarray:
         random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
-            return self.held.mix(random, random, 1.0, self.generator)
+            return self.hold(random)
         greedy = self.policy(torch.from_numpy(observations).to(self.device)).argmax(1).cpu().numpy()
-        return self.held.mix(greedy, random, self.epsilon, self.generator)
+        return np.where(self.generator.random(len(random)) < self.epsilon, random, greedy)
 
     def learn(self, transitions: Transitions) -> Metrics:
         metrics = super().learn(transitions)
@@ -101,6 +110,8 @@ class DQN(ReplayLearner):
             next_q = self.target(batch.next_observations)
             chooser_q = self.policy(batch.next_observations) if config.double else next_q
             target = q_target(batch.rewards, batch.discounts, next_q, chooser_q)
+            if config.gap:
+                target -= config.gap * shortfall(self.target(batch.observations), batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
         loss = F.smooth_l1_loss(q, target) if config.loss == "huber" else F.mse_loss(q, target)
         self.optimizer.lr = self.lr

@@ -10,43 +10,22 @@ from .moments import Moments
 from .replay import Replay, ReplayBatch, Transitions
 from .state import Stateful
 
-
-class HeldActions(Stateful):
-    """Cuts each env's time into stretches, and gives some of them over to one random action."""
-
-    saved = ("remaining", "active", "actions")
-
-    def __init__(self, num_envs: int, longest: int) -> None:
-        self.longest = longest
-        self.remaining = np.zeros(num_envs, np.int64)
-        self.active = np.zeros(num_envs, bool)
-        self.actions = np.zeros((), np.int64)
-
-    def mix(
-        self, chosen: np.ndarray, random: np.ndarray, share: float, generator: np.random.Generator
-    ) -> np.ndarray:
-        """`chosen` [N, ...], but for `share` of the steps, what `random` was as a stretch began."""
-        starting = self.remaining == 0
-        coin, length = generator.random((2, len(starting)))
-        # Log-uniform, as the env's time scale is unknown.
-        lengths = ((self.longest + 1) ** length).astype(np.int64)
-        self.remaining = np.where(starting, lengths, self.remaining) - 1
-        self.active = np.where(starting, coin < share, self.active)
-        by_env = (-1, *[1] * (random.ndim - 1))
-        self.actions = np.where(starting.reshape(by_env), random, self.actions).astype(random.dtype)
-        return np.where(self.active.reshape(by_env), self.actions, chosen)
+MOST_WARMUP_STEPS = 5_000
 
 
 class ReplayLearner(Stateful):
-    saved = ("replay", "generator", "held", "next_round", "updates")
+    saved = ("replay", "generator", "held", "held_for", "next_round", "updates")
 
     def __init__(self, config: ReplayConfig, task: Task, encoders: list[Encoder]) -> None:
         self.rhythm, self.device, self.encoders = config, task.device, encoders
         capacity = min(config.replay_size, config.max_steps + config.num_envs)
         self.replay = Replay(capacity, config.num_envs, config.gamma, config.n_step)
         self.generator = np.random.default_rng(task.seed)
-        self.held = HeldActions(config.num_envs, config.hold_steps)
-        self.next_round = max(config.warmup_steps, config.batch_size)
+        self.held, self.held_for = np.zeros(()), np.zeros(config.num_envs, np.int64)
+        warmup = config.warmup_steps
+        if warmup is None:
+            warmup = min(config.max_steps // 10, MOST_WARMUP_STEPS)
+        self.next_round = max(warmup, config.batch_size)
         self.updates = 0
 
     @property
@@ -54,6 +33,15 @@ class ReplayLearner(Stateful):
         config = self.rhythm
         done = max(0, self.replay.added - config.num_envs) / config.max_steps
         return config.lr * max(0, 1 - done) if config.anneal else config.lr
+
+    def hold(self, random: np.ndarray) -> np.ndarray:
+        """The warm-up's actions [N, ...]. Each env takes from `random` as its last expires."""
+        expired = self.held_for == 0
+        # Log-uniform, as the env's time scale is unknown.
+        lengths = (self.rhythm.hold_steps + 1) ** self.generator.random(len(random))
+        self.held_for = np.where(expired, lengths.astype(np.int64), self.held_for) - 1
+        self.held = np.where(expired, random.T, self.held.T).T.astype(random.dtype, order="C")
+        return self.held
 
     def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
         raise NotImplementedError

@@ -104,8 +104,7 @@ class SAC(ReplayLearner):
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
         if self.updates == 0:
-            random = self.generator.uniform(-1, 1, shape).astype(np.float32)
-            return self.held.mix(random, random, 1.0, self.generator)
+            return self.hold(self.generator.uniform(-1, 1, shape).astype(np.float32))
         rows = torch.from_numpy(observations).to(self.device)
         return self.policy.perturbed(rows, torch.randn(shape, device=self.device)).cpu().numpy()
 
