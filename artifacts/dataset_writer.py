@@ -144,7 +144,7 @@ class DatasetWriter:
             stored = np.ascontiguousarray(values, self._columns[name].buffer.dtype)
             self._columns[name].append(stored)
             digest.update(f"{name} {stored.dtype} {stored.shape}".encode())
-            digest.update(stored.reshape(-1).view(np.uint8))
+            digest.update(stored.reshape(-1).view(np.uint8).data)
         self.digest = digest.hexdigest()
         self.episodes += 1
 

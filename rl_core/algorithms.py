@@ -127,6 +127,15 @@ class ClippedConfig(ExpertConfig):
     normalize_advantages: bool = True
     """Standardise advantages, so that one rate suits any env's rewards."""
 
+    @model_validator(mode="after")
+    def _a_round_fits(self) -> "ClippedConfig":
+        if self.max_steps < self.steps_per_round:
+            raise ValueError(
+                f"max_steps ({self.max_steps}) must be at least steps_per_round "
+                f"({self.steps_per_round}), or there would be no update"
+            )
+        return self
+
 
 class PPOConfig(ClippedConfig):
     algo: str = "ppo"
@@ -150,7 +159,7 @@ class SupervisedConfig(StudentConfig):
     optimizer: Literal["adam", "sgd"] = "adam"
     """AdamW, or SGD with momentum 0.9."""
     weight_decay: NonNegative = 0.0
-    """On linear and convolution weights only."""
+    """Decoupled from the gradient, and on linear and convolution weights only."""
     max_grad_norm: NonNegative = 0.0
     """Gradient clipping; 0 is none."""
     schedule: Literal["cosine", "constant"] = "cosine"

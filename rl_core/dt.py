@@ -223,7 +223,8 @@ class History:
         self.tokens[ids] = self.steps[ids] = self.earned[ids] = self.awaiting[ids] = 0
 
     def put(self, ids: np.ndarray, kind: int, tokens: Tensor) -> None:
-        self.tokens[ids, self.steps[ids] % self.context, kind] = tokens.float()
+        slots = torch.from_numpy(self.steps[ids] % self.context)
+        self.tokens[torch.from_numpy(ids), slots, kind] = tokens.float()
 
     def windows(self, ids: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
         """The arguments of `predict`, for each env's newest step."""

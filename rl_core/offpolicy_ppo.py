@@ -34,7 +34,7 @@ class OffPolicyPPO(Stateful):
         self.replay = Ring(max(config.replay_size, self.rollout.capacity))
         self.generator = np.random.default_rng(task.seed)
         self.seen = Moments()
-        self.returns = Moments()  # their deviation is the unit that the critic predicts in
+        self.returns = Moments()  # the critic predicts in units of their root mean square
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
         return self.policy.explore(observations, self.generator)
@@ -70,5 +70,5 @@ class OffPolicyPPO(Stateful):
             actor_loss + config.value_weight * critic_loss - config.entropy_weight * entropy
         )
         self.returns.add((targets * scale).cpu().numpy())
-        scale.fill_(max(float(self.returns.std), 1e-4))
+        scale.fill_(max(float(np.hypot(self.returns.mean, self.returns.std)), 1e-4))
         return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}

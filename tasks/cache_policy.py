@@ -6,7 +6,7 @@ from typing import Any
 
 from prefect.cache_policies import CachePolicy
 from prefect.context import TaskRunContext
-from prefect.results import ResultRecord
+from prefect.results import ResultRecord  # pyright: ignore[reportPrivateImportUsage]
 
 from ..artifacts.outputs import Slot
 from ..artifacts.workspace import Workspace

@@ -1,0 +1,71 @@
+"""Real servers and workspaces for the tests, kept apart from the user's own."""
+
+import os
+import tempfile
+from pathlib import Path
+
+import pytest
+
+# Before anything imports Prefect or MLflow, which read these once.
+for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_"))]:
+    del os.environ[name]
+os.environ.pop("DEMOFLOW_WORKSPACE", None)
+_prefect_home = tempfile.TemporaryDirectory()
+os.environ["PREFECT_HOME"] = _prefect_home.name
+
+from demoflow.artifacts.workspace import Workspace, turn_telemetry_off  # noqa: E402
+from projects import Project  # noqa: E402
+
+turn_telemetry_off()
+
+
+@pytest.fixture(scope="session")
+def prefect_server(tmp_path_factory):
+    from demoflow.flows.prefect_server import TemporaryServer
+
+    server = TemporaryServer(Workspace(tmp_path_factory.mktemp("prefect")))
+    server.wait()
+    yield server
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=10)
+    APILogWorker.drain_all(timeout=10)
+    server.stop()
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory, prefect_server):
+    """Makes projects. They share one Prefect server, and start from a copy of an empty database."""
+    from demoflow.artifacts.mlflow_client import connect
+
+    empty = Workspace(tmp_path_factory.mktemp("empty"))
+    connect(empty)
+    return lambda: Project(tmp_path_factory.mktemp("project"), prefect_server, empty.root)
+
+
+@pytest.fixture
+def project(new_project):
+    """A folder with `tiny.toml` in it, and an empty workspace."""
+    return new_project()
+
+
+@pytest.fixture(scope="session")
+def finished(new_project):
+    """A project whose experiment has run once, with the result as `first`. Only read it."""
+    project = new_project()
+    project.first = project.run()
+    return project
+
+
+@pytest.fixture
+def warm(new_project, finished):
+    """A copy of `finished` to change."""
+    return new_project().copy_from(finished)
+
+
+@pytest.fixture
+def shared_data():
+    if "DEMOFLOW_TEST_DATA" not in os.environ:
+        pytest.skip("DEMOFLOW_TEST_DATA does not name a folder of other tools' files")
+    return Path(os.environ["DEMOFLOW_TEST_DATA"])
