@@ -6,6 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from ..rl_core.config import EnvConfig
+from .policy_folder import read_description
 from .workspace import Workspace
 
 if TYPE_CHECKING:
@@ -25,6 +27,12 @@ def policy_folder(uri_or_path: str | os.PathLike[str], workspace: Workspace) -> 
         yield next((p for p in (path / "data" / "policy", path / "policy") if p.is_dir()), path)
 
 
+def stored_env(folder: Path, workspace: Workspace, trust: bool = False) -> EnvConfig | None:
+    """The env that a policy folder was trained for, as that policy sees it."""
+    env = read_description(folder)["env"]
+    return env and EnvConfig(**env)
+
+
 def load_policy(
     uri_or_path: str | os.PathLike[str],
     *,
@@ -32,6 +40,7 @@ def load_policy(
     device: str = "cpu",
     target_return: float | None = None,
     sample: bool | None = None,
+    trust: bool = False,
 ) -> "Policy":
     """Load `models:/name/1`, `models:/name@alias`, `models:/name/latest`, or a policy folder.
 

@@ -33,7 +33,7 @@ class Candidate:
     params: Mapping[str, Any]
     lineage: Mapping[str, str]  # the dataset and expert it came from
     acting: Mapping[str, Any]  # how it acted in its evaluation
-    evaluation: Output
+    evaluation: Output | None  # None if there is no env
 
 
 def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
@@ -121,7 +121,11 @@ def _record_score(tracker: Tracker, version: "ModelVersion", candidate: Candidat
     """A version shows the score of how it acts. Its other scores are on their evaluations' runs."""
     client, evaluation = tracker.client, candidate.evaluation
     acts_so = json.loads(version.tags["acting"]) == candidate.acting
-    if not acts_so or version.tags.get("evaluation_key") == evaluation.ref.key:
+    if (
+        evaluation is None
+        or not acts_so
+        or version.tags.get("evaluation_key") == evaluation.ref.key
+    ):
         return
     settings = evaluation.manifest["identity"]["settings"]
     score = {name: value for name, value in evaluation.metrics.items() if value is not None}

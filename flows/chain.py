@@ -54,7 +54,8 @@ class Chain:
         inputs: dict[str, str] | None = None,
         code: Sequence[str] = (),
     ) -> Stage:
-        elsewhere = {*StageConfig.model_fields, *getattr(config, "acting", ())}
+        acting = getattr(config, "acting", ())
+        elsewhere = {*StageConfig.model_fields, *acting}
         return self._build(
             name,
             kind,
@@ -64,6 +65,7 @@ class Chain:
             seed=self.seed if config.seed is None else config.seed,
             inputs=inputs or {},
             labels={"student": f"students.{name}"},
+            details={"acting": {name: getattr(config, name) for name in acting}},
         )
 
     def _evaluation(self, policy: str, config: StageConfig | None, code: Sequence[str]) -> Stage:
@@ -80,6 +82,7 @@ class Chain:
             seed=None,
             inputs={"policy": policy} if config else {},
             labels={"acting": f"students.{policy}"},
+            details={"policy": policy, "protocol": "default"},
         )
 
     def _build(

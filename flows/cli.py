@@ -7,10 +7,22 @@ import sys
 from collections.abc import Sequence
 
 from ..rl_core.errors import DemoflowError
-from . import data_commands, experiment_commands, policy_commands
+from . import (
+    data_commands,
+    decision_commands,
+    experiment_commands,
+    policy_commands,
+    server_commands,
+)
 from .arguments import Parser, Version
 
-COMMAND_GROUPS = (experiment_commands, policy_commands, data_commands)
+COMMAND_GROUPS = (
+    experiment_commands,
+    policy_commands,
+    data_commands,
+    decision_commands,
+    server_commands,
+)
 
 
 def build_parser() -> Parser:

@@ -33,7 +33,7 @@ class Execution:
         self.experiment, self.label = experiment, label
         self.parent: Parent | None = None
         self.nodes: list[Node] = []
-        self.model_uris: dict[Node, str | None] = {}  # by evaluation
+        self.model_uris: dict[Node, str | None] = {}  # by the node that made the policy
         for seed in experiment.seeds:
             stages, chain = build_chain(experiment, seed), dict[str, Node]()
             refreshed = stages_to_refresh(stages, refresh)
@@ -55,15 +55,20 @@ class Execution:
     def stage_done(self, node: Node, here: Runtime) -> None:
         assert node.output
         remember(here.workspace, self.experiment.name, node.seed, node.stage.name, node.output)
-        if node.stage.kind == "evaluation" and (policy := node.inputs.get("policy")):
-            self.model_uris[node] = here.track(lambda t: self._register(t, policy, node))
+        # A policy is registered with its default score, or at once if there is no env to score in.
+        if node.stage.details.get("protocol") == "default" and "policy" in node.inputs:
+            policy = node.inputs["policy"]
+            self.model_uris[policy] = here.track(lambda t: self._register(t, policy, node))
+        elif node.stage.kind == "student" and self.experiment.env is None:
+            self.model_uris[node] = here.track(lambda t: self._register(t, node, None))
 
     def end(self, here: Runtime, status: str) -> None:
         def close(tracker: Tracker) -> None:
             if self.parent:
                 returns: dict[str, list[float]] = {}
                 for score in self.result()["scores"]:
-                    returns.setdefault(score["policy"], []).append(score["mean_return"])
+                    name = f"{score['policy']}.{score['protocol']}".removesuffix(".default")
+                    returns.setdefault(name, []).append(score["mean_return"])
                 means = {f"{name}.mean_return": sum(v) / len(v) for name, v in returns.items()}
                 tracker.log_metrics(self.parent.run_id, means)
                 tracker.client.set_terminated(self.parent.run_id, status)
@@ -93,18 +98,21 @@ class Execution:
                     "mlflow_run_id": node.run_id,
                     "metrics": output.metrics,
                 }
+                | ({"model_uri": self.model_uris[node]} if node in self.model_uris else {})
             )
             if node.stage.kind == "evaluation":
-                about = {"policy": node.stage.name.split(":")[1], "seed": node.seed}
-                where = {"protocol": "default", "model_uri": self.model_uris.get(node)}
+                details, policy = node.stage.details, node.inputs.get("policy")
+                about = {"policy": details["policy"], "seed": node.seed}
+                uri = self.model_uris.get(policy) if policy else None
+                where = {"protocol": details["protocol"], "model_uri": uri}
                 scores.append(about | read_json(output.path / "score.json") | where)
         result = {"name": self.experiment.name, "stages": stages, "scores": scores}
         result["mlflow_run_id"] = self.parent and self.parent.run_id
         errors = [f"{node.title}: {error}" for error, node in reversed(self.errors.items())]
         return result | ({"errors": errors} if errors else {})
 
-    def _register(self, tracker: Tracker, policy: Node, evaluation: Node) -> str | None:
-        assert policy.output and evaluation.output
+    def _register(self, tracker: Tracker, policy: Node, evaluation: Node | None) -> str | None:
+        assert policy.output
         if policy.run_id is None:
             return None
         lineage = {"algo": policy.stage.params["algo"], "seed": str(policy.stage.seed)}
@@ -119,8 +127,8 @@ class Execution:
             run_id=policy.run_id,
             params=policy.stage.params,
             lineage=lineage,
-            acting=evaluation.stage.settings["acting"],
-            evaluation=evaluation.output,
+            acting=policy.stage.details.get("acting", {}),
+            evaluation=evaluation and evaluation.output,
         )
         return register(tracker, self.experiment.name, candidate)
 

@@ -26,7 +26,9 @@ from ..rl_core.config import (
 from ..rl_core.errors import InputError, suggest
 from .documents import plain, read_document
 from .parsing import parse
+from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
+from .schedule_config import ScheduleConfig
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -47,6 +49,8 @@ class Experiment(Config):
     demos: DemosConfig = DemosConfig()
     students: Mapping[str, SerializeAsAny[StudentConfig]] = {}
     evaluation: EvaluationConfig = EvaluationConfig()
+    schedule: ScheduleConfig | None = None
+    promotion: PromotionConfig | None = None
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
 

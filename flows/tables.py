@@ -27,41 +27,67 @@ def number(value: float | None) -> str:
 
 
 def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
-    """A run's scores. A policy's time is that of its training and its evaluation."""
+    """A run's scores; or with no env to play in, how its students did on held-out episodes."""
     stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
-    rows = []
-    for score in result["scores"]:
-        policy, seed, success = score["policy"], score["seed"], score["success_rate"]
-        own = [stages[n, seed] for n in (policy, f"evaluate:{policy}") if (n, seed) in stages]
-        cached = [stage["cached"] for stage in own]
-        asked = f" (for {score['target_return']:.4g})" if "target_return" in score else ""
-        rows.append(
-            {
-                "policy": policy + asked,
-                "seed": str(seed) if len({seed for _, seed in stages}) > 1 else "",
-                "return": number(score["mean_return"]),
-                "95% interval": " to ".join(map(number, score["interval"] or ())),
-                "success": "" if success is None else f"{success:.1%}",
-                "time": f"{sum(stage['seconds'] for stage in own):.1f} s" if own else "",
-                "cached": ""
-                if not own
-                else "yes"
-                if all(cached)
-                else "model"
-                if cached[0]
-                else "no",
-                "model": score["model_uri"] or "",
-            }
-        )
+    rows = [_score_row(score, stages) for score in result["scores"]] or [
+        _held_out_row(stage) for stage in result["stages"] if stage["kind"] == "student"
+    ]
     headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    for name in ("seed", "protocol"):
+        if name in headings and len({row[name] for row in rows}) == 1:
+            headings.remove(name)
     return headings, [[row[name] for name in headings] for row in rows]
 
 
+def _score_row(score: dict[str, Any], stages: dict[tuple[str, int], Any]) -> dict[str, str]:
+    """A policy's time is that of its training and its default evaluation."""
+    policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
+    names = [policy, f"evaluate:{policy}"]
+    names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
+    asked = f" (for {score['target_return']:.4g})" if "target_return" in score else ""
+    return {
+        "policy": policy + asked,
+        "seed": str(seed),
+        "protocol": protocol,
+        "return": number(score["mean_return"]),
+        "95% interval": " to ".join(map(number, score["interval"] or ())),
+        "success": "" if score["success_rate"] is None else f"{score['success_rate']:.1%}",
+        **_cost([stages[name, seed] for name in names if (name, seed) in stages]),
+        "model": score["model_uri"] or "",
+    }
+
+
+def _held_out_row(stage: dict[str, Any]) -> dict[str, str]:
+    def held_out(name: str, form: str) -> str:
+        value = stage["metrics"].get(f"held_out_{name}")
+        return "" if value is None else format(value, form)
+
+    return {
+        "policy": stage["name"],
+        "seed": str(stage["seed"]),
+        "held-out loss": held_out("loss", ".4g"),
+        "accuracy": held_out("accuracy", ".1%"),
+        "action error": held_out("action_error", ".4g"),
+        **_cost([stage]),
+        "model": stage.get("model_uri") or "",
+    }
+
+
+def _cost(stages: list[dict[str, Any]]) -> dict[str, str]:
+    if not stages:
+        return {"time": "", "cached": ""}
+    cached = [stage["cached"] for stage in stages]
+    return {
+        "time": f"{sum(stage['seconds'] for stage in stages):.1f} s",
+        "cached": "yes" if all(cached) else "model" if cached[0] else "no",
+    }
+
+
 def print_scores(result: dict[str, Any]) -> None:
-    if result["scores"]:
-        print_table(
-            *score_rows(result), numeric=("seed", "return", "95% interval", "success", "time")
-        )
+    headings, rows = score_rows(result)
+    if rows:
+        text = ("policy", "protocol", "cached", "model")
+        print_table(headings, rows, numeric=[name for name in headings if name not in text])
 
 
 def print_plan(plan: dict[str, Any]) -> None:

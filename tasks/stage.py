@@ -29,6 +29,7 @@ class Stage:
     name: str
     inputs: dict[str, str] = field(default_factory=dict)  # role -> the name of an earlier stage
     labels: dict[str, str] = field(default_factory=dict)  # section -> its name in the file
+    details: dict[str, Any] = field(default_factory=dict)  # such as where a source file lies
     base: str = "."  # the folder that relative paths start from
     references: tuple[str, ...] = ()  # the code that it runs
     files: tuple[str, ...] = ()  # other files of the user's that it reads

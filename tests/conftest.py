@@ -13,8 +13,9 @@ os.environ.pop("DEMOFLOW_WORKSPACE", None)
 _prefect_home = tempfile.TemporaryDirectory()
 os.environ["PREFECT_HOME"] = _prefect_home.name
 
-from demoflow.artifacts.workspace import Workspace, turn_telemetry_off  # noqa: E402
 from projects import Project  # noqa: E402
+
+from demoflow.artifacts.workspace import Workspace, turn_telemetry_off  # noqa: E402
 
 turn_telemetry_off()
 

@@ -6,11 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+from projects import call
 
 from demoflow.flows.experiment import load_experiment
 from demoflow.flows.preflight import check_experiment
 from demoflow.flows.recipe_book import recipe_files
-from projects import call
 
 ROOT = Path(__file__).parents[2]
 

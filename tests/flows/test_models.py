@@ -8,10 +8,10 @@ import sys
 
 import numpy as np
 import pytest
+from projects import score, stage
 
 from demoflow.artifacts import load_policy, open_dataset
 from demoflow.rl_core import InputError
-from projects import score, stage
 
 ELSEWHERE = """
 import json, sys

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from projects import TINY, computed, digests, finish, score, stage, wait_for
 
 from demoflow.artifacts import open_dataset
-from projects import TINY, computed, digests, finish, score, stage, wait_for
 
 POLICIES = ["random", "expert", "bc", "dt"]
 STAGES = ["expert", "demos", "bc", "dt", *(f"evaluate:{policy}" for policy in POLICIES)]

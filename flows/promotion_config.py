@@ -1,0 +1,7 @@
+"""The `[promotion]` table."""
+
+from ..rl_core.config import Config
+
+
+class PromotionConfig(Config):
+    pass

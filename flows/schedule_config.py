@@ -1,0 +1,7 @@
+"""The `[schedule]` table."""
+
+from ..rl_core.config import Config
+
+
+class ScheduleConfig(Config):
+    pass

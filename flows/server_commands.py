@@ -1,0 +1,7 @@
+"""`demoflow up`."""
+
+from typing import Any
+
+
+def add_commands(commands: Any) -> None:
+    pass
