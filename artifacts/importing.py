@@ -1,0 +1,29 @@
+"""Bring other tools' data into one dataset. Importing this module loads nothing heavy."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..rl_core.errors import InputError
+from .import_options import ImportOptions
+from .readers.layouts import Layout, layout_of
+
+# The options that mean nothing for some layouts, and the layouts that take them.
+TAKEN_BY: dict[str, set[Layout]] = {
+    "observation_keys": {"diffusion-policy", "minari", "demoflow", "hdf5"},
+    "action_key": {"diffusion-policy"},
+    "reward_key": {"diffusion-policy"},
+    "fill_missing_chunks": {"diffusion-policy"},
+    "max_episode_steps": {"hdf5", "npz"},
+}
+
+
+def check_sources(paths: Sequence[Path], options: ImportOptions) -> None:
+    """Refuse what is plainly wrong, without reading any data."""
+    layouts = {layout_of(path) for path in paths}
+    for path in paths:
+        if path.name == "main_data.hdf5" and path.with_name("metadata.json").is_file():
+            raise InputError(f"{path} is one file of a Minari dataset. Give its folder.")
+    for name, takers in TAKEN_BY.items():
+        if getattr(options, name) not in (None, False) and not layouts & takers:
+            listed = " or ".join(map(str, paths))
+            raise InputError(f"The option {name} does not apply to the format of {listed}.")
