@@ -2,7 +2,11 @@
 
 from typing import Any
 
+import numpy as np
+
 from .dataset import Dataset
+
+BINS = 10
 
 
 def counts(dataset: Dataset) -> dict[str, Any]:
@@ -22,10 +26,22 @@ def describe(dataset: Dataset) -> dict[str, Any]:
     return counts(dataset) | {
         "min_return": None if returns is None else float(returns.min()),
         "max_return": None if returns is None else float(returns.max()),
-        "observation_space": str(dataset.observation_space),
-        "action_space": str(dataset.action_space),
+        "return_histogram": None if returns is None else histogram(returns),
+        "min_length": int(dataset.lengths.min()),
+        "max_length": int(dataset.lengths.max()),
+        "observation_space": " ".join(str(dataset.observation_space).split()),
+        "action_space": " ".join(str(dataset.action_space).split()),
         "extras": dataset.extras,
         "bytes": dataset.stored_bytes,
         "digest": dataset.digest,
         "provenance": dataset.provenance,
     }
+
+
+def histogram(returns: np.ndarray) -> dict[str, list[float]]:
+    """`edges` has one more entry than `counts`. Returns that are all alike make one bin."""
+    low, high = float(returns.min()), float(returns.max())
+    if np.isclose(low, high, rtol=1e-9, atol=1e-12):
+        return {"edges": [low, high], "counts": [len(returns)]}
+    found, edges = np.histogram(returns, BINS)
+    return {"edges": edges.tolist(), "counts": found.tolist()}

@@ -1,40 +1,185 @@
 """`demoflow data …`."""
 
-import json
+import contextlib
+import sys
 from argparse import Namespace
-from typing import Any
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from ..rl_core.errors import DemoflowError, InputError
 from .arguments import add_command, print_json
+
+if TYPE_CHECKING:
+    from ..artifacts.dataset import Dataset
+    from ..rl_core.config import EnvConfig
+    from ..rl_core.monitor import Monitor
 
 
 def add_commands(commands: Any) -> None:
-    data = commands.add_parser("data", help="Inspect datasets.")
+    data = commands.add_parser("data", help="Import, inspect and export datasets.")
     actions = data.add_subparsers(metavar="ACTION", required=True)
+
+    parser = add_command(actions, "import", import_)
+    parser.add_argument(
+        "sources",
+        metavar="SOURCE",
+        nargs="+",
+        help="Minari, D4RL, d3rlpy, imitation or Stable Baselines .npz, diffusion-policy Zarr, "
+        "DI-engine HDF5, DQN Replay, or a demoflow dataset; several are joined",
+    )
+    parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
+    parser.add_argument("--env", metavar="ID", help="the env whose spaces the data must fit")
+    for flag, metavar, text in (
+        ("--observation-keys", "A,B", "the keys that make up the observation; default: all others"),
+        ("--action-key", "KEY", "diffusion-policy: the actions' key; default: action"),
+        ("--reward-key", "KEY", "diffusion-policy: the rewards' key; default: there are none"),
+        ("--max-episode-steps", "N", "the step limit that the data was recorded under"),
+        ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
+    ):
+        parser.add_argument(flag, metavar=metavar, help=text)
+    parser.add_argument(
+        "--fill-missing-chunks",
+        action="store_true",
+        help="diffusion-policy: read missing chunks as the fill value",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="S", help="DQN Replay: fixes what --steps draws"
+    )
+
     add_command(actions, "info", info).add_argument("path", metavar="PATH")
-    add_command(actions, "verify", verify, json=False).add_argument("path", metavar="PATH")
+
+    parser = add_command(actions, "verify", verify, json=False)
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--env", metavar="ID", help="also replay the seeded episodes in this env")
+
+    parser = add_command(actions, "export", export, json=False)
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
+    parser.add_argument("--format", choices=["minari"], required=True)
+    parser.add_argument(
+        "--drop-last-step",
+        action="store_true",
+        help="where an episode's last observation is unknown, export it one step shorter",
+    )
 
 
-def info(arguments: Namespace) -> None:
-    """Describe a dataset."""
+def import_(arguments: Namespace) -> None:
+    """Convert other tools' data into a dataset."""
+    from ..artifacts.import_options import ImportOptions
+    from ..artifacts.importing import check_sources, whole_source
+    from ..artifacts.new_folder import check_free, new_folder
+    from .parsing import parse
+
+    given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
+    if given["observation_keys"] is not None:
+        given["observation_keys"] = [key.strip() for key in given["observation_keys"].split(",")]
+    options = parse(ImportOptions, given)
+    if arguments.seed < 0:
+        raise InputError(f"--seed must not be negative, and is {arguments.seed}.")
+    sources = [whole_source(Path(source).expanduser()) for source in arguments.sources]
+    destination = Path(arguments.destination).expanduser()
+    check_sources(sources, options)
+    check_free(destination)
+    env = None if arguments.env is None else _env(arguments.env)
+
     from ..artifacts.dataset import open_dataset
     from ..artifacts.dataset_info import describe
-    from .tables import print_table
+    from ..artifacts.importer import import_data
+    from .data_tables import summary
 
-    description = describe(open_dataset(arguments.path))
+    with _progress("import") as monitor, new_folder(destination) as folder:
+        import_data(sources, folder, options, env, arguments.seed, monitor)
+    description = describe(open_dataset(destination))
     if arguments.json:
         print_json(description)
     else:
-        rows = [
-            [name.replace("_", " "), value if isinstance(value, str) else json.dumps(value)]
-            for name, value in description.items()
-        ]
-        print_table(["", ""], rows)
+        print(f"Wrote {destination}: {summary(description)}.")
+
+
+def info(arguments: Namespace) -> None:
+    """Describe a dataset, and warn of what looks wrong in it."""
+    from ..artifacts.dataset_info import describe
+    from ..artifacts.dataset_warnings import find_warnings
+    from .data_tables import print_description
+
+    dataset = _open(arguments.path)
+    description = describe(dataset) | {"warnings": find_warnings(dataset)}
+    (print_json if arguments.json else print_description)(description)
 
 
 def verify(arguments: Namespace) -> None:
-    """Check every file of a dataset against its checksum."""
-    from ..artifacts.dataset import open_dataset
-
-    dataset = open_dataset(arguments.path)
+    """Check every file of a dataset against its checksum, and with --env, replay it."""
+    dataset = _open(arguments.path)
     dataset.verify()
-    print(f"{arguments.path} is whole: {len(dataset):,} episodes, {dataset.lengths.sum():,} steps.")
+    whole = (
+        f"{arguments.path} is whole: {len(dataset):,} episodes, {dataset.lengths.sum():,} steps."
+    )
+    if arguments.env is None:
+        print(whole)
+        return
+
+    from ..artifacts.dataset_replay import replay_episodes
+    from ..rl_core.env_pool import EnvPool
+
+    env = _env(arguments.env, dataset.provenance.get("env"))
+    with _progress("replay") as monitor, EnvPool(env) as pool:
+        replayed = replay_episodes(dataset, pool, monitor)
+    print(whole)
+    if replayed:
+        rest = "" if replayed == len(dataset) else "; the others have no reset seed"
+        print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
+    else:
+        print(f"Its spaces fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+
+
+def export(arguments: Namespace) -> None:
+    """Write a dataset in another tool's format."""
+    from ..artifacts.minari_export import export_minari
+
+    dataset, destination = _open(arguments.path), Path(arguments.destination).expanduser()
+    with _progress("export") as monitor:
+        written = export_minari(dataset, destination, arguments.drop_last_step, monitor)
+    print(
+        f"Wrote {destination}: Minari dataset {written['dataset_id']}, "
+        f"{written['episodes']:,} episodes, {written['steps']:,} steps."
+    )
+
+
+def _open(text: str) -> "Dataset":
+    from ..artifacts.dataset import is_dataset, open_dataset
+    from ..artifacts.readers.layouts import layout_of
+
+    path = Path(text).expanduser()
+    try:
+        foreign = not is_dataset(path) and layout_of(path)
+    except DemoflowError:
+        foreign = False
+    if foreign:
+        raise InputError(
+            f"{text} is not a demoflow dataset. It looks like another tool's: convert it with "
+            "`demoflow data import`."
+        )
+    return open_dataset(path)
+
+
+def _env(name: str, recorded: Any = None) -> "EnvConfig":
+    """With the settings that the data was recorded under, if this is that env."""
+    from ..rl_core.config import EnvConfig
+    from .parsing import parse
+
+    same = isinstance(recorded, dict) and recorded.get("id") == name
+    return parse(EnvConfig, recorded if same else {"id": name}, "env")
+
+
+@contextlib.contextmanager
+def _progress(title: str) -> Iterator["Monitor"]:
+    from .display import ProgressMonitor, progress_display
+
+    class WithWarnings(ProgressMonitor):
+        def warn(self, message: str) -> None:
+            self.display.warning(message)
+
+    # Whatever an env prints must stay out of a JSON document.
+    with progress_display() as display, contextlib.redirect_stdout(sys.stderr):
+        yield WithWarnings(display, title)

@@ -1,0 +1,27 @@
+"""The demos stage with `demos.source`: import other tools' data."""
+
+import shutil
+from pathlib import Path
+
+from ..artifacts.dataset import open_dataset
+from ..artifacts.dataset_info import counts
+from ..artifacts.import_options import ImportOptions
+from ..artifacts.importer import import_data
+from ..artifacts.journal import Journal
+from ..rl_core.config import EnvConfig
+from .job import Job, Result
+
+
+def compute(job: Job, journal: Journal) -> Result:
+    settings = job.stage.settings
+    # An import that was killed starts again: it is about as quick as finding its place would be.
+    shutil.rmtree(job.result_path, ignore_errors=True)
+    digest = import_data(
+        [Path(source) for source in job.stage.details["sources"]],
+        job.result_path,
+        ImportOptions(**settings["options"]),
+        EnvConfig(**settings["env"]) if settings.get("env") else None,
+        job.stage.seed or 0,
+        journal,
+    )
+    return Result(digest, counts(open_dataset(job.result_path)))
