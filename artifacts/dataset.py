@@ -9,10 +9,11 @@ from typing import Any, overload
 import numpy as np
 import zarr
 
-from ..rl_core.episode import Ending, Episode, EpisodeTable
+from ..rl_core.episode import Ending, Episode, EpisodeTable, stack_frames
 from ..rl_core.errors import DamagedError, InputError
 from ..rl_core.spaces import Tree, build_tree, space_from_json
 from .files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
+from .scratch_rows import ScratchRows
 
 VERSION = 1
 ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
@@ -95,10 +96,9 @@ class Dataset(Sequence[Episode]):
 
         def observations(part: dict[str, Any]) -> np.ndarray:
             values = self._read(part["array"], rows)
-            if part["frame_stack"] == 1:
-                return values
-            stacks = StackedFrames(values, np.zeros(1, int), part["frame_stack"])
-            return stacks[np.arange(len(values))]
+            return (
+                stack_frames(values, stack).copy() if (stack := part["frame_stack"]) > 1 else values
+            )
 
         has_seed = self._read("episodes/has_seed", one)[0]
         return Episode(
@@ -120,11 +120,17 @@ class Dataset(Sequence[Episode]):
         """Hash every file."""
         verify_files(self.path, self._attributes["files"])
 
-    def table(self) -> EpisodeTable:
-        """The columns that students train on."""
+    def table(self, scratch: Path | None = None) -> EpisodeTable:
+        """The columns that students train on. Large ones are unpacked in the `scratch` folder."""
 
         def observations(part: dict[str, Any]) -> Tree:
-            values, stack = self._read(part["array"]), part["frame_stack"]
+            name, stack = part["array"], part["frame_stack"]
+            rows = 1 + 2**25 // max(1, self._read(name, slice(1)).nbytes)  # 32 MB at a time
+            if isinstance(values := self._arrays[name], zarr.Array):
+                starts = range(0, values.shape[0], rows)
+                values = ScratchRows(
+                    (self._read(name, slice(i, i + rows)) for i in starts), scratch
+                )
             return StackedFrames(values, self._observation_offsets, stack) if stack > 1 else values
 
         return EpisodeTable(

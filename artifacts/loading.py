@@ -1,13 +1,18 @@
 """Find and load a policy from whatever the user names it by."""
 
+import atexit
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ..rl_core.config import EnvConfig
+from .bundles import env_references, policy_references, require_trust
 from .policy_folder import read_description
+from .sb3_files import is_sb3
 from .workspace import Workspace
 
 if TYPE_CHECKING:
@@ -29,8 +34,13 @@ def policy_folder(uri_or_path: str | os.PathLike[str], workspace: Workspace) -> 
 
 def stored_env(folder: Path, workspace: Workspace, trust: bool = False) -> EnvConfig | None:
     """The env that a policy folder was trained for, as that policy sees it."""
-    env = read_description(folder)["env"]
-    return env and EnvConfig(**env)
+    description = read_description(folder)
+    if (env := description["env"]) is None:
+        return None
+    if not env_references(env):
+        return EnvConfig(**env)
+    require_trust(env_references(env), folder, workspace, trust)
+    return EnvConfig(**env).within(_lasting_copy(folder, description) / "code")
 
 
 def load_policy(
@@ -44,9 +54,33 @@ def load_policy(
 ) -> "Policy":
     """Load `models:/name/1`, `models:/name@alias`, `models:/name/latest`, or a policy folder.
 
-    `target_return` (for a Decision Transformer) and `sample` override how it acts.
+    `target_return` (for a Decision Transformer) and `sample` override how it acts. `trust` allows
+    the code that a model from elsewhere bundles to run.
     """
-    with policy_folder(uri_or_path, Workspace.find(workspace)) as folder:
+    home = Workspace.find(workspace)
+    if is_sb3(path := Path(uri_or_path).expanduser()):
+        from .policies import with_acting
+        from .sb3 import read_sb3
+
+        return with_acting(
+            read_sb3(path, None).to(device), target_return=target_return, sample=sample
+        )
+    with policy_folder(uri_or_path, home) as folder:
+        description = read_description(folder)
+        if references := policy_references(description):
+            require_trust(references, folder, home, trust)
+            folder = _lasting_copy(folder, description)
         from .policies import read_policy
 
         return read_policy(folder, device, target_return=target_return, sample=sample)
+
+
+def _lasting_copy(folder: Path, description: dict[str, Any]) -> Path:
+    """Code may import more long after a download is gone. Only the checked files are copied."""
+    copy = Path(tempfile.mkdtemp(prefix="demoflow-model-"))
+    atexit.register(shutil.rmtree, copy, ignore_errors=True)
+    (copy / "code").mkdir()
+    for name in ("policy.json", *description["files"]):
+        (copy / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(folder / name, copy / name)
+    return copy

@@ -113,7 +113,7 @@ class Slot:
         shutil.rmtree(self.partial, ignore_errors=True)
 
     def commit(self, manifest: dict[str, Any]) -> Output:
-        scratch = {"id", "progress", "checkpoint", "manifest.json"}
+        scratch = {"id", "progress", "checkpoint", "ranks", "manifest.json"}
         kept = (
             path
             for path in self.partial.rglob("*")
@@ -124,7 +124,8 @@ class Slot:
         write_sealed(self.partial / "manifest.json", "stage", VERSION, content)
         self.remove()
         self.partial.rename(self.folder)
-        shutil.rmtree(self.folder / "checkpoint", ignore_errors=True)
+        for name in ("checkpoint", "ranks"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
         for name in ("id", "progress"):
             (self.folder / name).unlink(missing_ok=True)
         return self.read()

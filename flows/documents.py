@@ -53,6 +53,14 @@ def plain(value: Any, place: str = "", depth: int = 0) -> Any:
     raise ValueError(f"{place} holds a {type(value).__name__}, which a file could not")
 
 
+def setting_value(text: str) -> Any:
+    """A value from the command line: TOML, `null`, or else plain text."""
+    try:
+        return None if text == "null" else plain(tomllib.loads(f"value = {text}")["value"])
+    except (ValueError, RecursionError):
+        return text
+
+
 def _decode(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         text = data.decode("utf-32")

@@ -1,16 +1,19 @@
 """An experiment: its settings, from a recipe, a file or a dict."""
 
+import contextlib
 import os
 import re
-import tomllib
+import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, TypeAlias
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, field_validator
 
-from ..rl_core.algorithms import EXPERTS, STUDENTS, Algorithm
+from ..artifacts.import_options import ImportOptions
+from ..artifacts.workspace import Workspace
+from ..rl_core.algorithms import STUDENTS, Algorithm, expert_algorithm, student_algorithm
 from ..rl_core.config import (
     Config,
     DemosConfig,
@@ -24,13 +27,18 @@ from ..rl_core.config import (
     StudentConfig,
 )
 from ..rl_core.errors import InputError, suggest
-from .documents import plain, read_document
+from ..rl_core.references import starting_from
+from .documents import plain, read_document, setting_value
 from .parsing import parse
 from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+
+
+class Demos(DemosConfig):
+    options: ImportOptions = ImportOptions()
 
 
 class Experiment(Config):
@@ -44,15 +52,21 @@ class Experiment(Config):
     """Where networks run. `auto` is CUDA where there is one."""
     checkpoint_seconds: NonNegative = 60.0
     """The most work that an interruption can lose. Not part of the cache key."""
-    env: EnvConfig
-    expert: SerializeAsAny[ExpertConfig]
-    demos: DemosConfig = DemosConfig()
+    env: EnvConfig | None = None
+    expert: SerializeAsAny[ExpertConfig] | None = None
+    demos: Demos = Demos()
     students: Mapping[str, SerializeAsAny[StudentConfig]] = {}
     evaluation: EvaluationConfig = EvaluationConfig()
     schedule: ScheduleConfig | None = None
     promotion: PromotionConfig | None = None
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
+    _workspace: Workspace = PrivateAttr(default_factory=Workspace.find)
+
+    @property
+    def workspace(self) -> Workspace:
+        """Where its `models:/…` URIs are looked up."""
+        return self._workspace
 
     @property
     def base(self) -> Path:
@@ -85,6 +99,7 @@ def load_experiment(
     source: ExperimentSource,
     overrides: Sequence[str] = (),
     seeds: Sequence[int | str] | None = None,
+    workspace: str | os.PathLike[str] | None = None,
 ) -> Experiment:
     """`overrides` are `a.b=value`, the value being TOML or else plain text."""
     if isinstance(source, Mapping):
@@ -102,10 +117,13 @@ def load_experiment(
     if seeds:
         data["seeds"] = list(seeds)
     try:
-        experiment = _parse_experiment({"name": name} | data)
+        with starting_from(base), contextlib.redirect_stdout(sys.stderr):  # their code may print
+            experiment = _parse_experiment({"name": name} | data)
     except InputError as error:
         raise InputError(f"{origin}{error}") from None
-    experiment._base = base
+    if experiment.env:
+        experiment = experiment.model_copy(update={"env": experiment.env.within(base)})
+    experiment._base, experiment._workspace = base, Workspace.find(workspace)
     return experiment
 
 
@@ -126,10 +144,6 @@ def _apply(data: dict[str, Any], override: str) -> None:
     *parents, last = key.split(".")
     if not equals or not all([*parents, last]) or len(parents) > 20:
         raise InputError(f"--set takes KEY=VALUE, such as students.bc.lr=3e-4, not '{override}'.")
-    try:
-        value = None if text == "null" else plain(tomllib.loads(f"value = {text}")["value"])
-    except (ValueError, RecursionError):
-        value = text
     if parents[:1] == ["students"] and len(parents) > 1:
         student, known = parents[1], data.get("students") or {}
         if student not in known and student not in STUDENTS and parents[2:] + [last] != ["algo"]:  # noqa: RUF005
@@ -142,13 +156,17 @@ def _apply(data: dict[str, Any], override: str) -> None:
             data[parent] = {}
         if not isinstance(data := data[parent], dict):
             raise InputError(f"--set {key}: '{parent}' is not a table.")
-    data[last] = value
+    data[last] = setting_value(text)
 
 
 def _parse_experiment(data: dict[str, Any]) -> Experiment:
     # In YAML, a heading with nothing under it is null.
     data = {key: value for key, value in data.items() if value is not None}
-    data["expert"] = _parse_algorithm(EXPERTS, data.get("expert"), "expert", default="ppo")
+    imported = bool(_table(data.get("demos"), "demos").get("source"))
+    if "expert" in data or not imported:
+        default = "load" if "source" in _table(data.get("expert"), "expert") else "ppo"
+        data["expert"] = _parse_algorithm(expert_algorithm, data.get("expert"), "expert", default)
+        data.setdefault("env", {})
     students = _table(data.get("students"), "students")
     for name in students:
         if not re.fullmatch(r"\w[\w-]{0,59}", name) or name in ("random", "expert", "demos"):
@@ -158,26 +176,27 @@ def _parse_experiment(data: dict[str, Any]) -> Experiment:
             )
     data["students"] = {
         name: _parse_algorithm(
-            STUDENTS,
+            student_algorithm,
             settings,
             f"students.{name}",
             name.lower() if name.lower() in STUDENTS else "bc",
         )
         for name, settings in students.items()
     }
-    return parse(Experiment, {"env": {}} | data)
+    return parse(Experiment, data)
 
 
 def _parse_algorithm(
-    algorithms: Mapping[str, Algorithm[Config]], settings: Any, place: str, default: str
+    find: Callable[[str], Algorithm[Config]], settings: Any, place: str, default: str
 ) -> Config:
     settings = _table(settings, place)
-    algo = str(settings.get("algo", default)).strip().lower().replace("_", "-")
-    if algo not in algorithms:
-        raise InputError(
-            f"{place}.algo: unknown algorithm '{settings['algo']}'. {suggest(algo, algorithms)}"
-        )
-    return parse(algorithms[algo].config, settings | {"algo": algo}, place)
+    algo = str(settings.get("algo", default)).strip()
+    algo = algo if ":" in algo else algo.lower().replace("_", "-")
+    try:
+        config = find(algo).config
+    except InputError as error:
+        raise InputError(f"{place}.algo: {error}") from error
+    return parse(config, settings | {"algo": algo}, place)
 
 
 def _table(value: Any, place: str) -> dict[str, Any]:

@@ -82,6 +82,9 @@ def _changes(stage: Stage, now: dict[str, Any], last_run: Path) -> list[str]:
         changed = algo  # another algorithm has other settings and other code
     reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
     code = [n for n in before["code"] | now["code"] if before["code"].get(n) != now["code"].get(n)]
+    files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
+    reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
+    code = [name for name in code if not name.startswith("file ")]
     if code and not algo:
         more = f" and {len(code) - 3} more" if len(code) > 3 else ""
         reasons.append(f"code changed: {', '.join(code[:3])}{more}")

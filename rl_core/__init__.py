@@ -4,40 +4,52 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .config import StudentConfig
+    from .bit_flip import BitFlip
+    from .config import ExpertConfig, StudentConfig
     from .episode import Episode
     from .errors import DamagedError, DemoflowError, InputError, StageError
-    from .learner import Batch, Learner
+    from .learner import Batch, Learner, OnlineLearner, Task
     from .network_policy import NetworkPolicy
     from .policy import Policy
+    from .replay import Transitions
     from .training_data import TrainingData
 
 __all__ = [
     "Batch",
+    "BitFlip",
     "DamagedError",
     "DemoflowError",
     "Episode",
+    "ExpertConfig",
     "InputError",
     "Learner",
     "NetworkPolicy",
+    "OnlineLearner",
     "Policy",
     "StageError",
     "StudentConfig",
+    "Task",
     "TrainingData",
+    "Transitions",
 ]
 
 _HOMES = {
     "Batch": ".learner",
+    "BitFlip": ".bit_flip",
     "DamagedError": ".errors",
     "DemoflowError": ".errors",
     "Episode": ".episode",
+    "ExpertConfig": ".config",
     "InputError": ".errors",
     "Learner": ".learner",
     "NetworkPolicy": ".network_policy",
+    "OnlineLearner": ".learner",
     "Policy": ".policy",
     "StageError": ".errors",
     "StudentConfig": ".config",
+    "Task": ".learner",
     "TrainingData": ".training_data",
+    "Transitions": ".replay",
 }
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,6 +26,7 @@ class ActorCritic(NetworkPolicy):
         shared_hidden: Sequence[int],
         head_hidden: Sequence[int],
         activation: str,
+        **encoding: Any,
     ) -> None:
         super().__init__(
             observation_space,
@@ -32,6 +34,7 @@ class ActorCritic(NetworkPolicy):
             shared_hidden=shared_hidden,
             head_hidden=head_hidden,
             activation=activation,
+            **encoding,
         )
         self.trunk = MLP(self.encoder.size, shared_hidden, None, activation)
         self.actor = MLP(self.trunk.size, head_hidden, self.action_size, activation)

@@ -1,14 +1,15 @@
 """Behaviour cloning: predict the demonstrated action from the observation."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from gymnasium import Space
 from torch import Tensor
 
-from .algorithms import BCConfig
 from .learner import Batch
 from .network_policy import NetworkPolicy
 from .networks import MLP
+from .student_configs import MLPConfig
 from .supervised import Supervised, imitation_metrics
 from .training_data import TrainingData
 
@@ -21,10 +22,10 @@ class MLPPolicy(NetworkPolicy):
         hidden: Sequence[int] = (128, 128),
         activation: str = "relu",
         squash: bool = False,
+        **encoding: Any,
     ) -> None:
-        super().__init__(
-            observation_space, action_space, hidden=hidden, activation=activation, squash=squash
-        )
+        shape = {"hidden": hidden, "activation": activation, "squash": squash}
+        super().__init__(observation_space, action_space, **shape, **encoding)
         self.network = MLP(self.encoder.size, hidden, self.action_size, activation)
         self.squash = squash and not self.discrete
 
@@ -34,7 +35,7 @@ class MLPPolicy(NetworkPolicy):
 
 
 class BC(Supervised):
-    def __init__(self, config: BCConfig, data: TrainingData) -> None:
+    def __init__(self, config: MLPConfig, data: TrainingData) -> None:
         self.config = config
         policy = MLPPolicy(
             data.observation_space,
@@ -42,6 +43,7 @@ class BC(Supervised):
             config.hidden,
             config.activation,
             config.squash,
+            **config.encoding,
         )
         super().__init__(config, data, policy)
 

@@ -3,15 +3,21 @@
 import numpy as np
 
 from . import seeds
-from .env_pool import EnvPool
+from .config import ExpertConfig
+from .env_pool import EnvPool, Step
+from .errors import InputError
 from .network_policy import NetworkPolicy
 from .replay import Transitions
 from .state import State
 
 
 class Collector:
-    def __init__(self, pool: EnvPool, policy: NetworkPolicy, num_envs: int, seed: int) -> None:
-        self.pool, self.policy, self.envs = pool, policy, range(num_envs)
+    def __init__(
+        self, pool: EnvPool, policy: NetworkPolicy, config: ExpertConfig, seed: int
+    ) -> None:
+        num_envs = config.num_envs
+        self.pool, self.policy, self.config, self.envs = pool, policy, config, range(num_envs)
+        self.lives = np.zeros(num_envs, np.int64)  # 0 until an episode's first step tells
         self.generator = np.random.default_rng([seed, seeds.TRAINING.start])
         self.seeds = np.zeros(num_envs, np.int64)
         self.actions: list[list[np.ndarray]] = [[] for _ in self.envs]  # since each env's reset
@@ -31,12 +37,22 @@ class Collector:
             history.append(action)
         ended = np.flatnonzero(result.ended).tolist()
         returns = [float(self.returns[env]) for env in ended]
+        cut = self._return_ends(result)
         if ended:
             self._restart(ended)
         rewards = result.rewards.astype(np.float32)
-        return Transitions(
-            before, actions, rewards, after, result.terminated, result.ended
-        ), returns
+        rewards = np.sign(rewards) if self.config.clip_rewards else rewards
+        endings = result.terminated | cut, result.ended | cut
+        return Transitions(before, actions, rewards, after, *endings), returns
+
+    def _return_ends(self, result: Step) -> np.ndarray | bool:
+        """Where the learner is told of an ending although the env plays on."""
+        if self.config.return_ends_at != "life":
+            return self.config.return_ends_at == "reward" and result.rewards != 0
+        if any("lives" not in info for info in result.infos):
+            raise InputError("expert.return_ends_at: 'life' needs an env with 'lives' in its info.")
+        before, self.lives = self.lives, np.array([info["lives"] for info in result.infos])
+        return self.lives < before
 
     def _restart(self, envs: list[int]) -> None:
         self.seeds[envs] = self.generator.integers(
@@ -45,7 +61,7 @@ class Collector:
         self.observations = self.observations.copy()  # the last transition still holds the old
         first = self.pool.reset(envs, self.seeds[envs].tolist())
         self.observations[envs] = self.policy.packer.pack(first)
-        self.returns[envs] = 0
+        self.returns[envs] = self.lives[envs] = 0
         for env in envs:
             self.actions[env] = []
 
@@ -55,6 +71,7 @@ class Collector:
             "seeds": self.seeds,
             "actions": [np.array(history) for history in self.actions],
             "returns": self.returns,
+            "lives": self.lives,
             "observations": self.observations,
         }
 
@@ -62,7 +79,7 @@ class Collector:
         """Gymnasium cannot save an env, so each one plays its episode again up to here."""
         self.generator.bit_generator.state = state["generator"]
         self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
-        self.observations = state["observations"].copy()
+        self.observations, self.lives = state["observations"].copy(), state["lives"].copy()
         self.actions = [list(history) for history in state["actions"]]
         lost = [env for env in self.envs if not self._replay(env)]
         if lost:

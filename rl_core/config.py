@@ -4,6 +4,7 @@ The string under a field is its entry in docs/config.md.
 """
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, get_args, get_origin
 
 from pydantic import (
@@ -11,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PrivateAttr,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -43,6 +45,9 @@ Size = Annotated[int, Field(ge=1, le=2**16), _NUMBER]
 Seed = Annotated[int, Field(ge=0, lt=2**32), _NUMBER]
 Episodes = Annotated[int, Field(ge=1, le=10**6), _NUMBER]
 Layers = Annotated[tuple[Size, ...], Field(max_length=100)]
+_ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) else value)
+Texts = Annotated[tuple[str, ...], Field(max_length=1000), _ONE_OR_MANY]
+Channels = tuple[Size, Size, Size]
 Activation = Literal["relu", "tanh", "gelu"]
 Device = Literal["cpu", "cuda", "auto"]
 
@@ -63,15 +68,65 @@ class Config(BaseModel):
         return value
 
 
+class Wrapper(Config):
+    id: str
+    """`my_wrappers.py:MyWrapper`, `package.module:name`, or a name in `gymnasium.wrappers`."""
+    kwargs: Mapping[str, Any] = {}
+    """Passed to it after the env."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_alone(cls, value: Any) -> Any:
+        return {"id": value} if isinstance(value, str) else value
+
+
 class EnvConfig(Config):
     id: str
-    """A Gymnasium id."""
+    """A Gymnasium or ALE id, `BitFlip`, `my_env.py:MyEnv` or `package.module:factory`."""
     kwargs: Mapping[str, Any] = {}
     """Passed to the env's constructor."""
+    wrappers: Annotated[tuple[Wrapper, ...], Field(max_length=100), _ONE_OR_MANY] = ()
+    """Applied in order. Each is a name, or a table."""
     max_episode_steps: Count | None = None
     """Cut episodes at this length. Default: the env's own limit."""
-    frame_stack: Annotated[int, Field(ge=1, le=64), _NUMBER] = 1
-    """Show the last so many observations as one. Stacked images are stored as single frames."""
+    frame_stack: Annotated[int, Field(ge=1, le=64), _NUMBER] | None = None
+    """Show the last so many observations as one. Default: 4 for Atari's pixels, and otherwise 1."""
+    observe: Texts = ()
+    """The keys of a Dict observation that demos record and students see. Default: all."""
+    expert_observe: Texts = ()
+    """The keys that the expert sees. Default: as `observe`."""
+    files: Texts = ()
+    """Files or folders that the env reads. Changing one, or a file that `kwargs` names, reruns."""
+    subprocesses: Annotated[int, Field(ge=0, le=1024), _NUMBER] = 0
+    """Step slow envs in this many processes. Not part of the cache key."""
+
+    _base: Path | None = PrivateAttr(default=None)
+
+    @property
+    def base(self) -> Path:
+        """The folder that relative paths start from."""
+        return self._base or Path.cwd()
+
+    def within(self, base: Path) -> "EnvConfig":
+        copy = self.model_copy()
+        copy._base = base
+        return copy
+
+    def with_kwargs(self, kwargs: Mapping[str, Any]) -> "EnvConfig":
+        return self.model_copy(update={"kwargs": {**self.kwargs, **kwargs}})
+
+    def for_expert(self) -> "EnvConfig":
+        observe = self.expert_observe or self.observe
+        return self.model_copy(update={"observe": observe, "expert_observe": ()})
+
+    def for_student(self) -> "EnvConfig":
+        return self.model_copy(update={"expert_observe": ()})
+
+    @model_validator(mode="after")
+    def _both_views_are_named(self) -> "EnvConfig":
+        if self.expert_observe and not self.observe:
+            raise ValueError("with expert_observe, say in observe what the students see")
+        return self
 
 
 class StageConfig(Config):
@@ -106,6 +161,12 @@ class ExpertConfig(StageConfig):
     """The budget, in env steps."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
     """Envs stepped side by side."""
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs` while the expert trains and validates."""
+    clip_rewards: bool = False
+    """Learn from the signs of rewards. Scores are never clipped."""
+    return_ends_at: Literal["episode", "life", "reward"] = "episode"
+    """Learn as if an episode also ended at each lost life, or at each reward that is not 0."""
     validation: ExpertValidation = ExpertValidation()
 
 
@@ -123,6 +184,8 @@ class Level(Config):
 
 
 class DemosConfig(StageConfig):
+    source: Texts = ()
+    """Take the demos from this file or folder, or this list of them, in place of an expert."""
     steps: Count = 10_000
     """Record whole episodes until there are at least this many steps."""
     sample: bool = False
@@ -131,6 +194,8 @@ class DemosConfig(StageConfig):
     """Levels of quality, such as `[{}, {checkpoint = 0.3}, {noise = 0.5, share = 2}]`."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 16
     """Episodes recorded side by side."""
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs` while recording."""
 
 
 class StudentValidation(Config):
@@ -152,19 +217,23 @@ class StudentConfig(StageConfig):
     continuous: ClassVar[bool] = True
     # The fields that the learner reads from a batch: see Batch in learner.py.
     needs: ClassVar[tuple[str, ...]] = ()
+    needs_expert: ClassVar[bool] = False
     # Settings that matter only when acting. They key the evaluation and not the training.
     acting: ClassVar[tuple[str, ...]] = ("sample",)
 
     algo: str
     """Default: the student's name if that is an algorithm's, and otherwise `bc`."""
-    updates: Count = 2_000
+    updates: Count = 10_000
     """The budget, in gradient steps."""
-    batch_size: Size = 64
+    batch_size: Size = 128
     """Samples in an update."""
     lr: Positive = 1e-3
     """The peak learning rate."""
-    labels: Literal["played", "intended"] = "played"
-    """Learn the actions that were played, or those the expert chose before `noise` was added."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` is mixed precision, which is slow on CPUs that lack it. `auto` uses it on CUDA."""
+    labels: Literal["played", "intended", "probabilities"] = "played"
+    """Learn the actions that were played, those that the expert chose before `noise` was added,
+    or the probabilities that it gave to discrete actions."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
     validation: StudentValidation = StudentValidation()
@@ -175,6 +244,13 @@ class StudentConfig(StageConfig):
         return None
 
 
+class Protocol(Config):
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs`."""
+    episodes: Episodes | None = None
+    """Default: `evaluation.episodes`."""
+
+
 class EvaluationConfig(Config):
     episodes: Episodes = 100
     """Episodes for each policy."""
@@ -182,10 +258,15 @@ class EvaluationConfig(Config):
     """Episode i resets with `seed + i`. Training and validation use seeds from 2³⁰ up."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 100
     """Episodes played side by side. Changes returns by rounding error at most."""
+    protocols: Mapping[Annotated[str, Field(pattern=r"^\w[\w-]{0,59}$")], Protocol] = {}
+    """Further evaluations by name, such as `protocols.sticky.env_kwargs = {…}`."""
 
     @model_validator(mode="after")
     def _seeds_are_unseen(self) -> "EvaluationConfig":
-        if self.seed + self.episodes > seeds.EVALUATION.stop:
+        if "default" in self.protocols:
+            raise ValueError("the protocol 'default' is the evaluation itself; use another name")
+        most = max([self.episodes, *(other.episodes or 0 for other in self.protocols.values())])
+        if self.seed + most > seeds.EVALUATION.stop:
             raise ValueError(
                 f"seed + episodes must be at most {seeds.EVALUATION.stop:,}; "
                 "higher seeds are kept for training"

@@ -10,11 +10,24 @@ from gymnasium.spaces import Box
 from . import seeds as reset_seeds
 from .config import DemosConfig, Level
 from .env_pool import EnvPool
-from .episode import Episode
+from .envs import frame_stack
+from .episode import Episode, stack_frames
 from .policy import Envs, EpisodeGenerators, Policy, into_box, random_action
 from .rollouts import play
-from .spaces import Tree, bounds, map_tree, take, unit_scale
+from .spaces import (
+    Tree,
+    TreePath,
+    bounds,
+    build_tree,
+    concatenate,
+    is_image,
+    leaf_at,
+    leaves,
+    take,
+    unit_scale,
+)
 from .state import Stateful
+from .views import expert_in, student_view
 
 
 class NoisyPolicy:
@@ -57,25 +70,35 @@ def record(
     extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
 ) -> list[Episode]:
     """One episode for each seed. `extras` gives further columns for the step just taken."""
+    space, stack = student_view(pool, pool.observation_space), frame_stack(pool.config)
+    stacked = {path: stack > 1 and is_image(leaf) for path, leaf in leaves(space)}
+
+    def kept(observations: Tree) -> dict[TreePath, np.ndarray]:
+        """Of stacked images, only the newest frame: a wave of whole stacks takes gigabytes."""
+        seen = {path: leaf_at(student_view(pool, observations), path) for path in stacked}
+        return {path: v[:, -1].copy() if stacked[path] else v for path, v in seen.items()}
+
     rows, steps, terminated, last = [], [], {}, {}
     for moment in play(pool, policy, seeds):
         rows.append(moment.episodes)
-        result = moment.result
-        steps.append(
-            (moment.observations, moment.actions, result.rewards, extras(moment.observations))
-        )
+        result, seen = moment.result, moment.observations
+        steps.append((kept(seen), moment.actions, result.rewards, extras(seen)))
         for row in np.flatnonzero(result.ended):
             terminated[moment.episodes[row]] = result.terminated[row]
-            last[moment.episodes[row]] = take(result.observations, [row])
-    owner = np.concatenate(rows)
-    columns = map_tree(lambda *parts: np.concatenate(parts), *steps)
-    episodes = []
-    for i, seed in enumerate(seeds):
-        observations, actions, rewards, extra = take(columns, owner == i)
-        observations = map_tree(lambda *parts: np.concatenate(parts), observations, last[i])
+            last[moment.episodes[row]] = kept(take(result.observations, [row]))
+    owner, columns = np.concatenate(rows), concatenate(steps)
+    steps.clear()
+
+    def episode(i: int) -> Episode:
+        seen, actions, rewards, extra = take(columns, owner == i)
+        seen = concatenate([seen, last[i]])
+        observations = build_tree(
+            space, lambda path: stack_frames(seen[path], stack) if stacked[path] else seen[path]
+        )
         ending = "terminated" if terminated[i] else "truncated"
-        episodes.append(Episode(observations, actions, rewards, ending, int(seed), extra))
-    return episodes
+        return Episode(observations, actions, rewards, ending, int(seeds[i]), extra)
+
+    return [episode(i) for i in range(len(seeds))]
 
 
 class Recorder(Stateful):
@@ -95,7 +118,7 @@ class Recorder(Stateful):
         shares = sum(level.share for level in self.config.mix)
         for i, level in enumerate(self.config.mix):
             quota = math.ceil(self.config.steps * level.share / shares)
-            policy = NoisyPolicy(self.teacher(level), level.noise)
+            policy = NoisyPolicy(expert_in(self.pool, self.teacher(level)), level.noise)
             while self.steps[i] < quota:
                 wave = []
                 for episode in self._record(policy, self._wave_size(i, quota)):

@@ -14,6 +14,10 @@ def resolve_device(device: str) -> str:
     return "cuda" if device != "cpu" and _has_cuda() else "cpu"
 
 
+def resolve_precision(precision: str, device: str) -> str:
+    return precision if precision != "auto" else "bfloat16" if device == "cuda" else "float32"
+
+
 @cache
 def _has_cuda() -> bool:
     try:

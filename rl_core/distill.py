@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .actor_critic import ActorCritic
-from .algorithms import DistillConfig
 from .learner import Batch
+from .student_configs import DistillConfig
 from .supervised import Supervised
 from .training_data import TrainingData
 
@@ -15,7 +15,12 @@ class Distill(Supervised):
     def __init__(self, config: DistillConfig, data: TrainingData) -> None:
         self.config = config
         self.network = ActorCritic(
-            data.observation_space, data.action_space, config.hidden, config.head_hidden, "relu"
+            data.observation_space,
+            data.action_space,
+            config.hidden,
+            config.head_hidden,
+            "relu",
+            **config.encoding,
         )
         # Large values would otherwise drown the logits' share of the loss.
         self.network.value_scale.fill_(max(1.0, float(np.abs(data.column("values")).mean())))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +10,7 @@ from gymnasium import Space
 from torch import Tensor
 from torch.nn import functional as F
 
-from .algorithms import DQNConfig
+from .expert_configs import DQNConfig
 from .learner import Metrics, Task
 from .network_policy import NetworkPolicy
 from .networks import MLP
@@ -27,10 +28,10 @@ class QPolicy(NetworkPolicy):
         hidden: Sequence[int],
         head_hidden: Sequence[int],
         dueling: bool,
+        **encoding: Any,
     ) -> None:
-        super().__init__(
-            observation_space, action_space, hidden=hidden, head_hidden=head_hidden, dueling=dueling
-        )
+        shape = {"hidden": hidden, "head_hidden": head_hidden, "dueling": dueling}
+        super().__init__(observation_space, action_space, **shape, **encoding)
         self.trunk = MLP(self.encoder.size, hidden, None)
         self.advantage = MLP(self.trunk.size, head_hidden, self.action_size)
         self.value = MLP(self.trunk.size, head_hidden, 1) if dueling else None
@@ -79,6 +80,7 @@ class DQN(ReplayLearner):
             config.hidden,
             config.head_hidden,
             config.dueling,
+            channels=config.channels,
         ).to(task.device)
         self.target, self.target_weights = target_copy(self.policy)
         self.optimizer = Optimizer(
@@ -110,6 +112,8 @@ class DQN(ReplayLearner):
             next_q = self.target(batch.next_observations)
             chooser_q = self.policy(batch.next_observations) if config.double else next_q
             target = q_target(batch.rewards, batch.discounts, next_q, chooser_q)
+            if config.value_range:
+                target.clamp_(*config.value_range)
             if config.gap:
                 target -= config.gap * shortfall(self.target(batch.observations), batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)

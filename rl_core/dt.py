@@ -1,6 +1,7 @@
 """The Decision Transformer: predict each action from returns-to-go, observations and actions."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,12 +9,12 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .algorithms import DTConfig
 from .errors import InputError
 from .learner import Batch
 from .network_policy import NetworkPolicy
 from .policy import Envs
 from .spaces import Tree, take, tree_length
+from .student_configs import DTConfig
 from .supervised import Supervised, imitation_metrics
 from .training_data import TrainingData
 
@@ -73,6 +74,7 @@ class DecisionTransformer(NetworkPolicy):
         times: int,  # window starts with an embedding of their own; later ones share the last
         return_scale: float,
         default_return: float,
+        **encoding: Any,
     ) -> None:
         super().__init__(
             observation_space,
@@ -86,6 +88,7 @@ class DecisionTransformer(NetworkPolicy):
             times=times,
             return_scale=return_scale,
             default_return=default_return,
+            **encoding,
         )
         self.context, self.return_scale, self.target_return = context, return_scale, default_return
         self.embed_return = nn.Linear(1, width)
@@ -254,6 +257,7 @@ class DT(Supervised):
             times=last_start + 1 if config.time_embedding else 1,
             return_scale=config.return_scale or float(np.sqrt(typical)) or 1.0,
             default_return=float(np.quantile(returns, 0.9)),
+            **config.encoding,
         )
         if config.validation.target_return is not None:
             policy.target_return = config.validation.target_return

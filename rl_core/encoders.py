@@ -1,6 +1,8 @@
 """From packed observations to features. The normalisers live here, so a policy carries them."""
 
 import math
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,8 +10,10 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
+from .errors import InputError
 from .moments import Moments
 from .packing import Packer, Part
+from .references import load_reference, user_line
 from .spaces import bounds, is_image, unit_scale
 
 CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
@@ -72,12 +76,12 @@ class OneHotEncoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """The convolutions of the DQN paper, or two smaller ones for pictures under 36 pixels."""
+    """The convolutions of the DQN paper, or two finer ones for pictures under 36 pixels."""
 
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: Part, widths: Sequence[int]) -> None:
         super().__init__()
         self.columns = part.columns
         shape = part.shape
@@ -88,9 +92,8 @@ class ImageEncoder(nn.Module):
         large = min(height, width) >= 36
         layers: list[nn.Module] = []
         channels *= planes
-        for out, kernel, stride in (
-            [(32, 8, 4), (64, 4, 2), (64, 3, 1)] if large else [(16, 3, 1), (32, 3, 2)]
-        ):
+        kernels = [(8, 4), (4, 2), (3, 1)] if large else [(3, 1), (3, 2)]
+        for out, (kernel, stride) in zip(widths, kernels, strict=False):
             padding = 0 if large else 1
             layers += [nn.Conv2d(channels, out, kernel, stride, padding), nn.ReLU(inplace=True)]
             height, width = ((n + 2 * padding - kernel) // stride + 1 for n in (height, width))
@@ -106,23 +109,27 @@ class ImageEncoder(nn.Module):
         self.scale.fill_(1 / 32)
 
     def forward(self, rows: Tensor) -> Tensor:
-        pixels = ((rows[:, self.columns] - self.mean) * self.scale).unflatten(1, self.shape)
-        # [B, C, H, W], laid out channels-last, which is faster on a CPU
-        images = pixels.permute(0, 2, 3, 1, 4).flatten(3).contiguous().permute(0, 3, 1, 2)
+        images = self._images(rows[:, self.columns]).to(self.mean.dtype, copy=True)
+        images = images.sub_(self._images(self.mean[None])).mul_(self.scale)
         return self.convolutions(images).permute(0, 2, 3, 1).flatten(1)
+
+    def _images(self, rows: Tensor) -> Tensor:
+        """[B, C, H, W], laid out channels-last, which is faster on a CPU."""
+        pixels = rows.unflatten(1, self.shape).permute(0, 2, 3, 1, 4)
+        return pixels.flatten(3).contiguous().permute(0, 3, 1, 2)
 
 
 class Encoder(nn.Module):
     """Packed rows [B, row size] to features [B, size], for any observation space."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, channels: Sequence[int] = (32, 64, 64)) -> None:
         super().__init__()
         packer = Packer(space)
         self.encoders: list[VectorEncoder | OneHotEncoder | ImageEncoder] = []
         vectors = []
         for part in packer.parts:
             if is_image(part.space):
-                self.encoders.append(ImageEncoder(part))
+                self.encoders.append(ImageEncoder(part, channels))
             elif isinstance(part.space, Discrete | MultiDiscrete):
                 self.encoders.append(OneHotEncoder(part))
             else:
@@ -141,3 +148,36 @@ class Encoder(nn.Module):
     def forward(self, rows: Tensor) -> Tensor:
         features = [encoder.forward(rows) for encoder in self.encoders]
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
+
+
+class OwnEncoder(nn.Module):
+    """The user's module. It gets raw observations as float tensors, in their own structure."""
+
+    def __init__(self, space: Space, reference: str) -> None:
+        super().__init__()
+        self.packer, build = Packer(space), load_reference(reference)
+        try:
+            self.module = build(space).eval()
+            with torch.no_grad():
+                shape = tuple(self(torch.zeros(2, self.packer.size)).shape)
+        except Exception as error:
+            raise InputError(
+                f"The encoder {reference} raised {error!r}{user_line(error)}."
+            ) from error
+        if len(shape) != 2 or shape[0] != 2:
+            raise InputError(f"The encoder {reference} should give [batch, features], not {shape}.")
+        self.size = shape[1]
+        self.module.train()
+
+    def fit(self, moments: Moments, prefer_bounds: bool = False) -> None:
+        """It scales its inputs itself."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self.module(self.packer.unpack(rows.float()))
+
+
+def make_encoder(space: Space, settings: Mapping[str, Any]) -> Encoder | OwnEncoder:
+    """From a policy's settings `encoder` and `channels`, where it has them."""
+    if settings.get("encoder"):
+        return OwnEncoder(space, settings["encoder"])
+    return Encoder(space, settings["channels"]) if "channels" in settings else Encoder(space)

@@ -5,6 +5,7 @@ asked, and each episode has its own seed, so an episode does not depend on its n
 be restored from that seed and its actions.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
@@ -13,8 +14,10 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from .config import EnvConfig
-from .envs import make_env
+from .env_groups import EnvFault, LocalEnvs, SubprocessEnvs
+from .envs import is_atari, make_env
 from .errors import StageError
+from .native_envs import native_form
 from .spaces import SpaceCheck, Tree, TreePath, build_tree, leaf_at, leaves
 
 LONGEST_UNLIMITED_EPISODE = 10_000
@@ -29,60 +32,66 @@ class Step(NamedTuple):
 
 
 class EnvPool:
-    """Env i is made when it is first reset."""
+    """Env i is made when it is first reset. `env` is one of them, to be asked but not stepped."""
 
     def __init__(self, config: EnvConfig) -> None:
-        self.config = config
-        self.envs = [make_env(config)]
-        self.observation_space = self.envs[0].observation_space
-        self.action_space = self.envs[0].action_space
+        self.config, self.env = config, make_env(config)
+        self.observation_space, self.action_space = (
+            self.env.observation_space,
+            self.env.action_space,
+        )
+        self._group = SubprocessEnvs(config) if config.subprocesses else LocalEnvs(config, self.env)
+        self._native = native_form(self.env, config)
         self._checks = {path: SpaceCheck(leaf) for path, leaf in leaves(self.observation_space)}
-        self._limited = _has_time_limit(self.envs[0])
-        self._steps = [0]
-        self._seeds = [0]
+        self._limited = is_atari(config) or _has_time_limit(self.env)
+        self._steps: dict[int, int] = {}
+        self._seeds: dict[int, int] = {}
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for env in self.envs:
-            env.close()
+        self._group.close()
+        if self.config.subprocesses:
+            self.env.close()
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Tree:
-        while len(self.envs) <= max(envs):
-            self.envs.append(make_env(self.config))
-            self._steps.append(0)
-            self._seeds.append(0)
-        observations = []
-        for i, seed in zip(envs, seeds, strict=True):
-            self._steps[i], self._seeds[i] = 0, int(seed)
-            try:
-                observation, _ = self.envs[i].reset(seed=int(seed))
-            except Exception as error:
-                raise self._failure(i, f"reset raised {error!r}") from error
-            observations.append(observation)
-        return self._batch(envs, observations)
+        seeds = [int(seed) for seed in seeds]
+        if self._native:
+            return self._native.reset_some(envs, seeds)
+        self._steps |= dict.fromkeys(envs, 0)
+        self._seeds.update(zip(envs, seeds, strict=True))
+        try:
+            return self._batch(envs, self._group.reset(envs, seeds))
+        except EnvFault as fault:
+            raise self._failure(*fault.args) from fault
 
     def step(self, envs: Sequence[int], actions: np.ndarray) -> Step:
-        results = []
+        if self._native:
+            batch, rewards, terminated, truncated, info = self._native.step_some(envs, actions)
+            columns = [
+                [(name, value) for value in values.tolist()] for name, values in info.items()
+            ]
+            infos = list(map(dict, zip(*columns, strict=True))) or [{}] * len(envs)
+            return Step(batch, rewards, terminated, terminated | truncated, infos)
+        for i in envs:
+            self._steps[i] += 1
         # A copy, as some envs change the action they are given.
         discrete = isinstance(self.action_space, gym.spaces.Discrete)
-        for i, action in zip(envs, actions.tolist() if discrete else actions.copy(), strict=True):
-            self._steps[i] += 1
-            try:
-                observation, reward, terminated, truncated, info = self.envs[i].step(action)
-                ended = bool(terminated or truncated)
-            except Exception as error:
-                raise self._failure(i, f"step raised {error!r}") from error
-            results.append((observation, self._reward(i, reward), bool(terminated), ended, info))
-            if not (self._limited or ended) and self._steps[i] >= LONGEST_UNLIMITED_EPISODE:
-                raise self._failure(i, "the episode has not ended. Set env.max_episode_steps")
-        observations, rewards, terminated, ended, infos = zip(*results, strict=True)
-        if not np.isfinite(sum(rewards)):
+        try:
+            results = self._group.step(envs, actions.tolist() if discrete else list(actions.copy()))
+        except EnvFault as fault:
+            raise self._failure(*fault.args) from fault
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        rewards = [self._reward(i, reward) for i, reward in zip(envs, rewards, strict=True)]
+        if not math.isfinite(sum(rewards)):
             row = int(np.argmin(np.isfinite(rewards)))
             raise self._failure(envs[row], f"the reward is {rewards[row]}".replace("nan", "NaN"))
-        batch = self._batch(envs, observations)
-        return Step(batch, np.array(rewards), np.array(terminated), np.array(ended), infos)
+        terminated, ended = np.array(terminated), np.logical_or(terminated, truncated)
+        for i, over in () if self._limited else zip(envs, ended.tolist(), strict=True):
+            if not over and self._steps[i] >= LONGEST_UNLIMITED_EPISODE:
+                raise self._failure(i, "the episode has not ended. Set env.max_episode_steps")
+        return Step(self._batch(envs, observations), np.array(rewards), terminated, ended, infos)
 
     def _reward(self, env: int, reward: Any) -> float:
         try:

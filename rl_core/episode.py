@@ -12,6 +12,12 @@ from .spaces import Tree, concatenate, tree_length
 Ending: TypeAlias = Literal["terminated", "truncated", "unknown"]
 
 
+def stack_frames(frames: np.ndarray, stack: int) -> np.ndarray:  # [T, ...] -> [T, stack, ...]
+    """One episode's stacks, as a read-only view. Its first frame fills the first stacks."""
+    padded = np.concatenate([frames[:1].repeat(stack - 1, axis=0), frames])
+    return np.moveaxis(np.lib.stride_tricks.sliding_window_view(padded, stack, axis=0), -1, 1)
+
+
 @dataclass(frozen=True, eq=False)
 class Episode:
     """T steps. What the source did not record is None or "unknown", and never invented."""

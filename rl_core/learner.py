@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from gymnasium import Space
+from gymnasium import Env, Space
 from torch import Tensor
 
 from .replay import Transitions
@@ -24,6 +24,7 @@ Always there:
 There when the config's `needs` names them:
     rewards, returns_to_go, timesteps, played_actions, next_observations, terminated,
     and any extra column of the demos, such as logits and values
+With `labels = "probabilities"`, the expert's logits are there too.
 """
 
 
@@ -58,6 +59,8 @@ class Task:
     action_space: Space
     seed: int = 0
     device: torch.device = torch.device("cpu")  # noqa: RUF009
+    env: Env | None = None  # to be asked, as for `compute_reward`, but not stepped
+    frame_stack: int = 1
 
 
 class OnlineLearner(Protocol):

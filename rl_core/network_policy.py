@@ -9,7 +9,7 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from .encoders import Encoder
+from .encoders import make_encoder
 from .packing import Packer
 from .policy import Envs, EpisodeGenerators, into_box
 from .spaces import Tree, action_size, bounds, unit_scale
@@ -32,7 +32,7 @@ class NetworkPolicy(nn.Module):
         self.sample = False
         self.discrete = isinstance(action_space, Discrete)
         self.action_size = action_size(action_space)
-        self.encoder = Encoder(observation_space)
+        self.encoder = make_encoder(observation_space, settings)
         self.packer = Packer(observation_space)
         self._generators = EpisodeGenerators(stream=1)
         centre, scale, self.bounded_actions = (

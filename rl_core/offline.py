@@ -2,19 +2,27 @@
 
 import time
 from collections import defaultdict
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
-from .algorithms import STUDENTS
+import torch
+
+from .algorithms import student_algorithm
+from .coach import Coach
 from .config import EnvConfig, StudentConfig
+from .devices import resolve_precision
 from .env_pool import EnvPool
 from .episode import EpisodeTable
 from .errors import InputError, StageError
-from .learner import Learner
+from .learner import Batch, Learner
 from .monitor import Averages, Monitor
 from .network_policy import NetworkPolicy
+from .policy import Policy
 from .randomness import TorchGenerator
+from .ranks import Ranks
 from .references import load_reference
 from .state import Stateful
 from .training_data import TrainingData
@@ -40,20 +48,36 @@ def train_student(
     env: EnvConfig | None = None,
     device: str = "cpu",
     monitor: Monitor | None = None,
+    expert: Policy | None = None,
 ) -> TrainedStudent:
-    """Keeps the last weights, or the best ones if validation plays episodes in `env`."""
+    """Keeps the last weights, or the best ones if validation plays episodes in `env`.
+
+    In a process group, every rank calls this, and rank 0's result is the student.
+    """
+    if env is None and (plays_episodes(config) or expert):
+        raise InputError("A student that plays episodes while it trains needs an [env].")
     with ExitStack() as stack:
         generator = stack.enter_context(TorchGenerator(seed))
-        data = TrainingData(demos, config, seed, device)
-        learner = load_reference(STUDENTS[config.algo].learner)(config, data)
+        coach = Coach(stack.enter_context(EnvPool(env)), expert) if env and expert else None
+        data = TrainingData(demos, config, seed, device, coach)
+        learner = load_reference(student_algorithm(config.algo).learner)(config, data)
+        if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
+            raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
         validator = None
-        if plays_episodes(config):
-            if env is None:
-                raise InputError("Validation that plays episodes needs an [env].")
-            pool, validation = stack.enter_context(EnvPool(env)), config.validation
+        if env and plays_episodes(config) and Ranks().leads:
+            pool, validation = stack.enter_context(EnvPool(env.for_student())), config.validation
             episodes = validation.episodes or 20
             validator = Validator(pool, learner.policy, validation.stop_return, episodes)
         return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())
+
+
+def read_ahead(batch: Callable[[int], Batch], updates: range) -> Iterator[Batch]:
+    """Makes each batch in a thread, while a GPU works on the one before."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(batch, updates.start)
+        for update in updates:
+            present, coming = coming, thread.submit(batch, update + 1)
+            yield present.result()
 
 
 class OfflineLoop(Stateful):
@@ -69,23 +93,32 @@ class OfflineLoop(Stateful):
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
         self.validator, self.generator = validator, generator
+        self.ranks = Ranks()
         self.averages = Averages()
         self.updates = 0
         self.seconds = 0.0
 
     def run(self, monitor: Monitor) -> TrainedStudent:
-        config, learner = self.config, self.learner
+        config, learner, ranks = self.config, self.learner, self.ranks
         metrics: dict[str, Any] = {}
-        if (state := monitor.load_checkpoint()) is not None:
+        if (state := ranks.share(monitor.load_checkpoint())) is not None:
             self.load_state_dict(state)
             metrics["resumed_from"] = self.updates
         started = time.perf_counter() - self.seconds
         validate_every = config.validation.every or max(1, config.updates // 10)
         log_every = max(1, config.updates // LOG_POINTS)
-        averages, reached = self.averages, False
+        averages, reached, device = self.averages, False, self.data.device.type
+        mixed = resolve_precision(config.precision, device) == "bfloat16"
+        # Its cache would keep old weights for a learner that takes several steps in an update.
+        precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
+        batches = (read_ahead if device == "cuda" else map)(
+            lambda update: self.data.batch(update, ranks.rows), range(self.updates, config.updates)
+        )
 
-        while self.updates < config.updates and not reached:
-            averages.add(learner.update(self.data.batch(self.updates)))
+        for batch in batches:
+            ranks.reseed(self.data.seed, self.updates)
+            with precision if mixed else nullcontext():
+                averages.add(ranks.sum(learner.update(batch)))
             self.updates += 1
             monitor.progress(self.updates, config.updates)
             validating = self.updates % validate_every == 0 or self.updates == config.updates
@@ -96,7 +129,9 @@ class OfflineLoop(Stateful):
                 if self.validator:
                     scores["validation_return"], reached = self.validator.validate()
                 monitor.log(self.updates, scores)
-            if not reached and monitor.checkpoint_due():
+                if ranks.share(reached):
+                    break
+            if monitor.checkpoint_due():
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
@@ -105,7 +140,7 @@ class OfflineLoop(Stateful):
             metrics["validation_return"] = self.validator.best_return
         if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
             raise StageError("Training diverged: the last weights hold NaN. Try a lower lr.")
-        metrics |= self._held_out()
+        metrics |= self._held_out() | getattr(learner, "summary", dict)()
         metrics |= {
             "updates": self.updates,
             "stop_reason": "target" if reached else "budget",
@@ -118,7 +153,7 @@ class OfflineLoop(Stateful):
         validate = getattr(self.learner, "validate", None)
         sums, steps = defaultdict(float), 0
         with judging(self.learner.policy):
-            for batch in self.data.held_out_batches() if validate else ():
+            for batch in self.data.held_out_batches() if validate and self.ranks.leads else ():
                 count = int(batch["weights"].count_nonzero())
                 steps += count
                 for name, value in validate(batch).items():  # type: ignore[misc]

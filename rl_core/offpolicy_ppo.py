@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .algorithms import OffPolicyPPOConfig
+from .expert_configs import OffPolicyPPOConfig
 from .learner import Batch, Metrics, Task
 from .moments import Moments
 from .optimizer import Optimizer

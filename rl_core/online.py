@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .algorithms import EXPERTS
+from .algorithms import expert_algorithm
 from .collector import Collector
 from .config import EnvConfig, ExpertConfig
 from .env_pool import EnvPool
+from .envs import frame_stack
 from .learner import OnlineLearner, Task
 from .monitor import Averages, Monitor
 from .network_policy import NetworkPolicy
@@ -38,9 +39,11 @@ def train_expert(
     monitor: Monitor | None = None,
 ) -> TrainedExpert:
     """Train until the target is confirmed or the budget is spent."""
+    env = env.for_expert().with_kwargs(config.env_kwargs)
     with EnvPool(env) as pool, EnvPool(env) as validation_pool, TorchGenerator(seed) as generator:
-        task = Task(pool.observation_space, pool.action_space, seed, torch.device(device))
-        learner = load_reference(EXPERTS[config.algo].learner)(config, task)
+        spaces = pool.observation_space, pool.action_space
+        task = Task(*spaces, seed, torch.device(device), pool.env, frame_stack(env))
+        learner = load_reference(expert_algorithm(config.algo).learner)(config, task)
         loop = OnlineLoop(config, learner, pool, validation_pool, seed, generator)
         return loop.run(monitor or Monitor())
 
@@ -61,7 +64,7 @@ class OnlineLoop(Stateful):
         generator: TorchGenerator,
     ) -> None:
         self.config, self.learner, self.generator = config, learner, generator
-        self.collector = Collector(pool, learner.policy, config.num_envs, seed)
+        self.collector = Collector(pool, learner.policy, config, seed)
         validation = config.validation
         self.validator = Validator(
             validation_pool,

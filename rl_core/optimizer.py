@@ -67,6 +67,8 @@ class Optimizer(Stateful):
         """Take one step down the loss. Other networks that it passes through are left alone."""
         gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self.gradient)  # each rank's loss is its share of the mean
         if self.max_grad_norm:
             norm = torch.linalg.vector_norm(self.gradient)
             self.gradient.div_(norm.div_(self.max_grad_norm).clamp_(min=1))

@@ -45,7 +45,9 @@ class Packer:
             columns.append(values.reshape(len(values), part.columns.stop - part.columns.start))
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
-    def unpack(self, rows: Any) -> Tree:
-        """The observations' structure and shapes, as views of an array or tensor of rows."""
+    def unpack(self, rows: Any, typed: bool = False) -> Tree:
+        """From an array or tensor of rows. `typed` gives arrays their spaces' dtypes back."""
         views = {p.path: rows[:, p.columns].reshape(len(rows), *p.shape) for p in self.parts}
+        if typed:
+            views = {p.path: views[p.path].astype(p.space.dtype, copy=False) for p in self.parts}
         return build_tree(self.space, views.__getitem__)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from .actor_critic import ActorCritic
-from .algorithms import ClippedConfig, PPOConfig
+from .expert_configs import ClippedConfig, PPOConfig
 from .learner import Batch, Metrics, Task
 from .moments import Moments
 from .optimizer import Optimizer
@@ -46,6 +46,7 @@ def make_actor_critic(config: ClippedConfig, task: Task) -> ActorCritic:
         shared,
         own + config.head_hidden,
         config.activation,
+        channels=config.channels,
     )
 
 
@@ -70,14 +71,21 @@ class Rollout(Ring):
     def judged(self, policy: ActorCritic) -> dict[str, np.ndarray]:
         """The round's samples. Values and advantages are in the units of the rewards."""
         columns, scale = self.columns, policy.value_scale
-        rows, actions, next_rows = (
-            torch.from_numpy(columns[name]).to(scale.device)
-            for name in ("observations", "actions", "next_observations")
+        # A next observation is the env's next row, but for an episode's or the round's last step.
+        breaks = columns["ended"].copy()
+        breaks[-self.config.num_envs :] = True
+        rows, actions, last_rows = (
+            torch.from_numpy(column).to(scale.device)
+            for column in (
+                columns["observations"],
+                columns["actions"],
+                columns["next_observations"][breaks],
+            )
         )
         outputs, values = policy.both(rows)
-        values, next_values = (
-            (v * scale).cpu().numpy() for v in (values, policy.both(next_rows)[1])
-        )
+        values = (values * scale).cpu().numpy()
+        next_values = np.roll(values, -self.config.num_envs)
+        next_values[breaks] = (policy.both(last_rows)[1] * scale).cpu().numpy()
         by_time = (columns["rewards"], values, next_values, columns["terminated"], columns["ended"])
         estimates = advantages(
             *(column.reshape(-1, self.config.num_envs) for column in by_time),

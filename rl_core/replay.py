@@ -93,6 +93,7 @@ class Replay(Ring):
     def __init__(self, capacity: int, num_envs: int, gamma: float, n_step: int = 1) -> None:
         super().__init__(max(1, capacity // num_envs) * num_envs)
         self.num_envs, self.gamma, self.n_step = num_envs, gamma, n_step
+        self.reward_offset = 0.0
 
     def store(self, transitions: Transitions) -> None:
         self.add(**transitions._asdict())
@@ -108,12 +109,12 @@ class Replay(Ring):
     def gather(self, rows: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
         """ReplayBatch's columns. Sums stop at an episode's end, and at the newest step."""
         last = rows
-        rewards = self.get("rewards", rows).astype(np.float32)
+        rewards = self.get("rewards", rows).astype(np.float32) + self.reward_offset
         discounts = np.full(len(rows), self.gamma, np.float32)
         for _ in range(self.n_step - 1):
             goes_on = ~self.get("ended", last) & (last + self.num_envs < self.added)
             last = last + self.num_envs * goes_on
-            rewards += goes_on * discounts * self.get("rewards", last)
+            rewards += goes_on * discounts * (self.get("rewards", last) + self.reward_offset)
             discounts[goes_on] *= self.gamma
         discounts *= ~self.get("terminated", last)
         observations, actions = self.get("observations", rows), self.get("actions", rows)

@@ -3,23 +3,39 @@
 import numpy as np
 from torch import Tensor
 
-from .algorithms import ReplayConfig
-from .encoders import Encoder
+from .encoders import Encoder, OwnEncoder
+from .expert_configs import ReplayConfig
+from .frame_replay import FrameReplay
+from .goals import Goals
+from .hindsight import HindsightReplay
 from .learner import Metrics, Task
 from .moments import Moments
 from .replay import Replay, ReplayBatch, Transitions
+from .spaces import is_image
 from .state import Stateful
 
 MOST_WARMUP_STEPS = 5_000
 
 
+def make_replay(config: ReplayConfig, task: Task) -> Replay:
+    shared = min(config.replay_size, config.max_steps + config.num_envs), config.num_envs
+    if config.her:
+        assert task.env
+        return HindsightReplay(*shared, config.gamma, config.her, Goals(task.env))
+    if task.frame_stack > 1 and is_image(task.observation_space):
+        return FrameReplay(*shared, config.gamma, config.n_step, task.frame_stack)
+    return Replay(*shared, config.gamma, config.n_step)
+
+
 class ReplayLearner(Stateful):
     saved = ("replay", "generator", "held", "held_for", "next_round", "updates")
 
-    def __init__(self, config: ReplayConfig, task: Task, encoders: list[Encoder]) -> None:
+    def __init__(
+        self, config: ReplayConfig, task: Task, encoders: list[Encoder | OwnEncoder]
+    ) -> None:
         self.rhythm, self.device, self.encoders = config, task.device, encoders
-        capacity = min(config.replay_size, config.max_steps + config.num_envs)
-        self.replay = Replay(capacity, config.num_envs, config.gamma, config.n_step)
+        self.replay = make_replay(config, task)
+        self.replay.reward_offset = config.reward_offset
         self.generator = np.random.default_rng(task.seed)
         self.held, self.held_for = np.zeros(()), np.zeros(config.num_envs, np.int64)
         warmup = config.warmup_steps

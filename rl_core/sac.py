@@ -9,8 +9,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .algorithms import SACConfig
 from .encoders import Encoder
+from .expert_configs import SACConfig
 from .learner import Task
 from .network_policy import NetworkPolicy
 from .networks import MLP, TwinMLP

@@ -6,6 +6,7 @@ import numpy as np
 
 from .config import EvaluationConfig
 from .env_pool import EnvPool
+from .envs import env_details
 from .errors import InputError
 from .monitor import Monitor
 from .policy import Policy
@@ -42,7 +43,7 @@ def score(
         lambda done: monitor.progress(done, config.episodes),
     )
     interval = t_interval(outcomes.returns)
-    asked = getattr(policy, "target_return", None)
+    details, asked = env_details(pool.env), getattr(policy, "target_return", None)
     return {
         "mean_return": float(np.mean(outcomes.returns)),
         "interval": interval and list(interval),  # 95%, over episodes
@@ -50,5 +51,6 @@ def score(
         "success_rate": outcomes.success_rate,
         "mean_length": float(np.mean(outcomes.lengths)),
         "episodes": config.episodes,
+        **({"env_details": details} if details else {}),
         **({} if asked is None else {"target_return": float(asked)}),
     }

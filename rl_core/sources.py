@@ -6,6 +6,7 @@ A reference is `.dqn:DQN` (ours), `my_env.py:MyEnv` or `package.module:name`.
 import ast
 import hashlib
 import importlib.util
+import re
 import sys
 import sysconfig
 from collections.abc import Iterator
@@ -13,10 +14,12 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
 
+from . import _HOMES
 from .errors import InputError
 
 PROJECT = Path(__file__).resolve().parent.parent
 LAYERS = ("flows", "tasks", "artifacts", "rl_core")
+_PUBLIC = {f"demoflow.rl_core.{name}": home for name, home in _HOMES.items()}
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,16 @@ class Sources:
 
     def of_user(self) -> dict[str, Path]:
         """By their paths from their roots."""
-        return {
-            file.relative_to(module.root).as_posix(): file
-            for module, file in self.modules.items()
-            if not module.ours
-        }
+        files: dict[str, Path] = {}
+        for module, file in self.modules.items():
+            name = file.relative_to(module.root).as_posix()
+            if not module.ours and files.setdefault(name, file) != file:
+                raise InputError(f"{files[name]} and {file} have one module name. Rename one.")
+        return files
 
-    def hashes(self) -> dict[str, str]:
-        ours = {f"demoflow.{m.name}": file for m, file in self.modules.items() if m.ours}
-        return {name: _parse(file)[0] for name, file in (ours | self.of_user()).items()}
+    def hashes(self, ours: bool = True) -> dict[str, str]:
+        files = {f"demoflow.{m.name}": file for m, file in self.modules.items() if m.ours and ours}
+        return {name: _parse(file)[0] for name, file in (files | self.of_user()).items()}
 
 
 def is_reference(text: str) -> bool:
@@ -91,16 +95,22 @@ def find_sources(references: list[str], base: Path) -> Sources:
             pending.append(Module(module.root, module.name.rpartition(".")[0]))
         if module in sources.modules or (file := module.file) is None:
             continue
-        if module.ours and file.name == "__init__.py":
+        if module.ours and file.name == "__init__.py" and "." not in module.name:
             continue
         sources.modules[module] = file
+        imports = _parse(file)[1]
         package = module.name.split(".")[: None if file.name == "__init__.py" else -1]
-        for level, name in _parse(file)[1]:
+        for name in () if module.ours else _named_in_strings(file.read_bytes()):
+            if Module(module.root, name).file:
+                pending.append(Module(module.root, name))
+        for level, name in imports:
             if level:  # our layers sit side by side, one level below `demoflow`
                 parents = package[: len(package) - level + 1]
                 pending.append(Module(module.root, ".".join([*parents, name]).strip(".")))
             elif not module.ours:
-                if found := _find(name, module.root) or _find(name, base.resolve()):
+                if home := _PUBLIC.get(name):
+                    pending.append(Module(PROJECT, f"rl_core{home}"))
+                elif found := _find(name, module.root) or _find(name, base.resolve()):
                     pending.append(found)
                 elif (top := name.partition(".")[0]) not in sys.stdlib_module_names:
                     sources.libraries.add(top)
@@ -116,17 +126,18 @@ def _find(name: str, root: Path) -> Module | None:
         return None
     if Module(root, top).file or Module(root, name).file:
         return Module(root, name)
-    try:
-        spec = importlib.util.find_spec(top)
-    except (ImportError, ValueError):
-        spec = None
-    if spec is None:
+    # Not from sys.modules, which may hold another experiment's module of this name.
+    finders = (finder for finder in sys.meta_path if not hasattr(finder, "serves_user_code"))
+    spec = next(filter(None, (finder.find_spec(top, None) for finder in finders)), None)
+    if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return None
     place = Path(next(iter(spec.submodule_search_locations or ()), spec.origin or "")).resolve()
-    installed = {"site-packages", "dist-packages"} & set(place.parts)
-    if installed or place.is_relative_to(sysconfig.get_path("stdlib")):
-        return None
-    return Module(place.parent, name)
+    return None if is_installed(place) else Module(place.parent, name)
+
+
+def is_installed(place: Path) -> bool:
+    in_library = {"site-packages", "dist-packages"} & set(place.parts)
+    return bool(in_library) or place.is_relative_to(sysconfig.get_path("stdlib"))
 
 
 def _parse(file: Path) -> tuple[str, list[tuple[int, str]]]:
@@ -148,6 +159,20 @@ def _parse_source(source: bytes) -> tuple[str, list[tuple[int, str]]]:
             names += [f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names]
             imports += [(node.level, name) for name in names]
     return hashlib.sha256(ast.dump(tree).encode()).hexdigest()[:16], imports
+
+
+@lru_cache(maxsize=2048)
+def _named_in_strings(source: bytes) -> list[str]:
+    """Modules named as in `entry_point="my.envs:Maze"` or `import_module("my.envs")`."""
+    names = []
+    for node in ast.walk(ast.parse(source)):
+        match node:
+            case ast.Constant(str(text)) if re.fullmatch(r"\w+(\.\w+)*:[\w/-]+", text[:200]):
+                names.append(text.partition(":")[0])
+            case ast.Call(function, [ast.Constant(str(text)), *_]):
+                if ast.unparse(function).endswith(("import_module", "__import__")):
+                    names.append(text)
+    return names
 
 
 def _statements(node: ast.AST) -> Iterator[ast.AST]:

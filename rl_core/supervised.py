@@ -4,11 +4,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from .algorithms import SupervisedConfig
 from .learner import Batch, Metrics
 from .network_policy import NetworkPolicy
 from .optimizer import Optimizer, scheduled, weight_matrices
 from .state import Stateful
+from .student_configs import SupervisedConfig
 from .training_data import TrainingData
 
 
@@ -26,7 +26,11 @@ def imitation_metrics(
 ) -> dict[str, Tensor]:
     """The loss; and when no gradient is wanted, how well the actions agree."""
     actions, weights = policy.from_env(batch["actions"]), batch["weights"]
-    metrics = {"loss": (action_losses(outputs, actions, loss) * weights).sum()}
+    if "logits" in batch:  # the expert's probabilities say which mistakes matter
+        losses = -(batch["logits"].softmax(-1) * outputs.log_softmax(-1)).sum(-1)
+    else:
+        losses = action_losses(outputs, actions, loss)
+    metrics = {"loss": (losses * weights).sum()}
     if not torch.is_grad_enabled():
         if policy.discrete:
             metrics["accuracy"] = ((outputs.argmax(-1) == actions) * weights).sum()
@@ -63,11 +67,15 @@ class Supervised(Stateful):
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         raise NotImplementedError
 
-    def update(self, batch: Batch) -> Metrics:
+    @property
+    def lr(self) -> float:
         config = self.schedule
-        self.optimizer.lr = config.lr * scheduled(
+        return config.lr * scheduled(
             self.optimizer.steps, config.updates, config.warmup_updates, config.schedule == "cosine"
         )
+
+    def update(self, batch: Batch) -> Metrics:
+        self.optimizer.lr = self.lr
         metrics = self.losses(batch)
         self.optimizer.minimize(metrics["loss"])
         return metrics

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -15,6 +16,9 @@ from .moments import Moments
 from .network_policy import NetworkPolicy
 from .packing import Packer
 from .spaces import take
+
+if TYPE_CHECKING:
+    from .coach import Coach
 
 MOST_HELD_OUT_STEPS = 20_000  # scored at each validation
 MOST_FITTED_VALUES = 2**26  # observed numbers that a normaliser is fitted on
@@ -30,16 +34,24 @@ class TrainingData:
     """A learner may use `observation_space`, `action_space`, `device`, `fit` and `column`."""
 
     def __init__(
-        self, table: EpisodeTable, config: StudentConfig, seed: int, device: str = "cpu"
+        self,
+        table: EpisodeTable,
+        config: StudentConfig,
+        seed: int,
+        device: str = "cpu",
+        coach: "Coach | None" = None,
     ) -> None:
+        self.coach = coach  # the expert, for a config that `needs_expert`
         self.table, self.config, self.seed, self.device = table, config, seed, torch.device(device)
         self.observation_space, self.action_space = table.observation_space, table.action_space
         self.packer = Packer(table.observation_space)
         self.lengths = np.diff(table.step_offsets)
         self.episode_of = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
-        self.columns = {name: self._make_column(name) for name in ("actions", *config.needs)}
+        needs = (*config.needs, "logits") if config.labels == "probabilities" else config.needs
+        self.endings = self._endings()
+        self.columns = {name: self._make_column(name) for name in ("actions", *needs)}
 
-        episodes = np.random.default_rng([seed, 0]).permutation(len(self.lengths))
+        episodes = np.random.default_rng([seed, 0]).permutation(self._chosen_episodes())
         fraction = config.validation.fraction
         held = min(len(episodes) - 1, max(1, round(fraction * len(episodes)))) if fraction else 0
         self.held_out_episodes, self.training_episodes = episodes[:held], episodes[held:]
@@ -76,7 +88,7 @@ class TrainingData:
             policy.action_scale[free] = torch.from_numpy(actions.std(0) + 1e-6)[free]
         policy.to(self.device)
 
-    def batch(self, update: int) -> Batch:
+    def batch(self, update: int, share: slice = slice(None)) -> Batch:
         """Batches run through a new shuffle each epoch, and depend on `update` alone."""
         start, wanted, pieces = update * self.config.batch_size, self.config.batch_size, []
         while wanted:
@@ -86,7 +98,7 @@ class TrainingData:
                 self._order = (epoch, generator.permutation(self.training_steps))
             pieces.append(self._order[1][position : position + wanted])
             start, wanted = start + len(pieces[-1]), wanted - len(pieces[-1])
-        return self.gather(np.concatenate(pieces))
+        return self.gather(np.concatenate(pieces), share)
 
     def held_out_batches(self) -> Iterator[Batch]:
         window = self.config.window or 1
@@ -96,8 +108,8 @@ class TrainingData:
         for start in range(0, len(steps), size):
             yield self.gather(steps[start : start + size])
 
-    def gather(self, steps: np.ndarray) -> Batch:
-        """These steps, or the windows around them."""
+    def gather(self, steps: np.ndarray, share: slice = slice(None)) -> Batch:
+        """These steps, or the windows around them. A rank's `share` keeps the whole's weights."""
         real = np.ones(len(steps), np.float32)
         if (window := self.config.window) is not None:
             # A window is centred on its step, and moved to fit inside the episode. If the episode
@@ -108,13 +120,42 @@ class TrainingData:
             steps = start[:, None] + np.arange(window)
             real = (steps < stop[:, None]).astype(np.float32)
             steps = np.minimum(steps, stop[:, None] - 1)
-        batch = {"observations": self._observations(steps), "weights": real / real.sum()}
+        steps, weights = steps[share], real[share] / real.sum()
+        batch = {"observations": self._observations(steps), "weights": weights}
         for name, column in self.columns.items():
             values = column[steps]
             batch[name] = (
                 self._observations(steps, values) if name == "next_observations" else values
             )
-        return {name: torch.from_numpy(values).to(self.device) for name, values in batch.items()}
+        return {name: self._on_device(torch.from_numpy(values)) for name, values in batch.items()}
+
+    def _on_device(self, values: torch.Tensor) -> torch.Tensor:
+        if self.device.type == "cpu":
+            return values
+        return values.pin_memory().to(self.device, non_blocking=True)
+
+    def _chosen_episodes(self) -> np.ndarray:
+        episodes, returns = np.arange(len(self.lengths)), self.table.returns()
+        if (fraction := getattr(self.config, "top_fraction", 1)) < 1:
+            if returns is None:
+                raise InputError("top_fraction needs rewards, which these demos do not record.")
+            best = np.argsort(-returns, kind="stable")
+            return np.sort(best[: max(1, round(fraction * len(episodes)))])
+        if most := getattr(self.config, "demo_steps", None):
+            return episodes[: max(1, np.count_nonzero(self.table.step_offsets[1:] <= most))]
+        return episodes
+
+    def _endings(self) -> np.ndarray:
+        endings, assumed = self.table.endings, getattr(self.config, "unknown_endings", None)
+        if assumed:
+            return np.where(endings == "unknown", assumed, endings)
+        if "terminated" in self.config.needs and (endings == "unknown").all():
+            known = hasattr(self.config, "unknown_endings")
+            raise InputError(
+                f"'{self.config.algo}' needs to know how episodes ended, which these demos do not "
+                "record." + known * " Set its unknown_endings to 'terminated' or 'truncated'."
+            )
+        return endings
 
     def _observations(self, steps: np.ndarray, ahead: np.ndarray | int = 0) -> np.ndarray:
         table, episodes = self.table, self.episode_of[steps]
@@ -123,19 +164,21 @@ class TrainingData:
 
     def _steps_of(self, episodes: np.ndarray) -> np.ndarray:
         chosen = np.isin(self.episode_of, episodes)
+        if "terminated" in self.columns:
+            chosen[self.table.step_offsets[1:] - 1] &= self.endings != "unknown"
         if "next_observations" in self.columns:  # a terminal step needs no successor
             chosen &= (self.columns["next_observations"] > 0) | self._terminated()
         return np.flatnonzero(chosen)
 
     def _terminated(self) -> np.ndarray:
         terminated = np.zeros(len(self.episode_of), bool)
-        terminated[self.table.step_offsets[1:] - 1] = self.table.endings == "terminated"
+        terminated[self.table.step_offsets[1:] - 1] = self.endings == "terminated"
         return terminated
 
     def _make_column(self, name: str) -> np.ndarray:
         table = self.table
         if name in ("actions", "played_actions"):
-            intended = name == "actions" and self.config.labels == "intended"
+            intended = name == "actions" and self.config.labels != "played"
             actions = (
                 table.extras.get("intended_actions", table.actions) if intended else table.actions
             )

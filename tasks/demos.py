@@ -10,17 +10,20 @@ from ..artifacts.files import read_json
 from ..artifacts.journal import Journal
 from ..artifacts.outputs import Output
 from ..artifacts.policies import read_policy
-from ..rl_core.config import DemosConfig, EnvConfig, Level
+from ..rl_core.config import DemosConfig, Level
 from ..rl_core.demos import Recorder, nearest_snapshot
 from ..rl_core.env_pool import EnvPool
+from ..rl_core.envs import env_details, frame_stack
 from ..rl_core.errors import DamagedError
 from ..rl_core.policy import Policy
+from ..rl_core.views import student_view
 from .job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
     settings, expert = job.stage.settings, job.input("expert")
-    config, env = DemosConfig(**settings["demos"]), EnvConfig(**settings["env"])
+    config = DemosConfig(**settings["demos"])
+    env = job.env.with_kwargs(config.env_kwargs)
 
     def teacher(level: Level) -> Policy:
         sample = config.sample if level.sample is None else level.sample
@@ -32,13 +35,13 @@ def compute(job: Job, journal: Journal) -> Result:
         "libraries": job.stage.libraries,
     }
     with EnvPool(env) as pool:
-        recorder = Recorder(pool, teacher, config, job.seed)
+        recorder, details = Recorder(pool, teacher, config, job.seed), env_details(pool.env)
         writer = DatasetWriter(
             job.result_path,
-            pool.observation_space,
+            student_view(pool, pool.observation_space),
             pool.action_space,
-            frame_stack=env.frame_stack,
-            provenance=provenance,
+            frame_stack=frame_stack(env),
+            provenance=provenance | ({"env_details": details} if details else {}),
         )
         resumed = _resume(journal, recorder, writer)
         for wave in recorder.waves():

@@ -5,7 +5,7 @@ import json
 from ..artifacts.files import hash_json
 from ..artifacts.journal import Journal
 from ..artifacts.policies import read_policy
-from ..rl_core.config import EnvConfig, EvaluationConfig
+from ..rl_core.config import EvaluationConfig
 from ..rl_core.env_pool import EnvPool
 from ..rl_core.policy import RandomPolicy
 from ..rl_core.scoring import score
@@ -15,7 +15,7 @@ from .job import Job, Result
 def compute(job: Job, journal: Journal) -> Result:
     settings = job.stage.settings
     config = EvaluationConfig(**settings["evaluation"])
-    with EnvPool(EnvConfig(**settings["env"])) as pool:
+    with EnvPool(job.env) as pool:
         policy = (
             read_policy(job.input("policy").path, job.device, **settings["acting"])
             if "policy" in job.inputs

@@ -6,23 +6,22 @@ from pathlib import Path
 from ..artifacts.files import hash_json
 from ..artifacts.journal import Journal
 from ..artifacts.policies import save_policy
-from ..rl_core.algorithms import EXPERTS
-from ..rl_core.config import EnvConfig
+from ..rl_core.algorithms import expert_algorithm
 from ..rl_core.online import train_expert
 from .job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
     settings = job.stage.settings
-    config = EXPERTS[settings["expert"]["algo"]].config(**settings["expert"])
-    expert = train_expert(config, EnvConfig(**settings["env"]), job.seed, job.device, journal)
-    digest = save_policy(expert.policy, job.result_path, settings["env"])
+    config = expert_algorithm(settings["expert"]["algo"]).config(**settings["expert"])
+    expert = train_expert(config, job.env, job.seed, job.device, journal)
+    digest = job.save(expert.policy)
 
     best, folder = expert.metrics["validation_return"], Path(job.folder) / "snapshots"
     index = {"best_return": best, "snapshots": []}
     for snapshot in expert.snapshots:
         expert.policy.load_state_dict(snapshot.pop("weights"))
-        saved = save_policy(expert.policy, folder / str(snapshot["step"]), settings["env"])
+        saved = save_policy(expert.policy, folder / str(snapshot["step"]), None)
         index["snapshots"].append(snapshot | {"digest": saved})
     (folder / "index.json").write_text(json.dumps(index, indent=1))
 

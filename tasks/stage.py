@@ -7,7 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.files import hash_file, hash_json
+from ..artifacts.content_hashes import hash_content
+from ..artifacts.files import hash_json
 from ..artifacts.outputs import Ref
 from ..rl_core.sources import find_sources
 
@@ -59,11 +60,11 @@ class Stage:
 
 
 def fingerprint(
-    references: tuple[str, ...], files: tuple[str, ...], base: Path
+    references: tuple[str, ...], files: tuple[str, ...], base: Path, notes: Path | None = None
 ) -> tuple[dict[str, str], dict[str, str]]:
     """Hashes of the code and files that a stage runs, and the versions of its libraries."""
     sources = find_sources(list(references), base)
-    hashes = {f"file {i}: {Path(f).name}": hash_file(base / f)[:16] for i, f in enumerate(files)}
+    hashes = {f"file {i}": hash_content(base / f, notes)[:16] for i, f in enumerate(files)}
     libraries = sorted({*LIBRARIES, *sources.libraries})
     return sources.hashes() | hashes, {name: library_version(name) for name in libraries}
 

@@ -1,19 +1,25 @@
 """A student's stage."""
 
+from pathlib import Path
+
 from ..artifacts.dataset import open_dataset
 from ..artifacts.journal import Journal
-from ..artifacts.policies import save_policy
-from ..rl_core.algorithms import STUDENTS
-from ..rl_core.config import EnvConfig
-from ..rl_core.offline import train_student
+from ..artifacts.policies import read_policy
+from ..rl_core.algorithms import student_algorithm
+from ..rl_core.monitor import Monitor
+from ..rl_core.offline import TrainedStudent, train_student
 from .job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
-    settings = job.stage.settings
-    config = STUDENTS[settings["student"]["algo"]].config(**settings["student"])
-    env = EnvConfig(**settings["env"]) if "env" in settings else None
-    demos = open_dataset(job.input("demos").path).table()
-    student = train_student(config, demos, job.seed, env, job.device, journal)
-    digest = save_policy(student.policy, job.result_path, settings.get("env"))
-    return Result(digest, student.metrics)
+    student = train(job, journal)
+    return Result(job.save(student.policy), student.metrics)
+
+
+def train(job: Job, monitor: Monitor) -> TrainedStudent:
+    settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
+    config = student_algorithm(settings["algo"]).config(**settings)
+    env = job.env if "env" in job.stage.settings else None
+    demos = open_dataset(job.input("demos").path).table(scratch=Path(job.folder))
+    expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
+    return train_student(config, demos, job.seed, env, job.device, monitor, expert)

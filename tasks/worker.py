@@ -18,7 +18,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from ..rl_core.errors import DemoflowError, StageError
-from ..rl_core.sources import LAYERS, PROJECT
+from ..rl_core.references import is_users
+from ..rl_core.sources import LAYERS, PROJECT, find_sources
 
 # Faults of the machine that may have passed by the next try.
 TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
@@ -47,33 +48,46 @@ def _listen(requests: TextIO, jobs: "queue.SimpleQueue[str]") -> None:
 def answer(request: dict[str, Any]) -> dict[str, Any]:
     try:
         return {"result": compute(request)}
-    except DemoflowError as error:
+    except (Exception, SystemExit) as error:
+        return describe_failure(error)
+
+
+def describe_failure(error: BaseException) -> dict[str, Any]:
+    if isinstance(error, DemoflowError):
         return {"error": type(error).__name__, "message": str(error)}
-    except Exception as error:
-        transient = isinstance(error, OSError) and error.errno in TRANSIENT
-        return {
-            "error": "TransientError" if transient else StageError.__name__,
-            "message": explain(error),
-            "traceback": traceback.format_exc(),
-        }
+    transient = isinstance(error, OSError) and error.errno in TRANSIENT
+    return {
+        "error": "TransientError" if transient else StageError.__name__,
+        "message": explain(error),
+        "traceback": "".join(traceback.format_exception(error)),
+    }
 
 
 def compute(request: dict[str, Any]) -> dict[str, Any]:
-    import torch
-
     from ..artifacts.journal import Journal
     from .job import Job
 
     job = Job.from_json(request)
-    os.chdir(job.stage.base)
-    torch.set_num_threads(job.stage.runtime["threads"])
+    job.enter()
     journal = Journal(Path(job.folder), job.stage.checkpoint_seconds)
     # A stage's first reference is the module that computes it.
     module = importlib.import_module(job.stage.references[0].partition(":")[0], __package__)
-    return asdict(module.compute(job, journal))
+    before = set(sys.modules)
+    result = module.compute(job, journal)
+    keyed = find_sources(list(job.stage.references), Path(job.stage.base)).modules.values()
+    keyed_names = {file.name for file in keyed} | {Path(file).name for file in job.stage.files}
+    for name in sorted(set(sys.modules) - before):
+        file = vars(sys.modules[name]).get("__file__") or ""
+        stored = Path(file).is_relative_to(job.workspace) or not Path(file).is_absolute()
+        if is_users(file) and not stored and Path(file).name not in keyed_names:
+            journal.warn(
+                f"{file} was imported in a way that the cache cannot follow, so editing it reruns "
+                "nothing. List it in env.files."
+            )
+    return asdict(result)
 
 
-def explain(error: Exception) -> str:
+def explain(error: BaseException) -> str:
     """One line, with the place in the user's own code if the error passed through any."""
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
         return f"The disk is full ({error.strerror}). Finished stages are kept."

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from small_runs import probe
+from small_runs import probe, small
 
 from demoflow.rl_core import seeds
 from demoflow.rl_core.actor_critic import ActorCritic
@@ -53,7 +53,7 @@ def test_episodes_of_different_lengths_side_by_side_stay_whole():
 
 def test_an_experts_restarts_make_no_false_transition():
     with EnvPool(probe("Counter", lengths=(3, 5), max_episode_steps=4)) as pool:
-        collector = Collector(pool, network(pool), num_envs=4, seed=0)
+        collector = Collector(pool, network(pool), small("ppo", num_envs=4), seed=0)
         transitions, returns = zip(
             *[collector.step(np.zeros(4, int)) for _ in range(20)], strict=True
         )

@@ -16,7 +16,7 @@ def driven(config, env):
     with EnvPool(env) as pool:
         task = Task(pool.observation_space, pool.action_space)
         learner = load_reference(EXPERTS[config.algo].learner)(config, task)
-        collector = Collector(pool, learner.policy, config.num_envs, seed=0)
+        collector = Collector(pool, learner.policy, config, seed=0)
         for _ in range(config.max_steps // config.num_envs):
             learner.learn(collector.step(learner.explore(collector.observations))[0])
     return learner
@@ -36,7 +36,7 @@ def test_experts_learn_what_a_delayed_reward_pays_for(algo, continuous, swapped)
 @pytest.mark.parametrize(
     ("terminates", "value"), [(False, 2), (True, 1)], ids=["time_limit", "control_terminal"]
 )
-@pytest.mark.parametrize("algo", EXPERTS)
+@pytest.mark.parametrize("algo", [algo for algo in EXPERTS if algo != "load"])
 def test_time_limits_bootstrap(algo, terminates, value):
     """Every episode is one step that pays 1. With γ = 0.5, going on would be worth 2."""
     env = probe("Constant", max_episode_steps=1, continuous=algo == "sac", terminates=terminates)

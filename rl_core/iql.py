@@ -1,0 +1,79 @@
+"""Implicit Q-learning: value the demonstrated actions alone, and clone the better ones more."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from .bc import BC
+from .encoders import make_encoder
+from .learner import Batch, Metrics
+from .networks import MLP, TwinMLP
+from .optimizer import Optimizer, target_copy
+from .student_configs import IQLConfig
+from .supervised import action_losses
+from .training_data import TrainingData
+
+
+def expectile_loss(errors: Tensor, expectile: float) -> Tensor:  # [B] target minus prediction
+    return (torch.where(errors > 0, expectile, 1 - expectile) * errors.square()).mean()
+
+
+def cloning_weights(advantages: Tensor, beta: float, most: float) -> Tensor:  # [B] -> [B]
+    """Advantages count in units of their own size, so that one beta suits any env's rewards."""
+    size = advantages.square().mean().sqrt() + 1e-8
+    weights = (beta * advantages / size).clamp(max=np.log(most)).exp()
+    return weights / weights.sum()
+
+
+class Critics(nn.Module):
+    """Twin action values Q(s, a), and a state value V(s)."""
+
+    def __init__(self, config: IQLConfig, data: TrainingData, action_size: int) -> None:
+        super().__init__()
+        self.encoder = make_encoder(data.observation_space, config.encoding)
+        if config.normalize:
+            self.encoder.fit(data.observation_moments)
+        self.q = TwinMLP(self.encoder.size + action_size, config.hidden)
+        self.v = MLP(self.encoder.size, config.hidden, 1)
+
+    def action_values(self, features: Tensor, actions: Tensor) -> Tensor:  # [2, B]
+        return self.q(torch.cat([features, actions], dim=1))
+
+
+class IQL(BC):
+    saved = (*BC.saved, "critics", "target", "critic_optimizer")
+
+    def __init__(self, config: IQLConfig, data: TrainingData) -> None:
+        super().__init__(config, data)
+        self.values = config
+        self.critics = Critics(config, data, self.policy.action_size).to(data.device)
+        self.target, self.target_weights = target_copy(self.critics)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), config.lr)
+        # Values come out near 1 where rewards are dense, and stay visible where they are rare.
+        typical = float(np.sqrt(np.square(data.column("rewards")).mean())) or 1.0
+        self.reward_scale = np.sqrt(1 - config.gamma) / typical
+
+    def update(self, batch: Batch) -> Metrics:
+        config, policy, critics = self.values, self.policy, self.critics
+        played = policy.from_env(batch["played_actions"])
+        actions = F.one_hot(played, policy.action_size).float() if policy.discrete else played
+        with torch.no_grad():
+            features = self.target.encoder(batch["observations"])
+            target_q = self.target.action_values(features, actions).amin(0)
+            next_v = critics.v(critics.encoder(batch["next_observations"])).squeeze(1)
+            future = config.gamma * next_v * ~batch["terminated"]
+            backup = self.reward_scale * batch["rewards"] + future
+
+        features = critics.encoder(batch["observations"])
+        advantages = target_q - critics.v(features).squeeze(1)
+        value_loss = expectile_loss(advantages, config.expectile)
+        q_loss = (critics.action_values(features, actions) - backup).square().mean()
+        self.critic_optimizer.lr = self.optimizer.lr = self.lr
+        self.critic_optimizer.minimize(value_loss + q_loss)
+        self.target_weights.lerp_(self.critic_optimizer.flat, config.tau)
+
+        weights = cloning_weights(advantages.detach(), config.beta, config.max_weight)
+        loss = (weights * action_losses(policy(batch["observations"]), played, config.loss)).sum()
+        self.optimizer.minimize(loss)
+        return {"loss": loss, "value_loss": value_loss, "q_loss": q_loss}
