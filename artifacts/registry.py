@@ -1,8 +1,10 @@
 """Policies as versions in MLflow's model registry."""
 
+import contextlib
 import json
 import re
 import tempfile
+import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,8 +13,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote, urlparse
 
-from ..rl_core.errors import DemoflowError, InputError, StageError, suggest
-from .mlflow_client import chosen_uri, connect
+from ..rl_core.errors import DamagedError, DemoflowError, InputError, suggest
+from .files import hash_file, hash_json, read_sealed, write_sealed
+from .mlflow_client import chosen_uri, connect, plain_failures, upload
 from .outputs import Output
 from .policy_folder import copy_policy, read_description
 from .tracking import Tracker, as_params
@@ -22,6 +25,8 @@ if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
+SCORE_VERSION = 1
+
 
 @dataclass(frozen=True)
 class Candidate:
@@ -30,10 +35,11 @@ class Candidate:
     name: str  # "bc"
     policy: Output
     run_id: str  # of the stage that trained it
-    params: Mapping[str, Any]
+    params: Mapping[str, Any]  # its own settings, and those of the stages before it
     lineage: Mapping[str, str]  # the dataset and expert it came from
     acting: Mapping[str, Any]  # how it acted in its evaluation
-    evaluation: Output | None  # None if there is no env
+    score: Mapping[str, Any] | None  # as `compare` reads it; None if there is no env
+    metrics: Mapping[str, Any]  # the score's numbers
 
 
 def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
@@ -44,11 +50,21 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         found = client.search_model_versions(f"name = '{name}' and tags.digest = '{digest}'")
         if found:
             version = min(found, key=lambda version: int(version.version))
-            _mend(client, version, candidate)
         else:
             version = _create_version(client, name, candidate)
-        _record_score(tracker, version, candidate)
-    return f"models:/{name}/{version.version}"
+        mended = bool(found) and _mend(client, version, candidate)
+        # Everything below is done again if the run had to be made anew.
+        state = hash_json([candidate.run_id, candidate.score])[:16]
+        acts_so = json.loads(version.tags["acting"]) == candidate.acting
+        # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
+        if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
+            _record(tracker, version, candidate)
+            client.set_model_version_tag(name, version.version, "demoflow.recorded", state)
+    return uri_of(version)
+
+
+def uri_of(version: "ModelVersion") -> str:
+    return f"models:/{version.name}/{version.version}"
 
 
 def _create_version(client: "MlflowClient", name: str, candidate: Candidate) -> "ModelVersion":
@@ -68,7 +84,10 @@ def _create_version(client: "MlflowClient", name: str, candidate: Candidate) -> 
         tags=tags,
         params=as_params(candidate.params),
     )
-    _upload(client, model.model_id, candidate.policy.path, candidate.acting)
+    location = model.artifact_location
+    tags["demoflow.mlmodel"] = _upload(
+        client, model.model_id, location, candidate.policy.path, candidate.acting
+    )
     client.finalize_logged_model(model.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
     try:
@@ -78,13 +97,13 @@ def _create_version(client: "MlflowClient", name: str, candidate: Candidate) -> 
             raise
     # By location: MLflow would look a models:/ source up in the global tracking URI, not ours.
     tags["model_id"] = model.model_id
-    return client.create_model_version(
-        name, model.artifact_location, run_id, tags, model_id=model.model_id
-    )
+    return client.create_model_version(name, location, run_id, tags, model_id=model.model_id)
 
 
-def _upload(client: "MlflowClient", model_id: str, policy: Path, acting: Mapping[str, Any]) -> None:
-    """The model holds its own copy, so it outlives the stage's output."""
+def _upload(
+    client: "MlflowClient", model_id: str, location: str, policy: Path, acting: Mapping[str, Any]
+) -> str:
+    """The model holds its own copy, so it outlives the stage's output. Gives MLmodel's hash."""
     import mlflow.pyfunc
     from mlflow.models import Model
 
@@ -103,41 +122,84 @@ def _upload(client: "MlflowClient", model_id: str, policy: Path, acting: Mapping
             ],
             metadata={"demoflow_version": installed_version("demoflow")},
         )
-        client.log_model_artifacts(model_id, str(model))
+        upload(client, model, location)
+        return hash_file(model / "MLmodel")
 
 
-def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
+def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> bool:
     """Put a local model's files back if they are gone or damaged."""
-    folder = _local_path(client.get_model_version_download_uri(version.name, version.version))
-    try:
-        if folder is not None:
-            read_description(folder / "data" / "policy")
-    except DemoflowError:
-        acting = json.loads(version.tags["acting"])
-        _upload(client, version.tags["model_id"], candidate.policy.path, acting)
+    location, tags = str(version.source), version.tags
+    if (folder := _local_path(location)) is None:
+        return False
+    with contextlib.suppress(DemoflowError, OSError):
+        _verify(folder, version)
+        if "evaluation_key" in tags:
+            read_sealed(folder / "score.json", "score", SCORE_VERSION)
+        if hash_file(folder / "MLmodel") == tags.get("demoflow.mlmodel"):
+            return False
+    acting = json.loads(tags["acting"])
+    mlmodel = _upload(client, tags["model_id"], location, candidate.policy.path, acting)
+    client.set_model_version_tag(version.name, version.version, "demoflow.mlmodel", mlmodel)
+    return True
 
 
-def _record_score(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
-    """A version shows the score of how it acts. Its other scores are on their evaluations' runs."""
-    client, evaluation = tracker.client, candidate.evaluation
-    acts_so = json.loads(version.tags["acting"]) == candidate.acting
-    if (
-        evaluation is None
-        or not acts_so
-        or version.tags.get("evaluation_key") == evaluation.ref.key
-    ):
+def _verify(folder: Path, version: "ModelVersion") -> None:
+    if "digest" not in version.tags:  # not ours
         return
-    settings = evaluation.manifest["identity"]["settings"]
-    score = {name: value for name, value in evaluation.metrics.items() if value is not None}
-    step = len(client.get_metric_history(candidate.run_id, "mean_return"))
-    tracker.log_metrics(candidate.run_id, score, step, version.tags["model_id"])
-    tags = score | {
-        "env": settings["env"]["id"],
-        "evaluation_seed": settings["evaluation"]["seed"],
-        "evaluation_key": evaluation.ref.key,
+    try:
+        if read_description(folder / "data" / "policy")["digest"] != version.tags["digest"]:
+            raise DamagedError(f"{folder} holds another policy than the one registered.")
+    except DemoflowError as error:
+        if isinstance(error, InputError) and (folder / "data/policy/policy.json").exists():
+            raise  # a newer format
+        raise DamagedError(
+            f"{uri_of(version)} cannot be used: {error} To put it back, run its experiment again"
+            f"{'' if _local_path(str(version.source)) else ' after deleting the version'}."
+        ) from error
+
+
+def _record(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
+    """Give the run and the logged model the same names, so that MLflow can compare either."""
+    from mlflow.entities import Metric, Param
+
+    client, run_id, model_id = tracker.client, candidate.run_id, version.tags["model_id"]
+    known = client.get_run(run_id).data
+    # A param cannot change, and other settings upstream may have led to the very same demos.
+    params = [Param(*p) for p in as_params(candidate.params).items() if p[0] not in known.params]
+    metrics, now = [], int(time.time() * 1000)
+    for name, value in {**candidate.policy.metrics, **candidate.metrics}.items():
+        name = f"final_{name}" if f"final_{name}" in known.metrics else name
+        if isinstance(value, int | float):
+            history = client.get_metric_history(run_id, name) if name in known.metrics else []
+            last = max(history, key=lambda metric: metric.step, default=None)
+            # A point that the run has already is stored once, and the model gets it too.
+            same = last is not None and last.value == value
+            when = (last.timestamp, last.step) if last and same else (now, len(history))
+            metrics.append(Metric(name, float(value), *when, model_id))
+    client.log_batch(run_id, metrics, params)
+    if (score := candidate.score) is None:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        write_sealed(Path(scratch) / "score.json", "score", SCORE_VERSION, score)
+        upload(client, Path(scratch), str(version.source))
+    tags = {name: value for name, value in candidate.metrics.items() if value is not None} | {
+        "env": score["conditions"]["env"]["id"],
+        "evaluation_seed": score["conditions"]["evaluation"]["seed"],
+        "evaluation_key": score["key"],
     }
     for name, value in tags.items():
         client.set_model_version_tag(version.name, version.version, name, value)
+
+
+def read_score(uri: str, workspace: Workspace) -> dict[str, Any]:
+    """A version's latest score, with its numbered `model_uri`."""
+    with plain_failures(workspace):
+        version = find_version(open_registry(workspace), uri)
+    with model_folder(uri_of(version), workspace) as folder:
+        if "evaluation_key" not in version.tags:
+            raise InputError(f"{uri} has no score: it was not evaluated in an env by demoflow.")
+        score = read_sealed(folder / "score.json", "score", SCORE_VERSION)
+    return score | {"model_uri": uri_of(version)}
 
 
 def _local_path(uri: str) -> Path | None:
@@ -162,7 +224,7 @@ def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
         return client.get_model_version(name, number)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-            raise StageError(f"MLflow could not look up {uri}: {error.message}") from error
+            raise
         names = [model.name for model in client.search_registered_models(max_results=1000)]
         hint = f"'{name}' has no such version or alias." if name in names else suggest(name, names)
         raise InputError(f"There is no model {uri}. {hint}".strip()) from error
@@ -181,13 +243,15 @@ def open_registry(workspace: Workspace) -> "MlflowClient":
 @contextmanager
 def model_folder(uri: str, workspace: Workspace) -> Iterator[Path]:
     """A registered model's files, downloaded for the while if they are on a server."""
-    client = open_registry(workspace)
-    version = find_version(client, uri)
-    location = client.get_model_version_download_uri(version.name, version.version)
-    if (folder := _local_path(location)) is not None:
-        yield folder
-        return
-    from mlflow.artifacts import download_artifacts
-
     with tempfile.TemporaryDirectory() as scratch:
-        yield Path(download_artifacts(location, dst_path=scratch, tracking_uri=client.tracking_uri))
+        with plain_failures(workspace):
+            client = open_registry(workspace)
+            version = find_version(client, uri)
+            location = client.get_model_version_download_uri(version.name, version.version)
+            if (folder := _local_path(location)) is None:
+                from mlflow.artifacts import download_artifacts
+
+                place = {"dst_path": scratch, "tracking_uri": client.tracking_uri}
+                folder = Path(download_artifacts(location, **place))
+        _verify(folder, version)
+        yield folder

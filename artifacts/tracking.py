@@ -52,11 +52,17 @@ class Tracker:
         self.client = connect(workspace)
 
     def start_parent(
-        self, name: str, settings: Mapping[str, Any], command: str, tags: Mapping[str, str]
+        self,
+        name: str,
+        settings: Mapping[str, Any],
+        command: str,
+        tags: Mapping[str, str],
+        label: str = "",
     ) -> Parent:
         experiment_id = self._experiment(name)
         tags = {"demoflow.kind": "experiment", "demoflow.command": command, **tags}
-        run_id = self.client.create_run(experiment_id, tags=tags, run_name=name).info.run_id
+        title = f"{name} ({label})" if label else name
+        run_id = self.client.create_run(experiment_id, tags=tags, run_name=title[:250]).info.run_id
         self.log_params(run_id, settings)
         return Parent(experiment_id, run_id, command)
 
@@ -76,12 +82,12 @@ class Tracker:
     ) -> "StageRun":
         """The computation's run: a new one, or the one that it had before it was interrupted."""
         owner = {"mlflow.parentRunId": parent.run_id, "demoflow.command": parent.command}
-        if run := self.find(computation):
+        if run := self.find(computation) or self._restore(computation, parent.experiment_id):
             self.client.update_run(run.info.run_id, "RUNNING")
             self.client.set_tag(run.info.run_id, "demoflow.command", parent.command)
         else:
             tags = {"demoflow.computation": computation, **owner, **tags}
-            run = self.client.create_run(parent.experiment_id, tags=tags, run_name=name)
+            run = self.client.create_run(parent.experiment_id, tags=tags, run_name=name[:250])
         self.log_params(run.info.run_id, params)
         if dataset:
             self._log_dataset(run.info.run_id, dataset)
@@ -96,17 +102,26 @@ class Tracker:
 
         self.client.log_batch(run_id, params=[Param(*p) for p in as_params(settings).items()])
 
-    def log_metrics(
-        self, run_id: str, metrics: Mapping[str, Any], step: int = 0, model_id: str | None = None
-    ) -> None:
+    def log_metrics(self, run_id: str, metrics: Mapping[str, Any]) -> None:
         """Those of the metrics that are numbers."""
         from mlflow.entities import Metric
 
         now = int(time.time() * 1000)
         numbers = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
         self.client.log_batch(
-            run_id, [Metric(_key(k), float(v), now, step, model_id) for k, v in numbers.items()]
+            run_id, [Metric(_key(k), float(v), now, 0) for k, v in numbers.items()]
         )
+
+    def _restore(self, computation: str, experiment_id: str) -> "Run | None":
+        """A deleted run, rather than a new one, as registered models point at it."""
+        from mlflow.entities import ViewType
+
+        query = f"tags.`demoflow.computation` = '{computation}'"
+        runs = self.client.search_runs([experiment_id], query, ViewType.DELETED_ONLY, 1)
+        if not runs:
+            return None
+        self.client.restore_run(runs[0].info.run_id)
+        return runs[0]
 
     def _experiment(self, name: str) -> str:
         from mlflow.exceptions import MlflowException

@@ -23,7 +23,7 @@ def print_table(
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:.1f}" if abs(value) >= 10 else f"{value:.2f}"
+    return "" if value is None else f"{value:z.1f}" if abs(value) >= 10 else f"{value:z.2f}"
 
 
 def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
@@ -88,6 +88,36 @@ def print_scores(result: dict[str, Any]) -> None:
     if rows:
         text = ("policy", "protocol", "cached", "model")
         print_table(headings, rows, numeric=[name for name in headings if name not in text])
+    for decision in result.get("promotions", ()):
+        print()
+        print_promotion(decision)
+
+
+def print_promotion(decision: dict[str, Any]) -> None:
+    candidate, previous = decision["candidate"], decision["previous"]
+    if decision["promoted"]:
+        print(f"{candidate} is now the champion{f', in place of {previous}' if previous else ''}.")
+    elif previous != candidate:
+        print(f"{candidate} is not promoted{f' over {previous}' if previous else ''}.")
+    else:
+        print(f"{candidate} is the champion already.")
+        return
+    print(decision["reason"])
+
+
+def print_rollback(result: dict[str, Any]) -> None:
+    now = f"{result['champion']} is the champion again" if result["champion"] else "There is none"
+    print(f"{result['previous']} is no longer the champion. {now}.")
+
+
+def print_export(result: dict[str, Any]) -> None:
+    print(result["path"])
+    rows = [
+        [side, port["name"], port["dtype"], f"[{', '.join(map(str, port['shape']))}]"]
+        for side in ("input", "output")
+        for port in result[f"{side}s"]
+    ]
+    print_table([""] * 4, rows)
 
 
 def print_plan(plan: dict[str, Any]) -> None:
