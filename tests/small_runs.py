@@ -68,6 +68,8 @@ SETTINGS = {
     "ppo": {**_CLIPPED, "epochs": 4},
     "offpolicy-ppo": {**_CLIPPED, "updates_per_round": 4, "replay_size": 128},
     "bc": {**_STUDENT, "hidden": (32,), "loss": "l1", "squash": False},
+    "dagger": {**_STUDENT, "hidden": (32,), "loss": "l1", "squash": False},
+    "iql": {**_STUDENT, "hidden": (32,), "gamma": 0.9, "expectile": 0.8, "beta": 3, "tau": 0.1},
     "distill": {**_STUDENT, "hidden": (32,), "head_hidden": (), "value_weight": 1},
     "dt": {
         **_STUDENT,
