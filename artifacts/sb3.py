@@ -70,6 +70,9 @@ def read_sb3(path: Path, spaces: tuple[Space, Space] | None) -> NetworkPolicy:
 def _read_zip(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     try:
         with zipfile.ZipFile(path) as archive:
+            # In a file cut short, zipfile finds the index of a .pth inside it, which is a zip too.
+            if min((entry.header_offset for entry in archive.infolist()), default=0):
+                raise zipfile.BadZipFile("its index is missing")
             if "policy.pth" not in (names := archive.namelist()) or "data" not in names:
                 older = " It is from the older Stable Baselines." if "parameters" in names else ""
                 raise InputError(f"{path} is not a Stable-Baselines3 model.{older}")
