@@ -45,3 +45,12 @@ def histogram(returns: np.ndarray) -> dict[str, list[float]]:
         return {"edges": [low, high], "counts": [len(returns)]}
     found, edges = np.histogram(returns, BINS)
     return {"edges": edges.tolist(), "counts": found.tolist()}
+
+
+def recorded_env(dataset: Dataset) -> dict[str, Any]:
+    """The settings of the env that the episodes are from, or none if the provenance lacks them."""
+    env, demos = (dataset.provenance.get(name) for name in ("env", "demos"))
+    if not isinstance(env, dict):
+        return {}
+    changes = demos.get("env_kwargs", {}) if isinstance(demos, dict) else {}
+    return env | {"kwargs": env.get("kwargs", {}) | changes}

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space
 
 from ..rl_core.config import EnvConfig
-from ..rl_core.envs import make_env
+from ..rl_core.envs import frame_stack, make_env, select
 from ..rl_core.episode import Episode
 from ..rl_core.errors import DamagedError, InputError
 from ..rl_core.monitor import Monitor
@@ -53,9 +53,10 @@ class Feed:
             cheap = self.source.actions
             yield from cheap() if cheap else (episode.actions for episode in self.source.episodes())
 
-    def aim_at(self, spaces: tuple[Space, Space], owner: str, frame_stack: int) -> None:
+    def aim_at(self, spaces: tuple[Space, Space], env: EnvConfig | None) -> None:
         """Find how this source's rows map onto the spaces, or say that they do not."""
         source, observations = self.source, self.first.observations
+        owner = f"the env '{env.id}'" if env else "another source"
         with blaming(self.path):
             for own, values, name in (
                 (source.observation_space, observations, "observations"),
@@ -72,7 +73,9 @@ class Feed:
             ways = [self._reshape]
             if (keys := self.options.observation_keys) is not None:
                 ways.append(joined if len(keys) > 1 else lambda values: {keys[0]: values})
-            for stack, way in itertools.product(sorted({1, frame_stack}), ways):
+            if env and isinstance(observations, dict) and set(env.observe) <= set(observations):
+                ways.append(partial(select, keys=env.observe))
+            for stack, way in itertools.product(sorted({1, frame_stack(env) if env else 1}), ways):
                 reshape = partial(_reshaped, way, stack)
                 if fitted(reshape(observations), spaces[0]) is not None:
                     self._reshape, self.frame_stack = reshape, max(stack, source.frame_stack)
@@ -128,14 +131,13 @@ def import_data(
         ]
         spaces, guessed = (env_spaces, []) if env_spaces else _spaces_of(feeds, monitor)
         for feed in feeds:
-            owner = f"the env '{env.id}'" if env else "another source"
-            feed.aim_at(spaces, owner, env.frame_stack if env else 1)
+            feed.aim_at(spaces, env)
         shared = _shared_columns(feeds, monitor)
         stacks = {feed.frame_stack for feed in feeds}
         provenance: dict[str, Any] = {"sources": []}
         for name, value in (
             ("options", options.model_dump(mode="json", exclude_defaults=True)),
-            ("env", env and env.model_dump(mode="json")),
+            ("env", env and env.model_dump(mode="json", exclude_defaults=True)),
             ("guessed_spaces", guessed),
         ):
             provenance |= {name: value} if value else {}
@@ -169,7 +171,7 @@ def _warn(monitor: Monitor, path: Path, message: str) -> None:
 
 
 def _env_facts(config: EnvConfig) -> tuple[tuple[Space, Space], int | None]:
-    with make_env(config) as env:
+    with make_env(config.for_student()) as env:
         limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps)
         return (env.observation_space, env.action_space), limit or None
 

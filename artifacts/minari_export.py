@@ -16,6 +16,7 @@ from ..rl_core.errors import InputError
 from ..rl_core.monitor import Monitor
 from ..rl_core.spaces import Tree, leaves
 from .dataset import Dataset
+from .dataset_info import recorded_env
 from .new_folder import new_folder
 from .readers.minari_spaces import space_to_minari
 
@@ -63,7 +64,7 @@ def export_minari(
             "description": f"Exported from the demoflow dataset with digest {dataset.digest}.",
             "minari_version": MINARI_VERSION,
         }
-        spec = _env_spec(dataset.provenance.get("env"))
+        spec = _env_spec(recorded_env(dataset))
         (data / "metadata.json").write_text(json.dumps(metadata | spec))
     return {"dataset_id": dataset_id, "episodes": episodes, "steps": steps}
 
@@ -115,12 +116,12 @@ def _dataset_id(destination: Path) -> str:
     return name if re.search(r".-v\d+$", name) else f"{name}-v0"
 
 
-def _env_spec(env: Any) -> dict[str, str]:
+def _env_spec(env: dict[str, Any]) -> dict[str, str]:
     """So that `recover_environment` works, where Gymnasium alone makes the very same env."""
-    spec = gym.registry.get(env.get("id", "")) if isinstance(env, dict) else None
+    spec = gym.registry.get(env.get("id", ""))
     if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
         return {}
-    if env.get("frame_stack", 1) != 1:
+    if env.get("frame_stack") not in (None, 1) or env.get("wrappers") or env.get("observe"):
         return {}
     kwargs = spec.kwargs | env.get("kwargs", {})
     limit = env.get("max_episode_steps") or spec.max_episode_steps

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..rl_core.errors import DemoflowError, InputError
-from .arguments import add_command, print_json
+from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
     from ..artifacts.dataset import Dataset
@@ -29,7 +29,7 @@ def add_commands(commands: Any) -> None:
         "DI-engine HDF5, DQN Replay, or a demoflow dataset; several are joined",
     )
     parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
-    parser.add_argument("--env", metavar="ID", help="the env whose spaces the data must fit")
+    _add_env(parser, "the env whose spaces the data must fit")
     for flag, metavar, text in (
         ("--observation-keys", "A,B", "the keys that make up the observation; default: all others"),
         ("--action-key", "KEY", "diffusion-policy: the actions' key; default: action"),
@@ -51,7 +51,8 @@ def add_commands(commands: Any) -> None:
 
     parser = add_command(actions, "verify", verify, json=False)
     parser.add_argument("path", metavar="PATH")
-    parser.add_argument("--env", metavar="ID", help="also replay the seeded episodes in this env")
+    _add_env(parser, "also replay the seeded episodes in this env")
+    parser.add_argument("--trust", action="store_true", help="run the wrappers that the data names")
 
     parser = add_command(actions, "export", export, json=False)
     parser.add_argument("path", metavar="PATH")
@@ -61,6 +62,17 @@ def add_commands(commands: Any) -> None:
         "--drop-last-step",
         action="store_true",
         help="where an episode's last observation is unknown, export it one step shorter",
+    )
+
+
+def _add_env(parser: Parser, text: str) -> None:
+    parser.add_argument("--env", metavar="ID", help=text)
+    parser.add_argument(
+        "--env-kwarg",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set one of the env's kwargs; may be repeated",
     )
 
 
@@ -81,7 +93,7 @@ def import_(arguments: Namespace) -> None:
     destination = Path(arguments.destination).expanduser()
     check_sources(sources, options)
     check_free(destination)
-    env = None if arguments.env is None else _env(arguments.env)
+    env = _env(arguments, {})
 
     from ..artifacts.dataset import open_dataset
     from ..artifacts.dataset_info import describe
@@ -110,19 +122,21 @@ def info(arguments: Namespace) -> None:
 
 def verify(arguments: Namespace) -> None:
     """Check every file of a dataset against its checksum, and with --env, replay it."""
+    from ..artifacts.dataset_info import recorded_env
+
     dataset = _open(arguments.path)
+    env = _env(arguments, recorded_env(dataset))
     dataset.verify()
     whole = (
         f"{arguments.path} is whole: {len(dataset):,} episodes, {dataset.lengths.sum():,} steps."
     )
-    if arguments.env is None:
+    if env is None:
         print(whole)
         return
 
     from ..artifacts.dataset_replay import replay_episodes
     from ..rl_core.env_pool import EnvPool
 
-    env = _env(arguments.env, dataset.provenance.get("env"))
     with _progress("replay") as monitor, EnvPool(env) as pool:
         replayed = replay_episodes(dataset, pool, monitor)
     print(whole)
@@ -163,13 +177,26 @@ def _open(text: str) -> "Dataset":
     return open_dataset(path)
 
 
-def _env(name: str, recorded: Any = None) -> "EnvConfig":
-    """With the settings that the data was recorded under, if this is that env."""
+def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":
+    """What --env names, with the settings that the data was recorded under if it is that env."""
     from ..rl_core.config import EnvConfig
+    from ..rl_core.sources import is_reference
+    from .documents import setting_value
     from .parsing import parse
 
-    same = isinstance(recorded, dict) and recorded.get("id") == name
-    return parse(EnvConfig, recorded if same else {"id": name}, "env")
+    if arguments.env is None:
+        if arguments.env_kwarg:
+            raise InputError("--env-kwarg needs --env.")
+        return None
+    same = recorded.get("id") == arguments.env
+    env = parse(EnvConfig, recorded if same else {"id": arguments.env}, "env").for_student()
+    code = [wrapper.id for wrapper in env.wrappers if is_reference(wrapper.id)]
+    if code and not arguments.trust:
+        raise InputError(
+            f"The data was recorded through the wrapper {code[0]}. To run that code, add --trust."
+        )
+    changes = [change.partition("=") for change in arguments.env_kwarg]
+    return env.with_kwargs({key.strip(): setting_value(text) for key, _, text in changes})
 
 
 @contextlib.contextmanager

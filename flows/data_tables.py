@@ -77,5 +77,5 @@ def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     elif isinstance(value, list) and any(isinstance(part, dict) for part in value):
         for index, part in enumerate(value):
             yield from _flattened(part, f"{name}[{index}]")
-    elif value is not None:
+    elif value not in (None, []):
         yield name, value if isinstance(value, str) else json.dumps(value)

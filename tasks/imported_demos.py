@@ -8,7 +8,6 @@ from ..artifacts.dataset_info import counts
 from ..artifacts.import_options import ImportOptions
 from ..artifacts.importer import import_data
 from ..artifacts.journal import Journal
-from ..rl_core.config import EnvConfig
 from .job import Job, Result
 
 
@@ -20,8 +19,8 @@ def compute(job: Job, journal: Journal) -> Result:
         [Path(source) for source in job.stage.details["sources"]],
         job.result_path,
         ImportOptions(**settings["options"]),
-        EnvConfig(**settings["env"]) if settings.get("env") else None,
-        job.stage.seed or 0,
+        job.env if "env" in settings else None,
+        job.seed,
         journal,
     )
     return Result(digest, counts(open_dataset(job.result_path)))

@@ -119,3 +119,13 @@ def test_verify_replays_the_seeded_episodes_with_the_recorded_settings(tmp_path)
     assert call("data", "verify", path, "--env", "CartPole-v1").status == 2
     unrecorded = write(tmp_path / "b", spaces, [first])
     assert call("data", "verify", unrecorded, "--env", env["id"]).status == 1
+    assert call("data", "verify", unrecorded, "--env", env["id"], "--env-kwarg=g=3").status == 0
+
+
+def test_verify_runs_no_code_that_the_data_names_unless_trusted(tmp_path, cartpole, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "data_wrapper.py").write_text("open('ran', 'w').close()\nsame = lambda env: env")
+    env = {"id": "CartPole-v1", "wrappers": [{"id": "data_wrapper.py:same"}]}
+    command = "data", "verify", write(tmp_path / "a", *cartpole, env=env), "--env", env["id"]
+    assert (call(*command).status, (tmp_path / "ran").exists()) == (2, False)
+    assert (call(*command, "--trust").status, (tmp_path / "ran").exists()) == (0, True)

@@ -20,6 +20,7 @@ from demoflow.artifacts import DatasetWriter, open_dataset
 from demoflow.artifacts.import_options import ImportOptions
 from demoflow.artifacts.importer import import_data
 from demoflow.rl_core.config import EnvConfig
+from demoflow.rl_core.envs import make_env
 from demoflow.rl_core.monitor import Monitor
 
 
@@ -78,6 +79,16 @@ def test_observations_are_stacked_for_an_env_that_stacks(tmp_path):
     env = EnvConfig(id="Pendulum-v1", frame_stack=2)
     import_data([source], tmp_path / "b", ImportOptions(), env, 0, Monitor())
     assert open_dataset(tmp_path / "b")[1].observations[..., 0].tolist() == [[100, 100], [100, 101]]
+
+
+def test_an_env_that_observes_some_keys_takes_just_those(tmp_path):
+    space = make_env(EnvConfig(id="BitFlip")).observation_space
+    key = sorted(space)[0]
+    parts = {name: np.full((5, *space[name].shape), float(name == key)) for name in space}
+    source = files.diffusion_policy(tmp_path / "a", state=None, action=np.zeros(5, int), **parts)
+    env = EnvConfig(id="BitFlip", observe=[key])
+    import_data([source], tmp_path / "b", ImportOptions(), env, 0, Monitor())
+    assert open_dataset(tmp_path / "b")[0].observations.tolist() == parts[key][:3].tolist()
 
 
 def test_several_sources_make_one_dataset(tmp_path):

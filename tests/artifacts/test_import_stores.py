@@ -112,7 +112,7 @@ def numbers(dataset):
 
 def test_dqn_replay_is_stored_as_frames_and_read_as_stacks(tmp_path):
     dqn_replay(tmp_path / "Pong" / "replay_logs", [6, 5, 9], 40, [20], side=84)
-    dataset = imported(tmp_path / "Pong")
+    dataset = imported(tmp_path / "Pong", "--env", "PongNoFrameskip-v4")
     assert numbers(dataset) == [1, 2]  # the buffer is unfilled, and the third is unfinished
     assert dataset.observation_space.shape == (4, 84, 84)
     assert dataset[1].observations[[0, 2, 4], :, 0, 1].tolist() == [
