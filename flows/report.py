@@ -5,62 +5,36 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import datetime
+from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from ..artifacts.dataset import open_dataset
 from ..artifacts.journal import JournalReader
-from ..artifacts.loading import load_policy, stored_env
 from ..artifacts.mlflow_client import plain_failures, upload
-from ..artifacts.outputs import Output, Slot
 from ..artifacts.registry import open_registry
 from ..artifacts.tracking import as_params
 from ..artifacts.workspace import Workspace
-from ..rl_core.config import EnvConfig
-from ..rl_core.env_pool import EnvPool
 from ..rl_core.errors import DemoflowError, InputError
-from ..rl_core.filming import film
-from ..rl_core.rollouts import evaluate
 from ..tasks.runtime import Listener
 from . import comparison_tables, report_charts
 from .compare import compare
 from .entries import experiment_entries, titled
-from .playing import as_in_a_run
-from .report_page import Picture, Section, Table, render
+from .playing import ListeningMonitor, as_in_a_run
+from .report_episodes import Player
+from .report_page import Part, Picture, Section, Table, render
+from .report_stages import Made, stages_by_name
 from .tables import number
 
-if TYPE_CHECKING:
-    from ..rl_core.policy import Policy
-
-CURVES = ("validation_return", "loss", "held_out_loss")
-TARGETS = 6  # returns that a DT is asked for, across those of its demos
-MOST_SHOWN = len(report_charts.COLOURS)  # of a stage's variants in a sweep
-Part = str | Picture | Table
-
-
-@dataclass(frozen=True)
-class Made:
-    """One stage's result, with the seed and the variant that it was made for."""
-
-    stage: dict[str, Any]
-    record: dict[str, Any]
-    variant: dict[str, Any]
-
-    @property
-    def title(self) -> str:
-        return titled(self.variant, self.stage["name"], self.stage["name"])
-
-    @property
-    def score(self) -> dict[str, Any] | None:
-        wanted = f"evaluate:{self.stage['name']}"
-        return next((s for s in self.record["scores"] if s["stage"] == wanted), None)
-
-    @property
-    def mean_return(self) -> float:
-        return self.score["mean_return"] if self.score else -np.inf
+CURVES = {
+    "validation_return": "validation return",
+    "loss": "loss",
+    "held_out_loss": "held-out loss",
+}
+MOST_VARIANTS = len(report_charts.COLOURS)  # of one stage, in its pictures
+MOST_OPEN_ROWS = 20
 
 
 @dataclass(frozen=True)
@@ -73,15 +47,15 @@ class Report:
     listener: Listener
 
     def page(self) -> str:
+        asked, episodes = self._played()
         sections = [
             Section("Scores", list(self._scores())),
-            Section("Learning curves", list(self._curves())),
-            Section("Returns in the demos", list(self._demos())),
+            Section("Learning curves", _notes_first(list(self._curves()))),
+            Section("Returns in the demos", _notes_first(list(self._demos()))),
+            Section("Asked for and achieved", asked),
+            Section("Best and worst episodes", _notes_first(episodes)),
+            Section("Lineage", list(self._lineage())),
         ]
-        if self.episodes:
-            with as_in_a_run():
-                sections += self._played()
-        sections.append(Section("Lineage", list(self._lineage())))
         seeds = sorted({record["seed"] for v in self.variants for record in v["seeds"]})
         about = [f"Seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"]
         about += [f"{len(self.variants)} variants"] * (len(self.variants) > 1)
@@ -108,14 +82,14 @@ class Report:
         for group in comparison["groups"]:
             yield comparison_tables.heading(group, comparison["differences"])
             caption = "Means with their 95% intervals. Each grey mark is one seed."
-            yield Picture(report_charts.scores(group["entries"]), caption, wide=True)
+            yield Picture(report_charts.scores(group["entries"]), caption, "wide")
             for make in (comparison_tables.score_table, comparison_tables.pair_table):
                 headings, rows = make(group)
                 if rows:
                     numeric = [name for name in headings if name not in comparison_tables.WORDS]
                     yield Table(headings, rows, numeric)
         yield from comparison_tables.notes(comparison)
-        if not comparison["groups"] and (students := self._made("student")):
+        if not comparison["groups"] and (students := self._of_kind("student")):
             yield "No policy was scored in an env. These figures are from held-out episodes."
             names = sorted({n for m in students for n in m.stage["metrics"] if "held_out_" in n})
             rows = [
@@ -134,42 +108,37 @@ class Report:
                     yield f"Failed: {titled(variant, stage, stage)}, seed {record['seed']}."
 
     def _curves(self) -> Iterator[Part]:
-        for name, members in self._by_stage("expert", "student").items():
-            titles = list(dict.fromkeys(made.title for made in members))
-            lines: dict[str, dict[str, list[report_charts.Curve]]] = defaultdict(dict)
-            for made in members:
-                if made.title in titles[:MOST_SHOWN]:
-                    if (output := self._output(made)) is None:
-                        yield self._gone(made)
-                        continue
-                    points, _ = JournalReader(output.folder).read()
-                    label = made.title.removeprefix(name).removeprefix(" (").removesuffix(")")
-                    for metric in CURVES:
-                        if curve := [(p.step, p.value) for p in points if p.name == metric]:
-                            lines[metric].setdefault(label, []).append(
-                                tuple(zip(*curve, strict=True))
-                            )  # type: ignore[arg-type]
-            expert = members[0].stage["kind"] == "expert"
-            some = f" The best {MOST_SHOWN} of {len(titles)} variants." * (len(titles) > MOST_SHOWN)
-            for metric in CURVES[:1] if expert else CURVES:
+        for name, members in self._stages.items():
+            if (kind := members[0].stage["kind"]) == "demos":
+                continue
+            shown, some = _first_variants(members)
+            lines = defaultdict(lambda: defaultdict[str, list[report_charts.Curve]](list))
+            for made in shown:
+                if (output := made.output()) is None:
+                    yield made.gone
+                    continue
+                points, _ = JournalReader(output.folder).read()
+                label = made.title.removeprefix(name)[2:-1]
+                for metric in CURVES:
+                    if curve := [point for point in points if point.name == metric]:
+                        line = [point.step for point in curve], [point.value for point in curve]
+                        lines[metric][label].append(line)
+            # An expert's loss says little about how well it plays.
+            for metric in ["validation_return"] if kind == "expert" else CURVES:
                 if metric in lines:
-                    words = metric.replace("held_out", "held-out").replace("_", " ")
-                    uri = report_charts.curves(
-                        lines[metric], "env steps" if expert else "updates", words
-                    )
-                    yield Picture(uri, f"{name}: {words}, a line for each seed.{some}")
+                    unit = "env steps" if kind == "expert" else "updates"
+                    uri = report_charts.curves(lines[metric], unit, CURVES[metric])
+                    yield Picture(uri, f"{name}: {CURVES[metric]}, a line for each seed.{some}")
 
     def _demos(self) -> Iterator[Part]:
         pooled: dict[str, list[np.ndarray]] = defaultdict(list)
-        for made in self._made("demos"):
-            if made.title not in pooled and len(pooled) == MOST_SHOWN:
-                continue
-            if (output := self._output(made)) is None:
-                yield self._gone(made)
-            elif (returns := open_dataset(output.path).returns()) is None:
-                yield f"{made.title} has no rewards."
-            else:
+        shown, some = _first_variants(self._of_kind("demos"))
+        yield from [some.strip()] if some else []
+        for made in shown:
+            if (returns := made.demo_returns()) is not None:
                 pooled[made.title].append(returns)
+            else:
+                yield f"The {made.title} have no rewards." if made.output() else made.gone
         for title, seeds in pooled.items():
             returns = np.concatenate(seeds)
             over = f" of {len(seeds)} seeds" * (len(seeds) > 1)
@@ -180,100 +149,36 @@ class Report:
             )
             yield Picture(report_charts.spread(returns), caption)
 
-    def _played(self) -> list[Section]:
+    def _played(self) -> tuple[list[Part], list[Part]]:
         """Each policy's best model plays."""
-        asked, episodes = (
-            Section("Asked for and achieved", []),
-            Section("Best and worst episodes", []),
-        )
-        for made, *_ in self._by_stage("expert", "student").values():
-            if (score := made.score) is None or (output := self._output(made)) is None:
-                continue
-            self.listener.started(task := f"play:{made.stage['name']}")
-            try:
-                env = stored_env(output.path, self.workspace, self.trust)
-                acting = {k: v for k, v in made.stage["acting"].items() if k == "sample"}
-                policy = load_policy(
-                    output.path,
-                    workspace=self.workspace.root,
-                    trust=self.trust,
-                    target_return=score.get("target_return"),
-                    **acting,
-                )
-                assert env  # or there would be no score
-                episodes.parts.extend(self._films(made, score, env, policy))
-                if "target_return" in score:
-                    asked.parts.extend(self._obedience(made, score, env, policy))
-            except DemoflowError as error:
-                self.listener.warning(note := f"{made.title} could not play: {error}")
-                episodes.parts.append(note)
-            self.listener.ended(task, "done")
-        episodes.parts.sort(key=lambda part: not isinstance(part, str))
-        episodes.parts[:] = dict.fromkeys(episodes.parts)
-        return [asked, episodes]
-
-    def _films(
-        self, made: Made, score: dict[str, Any], env: EnvConfig, policy: "Policy"
-    ) -> Iterator[Part]:
-        returns = score["returns"]
-        best, worst = int(np.argmax(returns)), int(np.argmin(returns))
-        for word, index in {"best": best, "worst": worst}.items() if best != worst else [("", 0)]:
-            seed = score["conditions"]["evaluation"]["seed"] + index
-            made_film = film(env, policy, seed)
-            caption = (
-                f"{made.title}, seed {made.record['seed']}: "
-                f"{f'its {word} episode' if word else 'every episode scored alike'}. "
-                f"Return {number(sum(made_film.rewards))} in {len(made_film.rewards):,} steps, "
-                f"from reset seed {seed}."
-            )
-            if made_film.frames:
-                pace = made_film.stride / made_film.steps_per_second
-                yield Picture(report_charts.animation(made_film.frames, pace), caption)
-            else:
-                yield f"The env cannot be drawn ({made_film.problem}), so rewards are shown."
-                so_far = np.cumsum([0, *made_film.rewards]).tolist()
-                line = {"": [(range(len(so_far)), so_far)]}
-                yield Picture(report_charts.curves(line, "step", "return so far"), caption)
-
-    def _obedience(
-        self, made: Made, score: dict[str, Any], env: EnvConfig, policy: Any
-    ) -> Iterator[Part]:
-        stage = next(stage for stage in made.record["stages"] if stage["kind"] == "demos")
-        demos = self._output(Made(stage, made.record, made.variant))
-        returns = None if demos is None else open_dataset(demos.path).returns()
-        if returns is None:
-            return
-        seen, usual = (float(returns.min()), float(returns.max())), score["target_return"]
-        # If the demos are all alike, what matters is whether it can do worse on request.
-        low = min(seen[0], score.get("random_return", seen[0]))
-        targets = sorted({*np.linspace(low, seen[1], TARGETS).tolist(), usual})
-        first, achieved = score["conditions"]["evaluation"]["seed"], []
-        with EnvPool(env) as pool:
-            for policy.target_return in targets:
-                achieved.append(evaluate(pool, policy, range(first, first + self.episodes)).returns)
-                self.listener.progress(
-                    f"play:{made.stage['name']}", len(achieved), len(targets), ""
-                )
-        caption = (
-            f"{made.title}, seed {made.record['seed']}: {self.episodes} episodes for each target. "
-            f"It is scored asking for {number(usual)}."
-        )
-        yield Picture(report_charts.obedience(targets, np.array(achieved), seen), caption)
-        rows = [
-            [number(t), number(np.mean(r).item())] for t, r in zip(targets, achieved, strict=True)
-        ]
-        headings = ["asked for", "achieved"]
-        yield Table(headings, rows, headings, folded_under="As a table")
+        asked: list[Part] = []
+        episodes: list[Part] = []
+        for made, *_ in self._stages.values():
+            if made.score and self.episodes:
+                monitor = ListeningMonitor(self.listener, f"play:{made.stage['name']}")
+                try:
+                    with as_in_a_run():
+                        player = Player(made, self.trust, monitor)
+                        episodes += player.best_and_worst()
+                        asked += player.asked_and_achieved(self.episodes)
+                    monitor.end()
+                except DemoflowError as error:
+                    monitor.end("failed")
+                    self.listener.warning(note := f"{made.title} could not play. {error}")
+                    episodes.append(note)
+        return asked, episodes
 
     def _lineage(self) -> Iterator[Part]:
         rows = []
-        for made in self._made("expert", "demos", "student"):
+        everything = self._of_kind("expert", "demos", "student")
+        for made in sorted(everything, key=lambda made: made.record["seed"]):
             stage, digests = made.stage, {s["name"]: s["digest"] for s in made.record["stages"]}
             sources = ", ".join(f"{name} {digests[name][:8]}" for name in stage["inputs"])
             cells = [made.title, made.record["seed"], stage["algo"], stage["digest"][:8], sources]
             cells += [stage["model_uri"], stage["mlflow_run_id"]]
             rows.append(["" if cell is None else str(cell) for cell in cells])
-        yield Table(["stage", "seed", "algo", "digest", "made from", "model", "MLflow run"], rows)
+        headings = ["stage", "seed", "algo", "digest", "made from", "model", "MLflow run"]
+        yield Table(headings, rows, [], f"{len(rows)} stages" * (len(rows) > MOST_OPEN_ROWS))
         settings = [as_params(variant["settings"]) for variant in self.variants]
         rows = [
             [name, " | ".join(dict.fromkeys(one[name] for one in settings if name in one))]
@@ -282,42 +187,22 @@ class Report:
         rows = [row for row in rows if row[1] != "null" and row[0] != "seeds"]
         yield Table(["setting", "value"], rows, folded_under="Settings")
 
-    def _all(self, *kinds: str) -> list[Made]:
-        return [
-            Made(stage, record, variant)
-            for variant in self.variants
-            for record in variant["seeds"]
-            for stage in record["stages"]
-            if stage["kind"] in kinds
-        ]
+    @cached_property
+    def _stages(self) -> dict[str, list[Made]]:
+        return stages_by_name(self.variants, self.workspace)
 
-    def _made(self, *kinds: str) -> list[Made]:
-        return _once_each(self._all(*kinds))
-
-    def _by_stage(self, *kinds: str) -> dict[str, list[Made]]:
-        """The highest score first."""
-        groups: dict[str, list[Made]] = defaultdict(list)
-        for made in self._all(*kinds):
-            groups[made.stage["name"]].append(made)
-        return {
-            name: _once_each(sorted(members, key=lambda made: -made.mean_return))
-            for name, members in groups.items()
-        }
-
-    def _output(self, made: Made) -> Output | None:
-        output = Slot(self.workspace, made.stage["kind"], made.stage["key"]).usable()
-        return output if output and output.ref.digest == made.stage["digest"] else None
-
-    def _gone(self, made: Made) -> str:
-        return (
-            f"The files of {made.title}, seed {made.record['seed']}, are gone or damaged. "
-            "Run the experiment again."
-        )
+    def _of_kind(self, *kinds: str) -> list[Made]:
+        return [m for members in self._stages.values() for m in members if m.stage["kind"] in kinds]
 
 
-def _once_each(members: list[Made]) -> list[Made]:
-    """Seeds and variants may share a stage."""
-    first: dict[tuple[str, str], Made] = {}
-    for made in members:
-        first.setdefault((made.stage["name"], made.stage["key"]), made)
-    return list(first.values())
+def _first_variants(members: list[Made]) -> tuple[list[Made], str]:
+    """As many as can be told apart in a picture, and a sentence if that is not all."""
+    titles = list(dict.fromkeys(made.title for made in members))
+    note = f" {MOST_VARIANTS} of {len(titles)} variants are shown." * (len(titles) > MOST_VARIANTS)
+    return [made for made in members if made.title in titles[:MOST_VARIANTS]], note
+
+
+def _notes_first(parts: list[Part]) -> list[Part]:
+    """Each note once, and none among the pictures, which lie side by side."""
+    notes = dict.fromkeys(part for part in parts if isinstance(part, str))
+    return [*notes, *(part for part in parts if not isinstance(part, str))]

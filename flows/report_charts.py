@@ -40,7 +40,7 @@ class Chart:
 
 
 @contextmanager
-def _chart(x: str, y: str, size: tuple[float, float] = (4.2, 2.7)) -> Iterator[Chart]:
+def _chart(x: str, y: str, size: tuple[float, float] = (3.6, 2.5)) -> Iterator[Chart]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         figure, chart, svg = Figure(size, layout="constrained"), Chart(), io.BytesIO()
         chart.axes = figure.add_subplot(xlabel=x, ylabel=y)
@@ -51,7 +51,7 @@ def _chart(x: str, y: str, size: tuple[float, float] = (4.2, 2.7)) -> Iterator[C
 
 def scores(entries: Sequence[Mapping[str, Any]]) -> str:
     """Each mean with its interval, and a mark for each seed."""
-    with _chart("mean return", "", (8.6, 0.7 + 0.3 * len(entries))) as chart:
+    with _chart("mean return", "", (9.5, 0.7 + 0.3 * len(entries))) as chart:
         axes = chart.axes
         for row, entry in enumerate(entries):
             seeds = [model["mean_return"] for model in entry["models"]]
@@ -80,7 +80,7 @@ def curves(lines: Mapping[str, Sequence[Curve]], x: str, y: str) -> str:
             names = [_short(name, 60) for name in lines]
             place = {"loc": "upper left", "bbox_to_anchor": (0, -0.24), "fontsize": 8}
             chart.axes.legend(handles, names, **place).set_in_layout(True)
-            chart.axes.figure.set_figheight(2.9 + 0.18 * len(names))  # type: ignore[attr-defined]
+            chart.axes.figure.set_figheight(2.7 + 0.18 * len(names))  # type: ignore[attr-defined]
     return chart.uri
 
 

@@ -1,7 +1,7 @@
 """The report's HTML. Everything put into it is escaped, and it may load and run nothing."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import jinja2
 
@@ -10,7 +10,7 @@ import jinja2
 class Picture:
     uri: str
     caption: str
-    wide: bool = False
+    kind: Literal["chart", "wide", "film"] = "chart"
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,13 @@ class Table:
     folded_under: str = ""
 
 
+Part = str | Picture | Table
+
+
 @dataclass(frozen=True)
 class Section:
     title: str
-    parts: list[str | Picture | Table]
+    parts: list[Part]
 
 
 TEMPLATE = """\
@@ -47,22 +50,23 @@ TEMPLATE = """\
 <title>{{ name }} · demoflow</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1d2430; background: #fff;
-       max-width: 62rem; margin: 2rem auto; padding: 0 1.25rem; }
+       max-width: 66rem; margin: 2rem auto; padding: 0 1.25rem; }
 h1 { margin-bottom: 0; overflow-wrap: anywhere; }
 h2 { margin: 2.2rem 0 .6rem; padding-bottom: .2rem; border-bottom: 1px solid #d8dde3; }
 p, figcaption, summary { color: #556070; overflow-wrap: anywhere; }
 p { margin: .4rem 0; }
 summary { cursor: pointer; margin: .6rem 0; }
 .scroll { overflow-x: auto; margin: .8rem 0 1.2rem; }
-table { border-collapse: collapse; font-size: 14px; font-variant-numeric: tabular-nums; }
-th, td { padding: .25rem 1.1rem .25rem 0; text-align: left; vertical-align: top; }
-th { border-bottom: 1px solid #8a929c; white-space: nowrap; }
+table { border-collapse: collapse; font-size: 13.5px; font-variant-numeric: tabular-nums; }
+th, td { padding: .25rem 1rem .25rem 0; text-align: left; white-space: nowrap; }
+td:first-child { white-space: normal; }
+th { border-bottom: 1px solid #8a929c; }
 td { border-bottom: 1px solid #eceff2; }
-.number { text-align: right; white-space: nowrap; }
-figure { display: inline-block; vertical-align: top; width: 29rem; max-width: 100%;
-         margin: .6rem 1.5rem .6rem 0; }
+.number { text-align: right; }
+figure { display: inline-block; vertical-align: top; width: 20.6rem; max-width: 100%;
+         margin: .6rem 1rem .6rem 0; }
 figure.wide { display: block; width: auto; margin-right: 0; }
-figure.film { width: 13.8rem; }
+figure.film { width: 15rem; }
 figure img { max-width: 100%; }
 figure.film img { width: 100%; border: 1px solid #d8dde3; }
 figcaption { font-size: 13px; }
@@ -77,7 +81,7 @@ figcaption { font-size: 13px; }
 {% if part is string %}
 <p>{{ part }}</p>
 {% elif part.uri is defined %}
-<figure class="{{ 'wide' if part.wide else 'film' if 'webp' in part.uri[:20] else 'chart' }}">
+<figure class="{{ part.kind }}">
 <img src="{{ part.uri }}" alt="{{ part.caption }}">
 <figcaption>{{ part.caption }}</figcaption>
 </figure>

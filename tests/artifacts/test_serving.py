@@ -1,0 +1,149 @@
+"""Registered models behind MLflow's scoring server, asked in JSON."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from projects import wait_for
+from registered import files_of, publish, small_dt
+
+from demoflow.rl_core import InputError
+from demoflow.rl_core.bc import MLPPolicy
+
+NESTED = Dict(goal=Discrete(3), arm=Tuple([Box(-1, 1, (2,)), Box(0, 255, (8, 8), np.uint8)]))
+TORQUE = Box(-9, 9, (2,))
+RANDOM = np.random.default_rng(0)
+VECTORS = RANDOM.normal(size=(6, 3))
+PARTS = {"goal": np.arange(6) % 3, "arm": (VECTORS[:, :2], RANDOM.integers(256, size=(6, 8, 8)))}
+COLUMNS = {
+    "goal": PARTS["goal"].tolist(),
+    "arm": {str(i): part.tolist() for i, part in enumerate(PARTS["arm"])},
+}
+ROWS = [
+    {"goal": goal, "arm": {"0": angles, "1": picture}}
+    for goal, angles, picture in zip(COLUMNS["goal"], *COLUMNS["arm"].values(), strict=True)
+]
+EPISODE = {"observations": COLUMNS, "actions": VECTORS[1:, 1:].tolist(), "rewards": [1, 0, 2, 0, 1]}
+
+
+@pytest.fixture(scope="module")
+def served(new_project):
+    """Each policy, and the app that `mlflow models serve` would run for it."""
+    import mlflow.pyfunc
+    from fastapi.testclient import TestClient
+    from mlflow.pyfunc import scoring_server
+
+    torch.manual_seed(0)
+    project = new_project()
+    project.policies = {
+        "vector": MLPPolicy(Box(-1, 1, (3,)), TORQUE, [8]),
+        "nested": MLPPolicy(NESTED, TORQUE, [8]),
+        "dt": small_dt(NESTED, TORQUE),
+    }
+    project.models, project.apps = {}, {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("_MLFLOW_IS_IN_SERVING_ENVIRONMENT", "true")  # which the app would leave set
+        for name, policy in project.policies.items():
+            folder = files_of(project, publish(project, name, policy))
+            project.models[name] = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
+            project.apps[name] = TestClient(scoring_server.init(project.models[name]))
+    return project
+
+
+@pytest.mark.parametrize(
+    ("name", "request_body"),
+    [
+        ("vector", {"inputs": VECTORS.tolist()}),
+        ("vector", {"instances": VECTORS.tolist()}),
+        ("vector", {"dataframe_split": {"data": VECTORS.tolist()}}),
+        ("nested", {"inputs": COLUMNS}),
+        ("nested", {"inputs": ROWS}),
+        ("nested", {"instances": ROWS}),
+        ("nested", {"dataframe_records": ROWS}),
+    ],
+)
+def test_every_form_of_request_gives_the_policys_actions(served, name, request_body):
+    response = served.apps[name].post("/invocations", json=request_body)
+    wanted = served.policies[name].act(VECTORS if name == "vector" else PARTS)
+    assert response.json() == {"predictions": wanted.tolist()}
+
+
+@pytest.mark.parametrize(
+    ("name", "inputs", "message"),
+    [
+        ("vector", [1, 2, 3], "observations has shape (3,), not (batch, 3)"),
+        ("vector", [["a", "b", "c"]], "observations is not numeric"),
+        ("vector", [[1, None, 3]], "observations is not numeric"),
+        ("vector", [], "There are no observations"),
+        ("nested", {"arm": COLUMNS["arm"]}, "observations['goal'] is missing"),
+        ("nested", COLUMNS | {"goal": [0, 1]}, "parts differ in length"),
+        ("nested", COLUMNS | {"goal": [0, 1, 2, 3, 0, 0]}, "row 3 holds 3, which is outside"),
+        ("dt", VECTORS.tolist(), "takes the episode so far"),
+        ("dt", EPISODE | {"target": 3}, "takes the episode so far"),
+        ("dt", EPISODE | {"rewards": [1]}, "needs 5 actions and rewards, not 5 and 1"),
+        ("dt", EPISODE | {"target_return": "high"}, "target_return is not numeric"),
+    ],
+)
+def test_a_wrong_request_is_told_why(served, name, inputs, message):
+    response = served.apps[name].post("/invocations", json={"inputs": inputs})
+    assert response.status_code == 400 and message in response.json()["message"]
+    assert "Traceback" not in response.text
+
+
+def test_nan_is_refused_in_python_too(served):
+    with pytest.raises(InputError, match="row 1 holds NaN"):
+        served.models["vector"].predict(np.array([[0, 0, 0], [0, np.nan, 0]]))
+
+
+def test_mlflow_models_serve_answers_for_a_dt_by_its_alias(served, tmp_path):
+    served.mlflow.set_registered_model_alias("made-dt", "champion", 1)
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    scripts = Path(sys.executable).parent
+    command = f"models serve -m models:/made-dt@champion --env-manager local --port {port}"
+    server = subprocess.Popen(
+        [scripts / "mlflow", *command.split()],
+        cwd=tmp_path,
+        start_new_session=True,
+        env=os.environ
+        | {
+            "MLFLOW_TRACKING_URI": f"sqlite:///{served.workspace}/mlflow.db",
+            "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}",  # where it looks for uvicorn
+        },
+    )
+    client = httpx.Client(base_url=f"http://127.0.0.1:{port}", trust_env=False, timeout=60)
+
+    def is_up():
+        assert server.poll() is None
+        with contextlib.suppress(httpx.TransportError):
+            return client.get("/ping").is_success
+
+    def ask(episode):
+        return client.post("/invocations", json={"inputs": episode}).json()["predictions"]
+
+    try:
+        wait_for(is_up, seconds=240)
+        answers = [
+            ask(EPISODE | {"target_return": -4}),
+            ask(EPISODE),
+            ask({"observations": ROWS[:1]}),
+        ]
+    finally:
+        os.killpg(server.pid, signal.SIGKILL)
+        server.wait()
+
+    policy, history = served.policies["dt"], (PARTS, VECTORS[1:, 1:], np.array(EPISODE["rewards"]))
+    first = policy.act({"goal": PARTS["goal"][:1], "arm": tuple(p[:1] for p in PARTS["arm"])})
+    usual = policy.act_after(*history)
+    policy.target_return = -4
+    np.testing.assert_allclose(answers, [policy.act_after(*history), usual, first], atol=1e-5)
+    assert answers[0] != answers[1]

@@ -1,0 +1,54 @@
+"""Models whose behaviour is known, put into a registry without any training."""
+
+import tempfile
+from pathlib import Path
+
+from demoflow.artifacts.outputs import Output
+from demoflow.artifacts.registry import Candidate, register
+from demoflow.artifacts.tracking import Tracker
+from demoflow.artifacts.workspace import Workspace
+
+
+def publish(project, name, policy, env=None, experiment="made"):
+    """Registers it as a version of `<experiment>-<name>`, and gives its URI."""
+    from demoflow.artifacts.policies import save_policy
+
+    tracker = Tracker(Workspace(project.workspace))
+    run_id = tracker.start_parent(experiment, {}, "test", {}).run_id
+    with tempfile.TemporaryDirectory() as scratch:
+        digest = save_policy(policy, Path(scratch) / "policy", env)
+        about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
+        output = Output(Path(scratch), about | {"metrics": {}})
+        return register(tracker, experiment, Candidate(name, output, run_id, {}, {}, {}, None, {}))
+
+
+def files_of(project, uri):
+    from demoflow.artifacts.registry import model_folder
+
+    with model_folder(uri, Workspace(project.workspace)) as folder:
+        return folder
+
+
+def flip_a_bit(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 1
+    path.write_bytes(data)
+
+
+def small_dt(observation_space, action_space):
+    """With weights large enough that every input sways its actions."""
+    import torch
+
+    from demoflow.rl_core.dt import DecisionTransformer
+
+    torch.manual_seed(0)
+    sizes = {"context": 4, "width": 8, "blocks": 2, "heads": 2, "times": 5, "dropout": 0.1}
+    returns = {"return_scale": 5.0, "default_return": 6.0}
+    policy = DecisionTransformer(
+        observation_space, action_space, norm_first=True, **sizes, **returns
+    )
+    for embedding in (policy.slot_embedding, policy.time_embedding, policy.embed_action.weight):
+        torch.nn.init.normal_(embedding, std=0.3)
+    for block in policy.blocks:
+        torch.nn.init.normal_(block.mix.weight, std=1.0)
+    return policy.eval()
