@@ -25,21 +25,24 @@ class Command:
     flow_run_id: str
 
 
-@contextlib.contextmanager
-def command_in_progress(here: Runtime) -> Iterator[Command]:
-    folder = here.workspace.root / "running"
-    folder.mkdir(exist_ok=True)
-    for note in folder.iterdir():
+def close_abandoned(here: Runtime) -> None:
+    for note in here.workspace.root.glob("running/*"):
         with contextlib.suppress(Timeout), here.workspace.lock(note.name).acquire(timeout=0):
             command, _, flow_run_id = note.name.partition("_")
             _close_flow_run(flow_run_id)
             if here.track(lambda tracker, dead=command: tracker.close_abandoned(dead) or True):
                 note.unlink(missing_ok=True)
 
+
+@contextlib.contextmanager
+def command_in_progress(here: Runtime) -> Iterator[Command]:
+    folder = here.workspace.root / "running"
+    folder.mkdir(exist_ok=True)
     command = Command(uuid.uuid4().hex, str(flow_run.id))
     note = folder / f"{command.id}_{command.flow_run_id}"
     with here.workspace.lock(note.name):
         note.touch()
+        close_abandoned(here)
         yield command
         # Only after a clean end with MLflow in reach; otherwise the next command looks again.
         if here.track(lambda _: True):

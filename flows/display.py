@@ -25,6 +25,8 @@ class Display(Listener):
         self._line(title, "started")
 
     def progress(self, title: str, done: int, total: int, note: str) -> None:
+        if title not in self.tasks:  # news from a cluster can come after the stage's end
+            return
         note = f"{done:,}/{total:,}  {note}"
         self.bars.update(self.tasks[title], completed=done, total=total, note=note)
         if time.monotonic() - self.printed_at[title] >= LINE_SECONDS:

@@ -10,11 +10,19 @@ from .recipe_book import recipe_files, summary
 if TYPE_CHECKING:
     from .experiment import Experiment
 
+MOST_JOBS = 256
+
 
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "run", run)
     add_experiment_arguments(parser)
-    parser.add_argument("--jobs", type=int, default=1, metavar="N", help="stages computed at once")
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="stages computed at once (default: 1, or as many as the cluster has threads)",
+    )
+    parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
     add_experiment_arguments(add_command(commands, "plan", plan))
     add_command(commands, "recipes", recipes, json=False).add_argument(
         "name", nargs="?", metavar="NAME"
@@ -56,16 +64,23 @@ def checked_experiment(arguments: Namespace) -> "Experiment":
     return experiment
 
 
+def check_jobs(jobs: int | None) -> None:
+    if jobs is not None and not 1 <= jobs <= MOST_JOBS:
+        limit = "at least 1" if jobs < 1 else f"at most {MOST_JOBS}"
+        raise InputError(f"--jobs must be {limit}, not {jobs}.")
+
+
 def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
     experiment = checked_experiment(arguments)
-    if arguments.jobs < 1:
-        raise InputError(f"--jobs must be at least 1, not {arguments.jobs}.")
+    check_jobs(arguments.jobs)
 
     from ..artifacts.workspace import Workspace
+    from .cluster import check_address
     from .prefect_api import quiet_prefect_api
     from .tables import print_scores
 
+    check_address(arguments.cluster)
     show = print_json if arguments.json else print_scores
     workspace = Workspace.find(arguments.workspace)
     with quiet_prefect_api(workspace):
@@ -80,6 +95,7 @@ def run(arguments: Namespace) -> None:
                 refresh=arguments.refresh,
                 jobs=arguments.jobs,
                 workspace=str(workspace.root),
+                cluster=arguments.cluster,
             )
         except RunFailed as failure:
             show(failure.result)

@@ -1,6 +1,7 @@
 """The flow: env → expert → demos → students → evaluation → registry."""
 
 import inspect
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,15 +10,17 @@ from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ..artifacts.workspace import Workspace
-from ..rl_core.errors import InputError
-from ..tasks.runtime import runtime
+from ..tasks.runtime import Listener, runtime
+from .cluster import computing_on
 from .display import progress_display
 from .execution import Execution, RunFailed, execute
 from .experiment import load_experiment
+from .experiment_commands import MOST_JOBS, check_jobs
 from .prefect_api import prefect_api
 from .preflight import check_experiment
+from .run_page import publish_results
 
-MOST_JOBS = 256
+TASK_RUNNER: Any = ThreadPoolTaskRunner(max_workers=MOST_JOBS)  # a thread only watches a worker
 
 
 class WorkspaceFlow(Flow):
@@ -43,8 +46,9 @@ def _run_experiment(
     overrides: list[str] | None = None,
     seeds: list[int] | None = None,
     refresh: list[str] | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
     workspace: str | Path | None = None,
+    cluster: str | None = None,
 ) -> dict[str, Any]:
     """Run a recipe, an experiment file or a dict of settings. Returns what `--json` prints.
 
@@ -53,17 +57,33 @@ def _run_experiment(
         overrides: Settings to change, each like `students.bc.lr=3e-4`.
         seeds: In place of the experiment's own.
         refresh: Stages to compute again although they are cached.
-        jobs: Stages computed at once.
+        jobs: Stages computed at once. Default: 1, or as many as the cluster has threads.
         workspace: Default: DEMOFLOW_WORKSPACE, else ./.demoflow.
+        cluster: The address of a Dask scheduler to compute on.
     """
-    if not 1 <= jobs <= MOST_JOBS:
-        raise InputError(f"jobs must be from 1 to {MOST_JOBS}, not {jobs}.")
+    with progress_display() as display:
+        return carry_out(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
+
+
+def carry_out(
+    experiment: str | Path | dict[str, Any],
+    overrides: Sequence[str] | None,
+    seeds: Sequence[int | str] | None,
+    refresh: Sequence[str] | None,
+    jobs: int | None,
+    listener: Listener,
+    workspace: str | Path | None = None,
+    cluster: str | None = None,
+) -> dict[str, Any]:
+    """Call from inside a flow."""
+    check_jobs(jobs)
     loaded = load_experiment(experiment, overrides or (), seeds)
     check_experiment(loaded)
     execution, home = Execution(loaded, refresh or ()), Workspace.find(workspace)
     home.create()
-    with progress_display() as display, runtime(home, display) as here:
-        execute([execution], jobs, here)
+    with runtime(home, listener) as here, computing_on(cluster, here) as places:
+        execute([execution], jobs or min(places, MOST_JOBS), here)
+        publish_results([execution], home)
     if execution.errors:
         raise RunFailed(execution.result(), min(error.exit_status for error in execution.errors))
     return execution.result()
@@ -74,6 +94,6 @@ run_experiment = WorkspaceFlow(
     _run_experiment,
     name="demoflow",
     flow_run_name=_run_name,
-    task_runner=ThreadPoolTaskRunner(max_workers=MOST_JOBS),  # each thread only watches a worker
+    task_runner=TASK_RUNNER,
     persist_result=False,
 )

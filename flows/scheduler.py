@@ -4,7 +4,12 @@ import queue
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
 
+from prefect import get_run_logger
+from prefect.client.schemas.objects import TaskRunResult
+from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 
 from ..artifacts.outputs import Output
@@ -14,6 +19,7 @@ from ..tasks.runtime import Runtime
 from ..tasks.stage import Stage
 from ..tasks.stage_task import Request, ensure_run, task_for
 from ..tasks.worker import explain
+from .up_note import mlflow_url
 
 
 @dataclass(eq=False)
@@ -31,6 +37,7 @@ class Node:
     cached: bool = False
     seconds: float = 0.0
     run_id: str | None = None
+    task_run_id: UUID | None = None
     error: DemoflowError | None = None
 
     @property
@@ -42,6 +49,9 @@ def run_nodes(
     nodes: Sequence[Node], jobs: int, here: Runtime, done: Callable[[Node], None]
 ) -> None:
     """A failure is left on its node, and stops only what depends on it."""
+    for parent in dict.fromkeys(node.parent for node in nodes if node.parent):
+        page = f"{mlflow_url(here.workspace)}/#/experiments/{parent.experiment_id}"
+        get_run_logger().info("Live curves are in MLflow: %s/runs/%s", page, parent.run_id)
     pending = list(nodes)
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -58,8 +68,10 @@ def run_nodes(
                 node.error = error
                 continue
             refresh = node.refresh and key not in settled
-            request = Request(node.stage, inputs, node.title, here.workspace, node.parent, refresh)
-            started, future = time.perf_counter(), task_for(request).submit(request)
+            request = Request(
+                node.stage, inputs, node.title, here.workspace, node.parent, refresh, here.origin
+            )
+            started, future = time.perf_counter(), _submit(node, request, here)
             running[key] = (node, request, future, started)
             future.add_done_callback(lambda _, key=key: finished.put(key))
         if not running:
@@ -73,14 +85,28 @@ def run_nodes(
             done(node)
 
 
+def _submit(node: Node, request: Request, here: Runtime) -> PrefectFuture:
+    flow = FlowRunContext.get()
+    assert flow
+    # These only draw the arrows on the run's page: the inputs are there already.
+    earlier = {TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id}
+    runner: Any = here.cluster or flow.task_runner
+    future = runner.submit(task_for(request), {"request": request}, None, {"request": earlier})
+    node.task_run_id = future.task_run_id
+    return future
+
+
 def _settle(node: Node, request: Request, future: PrefectFuture, here: Runtime) -> None:
     try:
         result = future.result()
     except Exception as error:
         node.error = error if isinstance(error, DemoflowError) else StageError(explain(error))
+        get_run_logger().error("%s: %s", node.title, node.error)
         here.listener.ended(node.title, "failed")
         return
     node.output = request.slot.read()
     node.cached = future.state.name == "Cached" or not result["computed"]
     node.run_id = ensure_run(request, node.output, here)
+    if node.cached:
+        get_run_logger().info("%s: cached", node.title)
     here.listener.ended(node.title, "cached" if node.cached else "done")

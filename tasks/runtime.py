@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
 from ..artifacts.mlflow_client import tracking_uri
 from ..artifacts.tracking import Tracker
@@ -25,10 +26,20 @@ class Listener:
     def warning(self, message: str) -> None: ...
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The flow that a task on a cluster works for."""
+
+    name: str  # of the lock that it holds while it lives, and of the topic that it listens to
+    environment: dict[str, str] = field(repr=False)  # how to reach its MLflow
+
+
 class Runtime:
     def __init__(self, workspace: Workspace, listener: Listener) -> None:
         self.workspace, self.listener = workspace, listener
         self.workers = Workers()
+        self.cluster: Any = None  # a Prefect task runner, if stages run elsewhere
+        self.origin: Origin | None = None  # what their tasks are told about this run
         self._tracker: Tracker | None = None
         self._offline = False
 

@@ -1,28 +1,32 @@
 """The Prefect task that gives a stage's output, by finding it or by computing it."""
 
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from filelock import Timeout
-from prefect import Task, get_run_logger, task
+from prefect import Task, task
+from prefect.runtime import task_run
+from prefect.states import Cancelled
 
-from ..artifacts.journal import JournalReader
 from ..artifacts.outputs import Output, Ref, Slot, open_output
 from ..artifacts.tracking import Parent, StageRun, Tracker
 from ..artifacts.workspace import Workspace
 from ..rl_core.errors import DamagedError, StageError
 from .cache_policy import StageKey, record_folder
+from .follower import Follower, warn
 from .job import Job
-from .runtime import Runtime, runtime
+from .remote import runtime_for
+from .runtime import Origin, Runtime, runtime
 from .stage import Stage, fingerprint
+from .worker import TRANSIENT
 from .workers import Interrupted, TransientError
 
-RETRIES = 2
-MLFLOW_SECONDS = 3.0  # between batches of points
+RETRIES, RETRY_SECONDS = 2, 1
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Request:
     workspace: Workspace
     parent: Parent | None  # None while MLflow is out of reach
     refresh: bool = False
+    origin: Origin | None = None  # on a cluster
 
     @property
     def slot(self) -> Slot:
@@ -49,8 +54,10 @@ def task_for(request: Request) -> Task:
     )
 
 
-def _transient(task: Any, task_run: Any, state: Any) -> bool:
-    return isinstance(state.data, TransientError)
+def _is_transient(error: object) -> bool:
+    return isinstance(error, TransientError) or (
+        isinstance(error, OSError) and error.errno in TRANSIENT
+    )
 
 
 @task(
@@ -58,16 +65,30 @@ def _transient(task: Any, task_run: Any, state: Any) -> bool:
     persist_result=True,
     result_serializer="json",
     retries=RETRIES,
-    retry_condition_fn=_transient,
+    retry_delay_seconds=RETRY_SECONDS,
+    retry_condition_fn=lambda task, task_run, state: _is_transient(state.data),
 )
-def produce(request: Request) -> dict[str, Any]:
+def produce(request: Request) -> Any:
     """Returns the id of the computation that made the output, and whether that was this task."""
+    origin, workspace = request.origin, request.workspace
+    with nullcontext(runtime_for(origin, workspace)) if origin else runtime(workspace) as here:
+        try:
+            return _find_or_compute(request, here)
+        except Interrupted:
+            return Cancelled(message="The run was stopped.")
+        except Exception as error:
+            if _is_transient(error) and task_run.run_count <= RETRIES:
+                warn(here, f"{request.title}: {str(error).rstrip('.')}. Trying again.")
+            raise
+
+
+def _find_or_compute(request: Request, here: Runtime) -> dict[str, Any]:
     slot = request.slot
-    with runtime(request.workspace) as here, _holding(slot, request, here):
+    with _holding(slot, request, here):
         try:
             output = None if request.refresh else slot.verified()
         except DamagedError as error:
-            _warn(here, f"Rebuilding {request.title}: {error}")
+            warn(here, f"Rebuilding {request.title}: {error}")
             output = None
         computed = output is None
         output = output or _compute(request, slot, here)
@@ -102,7 +123,7 @@ def _holding(slot: Slot, request: Request, here: Runtime) -> Iterator[None]:
         except Timeout:
             here.workers.check_not_stopped()
             if (waited := waited + 1) == 4:
-                _warn(here, f"Waiting for another run that is computing {request.title}.")
+                warn(here, f"Waiting for another run that is computing {request.title}.")
     try:
         yield
     finally:
@@ -111,17 +132,24 @@ def _holding(slot: Slot, request: Request, here: Runtime) -> Iterator[None]:
 
 def _compute(request: Request, slot: Slot, here: Runtime) -> Output:
     stage, started = request.stage, time.perf_counter()
+    if request.origin and (differences := _differences(stage)):
+        raise StageError(
+            f"The cluster's machine {socket.gethostname()} differs from this one in "
+            f"{', '.join(differences[:5])}. Install the same versions on both."
+        )
     here.listener.started(request.title)
     computation = slot.begin()
     run = here.track(lambda tracker: _open_run(tracker, request, computation))
     follower = Follower(request.title, slot.partial, run, here)
+    if stage.kind != "evaluation":  # which is mostly over in a moment, and would crowd the page
+        follower.show(0, "")
     try:
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
             result = here.workers.run(job, follower.look)
         finally:
             follower.look(flush=True)
-        if fingerprint(stage.references, stage.files, Path(stage.base))[0] != stage.code:
+        if _differences(stage):
             slot.abandon()
             raise StageError(
                 "Its code changed while it ran, so the result was not kept. Run again."
@@ -138,7 +166,15 @@ def _compute(request: Request, slot: Slot, here: Runtime) -> Output:
         raise
     if run:
         here.track(lambda _: run.finish(output))
+    follower.finish(output)
     return output
+
+
+def _differences(stage: Stage) -> list[str]:
+    """The code and libraries that are not, here and now, what the stage's key says."""
+    code, libraries = fingerprint(stage.references, stage.files, Path(stage.base))
+    keyed, found = stage.code | stage.libraries, code | libraries
+    return [name for name in keyed | found if keyed.get(name) != found.get(name)]
 
 
 def _open_run(tracker: Tracker, request: Request, computation: str) -> StageRun | None:
@@ -155,33 +191,3 @@ def _open_run(tracker: Tracker, request: Request, computation: str) -> StageRun 
     return tracker.open_stage(
         request.parent, computation, request.title, tags, stage.params, dataset
     )
-
-
-def _warn(here: Runtime, message: str) -> None:
-    get_run_logger().warning(message)
-    here.listener.warning(message)
-
-
-class Follower:
-    """Passes a running stage's journal on to the listener and to MLflow."""
-
-    def __init__(self, title: str, folder: Path, run: StageRun | None, here: Runtime) -> None:
-        self.title, self.run, self.here = title, run, here
-        self.reader = JournalReader(folder)
-        self.unsent, _ = self.reader.read()  # an earlier try's warnings have been shown
-        self.sent_at = time.monotonic()
-        self.latest: dict[str, float] = {}
-
-    def look(self, flush: bool = False) -> None:
-        points, warnings = self.reader.read()
-        for message in warnings:
-            _warn(self.here, f"{self.title}: {message}")
-        self.unsent += points
-        self.latest |= {point.name: point.value for point in points}
-        if progress := self.reader.progress():
-            shown = next((n for n in ("validation_return", "loss") if n in self.latest), None)
-            note = f"{shown.replace('_', ' ')} {self.latest[shown]:.4g}" if shown else ""
-            self.here.listener.progress(self.title, *progress, note)
-        if (run := self.run) and (flush or time.monotonic() - self.sent_at >= MLFLOW_SECONDS):
-            self.here.track(lambda _: run.log(self.unsent))
-            self.unsent, self.sent_at = [], time.monotonic()

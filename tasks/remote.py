@@ -1,0 +1,87 @@
+"""A task's side of running on a Dask cluster, where the flow is in another process."""
+
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import Timeout
+
+from ..artifacts.workspace import Workspace
+from .runtime import Listener, Origin, Runtime
+
+NEWS_SECONDS = 0.5
+MLFLOW_VARIABLES = (
+    "MLFLOW_TRACKING_URI",
+    "MLFLOW_REGISTRY_URI",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+    "MLFLOW_TRACKING_TOKEN",
+)
+
+
+class Relay(Listener):
+    """Sends what it hears to the flow's own listener, as Dask events."""
+
+    def __init__(self, topic: str) -> None:
+        from distributed import get_worker
+
+        self.topic, self.worker = topic, get_worker()
+        self.sent_at: dict[str, float] = {}
+
+    def started(self, title: str) -> None:
+        self.worker.log_event(self.topic, ["started", title])
+
+    def progress(self, title: str, done: int, total: int, note: str) -> None:
+        if time.monotonic() - self.sent_at.get(title, 0) >= NEWS_SECONDS:
+            self.sent_at[title] = time.monotonic()
+            self.worker.log_event(self.topic, ["progress", title, done, total, note])
+
+    def warning(self, message: str) -> None:
+        self.worker.log_event(self.topic, ["warning", message])
+
+
+_runtimes: dict[str, Runtime] = {}  # by flow, so that its stages reuse worker processes
+_guard = threading.Lock()
+
+
+def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
+    def stop_with_flow() -> None:  # Dask cannot interrupt a task that has started
+        try:
+            while _is_held(workspace, origin.name):
+                time.sleep(NEWS_SECONDS)
+        finally:
+            with _guard:
+                _runtimes.pop(origin.name).workers.stop()
+
+    with _guard:
+        os.environ.update(origin.environment)
+        if origin.name not in _runtimes:
+            _runtimes[origin.name] = Runtime(workspace, Relay(origin.name))
+            threading.Thread(target=stop_with_flow, daemon=True).start()
+        return _runtimes[origin.name]
+
+
+def survey(root: Path, lock: str, api: str) -> dict[str, Any]:
+    """What a Dask worker can see of the flow that would use it."""
+    import httpx
+
+    reaches_prefect = False
+    with suppress(httpx.HTTPError):
+        reaches_prefect = httpx.get(f"{api.rstrip('/')}/health", timeout=10) is not None
+    return {
+        "machine": socket.gethostname(),
+        "shares_workspace": os.access(root, os.W_OK) and _is_held(Workspace(root), lock),
+        "reaches_prefect": reaches_prefect,
+    }
+
+
+def _is_held(workspace: Workspace, lock: str) -> bool:
+    try:
+        with workspace.lock(lock).acquire(timeout=0):
+            return False
+    except Timeout:
+        return True

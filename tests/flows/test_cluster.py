@@ -1,0 +1,119 @@
+"""The flow on a real Dask scheduler with two workers, and an MLflow server that has a password."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+from projects import digests, finish, stage, wait_for
+from troubles import (
+    FINDS_THE_ENV,
+    TROUBLED,
+    all_end,
+    call_off,
+    curve,
+    ended_afterwards,
+    order,
+    stalled_worker,
+)
+
+pytest.importorskip("prefect_dask")
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    """The scheduler's address."""
+    about = tmp_path / "scheduler.json"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            command = [sys.executable, "-m", "dask", *arguments, *local, "--scheduler-file", about]
+            process = subprocess.Popen(command, cwd=tmp_path, env=os.environ | FINDS_THE_ENV)
+            stack.enter_context(ended_afterwards(process))
+
+        start("scheduler", "--port", "0")
+        for _ in range(2):
+            start("worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
+        from distributed import Client
+
+        wait_for(lambda: about.exists() and about.read_text().endswith("}"))
+        address = json.loads(about.read_text())["address"]
+        with Client(address, set_as_default=False, timeout=120) as client:
+            client.wait_for_workers(2, timeout=120)
+        yield address
+
+
+@pytest.fixture
+def mlflow_server(project, monkeypatch):
+    """The variables that a client needs."""
+    from demoflow.artifacts.workspace import Workspace
+    from demoflow.flows.mlflow_server import MlflowServer
+
+    login = {"MLFLOW_TRACKING_USERNAME": "team", "MLFLOW_TRACKING_PASSWORD": "p@ss: word"}
+    listener = socket.create_server(("127.0.0.1", 0))
+    url = f"http://127.0.0.1:{listener.getsockname()[1]}"
+    with monkeypatch.context() as patch:
+        for name, value in login.items():
+            patch.setenv(name, value)
+        server = MlflowServer(Workspace(project.workspace), listener)
+    with ended_afterwards(server.process):
+        server.wait()
+        yield login | {"MLFLOW_TRACKING_URI": url}
+
+
+def test_a_killed_command_and_a_killed_worker_lose_nothing(
+    project, finished, mlflow_server, cluster
+):
+    import httpx
+
+    assert httpx.get(mlflow_server["MLFLOW_TRACKING_URI"], trust_env=False).status_code == 401
+    project.write("tiny.toml", "checkpoint_seconds = 0\n" + TROUBLED)
+
+    def start_until_stalled(stack):
+        order(project, "stall")
+        options = ("--cluster", cluster, "--json")
+        command = project.start("run", "tiny.toml", *options, env=FINDS_THE_ENV | mlflow_server)
+        return command, stalled_worker(project, stack.enter_context(ended_afterwards(command)))
+
+    with ExitStack() as stack:
+        command, computing = start_until_stalled(stack)
+        command.kill()
+        all_end([computing])
+
+        command, computing = start_until_stalled(stack)
+        dask_worker = computing.parent()
+        assert dask_worker.ppid() == os.getpid() and "dask" in dask_worker.cmdline()
+        dask_worker.kill()
+        all_end([computing])
+        call_off(project)
+        outcome = finish(command)
+
+    assert outcome.status == 0 and "Warning: MLflow" not in outcome.stderr, outcome.stderr
+    assert "bc: started" in outcome.stderr  # news from the workers reaches the terminal
+    expert = stage(outcome.json, "expert")
+    assert digests(outcome.json) == digests(finished.first)
+    assert expert["metrics"]["resumed_from"] > 0
+    assert project.versions() == finished.versions() and not project.runs("status = 'RUNNING'")
+    assert len(project.runs("tags.`demoflow.kind` = 'expert'")) == 1
+    points = curve(project.mlflow, expert["mlflow_run_id"], "validation_return")
+    assert [step for step, _ in points] == [0, 128, 256, 384, 512]
+
+
+@pytest.mark.parametrize("address", ["", "localhost", "http://localhost:8786", "localhost:99999"])
+def test_what_is_no_schedulers_address_is_refused(project, address):
+    outcome = project.call("run", "tiny.toml", "--cluster", address)
+    assert outcome.status == 2 and "such as tcp://HOST:8786" in outcome.stderr
+
+
+def test_a_scheduler_that_is_down_is_named(project, monkeypatch):
+    monkeypatch.setattr("demoflow.flows.cluster.CONNECT_SECONDS", 0.5)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{deaf.getsockname()[1]}"
+        outcome = project.call("run", "tiny.toml", "--cluster", address)
+    assert outcome.status == 1
+    assert outcome.stderr.startswith(f"Error: The Dask scheduler at {address} cannot be reached")
