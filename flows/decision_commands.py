@@ -80,7 +80,9 @@ def sweep(arguments: Namespace) -> None:
     from .grid import load_variants
     from .preflight import check_experiment
 
-    variants = load_variants(arguments.experiment, arguments.grid, arguments.set, arguments.seeds)
+    variants = load_variants(
+        arguments.experiment, arguments.grid, arguments.set, arguments.seeds, arguments.workspace
+    )
     for variant in variants:
         try:
             check_experiment(variant.experiment)

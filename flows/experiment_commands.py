@@ -54,7 +54,9 @@ def checked_experiment(arguments: Namespace) -> "Experiment":
     """Wrong input is refused here, before any server starts."""
     from .experiment import load_experiment
 
-    experiment = load_experiment(arguments.experiment, arguments.set, arguments.seeds)
+    experiment = load_experiment(
+        arguments.experiment, arguments.set, arguments.seeds, arguments.workspace
+    )
 
     from .chain import build_chain, stages_to_refresh
     from .preflight import check_experiment

@@ -34,6 +34,7 @@ def load_variants(
     grid: Sequence[str],
     overrides: Sequence[str] = (),
     seeds: Sequence[int | str] | None = None,
+    workspace: str | None = None,
 ) -> list[Variant]:
     """Every combination, the last axis changing fastest."""
     axes: dict[str, list[str]] = {}
@@ -47,7 +48,8 @@ def load_variants(
     variants: dict[str, Variant] = {}
     for choices in itertools.product(*axes.values()):
         try:
-            variant = Variant(choices, load_experiment(source, [*overrides, *choices], seeds))
+            experiment = load_experiment(source, [*overrides, *choices], seeds, workspace)
+            variant = Variant(choices, experiment)
         except InputError as error:
             raise InputError(f"With {', '.join(choices)}: {error}") from None
         if (runs := count * len(variant.experiment.seeds)) > MOST_RUNS:

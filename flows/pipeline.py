@@ -77,7 +77,7 @@ def carry_out(
 ) -> dict[str, Any]:
     """Call from inside a flow."""
     check_jobs(jobs)
-    loaded = load_experiment(experiment, overrides or (), seeds)
+    loaded = load_experiment(experiment, overrides or (), seeds, workspace)
     check_experiment(loaded)
     execution, home = Execution(loaded, refresh or ()), Workspace.find(workspace)
     home.create()

@@ -45,7 +45,7 @@ def _run_sweep(
     workspace: str | None = None,
 ) -> dict[str, Any]:
     """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
-    variants = load_variants(experiment, grid, overrides or (), seeds)
+    variants = load_variants(experiment, grid, overrides or (), seeds, workspace)
     executions = [
         Execution(variant.experiment, refresh or (), variant.label, labels)
         for variant, labels in zip(variants, stage_labels(variants), strict=True)

@@ -30,15 +30,13 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
     for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame must not look for a screen
         os.environ.setdefault(name, "dummy")
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    result = Film()
+    result, env = Film(), env.model_copy(update={"subprocesses": 0})
     try:
-        pool = EnvPool(
-            env.model_copy(update={"kwargs": {**env.kwargs, "render_mode": "rgb_array"}})
-        )
+        pool = EnvPool(env.with_kwargs({"render_mode": "rgb_array"}))
     except InputError:
         pool, result.problem = EnvPool(env), 'it does not take render_mode="rgb_array"'
     with pool:
-        result.steps_per_second = pool.envs[0].metadata.get("render_fps") or 30.0
+        result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
         for step, moment in enumerate(play(pool, policy, [seed])):
             result.rewards.append(float(moment.result.rewards[0]))
             if result.problem is None and (step % result.stride == 0 or moment.result.ended[0]):
@@ -48,7 +46,7 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
 
 def _add_frame(result: Film, pool: EnvPool) -> None:
     try:
-        pixels = np.asarray(pool.envs[0].render())
+        pixels = np.asarray(pool.env.render())
         if pixels.ndim not in (2, 3):
             raise ValueError("render() gave no picture")
         frame = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
