@@ -1,5 +1,6 @@
 """Stream the episodes of one or more sources into one dataset."""
 
+import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -71,7 +72,7 @@ class Feed:
                 raise InputError(f"Its actions are {has}, but {owner} has {spaces[1]}.")
 
             ways = [self._reshape]
-            if (keys := self.options.observation_keys) is not None:
+            if keys := list(self.options.observation_keys or ()):
                 ways.append(joined if len(keys) > 1 else lambda values: {keys[0]: values})
             if env and isinstance(observations, dict) and set(env.observe) <= set(observations):
                 ways.append(partial(select, keys=env.observe))
@@ -171,7 +172,7 @@ def _warn(monitor: Monitor, path: Path, message: str) -> None:
 
 
 def _env_facts(config: EnvConfig) -> tuple[tuple[Space, Space], int | None]:
-    with make_env(config.for_student()) as env:
+    with contextlib.closing(make_env(config.for_student())) as env:
         limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps)
         return (env.observation_space, env.action_space), limit or None
 

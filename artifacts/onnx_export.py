@@ -52,7 +52,7 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
         policy.sample = sample
     write_atomically(path, _convert(policy) if sample else model)
 
-    def describe(ports: list[Any], dtypes: list[Any]) -> list[dict[str, Any]]:
+    def describe(ports: Any, dtypes: list[Any]) -> list[dict[str, Any]]:
         return [
             {"name": port.name, "dtype": np.dtype(dtype).name, "shape": port.shape}
             for port, dtype in zip(ports, dtypes, strict=True)

@@ -36,7 +36,7 @@ def save_policy(
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
-    state = policy.state_dict() if isinstance(policy, torch.nn.Module) else {}
+    state = policy.state_dict() if hasattr(policy, "state_dict") else {}
     weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
     (folder / "weights.safetensors").write_bytes(save(weights))
     bundle = Bundle(folder)
@@ -67,7 +67,7 @@ def save_policy(
 def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
     """Runs any code that it bundles. Acting settings that are None keep their stored values."""
     description, code = read_description(folder), (folder / "code").resolve()
-    kind = description["kind"]
+    kind: str = description["kind"]
     if kind not in POLICIES and not is_reference(kind):
         raise InputError(
             f"{folder} holds a policy of kind '{kind}', which this demoflow does not know. "

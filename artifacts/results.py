@@ -38,7 +38,7 @@ def read_results(workspace: Workspace, experiment: str) -> list[dict[str, Any]]:
     """The latest variants, each with its `seeds`."""
     folder = _folder(workspace, unicodedata.normalize("NFC", experiment))
     if not (folder / "latest.json").exists():
-        hint = suggest(experiment, _names(workspace)) or "Run it first."
+        hint = suggest(experiment, experiment_names(workspace)) or "Run it first."
         raise InputError(f"No experiment '{experiment}' has run in {workspace.root}. {hint}")
     try:
         variants = read_sealed(folder / "latest.json", "results", VERSION)["variants"]
@@ -51,7 +51,13 @@ def read_results(workspace: Workspace, experiment: str) -> list[dict[str, Any]]:
     return variants
 
 
-def _names(workspace: Workspace) -> list[str]:
+def latest_time(workspace: Workspace, experiment: str) -> float:
+    """When its latest run or sweep ended, or 0."""
+    path = _folder(workspace, experiment) / "latest.json"
+    return path.stat().st_mtime if path.exists() else 0.0
+
+
+def experiment_names(workspace: Workspace) -> list[str]:
     names = []
     for file in workspace.root.glob("results/*/latest.json"):
         with contextlib.suppress(DamagedError):

@@ -46,7 +46,7 @@ def _space(fields: dict[str, Any]) -> Space | None:
         return None
     if kind == "Discrete":
         return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
-    shape = tuple(fields.get("_shape", fields.get("shape")))
+    shape = tuple(fields["_shape"] if "_shape" in fields else fields["shape"])
     if np.prod(shape, dtype=float) > MOST_VALUES:
         raise InputError(f"its space of shape {shape} is over the limit of {MOST_VALUES:,} values")
     if kind == "MultiBinary":

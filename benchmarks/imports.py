@@ -1,4 +1,4 @@
-"""Time `demoflow data import` on made-up files of growing size. Prints the table in docs/data.md."""
+"""Time `demoflow data import` on made-up files of growing size."""
 
 import gzip
 import multiprocessing

@@ -11,6 +11,7 @@ from . import (
     data_commands,
     decision_commands,
     experiment_commands,
+    gc_command,
     policy_commands,
     server_commands,
 )
@@ -22,6 +23,7 @@ COMMAND_GROUPS = (
     data_commands,
     decision_commands,
     server_commands,
+    gc_command,
 )
 
 

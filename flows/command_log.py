@@ -42,6 +42,7 @@ def command_in_progress(here: Runtime) -> Iterator[Command]:
     note = folder / f"{command.id}_{command.flow_run_id}"
     with here.workspace.lock(note.name):
         note.touch()
+        here.note = note
         close_abandoned(here)
         yield command
         # Only after a clean end with MLflow in reach; otherwise the next command looks again.

@@ -17,7 +17,7 @@ from PIL import Image
 Curve = tuple[Sequence[float], Sequence[float]]
 BLUE, GREY = "#2563a8", "#8a929c"
 COLOURS = [BLUE, "#d9730d", "#1d8a63", "#b8467f", "#6f56b3", "#8a6d1f", "#2a9bb5", "#c23b32"]
-STYLE = {
+STYLE: Any = {
     "text.parse_math": False,
     "text.usetex": False,
     "svg.fonttype": "none",  # the browser draws the text, in any script
@@ -88,7 +88,7 @@ def spread(returns: np.ndarray) -> str:
     with _chart("return", "episodes") as chart:
         # Returns that differ only by rounding cannot be cut into bins.
         pad = max(0.5, 1e-6 * abs(returns).max()) * (np.ptp(returns) <= 1e-9 * abs(returns).max())
-        chart.axes.hist(returns, 30, (returns.min() - pad, returns.max() + pad), color=BLUE)
+        chart.axes.hist(returns, 30, range=(returns.min() - pad, returns.max() + pad), color=BLUE)
         chart.axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return chart.uri
 

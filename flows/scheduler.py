@@ -67,6 +67,7 @@ def run_nodes(
             if error := settled.get(key):
                 node.error = error
                 continue
+            here.pin(key)
             refresh = node.refresh and key not in settled
             request = Request(
                 node.stage, inputs, node.title, here.workspace, node.parent, refresh, here.origin

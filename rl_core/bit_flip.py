@@ -121,4 +121,4 @@ class BitFlipVector(VectorEnv):
         return _observation(self.bits, self.goals), solved.astype(float), solved, cut, info
 
 
-gym.register("BitFlip", entry_point=BitFlip, vector_entry_point=BitFlipVector)
+gym.register("BitFlip", f"{__name__}:BitFlip", vector_entry_point=f"{__name__}:BitFlipVector")

@@ -42,7 +42,7 @@ class FunctionPolicy:
             action = np.asarray(self._function(observation))
         except Exception as error:
             raise StageError(f"{name} raised {error!r}{user_line(error)}.") from error
-        if action.size == np.prod(space.shape):
+        if action.size == np.prod(shape_of(space)):
             action = action.reshape(space.shape)
         if problem := self._check.problem(action[None]):
             raise StageError(f"{name} gave an action that {problem[1]}. Actions are {space}.")

@@ -25,7 +25,7 @@ class HindsightReplay(Replay):
         self.add(**transitions._asdict(), firsts=self.firsts)
         self.lasts[rows % self.capacity] = -1
         for env in np.flatnonzero(transitions.ended):
-            first = self._oldest_held(self.firsts[env])
+            first = int(self._oldest_held(self.firsts[env]))
             self.lasts[np.arange(first, self.added, self.num_envs) % self.capacity] = rows[env]
             self.firsts[env] = rows[env] + self.num_envs
 

@@ -4,9 +4,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 from ..artifacts.mlflow_client import tracking_uri
+from ..artifacts.pins import pin
 from ..artifacts.tracking import Tracker
 from ..artifacts.workspace import Workspace
 from .workers import Workers
@@ -40,8 +42,13 @@ class Runtime:
         self.workers = Workers()
         self.cluster: Any = None  # a Prefect task runner, if stages run elsewhere
         self.origin: Origin | None = None  # what their tasks are told about this run
+        self.note: Path | None = None  # the running command's, under `running/`
         self._tracker: Tracker | None = None
         self._offline = False
+
+    def pin(self, key: str) -> None:
+        if self.note:
+            pin(self.workspace, self.note, key)
 
     def track(self, action: Callable[[Tracker], T]) -> T | None:
         """Do something in MLflow. If that fails, say so once and go on without it."""

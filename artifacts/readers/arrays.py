@@ -171,7 +171,9 @@ class NpyArray:
         if self._whole is None:
             size = self.file_bytes - self._start
             check_limit(self.name, size, MOST_EPISODE_BYTES, "bytes to be read at once")
-            self._whole = self._read(0, size).reshape(self.shape, order="CF"[self._fortran])
+            self._whole = self._read(0, size).reshape(
+                self.shape, order="F" if self._fortran else "C"
+            )
         return self._whole
 
     def read_to_end(self) -> None:

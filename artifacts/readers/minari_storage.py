@@ -56,7 +56,9 @@ def read_json_file(path: Path) -> dict[str, Any]:
 class Hdf5Storage:
     def __init__(self, file: h5py.File) -> None:
         self._file = file
-        self.ids = sorted(int(name[8:]) for name in file if re.fullmatch(r"episode_\d+", name))
+        self.ids = sorted(
+            int(name[8:]) for name in map(str, file) if re.fullmatch(r"episode_\d+", name)
+        )
 
     def episode(self, index: int) -> StoredEpisode:
         group, parts = hdf5.member(self._file, f"episode_{index}"), iter(range(2 * MOST_PARTS))

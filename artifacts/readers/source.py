@@ -68,7 +68,7 @@ def choose(parts: Mapping[str, Part], keys: Iterable[str], option: str) -> dict[
 
 def choose_observation(observation: Any, options: ImportOptions) -> Any:
     """Apply `observation_keys` to a mapping of arrays or of spaces."""
-    if (keys := options.observation_keys) is None:
+    if not (keys := list(options.observation_keys or ())):
         return observation
     if not isinstance(observation, Mapping):
         raise InputError("observation_keys: its observations are not a Dict.")

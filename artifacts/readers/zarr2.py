@@ -12,6 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numcodecs
 import numpy as np
@@ -122,7 +123,7 @@ class ZarrArray:
 
     def _decode(self, file: str) -> np.ndarray:
         size = math.prod(self.chunks) * self.dtype.itemsize
-        data = self.store.read(file, 8 * size + 2**16)
+        data: Any = self.store.read(file, 8 * size + 2**16)
         try:
             for codec in self._codecs:
                 # Blosc trusts the length in its header, and would read past a chunk cut short.

@@ -1,0 +1,133 @@
+"""Find the stage outputs and checkpoints that nothing needs, and free them."""
+
+import contextlib
+import os
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import Timeout
+
+from ..rl_core.errors import DamagedError
+from .files import read_json
+from .mlflow_client import chosen_uri, connect, plain_failures
+from .outputs import RESULT_NAMES, Slot
+from .pins import pinned_keys, pins_lock
+from .results import experiment_names, latest_time, read_results
+from .workspace import Workspace
+
+DAY = 86_400
+
+
+@dataclass(frozen=True)
+class Item:
+    slot: Slot
+    folder: Path
+    bytes: int
+    kept_for: str | None  # None if it can be freed
+
+    @property
+    def what(self) -> str:
+        return {"": self.slot.kind, ".partial": "checkpoint"}.get(self.folder.suffix, "leftover")
+
+
+def size_of(path: Path) -> int:
+    """Of a file or a folder, which a running stage may be changing."""
+    total = 0
+    files = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for file in files if path.is_dir() else [path]:
+        with contextlib.suppress(OSError):
+            total += file.lstat().st_size
+    return total
+
+
+def survey(workspace: Workspace, checkpoint_days: float) -> list[Item]:
+    running, latest, aliased = pinned_keys(workspace), _latest_keys(workspace), _aliased(workspace)
+
+    def kept_for(slot: Slot, folder: Path) -> str | None:
+        if slot.key in running:
+            return "a running command"
+        if folder == slot.partial:
+            recent = time.time() - _last_change(folder) < checkpoint_days * DAY
+            return "resuming" if recent else None
+        if folder != slot.folder:
+            return None
+        with contextlib.suppress(DamagedError):
+            if aliased & {slot.key, slot.read().ref.digest}:
+                return "an aliased model"
+        return "an experiment's latest run" if slot.key in latest else None
+
+    return [
+        Item(slot, folder, size_of(folder), kept_for(slot, folder))
+        for slot, folder in _folders(workspace)
+    ]
+
+
+def free(item: Item) -> bool:
+    """False if a command has come to need it since the survey."""
+    slot = item.slot
+    trash = item.folder.with_suffix(".removed")
+    with contextlib.suppress(Timeout, FileNotFoundError), slot.lock().acquire(timeout=0):
+        if item.folder != trash:
+            shutil.rmtree(trash, ignore_errors=True)
+            with pins_lock(slot.workspace):
+                if slot.key in pinned_keys(slot.workspace):
+                    return False
+                item.folder.rename(trash)  # so that a kill cannot leave half of it in place
+        shutil.rmtree(trash)
+        return True
+    return False
+
+
+def _folders(workspace: Workspace) -> Iterator[tuple[Slot, Path]]:
+    """Only what demoflow itself would have named so."""
+    for kind in RESULT_NAMES:
+        for folder in sorted((workspace.stages / kind).glob("[0-9a-f]" * 32 + "*")):
+            ours = len(folder.stem) == 32 and folder.suffix in ("", ".partial", ".removed")
+            if ours and folder.is_dir() and not folder.is_symlink():
+                yield Slot(workspace, kind, folder.stem), folder
+
+
+def _last_change(folder: Path) -> float:
+    try:
+        return max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
+    except FileNotFoundError:  # a stage is at work in it
+        return time.time()
+
+
+def _latest_keys(workspace: Workspace) -> set[str]:
+    keys = {
+        stage["key"]
+        for name in experiment_names(workspace)
+        for variant in read_results(workspace, name)
+        for record in variant["seeds"]
+        for stage in record["stages"]
+    }
+    for file in workspace.root.glob("experiments/*/*/*.json"):
+        with contextlib.suppress(DamagedError, KeyError, TypeError):
+            note = read_json(file)
+            name, _, variant = note["experiment"].partition("/")
+            # A sweep that ended is in the results, until a later run takes its place.
+            if not variant or file.stat().st_mtime > latest_time(workspace, name):
+                keys.add(note["key"])
+    return keys
+
+
+def _aliased(workspace: Workspace) -> set[str]:
+    """The digests and keys of what each aliased version is, was made from, and was scored by."""
+    if not (chosen_uri() or workspace.mlflow_database.exists()):
+        return set()
+    names = ("digest", "dataset_digest", "expert_digest", "evaluation_key")
+    found, token = set(), None
+    with plain_failures(workspace):
+        client = connect(workspace)
+        while True:
+            page = client.search_registered_models(max_results=1000, page_token=token)
+            for model in page:
+                for number in set(model.aliases.values()):
+                    tags = client.get_model_version(model.name, number).tags
+                    found |= {tags[name] for name in names if name in tags}
+            if not (token := page.token):
+                return found
