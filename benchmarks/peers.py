@@ -1,4 +1,4 @@
-"""Our loops against Stable-Baselines3's and d3rlpy's: the same work, in turns, on one pinned core."""
+"""Our loops against Stable-Baselines3's and d3rlpy's: the same work, in turns, on one core."""
 
 import argparse
 import json

@@ -8,7 +8,7 @@ from typing import Any
 
 from ..rl_core.errors import InputError
 from .arguments import Parser, add_command, print_json
-from .experiment_commands import add_experiment_arguments
+from .experiment_commands import add_experiment_arguments, check_jobs
 
 MOST_REPORT_EPISODES = 1000
 
@@ -24,7 +24,7 @@ def add_commands(commands: Any) -> None:
         help="values to try, such as students.bc.lr=1e-3,3e-4; repeat it for every combination",
     )
     parser.add_argument(
-        "--jobs", type=int, default=1, metavar="N", help="stages at once, if the cores allow it"
+        "--jobs", type=int, metavar="N", help="stages at once, if the cores allow it"
     )
 
     add_command(commands, "compare", compare).add_argument(
@@ -74,8 +74,7 @@ def _add_trust(parser: Parser) -> None:
 
 def sweep(arguments: Namespace) -> None:
     """Run every combination of some settings, and compare them."""
-    if arguments.jobs < 1:
-        raise InputError(f"--jobs must be at least 1, not {arguments.jobs}.")
+    check_jobs(arguments.jobs)
     from .chain import build_chain, stages_to_refresh
     from .grid import load_variants
     from .preflight import check_experiment

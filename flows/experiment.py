@@ -29,12 +29,14 @@ from ..rl_core.config import (
 from ..rl_core.errors import InputError, suggest
 from ..rl_core.references import starting_from
 from .documents import plain, read_document, setting_value
+from .experiment_commands import MOST_JOBS
 from .parsing import parse
 from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+RECORDING = ("steps", "sample", "mix", "env_kwargs")  # the settings of [demos] that need an expert
 
 
 class Demos(DemosConfig):
@@ -50,6 +52,9 @@ class Experiment(Config):
     """Torch threads for each stage. Part of the cache key, as it changes rounding."""
     device: Device = "cpu"
     """Where networks run. `auto` is CUDA where there is one."""
+    jobs: Annotated[Size, Field(le=MOST_JOBS)] | None = None
+    """Stages computed at once, unless `--jobs` says otherwise. Changes no result. Default: 1, or
+    as many as a cluster has threads."""
     checkpoint_seconds: NonNegative = 60.0
     """The most work that an interruption can lose. Not part of the cache key."""
     env: EnvConfig | None = None
@@ -112,6 +117,8 @@ def load_experiment(
         path, is_recipe = find_file(source)
         origin, name = f"{source}: ", path.stem
         data, base = read_document(path), Path.cwd() if is_recipe else path.resolve().parent
+    if any(override.partition("=")[0].strip() == "demos.source" for override in overrides):
+        _drop_recording(data)
     for override in overrides:
         _apply(data, override)
     if seeds:
@@ -137,6 +144,17 @@ def find_file(source: str | os.PathLike[str]) -> tuple[Path, bool]:
     if path.suffix or len(path.parts) > 1:
         raise InputError(f"There is no experiment file {path}.")
     raise InputError(f"There is no recipe or file '{source}'. {suggest(source, recipes)}")
+
+
+def _drop_recording(data: dict[str, Any]) -> None:
+    """So that `--set demos.source=…` trains any experiment's students on other demos."""
+    demos, students = (_table(data.get(name), name) for name in ("demos", "students"))
+    if demos.get("source"):
+        return
+    data["demos"] = {key: value for key, value in demos.items() if key not in RECORDING}
+    algos = [_table(s, f"students.{name}").get("algo", name) for name, s in students.items()]
+    if "dagger" not in [str(algo).lower() for algo in algos]:
+        data.pop("expert", None)
 
 
 def _apply(data: dict[str, Any], override: str) -> None:

@@ -20,7 +20,7 @@ def add_commands(commands: Any) -> None:
         "--jobs",
         type=int,
         metavar="N",
-        help="stages computed at once (default: 1, or as many as the cluster has threads)",
+        help="stages computed at once (default: the file's `jobs`, else 1 or a cluster's threads)",
     )
     parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
     add_experiment_arguments(add_command(commands, "plan", plan))

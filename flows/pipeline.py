@@ -57,7 +57,7 @@ def _run_experiment(
         overrides: Settings to change, each like `students.bc.lr=3e-4`.
         seeds: In place of the experiment's own.
         refresh: Stages to compute again although they are cached.
-        jobs: Stages computed at once. Default: 1, or as many as the cluster has threads.
+        jobs: Stages computed at once, in place of the experiment's `jobs`.
         workspace: Default: DEMOFLOW_WORKSPACE, else ./.demoflow.
         cluster: The address of a Dask scheduler to compute on.
     """
@@ -82,7 +82,7 @@ def carry_out(
     execution, home = Execution(loaded, refresh or ()), Workspace.find(workspace)
     home.create()
     with runtime(home, listener) as here, computing_on(cluster, here) as places:
-        execute([execution], jobs or min(places, MOST_JOBS), here)
+        execute([execution], jobs or loaded.jobs or min(places, MOST_JOBS), here)
         publish_results([execution], home)
     if execution.errors:
         raise RunFailed(execution.result(), min(error.exit_status for error in execution.errors))

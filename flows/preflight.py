@@ -23,7 +23,7 @@ from ..rl_core.packing import Packer
 from ..rl_core.references import load_reference, starting_from
 from ..rl_core.sources import is_reference, locate
 from ..rl_core.spaces import is_image
-from .experiment import Experiment
+from .experiment import RECORDING, Experiment
 
 
 def check_experiment(experiment: Experiment) -> None:
@@ -49,7 +49,7 @@ def _about(key: str) -> Iterator[None]:
 def _check_demos(experiment: Experiment) -> None:
     demos, expert = experiment.demos, experiment.expert
     if demos.source:
-        if recording := demos.model_fields_set & {"steps", "sample", "mix", "env_kwargs"}:
+        if recording := demos.model_fields_set & set(RECORDING):
             raise InputError(
                 f"demos.{min(recording)}: this is for recording, not for demos.source."
             )

@@ -17,7 +17,7 @@ BASELINES = ("random", "expert")
 
 def variant_id(experiment: Experiment, chain: Sequence[Stage]) -> str:
     """The same for runs that differ only in their seeds."""
-    no_result = {"name", "seeds", "checkpoint_seconds", "schedule", "promotion"}
+    no_result = {"name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion"}
     stages = [stage.identity({}) | {"seed": None} for stage in chain]
     return hash_json([experiment.model_dump(mode="json", exclude=no_result), stages])[:16]
 

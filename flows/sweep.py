@@ -41,7 +41,7 @@ def _run_sweep(
     overrides: list[str] | None = None,
     seeds: list[int] | None = None,
     refresh: list[str] | None = None,
-    jobs: int = 1,
+    jobs: int | None = None,
     workspace: str | None = None,
 ) -> dict[str, Any]:
     """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
@@ -51,6 +51,7 @@ def _run_sweep(
         for variant, labels in zip(variants, stage_labels(variants), strict=True)
     ]
     home, cores = Workspace.find(workspace), usable_cores()
+    jobs = jobs or variants[0].experiment.jobs or 1
     home.create()
     with progress_display() as display, runtime(home, display) as here:
         if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:

@@ -70,7 +70,33 @@ def test_an_expert_resumes_exactly(algo, continuous):
     torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("algo", "continuous"), STUDENT_CASES)
+@pytest.mark.parametrize(
+    ("env", "changes"),
+    [
+        (EnvConfig(id="BitFlip", kwargs={"n_bits": 7}), {"her": "episode"}),
+        (EnvConfig(id="BreakoutNoFrameskip-v4"), {"return_ends_at": "life", "channels": (2, 2, 2)}),
+    ],
+    ids=["hindsight", "frames"],
+)
+def test_the_other_replays_resume_exactly(env, changes):
+    env = env.model_copy(update={"max_episode_steps": 25})
+    validation = {"every": 100, "episodes": 1, "confirm_episodes": 1}
+    rhythm = {"replay_size": 60, "updates_per_round": 1, "batch_size": 8, "warmup_steps": 8}
+    config = small("dqn", max_steps=200, num_envs=2, validation=validation, **rhythm, **changes)
+    unbroken, resumed = assert_resumes_exactly(
+        lambda monitor: train_expert(config, env, 0, monitor=monitor), 118
+    )
+    torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
+
+
+def test_dagger_resumes_exactly_between_rounds():
+    config = small("dagger", updates=30, rounds=4, labels_per_round=10)
+    demos, env = cue_demos(), probe("Cue")
+    expert = RandomPolicy(demos.observation_space, demos.action_space)
+    assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, "cpu", m, expert), 17)
+
+
+@pytest.mark.parametrize(("algo", "continuous"), [*STUDENT_CASES, ("iql", False), ("iql", True)])
 def test_a_student_resumes_exactly(algo, continuous):
     config, demos = small(algo, updates=30, warmup_updates=5), cue_demos(continuous)
     assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)

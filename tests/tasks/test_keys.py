@@ -27,6 +27,11 @@ def keys(*changes, seed=0):
     [
         ("name=other", set()),
         ("checkpoint_seconds=1", set()),
+        ("jobs=2", set()),
+        ("env.subprocesses=2", set()),
+        ("schedule.interval=60", set()),
+        ("students.bc.world_size=2", {"bc", "evaluate:bc"}),
+        ("students.bc.precision=bfloat16", {"bc", "evaluate:bc"}),
         ("students.more.algo=bc", set()),
         ("students.bc.lr=1e-3", set()),
         ("students.bc.lr=3e-4", {"bc", "evaluate:bc"}),
