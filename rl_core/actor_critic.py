@@ -1,7 +1,7 @@
 """The network of PPO, off-policy PPO and distillation."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from .network_policy import NetworkPolicy
 from .networks import MLP
 from .spaces import Tree
+from .tape import on_arrays
 
 
 class ActorCritic(NetworkPolicy):
@@ -60,14 +61,17 @@ class ActorCritic(NetworkPolicy):
     def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
         return torch.addcmul(self(rows), self.log_std.exp(), noise)
 
-    @torch.no_grad()
-    def explore(self, observations: np.ndarray, generator: np.random.Generator) -> np.ndarray:
-        rows = torch.from_numpy(observations).to(self.value_scale.device)
-        shape = (len(rows), self.action_size)
-        if self.discrete:
-            return (self(rows).cpu().numpy() + generator.gumbel(size=shape)).argmax(1)
-        noise = torch.from_numpy(generator.standard_normal(shape, np.float32))
-        return self.perturbed(rows, noise.to(rows.device)).cpu().numpy()
+    def explorer(self, generator: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
+        """Draws actions, as the network has them, for packed observations."""
+        outputs = on_arrays(self if self.discrete else self.perturbed, self.value_scale.device)
+
+        def explore(rows: np.ndarray) -> np.ndarray:
+            shape = (len(rows), self.action_size)
+            if self.discrete:
+                return (outputs(rows) + generator.gumbel(size=shape)).argmax(1)
+            return outputs(rows, generator.standard_normal(shape, np.float32))
+
+        return explore
 
     def judge(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The actions' log probabilities [B], and the mean entropy."""

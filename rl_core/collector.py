@@ -1,5 +1,7 @@
 """Steps an expert's training envs, starting a new episode wherever one ends."""
 
+from typing import Any
+
 import numpy as np
 
 from . import seeds
@@ -20,7 +22,7 @@ class Collector:
         self.lives = np.zeros(num_envs, np.int64)  # 0 until an episode's first step tells
         self.generator = np.random.default_rng([seed, seeds.TRAINING.start])
         self.seeds = np.zeros(num_envs, np.int64)
-        self.actions: list[list[np.ndarray]] = [[] for _ in self.envs]  # since each env's reset
+        self.actions: list[list[Any]] = [[] for _ in self.envs]  # since each env's reset
         self.returns = np.zeros(num_envs)
         self.observations = np.zeros((num_envs, policy.packer.size), policy.packer.dtype)
         self.exact = True  # false if a restored env did not come back as it was
@@ -33,16 +35,17 @@ class Collector:
         before, after = self.observations, self.policy.packer.pack(result.observations)
         self.observations = after
         self.returns += result.rewards
-        for history, action in zip(self.actions, played, strict=True):
+        for history, action in zip(self.actions, played.tolist(), strict=True):
             history.append(action)
-        ended = np.flatnonzero(result.ended).tolist()
+        ended = result.ended.nonzero()[0].tolist()
         returns = [float(self.returns[env]) for env in ended]
         cut = self._return_ends(result)
         if ended:
             self._restart(ended)
         rewards = result.rewards.astype(np.float32)
         rewards = np.sign(rewards) if self.config.clip_rewards else rewards
-        endings = result.terminated | cut, result.ended | cut
+        endings = result.terminated, result.ended
+        endings = endings if cut is False else (endings[0] | cut, endings[1] | cut)
         return Transitions(before, actions, rewards, after, *endings), returns
 
     def _return_ends(self, result: Step) -> np.ndarray | bool:
@@ -80,7 +83,7 @@ class Collector:
         self.generator.bit_generator.state = state["generator"]
         self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
         self.observations, self.lives = state["observations"].copy(), state["lives"].copy()
-        self.actions = [list(history) for history in state["actions"]]
+        self.actions = [history.tolist() for history in state["actions"]]
         lost = [env for env in self.envs if not self._replay(env)]
         if lost:
             self.exact = False
@@ -89,7 +92,7 @@ class Collector:
     def _replay(self, env: int) -> bool:
         observation = self.pool.reset([env], [int(self.seeds[env])])
         for action in self.actions[env]:
-            result = self.pool.step([env], np.asarray(action)[None])
+            result = self.pool.step([env], np.array([action], self.pool.action_space.dtype))
             if result.ended[0]:
                 return False
             observation = result.observations

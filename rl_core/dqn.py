@@ -18,6 +18,7 @@ from .optimizer import Optimizer, target_copy
 from .replay import ReplayBatch, Transitions
 from .replay_learner import ReplayLearner
 from .spaces import Tree
+from .tape import on_arrays
 
 
 class QPolicy(NetworkPolicy):
@@ -86,6 +87,7 @@ class DQN(ReplayLearner):
         self.optimizer = Optimizer(
             self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm
         )
+        self.action_values = on_arrays(self.policy, task.device)
         super().__init__(config, task, [self.policy.encoder, self.target.encoder])
 
     @property
@@ -94,12 +96,11 @@ class DQN(ReplayLearner):
         decay = math.exp(-self.replay.added / config.epsilon_decay_steps)
         return config.epsilon_end + (config.epsilon_start - config.epsilon_end) * decay
 
-    @torch.no_grad()
     def explore(self, observations: np.ndarray) -> np.ndarray:
         random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
             return self.hold(random)
-        greedy = self.policy(torch.from_numpy(observations).to(self.device)).argmax(1).cpu().numpy()
+        greedy = self.action_values(observations).argmax(1)
         return np.where(self.generator.random(len(random)) < self.epsilon, random, greedy)
 
     def learn(self, transitions: Transitions) -> Metrics:
@@ -107,6 +108,13 @@ class DQN(ReplayLearner):
         return {**metrics, "epsilon": self.epsilon} if metrics else {}
 
     def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        self.optimizer.lr = self.lr
+        metrics = self.optimizer.minimize(self.losses, batch)
+        if self.updates % self.config.target_every == 0:
+            self.target_weights.lerp_(self.optimizer.flat, self.config.tau)
+        return metrics
+
+    def losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         config = self.config
         with torch.no_grad():
             next_q = self.target(batch.next_observations)
@@ -117,9 +125,4 @@ class DQN(ReplayLearner):
             if config.gap:
                 target -= config.gap * shortfall(self.target(batch.observations), batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
-        loss = F.smooth_l1_loss(q, target) if config.loss == "huber" else F.mse_loss(q, target)
-        self.optimizer.lr = self.lr
-        self.optimizer.minimize(loss)
-        if self.updates % config.target_every == 0:
-            self.target_weights.lerp_(self.optimizer.flat, config.tau)
-        return {"loss": loss.detach()}
+        return {"loss": (F.smooth_l1_loss if config.loss == "huber" else F.mse_loss)(q, target)}

@@ -33,7 +33,7 @@ class Block(nn.Module):
             nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
         )
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
 
     def forward(self, x: Tensor, read: Tensor | None = None) -> Tensor:
         """[B, L, W] to [B, L, W]; or to [B, n, W], for only the positions in `read` [B, n]."""
@@ -50,11 +50,18 @@ class Block(nn.Module):
         attended = F.scaled_dot_product_attention(
             query, key, value, visible, is_causal=read is None
         )
-        x = x + self.dropout(self.mix(attended.transpose(1, 2).flatten(2)))
+        x = self._add(x, self.mix(attended.transpose(1, 2).flatten(2)))
         if self.norm_first:
-            return x + self.dropout(self.mlp(self.mlp_norm(x)))
+            return self._add(x, self.mlp(self.mlp_norm(x)))
         x = self.attention_norm(x)
-        return self.mlp_norm(x + self.dropout(self.mlp(x)))
+        return self.mlp_norm(self._add(x, self.mlp(x)))
+
+    def _add(self, x: Tensor, change: Tensor) -> Tensor:
+        """With dropout on the change. On a CPU, this takes about half the time of torch's own."""
+        if not (self.training and self.dropout):
+            return x + change
+        kept = torch.rand_like(change, dtype=torch.float32).ge_(self.dropout)
+        return torch.addcmul(x, change, kept, value=1 / (1 - self.dropout))
 
 
 class DecisionTransformer(NetworkPolicy):

@@ -17,6 +17,7 @@ from .references import load_reference, user_line
 from .spaces import bounds, is_image, unit_scale
 
 CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
+CACHED_IMAGES = 128  # a CPU works faster on pieces of a batch that fit its cache
 
 
 class VectorEncoder(nn.Module):
@@ -109,6 +110,8 @@ class ImageEncoder(nn.Module):
         self.scale.fill_(1 / 32)
 
     def forward(self, rows: Tensor) -> Tensor:
+        if rows.is_cpu and torch.is_grad_enabled() and len(rows) > CACHED_IMAGES:
+            return torch.cat([self.forward(piece) for piece in rows.split(CACHED_IMAGES)])
         images = self._images(rows[:, self.columns]).to(self.mean.dtype, copy=True)
         images = images.sub_(self._images(self.mean[None])).mul_(self.scale)
         return self.convolutions(images).permute(0, 2, 3, 1).flatten(1)

@@ -26,7 +26,11 @@ def suggest(given: object, choices: Iterable[object]) -> str:
     """The sentence that follows a refusal: the nearest choice, or else the choices."""
     names = {str(choice).lower(): str(choice) for choice in choices}
     listed = ", ".join(names.values())
-    near = difflib.get_close_matches(str(given).lower(), names, n=1, cutoff=0.5)
-    if near:
-        return f"Did you mean '{names[near[0]]}'?"
+    typed = str(given).lower()
+
+    def nearness(name: str) -> tuple[float, bool]:  # people seldom mistype the first letter
+        return difflib.SequenceMatcher(None, name, typed).ratio(), name[:1] == typed[:1]
+
+    if near := difflib.get_close_matches(typed, names, n=5, cutoff=0.5):
+        return f"Did you mean '{names[max(near, key=nearness)]}'?"
     return f"The choices are: {listed}." if 0 < len(names) <= 30 else ""

@@ -3,7 +3,6 @@
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .bc import BC
 from .encoders import make_encoder
@@ -49,15 +48,25 @@ class IQL(BC):
         self.values = config
         self.critics = Critics(config, data, self.policy.action_size).to(data.device)
         self.target, self.target_weights = target_copy(self.critics)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), config.lr)
+        self.critic_optimizer = Optimizer(
+            self.critics.parameters(), config.lr, taped=config.encoder is None
+        )
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
         typical = float(np.sqrt(np.square(data.column("rewards")).mean())) or 1.0
         self.reward_scale = np.sqrt(1 - config.gamma) / typical
 
     def update(self, batch: Batch) -> Metrics:
+        self.critic_optimizer.lr = self.optimizer.lr = self.lr
+        values = self.critic_optimizer.minimize(self.critic_losses, batch)
+        self.target_weights.lerp_(self.critic_optimizer.flat, self.values.tau)
+        judged = {**batch, "advantages": values.pop("advantages")}
+        return values | self.optimizer.minimize(self.actor_losses, judged)
+
+    def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         config, policy, critics = self.values, self.policy, self.critics
-        played = policy.from_env(batch["played_actions"])
-        actions = F.one_hot(played, policy.action_size).float() if policy.discrete else played
+        actions = policy.from_env(batch["played_actions"])
+        if policy.discrete:  # one-hot
+            actions = (actions[:, None] == torch.arange(policy.action_size).to(actions)).float()
         with torch.no_grad():
             features = self.target.encoder(batch["observations"])
             target_q = self.target.action_values(features, actions).amin(0)
@@ -69,11 +78,11 @@ class IQL(BC):
         advantages = target_q - critics.v(features).squeeze(1)
         value_loss = expectile_loss(advantages, config.expectile)
         q_loss = (critics.action_values(features, actions) - backup).square().mean()
-        self.critic_optimizer.lr = self.optimizer.lr = self.lr
-        self.critic_optimizer.minimize(value_loss + q_loss)
-        self.target_weights.lerp_(self.critic_optimizer.flat, config.tau)
+        parts = {"value_loss": value_loss, "q_loss": q_loss, "advantages": advantages}
+        return {"loss": value_loss + q_loss, **parts}
 
-        weights = cloning_weights(advantages.detach(), config.beta, config.max_weight)
-        loss = (weights * action_losses(policy(batch["observations"]), played, config.loss)).sum()
-        self.optimizer.minimize(loss)
-        return {"loss": loss, "value_loss": value_loss, "q_loss": q_loss}
+    def actor_losses(self, batch: Batch) -> dict[str, Tensor]:
+        config, played = self.values, self.policy.from_env(batch["played_actions"])
+        weights = cloning_weights(batch["advantages"], config.beta, config.max_weight)
+        errors = action_losses(self.policy(batch["observations"]), played, config.loss)
+        return {"loss": (weights * errors).sum()}

@@ -32,6 +32,10 @@ def native_form(env: gym.Env, config: EnvConfig) -> NativeEnvs | None:
     return None
 
 
+def _index(envs: Sequence[int]) -> slice | np.ndarray:
+    return slice(envs.start, envs.stop, envs.step) if isinstance(envs, range) else np.asarray(envs)
+
+
 class CartPoles:
     """The pole's equations of motion by Barto, Sutton and Anderson, with Gymnasium's constants."""
 
@@ -51,7 +55,7 @@ class CartPoles:
         return self.states[list(envs)].astype(np.float32)
 
     def step_some(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
-        model, rows = self.model, np.asarray(envs)
+        model, rows = self.model, _index(envs)
         states, mass = self.states[rows], model.total_mass
         spin, cos, sin = states[:, 3], np.cos(states[:, 2]), np.sin(states[:, 2])
         thrust = (self.pushes[actions] + model.polemass_length * (spin * spin) * sin) / mass
@@ -64,4 +68,4 @@ class CartPoles:
         self.steps[rows] = steps = self.steps[rows] + 1
         fallen = abs(states[:, 2]) > model.theta_threshold_radians
         terminated = fallen | (abs(states[:, 0]) > model.x_threshold)
-        return states.astype(np.float32), np.ones(len(rows)), terminated, steps >= self.limit, {}
+        return states.astype(np.float32), np.ones(len(states)), terminated, steps >= self.limit, {}

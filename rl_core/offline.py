@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -71,13 +71,13 @@ def train_student(
         return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())
 
 
-def read_ahead(batch: Callable[[int], Batch], updates: range) -> Iterator[Batch]:
+def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
     """Makes each batch in a thread, while a GPU works on the one before."""
     with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(batch, updates.start)
-        for update in updates:
-            present, coming = coming, thread.submit(batch, update + 1)
-            yield present.result()
+        coming = thread.submit(next, batches, None)
+        while (present := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield present
 
 
 class OfflineLoop(Stateful):
@@ -111,11 +111,9 @@ class OfflineLoop(Stateful):
         mixed = resolve_precision(config.precision, device) == "bfloat16"
         # Its cache would keep old weights for a learner that takes several steps in an update.
         precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
-        batches = (read_ahead if device == "cuda" else map)(
-            lambda update: self.data.batch(update, ranks.rows), range(self.updates, config.updates)
-        )
+        batches = self.data.batches(range(self.updates, config.updates), ranks.rows)
 
-        for batch in batches:
+        for batch in read_ahead(batches) if device == "cuda" else batches:
             ranks.reseed(self.data.seed, self.updates)
             with precision if mixed else nullcontext():
                 averages.add(ranks.sum(learner.update(batch)))

@@ -35,9 +35,7 @@ class OffPolicyPPO(Stateful):
         self.generator = np.random.default_rng(task.seed)
         self.seen = Moments()
         self.returns = Moments()  # the critic predicts in units of their root mean square
-
-    def explore(self, observations: np.ndarray) -> np.ndarray:
-        return self.policy.explore(observations, self.generator)
+        self.explore = self.policy.explorer(self.generator)
 
     def learn(self, transitions: Transitions) -> Metrics:
         config, metrics = self.config, {}
@@ -57,6 +55,13 @@ class OffPolicyPPO(Stateful):
         return metrics
 
     def update(self, batch: Batch) -> Metrics:
+        metrics = self.optimizer.minimize(self.losses, batch)
+        self.returns.add(metrics.pop("returns").cpu().numpy())
+        size = float(np.hypot(self.returns.mean, self.returns.std))
+        self.policy.value_scale.fill_(max(size, 1e-4))
+        return metrics
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         config, scale = self.config, self.policy.value_scale
         outputs, values = self.policy.both(batch["observations"])
         log_p, entropy = self.policy.judge(outputs, batch["actions"])
@@ -66,9 +71,6 @@ class OffPolicyPPO(Stateful):
         actor_loss = surrogate_loss(log_p, batch["log_p"], advantage, config.clip)
         targets = batch["values"] + batch["advantages"] / scale
         critic_loss = clipped_value_loss(values, batch["values"], targets, config.clip)
-        self.optimizer.minimize(
-            actor_loss + config.value_weight * critic_loss - config.entropy_weight * entropy
-        )
-        self.returns.add((targets * scale).cpu().numpy())
-        scale.fill_(max(float(np.hypot(self.returns.mean, self.returns.std)), 1e-4))
-        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        loss = actor_loss + config.value_weight * critic_loss - config.entropy_weight * entropy
+        parts = {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        return {"loss": loss, "returns": targets * scale, **parts}

@@ -2,13 +2,14 @@
 
 import copy
 import math
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from .state import Stateful
+from .tape import Tape, Tensors
 
 
 def flatten(parameters: Sequence[Tensor]) -> Tensor:
@@ -51,6 +52,7 @@ class Optimizer(Stateful):
         weight_decay: float = 0.0,
         decayed: Iterable[Tensor] = (),
         sgd: bool = False,
+        taped: bool = True,  # false for a network with users' code, which may change its own state
     ) -> None:
         self.lr, self.betas, self.eps, self.sgd = lr, betas, eps, sgd
         self.max_grad_norm, self.weight_decay = max_grad_norm, weight_decay
@@ -62,11 +64,27 @@ class Optimizer(Stateful):
         self.gradient, self.momentum, self.variance = (torch.zeros_like(self.flat) for _ in "gmv")
         self.clock = self.flat.new_zeros(())  # the step count, as the fused kernel wants it
         self.steps = 0
+        self._taped, self._tapes = taped, dict[Any, Tape]()
 
-    def minimize(self, loss: Tensor) -> None:
-        """Take one step down the loss. Other networks that it passes through are left alone."""
-        gradients = torch.autograd.grad(loss, self.parameters, materialize_grads=True)
+    def minimize(self, losses: Callable[[Any], Tensors], batch: Any) -> dict[str, Tensor]:
+        """Take one step down `losses(batch)["loss"]`, and give all that `losses` gives.
+
+        Other networks that the loss passes through are left alone. See tape.py for what `losses`
+        may do.
+        """
+        if losses not in self._tapes:
+            self._tapes[losses] = Tape(lambda batch: self._differentiate(losses(batch)))
+        tape = self._tapes[losses]
+        metrics = tape(batch) if self._taped else tape.function(batch)
+        self._step()
+        return {name: value.clone() for name, value in metrics.items()}
+
+    def _differentiate(self, metrics: Tensors) -> Tensors:
+        gradients = torch.autograd.grad(metrics["loss"], self.parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def _step(self) -> None:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.all_reduce(self.gradient)  # each rank's loss is its share of the mean
         if self.max_grad_norm:

@@ -18,6 +18,10 @@ class Part:
     shape: tuple[int, ...]
     columns: slice
 
+    @property
+    def name(self) -> str:
+        return "observations" + "".join(f"[{key!r}]" for key in self.path)
+
 
 class Packer:
     """Rows hold raw values: uint8 if the observation is all images, and otherwise float32."""
@@ -34,14 +38,13 @@ class Packer:
     def pack(self, observations: Tree) -> np.ndarray:  # [B, size]
         columns = []
         for part in self.parts:
-            name = "".join(f"[{key!r}]" for key in part.path)
             try:
                 values = np.asarray(leaf_at(observations, part.path), self.dtype)
             except (LookupError, TypeError, ValueError) as error:
-                raise InputError(f"observations{name} is missing or not numeric.") from error
+                raise InputError(f"{part.name} is missing or not numeric.") from error
             if values.ndim == 0 or values.shape[1:] != part.shape:
                 wanted = ", ".join(["batch", *map(str, part.shape)])
-                raise InputError(f"observations{name} has shape {values.shape}, not ({wanted}).")
+                raise InputError(f"{part.name} has shape {values.shape}, not ({wanted}).")
             columns.append(values.reshape(len(values), part.columns.stop - part.columns.start))
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 

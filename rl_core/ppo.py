@@ -115,9 +115,7 @@ class PPO(Stateful):
         self.rollout = Rollout(config)
         self.generator = np.random.default_rng(task.seed)
         self.seen, self.returns = Moments(), Moments()
-
-    def explore(self, observations: np.ndarray) -> np.ndarray:
-        return self.policy.explore(observations, self.generator)
+        self.explore = self.policy.explorer(self.generator)
 
     def learn(self, transitions: Transitions) -> Metrics:
         config, metrics = self.config, {}
@@ -150,13 +148,19 @@ class PPO(Stateful):
         return metrics
 
     def update(self, batch: Batch) -> Metrics:
+        return self.optimizer.minimize(self.losses, batch)
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
         config = self.config
         outputs, values = self.policy.both(batch["observations"])
         log_p, entropy = self.policy.judge(outputs, batch["actions"])
         actor_loss = surrogate_loss(log_p, batch["log_p"], batch["advantages"], config.clip)
         critic_loss = F.mse_loss(values, batch["values"])
         loss = actor_loss + config.value_weight * critic_loss
-        self.optimizer.minimize(
-            loss - config.entropy_weight * entropy if config.entropy_weight else loss
-        )
-        return {"actor_loss": actor_loss, "critic_loss": critic_loss, "entropy": entropy}
+        loss = loss - config.entropy_weight * entropy if config.entropy_weight else loss
+        return {
+            "loss": loss,
+            "actor_loss": actor_loss,
+            "critic_loss": critic_loss,
+            "entropy": entropy,
+        }

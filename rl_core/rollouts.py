@@ -66,7 +66,7 @@ def evaluate(
             rows = first + np.array(moment.episodes)
             returns[rows] += moment.result.rewards
             lengths[rows] += 1
-            for row in np.flatnonzero(moment.result.ended).tolist():
+            for row in moment.result.ended.nonzero()[0].tolist():
                 done += 1
                 if "is_success" in (info := moment.result.infos[row]):
                     successes[rows[row]] = bool(info["is_success"])

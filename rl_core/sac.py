@@ -17,6 +17,7 @@ from .networks import MLP, TwinMLP
 from .optimizer import Optimizer, target_copy
 from .replay import ReplayBatch
 from .replay_learner import ReplayLearner
+from .tape import on_arrays
 
 
 class SquashedGaussian(NetworkPolicy):
@@ -98,39 +99,37 @@ class SAC(ReplayLearner):
         self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr)
         self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
+        self.perturbed = on_arrays(self.policy.perturbed, device)
         super().__init__(config, task, [n.encoder for n in (self.policy, self.critic, self.target)])
 
-    @torch.no_grad()
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
         if self.updates == 0:
             return self.hold(self.generator.uniform(-1, 1, shape).astype(np.float32))
-        rows = torch.from_numpy(observations).to(self.device)
-        return self.policy.perturbed(rows, torch.randn(shape, device=self.device)).cpu().numpy()
+        return self.perturbed(observations, self.generator.standard_normal(shape, np.float32))
 
     def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
         self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr
+        critic = self.critic_optimizer.minimize(self.critic_losses, batch)
+        actor = self.actor_optimizer.minimize(self.actor_losses, batch)
+        self.alpha_optimizer.minimize(self.alpha_losses, actor)
+        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
+        return {"critic_loss": critic["loss"], "actor_loss": actor.pop("loss"), **actor}
+
+    def critic_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         with torch.no_grad():
-            alpha = self.log_alpha.exp()
-            actions, log_density = self.policy.draw(
-                batch.next_observations, torch.randn_like(batch.actions)
-            )
+            alpha, noise = self.log_alpha.exp(), torch.randn_like(batch.actions)
+            actions, log_density = self.policy.draw(batch.next_observations, noise)
             next_q = self.target(batch.next_observations, actions)
             target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
         q = self.critic(batch.observations, batch.actions)
-        critic_loss = F.mse_loss(q, target.expand_as(q))
-        self.critic_optimizer.minimize(critic_loss)
+        return {"loss": F.mse_loss(q, target.expand_as(q))}
 
+    def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        alpha = self.log_alpha.detach().exp()
         actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
-        actor_loss = (alpha * log_density - self.critic(batch.observations, actions).amin(0)).mean()
-        self.actor_optimizer.minimize(actor_loss)
+        entropy, q = -log_density.mean(), torch.minimum(*self.critic(batch.observations, actions))
+        return {"loss": -(q.mean() + alpha * entropy), "entropy": entropy, "alpha": alpha}
 
-        entropy = -log_density.detach().mean()
-        self.alpha_optimizer.minimize(self.log_alpha * (entropy - self.target_entropy))
-        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
-        return {
-            "critic_loss": critic_loss.detach(),
-            "actor_loss": actor_loss.detach(),
-            "entropy": entropy,
-            "alpha": alpha,
-        }
+    def alpha_losses(self, actor: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": self.log_alpha * (actor["entropy"] - self.target_entropy)}

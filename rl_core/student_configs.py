@@ -157,7 +157,7 @@ class DTConfig(ParallelConfig):
     """Transformer blocks."""
     heads: Size = 2
     """Attention heads; must divide `width`."""
-    dropout: Fraction = 0.0
+    dropout: Annotated[Fraction, Field(lt=1)] = 0.0
     """On embeddings, and on the outputs of attention and MLP."""
     norm_first: bool = True
     """LayerNorm before each sublayer, in place of after each residual sum."""

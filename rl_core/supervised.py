@@ -62,6 +62,7 @@ class Supervised(Stateful):
             weight_decay=config.weight_decay,
             decayed=weight_matrices(policy),
             sgd=config.optimizer == "sgd",
+            taped=config.encoder is None,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -76,9 +77,7 @@ class Supervised(Stateful):
 
     def update(self, batch: Batch) -> Metrics:
         self.optimizer.lr = self.lr
-        metrics = self.losses(batch)
-        self.optimizer.minimize(metrics["loss"])
-        return metrics
+        return self.optimizer.minimize(self.losses, batch)
 
     def validate(self, batch: Batch) -> Metrics:
         return self.losses(batch)

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .coach import Coach
 
 MOST_HELD_OUT_STEPS = 20_000  # scored at each validation
+GATHERED_VALUES = 2**16  # small batches are made many at a time, which costs little more than one
 MOST_FITTED_VALUES = 2**26  # observed numbers that a normaliser is fitted on
 
 
@@ -89,8 +90,20 @@ class TrainingData:
         policy.to(self.device)
 
     def batch(self, update: int, share: slice = slice(None)) -> Batch:
-        """Batches run through a new shuffle each epoch, and depend on `update` alone."""
-        start, wanted, pieces = update * self.config.batch_size, self.config.batch_size, []
+        return next(self.batches(range(update, update + 1), share))
+
+    def batches(self, updates: range, share: slice = slice(None)) -> Iterator[Batch]:
+        """They run through a new shuffle each epoch, and each depends on its update alone."""
+        size = self.config.batch_size
+        together = max(1, GATHERED_VALUES // (size * (self.config.window or 1) * self.packer.size))
+        for first in updates[::together]:
+            count = min(together, updates.stop - first)
+            many = self._gather(self._shuffled(first * size, count * size).reshape(-1, size), share)
+            for columns in zip(*(column.unbind() for column in many.values()), strict=True):
+                yield dict(zip(many, columns, strict=True))
+
+    def _shuffled(self, start: int, wanted: int) -> np.ndarray:
+        pieces = []
         while wanted:
             epoch, position = divmod(start, len(self.training_steps))
             if self._order[0] != epoch:
@@ -98,7 +111,7 @@ class TrainingData:
                 self._order = (epoch, generator.permutation(self.training_steps))
             pieces.append(self._order[1][position : position + wanted])
             start, wanted = start + len(pieces[-1]), wanted - len(pieces[-1])
-        return self.gather(np.concatenate(pieces), share)
+        return np.concatenate(pieces)
 
     def held_out_batches(self) -> Iterator[Batch]:
         window = self.config.window or 1
@@ -110,17 +123,21 @@ class TrainingData:
 
     def gather(self, steps: np.ndarray, share: slice = slice(None)) -> Batch:
         """These steps, or the windows around them. A rank's `share` keeps the whole's weights."""
-        real = np.ones(len(steps), np.float32)
+        return {name: column[0] for name, column in self._gather(steps[None], share).items()}
+
+    def _gather(self, steps: np.ndarray, share: slice) -> Batch:  # [batches, B]
+        real = np.ones(steps.shape, np.float32)
         if (window := self.config.window) is not None:
             # A window is centred on its step, and moved to fit inside the episode. If the episode
             # is shorter, padding follows it, where causal attention cannot see it.
             episodes = self.episode_of[steps]
             first, stop = self.table.step_offsets[episodes], self.table.step_offsets[episodes + 1]
             start = np.maximum(np.minimum(steps - window // 2, stop - window), first)
-            steps = start[:, None] + np.arange(window)
-            real = (steps < stop[:, None]).astype(np.float32)
-            steps = np.minimum(steps, stop[:, None] - 1)
-        steps, weights = steps[share], real[share] / real.sum()
+            steps = start[..., None] + np.arange(window)
+            real = (steps < stop[..., None]).astype(np.float32)
+            steps = np.minimum(steps, stop[..., None] - 1)
+        weights = real / real.sum(tuple(range(1, real.ndim)), keepdims=True)
+        steps, weights = steps[:, share], weights[:, share]
         batch = {"observations": self._observations(steps), "weights": weights}
         for name, column in self.columns.items():
             values = column[steps]

@@ -7,6 +7,7 @@ from demoflow.artifacts.outputs import Output
 from demoflow.artifacts.registry import Candidate, register
 from demoflow.artifacts.tracking import Tracker
 from demoflow.artifacts.workspace import Workspace
+from demoflow.rl_core.config import EnvConfig
 
 
 def publish(project, name, policy, env=None, experiment="made"):
@@ -16,7 +17,7 @@ def publish(project, name, policy, env=None, experiment="made"):
     tracker = Tracker(Workspace(project.workspace))
     run_id = tracker.start_parent(experiment, {}, "test", {}).run_id
     with tempfile.TemporaryDirectory() as scratch:
-        digest = save_policy(policy, Path(scratch) / "policy", env)
+        digest = save_policy(policy, Path(scratch) / "policy", env and EnvConfig(**env))
         about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
         output = Output(Path(scratch), about | {"metrics": {}})
         return register(tracker, experiment, Candidate(name, output, run_id, {}, {}, {}, None, {}))

@@ -121,7 +121,7 @@ def other_values(value):
     if isinstance(value, bool):
         return [not value]
     if isinstance(value, int | float):
-        return [value * 2 or 1, value / 2]
+        return [value * 2 or 1, value / 2 or 0.5]
     if isinstance(value, list):
         return [[size + 1 for size in value] or [3]]
     words = "gelu mse l1 huber sgd constant intended life bfloat16 truncated final"

@@ -84,8 +84,9 @@ def test_observations_are_stacked_for_an_env_that_stacks(tmp_path):
 def test_an_env_that_observes_some_keys_takes_just_those(tmp_path):
     space = make_env(EnvConfig(id="BitFlip")).observation_space
     key = sorted(space)[0]
-    parts = {name: np.full((5, *space[name].shape), float(name == key)) for name in space}
-    source = files.diffusion_policy(tmp_path / "a", state=None, action=np.zeros(5, int), **parts)
+    parts = {name: np.full((5, *space[name].shape), 1.0) for name in space}
+    parts[key][:, 0] = 0
+    source = files.diffusion_policy(tmp_path / "a", state=None, action=np.ones(5, int), **parts)
     env = EnvConfig(id="BitFlip", observe=[key])
     import_data([source], tmp_path / "b", ImportOptions(), env, 0, Monitor())
     assert open_dataset(tmp_path / "b")[0].observations.tolist() == parts[key][:3].tolist()

@@ -100,7 +100,7 @@ def test_dagger_learns_what_its_demos_lack_from_the_expert(continuous):
 
 
 def test_reading_ahead_keeps_the_order():
-    assert list(read_ahead(lambda update: 10 * update, range(3, 6))) == [30, 40, 50]
+    assert list(read_ahead(iter([30, 0, 50]))) == [30, 0, 50]
 
 
 @pytest.mark.parametrize("algo", ["bc", "dt"])

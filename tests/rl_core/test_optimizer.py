@@ -32,8 +32,12 @@ def test_steps_match_torch(settings, make_reference, clip):
         ours.parameters(), 0.01, max_grad_norm=clip, decayed=weight_matrices(ours), **settings
     )
     reference = make_reference(theirs)
+
+    def losses(batch):
+        return {"loss": (ours(batch["x"]) - 1).square().mean()}
+
     for x in torch.randn(10, 8, 3):
-        optimizer.minimize((ours(x) - 1).square().mean())
+        optimizer.minimize(losses, {"x": x})
         reference.zero_grad()
         (theirs(x) - 1).square().mean().backward()
         if clip:
@@ -51,7 +55,7 @@ def test_a_target_copy_moves_only_when_told():
     network, x = MLP(2, (4,), 1), torch.randn(5, 2)
     target, weights = target_copy(network)
     optimizer, before = Optimizer(network.parameters(), 0.1), network(x).detach()
-    optimizer.minimize(network(x).sum())
+    optimizer.minimize(lambda batch: {"loss": network(batch["x"]).sum()}, {"x": x})
     assert torch.equal(target(x), before)
     assert not torch.equal(network(x), before)
     weights.copy_(optimizer.flat)

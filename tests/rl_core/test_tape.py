@@ -1,0 +1,65 @@
+"""A replay gives what the function gives, and a function that cannot be replayed is just called."""
+
+import pytest
+import torch
+from small_runs import EXPERT_CASES, STUDENT_CASES, cue_demos, probe, small
+
+from demoflow.rl_core import tape
+from demoflow.rl_core.offline import train_student
+from demoflow.rl_core.online import train_expert
+
+
+def assert_alike_with_and_without(train, monkeypatch):
+    replays, replay = [], tape.Recording.replay
+    monkeypatch.setattr(tape.Recording, "replay", lambda *a: replays.append(1) or replay(*a))
+    taped = train()
+    assert len(replays) >= 10
+    replays.clear()
+    monkeypatch.setattr(tape, "MOST_BYTES", 0)
+    torch.testing.assert_close(taped, train(), rtol=1e-3, atol=1e-4)
+    assert not replays
+
+
+@pytest.mark.parametrize(("algo", "continuous"), EXPERT_CASES)
+def test_an_expert_learns_the_same_weights(algo, continuous, monkeypatch):
+    config, env = small(algo, max_steps=192), probe("Cue", continuous=continuous)
+    assert_alike_with_and_without(lambda: train_expert(config, env, 0).snapshots[-1], monkeypatch)
+
+
+@pytest.mark.parametrize(("algo", "continuous"), [*STUDENT_CASES, ("iql", False), ("iql", True)])
+def test_a_student_learns_the_same_weights(algo, continuous, monkeypatch):
+    changes = {"dropout": 0.2} if algo == "dt" else {}
+    config, demos = small(algo, updates=10, optimizer="sgd", **changes), cue_demos(continuous)
+    assert_alike_with_and_without(
+        lambda: train_student(config, demos, 0).policy.state_dict(), monkeypatch
+    )
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x * 2 if x.sum() > 0 else x * 3,
+        lambda x: x[x > 0],
+        lambda x: x.clone().unsqueeze_(0),
+    ],
+    ids=["branch", "mask", "reshaped_in_place"],
+)
+def test_what_depends_on_values_is_not_replayed(function):
+    taped = tape.Tape(lambda batch: {"y": function(batch["x"])})
+    for x in torch.tensor([[1.0, 2], [-3, 1], [-1, -1]]):
+        assert torch.equal(taped({"x": x})["y"], function(x))
+
+
+def test_a_python_value_that_changes_is_noticed():
+    scale = 1.0
+    taped, batch = tape.Tape(lambda batch: {"y": scale * batch["x"]}), {"x": torch.ones(1)}
+    taped(batch)
+    scale = 2.0
+    results = [float(taped(batch)["y"]) for _ in range(tape.CHECK_EVERY)]
+    assert (results[0], results[-2:]) == (1, [2, 2])
+
+
+def test_each_shape_has_its_own_recording():
+    taped = tape.Tape(lambda batch: {"y": batch["x"].sum(0) / len(batch["x"])})
+    for rows in (2, 3, 2):
+        assert taped({"x": torch.full((rows, 1), float(rows))})["y"].tolist() == [rows]
