@@ -23,9 +23,9 @@ class Work(NamedTuple):
 
 
 WORKS = {
-    "dqn": Work("DQN, CartPole", "updates", 2_000, 2.5),
+    "dqn": Work("DQN, CartPole", "updates", 4_000, 2.5),
     "sac": Work("SAC, Pendulum", "updates", 800, 2.5),
-    "ppo": Work("PPO, CartPole", "steps", 30_720, 3),
+    "ppo": Work("PPO, CartPole", "steps", 61_440, 3),
     "bc": Work("BC", "updates", 2_000, 3),
     "dt_vectors": Work("DT, vectors", "updates", 10, 1.3),
     "dt_pong": Work("DT, Pong", "updates", 1, 2),

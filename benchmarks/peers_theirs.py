@@ -4,6 +4,7 @@ import logging
 import time
 
 import d3rlpy
+import gymnasium
 import numpy as np
 import peers_common as common
 import structlog
@@ -161,6 +162,63 @@ def dqn_race(seed):
 
 def sac_race(seed):
     return race(SAC, "Pendulum-v1", -200, seed, learning_rate=1e-3)  # as in the RL Zoo
+
+
+def score(algo, env, file, updates, target, seed):
+    """For peer_scores.py: the mean return on our evaluation episodes, with our batch sizes."""
+    arrays, discrete, algos = np.load(file), env.startswith("CartPole"), d3rlpy.algos
+    episodes = [
+        Episode(
+            arrays[f"observations{i}"][:-1].astype(np.float32),
+            arrays[f"actions{i}"].reshape(-1, 1),
+            arrays[f"rewards{i}"][:, None].astype(np.float32),
+            bool(arrays[f"terminated{i}"]),
+        )
+        for i in range(arrays["count"])
+    ]
+    d3rlpy.seed(seed)
+    scaling = {"observation_scaler": d3rlpy.preprocessing.StandardObservationScaler()}
+    scaling |= {} if discrete else {"action_scaler": d3rlpy.preprocessing.MinMaxActionScaler()}
+    if algo == "bc":
+        config = (algos.DiscreteBCConfig if discrete else algos.BCConfig)(128, **scaling)
+    elif algo == "dt":
+        kind = algos.DecisionTransformerConfig
+        config = (algos.DiscreteDecisionTransformerConfig if discrete else kind)(
+            batch_size=32,
+            context_size=10,
+            num_layers=2,
+            num_heads=2,
+            learning_rate=1e-3,
+            encoder_factory=d3rlpy.models.VectorEncoderFactory([64], exclude_last_activation=True),
+            reward_scaler=d3rlpy.preprocessing.MultiplyRewardScaler(1 / abs(target)),
+            **({"final_tokens": updates * 320} if discrete else {}),
+            **scaling,
+        )
+    elif discrete:
+        return None
+    else:
+        encoder = d3rlpy.models.VectorEncoderFactory([128, 128])
+        encoders = {f"{part}_encoder_factory": encoder for part in ("actor", "critic", "value")}
+        rewards = d3rlpy.preprocessing.StandardRewardScaler()
+        config = algos.IQLConfig(128, reward_scaler=rewards, **encoders, **scaling)
+    model = fit(config, ReplayBuffer(InfiniteBuffer(), episodes=episodes), updates)[1]
+    return float(np.mean([play(model, env, 1_000_000 + i, target) for i in range(100)]))
+
+
+def play(model, name, seed, target):
+    env, rewards, ended = gymnasium.make(name), [0.0], False
+    observation, _ = env.reset(seed=seed)
+    sampler = d3rlpy.algos.GreedyTransformerActionSampler() if "CartPole" in name else None
+    actor = hasattr(model, "as_stateful_wrapper") and model.as_stateful_wrapper(target, sampler)
+    while not ended:
+        if actor:
+            action = actor.predict(observation, rewards[-1])
+        else:
+            action = model.predict(observation[None])[0]
+        observation, reward, terminated, truncated, _ = env.step(action)
+        rewards.append(float(reward))
+        ended = terminated or truncated
+    return sum(rewards)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from typing import Any
 from ..rl_core.errors import DamagedError, InputError, StageError
 from .job import Job
 
-POLL_SECONDS = 0.1
+POLL_SECONDS = 0.25
 
 
 class TransientError(StageError):

@@ -1,0 +1,187 @@
+"""What demoflow costs beside the learning itself, each against its own baseline in one run."""
+
+import argparse
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+import psutil
+from measuring import DEMOFLOW, print_heading, print_row, run
+
+from demoflow.artifacts.workspace import Workspace, turn_telemetry_off
+from demoflow.flows.prefect_server import TemporaryServer
+
+EMPTY_FLOW = """
+import sys
+from mlflow import MlflowClient
+from prefect import flow, task
+
+@task
+def step(number):
+    return number
+
+@flow
+def empty():
+    for number in range(4):
+        step(number)
+    MlflowClient(sys.argv[1]).search_experiments()
+
+empty()
+"""
+
+
+def seconds(*command, env=None):
+    started = time.perf_counter()
+    subprocess.run(command, env=os.environ | (env or {}), capture_output=True)
+    return time.perf_counter() - started
+
+
+def starts(workspace, turns):
+    for limit, command in [(1, "--help"), (1, "recipes"), (1, "run cartpole --set lr=1")]:
+        took = median(seconds(DEMOFLOW, *command.split()) for _ in range(turns))
+        print_row(f"`demoflow {command}`", f"{took:.2f} s", f"under {limit} s")
+
+
+def cached(workspace, turns):
+    run("cartpole", workspace=workspace)
+    own = {"DEMOFLOW_WORKSPACE": str(workspace), "PREFECT_HOME": str(workspace / "theirs")}
+    took = median(seconds(DEMOFLOW, "plan", "cartpole", env=own) for _ in range(turns))
+    print_row("`demoflow plan cartpole`", f"{took:.2f} s", "under 2.5 s")
+
+    def compare(title, env):
+        ours = (DEMOFLOW, "run", "cartpole")
+        empty = (sys.executable, "-c", EMPTY_FLOW, f"sqlite:///{workspace}/mlflow.db")
+        seconds(*empty, env=env)  # makes its database
+        pairs = [(seconds(*ours, env=env), seconds(*empty, env=env)) for _ in range(turns)]
+        a, b = map(median, zip(*pairs, strict=True))
+        ratio = median(ours / theirs for ours, theirs in pairs)
+        print_row(title, f"{ratio:.2f}× ({a:.1f} s against {b:.1f} s)", "at most 1.3×")
+
+    compare("A cached `run` against an empty flow, with no server", own)
+    server = TemporaryServer(Workspace(workspace))
+    try:
+        server.wait()
+        api = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.auth}
+        compare("The same with a server", own | api)
+    finally:
+        server.stop()
+
+
+def tracking(workspace, turns):
+    """CPU seconds of the command and Prefect's server, and of checkpoints, while a stage trains."""
+    long = ("--set", "expert.target_return=null", "--set", "expert.max_steps=1e7")
+    env = os.environ | {"DEMOFLOW_WORKSPACE": str(workspace)}
+    command = psutil.Popen([DEMOFLOW, "run", "pendulum", *long], env=env, stderr=subprocess.DEVNULL)
+    try:
+        while not list(workspace.glob("stages/expert/*/progress")):
+            time.sleep(0.5)
+        time.sleep(10)
+        family = [command, *command.children(recursive=True)]
+        before = [sum(process.cpu_times()[:2]) for process in family]
+        time.sleep(60)
+        used = [sum(p.cpu_times()[:2]) - start for p, start in zip(family, before, strict=True)]
+    finally:
+        command.terminate()
+        command.wait()
+    share = (sum(used) - max(used)) / max(used)
+    print_row("The command and its server, beside a stage that trains", f"{share:.1%}", "under 5%")
+
+
+def checkpoints(workspace, turns):
+    from demoflow.artifacts.journal import Journal
+    from demoflow.flows.experiment import load_experiment
+    from demoflow.rl_core.online import train_expert
+
+    class Timed(Journal):
+        def save_checkpoint(self, state):
+            started = time.perf_counter()
+            super().save_checkpoint(state)
+            costs.append(time.perf_counter() - started)
+
+    # It only collects, so it fills the replay much faster than any training does.
+    changes = {"algo": "dqn", "max_steps": 10**9, "warmup_steps": 10**9}
+    changes |= {"validation": {"every": 10**9, "episodes": 1}}
+    experiment = load_experiment({"env": {"id": "PongNoFrameskip-v4"}, "expert": changes})
+    costs, journal = [], Timed(workspace, checkpoint_seconds=15)
+    journal.progress = lambda done, total: len(costs) < 3 or sys.exit()
+    with contextlib.suppress(SystemExit):
+        train_expert(experiment.expert, experiment.env, 0, monitor=journal)
+    print_row("Checkpoints of a filling pixel replay", f"{median(costs) / 15:.1%}", "under 3%")
+
+
+def jobs(workspace, turns):
+    one, two = (run("pendulum", "--seeds", "0,1,2,3", "--jobs", jobs) for jobs in (1, 2))
+    same = all(one.digests(seed) == two.digests(seed) for seed in range(4))
+    times = f"{one.seconds / two.seconds:.2f}× ({two.seconds:.0f} s against {one.seconds:.0f} s)"
+    digests = "the same" if same else "OTHER"
+    print_row("`--jobs 2` on four seeds of `pendulum`", f"{times}, {digests} digests", "1.7×")
+
+
+def growth(workspace, turns):
+    from demoflow.artifacts import DatasetWriter, open_dataset
+    from demoflow.rl_core import TrainingData
+    from demoflow.rl_core.config import DemosConfig, EnvConfig
+    from demoflow.rl_core.demos import Recorder
+    from demoflow.rl_core.env_pool import EnvPool
+    from demoflow.rl_core.function_policy import FunctionPolicy
+    from demoflow.rl_core.student_configs import DTConfig
+
+    def costs(steps):
+        started, path = time.process_time(), workspace / str(steps)
+        with EnvPool(EnvConfig(id="CartPole-v1")) as pool:
+            spaces = pool.observation_space, pool.action_space
+            source = Path(__file__).resolve().parent.parent / "examples" / "own" / "balance.py"
+            expert = FunctionPolicy(*spaces, f"{source}:act")
+            with DatasetWriter(path, *spaces) as writer:
+                for wave in Recorder(pool, lambda _: expert, DemosConfig(steps=steps), 0).waves():
+                    for episode in wave:
+                        writer.add(episode)
+        collected = time.process_time()
+        data = TrainingData(open_dataset(path).table(), DTConfig(), 0)
+        for _ in data.batches(range(steps // 32)):
+            pass
+        return collected - started, time.process_time() - collected
+
+    titles = ("Collecting", "Opening, and sampling an epoch of")
+    for title, small, large in zip(titles, costs(100_000), costs(1_000_000), strict=True):
+        print_row(f"{title} 1,000,000 steps against 100,000", f"{large / small:.1f}×", "about 10×")
+
+
+def crowded(workspace, turns):
+    file = workspace / "tiny.json"
+    expert = {"max_steps": 64, "steps_per_round": 32, "validation": {"confirm_episodes": 2}}
+    settings = {"env": {"id": "CartPole-v1"}, "expert": expert, "demos": {"steps": 50}}
+    file.write_text(json.dumps(settings | {"students": {"bc": {"updates": 2}}}))
+    run(file, workspace=workspace)
+    commands = [(DEMOFLOW, "--workspace", workspace, name, file) for name in ("plan", "compare")]
+    before = [median(seconds(*command) for _ in range(turns)) for command in commands]
+    for number in range(1000):  # copies, as a thousand runs would take an hour
+        kind = ("expert", "demos", "student", "evaluation")[number % 4]
+        original = next((workspace / "stages" / kind).iterdir())
+        subprocess.run(["cp", "-r", original, original.with_name(f"{number:032x}")], check=True)
+    for command, alone in zip(commands, before, strict=True):
+        ratio = median(seconds(*command) for _ in range(turns)) / alone
+        print_row(f"`{command[3]}` among 1,000 more stage folders", f"{ratio:.2f}×", "about 1×")
+
+
+def main():
+    parts = {f.__name__: f for f in (starts, cached, tracking, checkpoints, jobs, growth, crowded)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
+    parser.add_argument("--turns", type=int, default=5)
+    arguments = parser.parse_args()
+    turn_telemetry_off()
+    print_heading("What", "Measured", "Mark")
+    for name in arguments.parts:
+        with tempfile.TemporaryDirectory() as folder:
+            parts[name](Path(folder), arguments.turns)
+
+
+if __name__ == "__main__":
+    main()
