@@ -1,0 +1,28 @@
+"""What a stored policy does, as numbers that a later release must repeat."""
+
+import numpy as np
+import torch
+
+from demoflow.rl_core.spaces import bounds, build_tree
+
+
+def behaviour(policy):
+    """Its network's outputs along one made-up episode. Actions alone would hide small changes."""
+    outputs, choose = [], policy.choose
+
+    def noting(values, envs):
+        outputs.append(values.flatten().tolist())
+        return choose(values, envs)
+
+    def made_up(part, step):
+        low, high = (np.clip(bound, -255, 255) for bound in bounds(part.space))
+        share = (np.sin(step + np.arange(low.size)).reshape(low.shape) + 1) / 2
+        scale = 0.01 if part.space.dtype == np.float32 else 1
+        return ((low + share * (high - low)) * scale).astype(part.space.dtype)[None]
+
+    policy.choose = noting
+    with torch.no_grad():
+        for step in range(4):
+            parts = {part.path: made_up(part, step) for part in policy.packer.parts}
+            policy.observe(policy.act(build_tree(policy.observation_space, parts.get)), [1.0])
+    return outputs
