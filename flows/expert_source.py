@@ -34,7 +34,10 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
         with policy_folder(source if source.startswith("models:/") else path, home) as folder:
             description = read_description(folder)
             require_trust(policy_references(description), folder, home, config.trust)
-        return ExpertSource({"model": {name: description[name] for name in ("digest", "acting")}})
+        acting = {
+            k: v for k, v in description["acting"].items() if v is not None and v is not False
+        }
+        return ExpertSource({"model": {"digest": description["digest"], "acting": acting}})
     except InputError as error:
         message = str(error).replace("pass trust=True or --trust", "set expert.trust = true")
         raise InputError(f"expert.source: {message}") from error

@@ -10,6 +10,10 @@ import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
+from unittest import mock
+
+from demoflow.tasks.workers import Workers
 
 DEMOFLOW = str(Path(sys.executable).with_name("demoflow"))
 
@@ -68,7 +72,23 @@ def call(*arguments):
     return Outcome(status, stdout.getvalue(), stderr.getvalue())
 
 
+class WarmWorkers(Workers):
+    """Real workers, which go on to the next test's run, as each takes seconds to import torch."""
+
+    spare: ClassVar[list] = []
+
+    def __init__(self):
+        super().__init__()
+        self._idle = self.spare
+
+    def stop(self):
+        self._all = [worker for worker in self._all if worker not in self.spare]
+        super().stop()
+
+
 class Project:
+    workers = WarmWorkers
+
     def __init__(self, folder, prefect_server, template):
         self.folder, self.server, self.workspace = folder, prefect_server, folder / ".demoflow"
         shutil.copytree(template, self.workspace)
@@ -89,7 +109,8 @@ class Project:
         from prefect.settings import temporary_settings
 
         api = {"api.url": self.server.url, "api.auth_string": self.server.auth}
-        with contextlib.chdir(self.folder), temporary_settings(api):
+        workers = mock.patch("demoflow.tasks.runtime.Workers", self.workers)
+        with contextlib.chdir(self.folder), temporary_settings(api), workers:
             yield
 
     def call(self, *arguments):

@@ -7,12 +7,15 @@ from pathlib import Path
 import psutil
 from projects import TINY, finish, wait_for
 
+from demoflow.tasks.workers import Workers
+
 TROUBLED = TINY.replace("CartPole-v1", "troubled_env:TroubledCartPole-v0")
 FINDS_THE_ENV = {"PYTHONPATH": str(Path(__file__).parent)}
 MID_EXPERT = 300  # env steps: past the first checkpoint, and short of the end
 
 
 def order(project, kind, after=MID_EXPERT, once=False):
+    project.workers = Workers  # new ones, whose count of steps starts at 0
     (project.folder / "trouble.log").unlink(missing_ok=True)
     project.write("trouble.json", json.dumps({"kind": kind, "after": after, "once": once}))
 
