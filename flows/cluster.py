@@ -38,7 +38,7 @@ def computing_on(address: str | None, here: "Runtime") -> Iterator[int]:
         yield 1
         return
     check_address(address)
-    from prefect_dask import DaskTaskRunner
+    from prefect_dask.task_runners import DaskTaskRunner
 
     from ..tasks.remote import MLFLOW_VARIABLES
     from ..tasks.runtime import Origin

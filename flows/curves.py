@@ -45,8 +45,8 @@ def _panel(title: str, curves: Sequence[Curve]) -> str:
     parts = [
         f'<g font-weight="bold">{text(LEFT, TOP - 12, title[:40], "start")}</g>',
         f'<path d="M{LEFT} {TOP}V{BOTTOM}H{RIGHT}" fill="none" stroke="#aaa"/>',
-        text(LEFT - 5, TOP + 4, f"{high:.4g}"),
-        text(LEFT - 5, BOTTOM, f"{low:.4g}"),
+        text(LEFT - 5, TOP + 4, _tick(high)),
+        text(LEFT - 5, BOTTOM, _tick(low)),
         text(LEFT, BOTTOM + 15, "0", "start"),
         text(RIGHT, BOTTOM + 15, f"step {last:,}"),
     ]
@@ -57,3 +57,8 @@ def _panel(title: str, curves: Sequence[Curve]) -> str:
             f'stroke="{COLOURS[i % len(COLOURS)]}" stroke-width="1.5"/>'
         )
     return "".join(parts)
+
+
+def _tick(value: float) -> str:
+    """Short enough for the margin."""
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value:.3g}"

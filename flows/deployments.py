@@ -46,7 +46,7 @@ class Deployment:
             client.create_flow_from_name("demoflow"),
             self.name,
             description=about,
-            tags=["recipe"] if self.is_recipe else [],
+            tags=["recipe" if self.is_recipe else "file"],
             entrypoint=f"{__package__}.served_run.run_deployment",
             parameters={"experiment": self.source},
             parameter_openapi_schema=self._form(),

@@ -14,7 +14,7 @@ from ..tasks.follower import markdown_text, on_page
 from .curves import Curve, draw_curves
 from .execution import Execution
 from .tables import score_rows
-from .up_note import mlflow_url
+from .up_note import mlflow_link, mlflow_url
 
 MOST_PANELS, MOST_LINES = 12, 10
 
@@ -39,13 +39,18 @@ def _page(execution: Execution, mlflow: str) -> str:
             facts = (f"{name} {text}" for name, text in zip(headings, row, strict=True) if text)
             get_run_logger().info(", ".join(facts))
     if parent := execution.parent:
-        experiment = f"{mlflow}/#/experiments/{parent.experiment_id}"
-        links = {"this run": f"{experiment}/runs/{parent.run_id}", "all runs": f"{experiment}/runs"}
+        runs = f"experiments/{parent.experiment_id}/runs"
+        links = {
+            "this run": mlflow_link(mlflow, f"{runs}/{parent.run_id}"),
+            "all runs": mlflow_link(mlflow, runs),
+        }
         students = [n.run_id for n in execution.nodes if n.stage.kind == "student" and n.run_id]
         if len(students := list(dict.fromkeys(students))[:50]) > 1:
-            links["compare the students"] = (
-                f"{mlflow}/#/compare-runs?runs={_as_list(students)}"
-                f"&experiments={_as_list([parent.experiment_id])}"
+            links["compare the students"] = mlflow_link(
+                mlflow,
+                "compare-runs",
+                f"runs={_as_list(students)}",
+                f"experiments={_as_list([parent.experiment_id])}",
             )
         parts.append("In MLflow: " + " · ".join(f"[{k}]({url})" for k, url in links.items()))
     if panels := _curves(execution):
@@ -58,7 +63,8 @@ def _cell(text: str, mlflow: str) -> str:
     if not text.startswith("models:/"):
         return markdown_text(text)
     name, _, version = text.removeprefix("models:/").partition("/")
-    return f"[{markdown_text(text)}]({mlflow}/#/models/{quote(name)}/versions/{version})"
+    link = mlflow_link(mlflow, f"models/{quote(name)}/versions/{version}")
+    return f"[{markdown_text(text)}]({link})"
 
 
 def _as_list(ids: Sequence[Any]) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
+from urllib.parse import quote, urlencode
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -19,7 +20,7 @@ from ..tasks.runtime import Runtime
 from ..tasks.stage import Stage
 from ..tasks.stage_task import Request, ensure_run, task_for
 from ..tasks.worker import explain
-from .up_note import mlflow_url
+from .up_note import mlflow_link, mlflow_url
 
 
 @dataclass(eq=False)
@@ -50,8 +51,7 @@ def run_nodes(
 ) -> None:
     """A failure is left on its node, and stops only what depends on it."""
     for parent in dict.fromkeys(node.parent for node in nodes if node.parent):
-        page = f"{mlflow_url(here.workspace)}/#/experiments/{parent.experiment_id}"
-        get_run_logger().info("Live curves are in MLflow: %s/runs/%s", page, parent.run_id)
+        get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, here))
     pending = list(nodes)
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -86,13 +86,24 @@ def run_nodes(
             done(node)
 
 
+def _charts_link(parent: Parent, here: Runtime) -> str:
+    view = {
+        "searchFilter": f"tags.`demoflow.command` = '{parent.command}'",
+        "orderByKey": "tags.`mlflow.runName`",  # by date, stages are hidden under their parent
+        "compareRunsMode": "CHART",
+    }
+    page = f"experiments/{parent.experiment_id}/runs"
+    return mlflow_link(mlflow_url(here.workspace), page, urlencode(view, quote_via=quote))
+
+
 def _submit(node: Node, request: Request, here: Runtime) -> PrefectFuture:
     flow = FlowRunContext.get()
     assert flow
     # These only draw the arrows on the run's page: the inputs are there already.
-    earlier = {TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id}
+    earlier = [TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id]
+    arrows = {"request": set(earlier)}
     runner: Any = here.cluster or flow.task_runner
-    future = runner.submit(task_for(request), {"request": request}, None, {"request": earlier})
+    future = runner.submit(task_for(request), {"request": request}, None, arrows)
     node.task_run_id = future.task_run_id
     return future
 

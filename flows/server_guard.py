@@ -16,7 +16,7 @@ class Guard:
 
     def __init__(self, app: Any, listener: socket.socket, login: str | None = None) -> None:
         self.app, self.local = app, listener.getsockname()[0] in LOCAL_HOSTS
-        self.login = login and b"Basic " + base64.b64encode(login.encode())
+        self.login = b"Basic " + base64.b64encode(login.encode()) if login else None
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] != "lifespan":

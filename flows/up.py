@@ -45,12 +45,23 @@ def serve_workspace(
             Runner(workspace, deployments, options.limit, options.cluster, servers)
         )
         print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
-        names = ", ".join(deployment.title for deployment in deployments)
-        print(f"Serving {names}. Ctrl-C stops everything.", file=sys.stderr)
+        _introduce(deployments, urls["prefect"])
         while not stopping.wait(POLL_SECONDS):
             for server in servers:
                 server.check()
             runner.poll()
+
+
+def _introduce(deployments: list[Deployment], prefect: str) -> None:
+    """A link for each file, as the recipes alone fill the first page of Prefect's list."""
+    lines = [
+        f"Serving {deployment.title}: {prefect}/v2/deployments/deployment/{deployment.id}"
+        for deployment in deployments
+        if not deployment.is_recipe
+    ]
+    if recipes := [deployment.title for deployment in deployments if deployment.is_recipe]:
+        lines.append(f"Serving the recipes: {', '.join(recipes)}.")
+    print(*lines, "Ctrl-C stops everything.", sep="\n", file=sys.stderr)
 
 
 def _check_passwords(host: str) -> None:
@@ -70,7 +81,7 @@ def _start_servers(
     workspace: Workspace, options: Namespace, stack: ExitStack
 ) -> tuple[list[ServerProcess], dict[str, str]]:
     """Those that the user has not got already, and both UIs' URLs. Points this process at them."""
-    host = options.host
+    host: str = options.host
     variables = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
     listeners: dict[str, socket.socket] = {}
     urls: dict[str, str] = {}

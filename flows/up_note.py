@@ -38,6 +38,11 @@ def mlflow_url(workspace: Workspace) -> str:
     return read_note(workspace).get("mlflow", f"http://127.0.0.1:{PORTS['mlflow']}")
 
 
+def mlflow_link(mlflow: str, page: str, *query: str) -> str:
+    """To a page of MLflow's UI, whose menus are otherwise those for language models."""
+    return f"{mlflow}/#/{page}?{'&'.join([*query, 'workflowType=machine_learning'])}"
+
+
 def running_api(workspace: Workspace) -> str | None:
     """The URL of the Prefect API, if `up` is running on this machine."""
     note = read_note(workspace)
