@@ -1,0 +1,50 @@
+"""Chromium, driven by Playwright, and what a user does with it in Prefect's UI."""
+
+import contextlib
+import shutil
+
+import pytest
+
+PATIENCE = 180_000  # milliseconds
+
+
+@contextlib.contextmanager
+def chromium():
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH (on Debian: apt-get install chromium)")
+    playwright = pytest.importorskip("playwright.sync_api")
+    playwright.expect.set_options(timeout=PATIENCE)
+    # Without a GPU, the WebGL of a run's timeline would keep a core busy.
+    flags = ["--disable-gpu", "--disable-3d-apis", "--disable-quic"]
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=path, args=flags)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+def new_page(browser, *servers):
+    """It reaches only these servers; and not MLflow's assistant, which looks for other programs."""
+    page = browser.new_page(viewport={"width": 1280, "height": 1000}, reduced_motion="reduce")
+    page.set_default_timeout(PATIENCE)
+    ours = tuple(f"{server}/" for server in servers)
+    page.route(
+        lambda url: not url.startswith(ours) or "/mlflow/assistant/" in url,
+        lambda route: route.abort(),
+    )
+    return page
+
+
+def submit_form(page, deployment_url, **fields):
+    """Ends on the new run's page."""
+    page.goto(deployment_url)
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_text("Custom run").click()
+    for name, text in fields.items():
+        page.get_by_role("textbox", name=name).fill(text)
+    page.get_by_role("button", name="Submit").click()
+    # The notice with this link goes away by itself, so there may be no time to click it.
+    link = page.get_by_role("link", name="View run").evaluate("link => link.href")
+    page.goto(link)
+    return link.rpartition("/")[2]
