@@ -7,7 +7,6 @@ import signal
 import sys
 import threading
 import time
-from contextvars import ContextVar
 from typing import Any
 from uuid import UUID
 
@@ -24,8 +23,8 @@ from .prefect_api import quiet_prefect_api
 
 GRACE_SECONDS = 5.0  # from being asked to stop to being killed
 
-
-_cluster: ContextVar[str | None] = ContextVar("cluster", default=None)  # not the form's to choose
+# Not the form's to choose. Nor a ContextVar: Dask pickles the flow with the globals that it uses.
+_cluster: str | None = None
 
 
 class RunLog(Listener):
@@ -62,7 +61,7 @@ def run_deployment(
             _items(refresh, r"[\s,]"),
             None if jobs in (None, "") else int(jobs),
             RunLog(),
-            cluster=_cluster.get(),
+            cluster=_cluster,
         )
     except DemoflowError as error:
         get_run_logger().error(str(error))
@@ -90,8 +89,9 @@ def _raise_stop(*_: object) -> None:
 
 
 def main() -> None:
+    global _cluster
     signal.signal(signal.SIGUSR1, _raise_stop)
-    _cluster.set(sys.argv[2] or None)
+    _cluster = sys.argv[2] or None
     # Outside the flow's own code, these leave it to the runner to record the end.
     with contextlib.suppress(Stop, DemoflowError):
         threading.Thread(target=_stop_with_runner, daemon=True).start()

@@ -11,8 +11,8 @@ FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
 
 
 class Up:
-    def __init__(self, project, *files):
-        self.project, self.files, self.process = project, files, None
+    def __init__(self, project, *arguments):
+        self.project, self.arguments, self.process = project, arguments, None
         self.http = httpx.Client(trust_env=False, timeout=120)
 
     def start(self):
@@ -21,7 +21,7 @@ class Up:
             return
         ports = ("--prefect-port", 0, "--mlflow-port", 0)
         self.process = self.project.start(
-            "up", *self.files, *ports, own_server=True, env=FINDS_THE_ENV
+            "up", *self.arguments, *ports, own_server=True, env=FINDS_THE_ENV
         )
         self.printed = [self.process.stdout.readline() for _ in range(2)]
         assert all(self.printed), finish(self.process).stderr

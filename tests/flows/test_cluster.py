@@ -5,10 +5,11 @@ import os
 import socket
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 
 import pytest
 from projects import digests, finish, stage, wait_for
+from served import Up
 from troubles import (
     FINDS_THE_ENV,
     TROUBLED,
@@ -18,14 +19,16 @@ from troubles import (
     ended_afterwards,
     order,
     stalled_worker,
+    victims,
 )
 
 pytest.importorskip("prefect_dask")
 
 
-@pytest.fixture
-def cluster(tmp_path):
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
     """The scheduler's address."""
+    tmp_path = tmp_path_factory.mktemp("cluster")
     about = tmp_path / "scheduler.json"
     local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as stack:
@@ -63,6 +66,20 @@ def mlflow_server(project, monkeypatch):
     with ended_afterwards(server.process):
         server.wait()
         yield login | {"MLFLOW_TRACKING_URI": url}
+
+
+def test_up_sends_its_runs_to_the_cluster(project, cluster):
+    project.write("tiny.toml", TROUBLED.partition("[students")[0])
+    order(project, "stall")
+    with closing(Up(project, "tiny.toml", "--cluster", cluster)) as up:
+        up.start()
+        run_id = up.submit("tiny", overrides="evaluation.episodes=2")
+        up.until(lambda: victims(project) or up.get(f"flow_runs/{run_id}")["end_time"])
+        assert victims(project), up.final_state(run_id)["message"]
+        assert "dask" in stalled_worker(project, up.process).parent().cmdline()
+        call_off(project)
+        assert up.final_state(run_id)["type"] == "COMPLETED"
+    assert project.versions() == [("tiny-expert", 1)]
 
 
 def test_a_killed_command_and_a_killed_worker_lose_nothing(
