@@ -176,6 +176,7 @@ def test_cancel_stops_training_and_caches_nothing(up):
 
     before = stored()
     run_id, family = stall_a_run(up, seed=1)
+    up.until(lambda: up.tasks(run_id) == {"expert": "Running"})
     up.post(f"flow_runs/{run_id}/set_state", state={"type": "CANCELLING"})
     assert up.final_state(run_id)["type"] == "CANCELLED"
     all_end(family)
@@ -194,7 +195,8 @@ def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser
     for tasks in ("(6 Cached, 2 Completed)", "(8 Cached)"):
         run_id = submit_form(page, deployment, Seeds="0", Overrides="students.bc.lr=3e-4")
         expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
-        up.until(lambda run_id=run_id: len(up.tasks(run_id)) == len(STAGES))
+        # The server records tasks a moment after the run's own end.
+        up.until(lambda run_id=run_id: up.tasks(run_id).get("evaluate:dt") == "Cached")
         page.get_by_role("tab", name="Task Runs").click()
         expect(page.get_by_role("tabpanel", name="Task Runs")).to_contain_text(tasks)
 
