@@ -81,10 +81,11 @@ def _app(workspace: Workspace, listener: socket.socket) -> Any:
     from prefect.settings import get_current_settings
 
     from .server_guard import Guard
+    from .server_retry import RetryWhenBusy
 
     _prepare_database(workspace)
     app = create_app(ephemeral=not get_current_settings().server.ui.enabled, final=True)
-    return Guard(app, listener)
+    return Guard(RetryWhenBusy(app), listener)
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import re
 import socket
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
@@ -128,6 +129,19 @@ def test_other_sites_are_refused(up, headers):
 def test_a_link_from_another_site_opens(up):
     click = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"}
     assert up.http.get(up.mlflow, headers=click).status_code == 200
+
+
+def test_requests_that_meet_in_the_database_all_succeed(up):
+    """The UI would not try again."""
+    path = f"deployments/{up.deployment('tiny')['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2200-01-01T00:00:00Z"}}
+    with ThreadPoolExecutor(4) as threads:
+        runs = list(threads.map(lambda n: up.post(path, name=f"n{n}", state=later), range(12)))
+    stored = up.runs(flow_runs={"expected_start_time": {"after_": "2199-01-01T00:00:00Z"}})
+    assert len(stored) == 12
+    assert {run["id"]: run["name"] for run in stored} == {
+        run["id"]: f"n{n}" for n, run in enumerate(runs)
+    }
 
 
 def test_a_wrong_value_in_the_form_fails_with_the_commands_message(up):
