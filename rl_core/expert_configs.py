@@ -59,6 +59,8 @@ class ReplayConfig(ExpertConfig):
     """The warm-up holds each action for up to this many steps, so that it gets further."""
     steps_per_round: Count = 32
     """Env steps between rounds of updates."""
+    episodes_per_round: Size | None = None
+    """Finished episodes between rounds, in place of `steps_per_round`."""
     updates_per_round: Size = 8
     """Updates in a round."""
     n_step: Size = 3

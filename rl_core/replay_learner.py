@@ -28,7 +28,7 @@ def make_replay(config: ReplayConfig, task: Task) -> Replay:
 
 
 class ReplayLearner(Stateful):
-    saved = ("replay", "generator", "held", "held_for", "next_round", "updates")
+    saved = ("replay", "generator", "held", "held_for", "next_round", "episodes", "updates")
 
     def __init__(
         self, config: ReplayConfig, task: Task, encoders: list[Encoder | OwnEncoder]
@@ -42,6 +42,7 @@ class ReplayLearner(Stateful):
         if warmup is None:
             warmup = min(config.max_steps // 10, MOST_WARMUP_STEPS)
         self.next_round = max(warmup, config.batch_size)
+        self.episodes = 0  # those that no round has been played for yet
         self.updates = 0
 
     @property
@@ -65,8 +66,7 @@ class ReplayLearner(Stateful):
     def learn(self, transitions: Transitions) -> Metrics:
         config, metrics = self.rhythm, {}
         self.replay.store(transitions)
-        while self.replay.added >= self.next_round:
-            self.next_round += config.steps_per_round
+        for _ in range(self._rounds_due(transitions)):
             if self.updates == 0 and config.normalize:
                 self._fit_encoders()
             for batch in self.replay.sample(
@@ -75,6 +75,18 @@ class ReplayLearner(Stateful):
                 self.updates += 1
                 metrics = self.update(batch)
         return metrics
+
+    def _rounds_due(self, transitions: Transitions) -> int:
+        config, overdue = self.rhythm, self.replay.added - self.next_round
+        if overdue < 0:
+            return 0
+        if config.episodes_per_round:  # `next_round` stays at the warm-up's end
+            ended = self.episodes + int(transitions.ended.sum())
+            rounds, self.episodes = divmod(ended, config.episodes_per_round)
+            return rounds
+        rounds = overdue // config.steps_per_round + 1
+        self.next_round += rounds * config.steps_per_round
+        return rounds
 
     def _fit_encoders(self) -> None:
         """Once only: values already learned would not survive a change of scale."""
