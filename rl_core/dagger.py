@@ -1,5 +1,7 @@
 """DAgger: behaviour cloning whose data grows by the states that the student itself gets into."""
 
+import copy
+
 import numpy as np
 import torch
 
@@ -38,6 +40,10 @@ class DAgger(BC):
         discrete = self.policy.discrete
         labels = labels.astype(np.int64) if discrete else labels.reshape(len(labels), -1)
         self.corrections.add(observations=rows, actions=labels)
+        # A few demos may span far less than the student meets. Later rounds leave the scale alone.
+        if self.rounds.normalize and 2 * len(self.corrections) <= self.corrections.capacity:
+            met = self.corrections.get("observations", np.arange(len(self.corrections)))
+            self.policy.encoder.fit(copy.copy(self.data.observation_moments).add(met))
 
     def _mixed(self, demos: Batch) -> Batch:
         """A batch in which every label so far is equally likely."""
