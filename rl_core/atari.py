@@ -36,7 +36,7 @@ class Atari(gym.Env):
         *,
         frame_stack: int = 4,
         observe: Sequence[str] | None = None,
-        repeat_action_probability: float = 0.0,
+        repeat_action_probability: float | Sequence[float] = 0.0,
         frameskip: int = 4,
         noop_max: int = 30,
         fire_on_reset: bool = False,
@@ -49,7 +49,9 @@ class Atari(gym.Env):
         max_num_frames_per_episode: int = 108_000,
         render_mode: str | None = None,
     ) -> None:
-        if not (0 <= repeat_action_probability <= 1 and frameskip >= 1 and noop_max >= 0):
+        self._chances = np.ravel(repeat_action_probability).astype(float).tolist()
+        in_range = self._chances and all(0 <= chance <= 1 for chance in self._chances)
+        if not (in_range and frameskip >= 1 and noop_max >= 0):
             raise InputError("repeat_action_probability, frameskip or noop_max is out of range.")
         if not all(0 <= byte < 128 for byte in ram_bytes) or not 0 <= ram_differences <= 64:
             raise InputError("ram_bytes are from 0 to 127, and ram_differences from 0 to 64.")
@@ -74,7 +76,7 @@ class Atari(gym.Env):
         self._actions = [legal[name] for name in actions] or usual
         self.action_space = Discrete(len(self._actions))
 
-        self.sticky, self.frameskip, self.noop_max = repeat_action_probability, frameskip, noop_max
+        self.frameskip, self.noop_max = frameskip, noop_max
         self.fire_on_reset, self.render_mode = fire_on_reset, render_mode
         self.most_frames, self._ram_bytes = max_num_frames_per_episode, np.array(ram_bytes)
         height, width = self.ale.getScreenDims()
@@ -104,6 +106,7 @@ class Atari(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
+        self.sticky = self._chances[self.np_random.integers(len(self._chances))]
         self.ale.restoreState(self._switched_on)
         self.ale.reset_game()
         self._held = ale_py.Action.NOOP

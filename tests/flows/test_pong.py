@@ -29,7 +29,7 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
     assert load_policy(stage(result, "expert")["path"]).observation_space.shape == (12,)
     assert load_policy(stage(result, "dt")["path"]).observation_space == demos.observation_space
     recorded = demos.provenance["env_details"]
-    assert recorded["repeat_action_probability"] == 0.25 and len(result["scores"]) == 8
+    assert recorded["repeat_action_probability"] == [0, 0.25] and len(result["scores"]) == 8
     for score in result["scores"]:
         details = score["env_details"]
         assert details["rom_md5"] == recorded["rom_md5"]
