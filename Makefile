@@ -8,7 +8,7 @@ demo: $(INSTALLED)
 	$(BIN)/demoflow run cartpole
 
 test: $(INSTALLED)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(INSTALLED)
 	$(BIN)/ruff check .

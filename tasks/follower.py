@@ -16,7 +16,9 @@ from ..artifacts.outputs import Output
 from ..artifacts.tracking import StageRun
 from .runtime import Runtime
 
-BATCH_SECONDS = 3.0  # between batches of points for MLflow, and moves of Prefect's progress bar
+# Between batches of points for MLflow, and moves of Prefect's progress bar: a tenth of the stage's
+# time so far, within these bounds.
+BATCH_SECONDS = (3.0, 10.0)
 LOG_SECONDS = 15.0
 
 T = TypeVar("T")
@@ -47,7 +49,7 @@ class Follower:
         self.title, self.run, self.here = title, run, here
         self.reader = JournalReader(folder)
         self.unsent, _ = self.reader.read()  # an earlier try's warnings have been shown
-        self.sent_at = self.logged_at = time.monotonic()
+        self.started_at = self.sent_at = self.logged_at = time.monotonic()
         self.latest: dict[str, float] = {}
         resumes = (folder / "checkpoint" / "checkpoint.json").exists()
         get_run_logger().info("%s: %s", title, "resuming" if resumes else "started")
@@ -59,18 +61,19 @@ class Follower:
             warn(self.here, f"{self.title}: {message}")
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
-        now = time.monotonic()
+        now, (least, most) = time.monotonic(), BATCH_SECONDS
+        due = now - self.sent_at >= min(max((now - self.started_at) / 10, least), most)
         if progress := self.reader.progress():
             done, total = progress
             shown = next((n for n in ("validation_return", "loss") if n in self.latest), None)
             note = f"{shown.replace('_', ' ')} {self.latest[shown]:.4g}" if shown else ""
             self.here.listener.progress(self.title, done, total, note)
-            if now - self.sent_at >= BATCH_SECONDS:
+            if due:
                 self.show(done / max(total, 1), note)
             if now - self.logged_at >= LOG_SECONDS:
                 self.logged_at = now
                 get_run_logger().info(f"{self.title}: {done:,}/{total:,}  {note}")
-        if flush or now - self.sent_at >= BATCH_SECONDS:
+        if flush or due:
             if run := self.run:
                 self.here.track(lambda _: run.log(self.unsent))
             self.unsent, self.sent_at = [], time.monotonic()
