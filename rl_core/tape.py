@@ -144,9 +144,9 @@ def _with_out(op: Any) -> tuple[Callable[..., Any], str] | None:
     wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
     for name in op.overloadpacket.overloads():
         other = getattr(op.overloadpacket, name)
-        *taken, last = other._schema.arguments or [None]
-        if last and last.is_out and [(a.name, str(a.type)) for a in taken] == wanted:
-            return other._op, last.name
+        taken = other._schema.arguments
+        if [(a.name, str(a.type)) for a in taken[:-1]] == wanted and taken and taken[-1].is_out:
+            return other._op, taken[-1].name
     return None
 
 

@@ -73,7 +73,10 @@ def test_an_expert_resumes_exactly(algo, continuous):
 @pytest.mark.parametrize(
     ("env", "changes"),
     [
-        (EnvConfig(id="BitFlip", kwargs={"n_bits": 7}), {"her": "episode", "episodes_per_round": 3}),
+        (
+            EnvConfig(id="BitFlip", kwargs={"n_bits": 7}),
+            {"her": "episode", "episodes_per_round": 3},
+        ),
         (EnvConfig(id="BreakoutNoFrameskip-v4"), {"return_ends_at": "life", "channels": (2, 2, 2)}),
     ],
     ids=["hindsight", "frames"],
