@@ -206,6 +206,8 @@ class StudentValidation(Config):
     episodes: Episodes | None = None
     """Episodes played at each validation; the best weights are kept. Default: none, or 20 with
     `stop_return`."""
+    max_episode_steps: Count | None = None
+    """Cut these episodes at this length, in place of the env's."""
     stop_return: Number | None = None
     """Stop once these episodes' mean return reaches this."""
     target_return: Number | None = None

@@ -65,7 +65,9 @@ def train_student(
             raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
         validator = None
         if env and plays_episodes(config) and Ranks().leads:
-            pool, validation = stack.enter_context(EnvPool(env.for_student())), config.validation
+            validation = config.validation
+            limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
+            pool = stack.enter_context(EnvPool(env.for_student().model_copy(update=limit)))
             episodes = validation.episodes or 20
             validator = Validator(pool, learner.policy, validation.stop_return, episodes)
         return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())

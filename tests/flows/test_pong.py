@@ -7,7 +7,7 @@ from demoflow.artifacts import load_policy, open_dataset
 
 BRIEF = [
     *("env.max_episode_steps=40", "evaluation.episodes=1", "jobs=1"),
-    *("students.dt.updates=2", "students.dt.validation.episodes=1"),
+    *("students.dt.updates=2", "students.dt.validation={episodes=1, max_episode_steps=5}"),
 ]
 
 
@@ -22,7 +22,7 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
         "pong",
         *("expert.max_steps=64", "expert.steps_per_round=32", "expert.num_envs=2"),
         *("expert.validation={episodes=1, confirm_episodes=1}", "demos.steps=120"),
-        "students.bc.updates=2",
+        *("students.bc.updates=2", "students.bc.validation.max_episode_steps=5"),
     )
     demos = open_dataset(stage(result, "demos")["path"])
     assert demos[0].observations.shape == (41, 4, 84, 84)

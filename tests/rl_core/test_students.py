@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from small_runs import STUDENT_CASES, cue_demos, mean_return, probe, random_demos, small
 
+from demoflow.rl_core.config import EnvConfig
 from demoflow.rl_core.errors import InputError, StageError
 from demoflow.rl_core.offline import train_student
 
@@ -49,6 +50,12 @@ def test_a_student_stops_early_only_at_its_stop_return(stop_return, reason):
     metrics = train_student(config, cue_demos(), 0, probe("Cue")).metrics
     assert (metrics["stop_reason"], metrics["validation_return"]) == (reason, 1)
     assert (metrics["updates"] < 100) == (reason == "target")
+
+
+def test_validation_episodes_can_be_cut_short():
+    env = EnvConfig(id="CartPole-v1")
+    config = small("bc", updates=2, validation={"episodes": 2, "max_episode_steps": 3})
+    assert train_student(config, random_demos(env, 3), 0, env).metrics["validation_return"] == 3
 
 
 def test_validation_episodes_need_an_env():
