@@ -68,6 +68,7 @@ def mlflow_server(project, monkeypatch):
         yield login | {"MLFLOW_TRACKING_URI": url}
 
 
+@pytest.mark.slow
 def test_up_sends_its_runs_to_the_cluster(project, cluster):
     project.write("tiny.toml", TROUBLED.partition("[students")[0])
     order(project, "stall")
@@ -82,6 +83,7 @@ def test_up_sends_its_runs_to_the_cluster(project, cluster):
     assert project.versions() == [("tiny-expert", 1)]
 
 
+@pytest.mark.slow
 def test_a_killed_command_and_a_killed_worker_lose_nothing(
     project, finished, mlflow_server, cluster
 ):

@@ -43,6 +43,7 @@ def crowded(new_project):
     return project
 
 
+@pytest.mark.slow
 def test_four_commands_on_an_empty_workspace_compute_each_stage_once(crowded, finished):
     assert [outcome.status for outcome in crowded.outcomes] == [0] * 4, crowded.outcomes
     assert not any("MLflow" in outcome.stderr for outcome in crowded.outcomes)
@@ -72,6 +73,7 @@ def test_of_five_identical_runs_at_once_one_trains(warm):
     assert ("tiny-bc", 3) not in warm.versions()
 
 
+@pytest.mark.slow
 def test_killed_three_ways_it_ends_as_an_unbroken_run_would(project, crowded, finished):
     project.write("tiny.toml", TROUBLED)
     # Prefect's database, ready made, with four completed runs in it.

@@ -1,5 +1,6 @@
 """The Pong recipes, cut down to a few steps."""
 
+import pytest
 from foreign_files import dqn_replay
 from projects import stage
 
@@ -39,6 +40,7 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
         )
 
 
+@pytest.mark.slow
 def test_the_reference_trains_at_full_size_on_dqn_replay(project):
     dqn_replay(project.folder / "logs", [40, 20, 9], 80, [70], side=84)
     result = run(project, "pong-dt", "demos.source=logs", "demos.options.steps=50")

@@ -48,6 +48,7 @@ def test_two_ranks_match_one_and_stop_together(new_project, alone):
     assert len(project.versions()) == len(alone.versions()) + 2
 
 
+@pytest.mark.slow
 def test_two_nodes_match_one_and_resume_exactly_after_a_rank_dies(new_project, alone):
     project = new_project().copy_from(alone)
     with socket.create_server(("127.0.0.1", 0)) as free:

@@ -85,6 +85,7 @@ def test_a_prefect_server_that_is_down_or_refuses_is_named(project):
             assert "Set PREFECT_API_AUTH_STRING" in the_error(call("run", "tiny.toml"))
 
 
+@pytest.mark.slow
 def test_a_prefect_server_that_dies_in_a_stage_loses_no_work(project):
     from demoflow.artifacts.workspace import Workspace
     from demoflow.flows.prefect_server import TemporaryServer

@@ -54,13 +54,6 @@ def test_a_seed_repeats_its_game_and_sticky_actions_vary_it():
 
 
 @pytest.mark.parametrize(("name", "sticky"), [("PongNoFrameskip-v4", 0), ("ALE/Pong-v5", 0.25)])
-def test_each_game_draws_its_stickiness_from_a_list():
-    kwargs = {"repeat_action_probability": [0, 0.25]}
-    env = make_env(EnvConfig(id="PongNoFrameskip-v4", kwargs=kwargs))
-    drawn = [env.reset(seed=seed) and env.sticky for seed in (*range(6), *range(6))]
-    assert set(drawn) == {0, 0.25} and drawn[:6] == drawn[6:]
-
-
 def test_the_protocol_is_stated(name, sticky):
     env = make_env(EnvConfig(id=name))
     details = env_details(env)
@@ -117,3 +110,10 @@ def test_a_replay_of_single_frames_gives_what_a_replay_of_stacks_gives(longest):
         rows = restored.draw(generator, 50)
         np.testing.assert_equal(restored.gather(rows, generator), stacks.gather(rows, generator))
     assert frames.columns["frames"].shape == (48, 9) and "observations" not in frames.columns
+
+
+def test_each_game_draws_its_stickiness_from_a_list():
+    kwargs = {"repeat_action_probability": [0, 0.25]}
+    env = make_env(EnvConfig(id="PongNoFrameskip-v4", kwargs=kwargs))
+    drawn = [env.reset(seed=seed) and env.sticky for seed in (*range(6), *range(6))]
+    assert set(drawn) == {0, 0.25} and drawn[:6] == drawn[6:]
