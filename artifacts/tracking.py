@@ -153,7 +153,8 @@ class Tracker:
             "demos", dataset.ref.digest[:32], "local", source, profile=json.dumps(dataset.metrics)
         )
         context = InputTag("mlflow.data.context", "training")
-        self.client.log_inputs(run_id, [DatasetInput(entity, [context])])
+        with self.workspace.lock("mlflow-datasets"):  # two runs that add one dataset at once fail
+            self.client.log_inputs(run_id, [DatasetInput(entity, [context])])
 
 
 class StageRun:

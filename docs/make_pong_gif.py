@@ -12,7 +12,7 @@ from demoflow.rl_core.env_pool import EnvPool
 from demoflow.rl_core.rollouts import play
 
 experiment = load_experiment("pong")
-env = experiment.env.for_student().with_kwargs({"repeat_action_probability": 0.25})
+env = experiment.env.for_student()
 with EnvPool(env) as pool:
     moments = play(pool, load_policy(sys.argv[1]), [experiment.evaluation.seed])
     frames = [Image.fromarray(pool.env.render()) for _ in itertools.islice(moments, 20, 520)]

@@ -4,6 +4,7 @@ import contextvars
 import shutil
 import signal
 import sqlite3
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -21,6 +22,10 @@ from troubles import (
     order,
     stalled_worker,
 )
+
+from demoflow.artifacts.outputs import Slot
+from demoflow.artifacts.tracking import Tracker
+from demoflow.artifacts.workspace import Workspace
 
 
 def states(project, table):
@@ -57,6 +62,22 @@ def test_four_commands_on_an_empty_workspace_compute_each_stage_once(crowded, fi
     assert len(runs) == 4 + len(times) and {run.info.status for run in runs} == {"FINISHED"}
     assert len({run.info.experiment_id for run in runs}) == 1
     assert states(crowded, "flow_run") == ["COMPLETED"] * 4
+
+
+def test_students_that_start_at_once_all_log_their_new_dataset(warm):
+    workspace = Workspace(warm.workspace)
+    tracker, key = Tracker(workspace), next(workspace.stages.glob("demos/*")).name
+    demos, together = Slot(workspace, "demos", key).read(), threading.Barrier(4)
+
+    def start(run_id):
+        together.wait()
+        tracker._log_dataset(run_id, demos)
+        return tracker.client.get_run(run_id).inputs.dataset_inputs
+
+    with ThreadPoolExecutor(4) as threads:
+        for name in "abcde":  # a dataset is new to each experiment
+            runs = [tracker.start_parent(name, {}, "test", {}).run_id for _ in range(4)]
+            assert [len(inputs) for inputs in threads.map(start, runs)] == [1] * 4
 
 
 def test_of_five_identical_runs_at_once_one_trains(warm):
