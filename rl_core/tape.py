@@ -7,13 +7,15 @@ value, or a Python value that changes, is simply called. Set MOST_BYTES to 0 to 
 """
 
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from .kernels import Kernel, Operation, kernels_for
 
 MOST_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
 CHECK_EVERY = 200  # calls
@@ -76,11 +78,12 @@ class Recording(TorchDispatchMode):
         super().__init__()
         self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
         self.outputs: Tensors = {}
-        self.kernels: list[Callable[[], Any]] = []
+        self.operations: list[Operation] = []
+        self.kernels: list[Kernel] = []
         self.bytes = 0
 
     def replay(self, inputs: Tensors) -> Tensors:
-        with torch.inference_mode():
+        with torch.inference_mode(), np.errstate(all="ignore"):
             for name, tensor in inputs.items():
                 self.inputs[name].copy_(tensor)
             for kernel in self.kernels:
@@ -99,17 +102,11 @@ class Recording(TorchDispatchMode):
             return result  # it goes on showing its buffer
         if not isinstance(results, list | tuple) or UNSUITED_TAGS.intersection(op.tags):
             raise _Unsuited  # a value leaves the tensors, as by `item`, or a shape is not fixed
-        if op._schema.is_mutable:
-            self.kernels.append(partial(op._op, *args, **kwargs))
-            return result
-        self.bytes += sum(part.nbytes for part in results if part is not None)
+        if not op._schema.is_mutable:
+            self.bytes += sum(part.nbytes for part in results if part is not None)
         if self.bytes > MOST_BYTES:
             raise _Unsuited
-        # Losses that give one number would use that buffer as their scratch space.
-        if isinstance(result, Tensor) and result.dim() and (into := _with_out(op)):
-            self.kernels.append(partial(into[0], *args, **kwargs, **{into[1]: result}))
-        else:
-            self.kernels.append(partial(_copy_results, op._op, args, kwargs, results))
+        self.operations.append(Operation(op, args, kwargs, result))
         return result
 
 
@@ -126,6 +123,7 @@ def _record(function: Callable[[Any], Tensors], batch: Any) -> Recording | None:
             outputs = function(type(batch)(**recording.inputs))
     except _Unsuited:
         return None
+    recording.kernels = kernels_for(recording.operations)
     recording.outputs = {name: tensor.detach() for name, tensor in outputs.items()}
     return recording
 
@@ -136,22 +134,3 @@ def _with_tensors(op: Any, args: Any) -> Any:
         is_tensor = str(op._schema.arguments[1].type) == "Tensor"
         return (args[0], torch.tensor(args[1]), *args[2:]) if is_tensor else args
     return args
-
-
-@cache
-def _with_out(op: Any) -> tuple[Callable[..., Any], str] | None:
-    """The overload that writes into a given tensor, and that argument's name."""
-    wanted = [(argument.name, str(argument.type)) for argument in op._schema.arguments]
-    for name in op.overloadpacket.overloads():
-        other = getattr(op.overloadpacket, name)
-        taken = other._schema.arguments
-        if [(a.name, str(a.type)) for a in taken[:-1]] == wanted and taken and taken[-1].is_out:
-            return other._op, taken[-1].name
-    return None
-
-
-def _copy_results(kernel: Callable[..., Any], args: Any, kwargs: Any, buffers: Any) -> None:
-    results = kernel(*args, **kwargs)
-    for buffer, result in zip(buffers, [results] if isinstance(results, Tensor) else results):  # noqa: B905
-        if buffer is not None:
-            buffer.copy_(result)

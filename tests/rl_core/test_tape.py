@@ -63,3 +63,25 @@ def test_each_shape_has_its_own_recording():
     taped = tape.Tape(lambda batch: {"y": batch["x"].sum(0) / len(batch["x"])})
     for rows in (2, 3, 2):
         assert taped({"x": torch.full((rows, 1), float(rows))})["y"].tolist() == [rows]
+
+
+@pytest.mark.parametrize("rows", [3, 3000], ids=["few_values", "many_values"])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (1 - x / 3).exp().tanh() * -x,
+        lambda x: torch.minimum(x, x.flip(0)) + (x >= 0.5) + (x > x.flip(0)),
+        lambda x: (x + 0).clamp_(-x.abs() / 2, x.abs() / 3).relu_(),
+        lambda x: (x + 0).clamp_(x.abs() / 2),
+        lambda x: torch.addmm(x[0], x, x[:2], alpha=2) + torch.addmm(x[0], x, x[:2]),
+        lambda x: torch.zeros_like(x).add_(x) + torch.ones_like(x),
+        lambda x: x / 0 + x.double().tanh().mean(),
+    ],
+    ids=["chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"],
+)
+@pytest.mark.filterwarnings("error")
+def test_quicker_kernels_give_what_torch_gives(function, rows):
+    taped = tape.Tape(lambda batch: {"y": function(batch["x"])})
+    for x in 3 * torch.randn(3, rows, 2, generator=torch.Generator().manual_seed(0)):
+        torch.testing.assert_close(taped({"x": x})["y"], function(x))
+    assert all(taped._recordings.values())
