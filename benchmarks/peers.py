@@ -24,12 +24,12 @@ class Work(NamedTuple):
 
 WORKS = {
     "dqn": Work("DQN, CartPole", "updates", 4_000, 2.5),
-    "sac": Work("SAC, Pendulum", "updates", 800, 2.5),
+    "sac": Work("SAC, Pendulum", "updates", 2_000, 2.5),
     "ppo": Work("PPO, CartPole", "steps", 61_440, 3),
     "bc": Work("BC", "updates", 2_000, 3),
-    "dt_vectors": Work("DT, vectors", "updates", 10, 1.3),
+    "dt_vectors": Work("DT, vectors", "updates", 20, 1.3),
     "dt_pong": Work("DT, Pong", "updates", 1, 2),
-    "dt_acting": Work("DT acting on Pong", "steps", 150, 2.5),
+    "dt_acting": Work("DT acting on Pong", "steps", 300, 2.5),
     "dqn_race": Work("DQN to 475 on CartPole", "s", 0, 3),
     "sac_race": Work("SAC to −200 on Pendulum", "s", 0, 4),
 }

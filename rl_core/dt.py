@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .errors import InputError
-from .learner import Batch
+from .learner import Batch, Metrics
 from .network_policy import NetworkPolicy
+from .networks import dropout_mask
 from .policy import Envs
 from .spaces import Tree, take, tree_length
 from .student_configs import DTConfig
@@ -19,6 +20,7 @@ from .supervised import Supervised, imitation_metrics
 from .training_data import TrainingData
 
 RETURN, OBSERVATION, ACTION = range(3)  # the order of a step's tokens
+CACHED_VALUES = 2**17  # tokens × width. A CPU works faster on pieces of a batch that fit its cache
 
 
 class Block(nn.Module):
@@ -57,11 +59,10 @@ class Block(nn.Module):
         return self.mlp_norm(self._add(x, self.mlp(x)))
 
     def _add(self, x: Tensor, change: Tensor) -> Tensor:
-        """With dropout on the change. On a CPU, this takes about half the time of torch's own."""
+        """With dropout on the change."""
         if not (self.training and self.dropout):
             return x + change
-        kept = torch.rand_like(change, dtype=torch.float32).ge_(self.dropout)
-        return torch.addcmul(x, change, kept, value=1 / (1 - self.dropout))
+        return torch.addcmul(x, change, dropout_mask(change, self.dropout))
 
 
 class DecisionTransformer(NetworkPolicy):
@@ -105,7 +106,7 @@ class DecisionTransformer(NetworkPolicy):
             nn.init.normal_(self.embed_action.weight, std=0.02)
         self.slot_embedding = nn.Parameter(torch.zeros(3 * context, width))
         self.time_embedding = nn.Parameter(torch.zeros(times, width))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = dropout
         self.blocks = nn.ModuleList(Block(width, heads, dropout, norm_first) for _ in range(blocks))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.action_size, bias=not self.discrete)
@@ -128,8 +129,10 @@ class DecisionTransformer(NetworkPolicy):
         steps: Tensor,  # [B, n] the window's steps whose actions are wanted
     ) -> Tensor:  # [B, n, action_size]
         time = F.embedding(start.clamp(max=len(self.time_embedding) - 1), self.time_embedding)
-        x = tokens.flatten(1, 2)
-        x = self.dropout(x + self.slot_embedding[: x.shape[1]] + time[:, None])
+        x = tokens.flatten(1, 2)[:, :-1]  # nothing sees the newest action
+        x = x + self.slot_embedding[: x.shape[1]] + time[:, None]
+        if self.training and self.dropout:
+            x = x * dropout_mask(x, self.dropout)
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x)
@@ -148,11 +151,12 @@ class DecisionTransformer(NetworkPolicy):
 
     # Acting. Each observation is encoded once, and its token kept.
 
+    @torch.inference_mode()
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         super().reset(envs, seeds)
         self._history.reset(envs)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
         rows, history = self.to_rows(observations), self._history
         ids = history.admit(envs, len(rows), rows.device)
@@ -167,7 +171,7 @@ class DecisionTransformer(NetworkPolicy):
         history.put(ids, OBSERVATION, self.observation_tokens(rows))
         return self.choose(self.predict(*history.windows(ids))[:, 0], envs)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
         history = self._history
         ids = history.admit(envs, len(actions), self.action_scale.device)
@@ -269,6 +273,17 @@ class DT(Supervised):
         if config.validation.target_return is not None:
             policy.target_return = config.validation.target_return
         super().__init__(config, data, policy, betas=(0.9, 0.95))
+
+    def update(self, batch: Batch) -> Metrics:
+        config, weights = self.config, batch["weights"]
+        pieces = min(len(weights), 3 * weights.numel() * config.width // CACHED_VALUES)
+        if pieces < 2 or not weights.is_cpu or config.encoder:  # which may use batch statistics
+            return super().update(batch)
+        self.optimizer.lr = self.lr
+        columns = zip(*(column.tensor_split(pieces) for column in batch.values()), strict=True)
+        return self.optimizer.minimize_sum(
+            self.losses, [dict(zip(batch, piece, strict=True)) for piece in columns]
+        )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         outputs = self.policy(

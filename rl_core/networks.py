@@ -11,6 +11,16 @@ from torch.nn import functional as F
 ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh, "gelu": F.gelu}
 
 
+def dropout_mask(like: Tensor, chance: float) -> Tensor:
+    """0 with that chance, and otherwise 1 / (1 - chance).
+
+    Drawing is most of dropout's time on a CPU, so each 64 random bits decide four values.
+    """
+    bits = like.new_empty(math.ceil(like.numel() / 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = bits.view(torch.int16)[: like.numel()].view(like.shape).float()
+    return draws.ge_((chance - 0.5) * 2**16).mul_(1 / (1 - chance))
+
+
 class MLP(nn.Module):
     """Linear layers with an activation between them. Without `outputs`, also after the last."""
 
@@ -49,6 +59,7 @@ class TwinMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:  # [B, inputs] -> [2, B]
         x = x.expand(2, -1, -1)
-        for i, (weight, bias) in enumerate(self._steps):
-            x = torch.baddbmm(bias, torch.relu_(x) if i else x, weight)
-        return x.squeeze(2)
+        for weight, bias in self._steps[:-1]:
+            x = torch.baddbmm(bias, x, weight).relu_()
+        weight, bias = self._steps[-1]
+        return (x * weight.mT).sum(2) + bias.squeeze(2)  # a batched product is slow for one column

@@ -79,6 +79,19 @@ class Optimizer(Stateful):
         self._step()
         return {name: value.clone() for name, value in metrics.items()}
 
+    def minimize_sum(
+        self, losses: Callable[[Any], Tensors], pieces: Iterable[Any]
+    ) -> dict[str, Tensor]:
+        """Likewise for the sum over a batch's pieces, with one piece in memory at a time."""
+        gradient, sums = torch.zeros_like(self.gradient), {}
+        for piece in pieces:
+            metrics = self._differentiate(losses(piece))
+            sums = {name: sums.get(name, 0) + value for name, value in metrics.items()}
+            gradient += self.gradient
+        self.gradient.copy_(gradient)
+        self._step()
+        return sums
+
     def _differentiate(self, metrics: Tensors) -> Tensors:
         gradients = torch.autograd.grad(metrics["loss"], self.parameters, materialize_grads=True)
         torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)

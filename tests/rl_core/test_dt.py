@@ -2,12 +2,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from small_runs import numbered_demos, probe, small
+from small_runs import cue_demos, numbered_demos, probe, small
 
+from demoflow.rl_core import dt
 from demoflow.rl_core.demos import record
 from demoflow.rl_core.dt import DT, DecisionTransformer
 from demoflow.rl_core.env_pool import EnvPool
 from demoflow.rl_core.errors import InputError
+from demoflow.rl_core.networks import dropout_mask
+from demoflow.rl_core.offline import train_student
 from demoflow.rl_core.training_data import TrainingData
 
 CONTEXT, TARGET = 4, 15
@@ -154,3 +157,24 @@ def test_acting_twice_without_observing_is_refused():
 def test_act_after_refuses_an_episode_whose_lengths_disagree():
     with pytest.raises(InputError, match="3 observations needs 2 actions"):
         random_dt(DISCRETE).act_after(np.zeros((3, 1)), np.ones(3), np.ones(3))
+
+
+def test_a_batch_in_pieces_gives_the_update_of_the_whole(monkeypatch):
+    def trained():
+        config = small("dt", updates=5, optimizer="sgd", batch_size=7, max_grad_norm=0)
+        return train_student(config, cue_demos(), 0).policy.state_dict()
+
+    whole, sizes, losses = trained(), [], DT.losses
+    monkeypatch.setattr(dt, "CACHED_VALUES", 1)
+    monkeypatch.setattr(DT, "losses", lambda s, b: sizes.append(len(b["weights"])) or losses(s, b))
+    torch.testing.assert_close(trained(), whole)
+    assert sizes.count(1) >= 5 * 7
+
+
+@pytest.mark.parametrize("chance", [0.1, 0.5, 0.9])
+def test_dropout_drops_its_share_and_keeps_the_mean(chance):
+    torch.manual_seed(0)
+    mask = dropout_mask(torch.empty(999, 333), chance)
+    assert mask.shape == (999, 333)
+    assert (mask == 0).float().mean() == pytest.approx(chance, abs=0.005)
+    assert mask.unique().tolist() == pytest.approx([0, 1 / (1 - chance)])
