@@ -36,16 +36,17 @@ empty()
 """
 
 
-def seconds(*command, env=None):
+def seconds(*command, env=None, status=0):
     started = time.perf_counter()
-    subprocess.run(command, env=os.environ | (env or {}), capture_output=True)
+    done = subprocess.run(command, env=os.environ | (env or {}), capture_output=True, text=True)
+    assert done.returncode == status, done.stderr
     return time.perf_counter() - started
 
 
 def starts(workspace, turns):
-    for limit, command in [(1, "--help"), (1, "recipes"), (1, "run cartpole --set lr=1")]:
-        took = median(seconds(DEMOFLOW, *command.split()) for _ in range(turns))
-        print_row(f"`demoflow {command}`", f"{took:.2f} s", f"under {limit} s")
+    for command, status in [("--help", 0), ("recipes", 0), ("run cartpole --set lr=1", 2)]:
+        took = median(seconds(DEMOFLOW, *command.split(), status=status) for _ in range(turns))
+        print_row(f"`demoflow {command}`", f"{took:.2f} s", "under 1 s")
 
 
 def cached(workspace, turns):

@@ -16,6 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from .errors import InputError, suggest
 
 SIZE = 84
+LARGEST_CHANGE = 24  # of a RAM byte. Rare jumps, as at a serve, would dwarf the speeds
 
 
 def area_weights(pixels: int) -> np.ndarray:  # [SIZE, pixels]
@@ -149,7 +150,7 @@ class Atari(gym.Env):
             now = self.ale.getRAM()[self._ram_bytes]
             self._ram[1:] = 0 if first else self._ram[:-1]
             if len(self._ram) > 1 and not first:
-                self._ram[1] = now - self._ram[0]
+                self._ram[1] = np.clip(now - self._ram[0], -LARGEST_CHANGE, LARGEST_CHANGE)
             self._ram[0] = now
             seen["ram"] = self._ram.flatten()
         return seen if self._observe else seen["pixels"]

@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import mlflow.pyfunc
 import numpy as np
 import pytest
 from projects import call
@@ -11,10 +12,14 @@ from stored import behaviour
 
 from demoflow.artifacts import load_policy, open_dataset
 from demoflow.artifacts.checkpoints import Checkpoint
-from demoflow.artifacts.files import seal
+from demoflow.artifacts.files import read_sealed, seal
 from demoflow.artifacts.outputs import Slot
+from demoflow.artifacts.registry import SCORE_VERSION
 from demoflow.artifacts.workspace import Workspace
 from demoflow.rl_core import InputError
+from demoflow.rl_core.config import EnvConfig
+from demoflow.rl_core.env_pool import EnvPool
+from demoflow.rl_core.rollouts import evaluate
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("v*"))
 
@@ -46,6 +51,17 @@ def test_datasets_hold_what_they_did(old, expected):
     assert episode.observations[:, :, 0, 0].tolist() == [[0, 0], [0, 1], [1, 2]]
     assert (episode.actions.tolist(), episode.rewards) == ([[-2], [0], [4]], None)
     assert (episode.ending, episode.seed, episode.has_last_observation) == ("unknown", None, False)
+
+
+def test_a_registered_model_loads_in_mlflow_and_keeps_its_score(old):
+    score = read_sealed(old / "model" / "score.json", "score", SCORE_VERSION)
+    env = EnvConfig(**score["conditions"]["env"])
+    policy, first = load_policy(old / "model"), score["conditions"]["evaluation"]["seed"]
+    with EnvPool(env) as pool:
+        assert evaluate(pool, policy, range(first, first + 3)).returns == score["returns"]
+    observations = np.linspace(-0.2, 0.2, 40, dtype=np.float32).reshape(10, 4)
+    served = mlflow.pyfunc.load_model(str(old / "model")).predict(observations)
+    assert served.tolist() == policy.act(observations).tolist()
 
 
 def test_a_checkpoint_holds_what_it_did(old):

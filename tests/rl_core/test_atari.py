@@ -36,7 +36,7 @@ def test_frames_ram_and_rewards_are_those_of_ales_own_env():
         assert np.abs(seen["pixels"][-1] - expected).max() <= 0.502
         np.testing.assert_equal(seen["pixels"][:-1], before["pixels"][1:])
         ram = theirs.unwrapped.ale.getRAM()[[49, 54]]
-        np.testing.assert_equal(seen["ram"], [*ram, *(ram - before["ram"][:2])])
+        np.testing.assert_equal(seen["ram"], [*ram, *(ram - before["ram"][:2]).clip(-24, 24)])
         assert reward == sum(frame[1] for frame in frames)
         before, total = seen, total + reward
     assert total < 0 and np.allclose(area_weights(160).sum(1), 1)
