@@ -236,6 +236,9 @@ class StudentConfig(StageConfig):
     labels: Literal["played", "intended", "probabilities"] = "played"
     """Learn the actions that were played, those that the expert chose before `noise` was added,
     or the probabilities that it gave to discrete actions."""
+    temperature: Positive = 1.0
+    """Divides the expert's logits, where it learns from them. A DQN's are action values, whose
+    gaps are small, so try 0.05."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
     validation: StudentValidation = StudentValidation()

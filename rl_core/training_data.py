@@ -214,6 +214,8 @@ class TrainingData:
             return table.rewards.astype(np.float32)
         if name == "returns_to_go" and table.rewards is not None:
             return returns_to_go(table.rewards, table.step_offsets).astype(np.float32)
+        if name == "logits" and name in table.extras:
+            return table.extras[name] / self.config.temperature
         if name in table.extras:
             return table.extras[name]
         missing = "rewards" if name == "returns_to_go" else name

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_runs import numbered_demos, probe, random_demos, small
+from small_runs import cue_demos, numbered_demos, probe, random_demos, small
 
 from demoflow.rl_core.bc import BC
 from demoflow.rl_core.config import StudentConfig
@@ -118,3 +118,11 @@ def test_a_time_out_bootstraps_and_an_unknown_successor_is_left_out():
     assert numbers(batch) == [0, 1, 10, 20, 21]
     assert batch["next_observations"].flatten().tolist() == [1, 2, 11, 21, 22]
     assert batch["terminated"].tolist() == [False, False, False, False, True]
+
+
+@pytest.mark.parametrize("algo", ["bc", "distill"])
+def test_the_temperature_divides_the_experts_logits(algo):
+    demos, config = cue_demos(), small(algo, labels="probabilities", temperature=0.25)
+    logits = TrainingData(demos, config, 0).gather(np.arange(5))["logits"]
+    np.testing.assert_allclose(logits, 4 * demos.extras["logits"][:5])
+    assert logits.any()
