@@ -165,7 +165,8 @@ class Chain:
         if env:
             settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
             references += (*env_references(settings["env"]), *["ale_py:"] * is_atari(env))
-            files = (*files, *env_files(env.with_kwargs(getattr(config, "env_kwargs", {}))))
+            for part in (config, getattr(config, "validation", None)):
+                files = (*files, *env_files(env.with_kwargs(getattr(part, "env_kwargs", {}))))
             details = details | {"subprocesses": env.subprocesses}
         notes = experiment.workspace.root / "hashes"
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)

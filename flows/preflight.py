@@ -98,6 +98,7 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
         for name, student in experiment.students.items():
             _check_actions(f"students.{name}", student, env.action_space, config.id)
             _check_size(f"students.{name}", student, Packer(env.observation_space), 1)
+            _check_changes(f"students.{name}.validation", config, student.validation.env_kwargs)
     _check_changes("demos", config, experiment.demos.env_kwargs)
     if (expert := experiment.expert) is None:
         return

@@ -208,6 +208,8 @@ class StudentValidation(Config):
     `stop_return`."""
     max_episode_steps: Count | None = None
     """Cut these episodes at this length, in place of the env's."""
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs` for these episodes."""
     stop_return: Number | None = None
     """Stop once these episodes' mean return reaches this."""
     target_return: Number | None = None

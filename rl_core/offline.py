@@ -67,7 +67,8 @@ def train_student(
         if env and plays_episodes(config) and Ranks().leads:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
-            pool = stack.enter_context(EnvPool(env.for_student().model_copy(update=limit)))
+            played = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
+            pool = stack.enter_context(EnvPool(played))
             episodes = validation.episodes or 20
             validator = Validator(pool, learner.policy, validation.stop_return, episodes)
         return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())

@@ -58,6 +58,12 @@ def test_validation_episodes_can_be_cut_short():
     assert train_student(config, random_demos(env, 3), 0, env).metrics["validation_return"] == 3
 
 
+def test_validation_episodes_can_have_their_own_env_kwargs():
+    env, changes = EnvConfig(id="CartPole-v1"), {"sutton_barto_reward": True}  # −1 for a fall
+    config = small("bc", updates=2, validation={"episodes": 2, "env_kwargs": changes})
+    assert train_student(config, random_demos(env, 3), 0, env).metrics["validation_return"] == -1
+
+
 def test_validation_episodes_need_an_env():
     with pytest.raises(InputError, match=r"needs an \[env\]"):
         train_student(small("bc", validation={"episodes": 5}), cue_demos(), 0)
