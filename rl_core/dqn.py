@@ -85,7 +85,11 @@ class DQN(ReplayLearner):
         ).to(task.device)
         self.target, self.target_weights = target_copy(self.policy)
         self.optimizer = Optimizer(
-            self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm
+            self.policy.parameters(),
+            config.lr,
+            max_grad_norm=config.max_grad_norm,
+            weight_decay=config.weight_decay,
+            decayed=self.policy.parameters(),
         )
         self.action_values = on_arrays(self.policy, task.device)
         super().__init__(config, task, [self.policy.encoder, self.target.encoder])

@@ -98,6 +98,8 @@ class DQNConfig(ReplayConfig):
     """Clamp targets to the values that are possible, as `[lowest, highest]`."""
     loss: Literal["huber", "mse"] = "mse"
     """The loss on the TD error. Huber is slow to learn from rare endings."""
+    weight_decay: NonNegative = 0.0
+    """AdamW's, on every parameter."""
     max_grad_norm: NonNegative = 10.0
     """Gradient clipping; 0 is none."""
     target_every: Count = 50

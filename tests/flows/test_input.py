@@ -168,6 +168,11 @@ def test_the_reference_settings_are_accepted(file):
     assert len(call("plan", file, "--json").json["stages"]) == 6
 
 
+@pytest.mark.parametrize("name", ["bitflip-100", "pong-pixels"])
+def test_the_long_examples_are_accepted(name):
+    check_experiment(load_experiment(ROOT / "examples" / f"{name}.toml"))
+
+
 def test_planning_imports_no_heavy_library():
     script = (
         "import sys; from demoflow.flows.cli import main; main(['plan', 'cartpole', '--json']);"

@@ -21,7 +21,7 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
     result = run(
         project,
         "pong",
-        *("expert.max_steps=64", "expert.steps_per_round=32", "expert.num_envs=2"),
+        *("expert.max_steps=64", "expert.warmup_steps=32", "expert.batch_size=8"),
         *("expert.validation={episodes=1, confirm_episodes=1}", "demos.steps=120"),
         *("students.bc.updates=2", "students.bc.validation.max_episode_steps=5"),
     )
@@ -30,7 +30,8 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
     assert load_policy(stage(result, "expert")["path"]).observation_space.shape == (12,)
     assert load_policy(stage(result, "dt")["path"]).observation_space == demos.observation_space
     recorded = demos.provenance["env_details"]
-    assert recorded["repeat_action_probability"] == [0, 0.25] and len(result["scores"]) == 8
+    assert recorded["repeat_action_probability"] == [0, 0.25, 0.25, 0.25]
+    assert len(result["scores"]) == 8
     for score in result["scores"]:
         details = score["env_details"]
         assert details["rom_md5"] == recorded["rom_md5"]

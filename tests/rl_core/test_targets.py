@@ -37,6 +37,16 @@ def test_double_dqn_lets_the_online_network_choose(double, loss):
     assert learner.update(batch)["loss"] == loss  # (1 + 0.5 * 4 - 1)², or (1 + 0.5 * 20 - 1)²
 
 
+def test_dqns_weight_decay_shrinks_what_has_no_gradient_and_the_target_follows():
+    config = small("dqn", hidden=(), lr=0.1, weight_decay=2, target_every=1, anneal=False)
+    learner, zeros = DQN(config, Task(OBSERVATIONS, Discrete(2))), torch.zeros(1, 3)
+    weight = learner.policy.advantage.linears[0].weight
+    before = weight.detach().clone()
+    learner.update(ReplayBatch(zeros, tensor([1]), tensor([1.0]), zeros, tensor([0.5])))
+    torch.testing.assert_close(weight.detach(), 0.8 * before)
+    torch.testing.assert_close(learner.target.state_dict(), learner.policy.state_dict())
+
+
 def test_dueling_centres_the_advantages():
     policy = QPolicy(OBSERVATIONS, Discrete(2), (), (), dueling=True)
     policy.advantage.linears[0].bias.data.copy_(tensor([100.0, 104.0]))
