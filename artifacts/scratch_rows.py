@@ -7,6 +7,7 @@ chunks, as one random frame would cost a whole chunk's decoding.
 import os
 import tempfile
 from collections.abc import Iterable
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -28,7 +29,13 @@ class ScratchRows:
         wanted, places = np.unique(rows, return_inverse=True)
         values = np.empty((len(wanted), *self._like.shape[1:]), self._like.dtype)
         starts = np.flatnonzero(np.diff(wanted, prepend=-2) > 1).tolist()  # of consecutive runs
-        for start, stop in zip(starts, [*starts[1:], len(wanted)], strict=True):
-            offset = int(wanted[start]) * self._like.nbytes
-            os.preadv(self._file.fileno(), [values[start:stop].data], offset)
+        runs = [
+            (int(wanted[start]) * self._like.nbytes, values[start:stop])
+            for start, stop in pairwise([*starts, len(wanted)])
+        ]
+        # Asked for all at once, a disk fetches them side by side, and nothing around them.
+        for offset, run in runs if hasattr(os, "posix_fadvise") else ():
+            os.posix_fadvise(self._file.fileno(), offset, run.nbytes, os.POSIX_FADV_WILLNEED)
+        for offset, run in runs:
+            os.preadv(self._file.fileno(), [run.data], offset)
         return values[places]
