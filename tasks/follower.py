@@ -16,9 +16,9 @@ from ..artifacts.outputs import Output
 from ..artifacts.tracking import StageRun
 from .runtime import Runtime
 
-# Between batches of points for MLflow, and moves of Prefect's progress bar: a tenth of the stage's
+# Between batches of points for MLflow, and moves of Prefect's progress bar: a fifth of the stage's
 # time so far, within these bounds.
-BATCH_SECONDS = (3.0, 10.0)
+BATCH_SECONDS = (3.0, 15.0)
 LOG_SECONDS = 15.0
 
 T = TypeVar("T")
@@ -62,7 +62,7 @@ class Follower:
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
         now, (least, most) = time.monotonic(), BATCH_SECONDS
-        due = now - self.sent_at >= min(max((now - self.started_at) / 10, least), most)
+        due = now - self.sent_at >= min(max((now - self.started_at) / 5, least), most)
         if progress := self.reader.progress():
             done, total = progress
             shown = next((n for n in ("validation_return", "loss") if n in self.latest), None)
