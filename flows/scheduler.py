@@ -22,6 +22,8 @@ from ..tasks.stage_task import Request, ensure_run, task_for
 from ..tasks.worker import explain
 from .up_note import mlflow_link, mlflow_url
 
+DEPTHS = {"expert": 0, "demos": 1, "student": 2, "evaluation": 3}
+
 
 @dataclass(eq=False)
 class Node:
@@ -52,7 +54,7 @@ def run_nodes(
     """A failure is left on its node, and stops only what depends on it."""
     for parent in dict.fromkeys(node.parent for node in nodes if node.parent):
         get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, here))
-    pending = list(nodes)
+    pending = in_starting_order(nodes, jobs)
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
     settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
@@ -84,6 +86,15 @@ def run_nodes(
         settled[key] = node.error
         if node.output:
             done(node)
+
+
+def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
+    """Chain by chain, so that results come early.
+
+    With several jobs, early stages run a few chains ahead. Otherwise the last chain would run alone.
+    """
+    places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
+    return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * DEPTHS[n.stage.kind])
 
 
 def _charts_link(parent: Parent, here: Runtime) -> str:
