@@ -91,7 +91,7 @@ def run_nodes(
 def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
     """Chain by chain, so that results come early.
 
-    With several jobs, early stages run a few chains ahead. Otherwise the last chain would run alone.
+    With several jobs, early stages run a few chains ahead. Otherwise the last would run alone.
     """
     places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
     return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * DEPTHS[n.stage.kind])
