@@ -22,7 +22,8 @@ from ..tasks.stage_task import Request, ensure_run, task_for
 from ..tasks.worker import explain
 from .up_note import mlflow_link, mlflow_url
 
-DEPTHS = {"expert": 0, "demos": 1, "student": 2, "evaluation": 3}
+# Chains by which each kind lags, for each further job. Short evaluations fill the gaps at the end.
+LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5}
 
 
 @dataclass(eq=False)
@@ -94,7 +95,7 @@ def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
     With several jobs, early stages run a few chains ahead. Otherwise the last would run alone.
     """
     places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
-    return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * DEPTHS[n.stage.kind])
+    return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * LAGS[n.stage.kind])
 
 
 def _charts_link(parent: Parent, here: Runtime) -> str:
