@@ -165,8 +165,9 @@ class Chain:
         if env:
             settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
             references += (*env_references(settings["env"]), *["ale_py:"] * is_atari(env))
-            for part in (config, getattr(config, "validation", None)):
-                files = (*files, *env_files(env.with_kwargs(getattr(part, "env_kwargs", {}))))
+            parts = config, getattr(config, "validation", None)
+            envs = [env.with_kwargs(getattr(part, "env_kwargs", {})) for part in parts]
+            files = (*files, *sorted({file for each in envs for file in env_files(each)}))
             details = details | {"subprocesses": env.subprocesses}
         notes = experiment.workspace.root / "hashes"
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)

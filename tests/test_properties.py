@@ -122,6 +122,8 @@ def other_values(value):
         return [not value]
     if isinstance(value, int | float):
         return [value * 2 or 1, value / 2 or 0.5]
+    if isinstance(value, dict):
+        return [{"sutton_barto_reward": True}]
     if isinstance(value, list):
         return [[size + 1 for size in value] or [3]]
     words = "gelu mse l1 huber sgd constant intended life bfloat16 truncated final"
