@@ -122,8 +122,6 @@ def other_values(value):
         return [not value]
     if isinstance(value, int | float):
         return [value * 2 or 1, value / 2 or 0.5]
-    if isinstance(value, dict):
-        return [{"sutton_barto_reward": True}]
     if isinstance(value, list):
         return [[size + 1 for size in value] or [3]]
     words = "gelu mse l1 huber sgd constant intended life bfloat16 truncated final"
@@ -132,6 +130,7 @@ def other_values(value):
 
 def settings_in(table, place=()):
     for name, value in table.items():
+        value = {"sutton_barto_reward": False} if name == "env_kwargs" else value
         nested = isinstance(value, dict) and value
         yield from settings_in(value, (*place, name)) if nested else [((*place, name), value)]
 
