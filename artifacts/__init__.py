@@ -4,16 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .dataset import Dataset, open_dataset
-    from .dataset_writer import DatasetWriter
+    from .datasets.reader import Dataset, open_dataset
+    from .datasets.writer import DatasetWriter
     from .loading import load_policy
 
 __all__ = ["Dataset", "DatasetWriter", "load_policy", "open_dataset"]
 
 _HOMES = {
-    "Dataset": ".dataset",
-    "open_dataset": ".dataset",
-    "DatasetWriter": ".dataset_writer",
+    "Dataset": ".datasets.reader",
+    "open_dataset": ".datasets.reader",
+    "DatasetWriter": ".datasets.writer",
     "load_policy": ".loading",
 }
 

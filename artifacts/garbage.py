@@ -10,13 +10,13 @@ from pathlib import Path
 
 from filelock import Timeout
 
-from ..rl_core.errors import DamagedError
-from .files import read_json
-from .mlflow_client import chosen_uri, connect, plain_failures
-from .outputs import RESULT_NAMES, Slot
-from .pins import pinned_keys, pins_lock
-from .results import experiment_names, latest_time, read_results
-from .workspace import Workspace
+from ..rl_core.base.errors import DamagedError
+from .store.files import read_json
+from .store.outputs import RESULT_NAMES, Slot
+from .store.pins import pinned_keys, pins_lock
+from .store.results import experiment_names, latest_time, read_results
+from .store.workspace import Workspace
+from .tracking.mlflow_client import chosen_uri, connect, plain_failures
 
 DAY = 86_400
 

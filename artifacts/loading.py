@@ -9,21 +9,21 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ..rl_core.config import EnvConfig
-from .bundles import env_references, policy_references, require_trust
-from .policy_folder import read_description
-from .sb3_files import is_sb3
-from .workspace import Workspace
+from ..rl_core.envs.config import EnvConfig
+from .interop.sb3.files import is_sb3
+from .policies.bundles import env_references, policy_references, require_trust
+from .policies.description import read_description
+from .store.workspace import Workspace
 
 if TYPE_CHECKING:
-    from ..rl_core.policy import Policy
+    from ..rl_core.base.policy import Policy
 
 
 @contextmanager
 def policy_folder(uri_or_path: str | os.PathLike[str], workspace: Workspace) -> Iterator[Path]:
     """The folder of a `models:/…` URI, an MLflow model, a stage output or a policy."""
     if str(uri_or_path).startswith("models:/"):
-        from .registry import model_folder
+        from .tracking.registry import model_folder
 
         with model_folder(str(uri_or_path), workspace) as folder:
             yield folder / "data" / "policy"
@@ -59,8 +59,8 @@ def load_policy(
     """
     home = Workspace.find(workspace)
     if is_sb3(path := Path(uri_or_path).expanduser()):
-        from .policies import with_acting
-        from .sb3 import read_sb3
+        from .interop.sb3.model import read_sb3
+        from .policies.storage import with_acting
 
         return with_acting(
             read_sb3(path, None).to(device), target_return=target_return, sample=sample
@@ -70,7 +70,7 @@ def load_policy(
         if references := policy_references(description):
             require_trust(references, folder, home, trust)
             folder = _lasting_copy(folder, description)
-        from .policies import read_policy
+        from .policies.storage import read_policy
 
         return read_policy(folder, device, target_return=target_return, sample=sample)
 

@@ -9,8 +9,8 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from mlflow.exceptions import MlflowException
 from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 
-from ..rl_core.errors import InputError
-from ..rl_core.spaces import Leaf, SpaceCheck, Tree, build_tree, leaves, shape_of
+from ..rl_core.base.errors import InputError
+from ..rl_core.base.spaces import Leaf, SpaceCheck, Tree, build_tree, leaves, shape_of
 from .loading import load_policy
 
 EPISODE_KEYS = {"observations", "actions", "rewards", "target_return"}

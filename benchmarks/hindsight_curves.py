@@ -6,9 +6,10 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from demoflow.flows.experiment import load_experiment
-from demoflow.rl_core.monitor import Monitor
-from demoflow.rl_core.online import train_expert
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.algorithms import learner_of
+from demoflow.rl_core.base.monitor import Monitor
+from demoflow.rl_core.training.online import train_expert
 
 
 class Curve(Monitor):
@@ -27,7 +28,9 @@ def main():
         for her, label in (("false", "plain DQN"), ("true", "with hindsight")):
             changes = [f"env.kwargs.n_bits={bits}", f"expert.her={her}"]
             experiment, curve = load_experiment("bitflip-plain", changes), Curve()
-            metrics = train_expert(experiment.expert, experiment.env, 0, monitor=curve).metrics
+            metrics = train_expert(
+                learner_of(experiment.expert), experiment.expert, experiment.env, 0, monitor=curve
+            ).metrics
             print(f"{bits} bits, {label}: {metrics['validation_return']:.3f}")
             axes.plot(list(curve.points), list(curve.points.values()), label=label)
         axes.set(title=f"{bits} bits", xlabel="env steps")

@@ -17,10 +17,10 @@ from pathlib import Path
 import psutil
 from measuring import DEMOFLOW, print_heading, print_row
 
-from demoflow.artifacts.mlflow_client import connect
-from demoflow.artifacts.outputs import Slot
-from demoflow.artifacts.workspace import Workspace
-from demoflow.flows.prefect_server import TemporaryServer
+from demoflow.artifacts.store.outputs import Slot
+from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.mlflow_client import connect
+from demoflow.flows.servers.prefect_server import TemporaryServer
 
 EXPERIMENT = """
 checkpoint_seconds = 0.1

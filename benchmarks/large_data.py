@@ -12,8 +12,8 @@ from gymnasium.spaces import Box, Discrete
 from measuring import print_heading, print_row
 
 from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.flows.experiment import load_experiment
-from demoflow.rl_core.episode import Episode, stack_frames
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.base.episode import Episode, stack_frames
 
 LENGTH, UPDATES = 1000, 100
 
@@ -31,7 +31,7 @@ def train(path):
     import torch
 
     from demoflow.rl_core import TrainingData
-    from demoflow.rl_core.dt import DT
+    from demoflow.rl_core.students.dt import DT
 
     torch.set_num_threads(1)
     config = load_experiment("pong", ["students.dt.labels=played"]).students["dt"]

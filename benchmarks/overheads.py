@@ -14,8 +14,8 @@ from statistics import median
 import psutil
 from measuring import DEMOFLOW, print_heading, print_row, run
 
-from demoflow.artifacts.workspace import Workspace, turn_telemetry_off
-from demoflow.flows.prefect_server import TemporaryServer
+from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off
+from demoflow.flows.servers.prefect_server import TemporaryServer
 
 EMPTY_FLOW = """
 import sys
@@ -95,9 +95,10 @@ def tracking(workspace, turns):
 
 
 def checkpoints(workspace, turns):
-    from demoflow.artifacts.journal import Journal
-    from demoflow.flows.experiment import load_experiment
-    from demoflow.rl_core.online import train_expert
+    from demoflow.artifacts.store.journal import Journal
+    from demoflow.flows.settings.experiment import load_experiment
+    from demoflow.rl_core.algorithms import learner_of
+    from demoflow.rl_core.training.online import train_expert
 
     class Timed(Journal):
         def save_checkpoint(self, state):
@@ -112,7 +113,9 @@ def checkpoints(workspace, turns):
     costs, journal = [], Timed(workspace, checkpoint_seconds=15)
     journal.progress = lambda done, total: len(costs) < 3 or sys.exit()
     with contextlib.suppress(SystemExit):
-        train_expert(experiment.expert, experiment.env, 0, monitor=journal)
+        train_expert(
+            learner_of(experiment.expert), experiment.expert, experiment.env, 0, monitor=journal
+        )
     print_row("Checkpoints of a filling pixel replay", f"{median(costs) / 15:.1%}", "under 3%")
 
 
@@ -127,11 +130,12 @@ def jobs(workspace, turns):
 def growth(workspace, turns):
     from demoflow.artifacts import DatasetWriter, open_dataset
     from demoflow.rl_core import TrainingData
-    from demoflow.rl_core.config import DemosConfig, EnvConfig
-    from demoflow.rl_core.demos import Recorder
-    from demoflow.rl_core.env_pool import EnvPool
-    from demoflow.rl_core.function_policy import FunctionPolicy
-    from demoflow.rl_core.student_configs import DTConfig
+    from demoflow.rl_core.envs.config import EnvConfig
+    from demoflow.rl_core.envs.pool import EnvPool
+    from demoflow.rl_core.play.demos import Recorder
+    from demoflow.rl_core.play.demos_config import DemosConfig
+    from demoflow.rl_core.play.function_policy import FunctionPolicy
+    from demoflow.rl_core.students.dt_config import DTConfig
 
     def costs(steps):
         started, path = time.process_time(), workspace / str(steps)

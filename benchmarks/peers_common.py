@@ -12,7 +12,7 @@ import numpy as np
 
 VALIDATION_EPISODES, VALIDATION_EVERY = 20, 1_000
 FIRST_VALIDATION_SEED = 2**30
-MOST_STEPS = 100_000  # of a race to a target
+MAX_STEPS = 100_000  # of a race to a target
 
 
 def vector_demos(continuous):

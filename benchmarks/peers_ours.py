@@ -7,13 +7,13 @@ import peers_common as common
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from demoflow.artifacts.journal import Journal
-from demoflow.flows.experiment import load_experiment
-from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
-from demoflow.rl_core.config import EnvConfig
-from demoflow.rl_core.episode import Episode, EpisodeTable, stack_frames
-from demoflow.rl_core.offline import train_student
-from demoflow.rl_core.online import train_expert
+from demoflow.artifacts.store.journal import Journal
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.algorithms import EXPERTS, STUDENTS, learner_of
+from demoflow.rl_core.base.episode import Episode, EpisodeTable, stack_frames
+from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.training.offline import train_student
+from demoflow.rl_core.training.online import train_expert
 
 FRAMES = Box(0, 255, (4, 84, 84), "uint8")
 # The peers validate nothing while they are timed. We cannot do less than this.
@@ -32,7 +32,7 @@ def journaled(train, *arguments):
 
 def expert(algo, env, **settings):
     config = EXPERTS[algo].config(**settings, validation=LEAST_VALIDATION, anneal=False)
-    return journaled(train_expert, config, EnvConfig(id=env), 0)[0]
+    return journaled(train_expert, learner_of(config), config, EnvConfig(id=env), 0)[0]
 
 
 def dqn(count):
@@ -67,7 +67,7 @@ def frame_table():
 
 def student(algo, table, **settings):
     config = STUDENTS[algo].config(**settings, validation={"fraction": 0})
-    return journaled(train_student, config, table, 0)
+    return journaled(train_student, learner_of(config), config, table, 0)
 
 
 def bc(count):
@@ -106,7 +106,7 @@ def race(recipe, target, seed):
     rule = {"every": common.VALIDATION_EVERY, "episodes": episodes, "confirm_episodes": episodes}
     settings = experiment.expert.model_dump() | {"target_return": target}
     config = type(experiment.expert)(**settings | {"validation": rule | {"margin": 0}})
-    seconds, trained = journaled(train_expert, config, experiment.env, seed)
+    seconds, trained = journaled(train_expert, learner_of(config), config, experiment.env, seed)
     return seconds if trained.metrics["stop_reason"] == "target" else None
 
 

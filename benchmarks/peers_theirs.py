@@ -139,7 +139,7 @@ class StopAtTarget(BaseCallback):
 def race(algorithm, env, target, seed, **settings):
     torch.manual_seed(seed)
     model, rule = algorithm("MlpPolicy", env, seed=seed, **settings), StopAtTarget(env, target)
-    seconds = common.cpu_seconds(lambda: model.learn(common.MOST_STEPS, rule))
+    seconds = common.cpu_seconds(lambda: model.learn(common.MAX_STEPS, rule))
     return seconds - rule.seconds if rule.reached else None
 
 
@@ -154,7 +154,7 @@ def dqn_race(seed):
         target_update_interval=10,
         train_freq=256,
         gradient_steps=128,
-        exploration_fraction=8_000 / common.MOST_STEPS,
+        exploration_fraction=8_000 / common.MAX_STEPS,
         exploration_final_eps=0.04,
         policy_kwargs={"net_arch": [256, 256]},
     )

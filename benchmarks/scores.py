@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measuring import numbers, print_heading, print_row, run
 
-from demoflow.rl_core.statistics import t_interval
+from demoflow.rl_core.base.statistics import t_interval
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 # The mean returns that the RL Baselines3 Zoo publishes in its benchmark.md.
@@ -20,7 +20,7 @@ ZOO = {
     ("Pendulum-v1", "sac"): -157.0,
     ("MountainCarContinuous-v0", "ppo"): 88.3,
 }
-MOST_BIT_STEPS = {15: 25_000, 20: 60_000, 50: 1_000_000}
+MAX_BIT_STEPS = {15: 25_000, 20: 60_000, 50: 1_000_000}
 
 
 def defaults(options):
@@ -46,7 +46,7 @@ def reference(options):
 
 def bits(options):
     print_heading("Bits", "Env steps", "Limit", "Training, s", "Expert's success", "BC's")
-    for count, most in MOST_BIT_STEPS.items():
+    for count, most in MAX_BIT_STEPS.items():
         measured = run("bitflip", "--set", f"env.kwargs.n_bits={count}", *options)
         steps, seconds = (measured.metrics("expert", n) for n in ("env_steps", "train_seconds"))
         rates = [numbers(measured.scores(name, "success_rate"), 3) for name in ("expert", "bc")]

@@ -7,9 +7,9 @@ from pathlib import Path
 from PIL import Image
 
 from demoflow.artifacts import load_policy
-from demoflow.flows.experiment import load_experiment
-from demoflow.rl_core.env_pool import EnvPool
-from demoflow.rl_core.rollouts import play
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.play.rollouts import play
 
 experiment = load_experiment("pong")
 env = experiment.env.for_student()

@@ -4,15 +4,16 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .bit_flip import BitFlip
-    from .config import ExpertConfig, StudentConfig
-    from .episode import Episode
-    from .errors import DamagedError, DemoflowError, InputError, StageError
-    from .learner import Batch, Learner, OnlineLearner, Task
-    from .network_policy import NetworkPolicy
-    from .policy import Policy
-    from .replay import Transitions
-    from .training_data import TrainingData
+    from .base.episode import Episode
+    from .base.errors import DamagedError, DemoflowError, InputError, StageError
+    from .base.expert_config import ExpertConfig
+    from .base.policy import Policy
+    from .base.student_config import StudentConfig
+    from .data.learner import Batch, Learner, OnlineLearner, Task
+    from .data.replay import Transitions
+    from .data.training_data import TrainingData
+    from .envs.bit_flip import BitFlip
+    from .nets.network_policy import NetworkPolicy
 
 __all__ = [
     "Batch",
@@ -34,22 +35,22 @@ __all__ = [
 ]
 
 _HOMES = {
-    "Batch": ".learner",
-    "BitFlip": ".bit_flip",
-    "DamagedError": ".errors",
-    "DemoflowError": ".errors",
-    "Episode": ".episode",
-    "ExpertConfig": ".config",
-    "InputError": ".errors",
-    "Learner": ".learner",
-    "NetworkPolicy": ".network_policy",
-    "OnlineLearner": ".learner",
-    "Policy": ".policy",
-    "StageError": ".errors",
-    "StudentConfig": ".config",
-    "Task": ".learner",
-    "TrainingData": ".training_data",
-    "Transitions": ".replay",
+    "Batch": ".data.learner",
+    "BitFlip": ".envs.bit_flip",
+    "DamagedError": ".base.errors",
+    "DemoflowError": ".base.errors",
+    "Episode": ".base.episode",
+    "ExpertConfig": ".base.expert_config",
+    "InputError": ".base.errors",
+    "Learner": ".data.learner",
+    "NetworkPolicy": ".nets.network_policy",
+    "OnlineLearner": ".data.learner",
+    "Policy": ".base.policy",
+    "StageError": ".base.errors",
+    "StudentConfig": ".base.student_config",
+    "Task": ".data.learner",
+    "TrainingData": ".data.training_data",
+    "Transitions": ".data.replay",
 }
 
 

@@ -1,50 +1,62 @@
-"""Where each algorithm is registered. Imports no torch."""
+"""Where each algorithm is registered. Imports no torch.
+
+This file is in no cache key, so that adding an algorithm reruns no other: a stage is keyed by the
+references that it takes from here. So it holds names, and nothing that could change a result.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from .config import ExpertConfig, StudentConfig
-from .errors import InputError, suggest
-from .expert_configs import DQNConfig, LoadConfig, OffPolicyPPOConfig, PPOConfig, SACConfig
-from .references import load_reference
-from .sources import is_reference
-from .student_configs import BCConfig, DAggerConfig, DistillConfig, DTConfig, IQLConfig
+from .base.errors import InputError, suggest
+from .base.expert_config import ExpertConfig
+from .base.student_config import StudentConfig
+from .usercode.references import load_reference
+from .usercode.sources import is_reference
 
 C = TypeVar("C", covariant=True)
 
 
 @dataclass(frozen=True)
 class Algorithm(Generic[C]):
-    config: type[C]
-    learner: str  # ".module:Class", imported when a stage needs it
+    learner: str  # a reference, loaded when a stage needs it
+    settings: str | type[C]  # its config's class, or a reference to that
+
+    @property
+    def config(self) -> type[C]:
+        return load_reference(self.settings) if isinstance(self.settings, str) else self.settings
+
+
+def _ours(module: str, learner: str) -> Algorithm[Any]:
+    """`bc.py` has `BC`, and `bc_config.py` beside it has `BCConfig`."""
+    return Algorithm(f"{module}:{learner}", f"{module}_config:{learner}Config")
 
 
 EXPERTS: dict[str, Algorithm[ExpertConfig]] = {
-    "dqn": Algorithm(DQNConfig, ".dqn:DQN"),
-    "ppo": Algorithm(PPOConfig, ".ppo:PPO"),
-    "offpolicy-ppo": Algorithm(OffPolicyPPOConfig, ".offpolicy_ppo:OffPolicyPPO"),
-    "sac": Algorithm(SACConfig, ".sac:SAC"),
-    "load": Algorithm(LoadConfig, ""),  # learns nothing
+    "dqn": _ours(".experts.dqn", "DQN"),
+    "ppo": _ours(".experts.ppo", "PPO"),
+    "offpolicy-ppo": _ours(".experts.offpolicy_ppo", "OffPolicyPPO"),
+    "sac": _ours(".experts.sac", "SAC"),
+    "load": Algorithm("", ".experts.load_config:LoadConfig"),  # learns nothing
 }
 
 STUDENTS: dict[str, Algorithm[StudentConfig]] = {
-    "bc": Algorithm(BCConfig, ".bc:BC"),
-    "distill": Algorithm(DistillConfig, ".distill:Distill"),
-    "dt": Algorithm(DTConfig, ".dt:DT"),
-    "iql": Algorithm(IQLConfig, ".iql:IQL"),
-    "dagger": Algorithm(DAggerConfig, ".dagger:DAgger"),
+    "bc": _ours(".students.bc", "BC"),
+    "distill": _ours(".students.distill", "Distill"),
+    "dt": _ours(".students.dt", "DT"),
+    "iql": _ours(".students.iql", "IQL"),
+    "dagger": _ours(".students.dagger", "DAgger"),
 }
 
 # A stored policy names its kind. These names are part of the policy format.
 POLICIES: dict[str, str] = {
-    "q": ".dqn:QPolicy",
-    "actor-critic": ".actor_critic:ActorCritic",
-    "squashed-gaussian": ".sac:SquashedGaussian",
-    "mlp": ".bc:MLPPolicy",
-    "dt": ".dt:DecisionTransformer",
-    "imported-mlp": ".imported_mlp:ImportedMLP",
-    "function": ".function_policy:FunctionPolicy",
+    "q": ".experts.dqn:QPolicy",
+    "actor-critic": ".nets.actor_critic:ActorCritic",
+    "squashed-gaussian": ".experts.sac:SquashedGaussian",
+    "mlp": ".nets.mlp_policy:MLPPolicy",
+    "dt": ".students.dt:DecisionTransformer",
+    "imported-mlp": ".nets.imported_mlp:ImportedMLP",
+    "function": ".play.function_policy:FunctionPolicy",
 }
 
 
@@ -54,6 +66,12 @@ def expert_algorithm(algo: str) -> Algorithm[ExpertConfig]:
 
 def student_algorithm(algo: str) -> Algorithm[StudentConfig]:
     return _algorithm(algo, STUDENTS, StudentConfig, ("update",))
+
+
+def learner_of(config: ExpertConfig | StudentConfig) -> Any:
+    """The class that a training loop builds for this config."""
+    find = expert_algorithm if isinstance(config, ExpertConfig) else student_algorithm
+    return load_reference(find(config.algo).learner)
 
 
 def _algorithm(
@@ -71,4 +89,4 @@ def _algorithm(
     config = getattr(learner, "Config", base)
     if not (isinstance(config, type) and issubclass(config, base)):
         raise InputError(f"{algo}.Config should be a subclass of {base.__name__}.")
-    return Algorithm(config, algo)
+    return Algorithm(algo, config)

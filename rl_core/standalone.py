@@ -5,8 +5,8 @@ import torch
 from gymnasium.spaces import Box
 from torch import Tensor, nn
 
-from .dt import DecisionTransformer
-from .network_policy import NetworkPolicy
+from .nets.network_policy import NetworkPolicy
+from .students.dt import DecisionTransformer
 
 
 class Standalone(nn.Module):

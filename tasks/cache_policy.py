@@ -8,8 +8,8 @@ from prefect.cache_policies import CachePolicy
 from prefect.context import TaskRunContext
 from prefect.results import ResultRecord  # pyright: ignore[reportPrivateImportUsage]
 
-from ..artifacts.outputs import Slot
-from ..artifacts.workspace import Workspace
+from ..artifacts.store.outputs import Slot
+from ..artifacts.store.workspace import Workspace
 
 
 def record_folder(workspace: Workspace) -> Path:

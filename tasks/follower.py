@@ -11,9 +11,9 @@ from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.settings import temporary_settings
 
-from ..artifacts.journal import JournalReader
-from ..artifacts.outputs import Output
-from ..artifacts.tracking import StageRun
+from ..artifacts.store.journal import JournalReader
+from ..artifacts.store.outputs import Output
+from ..artifacts.tracking.runs import StageRun
 from .runtime import Runtime
 
 # Between batches of points for MLflow, and moves of Prefect's progress bar: a fifth of the stage's
@@ -24,9 +24,9 @@ LOG_SECONDS = 15.0
 T = TypeVar("T")
 
 
-def warn(here: Runtime, message: str) -> None:
+def warn(runtime: Runtime, message: str) -> None:
     get_run_logger().warning(message)
-    here.listener.warning(message)
+    runtime.listener.warning(message)
 
 
 def on_page(action: Callable[[], T]) -> T | None:
@@ -45,8 +45,8 @@ def markdown_text(text: str) -> str:
 
 
 class Follower:
-    def __init__(self, title: str, folder: Path, run: StageRun | None, here: Runtime) -> None:
-        self.title, self.run, self.here = title, run, here
+    def __init__(self, title: str, folder: Path, run: StageRun | None, runtime: Runtime) -> None:
+        self.title, self.run, self.runtime = title, run, runtime
         self.reader = JournalReader(folder)
         self.unsent, _ = self.reader.read()  # an earlier try's warnings have been shown
         self.started_at = self.sent_at = self.logged_at = time.monotonic()
@@ -58,7 +58,7 @@ class Follower:
     def look(self, flush: bool = False) -> None:
         points, warnings = self.reader.read()
         for message in warnings:
-            warn(self.here, f"{self.title}: {message}")
+            warn(self.runtime, f"{self.title}: {message}")
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
         now, (least, most) = time.monotonic(), BATCH_SECONDS
@@ -67,7 +67,7 @@ class Follower:
             done, total = progress
             shown = next((n for n in ("validation_return", "loss") if n in self.latest), None)
             note = f"{shown.replace('_', ' ')} {self.latest[shown]:.4g}" if shown else ""
-            self.here.listener.progress(self.title, done, total, note)
+            self.runtime.listener.progress(self.title, done, total, note)
             if due:
                 self.show(done / max(total, 1), note)
             if now - self.logged_at >= LOG_SECONDS:
@@ -75,7 +75,7 @@ class Follower:
                 get_run_logger().info(f"{self.title}: {done:,}/{total:,}  {note}")
         if flush or due:
             if run := self.run:
-                self.here.track(lambda _: run.log(self.unsent))
+                self.runtime.track(lambda _: run.log(self.unsent))
             self.unsent, self.sent_at = [], time.monotonic()
 
     def finish(self, output: Output) -> None:

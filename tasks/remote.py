@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import Timeout
 
-from ..artifacts.workspace import Workspace
+from ..artifacts.store.workspace import Workspace
 from .runtime import Listener, Origin, Runtime
 
 NEWS_SECONDS = 0.5

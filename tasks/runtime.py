@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from ..artifacts.mlflow_client import tracking_uri
-from ..artifacts.pins import pin
-from ..artifacts.tracking import Tracker
-from ..artifacts.workspace import Workspace
-from .workers import Workers
+from ..artifacts.store.pins import pin
+from ..artifacts.store.workspace import Workspace
+from ..artifacts.tracking.mlflow_client import tracking_uri
+from ..artifacts.tracking.runs import Tracker
+from .workers.pool import Workers
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ _current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
 
 
 @contextmanager
-def runtime(workspace: Workspace, listener: Listener | None = None) -> Iterator[Runtime]:
+def open_runtime(workspace: Workspace, listener: Listener | None = None) -> Iterator[Runtime]:
     """The flow's runtime; or a new one, for the flow itself or a task on another machine."""
     if (current := _current.get()) is not None:
         yield current

@@ -7,10 +7,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from ..artifacts.content_hashes import hash_content
-from ..artifacts.files import hash_json
-from ..artifacts.outputs import Ref
-from ..rl_core.sources import find_sources
+from ..artifacts.store.content_hashes import hash_content
+from ..artifacts.store.files import hash_json
+from ..artifacts.store.outputs import Ref
+from ..rl_core.usercode.sources import find_sources
 
 LIBRARIES = ("torch", "numpy", "gymnasium")
 KEY_LENGTH = 32

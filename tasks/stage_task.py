@@ -13,18 +13,18 @@ from prefect import Task, task
 from prefect.runtime import task_run
 from prefect.states import Cancelled
 
-from ..artifacts.outputs import Output, Ref, Slot, open_output
-from ..artifacts.tracking import Parent, StageRun, Tracker
-from ..artifacts.workspace import Workspace
-from ..rl_core.errors import DamagedError, StageError
+from ..artifacts.store.outputs import Output, Ref, Slot, open_output
+from ..artifacts.store.workspace import Workspace
+from ..artifacts.tracking.runs import Parent, StageRun, Tracker
+from ..rl_core.base.errors import DamagedError, StageError
 from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
-from .job import Job
 from .remote import runtime_for
-from .runtime import Origin, Runtime, runtime
+from .runtime import Origin, Runtime, open_runtime
 from .stage import Stage, fingerprint
-from .worker import TRANSIENT
-from .workers import Interrupted, TransientError
+from .workers.job import Job
+from .workers.pool import Interrupted, TransientError
+from .workers.process import TRANSIENT
 
 RETRIES, RETRY_SECONDS = 2, 1
 
@@ -71,33 +71,37 @@ def _is_transient(error: object) -> bool:
 def produce(request: Request) -> Any:
     """Returns the id of the computation that made the output, and whether that was this task."""
     origin, workspace = request.origin, request.workspace
-    with nullcontext(runtime_for(origin, workspace)) if origin else runtime(workspace) as here:
+    with (
+        nullcontext(runtime_for(origin, workspace))
+        if origin
+        else open_runtime(workspace) as runtime
+    ):
         try:
-            return _find_or_compute(request, here)
+            return _find_or_compute(request, runtime)
         except Interrupted:
             return Cancelled(message="The run was stopped.")
         except Exception as error:
             if _is_transient(error) and task_run.run_count <= RETRIES:
-                warn(here, f"{request.title}: {str(error).rstrip('.')}. Trying again.")
+                warn(runtime, f"{request.title}: {str(error).rstrip('.')}. Trying again.")
             raise
 
 
-def _find_or_compute(request: Request, here: Runtime) -> dict[str, Any]:
+def _find_or_compute(request: Request, runtime: Runtime) -> dict[str, Any]:
     slot = request.slot
-    with _holding(slot, request, here):
+    with _holding(slot, request, runtime):
         try:
             output = None if request.refresh else slot.verified()
         except DamagedError as error:
-            warn(here, f"Rebuilding {request.title}: {error}")
+            warn(runtime, f"Rebuilding {request.title}: {error}")
             output = None
         computed = output is None
-        output = output or _compute(request, slot, here)
+        output = output or _compute(request, slot, runtime)
     if output.manifest["failure"]:
         raise StageError(output.manifest["failure"])
     return {"computation": output.manifest["id"], "computed": computed}
 
 
-def ensure_run(request: Request, output: Output, here: Runtime) -> str | None:
+def ensure_run(request: Request, output: Output, runtime: Runtime) -> str | None:
     """The id of the output's MLflow run, which is put back or completed if need be."""
 
     def ensure(tracker: Tracker) -> str | None:
@@ -109,11 +113,11 @@ def ensure_run(request: Request, output: Output, here: Runtime) -> str | None:
                 stage_run.finish(output)
                 return stage_run.id
 
-    return here.track(ensure)
+    return runtime.track(ensure)
 
 
 @contextmanager
-def _holding(slot: Slot, request: Request, here: Runtime) -> Iterator[None]:
+def _holding(slot: Slot, request: Request, runtime: Runtime) -> Iterator[None]:
     """The key's lock, waited for in a way that a stop can interrupt."""
     lock, waited = slot.lock(), 0
     while True:
@@ -121,32 +125,32 @@ def _holding(slot: Slot, request: Request, here: Runtime) -> Iterator[None]:
             lock.acquire(timeout=0.5)
             break
         except Timeout:
-            here.workers.check_not_stopped()
+            runtime.workers.check_not_stopped()
             if (waited := waited + 1) == 4:
-                warn(here, f"Waiting for another run that is computing {request.title}.")
+                warn(runtime, f"Waiting for another run that is computing {request.title}.")
     try:
         yield
     finally:
         lock.release()
 
 
-def _compute(request: Request, slot: Slot, here: Runtime) -> Output:
+def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
     stage, started = request.stage, time.perf_counter()
     if request.origin and (differences := _differences(stage)):
         raise StageError(
             f"The cluster's machine {socket.gethostname()} differs from this one in "
             f"{', '.join(differences[:5])}. Install the same versions on both."
         )
-    here.listener.started(request.title)
+    runtime.listener.started(request.title)
     computation = slot.begin()
-    run = here.track(lambda tracker: _open_run(tracker, request, computation))
-    follower = Follower(request.title, slot.partial, run, here)
+    run = runtime.track(lambda tracker: _open_run(tracker, request, computation))
+    follower = Follower(request.title, slot.partial, run, runtime)
     if stage.kind != "evaluation":  # which is mostly over in a moment, and would crowd the page
         follower.show(0, "")
     try:
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
-            result = here.workers.run(job, follower.look)
+            result = runtime.workers.run(job, follower.look)
         finally:
             follower.look(flush=True)
         if _differences(stage):
@@ -162,10 +166,10 @@ def _compute(request: Request, slot: Slot, here: Runtime) -> Output:
                 Slot(request.workspace, ref.kind, ref.key).distrust()
         killed = isinstance(error, Interrupted) or not isinstance(error, Exception)
         if run:
-            here.track(lambda _: run.close("KILLED" if killed else "FAILED"))
+            runtime.track(lambda _: run.close("KILLED" if killed else "FAILED"))
         raise
     if run:
-        here.track(lambda _: run.finish(output))
+        runtime.track(lambda _: run.finish(output))
     follower.finish(output)
     return output
 

@@ -15,14 +15,14 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 
 from projects import Project  # noqa: E402
 
-from demoflow.artifacts.workspace import Workspace, turn_telemetry_off  # noqa: E402
+from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off  # noqa: E402
 
 turn_telemetry_off()
 
 
 @pytest.fixture(scope="session")
 def prefect_server(tmp_path_factory):
-    from demoflow.flows.prefect_server import TemporaryServer
+    from demoflow.flows.servers.prefect_server import TemporaryServer
 
     server = TemporaryServer(Workspace(tmp_path_factory.mktemp("prefect")))
     server.wait()
@@ -38,7 +38,7 @@ def prefect_server(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_project(tmp_path_factory, prefect_server):
     """Makes projects. They share one Prefect server, and start from a copy of an empty database."""
-    from demoflow.artifacts.mlflow_client import connect
+    from demoflow.artifacts.tracking.mlflow_client import connect
 
     empty = Workspace(tmp_path_factory.mktemp("empty"))
     connect(empty)

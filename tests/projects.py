@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 from unittest import mock
 
-from demoflow.tasks.workers import Workers
+from demoflow.tasks.workers.pool import Workers
 
 DEMOFLOW = str(Path(sys.executable).with_name("demoflow"))
 

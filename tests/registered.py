@@ -3,16 +3,16 @@
 import tempfile
 from pathlib import Path
 
-from demoflow.artifacts.outputs import Output
-from demoflow.artifacts.registry import Candidate, register
-from demoflow.artifacts.tracking import Tracker
-from demoflow.artifacts.workspace import Workspace
-from demoflow.rl_core.config import EnvConfig
+from demoflow.artifacts.store.outputs import Output
+from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.registry import Candidate, register
+from demoflow.artifacts.tracking.runs import Tracker
+from demoflow.rl_core.envs.config import EnvConfig
 
 
 def publish(project, name, policy, env=None, experiment="made"):
     """Registers it as a version of `<experiment>-<name>`, and gives its URI."""
-    from demoflow.artifacts.policies import save_policy
+    from demoflow.artifacts.policies.storage import save_policy
 
     tracker = Tracker(Workspace(project.workspace))
     run_id = tracker.start_parent(experiment, {}, "test", {}).run_id
@@ -24,7 +24,7 @@ def publish(project, name, policy, env=None, experiment="made"):
 
 
 def files_of(project, uri):
-    from demoflow.artifacts.registry import model_folder
+    from demoflow.artifacts.tracking.registry import model_folder
 
     with model_folder(uri, Workspace(project.workspace)) as folder:
         return folder
@@ -40,7 +40,7 @@ def small_dt(observation_space, action_space):
     """With weights large enough that every input sways its actions."""
     import torch
 
-    from demoflow.rl_core.dt import DecisionTransformer
+    from demoflow.rl_core.students.dt import DecisionTransformer
 
     torch.manual_seed(0)
     sizes = {"context": 4, "width": 8, "blocks": 2, "heads": 2, "times": 5, "dropout": 0.1}

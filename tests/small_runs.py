@@ -3,13 +3,14 @@
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
-from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
-from demoflow.rl_core.config import EnvConfig
-from demoflow.rl_core.demos import record
-from demoflow.rl_core.env_pool import EnvPool
-from demoflow.rl_core.episode import Episode, EpisodeTable
-from demoflow.rl_core.policy import RandomPolicy
-from demoflow.rl_core.rollouts import evaluate
+from demoflow.rl_core.algorithms import EXPERTS, STUDENTS, learner_of
+from demoflow.rl_core.base.episode import Episode, EpisodeTable
+from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.play.demos import record
+from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.training import offline, online
 
 _EXPERT = {
     "num_envs": 8,
@@ -98,6 +99,14 @@ STUDENT_CASES = [("bc", False), ("bc", True), ("distill", False), ("dt", False),
 
 def small(algo, **changes):
     return {**EXPERTS, **STUDENTS}[algo].config(**SETTINGS[algo] | changes)
+
+
+def train_expert(config, *arguments, **keywords):
+    return online.train_expert(learner_of(config), config, *arguments, **keywords)
+
+
+def train_student(config, *arguments, **keywords):
+    return offline.train_student(learner_of(config), config, *arguments, **keywords)
 
 
 def probe(name, max_episode_steps=None, **kwargs):

@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from demoflow.rl_core.spaces import bounds, build_tree
+from demoflow.rl_core.base.spaces import bounds, build_tree
 
 
 def behaviour(policy):

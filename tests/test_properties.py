@@ -11,14 +11,14 @@ from hypothesis import strategies as st
 from small_runs import numbered_demos, small
 
 from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.flows.chain import build_chain
-from demoflow.flows.experiment import load_experiment
+from demoflow.flows.plan.chain import build_chain
+from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import BitFlip, Episode, InputError, TrainingData, Transitions
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
-from demoflow.rl_core.expert_configs import Hindsight
-from demoflow.rl_core.goals import Goals
-from demoflow.rl_core.hindsight import HindsightReplay
-from demoflow.rl_core.spaces import map_tree
+from demoflow.rl_core.base.spaces import map_tree
+from demoflow.rl_core.data.hindsight import HindsightReplay
+from demoflow.rl_core.data.hindsight_config import Hindsight
+from demoflow.rl_core.envs.goals import Goals
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")

@@ -7,7 +7,7 @@ from pathlib import Path
 import psutil
 from projects import TINY, finish, wait_for
 
-from demoflow.tasks.workers import Workers
+from demoflow.tasks.workers.pool import Workers
 
 TROUBLED = TINY.replace("CartPole-v1", "troubled_env:TroubledCartPole-v0")
 FINDS_THE_ENV = {"PYTHONPATH": str(Path(__file__).parent)}

@@ -11,15 +11,15 @@ from projects import call
 from stored import behaviour
 
 from demoflow.artifacts import load_policy, open_dataset
-from demoflow.artifacts.checkpoints import Checkpoint
-from demoflow.artifacts.files import read_sealed, seal
-from demoflow.artifacts.outputs import Slot
-from demoflow.artifacts.registry import SCORE_VERSION
-from demoflow.artifacts.workspace import Workspace
+from demoflow.artifacts.store.checkpoints import Checkpoint
+from demoflow.artifacts.store.files import read_sealed, seal
+from demoflow.artifacts.store.outputs import Slot
+from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.registry import SCORE_VERSION
 from demoflow.rl_core import InputError
-from demoflow.rl_core.config import EnvConfig
-from demoflow.rl_core.env_pool import EnvPool
-from demoflow.rl_core.rollouts import evaluate
+from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.play.rollouts import evaluate
 
 FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("v*"))
 

@@ -17,7 +17,7 @@ from projects import wait_for
 from registered import files_of, publish, small_dt
 
 from demoflow.rl_core import InputError
-from demoflow.rl_core.bc import MLPPolicy
+from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 NESTED = Dict(goal=Discrete(3), arm=Tuple([Box(-1, 1, (2,)), Box(0, 255, (8, 8), np.uint8)]))
 TORQUE = Box(-9, 9, (2,))

@@ -2,11 +2,11 @@
 
 import pytest
 
-from demoflow.artifacts.files import hash_json
-from demoflow.artifacts.outputs import Ref
-from demoflow.flows.chain import build_chain
-from demoflow.flows.experiment import load_experiment
-from demoflow.rl_core.sources import find_sources
+from demoflow.artifacts.store.files import hash_json
+from demoflow.artifacts.store.outputs import Ref
+from demoflow.flows.plan.chain import build_chain
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.usercode.sources import find_sources
 
 EVALUATIONS = {f"evaluate:{policy}" for policy in ("random", "expert", "bc", "dt")}
 STUDENTS = {"bc", "dt", "evaluate:bc", "evaluate:dt"}
@@ -57,11 +57,11 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
 
 def test_a_stage_is_keyed_by_its_own_algorithms_code_alone():
     code = {stage.name: stage.code for stage in build_chain(load_experiment("cartpole"), 0)}
-    for name, module in [("expert", "ppo"), ("bc", "bc"), ("dt", "dt")]:
+    for name, module in [("expert", "experts.ppo"), ("bc", "students.bc"), ("dt", "students.dt")]:
         assert [n for n in ("expert", "bc", "dt") if f"demoflow.rl_core.{module}" in code[n]] == [
             name
         ]
-    assert "demoflow.rl_core.optimizer" in code["bc"]
+    assert "demoflow.rl_core.nets.optimizer" in code["bc"]
 
 
 @pytest.mark.parametrize(

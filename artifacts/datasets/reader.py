@@ -1,0 +1,157 @@
+"""Read a Zarr dataset of episodes. The layout is in docs/formats.md."""
+
+import math
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, overload
+
+import numpy as np
+import zarr
+
+from ...rl_core.base.episode import Ending, Episode, EpisodeTable, stack_frames
+from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.spaces import Tree, build_tree, space_from_json
+from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
+from .scratch_rows import ScratchRows
+
+VERSION = 1
+ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
+MAX_CACHED_BYTES = 256 * 2**20  # of one column
+
+
+def is_dataset(path: Path) -> bool:
+    """Whether this is one of ours, though it may be damaged."""
+    return (path / "episodes" / "step_offsets").is_dir() or (
+        (path / "zarr.json").is_file() and b"demoflow-dataset" in (path / "zarr.json").read_bytes()
+    )
+
+
+def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
+    """Open a dataset for reading. Damage raises DamagedError, here or when it is read."""
+    return Dataset(Path(path))
+
+
+class StackedFrames:
+    """Single frames that read as stacks. An episode's first frame fills its first stacks."""
+
+    def __init__(self, frames: Any, offsets: np.ndarray, stack: int) -> None:
+        self.frames, self.offsets, self.back = frames, offsets, np.arange(1 - stack, 1)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:  # [B] -> [B, stack, ...]
+        first = self.offsets[np.searchsorted(self.offsets, rows, side="right") - 1]
+        return self.frames[np.maximum(rows[:, None] + self.back, first[:, None])]
+
+
+class Dataset(Sequence[Episode]):
+    """A sequence of episodes, with `observation_space`, `action_space` and `provenance`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        if not is_dataset(path):
+            raise InputError(
+                f"{path} is not a demoflow dataset." if path.exists() else f"{path} does not exist."
+            )
+        root = read_json(path / "zarr.json")
+        if not isinstance(root, dict) or (root.get("zarr_format"), root.get("node_type")) != (
+            3,
+            "group",
+        ):
+            raise DamagedError(f"{path / 'zarr.json'} is damaged: it does not describe a group.")
+        self._attributes = unseal(root.get("attributes"), path / "zarr.json", "dataset", VERSION)
+        files = self._attributes["files"]
+        self.stored_bytes = total_bytes(files)
+        # Zarr reads a missing chunk as zeros. A chunk's content has its own checksum as well, so
+        # a large dataset need not be hashed before it is read.
+        verify_files(path, files, 0 if self.stored_bytes <= ALWAYS_HASHED_BYTES else math.inf)
+        verify_files(path, {name: files[name] for name in files if name.endswith("zarr.json")})
+
+        self.digest: str = self._attributes["digest"]
+        self.provenance: dict[str, Any] = self._attributes["provenance"]
+        self.observation_space = space_from_json(self._attributes["observation_space"])
+        self.action_space = space_from_json(self._attributes["action_space"])
+        self.extras: list[str] = self._attributes["extras"]
+        self.has_rewards: bool = self._attributes["has_rewards"]
+        self._parts = {tuple(p["path"]): p for p in self._attributes["observation_arrays"]}
+        self._arrays: dict[str, Any] = {}
+        self._step_offsets = self._read("episodes/step_offsets")
+        self._observation_offsets = self._read("episodes/observation_offsets")
+        self.lengths = np.diff(self._step_offsets)
+        self.endings = np.array(ENDINGS)[self._read("episodes/endings")]
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    @overload
+    def __getitem__(self, index: int) -> Episode: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Episode]: ...
+    def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
+        if isinstance(index, slice):
+            return [self[i] for i in range(len(self))[index]]
+        index = range(len(self))[index]
+        steps = slice(*self._step_offsets[index : index + 2])
+        rows = slice(*self._observation_offsets[index : index + 2])
+        one = slice(index, index + 1)
+
+        def observations(part: dict[str, Any]) -> np.ndarray:
+            values = self._read(part["array"], rows)
+            return (
+                stack_frames(values, stack).copy() if (stack := part["frame_stack"]) > 1 else values
+            )
+
+        has_seed = self._read("episodes/has_seed", one)[0]
+        return Episode(
+            build_tree(self.observation_space, lambda place: observations(self._parts[place])),
+            self._read("actions", steps),
+            self._read("rewards", steps) if self.has_rewards else None,
+            self.endings[index].item(),
+            int(self._read("episodes/seeds", one)[0]) if has_seed else None,
+            {name: self._read(f"extras/{name}", steps) for name in self.extras},
+        )
+
+    def returns(self) -> np.ndarray | None:
+        """Each episode's return, or None if rewards were not recorded."""
+        if not self.has_rewards:
+            return None
+        return np.add.reduceat(self._read("rewards"), self._step_offsets[:-1])
+
+    def verify(self) -> None:
+        """Hash every file."""
+        verify_files(self.path, self._attributes["files"])
+
+    def table(self, scratch: Path | None = None) -> EpisodeTable:
+        """The columns that students train on. Large ones are unpacked in the `scratch` folder."""
+
+        def observations(part: dict[str, Any]) -> Tree:
+            name, stack = part["array"], part["frame_stack"]
+            rows = 1 + 2**25 // max(1, self._read(name, slice(1)).nbytes)  # 32 MB at a time
+            if isinstance(values := self._arrays[name], zarr.Array):
+                starts = range(0, values.shape[0], rows)
+                values = ScratchRows(
+                    (self._read(name, slice(i, i + rows)) for i in starts), scratch
+                )
+            return StackedFrames(values, self._observation_offsets, stack) if stack > 1 else values
+
+        return EpisodeTable(
+            self.observation_space,
+            self.action_space,
+            build_tree(self.observation_space, lambda place: observations(self._parts[place])),
+            self._observation_offsets,
+            self._step_offsets,
+            self._read("actions"),
+            self._read("rewards") if self.has_rewards else None,
+            {name: self._read(f"extras/{name}") for name in self.extras},
+            self.endings,
+        )
+
+    def _read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
+        try:
+            if name not in self._arrays:
+                array = zarr.open_array(inside(self.path, name), mode="r")
+                self._arrays[name] = array[...] if array.nbytes <= MAX_CACHED_BYTES else array
+            values = self._arrays[name][rows]
+        except (RuntimeError, ValueError) as error:
+            self.verify()  # names the file
+            raise DamagedError(f"{self.path / name} cannot be read: {error}") from error
+        return values.copy() if isinstance(self._arrays[name], np.ndarray) else values

@@ -1,0 +1,98 @@
+"""Play a dataset's actions in an env from their reset seeds, and compare what happens."""
+
+from typing import Any
+
+import numpy as np
+
+from ...rl_core.base.episode import Episode
+from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.spaces import (
+    Tree,
+    TreePath,
+    is_image,
+    leaf_at,
+    leaves,
+    same_choices,
+    shape_of,
+    tree_length,
+)
+from ...rl_core.envs.pool import EnvPool
+from .reader import Dataset
+
+TOLERANCE = 1e-5  # relative, and absolute near 0: float32, and other machines' rounding
+
+
+def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
+    """How many episodes had a seed. The first difference raises DamagedError."""
+    shapes = [
+        {place: shape_of(leaf) for place, leaf in leaves(holder.observation_space)}
+        for holder in (dataset, pool)
+    ]
+    guessed = "action" in dataset.provenance.get("guessed_spaces", ())
+    actions = dataset.action_space, pool.action_space
+    if shapes[0] != shapes[1] or not (
+        actions[0].shape == actions[1].shape if guessed else same_choices(*actions)
+    ):
+        raise InputError(
+            f"The dataset does not fit '{pool.config.id}'. It has {dataset.observation_space} and "
+            f"{actions[0]}; the env has {pool.observation_space} and {actions[1]}."
+        )
+    lossy = _was_jpeg(dataset.provenance)
+    compared = [
+        p for p, leaf in leaves(dataset.observation_space) if not (lossy and is_image(leaf))
+    ]
+    if len(compared) < len(shapes[0]):
+        monitor.warn("The frames were once JPEG, which changes them, so they are not compared.")
+    replayed = 0
+    for index, episode in enumerate(dataset):
+        if episode.seed is not None:
+            if difference := _first_difference(episode, pool, compared):
+                raise DamagedError(
+                    f"Episode {index}, step {difference[0]} does not replay in "
+                    f"'{pool.config.id}': {difference[1]}."
+                )
+            replayed += 1
+        monitor.progress(index + 1, len(dataset))
+    return replayed
+
+
+def _was_jpeg(provenance: dict[str, Any]) -> bool:
+    sources = [source for source in provenance.get("sources", ()) if isinstance(source, dict)]
+    return any(source.get("jpeg") or _was_jpeg(source.get("provenance", {})) for source in sources)
+
+
+def _first_difference(
+    episode: Episode, pool: EnvPool, compared: list[TreePath]
+) -> tuple[int, str] | None:
+    assert episode.seed is not None
+
+    def observation_difference(row: int, seen: Tree) -> tuple[int, str] | None:
+        for place in compared if row < tree_length(episode.observations) else ():
+            stored, actual = leaf_at(episode.observations, place)[row], leaf_at(seen, place)[0]
+            if (stored == actual).all():
+                continue
+            apart = ~np.isclose(stored, actual, TOLERANCE, TOLERANCE)
+            if apart.any():
+                name = "the observation" + "".join(f"[{key!r}]" for key in place)
+                values = (np.asarray(side)[apart][0] for side in (stored, actual))
+                return row, "{} holds {:g} where the env gives {:g}".format(name, *values)
+        return None
+
+    seen = pool.reset([0], [episode.seed])
+    for step in range(len(episode)):
+        if difference := observation_difference(step, seen):
+            return difference
+        result = pool.step([0], episode.actions[step : step + 1])
+        seen, reward, last = result.observations, result.rewards[0], step == len(episode) - 1
+        if episode.rewards is not None:
+            stored = episode.rewards[step]
+            if abs(stored - reward) > TOLERANCE * (1 + abs(reward)):
+                return step, f"the reward is {stored:g} where the env gives {reward:g}"
+        if result.ended[0] and not last:
+            return step, f"the env ends the episode here, {len(episode) - 1 - step:,} steps early"
+        # An episode may have been cut before the env's own limit, so only terminations compare.
+        if last and episode.ending != "unknown" and result.terminated[0] != episode.terminated:
+            does = "terminates" if result.terminated[0] else "does not terminate"
+            return step, f"the episode is stored as {episode.ending}, but the env {does}"
+    return observation_difference(len(episode), seen)

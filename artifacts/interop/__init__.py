@@ -1,0 +1,1 @@
+"""Other tools' data and models, in and out."""

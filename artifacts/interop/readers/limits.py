@@ -1,0 +1,28 @@
+"""What an import refuses to allocate. Each limit is far above real use; docs/data.md lists them."""
+
+import math
+from collections.abc import Iterable
+
+from ....rl_core.base.errors import InputError
+
+MAX_STEPS = 10**9  # in one array
+MAX_VALUES = 2**25  # in one row of an array; a 4K colour frame has 25 million
+MAX_EPISODE_BYTES = 4 * 2**30
+MAX_JSON_BYTES = 256 * 2**20  # Minari lists an image's bounds pixel by pixel
+MAX_DEPTH = 16  # of Dicts and Tuples inside each other
+MAX_PARTS = 1000  # arrays in an observation
+MAX_ACTIONS = 2**20  # discrete ones
+
+
+def check_limit(what: str, amount: int, limit: int, unit: str) -> None:
+    if amount > limit:
+        raise InputError(f"{what} has {amount:,} {unit}, which is over the limit of {limit:,}.")
+
+
+def check_shape(name: str, shape: tuple[int, ...]) -> None:
+    check_limit(name, shape[0] if shape else 1, MAX_STEPS, "rows")
+    check_limit(f"A row of {name}", math.prod(shape[1:]), MAX_VALUES, "values")
+
+
+def check_episode_size(episode: int, sizes: Iterable[int]) -> None:
+    check_limit(f"Episode {episode}", sum(sizes), MAX_EPISODE_BYTES, "bytes")

@@ -1,0 +1,147 @@
+"""Minari datasets. The code that `env_spec` names is never imported."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Dict, Tuple
+
+from ....rl_core.base.episode import Episode
+from ....rl_core.base.errors import DamagedError, InputError
+from ....rl_core.base.spaces import action_size, map_tree
+from ..import_options import ImportOptions
+from .arrays import one_per_row
+from .fitting import tree_leaves
+from .limits import check_episode_size
+from .minari_spaces import space_from_minari
+from .minari_storage import (
+    STEP_COLUMNS,
+    ArrowStorage,
+    Column,
+    Hdf5Storage,
+    StoredEpisode,
+    read_json_file,
+)
+from .source import Request, Source, choose_observation, damage
+
+FACTS = ("dataset_id", "algorithm_name", "author", "code_permalink", "minari_version")
+
+
+def read_minari(folder: Path, request: Request) -> Source:
+    about = folder / "metadata.json"
+    metadata = read_json_file(about) if about.is_file() else None
+    if (folder / "main_data.hdf5").is_file():
+        file = request.files.enter_context(h5py.File(folder / "main_data.hdf5", "r"))
+        return read_minari_hdf5(file, request, metadata)
+    if metadata is None:
+        raise DamagedError("metadata.json is missing.")
+    if "data_format" not in metadata and "total_episodes" not in metadata:
+        raise InputError("It has a metadata.json, but not Minari's, and is in no known format.")
+    if metadata.get("data_format") == "hdf5":
+        raise DamagedError("main_data.hdf5 is missing.")
+    return _source(ArrowStorage(folder), metadata, request)
+
+
+def read_minari_hdf5(file: h5py.File, request: Request, metadata: dict[str, Any] | None) -> Source:
+    if metadata is None:  # before version 0.5 it was kept in the file
+        if "total_episodes" not in file.attrs:
+            raise DamagedError("It is Minari's, and its metadata.json is missing.")
+        metadata = {name: np.asarray(value).tolist() for name, value in file.attrs.items()}
+    return _source(Hdf5Storage(file), metadata, request)
+
+
+def _source(
+    storage: Hdf5Storage | ArrowStorage, metadata: dict[str, Any], request: Request
+) -> Source:
+    options = request.options
+    observation_space = space_from_minari(metadata.get("observation_space"), options)
+    if (action_space := space_from_minari(metadata.get("action_space"))) is not None:
+        action_size(action_space)
+    count, total = metadata.get("total_episodes", len(storage.ids)), metadata.get("total_steps")
+    if len(storage.ids) != count or storage.ids != list(range(count)):
+        gap = next((i for i, found in enumerate(storage.ids) if i != found), len(storage.ids))
+        what = "it is missing" if gap < count else "it is there"
+        raise damage(min(gap, count), None, f"{what}, yet the metadata counts {count:,} episodes")
+
+    facts: dict[str, Any] = {
+        name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+        for name in FACTS
+        if (value := metadata.get(name))
+    }
+    if isinstance(spec := metadata.get("env_spec"), str):
+        facts["env_id"] = str(json.loads(spec).get("id"))
+
+    def episodes() -> Iterator[Episode]:
+        steps = 0
+        for index in storage.ids:
+            stored = storage.episode(index)
+            columns = _columns(index, stored, observation_space, options)
+            if any(column.lossy for _, column in tree_leaves(columns)):
+                facts["jpeg"] = True
+            episode = _episode(index, map_tree(lambda column: column.read(), columns), stored.seed)
+            steps += len(episode)
+            yield episode
+        if total is not None and steps != total:
+            raise DamagedError(f"It holds {steps:,} steps, yet the metadata counts {total:,}.")
+
+    return Source("minari", episodes, total, observation_space, action_space, facts=facts)
+
+
+def _columns(
+    index: int, stored: StoredEpisode, space: Space | None, options: ImportOptions
+) -> dict[str, Any]:
+    """The columns to read, once their lengths and sizes are known to be right."""
+    observations = _nested(choose_observation(stored.columns["observations"], options), space)
+    columns = stored.columns | {"observations": observations}
+    if isinstance(columns["actions"], dict):
+        raise InputError("Actions must be Discrete or Box, not a Dict or Tuple.")
+    for name in STEP_COLUMNS:
+        if not isinstance(columns[name], Column):
+            raise damage(index, None, f"{name} is not an array of numbers")
+    steps = columns["actions"].rows
+    for (name, *place), column in tree_leaves(columns):
+        shown = str(name) + "".join(f"[{key!r}]" for key in place)
+        if column is None:
+            raise InputError(f"{shown} does not hold numbers. Leave it out with observation_keys.")
+        if column.rows != (wanted := steps + (name == "observations")):
+            what = (
+                f"it has {steps:,} actions, so {shown} needs {wanted:,} rows, not {column.rows:,}"
+            )
+            raise damage(index, min(column.rows, wanted), what)
+    check_episode_size(index, (column.size for _, column in tree_leaves(columns)))
+    return columns
+
+
+def _nested(node: Any, space: Space | None) -> Any:
+    """Tuples are stored as dicts whose keys count up."""
+    if not isinstance(node, dict):
+        return node
+    for prefix in () if isinstance(space, Dict) else ("_index_", ""):
+        if set(node) == set(keys := [f"{prefix}{i}" for i in range(len(node))]):
+            parts = dict(enumerate(space.spaces)) if isinstance(space, Tuple) else {}
+            return tuple(_nested(node[key], parts.get(i)) for i, key in enumerate(keys))
+    parts = space.spaces if isinstance(space, Dict) else {}
+    return {key: _nested(part, parts.get(key)) for key, part in node.items()}
+
+
+def _episode(index: int, values: dict[str, Any], seed: Any) -> Episode:
+    ends = {name: one_per_row(name, values[name]) for name in ("terminations", "truncations")}
+    for name, flags in ends.items():
+        if len(early := np.flatnonzero(flags[:-1])):
+            raise damage(index, int(early[0]), f"{name} is set before the episode's last step")
+        if not np.isin(flags[-1:], (0, 1)).all():
+            raise damage(index, len(flags) - 1, f"{name} holds {flags[-1]}, which is not a flag")
+    if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
+        raise damage(index, None, f"its seed, {seed}, is not a whole number of 64 bits")
+    terminated, truncated = (flags.any() for flags in ends.values())
+    return Episode(
+        values["observations"],
+        values["actions"],
+        one_per_row("rewards", values["rewards"]),
+        "terminated" if terminated else "truncated" if truncated else "unknown",
+        seed,
+    )

@@ -1,0 +1,102 @@
+"""Read the statistics in Stable-Baselines3's `vecnormalize.pkl` without running the pickle.
+
+Whatever the pickle names is replaced by a record of its arguments, so nothing of its choosing is
+imported or called. The arrays are then rebuilt from their bytes.
+"""
+
+import io
+import pickle
+import pickletools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from ....rl_core.base.errors import DamagedError, InputError
+
+MAX_BYTES = 256 * 2**20
+PACKAGES = ("stable_baselines3", "gym", "gymnasium", "numpy", "collections")
+PLAIN = ("set", "frozenset", "bytearray", "object", "_reconstructor", "encode")
+
+
+@dataclass(frozen=True)
+class Statistics:
+    # By the key of a Dict observation, or None for the whole of any other.
+    means: dict[str | None, np.ndarray]
+    deviations: dict[str | None, np.ndarray]
+    clip: float
+
+
+class _Record:
+    name: ClassVar[str]
+    arguments: tuple[Any, ...]
+    state: Any
+
+    def __new__(cls, *arguments: Any) -> Self:
+        record = super().__new__(cls)
+        record.arguments, record.state = arguments, None
+        return record
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        """An OrderedDict is filled this way. None that we read is one."""
+
+
+class _Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        if module.partition(".")[0] not in PACKAGES and name not in PLAIN:
+            raise InputError(f"it names {module}.{name}, which is no part of a plain VecNormalize")
+        return type("Record", (_Record,), {"name": name})
+
+
+def read_statistics(path: Path) -> Statistics:
+    if path.stat().st_size > MAX_BYTES:
+        raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB.")
+    data = path.read_bytes()
+    try:
+        # The unpickler allocates by the sizes and slots that it is told. This pass checks them.
+        for operation, argument, _ in pickletools.genops(data):
+            if operation.name.endswith("PUT") and int(argument or 0) > len(data):
+                raise ValueError("a slot is out of range")
+        wrapper = _Unpickler(io.BytesIO(data)).load()
+        if wrapper.name != "VecNormalize":
+            raise ValueError(f"it holds a {wrapper.name}")
+        return _statistics(wrapper.state)
+    except InputError as error:
+        raise InputError(f"{path} is refused: {error}.") from None
+    except Exception as error:  # a damaged pickle can raise nearly anything
+        raise DamagedError(f"{path} is damaged, or is not a saved VecNormalize: {error}") from error
+
+
+def _statistics(state: dict[str, Any]) -> Statistics:
+    running = state["obs_rms"] if state["norm_obs"] else {}
+    running = running if isinstance(running, dict) else {None: running}
+    epsilon, clip = float(_array(state["epsilon"])), float(_array(state["clip_obs"]))
+    means = {key: _array(moments.state["mean"]) for key, moments in running.items()}
+    variances = {key: _array(moments.state["var"]) + epsilon for key, moments in running.items()}
+    for key, variance in variances.items():
+        if not (np.isfinite(means[key] + variance).all() and (variance > 0).all() and clip > 0):
+            raise ValueError("its statistics hold NaN, or a variance that is not positive")
+    return Statistics(means, {key: np.sqrt(value) for key, value in variances.items()}, clip)
+
+
+def _array(value: Any) -> np.ndarray:
+    """From a number, or from the record of one of NumPy's three ways to pickle numbers."""
+    if isinstance(value, int | float):
+        return np.asarray(value, np.float64)
+    if value.name == "scalar":
+        (dtype, data), shape, order = value.arguments, (), "C"
+    elif value.name == "_frombuffer":
+        data, dtype, shape, order = value.arguments
+    else:
+        _, shape, dtype, fortran, data = value.state
+        order = "F" if fortran else "C"
+    if isinstance(data, _Record):  # protocol 2 writes bytes as text
+        data = data.arguments[0].encode("latin1")
+    if dtype.arguments[0] not in ("f2", "f4", "f8", "i4", "i8"):
+        raise ValueError("an array does not hold numbers")
+    numbers = np.frombuffer(data, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
+    return numbers.reshape(shape, order="F" if order == "F" else "C").astype(np.float64)

@@ -1,0 +1,1 @@
+"""Policies on disk, with the code that they bundle."""

@@ -1,0 +1,121 @@
+"""The user's own code inside a policy folder, under `code/`; and whether it may be run."""
+
+import contextlib
+import json
+import os
+import shutil
+from collections.abc import Collection, Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.usercode.sources import find_sources, is_reference, locate
+from ..store.files import hash_json, read_json, write_atomically
+from ..store.workspace import Workspace
+from .description import read_description
+
+MAX_BUNDLED_BYTES = 256 * 2**20  # of one data file
+
+
+def env_references(env: Mapping[str, Any] | None) -> list[str]:
+    ids = [env["id"], *(wrapper["id"] for wrapper in env["wrappers"])] if env else []
+    return [name for name in ids if is_reference(name)]
+
+
+def policy_references(architecture: Mapping[str, Any]) -> list[str]:
+    names = [architecture["kind"], *map(architecture["settings"].get, ("encoder", "function"))]
+    return [name for name in names if isinstance(name, str) and is_reference(name)]
+
+
+def env_files(env: EnvConfig) -> list[str]:
+    """What it says that it reads, and the files that its arguments name."""
+
+    def named(value: Any) -> Iterable[str]:
+        if isinstance(value, Mapping | list | tuple):
+            for item in value.values() if isinstance(value, Mapping) else value:
+                yield from named(item)
+        elif isinstance(value, str):
+            with contextlib.suppress(OSError, ValueError):  # any text may stand here
+                yield from [value] * (env.base / value).is_file()
+
+    arguments = [env.kwargs, *(wrapper.kwargs for wrapper in env.wrappers)]
+    return sorted({*env.files, *named(arguments)})
+
+
+class Bundle:
+    """Copies code into a policy folder. References start from the current folder."""
+
+    def __init__(self, folder: Path, keep: Collection[str] = ()) -> None:
+        self.folder, self.base, self.keep = folder / "code", Path.cwd(), keep
+        self.origins: dict[str, Path] = {}
+
+    def add(self, reference: str) -> str:
+        """The reference as it reads from inside the bundle."""
+        module = locate(reference, self.base) if is_reference(reference) else None
+        if module is None or module.ours:
+            return reference
+        for name, file in find_sources([reference], self.base).of_user().items():
+            self._copy(name, file)
+        return f"{module.name}:{reference.rpartition(':')[2]}"
+
+    def add_files(self, names: Iterable[str]) -> None:
+        """Those below the experiment's folder keep their place. Others are left where they are."""
+        for path in ((self.base / name).resolve() for name in names):
+            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+                fits = file.is_file() and file.stat().st_size <= MAX_BUNDLED_BYTES
+                if fits and file.is_relative_to(self.base):
+                    self._copy(file.relative_to(self.base).as_posix(), file)
+
+    def add_env(self, env: EnvConfig) -> dict[str, Any]:
+        stored = env.model_dump(mode="json", exclude={"subprocesses"})
+        if env_references(stored):
+            self.add_files(env_files(env))
+        for part in (stored, *stored["wrappers"]):
+            part["id"] = self.add(part["id"])
+        return stored
+
+    def _copy(self, name: str, file: Path) -> None:
+        if self.origins.setdefault(name, file) != file:
+            raise InputError(f"{self.origins[name]} and {file} have one name. Rename one.")
+        (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+        if name in self.keep and file.read_bytes() != (self.folder / name).read_bytes():
+            raise InputError(f"The model bundles its own {name}, unlike {file}. Rename yours.")
+        shutil.copyfile(file, self.folder / name)
+
+
+def _trust_note(description: Mapping[str, Any], workspace: Workspace) -> Path:
+    """Named for all that decides which code runs."""
+    parts = [description[name] for name in ("kind", "settings", "env", "files")]
+    return workspace.root / "trusted" / hash_json(parts)[:32]
+
+
+def remember_as_own(
+    description: Mapping[str, Any], workspace: Workspace, origins: Iterable[Path]
+) -> None:
+    note = _trust_note(description, workspace)
+    note.parent.mkdir(exist_ok=True)
+    # The folder's inode keeps the notes of a copied or downloaded workspace from counting.
+    content = {"inode": note.parent.stat().st_ino, "origins": [str(path) for path in origins]}
+    write_atomically(note, json.dumps(content).encode())
+
+
+def require_trust(references: list[str], folder: Path, workspace: Workspace, trust: bool) -> None:
+    """Code runs unasked only in the workspace that it was trained in, beside its source files."""
+    if (
+        trust
+        or not references
+        or os.environ.get("DEMOFLOW_TRUST_CODE", "").lower() in ("1", "true")
+    ):
+        return
+    note = _trust_note(read_description(folder), workspace)
+    with contextlib.suppress(DamagedError, OSError, LookupError, TypeError):
+        content = read_json(note)
+        at_home = content["inode"] == note.parent.stat().st_ino
+        if at_home and all(Path(origin).exists() for origin in content["origins"]):
+            return
+    where = f" Read it in {folder / 'code'}." if (folder / "code").exists() else ""
+    raise InputError(
+        f"This model runs code of its own ({', '.join(references)}).{where} If you trust it, pass "
+        "trust=True or --trust; for mlflow.pyfunc, set DEMOFLOW_TRUST_CODE=1."
+    )

@@ -1,0 +1,133 @@
+"""Save a policy to a folder, and build it again from one."""
+
+import hashlib
+import inspect
+import json
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load, save
+
+from ...rl_core.algorithms import POLICIES
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.spaces import space_from_json, space_to_json
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.usercode.references import is_users, load_reference, starting_from, user_line
+from ...rl_core.usercode.sources import find_sources, is_reference, locate
+from ..store.files import hash_file, hash_json, list_files
+from ..store.workspace import Workspace
+from .bundles import Bundle, env_references, policy_references, remember_as_own
+from .description import read_description, write_description
+
+
+def save_policy(
+    policy: Any,
+    folder: Path,
+    env: EnvConfig | None,
+    workspace: Workspace | None = None,
+    files: Sequence[str] = (),
+) -> str:
+    """Returns the policy's digest. `env` is where `demoflow evaluate` plays it by default.
+
+    The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    state = policy.state_dict() if hasattr(policy, "state_dict") else {}
+    weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
+    (folder / "weights.safetensors").write_bytes(save(weights))
+    bundle = Bundle(folder)
+    bundle.add_files(files)
+    data = {name: hash_file(file) for name, file in bundle.origins.items()}
+    settings = json.loads(json.dumps(policy.settings))
+    for name in ("encoder", "function"):
+        if isinstance(settings.get(name), str):
+            settings[name] = bundle.add(settings[name])
+    architecture = {
+        "kind": bundle.add(_kind_of(type(policy))),
+        "settings": settings,
+        "observation_space": space_to_json(policy.observation_space),
+        "action_space": space_to_json(policy.action_space),
+    }
+    code = find_sources(policy_references(architecture), bundle.folder).hashes(ours=False)
+    digest = hashlib.sha256(hash_json([architecture, code, data]).encode())
+    for name, tensor in sorted(weights.items()):
+        digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
+    description = architecture | {"digest": digest.hexdigest(), "env": env and bundle.add_env(env)}
+    description |= {"acting": {}, "files": list_files(folder)}
+    write_description(folder, description)
+    if workspace and (policy_references(description) or env_references(description["env"])):
+        remember_as_own(description, workspace, bundle.origins.values())
+    return digest.hexdigest()
+
+
+def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
+    """Runs any code that it bundles. Acting settings that are None keep their stored values."""
+    description, code = read_description(folder), (folder / "code").resolve()
+    kind: str = description["kind"]
+    if kind not in POLICIES and not is_reference(kind):
+        raise InputError(
+            f"{folder} holds a policy of kind '{kind}', which this demoflow does not know. "
+            "Upgrade demoflow."
+        )
+    # Building it draws weights, which are then replaced.
+    with starting_from(code), torch.random.fork_rng(devices=[]):
+        build = load_reference(POLICIES.get(kind, kind))
+        spaces = [space_from_json(description[f"{s}_space"]) for s in ("observation", "action")]
+        try:
+            policy = build(*spaces, **description["settings"])
+            if isinstance(policy, torch.nn.Module):
+                policy.load_state_dict(load((folder / "weights.safetensors").read_bytes()))
+                policy = policy.to(device).eval()
+        except (TypeError, RuntimeError) as error:
+            if kind in POLICIES:
+                raise
+            raise InputError(
+                f"{kind} cannot be rebuilt from its settings {description['settings']}: "
+                f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
+                "on to NetworkPolicy.__init__."
+            ) from error
+    return with_acting(with_acting(policy, **description["acting"]), **acting)
+
+
+def with_acting(policy: Any, **acting: Any) -> Any:
+    for name, value in acting.items():
+        if value is not None:
+            if not hasattr(policy, name):
+                raise InputError(f"A {type(policy).__name__} takes no {name}.")
+            setattr(policy, name, value)
+    return policy
+
+
+def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspace) -> str:
+    """Store a trusted policy again, for this env. Returns its digest, which stays the same."""
+    description, code = read_description(source), source / "code"
+    shutil.rmtree(folder, ignore_errors=True)
+    kept = set(description["files"])
+    if not policy_references(description):  # any code is its former env's
+        kept = {"weights.safetensors"}
+    for name in kept:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        shutil.copyfile(source / name, folder / name)
+    own = find_sources(policy_references(description), code).of_user()
+    bundle = Bundle(folder, keep=own)
+    description |= {"env": bundle.add_env(env), "files": list_files(folder)}
+    write_description(folder, description)
+    remember_as_own(description, workspace, bundle.origins.values())
+    return description["digest"]
+
+
+def _kind_of(cls: type) -> str:
+    """Our name for it, or a reference to the user's class."""
+    for kind, home in POLICIES.items():
+        if f"{cls.__module__}:{cls.__qualname__}" == f"demoflow.rl_core{home}":
+            return kind
+    if "." in cls.__qualname__:
+        raise InputError(f"Define {cls.__qualname__} at the top level of its file, to store it.")
+    file = inspect.getfile(cls)
+    by_name = locate(f"{cls.__module__}:", Path.cwd())
+    by_file = is_users(file) and not (by_name and by_name.file == Path(file))
+    return f"{file if by_file else cls.__module__}:{cls.__name__}"

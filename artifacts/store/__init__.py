@@ -1,0 +1,1 @@
+"""The workspace, and the files that stages leave in it."""

@@ -1,0 +1,119 @@
+"""Hashes, atomic writes, and JSON documents that show any damage to them or to their files."""
+
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Mapping
+from pathlib import Path, PurePosixPath
+from typing import Any, TypeAlias
+
+from ...rl_core.base.errors import DamagedError, InputError
+
+FileList: TypeAlias = dict[str, dict[str, Any]]  # relative path -> {"bytes", "sha256"}
+
+# Below this size, hashing everything costs less than a tenth of a second.
+ALWAYS_HASHED_BYTES = 128 * 2**20
+
+
+def hash_json(value: Any) -> str:
+    text = json.dumps(value, sort_keys=True, separators=(",", ":"))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def hash_file(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    try:
+        temporary.write_bytes(data)
+        os.replace(temporary, path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def seal(document: Mapping[str, Any]) -> dict[str, Any]:
+    return {**document, "checksum": hash_json(document)}
+
+
+def unseal(document: Any, path: Path, kind: str, newest_version: int) -> dict[str, Any]:
+    """Check a sealed document. Every version seals this way, so damage is not read as a version."""
+    content = dict(document) if isinstance(document, Mapping) else {}
+    intact = content.pop("checksum", None) == hash_json(content)
+    version = content.get("version")
+    newer = isinstance(version, int) and version > newest_version
+    too_new = (
+        f"{path} is in {kind} format version {version}, and this demoflow reads up to "
+        f"{newest_version}. Upgrade demoflow"
+    )
+    if not intact:
+        raise DamagedError(
+            f"{too_new}, or restore the file: its checksum does not match either."
+            if newer
+            else f"{path} is damaged: its checksum does not match."
+        )
+    if content.get("format") != f"demoflow-{kind}":
+        raise InputError(f"{path} is not a demoflow {kind}.")
+    if newer:
+        raise InputError(f"{too_new}.")
+    return content
+
+
+def write_sealed(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    document = seal({"format": f"demoflow-{kind}", "version": version, **content})
+    write_atomically(path, json.dumps(document, indent=1).encode())
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        raise DamagedError(f"{path} is missing.") from None
+    except (ValueError, RecursionError):
+        raise DamagedError(f"{path} is damaged: it is not valid JSON.") from None
+
+
+def read_sealed(path: Path, kind: str, newest_version: int) -> dict[str, Any]:
+    return unseal(read_json(path), path, kind, newest_version)
+
+
+def list_files(folder: Path, paths: Iterable[Path] | None = None) -> FileList:
+    paths = (path for path in folder.rglob("*") if path.is_file()) if paths is None else paths
+    return {
+        path.relative_to(folder).as_posix(): {
+            "bytes": path.stat().st_size,
+            "sha256": hash_file(path),
+        }
+        for path in sorted(paths)
+    }
+
+
+def total_bytes(files: FileList) -> int:
+    return sum(entry["bytes"] for entry in files.values())
+
+
+def inside(folder: Path, name: str) -> Path:
+    """The file that a stored document names, which must not lead out of its folder."""
+    if PurePosixPath(name).is_absolute() or ".." in PurePosixPath(name).parts:
+        raise DamagedError(f"{folder} names a file outside itself: {name}")
+    return folder / name
+
+
+def verify_files(folder: Path, files: FileList, trusted_before: float = 0) -> None:
+    """Check every size, and the hash of each file that was touched since `trusted_before`."""
+    for name, entry in files.items():
+        path = inside(folder, name)
+        try:
+            status = path.stat()
+        except (FileNotFoundError, NotADirectoryError):
+            raise DamagedError(f"{path} is missing.") from None
+        if status.st_size != entry["bytes"]:
+            raise DamagedError(
+                f"{path} is damaged: it has {status.st_size:,} bytes, not {entry['bytes']:,}."
+            )
+        if status.st_ctime >= trusted_before and hash_file(path) != entry["sha256"]:
+            raise DamagedError(f"{path} is damaged: its checksum does not match.")

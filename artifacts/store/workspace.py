@@ -1,0 +1,78 @@
+"""The folder that holds stage outputs, MLflow's database and Prefect's state."""
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import BaseFileLock, FileLock
+
+from ...rl_core.base.errors import StageError
+
+_TELEMETRY_OFF = {
+    "DO_NOT_TRACK": "true",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+}
+
+
+def turn_telemetry_off() -> None:
+    """Call before importing MLflow or Prefect. A variable that the user has set wins."""
+    opted_in = os.environ.get("MLFLOW_DISABLE_TELEMETRY", "").lower() == "false" or os.environ.get(
+        "PREFECT_SERVER_ANALYTICS_ENABLED", ""
+    ).lower() in ("true", "1")
+    for name, value in _TELEMETRY_OFF.items():
+        if not (opted_in and name == "DO_NOT_TRACK"):  # it would overrule them
+            os.environ.setdefault(name, value)
+
+
+def slug(text: str) -> str:
+    """A form of the user's text that is safe as a file name, in a URI and in an MLflow query."""
+    return re.sub(r"[^\w.-]+", "-", text).strip("-.") or "unnamed"
+
+
+@dataclass(frozen=True)
+class Workspace:
+    root: Path
+
+    @classmethod
+    def find(cls, path: str | os.PathLike[str] | None = None) -> "Workspace":
+        """The given folder, else DEMOFLOW_WORKSPACE, else ./.demoflow. Creates nothing."""
+        chosen = path or os.environ.get("DEMOFLOW_WORKSPACE") or ".demoflow"
+        return cls(Path(chosen).expanduser().resolve())
+
+    def create(self) -> None:
+        try:
+            self.root.mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
+                probe.write(b"\0")
+            if not (ignore := self.root / ".gitignore").exists() and self.root.name == ".demoflow":
+                ignore.write_text("*\n")
+        except OSError as error:
+            raise StageError(
+                f"Cannot write to the workspace {self.root}: {error.strerror}."
+            ) from error
+
+    def lock(self, name: str) -> BaseFileLock:
+        """An OS lock, so it is free again as soon as its holder dies."""
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / f"{name}.lock")
+
+    @property
+    def stages(self) -> Path:
+        return self.root / "stages"
+
+    @property
+    def prefect_home(self) -> Path:
+        return self.root / "prefect"
+
+    @property
+    def mlflow_database(self) -> Path:
+        return self.root / "mlflow.db"
+
+    @property
+    def mlflow_artifacts(self) -> Path:
+        return self.root / "mlartifacts"

@@ -1,0 +1,1 @@
+"""MLflow's runs and registry, as a mirror of the workspace."""

@@ -1,0 +1,5 @@
+"""The `demoflow` command."""
+
+from .program import main
+
+__all__ = ["main"]

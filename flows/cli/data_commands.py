@@ -1,0 +1,212 @@
+"""`demoflow data …`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...rl_core.base.errors import DemoflowError, InputError
+from .arguments import Parser, add_command, print_json
+
+if TYPE_CHECKING:
+    from ...artifacts.datasets.reader import Dataset
+    from ...rl_core.base.monitor import Monitor
+    from ...rl_core.envs.config import EnvConfig
+
+
+def add_commands(commands: Any) -> None:
+    data = commands.add_parser("data", help="Import, inspect and export datasets.")
+    actions = data.add_subparsers(metavar="ACTION", required=True)
+
+    parser = add_command(actions, "import", import_)
+    parser.add_argument(
+        "sources",
+        metavar="SOURCE",
+        nargs="+",
+        help="Minari, D4RL, d3rlpy, imitation or Stable Baselines .npz, diffusion-policy Zarr, "
+        "DI-engine HDF5, DQN Replay, or a demoflow dataset; several are joined",
+    )
+    parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
+    _add_env(parser, "the env whose spaces the data must fit")
+    for flag, metavar, text in (
+        ("--observation-keys", "A,B", "the keys that make up the observation; default: all others"),
+        ("--action-key", "KEY", "diffusion-policy: the actions' key; default: action"),
+        ("--reward-key", "KEY", "diffusion-policy: the rewards' key; default: there are none"),
+        ("--max-episode-steps", "N", "the step limit that the data was recorded under"),
+        ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
+    ):
+        parser.add_argument(flag, metavar=metavar, help=text)
+    parser.add_argument(
+        "--fill-missing-chunks",
+        action="store_true",
+        help="diffusion-policy: read missing chunks as the fill value",
+    )
+    parser.add_argument(
+        "--seed", type=int, default=0, metavar="S", help="DQN Replay: fixes what --steps draws"
+    )
+
+    add_command(actions, "info", info).add_argument("path", metavar="PATH")
+
+    parser = add_command(actions, "verify", verify, json=False)
+    parser.add_argument("path", metavar="PATH")
+    _add_env(parser, "also replay the seeded episodes in this env")
+    parser.add_argument("--trust", action="store_true", help="run the wrappers that the data names")
+
+    parser = add_command(actions, "export", export, json=False)
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
+    parser.add_argument("--format", choices=["minari"], required=True)
+    parser.add_argument(
+        "--drop-last-step",
+        action="store_true",
+        help="where an episode's last observation is unknown, export it one step shorter",
+    )
+
+
+def _add_env(parser: Parser, text: str) -> None:
+    parser.add_argument("--env", metavar="ID", help=text)
+    parser.add_argument(
+        "--env-kwarg",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="set one of the env's kwargs; may be repeated",
+    )
+
+
+def import_(arguments: Namespace) -> None:
+    """Convert other tools' data into a dataset."""
+    from ...artifacts.interop.import_options import ImportOptions
+    from ...artifacts.interop.source_checks import check_sources, whole_source
+    from ...artifacts.store.new_folder import check_free, new_folder
+    from ..settings.parsing import parse
+
+    given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
+    if given["observation_keys"] is not None:
+        given["observation_keys"] = [key.strip() for key in given["observation_keys"].split(",")]
+    options = parse(ImportOptions, given)
+    if arguments.seed < 0:
+        raise InputError(f"--seed must not be negative, and is {arguments.seed}.")
+    sources = [whole_source(Path(source).expanduser()) for source in arguments.sources]
+    destination = Path(arguments.destination).expanduser()
+    check_sources(sources, options)
+    check_free(destination)
+    env = _env(arguments, {})
+
+    from ...artifacts.datasets.info import describe
+    from ...artifacts.datasets.reader import open_dataset
+    from ...artifacts.interop.importer import import_data
+    from .data_tables import summary
+
+    with _progress("import") as monitor, new_folder(destination) as folder:
+        import_data(sources, folder, options, env, arguments.seed, monitor)
+    description = describe(open_dataset(destination))
+    if arguments.json:
+        print_json(description)
+    else:
+        print(f"Wrote {destination}: {summary(description)}.")
+
+
+def info(arguments: Namespace) -> None:
+    """Describe a dataset, and warn of what looks wrong in it."""
+    from ...artifacts.datasets.info import describe
+    from ...artifacts.datasets.warnings import find_warnings
+    from .data_tables import print_description
+
+    dataset = _open(arguments.path)
+    description = describe(dataset) | {"warnings": find_warnings(dataset)}
+    (print_json if arguments.json else print_description)(description)
+
+
+def verify(arguments: Namespace) -> None:
+    """Check every file of a dataset against its checksum, and with --env, replay it."""
+    from ...artifacts.datasets.info import recorded_env
+
+    dataset = _open(arguments.path)
+    env = _env(arguments, recorded_env(dataset))
+    dataset.verify()
+    whole = (
+        f"{arguments.path} is whole: {len(dataset):,} episodes, {dataset.lengths.sum():,} steps."
+    )
+    if env is None:
+        print(whole)
+        return
+
+    from ...artifacts.datasets.replay import replay_episodes
+    from ...rl_core.envs.pool import EnvPool
+
+    with _progress("replay") as monitor, EnvPool(env) as pool:
+        replayed = replay_episodes(dataset, pool, monitor)
+    print(whole)
+    if replayed:
+        rest = "" if replayed == len(dataset) else "; the others have no reset seed"
+        print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
+    else:
+        print(f"Its spaces fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+
+
+def export(arguments: Namespace) -> None:
+    """Write a dataset in another tool's format."""
+    from ...artifacts.interop.minari_export import export_minari
+
+    dataset, destination = _open(arguments.path), Path(arguments.destination).expanduser()
+    with _progress("export") as monitor:
+        written = export_minari(dataset, destination, arguments.drop_last_step, monitor)
+    print(
+        f"Wrote {destination}: Minari dataset {written['dataset_id']}, "
+        f"{written['episodes']:,} episodes, {written['steps']:,} steps."
+    )
+
+
+def _open(text: str) -> "Dataset":
+    from ...artifacts.datasets.reader import is_dataset, open_dataset
+    from ...artifacts.interop.readers.layouts import layout_of
+
+    path = Path(text).expanduser()
+    try:
+        foreign = not is_dataset(path) and layout_of(path)
+    except DemoflowError:
+        foreign = False
+    if foreign:
+        raise InputError(
+            f"{text} is not a demoflow dataset. It looks like another tool's: convert it with "
+            "`demoflow data import`."
+        )
+    return open_dataset(path)
+
+
+def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":
+    """What --env names, with the settings that the data was recorded under if it is that env."""
+    from ...rl_core.envs.config import EnvConfig
+    from ...rl_core.usercode.sources import is_reference
+    from ..settings.documents import setting_value
+    from ..settings.parsing import parse
+
+    if arguments.env is None:
+        if arguments.env_kwarg:
+            raise InputError("--env-kwarg needs --env.")
+        return None
+    same = recorded.get("id") == arguments.env
+    env = parse(EnvConfig, recorded if same else {"id": arguments.env}, "env").for_student()
+    code = [wrapper.id for wrapper in env.wrappers if is_reference(wrapper.id)]
+    if code and not arguments.trust:
+        raise InputError(
+            f"The data was recorded through the wrapper {code[0]}. To run that code, add --trust."
+        )
+    changes = [change.partition("=") for change in arguments.env_kwarg]
+    return env.with_kwargs({key.strip(): setting_value(text) for key, _, text in changes})
+
+
+@contextlib.contextmanager
+def _progress(title: str) -> Iterator["Monitor"]:
+    from ..terminal.display import ProgressMonitor, progress_display
+
+    class WithWarnings(ProgressMonitor):
+        def warn(self, message: str) -> None:
+            self.display.warning(message)
+
+    # Whatever an env prints must stay out of a JSON document.
+    with progress_display() as display, contextlib.redirect_stdout(sys.stderr):
+        yield WithWarnings(display, title)

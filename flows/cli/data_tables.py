@@ -1,0 +1,81 @@
+"""A dataset's description, as `demoflow data` prints it."""
+
+import json
+import math
+import sys
+from collections.abc import Iterator
+from itertools import pairwise
+from typing import Any
+
+from rich.filesize import decimal
+
+from ..terminal.tables import number, print_table
+
+BAR_WIDTH = 40
+
+
+def summary(description: dict[str, Any]) -> str:
+    mean = description["mean_return"]
+    returns = "no rewards" if mean is None else f"mean return {number(mean)}"
+    return f"{description['episodes']:,} episodes, {description['steps']:,} steps, {returns}"
+
+
+def print_description(about: dict[str, Any]) -> None:
+    endings = {name: about[name] for name in ("terminated", "truncated")}
+    endings["unknown"] = about["unknown_ending"]
+    low, mean, high = (number(about[f"{name}_return"]) for name in ("min", "mean", "max"))
+    guessed = about["provenance"].get("guessed_spaces", ())
+    rows = {
+        "episodes": f"{about['episodes']:,}",
+        "steps": f"{about['steps']:,} ({about['min_length']:,} to {about['max_length']:,} in each)",
+        "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
+        "return": f"mean {mean}, from {low} to {high}" if mean else "unknown: there are no rewards",
+        "observations": about["observation_space"] + " (guessed)" * ("observation" in guessed),
+        "actions": about["action_space"] + " (guessed)" * ("action" in guessed),
+        "extras": ", ".join(about["extras"]),
+        "size": decimal(about["bytes"]),
+        "digest": about["digest"],
+    }
+    _print_pairs([(name, text) for name, text in rows.items() if text])
+    if about["return_histogram"]:
+        print("\nEpisodes by return")
+        _print_histogram(**about["return_histogram"])
+    if about["provenance"]:
+        print("\nProvenance")
+        _print_pairs(list(_flattened(about["provenance"])))
+    if about["warnings"]:
+        print("", *(f"Warning: {warning}" for warning in about["warnings"]), sep="\n")
+
+
+def _print_pairs(pairs: list[tuple[str, str]]) -> None:
+    """Not a table, whose rows would all be padded to the longest space."""
+    width = max(len(name) for name, _ in pairs)
+    for name, text in pairs:
+        line = f"{name:{width}}  {text}"  # a source's own words must not steer the terminal
+        print("".join(letter if letter.isprintable() else " " for letter in line))
+
+
+def _print_histogram(edges: list[float], counts: list[int]) -> None:
+    block = "█" if "utf" in (sys.stdout.encoding or "utf-8").lower() else "#"
+    places = max(0, 1 - math.floor(math.log10(edges[1] - edges[0]))) if len(counts) > 1 else 2
+    rows = [
+        [
+            f"{low:,.{places}f}",
+            f"{high:,.{places}f}",
+            f"{count:,}",
+            block * math.ceil(BAR_WIDTH * count / max(counts)),
+        ]
+        for (low, high), count in zip(pairwise(edges), counts, strict=True)
+    ]
+    print_table(["from", "to", "episodes", ""], rows, numeric=("from", "to", "episodes"))
+
+
+def _flattened(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
+    if isinstance(value, dict):
+        for key, part in value.items():
+            yield from _flattened(part, f"{name}.{key}" if name else key)
+    elif isinstance(value, list) and any(isinstance(part, dict) for part in value):
+        for index, part in enumerate(value):
+            yield from _flattened(part, f"{name}[{index}]")
+    elif value not in (None, []):
+        yield name, value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,225 @@
+"""`demoflow sweep`, `compare`, `report`, `promote` and `export`."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from ...rl_core.base.errors import InputError
+from ..settings.jobs import check_jobs
+from .arguments import Parser, add_command, print_json
+from .experiment_commands import add_experiment_arguments
+
+MAX_REPORT_EPISODES = 1000
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "sweep", sweep)
+    add_experiment_arguments(parser)
+    parser.add_argument(
+        "--grid",
+        action="append",
+        required=True,
+        metavar="KEY=A,B",
+        help="values to try, such as students.bc.lr=1e-3,3e-4; repeat it for every combination",
+    )
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="stages at once, if the cores allow it"
+    )
+
+    add_command(commands, "compare", compare).add_argument(
+        "subjects",
+        nargs="+",
+        metavar="WHAT",
+        help="a models:/… URI, an experiment's name or file, or NAME/POLICY",
+    )
+
+    parser = add_command(commands, "report", report)
+    parser.add_argument("experiment", metavar="EXPERIMENT", help="its name, or its file")
+    parser.add_argument("--output", metavar="FILE", help="default: NAME-report.html")
+    parser.add_argument(
+        "--episodes",
+        type=int,
+        default=10,
+        metavar="N",
+        help="for each return that a DT is asked for; 0 plays nothing at all; default: 10",
+    )
+    _add_trust(parser)
+
+    parser = add_command(commands, "promote", promote)
+    parser.add_argument("uri", metavar="URI", help="such as models:/cartpole-bc/2")
+    parser.add_argument("--episodes", metavar="N", help="that both play; default: 100")
+    parser.add_argument(
+        "--margin", metavar="R", help="the least gain; default: 1%% of the champion's return"
+    )
+    parser.add_argument("--confidence", metavar="C", help="of the paired test; default: 0.95")
+    parser.add_argument(
+        "--rollback", action="store_true", help="undo the last promotion; a name will do for URI"
+    )
+    _add_trust(parser)
+
+    parser = add_command(commands, "export", export)
+    parser.add_argument("policy", metavar="URI", help="a models:/… URI, or a policy folder")
+    parser.add_argument("--format", choices=["onnx"], default="onnx", help="default: onnx")
+    parser.add_argument("--output", metavar="FILE", help="default: NAME-VERSION.onnx")
+    parser.add_argument(
+        "--target-return", type=float, metavar="R", help="what a Decision Transformer aims for"
+    )
+    _add_trust(parser)
+
+
+def _add_trust(parser: Parser) -> None:
+    parser.add_argument("--trust", action="store_true", help="run code that a model brings with it")
+
+
+def sweep(arguments: Namespace) -> None:
+    """Run every combination of some settings, and compare them."""
+    check_jobs(arguments.jobs)
+    from ..plan.chain import build_chain, stages_to_refresh
+    from ..plan.grid import load_variants
+    from ..plan.preflight import check_experiment
+
+    variants = load_variants(
+        arguments.experiment, arguments.grid, arguments.set, arguments.seeds, arguments.workspace
+    )
+    for variant in variants:
+        try:
+            check_experiment(variant.experiment)
+            stages_to_refresh(build_chain(variant.experiment, 0), arguments.refresh)
+        except InputError as error:
+            raise InputError(f"With {variant.label}: {error}") from None
+
+    from ...artifacts.store.workspace import Workspace
+    from ..servers.prefect_api import quiet_prefect_api
+
+    workspace = Workspace.find(arguments.workspace)
+    with quiet_prefect_api(workspace):
+        from ..run.execution import RunFailed
+        from ..run.sweep_flow import run_sweep
+
+        try:
+            result = run_sweep(
+                arguments.experiment,
+                arguments.grid,
+                overrides=arguments.set,
+                seeds=list(variants[0].experiment.seeds),
+                refresh=arguments.refresh,
+                jobs=arguments.jobs,
+                workspace=str(workspace.root),
+            )
+        except RunFailed as failure:
+            _show_sweep(failure.result, arguments.json)
+            raise
+        _show_sweep(result, arguments.json)
+
+
+def _show_sweep(result: dict[str, Any], as_json: bool) -> None:
+    from ..compare.comparison_tables import print_comparison
+    from ..terminal.tables import print_scores
+
+    if as_json:
+        print_json(result)
+    elif result["comparison"]["groups"]:
+        print_comparison(result["comparison"])
+    else:  # there is no env to score in
+        for run in result["runs"]:
+            print(f"\n{', '.join(run['overrides'])}")
+            print_scores(run)
+
+
+def compare(arguments: Namespace) -> None:
+    """Say which models or experiments score higher, and whether that is more than luck."""
+    from ...artifacts.store.workspace import Workspace
+    from ..compare.comparison_tables import print_comparison
+    from ..compare.entries import find_entries
+    from ..compare.ranking import compare as compare_entries
+
+    entries = find_entries(arguments.subjects, Workspace.find(arguments.workspace))
+    (print_json if arguments.json else print_comparison)(compare_entries(entries))
+
+
+def report(arguments: Namespace) -> None:
+    """Write one HTML page about an experiment's latest run or sweep."""
+    if not 0 <= arguments.episodes <= MAX_REPORT_EPISODES:
+        raise InputError(
+            f"--episodes must be from 0 to {MAX_REPORT_EPISODES:,}, not {arguments.episodes}."
+        )
+    from ...artifacts.store.files import write_atomically
+    from ...artifacts.store.results import read_results
+    from ...artifacts.store.workspace import Workspace, slug
+    from ..compare.entries import experiment_name
+
+    name, workspace = experiment_name(arguments.experiment), Workspace.find(arguments.workspace)
+    variants = read_results(workspace, name)
+    path = _output(arguments.output, f"{slug(name)}-report.html")
+
+    from ..report.sections import Report
+    from ..terminal.display import progress_display
+
+    with progress_display() as display:
+        made = Report(name, variants, workspace, arguments.episodes, arguments.trust, display)
+        page = made.page()
+        write_atomically(path, page.encode())
+        run_id = made.log(page)
+    if arguments.json:
+        print_json({"name": name, "path": str(path), "mlflow_run_id": run_id})
+    else:
+        print(path)
+
+
+def promote(arguments: Namespace) -> None:
+    """Make a model version the champion, if it beats the present one on fresh episodes."""
+    from ..settings.parsing import parse
+    from ..settings.promotion_config import PromotionConfig
+
+    given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
+    given = {name: value for name, value in given.items() if value is not None}
+    if arguments.rollback and given:
+        raise InputError(f"--rollback tests nothing, so it takes no --{next(iter(given))}.")
+    config = parse(PromotionConfig, given)
+
+    from ...artifacts.store.workspace import Workspace
+    from ...artifacts.tracking.mlflow_client import plain_failures
+    from ..compare.promotion import Contest, roll_back
+    from ..terminal.display import progress_display
+    from ..terminal.playing import ListeningMonitor
+    from ..terminal.tables import print_promotion, print_rollback
+
+    workspace = Workspace.find(arguments.workspace)
+    with plain_failures(workspace), progress_display() as display:
+        if arguments.rollback:
+            result, show = roll_back(arguments.uri, workspace), print_rollback
+        else:
+            contest = Contest(workspace, config, ListeningMonitor(display, "play"), arguments.trust)
+            result, show = contest.promote(arguments.uri, by_hand=True), print_promotion
+    (print_json if arguments.json else show)(result)
+
+
+def export(arguments: Namespace) -> None:
+    """Write a policy as an ONNX file that takes raw observations and gives the env's actions."""
+    from ...artifacts.loading import load_policy
+    from ...artifacts.store.workspace import slug
+
+    source = arguments.policy
+    stem = source.removeprefix("models:/") if source.startswith("models:/") else Path(source).name
+    path = _output(arguments.output, f"{slug(stem)}.onnx")
+    with contextlib.redirect_stdout(sys.stderr):
+        policy = load_policy(
+            source,
+            workspace=arguments.workspace,
+            target_return=arguments.target_return,
+            trust=arguments.trust,
+        )
+        from ...artifacts.interop.onnx_export import export_onnx
+
+        result = {"path": str(path), "format": arguments.format} | export_onnx(policy, path)
+
+    from ..terminal.tables import print_export
+
+    (print_json if arguments.json else print_export)(result)
+
+
+def _output(given: str | None, default: str) -> Path:
+    path = Path(given or default).expanduser().absolute()
+    return path / default if path.is_dir() else path

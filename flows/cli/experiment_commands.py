@@ -1,0 +1,122 @@
+"""`demoflow run`, `plan` and `recipes`."""
+
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from ...rl_core.base.errors import InputError, suggest
+from ..settings.jobs import check_jobs
+from ..settings.recipe_book import recipe_files, summary
+from .arguments import Parser, add_command, print_json
+
+if TYPE_CHECKING:
+    from ..settings.experiment import Experiment
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "run", run)
+    add_experiment_arguments(parser)
+    parser.add_argument(
+        "--jobs",
+        type=int,
+        metavar="N",
+        help="stages computed at once (default: the file's `jobs`, else 1 or a cluster's threads)",
+    )
+    parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
+    add_experiment_arguments(add_command(commands, "plan", plan))
+    add_command(commands, "recipes", recipes, json=False).add_argument(
+        "name", nargs="?", metavar="NAME"
+    )
+
+
+def add_experiment_arguments(parser: Parser) -> None:
+    parser.add_argument("experiment", metavar="EXPERIMENT", help="a recipe's name, or a file")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="change a setting, such as students.bc.lr=3e-4; may be repeated",
+    )
+    parser.add_argument(
+        "--seeds", type=lambda text: text.split(","), metavar="0,1,2", help="in place of the file's"
+    )
+    parser.add_argument(
+        "--refresh",
+        action="append",
+        default=[],
+        metavar="STAGE",
+        help="compute a stage again although it is cached; may be repeated",
+    )
+
+
+def checked_experiment(arguments: Namespace) -> "Experiment":
+    """Wrong input is refused here, before any server starts."""
+    from ..settings.experiment import load_experiment
+
+    experiment = load_experiment(
+        arguments.experiment, arguments.set, arguments.seeds, arguments.workspace
+    )
+
+    from ..plan.chain import build_chain, stages_to_refresh
+    from ..plan.preflight import check_experiment
+
+    check_experiment(experiment)
+    stages_to_refresh(build_chain(experiment, experiment.seeds[0]), arguments.refresh)
+    return experiment
+
+
+def run(arguments: Namespace) -> None:
+    """Run an experiment. Only what has changed is computed."""
+    experiment = checked_experiment(arguments)
+    check_jobs(arguments.jobs)
+
+    from ...artifacts.store.workspace import Workspace
+    from ..run.cluster import check_address
+    from ..servers.prefect_api import quiet_prefect_api
+    from ..terminal.tables import print_scores
+
+    check_address(arguments.cluster)
+    show = print_json if arguments.json else print_scores
+    workspace = Workspace.find(arguments.workspace)
+    with quiet_prefect_api(workspace):
+        from ..run.execution import RunFailed
+        from ..run.experiment_flow import run_experiment
+
+        try:
+            result = run_experiment(
+                arguments.experiment,
+                overrides=arguments.set,
+                seeds=list(experiment.seeds),
+                refresh=arguments.refresh,
+                jobs=arguments.jobs,
+                workspace=str(workspace.root),
+                cluster=arguments.cluster,
+            )
+        except RunFailed as failure:
+            show(failure.result)
+            raise
+        show(result)
+
+
+def plan(arguments: Namespace) -> None:
+    """Say what a run would compute, what is cached, and what has changed."""
+    experiment = checked_experiment(arguments)
+
+    from ...artifacts.store.workspace import Workspace
+    from ..plan.forecast import plan as make_plan
+    from ..terminal.tables import print_plan
+
+    result = make_plan(experiment, Workspace.find(arguments.workspace), arguments.refresh)
+    (print_json if arguments.json else print_plan)(result)
+
+
+def recipes(arguments: Namespace) -> None:
+    """List the recipes, or print one as a file to edit."""
+    files = recipe_files()
+    if arguments.name is None:
+        for name, file in files.items():
+            print(f"{name:<{max(map(len, files))}}  {summary(file)}")
+    elif arguments.name in files:
+        print(files[arguments.name].read_text(encoding="utf-8"), end="")
+    else:
+        raise InputError(f"There is no recipe '{arguments.name}'. {suggest(arguments.name, files)}")

@@ -1,0 +1,118 @@
+"""`demoflow gc`."""
+
+import sys
+from argparse import Namespace
+from typing import TYPE_CHECKING, Any
+
+from ...rl_core.base.errors import InputError
+from .arguments import add_command, print_json
+
+if TYPE_CHECKING:
+    from ...artifacts.garbage import Item
+    from ...artifacts.store.workspace import Workspace
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "gc", gc)
+    parser.add_argument("--dry-run", action="store_true", help="only say what would be freed")
+    parser.add_argument("-y", "--yes", action="store_true", help="do not ask first")
+    parser.add_argument(
+        "--older-than",
+        type=float,
+        default=7.0,
+        metavar="DAYS",
+        help="free the checkpoints of stages that stopped this long ago; default: 7",
+    )
+
+
+def gc(arguments: Namespace) -> None:
+    """Show the workspace's disk use, and free old checkpoints and unreferenced stages."""
+    from rich.filesize import decimal
+
+    from ...artifacts.garbage import free, survey
+    from ...artifacts.store.workspace import Workspace
+
+    if not arguments.older_than >= 0:
+        raise InputError(f"--older-than must be 0 or more days, not {arguments.older_than:g}.")
+    workspace = Workspace.find(arguments.workspace)
+    if not workspace.root.is_dir():
+        raise InputError(f"There is no workspace at {workspace.root}.")
+    items = survey(workspace, arguments.older_than)
+    usage, unneeded = _usage(workspace, items), [item for item in items if not item.kept_for]
+
+    def amount(some: "list[Item]") -> str:
+        size = decimal(sum(item.bytes for item in some))
+        return f"{size} in {len(some):,} folder{'s' * (len(some) != 1)}"
+
+    if not arguments.json:
+        _print_usage(usage)
+    freed = []
+    if not unneeded:
+        verdict = "Nothing to free."
+    elif arguments.dry_run:
+        verdict = f"Would free {amount(unneeded)}."
+    elif arguments.yes or _agrees(f"Free {amount(unneeded)}?"):
+        # Again, as the question may have waited while a run ended or an alias moved.
+        now = items if arguments.yes else survey(workspace, arguments.older_than)
+        offered = {item.folder for item in unneeded}
+        freed = [i for i in now if i.folder in offered and not i.kept_for and free(i)]
+        verdict = f"Freed {amount(freed)}."
+    else:
+        verdict = "Nothing was freed. --yes frees without asking."
+    if any(item.kept_for == "resuming" for item in items):
+        verdict += " Recent checkpoints are kept for resuming; --older-than 0 frees them."
+
+    if arguments.json:
+        gone = {item.folder for item in freed}
+        folders = [
+            {"path": str(i.folder), "what": i.what, "bytes": i.bytes, "kept_for": i.kept_for}
+            | {"freed": i.folder in gone}
+            for i in items
+        ]
+        print_json({"usage": usage, "folders": folders, "freed_bytes": sum(i.bytes for i in freed)})
+    else:
+        print(f"\n{verdict}")
+
+
+def _usage(workspace: "Workspace", items: "list[Item]") -> list[dict[str, Any]]:
+    from ...artifacts.garbage import size_of
+
+    rows = []
+    for what in dict.fromkeys(item.what for item in items):
+        group = [item for item in items if item.what == what]
+        unneeded = [item.bytes for item in group if not item.kept_for]
+        rows.append(
+            {"what": what, "folders": len(group), "bytes": sum(item.bytes for item in group)}
+            | {"unneeded_folders": len(unneeded), "unneeded_bytes": sum(unneeded)}
+        )
+    others = {
+        "MLflow's models": workspace.mlflow_artifacts,
+        "MLflow's database": workspace.mlflow_database,
+        "Prefect": workspace.prefect_home,
+    }
+    return rows + [{"what": what, "bytes": size_of(path)} for what, path in others.items()]
+
+
+def _print_usage(usage: list[dict[str, Any]]) -> None:
+    from rich.filesize import decimal
+
+    from ..terminal.tables import print_table
+
+    rows = [
+        [row["what"], str(row.get("folders", "")), decimal(row["bytes"])]
+        + (
+            [str(row["unneeded_folders"]), decimal(row["unneeded_bytes"])]
+            if row.get("unneeded_folders")
+            else ["", ""]
+        )
+        for row in usage
+    ]
+    rows.append(["total", "", decimal(sum(row["bytes"] for row in usage)), "", ""])
+    headings = ["what", "folders", "size", "unneeded", "can be freed"]
+    print_table(headings, rows, numeric=headings[1:])
+
+
+def _agrees(question: str) -> bool:
+    sys.stdout.flush()
+    print(f"\n{question} [y/N] ", end="", file=sys.stderr, flush=True)
+    return bool(sys.stdin) and sys.stdin.readline().strip().lower() in ("y", "yes")

@@ -1,0 +1,65 @@
+"""The `demoflow` command. Each subcommand imports what it needs only when it runs."""
+
+import errno
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from ...rl_core.base.errors import DemoflowError
+from . import (
+    data_commands,
+    decision_commands,
+    experiment_commands,
+    gc_command,
+    policy_commands,
+    server_commands,
+)
+from .arguments import Parser, Version
+
+COMMAND_GROUPS = (
+    experiment_commands,
+    policy_commands,
+    data_commands,
+    decision_commands,
+    server_commands,
+    gc_command,
+)
+
+
+def build_parser() -> Parser:
+    parser = Parser(
+        prog="demoflow",
+        description="Expert → demonstrations → students → scores, as one cached, tracked command.",
+    )
+    parser.add_argument("--version", action=Version, nargs=0, help="print the version")
+    parser.add_workspace(default=None)
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+    for group in COMMAND_GROUPS:
+        group.add_commands(commands)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):  # an arrow must not fail where only ASCII prints
+            stream.reconfigure(errors="replace")  # type: ignore[attr-defined]
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        arguments = build_parser().parse_args(argv)
+        arguments.handler(arguments)
+        sys.stdout.flush()
+    except DemoflowError as error:
+        print(f"Error: {error}", file=sys.stderr)
+        return error.exit_status
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except BrokenPipeError:  # as in `demoflow recipes | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except OSError as error:
+        cause = "The disk is full" if error.errno == errno.ENOSPC else error.strerror or error
+        print(f"Error: {cause}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)
+        return 1
+    return 0

@@ -1,0 +1,1 @@
+"""Which policy is better, and which one is served."""

@@ -1,0 +1,102 @@
+"""The rows of a comparison: what the user named, with the scores that are stored for it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...artifacts.store.files import hash_json
+from ...artifacts.store.results import read_results
+from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.errors import InputError, suggest
+from ..settings.documents import SUFFIXES
+
+
+@dataclass
+class Entry:
+    """One model; or one way of training, with a score for each of its seeds."""
+
+    name: str
+    scores: list[dict[str, Any]] = field(default_factory=list)  # see records.score_record
+    failed_seeds: list[int] = field(default_factory=list)
+    ranked: bool = True
+
+    @property
+    def conditions(self) -> dict[str, Any]:
+        return self.scores[0]["conditions"]
+
+
+def experiment_name(text: str) -> str:
+    """An experiment's file stands for its name."""
+    if Path(text).suffix.lower() in SUFFIXES and Path(text).expanduser().is_file():
+        from ..settings.experiment import load_experiment
+
+        return load_experiment(text).name
+    return text
+
+
+def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
+    """Each subject is a model's URI, an experiment, or `EXPERIMENT/POLICY`."""
+    named = {
+        subject: experiment_name(subject).partition("/")
+        for subject in subjects
+        if not subject.startswith("models:")
+    }
+    several = len({experiment for experiment, _, _ in named.values()}) > 1
+    entries: dict[tuple[str, str], Entry] = {}
+    for subject in subjects:
+        if subject in named:
+            experiment, _, policy = named[subject]
+            variants = read_results(workspace, experiment)
+            found = experiment_entries(variants, f"{experiment}/" * several, policy)
+            if not found and policy:
+                known = {s["policy"] for v in variants for r in v["seeds"] for s in r["scores"]}
+                hint = suggest(policy, sorted(known))
+                raise InputError(f"'{experiment}' has no scores for '{policy}'. {hint}".strip())
+            if not found:
+                raise InputError(
+                    f"'{experiment}' has no scores: it has no env, or its evaluations failed."
+                )
+        else:
+            from ...artifacts.tracking.registry import read_score
+
+            found = [Entry(subject, [read_score(subject, workspace)])]
+        for entry in found:
+            first = entries.setdefault((entry.name, hash_json(entry.conditions)), entry)
+            first.ranked |= entry.ranked
+    return list(entries.values())
+
+
+def experiment_entries(
+    variants: Sequence[dict[str, Any]], prefix: str = "", only: str = ""
+) -> list[Entry]:
+    """A sweep's variants share a row wherever they share the policy and its evaluation."""
+    entries: dict[tuple[str, str], Entry] = {}
+    for variant in variants:
+        for record in variant["seeds"]:
+            for score in record["scores"]:
+                if only not in ("", policy := score["policy"]):
+                    continue
+                name = prefix + titled(variant, score["stage"], policy)
+                entry = entries.setdefault(
+                    (name, hash_json(score["conditions"])),
+                    Entry(name, ranked=bool(only) or policy != "random"),
+                )
+                # A pinned or shared stage is one result, however many seeds used it.
+                if all(score["key"] != other["key"] for other in entry.scores):
+                    entry.scores.append(score | {"seed": record["seed"], "variant": variant["id"]})
+    by_id = {variant["id"]: variant for variant in variants}
+    for entry in entries.values():
+        first = entry.scores[0]
+        entry.failed_seeds = [
+            record["seed"]
+            for record in by_id[first["variant"]]["seeds"]
+            if all(score["stage"] != first["stage"] for score in record["scores"])
+        ]
+    return list(entries.values())
+
+
+def titled(variant: dict[str, Any], stage: str, name: str) -> str:
+    """The name, with the part of a sweep's grid that makes a difference to the stage."""
+    label = variant["stage_labels"].get(stage, variant["label"])
+    return f"{name} ({label})" if label else name

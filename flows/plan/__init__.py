@@ -1,0 +1,1 @@
+"""From settings to stages, and what a run would compute."""

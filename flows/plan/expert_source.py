@@ -1,0 +1,43 @@
+"""What identifies an expert that the user brings: its content, and never its name."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from ...artifacts.interop.sb3.files import is_sb3, sb3_files
+from ...artifacts.loading import policy_folder
+from ...artifacts.policies.bundles import policy_references, require_trust
+from ...artifacts.policies.description import read_description
+from ...rl_core.base.errors import InputError
+from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.usercode.sources import is_reference
+from ..settings.experiment import Experiment
+
+
+@dataclass(frozen=True)
+class ExpertSource:
+    settings: dict[str, Any] = field(default_factory=dict)
+    code: tuple[str, ...] = ()
+    files: tuple[str, ...] = ()
+
+
+def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
+    source, home = config.source, experiment.workspace
+    path = experiment.base / Path(source).expanduser()
+    try:
+        if is_sb3(path):
+            return ExpertSource(files=tuple(map(str, sb3_files(path))))
+        if is_reference(source) and not path.exists():
+            return ExpertSource({"source": source}, (source,), config.files)
+        if path.suffix == ".py":
+            raise InputError(f"name the function too, as in {source}:act.")
+        with policy_folder(source if source.startswith("models:/") else path, home) as folder:
+            description = read_description(folder)
+            require_trust(policy_references(description), folder, home, config.trust)
+        acting = {
+            k: v for k, v in description["acting"].items() if v is not None and v is not False
+        }
+        return ExpertSource({"model": {"digest": description["digest"], "acting": acting}})
+    except InputError as error:
+        message = str(error).replace("pass trust=True or --trust", "set expert.trust = true")
+        raise InputError(f"expert.source: {message}") from error

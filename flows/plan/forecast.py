@@ -1,0 +1,100 @@
+"""Say what a run would compute, and why."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from ...artifacts.store.files import hash_json, read_json, write_atomically
+from ...artifacts.store.outputs import Output, Ref, Slot
+from ...artifacts.store.workspace import Workspace, slug
+from ...artifacts.tracking.runs import flatten
+from ...rl_core.base.errors import DamagedError
+from ...tasks.stage import Stage
+from ..settings.experiment import Experiment
+from .chain import build_chain, stages_to_refresh
+
+
+def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
+    folder = f"{slug(experiment)[:50]}-{hash_json(experiment)[:8]}"
+    return workspace.root / "experiments" / folder / str(seed) / f"{stage.replace(':', '.')}.json"
+
+
+def remember(workspace: Workspace, experiment: str, seed: int, stage: str, output: Output) -> None:
+    """Note what this experiment last used for a stage, which a later miss is compared with."""
+    note = {"experiment": experiment, "seed": seed, "stage": stage}
+    note |= {name: output.manifest[name] for name in ("kind", "key", "identity")}
+    write_atomically(_last_run_file(workspace, experiment, seed, stage), json.dumps(note).encode())
+
+
+def plan(
+    experiment: Experiment, workspace: Workspace, refresh: Sequence[str] = ()
+) -> dict[str, Any]:
+    entries = []
+    for seed in experiment.seeds:
+        chain, known = build_chain(experiment, seed), dict[str, Ref]()
+        refreshed = stages_to_refresh(chain, refresh)
+        for stage in chain:
+            inputs = {role: known[name] for role, name in stage.inputs.items() if name in known}
+            waiting = [name for name in dict.fromkeys(stage.inputs.values()) if name not in known]
+            slot = None if waiting else Slot(workspace, stage.kind, stage.key(inputs))
+            output, reasons = _look(slot, stage.name in refreshed)
+            if output is None and not reasons:
+                last = _last_run_file(workspace, experiment.name, seed, stage.name)
+                reasons = _changes(stage, stage.identity(inputs), last)
+                reasons += [f"waits for {name}" for name in waiting]
+                reasons = reasons or ["its output is gone"]
+            if output is not None and not output.manifest["failure"]:
+                known[stage.name] = output.ref
+            entry = {"name": stage.name, "kind": stage.kind, "seed": seed, "cached": bool(output)}
+            entries.append(entry | {"key": slot and slot.key, "reasons": reasons})
+    return {"name": experiment.name, "stages": entries}
+
+
+def _look(slot: Slot | None, refreshed: bool) -> tuple[Output | None, list[str]]:
+    if refreshed or slot is None:
+        return None, ["--refresh"] if refreshed else []
+    try:
+        output = slot.verified()
+    except DamagedError as error:
+        return None, [str(error)]
+    if output is None:
+        resumes = (slot.partial / "checkpoint" / "checkpoint.json").exists()
+        return None, ["resumes from its checkpoint"] if resumes else []
+    return output, [output.manifest["failure"]] if output.manifest["failure"] else []
+
+
+def _changes(stage: Stage, now: dict[str, Any], last_run: Path) -> list[str]:
+    try:
+        before = read_json(last_run)["identity"]
+    except (DamagedError, KeyError):
+        return ["not run yet"]
+
+    def settings(identity: dict[str, Any]) -> dict[str, Any]:
+        named = {stage.labels.get(k, k): v for k, v in identity["settings"].items()}
+        return flatten(
+            named | identity["runtime"] | identity["libraries"] | {"seed": identity["seed"]}
+        )
+
+    old, new = settings(before), settings(now)
+    changed = [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
+    if algo := [name for name in changed if name.endswith(".algo")]:
+        changed = algo  # another algorithm has other settings and other code
+    reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
+    code = [n for n in before["code"] | now["code"] if before["code"].get(n) != now["code"].get(n)]
+    files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
+    reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
+    code = [name for name in code if not name.startswith("file ")]
+    if code and not algo:
+        more = f" and {len(code) - 3} more" if len(code) > 3 else ""
+        reasons.append(f"code changed: {', '.join(code[:3])}{more}")
+    inputs = [
+        role for role, digest in now["inputs"].items() if before["inputs"].get(role) != digest
+    ]
+    return reasons + [f"{name} changed" for name in dict.fromkeys(stage.inputs[r] for r in inputs)]
+
+
+def _show(value: Any) -> str:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return "unset" if value is None else value if isinstance(value, str) else json.dumps(value)

@@ -1,0 +1,111 @@
+"""The variants of an experiment that `--grid` asks for."""
+
+import itertools
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ...artifacts.store.files import hash_json
+from ...rl_core.base.errors import InputError
+from ..settings.experiment import Experiment, ExperimentSource, load_experiment
+from .chain import build_chain
+
+MAX_RUNS = 1000  # variants × seeds
+NOT_SETTINGS = {
+    "seeds": "Use --seeds, so that intervals are taken over them.",
+    "name": "A sweep has one name.",
+}
+
+
+@dataclass(frozen=True)
+class Variant:
+    choices: tuple[str, ...]  # each like "students.bc.lr=3e-4"
+    experiment: Experiment
+
+    @property
+    def label(self) -> str:
+        return ", ".join(self.choices)
+
+
+def load_variants(
+    source: ExperimentSource,
+    grid: Sequence[str],
+    overrides: Sequence[str] = (),
+    seeds: Sequence[int | str] | None = None,
+    workspace: str | None = None,
+) -> list[Variant]:
+    """Every combination, the last axis changing fastest."""
+    axes: dict[str, list[str]] = {}
+    for axis in grid:
+        key, values = _parse_axis(axis)
+        if key in axes:
+            raise InputError(f"--grid {key} is given twice. List its values once, with commas.")
+        axes[key] = [f"{key}={value}" for value in values]
+    count = math.prod(map(len, axes.values()))
+
+    variants: dict[str, Variant] = {}
+    for choices in itertools.product(*axes.values()):
+        try:
+            experiment = load_experiment(source, [*overrides, *choices], seeds, workspace)
+            variant = Variant(choices, experiment)
+        except InputError as error:
+            raise InputError(f"With {', '.join(choices)}: {error}") from None
+        if (runs := count * len(variant.experiment.seeds)) > MAX_RUNS:
+            raise InputError(
+                f"This sweep has {runs:,} runs, counting seeds, and the limit is {MAX_RUNS:,}."
+            )
+        twin = variants.setdefault(hash_json(variant.experiment.model_dump(mode="json")), variant)
+        if twin is not variant:
+            raise InputError(f"--grid: '{twin.label}' and '{variant.label}' are the same settings.")
+    return list(variants.values())
+
+
+def _parse_axis(axis: str) -> tuple[str, list[str]]:
+    """Commas inside brackets or quotes belong to a value, as in `hidden=[64,64],[128]`."""
+    key, _, text = (part.strip() for part in axis.partition("="))
+    values, depth = [""], 0
+    for piece in re.findall(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", text, re.DOTALL):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += piece
+    values = [value.strip() for value in values]
+    if not key or depth or not all(values):
+        raise InputError(
+            f"--grid takes KEY=A,B,…, such as students.bc.lr=1e-3,3e-4, not '{axis[:200]}'."
+        )
+    if key in NOT_SETTINGS:
+        raise InputError(f"--grid cannot vary {key}. {NOT_SETTINGS[key]}")
+    return key, values
+
+
+def stage_labels(variants: Sequence[Variant]) -> list[dict[str, str]]:
+    """For each variant's stages, the choices that make a difference to them."""
+    ancestries = [_ancestries(variant.experiment) for variant in variants]
+    sharers: dict[tuple[str, str], list[Variant]] = defaultdict(list)
+    for variant, stages in zip(variants, ancestries, strict=True):
+        for stage in stages.items():
+            sharers[stage].append(variant)
+    constant = _common(variants) if len(variants) > 1 else []
+    labels = {
+        stage: ", ".join(choice for choice in _common(group) if choice not in constant)
+        for stage, group in sharers.items()
+    }
+    return [{name: labels[name, past] for name, past in stages.items()} for stages in ancestries]
+
+
+def _common(variants: Sequence[Variant]) -> list[str]:
+    return [c for c in variants[0].choices if all(c in other.choices for other in variants)]
+
+
+def _ancestries(experiment: Experiment) -> dict[str, str]:
+    """By stage, a hash of all that its key will depend on."""
+    hashes: dict[str, str] = {}
+    for stage in build_chain(experiment, seed=-1):  # which no pinned seed can equal
+        hashes[stage.name] = hash_json(
+            [stage.identity({}), {role: hashes[name] for role, name in stage.inputs.items()}]
+        )
+    return hashes

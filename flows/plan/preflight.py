@@ -1,0 +1,160 @@
+"""Refuse, before any training, an experiment that cannot work in its env."""
+
+import contextlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces import Discrete
+
+from ...artifacts.interop.source_checks import check_sources
+from ...rl_core.algorithms import EXPERTS, STUDENTS
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.packing import Packer
+from ...rl_core.base.spaces import is_image
+from ...rl_core.base.student_config import StudentConfig
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.goals import Goals
+from ...rl_core.envs.making import frame_stack, make_env
+from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.usercode.references import load_reference, starting_from
+from ...rl_core.usercode.sources import is_reference, locate
+from ..settings.experiment import RECORDING, Experiment
+
+
+def check_experiment(experiment: Experiment) -> None:
+    # Standard output is kept for results, whatever the user's code prints.
+    with starting_from(experiment.base), contextlib.redirect_stdout(sys.stderr):
+        _check_demos(experiment)
+        for name, student in experiment.students.items():
+            _check_student(f"students.{name}", student, experiment)
+        if env := experiment.env:
+            for name, protocol in experiment.evaluation.protocols.items():
+                _check_changes(f"evaluation.protocols.{name}", env, protocol.env_kwargs)
+            _check_in_env(experiment, env)
+
+
+@contextlib.contextmanager
+def _about(key: str) -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from error
+
+
+def _check_demos(experiment: Experiment) -> None:
+    demos, expert = experiment.demos, experiment.expert
+    if demos.source:
+        if recording := demos.model_fields_set & set(RECORDING):
+            raise InputError(
+                f"demos.{min(recording)}: this is for recording, not for demos.source."
+            )
+        with _about("demos.source"):
+            paths = [experiment.base / Path(source).expanduser() for source in demos.source]
+            check_sources(paths, demos.options)
+    elif "options" in demos.model_fields_set:
+        raise InputError("demos.options: these are for demos.source, which is not set.")
+    elif isinstance(expert, LoadConfig) and any(level.checkpoint < 1 for level in demos.mix):
+        raise InputError("demos.mix: a loaded expert has no earlier checkpoint. Use noise.")
+
+
+def _check_student(place: str, config: StudentConfig, experiment: Experiment) -> None:
+    validation = config.validation
+    if experiment.env is None and (validation.episodes or validation.stop_return is not None):
+        raise InputError(f"{place}.validation: playing episodes needs an [env].")
+    if config.needs_expert and experiment.expert is None:
+        raise InputError(f"{place}.algo: '{config.algo}' needs an [expert] to ask.")
+    if encoder := getattr(config, "encoder", None):
+        with _about(f"{place}.encoder"):
+            _check_reference(encoder, experiment.base)
+    if "logits" in config.needs or config.labels == "probabilities":
+        expert = experiment.expert
+        if isinstance(expert, LoadConfig) and is_reference(expert.source):
+            raise InputError(f"{place}: it needs an expert's logits, and a function gives none.")
+
+
+def _check_reference(reference: str, base: Path) -> None:
+    """Its code is run only if its name cannot be seen in it, as that may import torch."""
+    if not is_reference(reference):
+        raise InputError(f"'{reference}' should read like my_file.py:Name.")
+    module, name = locate(reference, base), re.escape(reference.rpartition(":")[2])
+    text = module.file.read_text(errors="replace") if module and module.file else ""
+    if not re.search(rf"(?m)^(def|class) {name}\b", text):
+        load_reference(reference)
+
+
+def _check_changes(place: str, env: EnvConfig, kwargs: Mapping[str, Any]) -> None:
+    if kwargs:
+        with _about(f"{place}.env_kwargs"):
+            make_env(env.with_kwargs(kwargs)).close()
+
+
+def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
+    with contextlib.closing(make_env(config.for_student())) as env:
+        for name, student in experiment.students.items():
+            _check_actions(f"students.{name}", student, env.action_space, config.id)
+            _check_size(f"students.{name}", student, Packer(env.observation_space), 1)
+            _check_changes(f"students.{name}.validation", config, student.validation.env_kwargs)
+    _check_changes("demos", config, experiment.demos.env_kwargs)
+    if (expert := experiment.expert) is None:
+        return
+    _check_changes("expert", config.for_expert(), expert.env_kwargs)
+    if isinstance(expert, LoadConfig) and is_reference(expert.source):
+        with _about("expert.source"):
+            _check_reference(expert.source, experiment.base)
+    with contextlib.closing(make_env(config.for_expert())) as env:
+        _check_actions("expert", expert, env.action_space, config.id)
+        stack = frame_stack(config) if is_image(env.observation_space) else 1
+        _check_size("expert", expert, Packer(env.observation_space), stack)
+        if getattr(expert, "her", None):
+            with _about("expert.her"):
+                Goals(env)
+
+
+def _check_actions(
+    place: str, config: ExpertConfig | StudentConfig, space: Space, env: str
+) -> None:
+    kind = "discrete" if isinstance(space, Discrete) else "continuous"
+    if not getattr(config, kind):
+        algorithms = EXPERTS if isinstance(config, ExpertConfig) else STUDENTS
+        suited = [
+            n for n, other in algorithms.items() if other.learner and getattr(other.config, kind)
+        ]
+        raise InputError(
+            f"{place}.algo: '{config.algo}' does not suit the {kind} actions of {env}. "
+            f"These do: {', '.join(suited)}."
+        )
+    if kind == "continuous" and getattr(config, "labels", None) == "probabilities":
+        raise InputError(f"{place}.labels: 'probabilities' needs discrete actions.")
+
+
+def _check_size(
+    place: str, config: ExpertConfig | StudentConfig, packer: Packer, stack: int
+) -> None:
+    """Lower bounds on memory, which catch only what could never fit."""
+    settings = config.model_dump() if config.algo in {*EXPERTS, *STUDENTS} else {}
+    row = packer.size * packer.dtype().itemsize
+    layers = (*settings.get("hidden", ()), *settings.get("head_hidden", ()))
+    width, blocks = settings.get("width", 0), settings.get("blocks", 0)
+    batch = settings.get("batch_size", 0) * settings.get("context", 1)
+    needs = {
+        # Weights, gradients and Adam's two moments, at four bytes each.
+        "hidden": 16 * sum(a * b for a, b in pairwise(layers)),
+        "width": 16 * 12 * blocks * width**2,
+        "replay_size": settings.get("replay_size", 0) * (row // stack + 16),
+        "steps_per_round": settings.get("steps_per_round", 0) * 2 * row,
+        "batch_size": batch * settings.get("updates_per_round", 1) * (row + 120 * blocks * width),
+    }
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    for key, size in needs.items():
+        if size > memory:
+            raise InputError(
+                f"{place}.{key}: {settings[key]} needs at least {size / 1e9:,.0f} GB of memory, "
+                f"and this machine has {memory / 1e9:.0f} GB."
+            )

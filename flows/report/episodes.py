@@ -1,0 +1,84 @@
+"""The parts of a report for which a policy must play."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from ...artifacts.loading import load_policy, stored_env
+from ...rl_core.base.errors import DamagedError
+from ...rl_core.base.monitor import Monitor
+from ...rl_core.envs.pool import EnvPool
+from ...rl_core.play.filming import film
+from ...rl_core.play.rollouts import evaluate
+from ..terminal.tables import number
+from . import charts as report_charts
+from .page import Part, Picture, Table
+from .stages import StoredStage
+
+TARGETS = 6  # returns that a DT is asked for, beside the one that it was scored with
+
+
+class Player:
+    """A scored policy, set up to act as it did in its evaluation."""
+
+    def __init__(self, made: StoredStage, trust: bool, monitor: Monitor) -> None:
+        if (output := made.output()) is None:
+            raise DamagedError(made.gone)
+        env, score = stored_env(output.path, made.workspace, trust), made.score
+        assert env and score
+        self.made, self.env, self.score, self.monitor = made, env, score, monitor
+        self.first_seed: int = score["conditions"]["evaluation"]["seed"]
+        self.policy: Any = load_policy(
+            output.path,
+            workspace=made.workspace.root,
+            trust=trust,
+            target_return=score.get("target_return"),
+            sample=made.stage["acting"].get("sample"),
+        )
+
+    def best_and_worst(self) -> Iterator[Part]:
+        best, worst = (int(pick(self.score["returns"])) for pick in (np.argmax, np.argmin))
+        episodes = {"best episode": best, "worst episode": worst}
+        for words, index in (
+            {"all episodes scored alike": 0} if best == worst else episodes
+        ).items():
+            self.monitor.progress(int(index != best), 2)
+            shot = film(self.env, self.policy, self.first_seed + index)
+            caption = (
+                f"{self.made.caption}: {words}. Return {number(sum(shot.rewards))} in "
+                f"{len(shot.rewards):,} steps, from reset seed {self.first_seed + index}."
+            )
+            if shot.frames:
+                pace = shot.stride / shot.steps_per_second
+                yield Picture(report_charts.animation(shot.frames, pace), caption, "film")
+            else:
+                yield f"The env cannot be drawn ({shot.problem}), so rewards are shown."
+                so_far = np.cumsum([0, *shot.rewards]).tolist()
+                line = {"": [(range(len(so_far)), so_far)]}
+                yield Picture(report_charts.curves(line, "step", "return so far"), caption)
+
+    def asked_and_achieved(self, episodes: int) -> Iterator[Part]:
+        usual = self.score.get("target_return")
+        if usual is None or (returns := self.made.demo_returns()) is None:
+            return
+        seen = (float(returns.min()), float(returns.max()))
+        # If the demos are all alike, what matters is whether it can do worse on request.
+        low = min(seen[0], self.score.get("random_return", seen[0]))
+        targets = sorted({*np.linspace(low, seen[1], TARGETS).tolist(), usual})
+        seeds, achieved = range(self.first_seed, self.first_seed + episodes), []
+        with EnvPool(self.env) as pool:
+            for target in targets:
+                self.policy.target_return = target
+                achieved.append(evaluate(pool, self.policy, seeds).returns)
+                self.monitor.progress(len(achieved), len(targets))
+        self.policy.target_return = usual
+        caption = (
+            f"{self.made.caption}: {episodes} episodes for each target. "
+            f"It is scored asking for {number(usual)}."
+        )
+        yield Picture(report_charts.obedience(targets, np.array(achieved), seen), caption)
+        means = np.mean(achieved, axis=1).tolist()
+        rows = [[number(target), number(mean)] for target, mean in zip(targets, means, strict=True)]
+        headings = ["asked for", "achieved"]
+        yield Table(headings, rows, headings, folded_under=f"{self.made.title}, as a table")

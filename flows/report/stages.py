@@ -1,0 +1,73 @@
+"""An experiment's stages, as its report looks them up."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...artifacts.datasets.reader import open_dataset
+from ...artifacts.store.outputs import Output, Slot
+from ...artifacts.store.workspace import Workspace
+from ..compare.entries import titled
+
+
+@dataclass(frozen=True)
+class StoredStage:
+    """One stage's result, with the seed and the variant that it was made for."""
+
+    stage: dict[str, Any]
+    record: dict[str, Any]
+    variant: dict[str, Any]
+    workspace: Workspace
+
+    @property
+    def title(self) -> str:
+        return titled(self.variant, self.stage["name"], self.stage["name"])
+
+    @property
+    def score(self) -> dict[str, Any] | None:
+        wanted = f"evaluate:{self.stage['name']}"
+        return next((s for s in self.record["scores"] if s["stage"] == wanted), None)
+
+    @property
+    def mean_return(self) -> float:
+        return self.score["mean_return"] if self.score else -np.inf
+
+    @property
+    def caption(self) -> str:
+        return f"{self.title}, seed {self.record['seed']}"
+
+    @property
+    def gone(self) -> str:
+        return f"The files of {self.caption} are gone or damaged. Run the experiment again."
+
+    def output(self) -> Output | None:
+        output = Slot(self.workspace, self.stage["kind"], self.stage["key"]).usable()
+        return output if output and output.ref.digest == self.stage["digest"] else None
+
+    def demo_returns(self) -> np.ndarray | None:
+        """Of this seed's demos. None if they are gone, or have no rewards."""
+        stage = next(stage for stage in self.record["stages"] if stage["kind"] == "demos")
+        output = replace(self, stage=stage).output()
+        return open_dataset(output.path).returns() if output else None
+
+
+def stages_by_name(
+    variants: Sequence[dict[str, Any]], workspace: Workspace
+) -> dict[str, list[StoredStage]]:
+    """The highest score first, and each result once, though seeds and variants may share it."""
+    groups: dict[str, dict[str, StoredStage]] = defaultdict(dict)
+    for variant in variants:
+        for record in variant["seeds"]:
+            for stage in record["stages"]:
+                if stage["kind"] != "evaluation":
+                    made = StoredStage(stage, record, variant, workspace)
+                    first = groups[stage["name"]].setdefault(stage["key"], made)
+                    if made.mean_return > first.mean_return:  # a DT asked for another return
+                        groups[stage["name"]][stage["key"]] = made
+    return {
+        name: sorted(group.values(), key=lambda made: -made.mean_return)
+        for name, group in groups.items()
+    }

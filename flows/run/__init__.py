@@ -1,0 +1,1 @@
+"""The Prefect flows, and how they carry an experiment's stages out."""

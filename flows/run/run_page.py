@@ -1,0 +1,85 @@
+"""What a finished run shows in Prefect: its results, its curves, and links to MLflow."""
+
+import base64
+from collections.abc import Sequence
+from typing import Any
+from urllib.parse import quote
+
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
+
+from ...artifacts.store.journal import JournalReader
+from ...artifacts.store.workspace import Workspace
+from ...tasks.follower import markdown_text, on_page
+from ..servers.up_note import mlflow_link, mlflow_url
+from ..terminal.tables import score_rows
+from .curves import Curve, draw_curves
+from .execution import Execution
+
+MAX_PANELS, MAX_LINES = 12, 10
+
+
+def publish_results(executions: Sequence[Execution], workspace: Workspace) -> None:
+    """Call from inside a flow, after `execute`."""
+    for execution in executions:
+        page = _page(execution, mlflow_url(workspace))
+        about = markdown_text(f"{execution.experiment.name} {execution.label}")
+        on_page(lambda p=page, a=about: create_markdown_artifact(p, key="results", description=a))
+
+
+def _page(execution: Execution, mlflow: str) -> str:
+    result = execution.result()
+    headings, rows = score_rows(result)
+    parts = [f"**Failed:** {markdown_text(error)}" for error in result.get("errors", ())]
+    if rows:
+        cells = [[_cell(text, mlflow) for text in row] for row in rows]
+        lines = [headings, ["---"] * len(headings), *cells]
+        parts.append("\n".join(f"| {' | '.join(line)} |" for line in lines))
+        for row in rows:
+            facts = (f"{name} {text}" for name, text in zip(headings, row, strict=True) if text)
+            get_run_logger().info(", ".join(facts))
+    if parent := execution.parent:
+        runs = f"experiments/{parent.experiment_id}/runs"
+        links = {
+            "this run": mlflow_link(mlflow, f"{runs}/{parent.run_id}"),
+            "all runs": mlflow_link(mlflow, runs),
+        }
+        students = [n.run_id for n in execution.nodes if n.stage.kind == "student" and n.run_id]
+        if len(students := list(dict.fromkeys(students))[:50]) > 1:
+            links["compare the students"] = mlflow_link(
+                mlflow,
+                "compare-runs",
+                f"runs={_as_list(students)}",
+                f"experiments={_as_list([parent.experiment_id])}",
+            )
+        parts.append("In MLflow: " + " · ".join(f"[{k}]({url})" for k, url in links.items()))
+    if panels := _curves(execution):
+        image = base64.b64encode(draw_curves(panels).encode()).decode()
+        parts.append(f"![Learning curves](data:image/svg+xml;base64,{image})")
+    return "\n\n".join(parts)
+
+
+def _cell(text: str, mlflow: str) -> str:
+    if not text.startswith("models:/"):
+        return markdown_text(text)
+    name, _, version = text.removeprefix("models:/").partition("/")
+    link = mlflow_link(mlflow, f"models/{quote(name)}/versions/{version}")
+    return f"[{markdown_text(text)}]({link})"
+
+
+def _as_list(ids: Sequence[Any]) -> str:
+    return quote("[" + ",".join(f'"{each}"' for each in ids) + "]")
+
+
+def _curves(execution: Execution) -> dict[str, list[Curve]]:
+    """A panel for each trained policy's return and loss, with a line for each seed."""
+    panels: dict[str, list[Curve]] = {}
+    for node in execution.nodes:
+        if node.output and node.seed in execution.experiment.seeds[:MAX_LINES]:
+            points, _ = JournalReader(node.output.folder).read()
+            names = ["validation_return"] + ["loss"] * (node.stage.kind == "student")
+            for name in names:
+                if len(curve := [(p.step, p.value) for p in points if p.name == name]) > 1:
+                    title = f"{node.stage.name}: {name.replace('_', ' ')}"
+                    panels.setdefault(title, []).append(curve)
+    return dict(list(panels.items())[:MAX_PANELS])

@@ -1,0 +1,142 @@
+"""Run the stages of one or more experiments as Prefect tasks, each when its inputs are ready."""
+
+import queue
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+from urllib.parse import quote, urlencode
+from uuid import UUID
+
+from prefect import get_run_logger
+from prefect.client.schemas.objects import TaskRunResult
+from prefect.context import FlowRunContext
+from prefect.futures import PrefectFuture
+
+from ...artifacts.store.outputs import Output
+from ...artifacts.tracking.runs import Parent
+from ...rl_core.base.errors import DemoflowError, StageError
+from ...tasks.runtime import Runtime
+from ...tasks.stage import Stage
+from ...tasks.stage_task import Request, ensure_run, task_for
+from ...tasks.workers.process import explain
+from ..servers.up_note import mlflow_link, mlflow_url
+
+# Chains by which each kind lags, for each further job. Short evaluations fill the gaps at the end.
+LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5}
+
+
+@dataclass(eq=False)
+class Node:
+    """A stage in one seed's chain, and what became of it."""
+
+    stage: Stage
+    seed: int
+    title: str
+    parent: Parent | None
+    refresh: bool
+    chain: "dict[str, Node]" = field(repr=False)  # this seed's nodes, by name
+
+    output: Output | None = None
+    cached: bool = False
+    seconds: float = 0.0
+    run_id: str | None = None
+    task_run_id: UUID | None = None
+    error: DemoflowError | None = None
+
+    @property
+    def inputs(self) -> "dict[str, Node]":
+        return {role: self.chain[name] for role, name in self.stage.inputs.items()}
+
+
+def run_nodes(
+    nodes: Sequence[Node], jobs: int, runtime: Runtime, done: Callable[[Node], None]
+) -> None:
+    """A failure is left on its node, and stops only what depends on it."""
+    for parent in dict.fromkeys(node.parent for node in nodes if node.parent):
+        get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, runtime))
+    pending = in_starting_order(nodes, jobs)
+    running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
+    finished: queue.SimpleQueue[str] = queue.SimpleQueue()
+    settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
+    while True:
+        for node in list(pending):
+            if len(running) >= jobs:
+                break
+            inputs = {role: n.output.ref for role, n in node.inputs.items() if n.output}
+            if len(inputs) < len(node.stage.inputs) or (key := node.stage.key(inputs)) in running:
+                continue
+            pending.remove(node)
+            if error := settled.get(key):
+                node.error = error
+                continue
+            runtime.pin(key)
+            refresh = node.refresh and key not in settled
+            request = Request(
+                node.stage,
+                inputs,
+                node.title,
+                runtime.workspace,
+                node.parent,
+                refresh,
+                runtime.origin,
+            )
+            started, future = time.perf_counter(), _submit(node, request, runtime)
+            running[key] = (node, request, future, started)
+            future.add_done_callback(lambda _, key=key: finished.put(key))
+        if not running:
+            return
+        key = finished.get()
+        node, request, future, started = running.pop(key)
+        node.seconds = time.perf_counter() - started
+        _settle(node, request, future, runtime)
+        settled[key] = node.error
+        if node.output:
+            done(node)
+
+
+def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
+    """Chain by chain, so that results come early.
+
+    With several jobs, early stages run a few chains ahead. Otherwise the last would run alone.
+    """
+    places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
+    return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * LAGS[n.stage.kind])
+
+
+def _charts_link(parent: Parent, runtime: Runtime) -> str:
+    view = {
+        "searchFilter": f"tags.`demoflow.command` = '{parent.command}'",
+        "orderByKey": "tags.`mlflow.runName`",  # by date, stages are hidden under their parent
+        "compareRunsMode": "CHART",
+    }
+    page = f"experiments/{parent.experiment_id}/runs"
+    return mlflow_link(mlflow_url(runtime.workspace), page, urlencode(view, quote_via=quote))
+
+
+def _submit(node: Node, request: Request, runtime: Runtime) -> PrefectFuture:
+    flow = FlowRunContext.get()
+    assert flow
+    # These only draw the arrows on the run's page: the inputs are there already.
+    earlier = [TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id]
+    arrows = {"request": set(earlier)}
+    runner: Any = runtime.cluster or flow.task_runner
+    future = runner.submit(task_for(request), {"request": request}, None, arrows)
+    node.task_run_id = future.task_run_id
+    return future
+
+
+def _settle(node: Node, request: Request, future: PrefectFuture, runtime: Runtime) -> None:
+    try:
+        result = future.result()
+    except Exception as error:
+        node.error = error if isinstance(error, DemoflowError) else StageError(explain(error))
+        get_run_logger().error("%s: %s", node.title, node.error)
+        runtime.listener.ended(node.title, "failed")
+        return
+    node.output = request.slot.read()
+    node.cached = future.state.name == "Cached" or not result["computed"]
+    node.run_id = ensure_run(request, node.output, runtime)
+    if node.cached:
+        get_run_logger().info("%s: cached", node.title)
+    runtime.listener.ended(node.title, "cached" if node.cached else "done")

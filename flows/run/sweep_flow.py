@@ -1,0 +1,84 @@
+"""The flow that runs a grid of variants of one experiment."""
+
+import contextlib
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from prefect.runtime import flow_run
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from ...artifacts.store.results import read_results
+from ...artifacts.store.workspace import Workspace
+from ...tasks.runtime import open_runtime
+from ..compare.entries import experiment_entries
+from ..compare.ranking import compare
+from ..plan.grid import load_variants, stage_labels
+from ..terminal.display import progress_display
+from .execution import Execution, RunFailed, execute
+from .experiment_flow import MAX_JOBS, WorkspaceFlow
+
+
+def usable_cores() -> int:
+    """Those that this process may run on, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+        cores = min(cores or 1, quota // period)
+    return cores or 1
+
+
+def jobs_that_fit(jobs: int, executions: Sequence[Execution], cores: int) -> int:
+    threads = max(node.stage.runtime["threads"] for e in executions for node in e.nodes)
+    return max(1, min(jobs, cores // threads, MAX_JOBS))
+
+
+def _run_sweep(
+    experiment: str,
+    grid: list[str],
+    *,
+    overrides: list[str] | None = None,
+    seeds: list[int] | None = None,
+    refresh: list[str] | None = None,
+    jobs: int | None = None,
+    workspace: str | None = None,
+) -> dict[str, Any]:
+    """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
+    variants = load_variants(experiment, grid, overrides or (), seeds, workspace)
+    executions = [
+        Execution(variant.experiment, refresh or (), variant.label, labels)
+        for variant, labels in zip(variants, stage_labels(variants), strict=True)
+    ]
+    home, cores = Workspace.find(workspace), usable_cores()
+    jobs = jobs or variants[0].experiment.jobs or 1
+    home.create()
+    with progress_display() as display, open_runtime(home, display) as runtime:
+        if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:
+            runtime.listener.warning(
+                f"Computing {fitting} at once, not {jobs}: more would overfill {cores} cores."
+            )
+        execute(executions, fitting, runtime)
+
+    runs = [
+        {"overrides": list(variant.choices)} | execution.result()
+        for variant, execution in zip(variants, executions, strict=True)
+    ]
+    name = variants[0].experiment.name
+    result: dict[str, Any] = {"name": name, "jobs": fitting, "runs": runs}
+    result["comparison"] = compare(experiment_entries(read_results(home, name)))
+    # Variants that share a stage share its error.
+    if errors := {error: title for e in executions for error, title in e.errors.items()}:
+        result["errors"] = [f"{title}: {error}" for error, title in errors.items()]
+        raise RunFailed(result, min(error.exit_status for error in errors))
+    return result
+
+
+_run_sweep.__name__ = _run_sweep.__qualname__ = "run_sweep"  # its entrypoint
+run_sweep = WorkspaceFlow(
+    _run_sweep,
+    name="demoflow-sweep",
+    flow_run_name=lambda: Path(flow_run.parameters["experiment"]).stem,
+    task_runner=ThreadPoolTaskRunner(max_workers=MAX_JOBS),
+    persist_result=False,
+)

@@ -1,0 +1,1 @@
+"""Start and reach the Prefect and MLflow servers."""

@@ -1,0 +1,3 @@
+"""Where the servers listen by default."""
+
+PORTS = {"prefect": 4200, "mlflow": 5000}

@@ -1,0 +1,121 @@
+"""A web server in a process of its own, which logs to a file and never outlives its parent.
+
+The parent opens the port, so a taken one is known at once. The server stops when its standard
+input closes, which the operating system does however the parent ends.
+"""
+
+import errno
+import os
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from ...artifacts.store.workspace import Workspace, turn_telemetry_off
+from ...rl_core.base.errors import InputError, StageError
+
+STOP_SECONDS = 10
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """`flag` is the option that chooses the port."""
+    if not 0 <= port < 2**16:
+        raise InputError(f"{flag} must be from 0 to 65535, not {port}.")
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family)
+    except (OSError, TypeError) as error:  # TypeError: the host cannot be encoded
+        number = getattr(error, "errno", None)
+        if number not in (errno.EADDRINUSE, errno.EACCES):
+            raise InputError(f"--host: '{host}' is not an address of this machine.") from error
+        why = "is taken by another program" if number == errno.EADDRINUSE else "is not allowed"
+        raise InputError(f"Port {port} {why}. Choose another with {flag}.") from error
+
+
+class ServerProcess:
+    """Starts at once, in the background; `wait` blocks until it answers."""
+
+    def __init__(
+        self,
+        name: str,
+        module: str,
+        workspace: Workspace,
+        listener: socket.socket,
+        log: Path,
+        settings: Mapping[str, str],
+    ) -> None:
+        turn_telemetry_off()
+        self.name, self.log = name, log
+        log.parent.mkdir(exist_ok=True)
+        with listener, log.open("w") as file:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", module, str(workspace.root), str(listener.fileno())],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=file,
+                pass_fds=[listener.fileno()],
+                start_new_session=True,  # Ctrl-C must leave it time to record the interruption
+                env={**os.environ, **settings},
+            )
+
+    def wait(self) -> None:
+        assert self.process.stdout
+        if (line := self.process.stdout.readline().decode().strip()) != "ready":
+            raise StageError(
+                f"{self.name}'s server did not start: {line or 'it was ended'} (more in {self.log})"
+            )
+
+    def check(self) -> None:
+        if self.process.poll() is not None:
+            raise StageError(f"{self.name}'s server has stopped. Its log is {self.log}.")
+
+    def stop(self) -> None:
+        try:
+            self.process.communicate(timeout=STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+def serve(make_app: Callable[[Workspace, socket.socket], Any]) -> None:
+    """The main function of a server's process."""
+    workspace, listener = Workspace(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
+    parent = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    running: list[Any] = []
+
+    def stop_with_parent() -> None:
+        while os.read(0, 1):
+            pass
+        if running:
+            time.sleep(0.1)  # for the last events to reach the service that records tasks
+            running[0].should_exit = True
+            time.sleep(STOP_SECONDS / 2)
+        os._exit(0)
+
+    threading.Thread(target=stop_with_parent, daemon=True).start()
+    import uvicorn
+
+    class Server(uvicorn.Server):
+        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().startup(sockets)
+            if self.started:
+                running.append(self)
+                print("ready", file=parent, flush=True)
+
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            await super().shutdown(sockets)
+            os._exit(0)  # all is written, and tearing the interpreter down takes a second
+
+    try:
+        app = make_app(workspace, listener)
+        Server(
+            uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)
+        ).run([listener])
+    except Exception as error:  # told directly, as a full disk has no room for the log
+        print(str(error).strip().partition("\n")[0] or repr(error), file=parent, flush=True)
+        raise

@@ -1,0 +1,1 @@
+"""Experiment files, and their checks."""

@@ -1,0 +1,217 @@
+"""An experiment: its settings, from a recipe, a file or a dict."""
+
+import contextlib
+import os
+import re
+import sys
+import unicodedata
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, TypeAlias
+
+from pydantic import Field, PrivateAttr, SerializeAsAny, field_validator
+
+from ...artifacts.interop.import_options import ImportOptions
+from ...artifacts.store.workspace import Workspace
+from ...rl_core.algorithms import STUDENTS, Algorithm, expert_algorithm, student_algorithm
+from ...rl_core.base.config import Config, Device, NonNegative, Seed, Size
+from ...rl_core.base.errors import InputError, suggest
+from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.student_config import StudentConfig
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.play.demos_config import DemosConfig
+from ...rl_core.play.evaluation_config import EvaluationConfig
+from ...rl_core.usercode.references import starting_from
+from .documents import plain, read_document, setting_value
+from .jobs import MAX_JOBS
+from .parsing import parse
+from .promotion_config import PromotionConfig
+from .recipe_book import recipe_files
+from .schedule_config import ScheduleConfig
+
+ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+RECORDING = ("steps", "sample", "mix", "env_kwargs")  # the settings of [demos] that need an expert
+
+
+class Demos(DemosConfig):
+    options: ImportOptions = ImportOptions()
+
+
+class Experiment(Config):
+    name: Annotated[str, Field(coerce_numbers_to_str=True)]
+    """Names the MLflow experiment and the registered models. Default: the file's stem."""
+    seeds: Annotated[tuple[Seed, ...], Field(min_length=1, max_length=1000)] = (0,)
+    """Each seed runs the whole chain."""
+    threads: Annotated[Size, Field(le=1024)] = 1
+    """Torch threads for each stage. Part of the cache key, as it changes rounding."""
+    device: Device = "cpu"
+    """Where networks run. `auto` is CUDA where there is one."""
+    jobs: Annotated[Size, Field(le=MAX_JOBS)] | None = None
+    """Stages computed at once, unless `--jobs` says otherwise. Changes no result. Default: 1, or
+    as many as a cluster has threads."""
+    checkpoint_seconds: NonNegative = 60.0
+    """The most work that an interruption can lose. Not part of the cache key."""
+    env: EnvConfig | None = None
+    expert: SerializeAsAny[ExpertConfig] | None = None
+    demos: Demos = Demos()
+    students: Mapping[str, SerializeAsAny[StudentConfig]] = {}
+    evaluation: EvaluationConfig = EvaluationConfig()
+    schedule: ScheduleConfig | None = None
+    promotion: PromotionConfig | None = None
+
+    _base: Path = PrivateAttr(default_factory=Path.cwd)
+    _workspace: Workspace = PrivateAttr(default_factory=Workspace.find)
+
+    @property
+    def workspace(self) -> Workspace:
+        """Where its `models:/…` URIs are looked up."""
+        return self._workspace
+
+    @property
+    def base(self) -> Path:
+        """The folder that relative paths start from."""
+        return self._base
+
+    @field_validator("name")
+    @classmethod
+    def _is_a_name(cls, name: str) -> str:
+        if not re.fullmatch(r"[^/\\\x00-\x1f]{1,100}", name) or not re.search(r"\w", name):
+            raise ValueError(f"{name!r} should be 1 to 100 characters, with a letter and no slash")
+        return unicodedata.normalize("NFC", name.strip())
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _one_seed_or_many(cls, seeds: Any) -> Any:
+        if isinstance(seeds, str):
+            return seeds.split(",")
+        return seeds if isinstance(seeds, list | tuple) else [seeds]
+
+    @field_validator("seeds")
+    @classmethod
+    def _differ(cls, seeds: tuple[int, ...]) -> tuple[int, ...]:
+        if len(set(seeds)) < len(seeds):
+            raise ValueError("a seed is given twice")
+        return seeds
+
+
+def load_experiment(
+    source: ExperimentSource,
+    overrides: Sequence[str] = (),
+    seeds: Sequence[int | str] | None = None,
+    workspace: str | os.PathLike[str] | None = None,
+) -> Experiment:
+    """`overrides` are `a.b=value`, the value being TOML or else plain text."""
+    if isinstance(source, Mapping):
+        origin, base, name = "", Path.cwd(), "experiment"
+        try:
+            data = plain(dict(source))
+        except ValueError as error:
+            raise InputError(f"{error}.") from error
+    else:
+        path, is_recipe = find_file(source)
+        origin, name = f"{source}: ", path.stem
+        data, base = read_document(path), Path.cwd() if is_recipe else path.resolve().parent
+    if any(override.partition("=")[0].strip() == "demos.source" for override in overrides):
+        _drop_recording(data)
+    for override in overrides:
+        _apply(data, override)
+    if seeds:
+        data["seeds"] = list(seeds)
+    try:
+        with starting_from(base), contextlib.redirect_stdout(sys.stderr):  # their code may print
+            experiment = _parse_experiment({"name": name} | data)
+    except InputError as error:
+        raise InputError(f"{origin}{error}") from None
+    if experiment.env:
+        experiment = experiment.model_copy(update={"env": experiment.env.within(base)})
+    experiment._base, experiment._workspace = base, Workspace.find(workspace)
+    return experiment
+
+
+def find_file(source: str | os.PathLike[str]) -> tuple[Path, bool]:
+    """The file, and whether it is a recipe."""
+    recipes, path = recipe_files(), Path(source).expanduser()
+    if str(source) in recipes:
+        return recipes[str(source)], True
+    if os.path.isfile(path):
+        return path, False
+    if path.suffix or len(path.parts) > 1:
+        raise InputError(f"There is no experiment file {path}.")
+    raise InputError(f"There is no recipe or file '{source}'. {suggest(source, recipes)}")
+
+
+def _drop_recording(data: dict[str, Any]) -> None:
+    """So that `--set demos.source=…` trains any experiment's students on other demos."""
+    demos, students = (_table(data.get(name), name) for name in ("demos", "students"))
+    if demos.get("source"):
+        return
+    data["demos"] = {key: value for key, value in demos.items() if key not in RECORDING}
+    algos = [_table(s, f"students.{name}").get("algo", name) for name, s in students.items()]
+    if "dagger" not in [str(algo).lower() for algo in algos]:
+        data.pop("expert", None)
+
+
+def _apply(data: dict[str, Any], override: str) -> None:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    *parents, last = key.split(".")
+    if not equals or not all([*parents, last]) or len(parents) > 20:
+        raise InputError(f"--set takes KEY=VALUE, such as students.bc.lr=3e-4, not '{override}'.")
+    if parents[:1] == ["students"] and len(parents) > 1:
+        student, known = parents[1], data.get("students") or {}
+        if student not in known and student not in STUDENTS and parents[2:] + [last] != ["algo"]:  # noqa: RUF005
+            raise InputError(
+                f"--set {key}: there is no student '{student}'. {suggest(student, known)} "
+                f"To add one, first set students.{student}.algo."
+            )
+    for parent in parents:
+        if data.get(parent) is None:
+            data[parent] = {}
+        if not isinstance(data := data[parent], dict):
+            raise InputError(f"--set {key}: '{parent}' is not a table.")
+    data[last] = setting_value(text)
+
+
+def _parse_experiment(data: dict[str, Any]) -> Experiment:
+    # In YAML, a heading with nothing under it is null.
+    data = {key: value for key, value in data.items() if value is not None}
+    imported = bool(_table(data.get("demos"), "demos").get("source"))
+    if "expert" in data or not imported:
+        default = "load" if "source" in _table(data.get("expert"), "expert") else "ppo"
+        data["expert"] = _parse_algorithm(expert_algorithm, data.get("expert"), "expert", default)
+        data.setdefault("env", {})
+    students = _table(data.get("students"), "students")
+    for name in students:
+        if not re.fullmatch(r"\w[\w-]{0,59}", name) or name in ("random", "expert", "demos"):
+            raise InputError(
+                f"students.{name}: a student's name is letters, digits, - and _, "
+                "and is not random, expert or demos."
+            )
+    data["students"] = {
+        name: _parse_algorithm(
+            student_algorithm,
+            settings,
+            f"students.{name}",
+            name.lower() if name.lower() in STUDENTS else "bc",
+        )
+        for name, settings in students.items()
+    }
+    return parse(Experiment, data)
+
+
+def _parse_algorithm(
+    find: Callable[[str], Algorithm[Config]], settings: Any, place: str, default: str
+) -> Config:
+    settings = _table(settings, place)
+    algo = str(settings.get("algo", default)).strip()
+    algo = algo if ":" in algo else algo.lower().replace("_", "-")
+    try:
+        config = find(algo).config
+    except InputError as error:
+        raise InputError(f"{place}.algo: {error}") from error
+    return parse(config, settings | {"algo": algo}, place)
+
+
+def _table(value: Any, place: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{place}: should be a table of settings, not {value!r}.")
+    return value or {}

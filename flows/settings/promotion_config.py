@@ -1,0 +1,24 @@
+"""The `[promotion]` table."""
+
+from typing import Annotated, Any
+
+from pydantic import Field, field_validator
+
+from ...rl_core.base.config import Config, Episodes, NonNegative, Number
+
+
+class PromotionConfig(Config):
+    policies: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    """Whose models may become champions: students' names, or `expert`. Default: every student,
+    or the expert if there is none."""
+    episodes: Annotated[Episodes, Field(ge=2)] = 100
+    """Fresh episodes that the candidate and the champion both play."""
+    margin: NonNegative | None = None
+    """The least gain in mean return. Default: 1% of the size of the champion's mean return."""
+    confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95
+    """Of the one-sided paired t-test that the gain is above 0."""
+
+    @field_validator("policies", mode="before")
+    @classmethod
+    def _one_or_many(cls, policies: Any) -> Any:
+        return [policies] if isinstance(policies, str) else policies

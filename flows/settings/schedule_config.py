@@ -1,0 +1,57 @@
+"""The `[schedule]` table."""
+
+import zoneinfo
+from datetime import datetime
+from typing import Annotated, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ...rl_core.base.config import Config, Number
+from ...rl_core.base.errors import suggest
+
+CRON_WORDS = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
+
+
+class ScheduleConfig(Config):
+    cron: str | None = None
+    """When `demoflow up` runs the experiment: minute, hour, day, month and weekday."""
+    timezone: str = "UTC"
+    """The zone that `cron` is read in, such as `Europe/Paris`."""
+    interval: Annotated[Number, Field(ge=1, le=10**9)] | None = None
+    """Seconds between runs, in place of `cron`."""
+
+    @field_validator("cron")
+    @classmethod
+    def _is_cron(cls, cron: str | None) -> str | None:
+        if cron is None or (cron := " ".join(cron.lower().split())) in CRON_WORDS:
+            return cron
+        from cronsim import CronSim, CronSimError
+
+        hint = "It is minute, hour, day, month and weekday, such as '0 3 * * *' for 03:00 daily"
+        if len(cron.split()) != 5 or len(cron) > 200:
+            raise ValueError(f"{cron[:200]!r} should have five fields. {hint}")
+        try:
+            next(CronSim(cron, datetime.now()))
+        except CronSimError as error:
+            raise ValueError(f"{cron!r} has a {str(error).lower()}. {hint}") from None
+        except StopIteration:
+            raise ValueError(f"{cron!r} never comes") from None
+        return cron
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, name: str) -> str:
+        zones = {zone.lower(): zone for zone in zoneinfo.available_timezones()}
+        if (zone := zones.get(name.strip().lower().replace(" ", "_"))) is None:
+            hint = suggest(name[:100], zones.values()) or "It is a name such as Europe/Paris"
+            raise ValueError(f"unknown time zone {name[:100]!r}. {hint}")
+        return zone
+
+    @model_validator(mode="after")
+    def _one_kind(self) -> Self:
+        if (self.cron is None) == (self.interval is None):
+            raise ValueError("give either cron, or interval in seconds")
+        return self
+
+    def __str__(self) -> str:
+        return f"at {self.cron} {self.timezone}" if self.cron else f"every {self.interval:g} s"

@@ -1,0 +1,1 @@
+"""`demoflow up`: the two UIs, deployments and schedules."""

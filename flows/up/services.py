@@ -1,0 +1,148 @@
+"""Start a workspace's servers and its runner, and stop them all together."""
+
+import os
+import signal
+import socket
+import sys
+import threading
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+from ...artifacts.store.workspace import Workspace, turn_telemetry_off
+from ...rl_core.base.errors import InputError
+from ..servers.mlflow_server import MlflowServer, mlflow_login
+from ..servers.prefect_api import bypass_proxy, quiet_prefect_api
+from ..servers.prefect_server import PrefectServer
+from ..servers.process import ServerProcess, listen
+from ..servers.up_note import LOCAL_HOSTS, only_up, write_note
+from .deployments import Deployment
+
+POLL_SECONDS = 1.0
+EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}  # and the one to call
+
+
+def serve_workspace(
+    workspace: Workspace, deployments: list[Deployment], options: Namespace
+) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    _check_passwords(options.host)
+    turn_telemetry_off()
+    workspace.create()
+    with only_up(workspace), ExitStack() as stack:
+        servers, urls = _start_servers(workspace, options, stack)
+        import prefect.client.orchestration  # noqa: F401  (while the servers start)
+
+        from .deployment_runner import Runner
+
+        for server in servers:
+            server.wait()
+        stack.enter_context(quiet_prefect_api(workspace))
+        write_note(workspace, api=os.environ["PREFECT_API_URL"], **urls)
+        stopping = stack.enter_context(_stop_signals())
+        runner = stack.enter_context(
+            Runner(workspace, deployments, options.limit, options.cluster, servers)
+        )
+        print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
+        _introduce(deployments, urls["prefect"])
+        while not stopping.wait(POLL_SECONDS):
+            for server in servers:
+                server.check()
+            runner.poll()
+
+
+def _introduce(deployments: list[Deployment], prefect: str) -> None:
+    """A link for each file, as the recipes alone fill the first page of Prefect's list."""
+    lines = [
+        f"Serving {deployment.title}: {prefect}/v2/deployments/deployment/{deployment.id}"
+        for deployment in deployments
+        if not deployment.is_recipe
+    ]
+    if recipes := [deployment.title for deployment in deployments if deployment.is_recipe]:
+        lines.append(f"Serving the recipes: {', '.join(recipes)}.")
+    print(*lines, "Ctrl-C stops everything.", sep="\n", file=sys.stderr)
+
+
+def _check_passwords(host: str) -> None:
+    prefect = os.environ.get("PREFECT_SERVER_API_AUTH_STRING")
+    if prefect is not None and not all(prefect.partition(":")):
+        raise InputError("PREFECT_SERVER_API_AUTH_STRING should be USER:PASSWORD.")
+    missing = [] if prefect else ["PREFECT_SERVER_API_AUTH_STRING (as USER:PASSWORD)"]
+    missing += [] if mlflow_login() else ["MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"]
+    if missing and host not in LOCAL_HOSTS:
+        raise InputError(
+            f"--host {host}: whoever reaches these servers can run code on this machine, so they "
+            f"need passwords. Set {', '.join(missing)}; or stay on 127.0.0.1 and use an SSH tunnel."
+        )
+
+
+def _start_servers(
+    workspace: Workspace, options: Namespace, stack: ExitStack
+) -> tuple[list[ServerProcess], dict[str, str]]:
+    """Those that the user has not got already, and both UIs' URLs. Points this process at them."""
+    host: str = options.host
+    variables = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+    listeners: dict[str, socket.socket] = {}
+    urls: dict[str, str] = {}
+    for name, variable in variables.items():
+        port, given = getattr(options, f"{name}_port"), os.environ.get(variable, "")
+        is_web = given.startswith(("http://", "https://"))
+        if is_web and not _means_ours(given, host, port):
+            parts = urlsplit(given)
+            urls[name] = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+            urls[name] = urls[name].rstrip("/").removesuffix("/api")
+            continue
+        if is_web:
+            del os.environ[variable]
+        listeners[name] = stack.enter_context(listen(host, port, f"--{name}-port"))
+        urls[name] = _url(socket.gethostname() if host in EVERY_ADDRESS else host, listeners[name])
+
+    if "prefect" in listeners:
+        own_host = EVERY_ADDRESS.get(host, host)
+        os.environ["PREFECT_API_URL"] = _url(own_host, listeners["prefect"]) + "/api"
+        os.environ["PREFECT_UI_URL"] = urls["prefect"]
+        os.environ["PREFECT_HOME"] = str(workspace.prefect_home)
+        if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+            os.environ["PREFECT_API_AUTH_STRING"] = password
+        bypass_proxy(own_host)
+    servers: list[ServerProcess] = []
+    for name, listener in listeners.items():
+        servers.append((PrefectServer if name == "prefect" else MlflowServer)(workspace, listener))
+        stack.callback(servers[-1].stop)
+    return servers, urls
+
+
+def _means_ours(url: str, host: str, port: int) -> bool:
+    """Whether a variable names the very server that `up` was asked to start, and none is there."""
+    names = (*LOCAL_HOSTS, host, socket.gethostname().lower())
+    try:
+        if urlsplit(url).hostname not in names or urlsplit(url).port != port:
+            return False
+        listen(host, port, "").close()
+    except (InputError, ValueError):
+        return False
+    return True
+
+
+def _url(host: str, listener: socket.socket) -> str:
+    return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+
+
+@contextmanager
+def _stop_signals() -> Iterator[threading.Event]:
+    """A flag, so that a stop never falls between claiming a run and starting it."""
+    stopping, numbers = threading.Event(), [signal.SIGINT, signal.SIGTERM]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
+        numbers.append(signal.SIGHUP)
+
+    def stop(*_: object) -> None:
+        # From another thread, as this one may have been interrupted holding the event's lock.
+        threading.Thread(target=stopping.set).start()
+
+    before = {number: signal.signal(number, stop) for number in numbers}
+    try:
+        yield stopping
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)

@@ -1,0 +1,1 @@
+"""The types that carry everything. Nothing here imports torch."""

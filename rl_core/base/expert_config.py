@@ -1,0 +1,50 @@
+"""The settings that every expert has."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal
+
+from pydantic import (
+    Field,
+)
+
+from .config import (
+    _NUMBER,
+    Config,
+    Count,
+    Episodes,
+    NonNegative,
+    Number,
+    StageConfig,
+)
+
+
+class ExpertValidation(Config):
+    every: Count | None = None
+    """Env steps between validations. Default: a fortieth of `max_steps`, and at least 500."""
+    episodes: Episodes = 20
+    """Episodes that every validation plays."""
+    confirm_episodes: Episodes = 200
+    """Episodes that confirm the target. Play stops early once the target is out of reach."""
+    margin: NonNegative = 2.0
+    """Standard errors by which the confirmed mean must clear the target to stop training."""
+
+
+class ExpertConfig(StageConfig):
+    discrete: ClassVar[bool] = True
+    continuous: ClassVar[bool] = True
+
+    algo: str
+    """Default: `ppo`."""
+    target_return: Number | None = None
+    """Stop here; missing it fails the stage. Leave it out to train for `max_steps`."""
+    max_steps: Count = 100_000
+    """The budget, in env steps."""
+    num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
+    """Envs stepped side by side."""
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs` while the expert trains and validates."""
+    clip_rewards: bool = False
+    """Learn from the signs of rewards. Scores are never clipped."""
+    return_ends_at: Literal["episode", "life", "reward"] = "episode"
+    """Learn as if an episode also ended at each lost life, or at each reward that is not 0."""
+    validation: ExpertValidation = ExpertValidation()

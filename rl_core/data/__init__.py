@@ -1,0 +1,1 @@
+"""What learners are given: batches of demos, and replays."""

@@ -1,0 +1,64 @@
+"""Hindsight replay: a failed episode is a success for the goals that it did achieve."""
+
+import numpy as np
+
+from ..base.state import State
+from ..envs.goals import Goals
+from .hindsight_config import Hindsight
+from .replay import Replay, Transitions
+
+
+class HindsightReplay(Replay):
+    """Gives a share of each sample new goals, with the reward and termination that these mean."""
+
+    def __init__(
+        self, capacity: int, num_envs: int, gamma: float, config: Hindsight, goals: Goals
+    ) -> None:
+        super().__init__(capacity, num_envs, gamma)
+        self.config, self.goals = config, goals
+        self.firsts = np.arange(num_envs)  # the row at which each env's episode began
+        # Each row's episode's last row, or -1 while that episode goes on.
+        self.lasts = np.full(self.capacity, -1)
+
+    def store(self, transitions: Transitions) -> None:
+        rows = self.added + np.arange(self.num_envs)
+        self.add(**transitions._asdict(), firsts=self.firsts)
+        self.lasts[rows % self.capacity] = -1
+        for env in np.flatnonzero(transitions.ended):
+            first = int(self._oldest_held(self.firsts[env]))
+            self.lasts[np.arange(first, self.added, self.num_envs) % self.capacity] = rows[env]
+            self.firsts[env] = rows[env] + self.num_envs
+
+    def gather(self, rows: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
+        observations, actions, rewards, following, discounts = super().gather(rows, generator)
+        chosen = np.flatnonzero(generator.random(len(rows)) < self.config.fraction)
+        if len(chosen):
+            achieved, desired = self.goals.achieved, self.goals.desired
+            sources = self.goal_rows(rows[chosen], generator) % self.capacity
+            goals = self.columns["next_observations"][sources, achieved]
+            observations[chosen, desired] = following[chosen, desired] = goals
+            paid, terminated = self.goals.judge(following[chosen, achieved], goals)
+            rewards[chosen] = paid + self.reward_offset
+            discounts[chosen] = self.gamma * ~terminated
+        return observations, actions, rewards, following, discounts
+
+    def goal_rows(self, rows: np.ndarray, generator: np.random.Generator) -> np.ndarray:
+        """For each row, one of its episode whose next observation is to be its goal."""
+        last, step = self.lasts[rows % self.capacity], self.num_envs
+        last = np.where(last < 0, self.added - step + rows % step, last)
+        if self.config.strategy == "final":
+            return last
+        future = self.config.strategy == "future"
+        first = rows if future else self._oldest_held(self.get("firsts", rows))
+        return first + step * generator.integers((last - first) // step + 1)
+
+    def _oldest_held(self, rows: np.ndarray) -> np.ndarray:
+        """These rows, or where one was overwritten, its env's oldest."""
+        return np.maximum(rows, self.added - len(self) + rows % self.num_envs)
+
+    def state_dict(self) -> State:
+        return super().state_dict() | {"firsts": self.firsts, "lasts": self.lasts[: len(self)]}
+
+    def load_state_dict(self, state: State) -> None:
+        super().load_state_dict(state)
+        self.firsts, self.lasts[: len(self)] = state["firsts"].copy(), state["lasts"]

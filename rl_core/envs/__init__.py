@@ -1,0 +1,1 @@
+"""Make envs, and step many side by side."""

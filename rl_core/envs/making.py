@@ -1,0 +1,120 @@
+"""Build the env that a config describes."""
+
+import contextlib
+import copy
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import gymnasium as gym
+from gymnasium import wrappers
+
+from ..base.errors import InputError, suggest
+from ..base.spaces import Tree, action_size, leaves
+from ..usercode.references import load_module, load_reference, starting_from, user_line
+from ..usercode.sources import is_reference
+from .bit_flip import BitFlip
+from .config import EnvConfig, Wrapper
+
+ATARI_FRAME_STACK = 4
+
+
+def make_env(config: EnvConfig) -> gym.Env:
+    """With `expert_observe`, it shows a Dict of both views: see `select`."""
+    if not (is_reference(config.id) or _spec(config.id)):
+        choices = ["BitFlip", *gym.registry]
+        raise InputError(f"env.id: unknown env '{config.id}'. {suggest(config.id, choices)}")
+    try:
+        with starting_from(config.base), _in_its_folder(config), warnings.catch_warnings():
+            warnings.simplefilter("ignore", DeprecationWarning)  # older versions are a fair choice
+            env = _bare_env(config)
+            for wrapper in config.wrappers:
+                env = _wrapper(wrapper)(env, **wrapper.kwargs)
+        env = _with_view(env, config)
+        if frame_stack(config) > 1 and not is_atari(config):
+            # The stack keeps references, and some envs write every observation into one buffer.
+            env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
+            env = wrappers.FrameStackObservation(env, frame_stack(config))
+        action_size(env.action_space)
+        list(leaves(env.observation_space))
+    except Exception as error:
+        cause = str(error).split(" was raised from the environment creator")[0] or repr(error)
+        line = "" if isinstance(error, InputError) else user_line(error)
+        raise InputError(f"env: cannot make '{config.id}': {cause}{line}") from error
+    return env
+
+
+def select(tree: Tree, keys: Sequence[str]) -> Tree:
+    """A view of a Dict observation or space: one key's part alone, or a Dict of several."""
+    if len(keys) == 1:
+        return tree[keys[0]]
+    return type(tree)({key: tree[key] for key in sorted(keys)}) if keys else tree
+
+
+def is_atari(config: EnvConfig) -> bool:
+    spec = None if is_reference(config.id) else _spec(config.id)
+    return spec is not None and spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def frame_stack(config: EnvConfig) -> int:
+    return config.frame_stack or (ATARI_FRAME_STACK if is_atari(config) else 1)
+
+
+def env_details(env: gym.Env) -> dict[str, Any]:
+    """What a score or a dataset must state beyond the env's settings, such as Atari's protocol."""
+    return getattr(env.unwrapped, "protocol_details", {})
+
+
+def _spec(name: str) -> Any:
+    if name not in gym.registry:
+        import ale_py  # noqa: F401  (registers the games)
+    return gym.registry.get(name)
+
+
+def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]:
+    """Its arguments may name files. A worker is there already."""
+    here = config.base == Path.cwd() or not (config.kwargs or config.wrappers or ":" in config.id)
+    return contextlib.nullcontext() if here else contextlib.chdir(config.base)
+
+
+def _bare_env(config: EnvConfig) -> gym.Env:
+    name, kwargs, limit = config.id.rpartition(":")[2], config.kwargs, config.max_episode_steps
+    kwargs = copy.deepcopy(dict(kwargs))  # an env may change a list that it is given
+    if is_atari(config):
+        from .atari import Atari
+
+        settings = {key: value for key, value in _spec(name).kwargs.items() if key != "frameskip"}
+        shown = (*config.observe, *config.expert_observe) or None
+        env = Atari(**settings | kwargs, frame_stack=frame_stack(config), observe=shown)
+    elif name == config.id == "BitFlip":
+        env = BitFlip(**kwargs)
+    elif is_reference(config.id) and (hasattr(load_module(config.id), name) or not _spec(name)):
+        env = load_reference(config.id)(**kwargs)
+        if not isinstance(env, gym.Env):
+            raise InputError(f"it gives a {type(env).__name__}, which is not a gymnasium.Env.")
+    else:  # EnvPool checks every step, so Gymnasium need not check the first
+        return gym.make(name, max_episode_steps=limit, disable_env_checker=True, **kwargs)
+    return wrappers.TimeLimit(env, limit) if limit else env
+
+
+def _wrapper(wrapper: Wrapper) -> Any:
+    if is_reference(wrapper.id):
+        return load_reference(wrapper.id)
+    name = wrapper.id.removeprefix("gymnasium.wrappers.")
+    if name not in wrappers.__all__:
+        raise InputError(f"unknown wrapper '{name}'. {suggest(name, wrappers.__all__)}")
+    return getattr(wrappers, name)
+
+
+def _with_view(env: gym.Env, config: EnvConfig) -> gym.Env:
+    space, keys = env.observation_space, sorted({*config.observe, *config.expert_observe})
+    if not keys:
+        return env
+    if not isinstance(space, gym.spaces.Dict):
+        raise InputError(f"observe needs Dict observations, and these are {space}.")
+    if missing := [key for key in keys if key not in space.spaces]:
+        raise InputError(f"it shows no '{missing[0]}'. {suggest(missing[0], space.spaces)}")
+    if config.expert_observe:
+        return wrappers.FilterObservation(env, keys)
+    return wrappers.TransformObservation(env, lambda seen: select(seen, keys), select(space, keys))

@@ -1,0 +1,143 @@
+"""Envs stepped side by side, with their outputs checked and batched.
+
+Gymnasium's vector envs reset by themselves and step every env at once. Here nothing resets unless
+asked, and each episode has its own seed, so an episode does not depend on its neighbours and can
+be restored from that seed and its actions.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.wrappers import TimeLimit
+
+from ..base.errors import StageError
+from ..base.spaces import SpaceCheck, Tree, TreePath, build_tree, leaf_at, leaves
+from .config import EnvConfig
+from .groups import EnvFault, LocalEnvs, SubprocessEnvs
+from .making import is_atari, make_env
+from .native import native_form
+
+LONGEST_UNLIMITED_EPISODE = 10_000
+
+
+class Step(NamedTuple):
+    observations: Tree  # [B, ...]; an episode's true last observation where it ended
+    rewards: np.ndarray  # [B] float64
+    terminated: np.ndarray  # [B]
+    ended: np.ndarray  # [B] terminated or truncated
+    infos: Sequence[dict[str, Any]]
+
+
+class EnvPool:
+    """Env i is made when it is first reset. `env` is one of them, to be asked but not stepped."""
+
+    def __init__(self, config: EnvConfig) -> None:
+        self.config, self.env = config, make_env(config)
+        self.observation_space, self.action_space = (
+            self.env.observation_space,
+            self.env.action_space,
+        )
+        self._group = SubprocessEnvs(config) if config.subprocesses else LocalEnvs(config, self.env)
+        self._native = native_form(self.env, config)
+        self._checks = {path: SpaceCheck(leaf) for path, leaf in leaves(self.observation_space)}
+        self._limited = is_atari(config) or _has_time_limit(self.env)
+        self._steps: dict[int, int] = {}
+        self._seeds: dict[int, int] = {}
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._group.close()
+        if self.config.subprocesses:
+            self.env.close()
+
+    def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Tree:
+        seeds = [int(seed) for seed in seeds]
+        if self._native:
+            return self._native.reset_some(envs, seeds)
+        self._steps |= dict.fromkeys(envs, 0)
+        self._seeds.update(zip(envs, seeds, strict=True))
+        try:
+            return self._batch(envs, self._group.reset(envs, seeds))
+        except EnvFault as fault:
+            raise self._failure(*fault.args) from fault
+
+    def step(self, envs: Sequence[int], actions: np.ndarray) -> Step:
+        if self._native:
+            batch, rewards, terminated, truncated, info = self._native.step_some(envs, actions)
+            columns = [
+                [(name, value) for value in values.tolist()] for name, values in info.items()
+            ]
+            infos = list(map(dict, zip(*columns, strict=True))) or [{}] * len(envs)
+            return Step(batch, rewards, terminated, terminated | truncated, infos)
+        for i in envs:
+            self._steps[i] += 1
+        # A copy, as some envs change the action they are given.
+        discrete = isinstance(self.action_space, gym.spaces.Discrete)
+        try:
+            results = self._group.step(envs, actions.tolist() if discrete else list(actions.copy()))
+        except EnvFault as fault:
+            raise self._failure(*fault.args) from fault
+        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
+        rewards = [self._reward(i, reward) for i, reward in zip(envs, rewards, strict=True)]
+        if not math.isfinite(sum(rewards)):
+            row = int(np.argmin(np.isfinite(rewards)))
+            raise self._failure(envs[row], f"the reward is {rewards[row]}".replace("nan", "NaN"))
+        terminated, ended = np.array(terminated), np.logical_or(terminated, truncated)
+        for i, over in () if self._limited else zip(envs, ended.tolist(), strict=True):
+            if not over and self._steps[i] >= LONGEST_UNLIMITED_EPISODE:
+                raise self._failure(i, "the episode has not ended. Set env.max_episode_steps")
+        return Step(self._batch(envs, observations), np.array(rewards), terminated, ended, infos)
+
+    def _reward(self, env: int, reward: Any) -> float:
+        try:
+            # A reward computed from a one-element action often keeps that shape.
+            return float(reward.item() if isinstance(reward, np.ndarray) else reward)
+        except (TypeError, ValueError):
+            raise self._failure(env, f"the reward is {reward!r}, which is not a number") from None
+
+    def _batch(self, envs: Sequence[int], observations: Sequence[Any]) -> Tree:
+        def stack(path: TreePath) -> np.ndarray:
+            check = self._checks[path]
+            try:
+                values = np.array(
+                    [leaf_at(o, path) for o in observations] if path else observations
+                )
+                # One stray string or None changes the whole batch's type, so look row by row.
+                problem = check.problem(values) and _first_misfit(observations, path, check)
+            except (LookupError, TypeError, ValueError):
+                values, problem = np.empty(0), _first_misfit(observations, path, check)
+            if problem:
+                name = "".join(f"[{key!r}]" for key in path)
+                raise self._failure(envs[problem[0]], f"the observation{name} {problem[1]}")
+            return values.astype(check.dtype, copy=False)
+
+        return build_tree(self.observation_space, stack)
+
+    def _failure(self, env: int, what: str) -> StageError:
+        return StageError(
+            f"Env '{self.config.id}', at step {self._steps[env]:,} of the episode with seed "
+            f"{self._seeds[env]}: {what}."
+        )
+
+
+def _first_misfit(
+    observations: Sequence[Any], path: TreePath, check: SpaceCheck
+) -> tuple[int, str]:
+    for row, observation in enumerate(observations):
+        try:
+            if problem := check.problem(np.array([leaf_at(observation, path)])):
+                return row, problem[1]
+        except (LookupError, TypeError, ValueError):
+            return row, "is missing, or is not an array"
+    return 0, "does not fit its space"
+
+
+def _has_time_limit(env: gym.Env) -> bool:
+    while isinstance(env, gym.Wrapper) and not isinstance(env, TimeLimit):
+        env = env.env
+    return isinstance(env, TimeLimit)

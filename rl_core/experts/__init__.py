@@ -1,0 +1,1 @@
+"""Algorithms that learn by playing. Each has one file, and its config beside it."""

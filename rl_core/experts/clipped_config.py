@@ -1,0 +1,54 @@
+"""The settings that both kinds of PPO share."""
+
+from pydantic import model_validator
+
+from ..base.config import Activation, Channels, Count, Fraction, Layers, NonNegative, Positive, Size
+from ..base.expert_config import ExpertConfig
+
+
+class ClippedConfig(ExpertConfig):
+    """What both kinds of PPO share."""
+
+    hidden: Layers = (64, 64)
+    """Widths of the hidden layers."""
+    channels: Channels = (32, 64, 64)
+    """Of the three convolutions that encode an image."""
+    shared: bool = False
+    """Actor and critic share the `hidden` layers."""
+    head_hidden: Layers = ()
+    """Further hidden layers for each of actor and critic."""
+    activation: Activation = "tanh"
+    """Between hidden layers."""
+    lr: Positive = 1e-3
+    """Adam's learning rate."""
+    anneal: bool = True
+    """Lower the learning rate linearly to 0 at `max_steps`."""
+    gamma: Fraction = 0.98
+    """The discount."""
+    gae_lambda: Fraction = 0.95
+    """λ of generalised advantage estimation."""
+    steps_per_round: Count = 1024
+    """Env steps between rounds of updates."""
+    batch_size: Size = 256
+    """Samples in an update."""
+    clip: Positive = 0.2
+    """How far the probability ratio may leave 1."""
+    value_weight: NonNegative = 0.5
+    """The critic's share of the loss."""
+    entropy_weight: NonNegative = 0.0
+    """The entropy bonus."""
+    max_grad_norm: NonNegative = 0.5
+    """Gradient clipping; 0 is none."""
+    normalize: bool = True
+    """Standardise observations."""
+    normalize_advantages: bool = True
+    """Standardise advantages, so that one rate suits any env's rewards."""
+
+    @model_validator(mode="after")
+    def _a_round_fits(self) -> "ClippedConfig":
+        if self.max_steps < self.steps_per_round:
+            raise ValueError(
+                f"max_steps ({self.max_steps}) must be at least steps_per_round "
+                f"({self.steps_per_round}), or there would be no update"
+            )
+        return self

@@ -1,0 +1,14 @@
+"""The settings of an expert that the user brings."""
+
+from ..base.config import Texts
+from ..base.expert_config import ExpertConfig
+
+
+class LoadConfig(ExpertConfig):
+    algo: str = "load"
+    source: str
+    """A `models:/…` URI, a policy folder, a Stable-Baselines3 zip, or `my_policy.py:act`."""
+    files: Texts = ()
+    """Files or folders that `my_policy.py` reads. Changing one reruns the stage."""
+    trust: bool = False
+    """Run the code that a model from elsewhere bundles."""

@@ -1,0 +1,51 @@
+"""The settings of each kind of expert. Imports no torch."""
+
+from typing import Any
+
+from pydantic import field_validator
+
+from ..base.config import Count, Fraction, Layers, Number, Positive, Size, Whole
+from ..base.expert_config import ExpertConfig
+from ..data.hindsight_config import Hindsight
+
+
+class ReplayConfig(ExpertConfig):
+    """What the experts that learn from a replay share."""
+
+    hidden: Layers = (128, 128)
+    """Widths of the hidden layers."""
+    lr: Positive = 1e-3
+    """Adam's learning rate."""
+    anneal: bool = True
+    """Lower the learning rate linearly to 0 at `max_steps`."""
+    gamma: Fraction = 0.99
+    """The discount."""
+    batch_size: Size = 128
+    """Samples in an update."""
+    replay_size: Count = 100_000
+    """Steps that the replay holds."""
+    warmup_steps: Whole | None = None
+    """Random steps before the first update. Default: a tenth of `max_steps`, and at most 5,000."""
+    hold_steps: Size = 32
+    """The warm-up holds each action for up to this many steps, so that it gets further."""
+    steps_per_round: Count = 32
+    """Env steps between rounds of updates."""
+    episodes_per_round: Size | None = None
+    """Finished episodes between rounds, in place of `steps_per_round`."""
+    updates_per_round: Size = 8
+    """Updates in a round."""
+    n_step: Size = 3
+    """Rewards summed in a target before it bootstraps. With `her`, it is always 1."""
+    reward_offset: Number = 0.0
+    """Added to every reward in the targets. −1 turns a prize of 1 into a cost for each step."""
+    her: Hindsight | None = None
+    """Hindsight replay, for envs with goals: `true`, a strategy's name, or a table."""
+    normalize: bool = True
+    """Scale observations by their bounds, or where they have none, by the warm-up's spread."""
+
+    @field_validator("her", mode="before")
+    @classmethod
+    def _switch_or_strategy(cls, her: Any) -> Any:
+        if isinstance(her, bool):
+            return {} if her else None
+        return {"strategy": her} if isinstance(her, str) else her

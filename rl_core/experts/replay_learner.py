@@ -1,0 +1,96 @@
+"""The rhythm that DQN and SAC share: warm up, then a round of updates every so many steps."""
+
+import numpy as np
+from torch import Tensor
+
+from ..base.spaces import is_image
+from ..base.state import Stateful
+from ..data.frame_replay import FrameReplay
+from ..data.hindsight import HindsightReplay
+from ..data.learner import Metrics, Task
+from ..data.replay import Replay, ReplayBatch, Transitions
+from ..envs.goals import Goals
+from ..nets.encoders import Encoder, OwnEncoder
+from ..nets.moments import Moments
+from .replay_config import ReplayConfig
+
+MAX_WARMUP_STEPS = 5_000
+
+
+def make_replay(config: ReplayConfig, task: Task) -> Replay:
+    shared = min(config.replay_size, config.max_steps + config.num_envs), config.num_envs
+    if config.her:
+        assert task.env
+        return HindsightReplay(*shared, config.gamma, config.her, Goals(task.env))
+    if task.frame_stack > 1 and is_image(task.observation_space):
+        return FrameReplay(*shared, config.gamma, config.n_step, task.frame_stack)
+    return Replay(*shared, config.gamma, config.n_step)
+
+
+class ReplayLearner(Stateful):
+    saved = ("replay", "generator", "held", "held_for", "next_round", "episodes", "updates")
+
+    def __init__(
+        self, config: ReplayConfig, task: Task, encoders: list[Encoder | OwnEncoder]
+    ) -> None:
+        self.rhythm, self.device, self.encoders = config, task.device, encoders
+        self.replay = make_replay(config, task)
+        self.replay.reward_offset = config.reward_offset
+        self.generator = np.random.default_rng(task.seed)
+        self.held, self.held_for = np.zeros(()), np.zeros(config.num_envs, np.int64)
+        warmup = config.warmup_steps
+        if warmup is None:
+            warmup = min(config.max_steps // 10, MAX_WARMUP_STEPS)
+        self.next_round = max(warmup, config.batch_size)
+        self.episodes = 0  # those that no round has been played for yet
+        self.updates = 0
+
+    @property
+    def lr(self) -> float:
+        config = self.rhythm
+        done = max(0, self.replay.added - config.num_envs) / config.max_steps
+        return config.lr * max(0, 1 - done) if config.anneal else config.lr
+
+    def hold(self, random: np.ndarray) -> np.ndarray:
+        """The warm-up's actions [N, ...]. Each env takes from `random` as its last expires."""
+        expired = self.held_for == 0
+        # Log-uniform, as the env's time scale is unknown.
+        lengths = (self.rhythm.hold_steps + 1) ** self.generator.random(len(random))
+        self.held_for = np.where(expired, lengths.astype(np.int64), self.held_for) - 1
+        self.held = np.where(expired, random.T, self.held.T).T.astype(random.dtype, order="C")
+        return self.held
+
+    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def learn(self, transitions: Transitions) -> Metrics:
+        config, metrics = self.rhythm, {}
+        self.replay.store(transitions)
+        for _ in range(self._rounds_due(transitions)):
+            if self.updates == 0 and config.normalize:
+                self._fit_encoders()
+            for batch in self.replay.sample(
+                self.generator, config.updates_per_round, config.batch_size, self.device
+            ):
+                self.updates += 1
+                metrics = self.update(batch)
+        return metrics
+
+    def _rounds_due(self, transitions: Transitions) -> int:
+        config, overdue = self.rhythm, self.replay.added - self.next_round
+        if overdue < 0:
+            return 0
+        if config.episodes_per_round:  # `next_round` stays at the warm-up's end
+            ended = self.episodes + int(transitions.ended.sum())
+            rounds, self.episodes = divmod(ended, config.episodes_per_round)
+            return rounds
+        rounds = overdue // config.steps_per_round + 1
+        self.next_round += rounds * config.steps_per_round
+        return rounds
+
+    def _fit_encoders(self) -> None:
+        """Once only: values already learned would not survive a change of scale."""
+        rows = self.replay.draw(self.generator, 1000)
+        moments = Moments().add(self.replay.gather(rows, self.generator)[0])
+        for encoder in self.encoders:
+            encoder.fit(moments, prefer_bounds=True)

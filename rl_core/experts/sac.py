@@ -1,0 +1,135 @@
+"""Soft actor-critic, with twin critics and a learned temperature."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from ..data.learner import Task
+from ..data.replay import ReplayBatch
+from ..nets.encoders import Encoder
+from ..nets.network_policy import NetworkPolicy
+from ..nets.networks import MLP, TwinMLP
+from ..nets.optimizer import Optimizer, target_copy
+from ..nets.tape import on_arrays
+from .replay_learner import ReplayLearner
+from .sac_config import SACConfig
+
+
+class SquashedGaussian(NetworkPolicy):
+    """A Gaussian passed through tanh, in the dimensions that have bounds."""
+
+    bounded: Tensor
+
+    def __init__(
+        self, observation_space: Space, action_space: Space, hidden: Sequence[int]
+    ) -> None:
+        super().__init__(observation_space, action_space, hidden=hidden)
+        self.network = MLP(self.encoder.size, hidden, 2 * self.action_size)
+        for parameter in self.network.linears[-1].parameters():
+            nn.init.uniform_(parameter, -0.003, 0.003)
+        self.all_bounded = bool(self.bounded_actions.all())
+        self.register_buffer("bounded", torch.from_numpy(self.bounded_actions), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return self._squash(self.network(self.encoder(rows))[:, : self.action_size])
+
+    def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
+        mean, log_std = self._gaussian(rows)
+        return self._squash(torch.addcmul(mean, log_std.exp(), noise))
+
+    def draw(self, rows: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """Actions [B, A] and their log densities [B]."""
+        mean, log_std = self._gaussian(rows)
+        raw = torch.addcmul(mean, log_std.exp(), noise)
+        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), but stable
+        log_slope = log_slope if self.all_bounded else log_slope * self.bounded
+        log_normal = -0.5 * (noise.square() + math.log(2 * math.pi))
+        return self._squash(raw), (log_normal - log_std - log_slope).sum(1)
+
+    def _gaussian(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        mean, log_std = self.network(self.encoder(rows)).chunk(2, dim=1)
+        return mean, log_std.clamp(-20, 2)
+
+    def _squash(self, raw: Tensor) -> Tensor:
+        return raw.tanh() if self.all_bounded else torch.where(self.bounded, raw.tanh(), raw)
+
+
+class TwinCritic(nn.Module):
+    def __init__(self, observation_space: Space, action_size: int, hidden: Sequence[int]) -> None:
+        super().__init__()
+        self.encoder = Encoder(observation_space)
+        self.networks = TwinMLP(self.encoder.size + action_size, hidden)
+
+    def forward(self, rows: Tensor, actions: Tensor) -> Tensor:  # [2, B]
+        return self.networks(torch.cat([self.encoder(rows), actions], dim=1))
+
+
+def soft_target(
+    rewards: Tensor,  # [B]
+    discounts: Tensor,  # [B]; 0 where the episode terminated, but not at a time limit
+    next_q: Tensor,  # [2, B]
+    next_log_density: Tensor,  # [B]
+    alpha: Tensor,
+) -> Tensor:  # [B]
+    return torch.addcmul(rewards, discounts, next_q.amin(0) - alpha * next_log_density)
+
+
+class SAC(ReplayLearner):
+    saved = (
+        *ReplayLearner.saved,
+        *("policy", "critic", "target", "log_alpha"),
+        *("actor_optimizer", "critic_optimizer", "alpha_optimizer"),
+    )
+
+    def __init__(self, config: SACConfig, task: Task) -> None:
+        self.config = config
+        space, device = task.observation_space, task.device
+        self.policy = SquashedGaussian(space, task.action_space, config.hidden).to(device)
+        self.critic = TwinCritic(space, self.policy.action_size, config.hidden).to(device)
+        self.target, self.target_weights = target_copy(self.critic)
+        self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
+        self.target_entropy = (
+            -self.policy.action_size if config.target_entropy is None else config.target_entropy
+        )
+        self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr)
+        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr)
+        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
+        self.perturbed = on_arrays(self.policy.perturbed, device)
+        super().__init__(config, task, [n.encoder for n in (self.policy, self.critic, self.target)])
+
+    def explore(self, observations: np.ndarray) -> np.ndarray:
+        shape = (len(observations), self.policy.action_size)
+        if self.updates == 0:
+            return self.hold(self.generator.uniform(-1, 1, shape).astype(np.float32))
+        return self.perturbed(observations, self.generator.standard_normal(shape, np.float32))
+
+    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr
+        critic = self.critic_optimizer.minimize(self.critic_losses, batch)
+        actor = self.actor_optimizer.minimize(self.actor_losses, batch)
+        self.alpha_optimizer.minimize(self.alpha_losses, actor)
+        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
+        return {"critic_loss": critic["loss"], "actor_loss": actor.pop("loss"), **actor}
+
+    def critic_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        with torch.no_grad():
+            alpha, noise = self.log_alpha.exp(), torch.randn_like(batch.actions)
+            actions, log_density = self.policy.draw(batch.next_observations, noise)
+            next_q = self.target(batch.next_observations, actions)
+            target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
+        q = self.critic(batch.observations, batch.actions)
+        return {"loss": F.mse_loss(q, target.expand_as(q))}
+
+    def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
+        alpha = self.log_alpha.detach().exp()
+        actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
+        entropy, q = -log_density.mean(), torch.minimum(*self.critic(batch.observations, actions))
+        return {"loss": -(q.mean() + alpha * entropy), "entropy": entropy, "alpha": alpha}
+
+    def alpha_losses(self, actor: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {"loss": self.log_alpha * (actor["entropy"] - self.target_entropy)}

@@ -1,0 +1,30 @@
+"""The plain network that several students train."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from gymnasium import Space
+from torch import Tensor
+
+from .network_policy import NetworkPolicy
+from .networks import MLP
+
+
+class MLPPolicy(NetworkPolicy):
+    def __init__(
+        self,
+        observation_space: Space,
+        action_space: Space,
+        hidden: Sequence[int] = (128, 128),
+        activation: str = "relu",
+        squash: bool = False,
+        **encoding: Any,
+    ) -> None:
+        shape = {"hidden": hidden, "activation": activation, "squash": squash}
+        super().__init__(observation_space, action_space, **shape, **encoding)
+        self.network = MLP(self.encoder.size, hidden, self.action_size, activation)
+        self.squash = squash and not self.discrete
+
+    def forward(self, rows: Tensor) -> Tensor:
+        outputs = self.network(self.encoder(rows))
+        return outputs.tanh() if self.squash else outputs

@@ -1,0 +1,136 @@
+"""Gradient descent over one flat tensor, so that a step costs a few calls for any network."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from ..base.state import Stateful
+from .tape import Tape, Tensors
+
+
+def flatten(parameters: Sequence[Tensor]) -> Tensor:
+    """Make the parameters views of one new tensor. Move them to their device first."""
+    flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
+    for parameter, piece in zip(
+        parameters, flat.split([p.numel() for p in parameters]), strict=True
+    ):
+        parameter.data = piece.view_as(parameter)
+    return flat
+
+
+def weight_matrices(network: nn.Module) -> list[Tensor]:
+    """What weight decay applies to: not biases, norms or embeddings."""
+    return [m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
+
+
+def scheduled(update: int, updates: int, warmup: int, cosine: bool) -> float:
+    """The share of the peak learning rate at an update, counted from 0."""
+    if update < warmup:
+        return (update + 1) / warmup
+    return (
+        (1 + math.cos(math.pi * (update - warmup) / max(1, updates - warmup))) / 2 if cosine else 1
+    )
+
+
+class Optimizer(Stateful):
+    """AdamW, or SGD with momentum `betas[0]`. Only the `decayed` parameters decay."""
+
+    saved = ("momentum", "variance", "clock", "steps", "lr")
+
+    def __init__(
+        self,
+        parameters: Iterable[Tensor],
+        lr: float,
+        *,
+        max_grad_norm: float = 0.0,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0.0,
+        decayed: Iterable[Tensor] = (),
+        sgd: bool = False,
+        taped: bool = True,  # false for a network with users' code, which may change its own state
+    ) -> None:
+        self.lr, self.betas, self.eps, self.sgd = lr, betas, eps, sgd
+        self.max_grad_norm, self.weight_decay = max_grad_norm, weight_decay
+        decays = {id(parameter) for parameter in decayed}
+        trained = [parameter for parameter in parameters if parameter.requires_grad]
+        self.parameters = sorted(trained, key=lambda parameter: id(parameter) not in decays)
+        self.flat = flatten(self.parameters)
+        self.decayed = self.flat[: sum(p.numel() for p in trained if id(p) in decays)]
+        self.gradient, self.momentum, self.variance = (torch.zeros_like(self.flat) for _ in "gmv")
+        self.clock = self.flat.new_zeros(())  # the step count, as the fused kernel wants it
+        self.steps = 0
+        self._taped, self._tapes = taped, dict[Any, Tape]()
+
+    def minimize(self, losses: Callable[[Any], Tensors], batch: Any) -> dict[str, Tensor]:
+        """Take one step down `losses(batch)["loss"]`, and give all that `losses` gives.
+
+        Other networks that the loss passes through are left alone. See tape.py for what `losses`
+        may do.
+        """
+        if losses not in self._tapes:
+            self._tapes[losses] = Tape(lambda batch: self._differentiate(losses(batch)))
+        tape = self._tapes[losses]
+        metrics = tape(batch) if self._taped else tape.function(batch)
+        self._step()
+        return {name: value.clone() for name, value in metrics.items()}
+
+    def minimize_sum(
+        self, losses: Callable[[Any], Tensors], pieces: Iterable[Any]
+    ) -> dict[str, Tensor]:
+        """Likewise for the sum over a batch's pieces, with one piece in memory at a time."""
+        gradient, sums = torch.zeros_like(self.gradient), {}
+        for piece in pieces:
+            metrics = self._differentiate(losses(piece))
+            sums = {name: sums.get(name, 0) + value for name, value in metrics.items()}
+            gradient += self.gradient
+        self.gradient.copy_(gradient)
+        self._step()
+        return sums
+
+    def _differentiate(self, metrics: Tensors) -> Tensors:
+        gradients = torch.autograd.grad(metrics["loss"], self.parameters, materialize_grads=True)
+        torch.cat([gradient.reshape(-1) for gradient in gradients], out=self.gradient)
+        return {name: value.detach() for name, value in metrics.items()}
+
+    def _step(self) -> None:
+        if torch.distributed.is_available() and torch.distributed.is_initialized():
+            torch.distributed.all_reduce(self.gradient)  # each rank's loss is its share of the mean
+        if self.max_grad_norm:
+            norm = torch.linalg.vector_norm(self.gradient)
+            self.gradient.div_(norm.div_(self.max_grad_norm).clamp_(min=1))
+        if self.weight_decay:
+            self.decayed.mul_(1 - self.lr * self.weight_decay)
+        self.steps += 1
+        if self.sgd:
+            self.flat.sub_(self.momentum.mul_(self.betas[0]).add_(self.gradient), alpha=self.lr)
+            return
+        # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than the step.
+        torch._fused_adam_(  # pyright: ignore[reportPrivateImportUsage]
+            (self.flat,),
+            (self.gradient,),
+            (self.momentum,),
+            (self.variance,),
+            (),
+            (self.clock.fill_(self.steps),),
+            lr=self.lr,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            weight_decay=0.0,
+            eps=self.eps,
+            amsgrad=False,
+            maximize=False,
+        )
+
+
+Network = TypeVar("Network", bound=nn.Module)
+
+
+def target_copy(network: Network) -> tuple[Network, Tensor]:
+    """A frozen copy, and its flat parameters in the order of an Optimizer without decay."""
+    target = copy.deepcopy(network).requires_grad_(False)
+    return target, flatten(list(target.parameters()))

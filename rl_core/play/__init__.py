@@ -1,0 +1,1 @@
+"""Policies playing episodes: to score them, record them or film them."""

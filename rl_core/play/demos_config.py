@@ -1,0 +1,46 @@
+"""The `[demos]` table."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from pydantic import (
+    Field,
+)
+
+from ..base.config import (
+    _NUMBER,
+    Config,
+    Count,
+    Fraction,
+    Positive,
+    StageConfig,
+    Texts,
+)
+
+
+class Level(Config):
+    """One level of quality in a mix of demos."""
+
+    share: Positive = 1.0
+    """This level's weight in the split of `steps`."""
+    checkpoint: Fraction = 1.0
+    """The expert's checkpoint nearest this far from its worst validation score to its best."""
+    noise: Fraction = 0.0
+    """Discrete: the chance of a random action. Box: Gaussian deviation, in half ranges."""
+    sample: bool | None = None
+    """Default: `demos.sample`."""
+
+
+class DemosConfig(StageConfig):
+    source: Texts = ()
+    """Take the demos from this file or folder, or this list of them, in place of an expert."""
+    steps: Count = 10_000
+    """Record whole episodes until there are at least this many steps."""
+    sample: bool = False
+    """Sample the expert's actions, in place of taking its best."""
+    mix: Annotated[tuple[Level, ...], Field(min_length=1, max_length=100)] = (Level(),)
+    """Levels of quality, such as `[{}, {checkpoint = 0.3}, {noise = 0.5, share = 2}]`."""
+    num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 16
+    """Episodes recorded side by side."""
+    env_kwargs: Mapping[str, Any] = {}
+    """Changes to `env.kwargs` while recording."""

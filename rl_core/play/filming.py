@@ -1,0 +1,60 @@
+"""Play one episode for people to watch."""
+
+import os
+from dataclasses import dataclass, field
+
+import numpy as np
+from PIL import Image
+
+from ..base.errors import InputError
+from ..base.policy import Policy
+from ..envs.config import EnvConfig
+from ..envs.pool import EnvPool
+from .rollouts import play
+
+MAX_FRAMES = 120
+LARGEST_SIDE = 300  # pixels
+
+
+@dataclass
+class Film:
+    rewards: list[float] = field(default_factory=list)
+    frames: list[Image.Image] = field(default_factory=list)
+    stride: int = 1  # steps from one frame to the next
+    steps_per_second: float = 30.0
+    problem: str | None = None  # why there are no frames
+
+
+def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
+    """An env that cannot render still gives its rewards."""
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame must not look for a screen
+        os.environ.setdefault(name, "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
+    result, env = Film(), env.model_copy(update={"subprocesses": 0})
+    try:
+        pool = EnvPool(env.with_kwargs({"render_mode": "rgb_array"}))
+    except InputError:
+        pool, result.problem = EnvPool(env), 'it does not take render_mode="rgb_array"'
+    with pool:
+        result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
+        for step, moment in enumerate(play(pool, policy, [seed])):
+            result.rewards.append(float(moment.result.rewards[0]))
+            if result.problem is None and (step % result.stride == 0 or moment.result.ended[0]):
+                _add_frame(result, pool)
+    return result
+
+
+def _add_frame(result: Film, pool: EnvPool) -> None:
+    try:
+        pixels = np.asarray(pool.env.render())
+        if pixels.ndim not in (2, 3):
+            raise ValueError("render() gave no picture")
+        frame = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
+    except Exception as error:  # the user's code, or a library that is not installed
+        result.frames, result.problem = [], str(error).strip()[:200] or type(error).__name__
+        return
+    frame.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
+    result.frames.append(frame)
+    # The episode's length is not known yet, so thin the film out whenever it is full.
+    if len(result.frames) > MAX_FRAMES:
+        result.frames, result.stride = result.frames[::2], 2 * result.stride

@@ -1,0 +1,75 @@
+"""Play whole episodes with a policy."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from ..base.errors import StageError
+from ..base.policy import Policy
+from ..base.spaces import Tree, take
+from ..envs.pool import EnvPool, Step
+
+
+@dataclass(frozen=True)
+class Moment:
+    """One step of the episodes that are still running."""
+
+    episodes: list[int]  # each row's position in `seeds`
+    observations: Tree
+    actions: np.ndarray
+    result: Step
+
+
+def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Moment]:
+    """Play one episode for each seed, side by side, each to its end."""
+    running = list(range(len(seeds)))
+    observations = pool.reset(running, seeds)
+    policy.reset(None, seeds)
+    while running:
+        actions = policy.act(observations, running)
+        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+            raise StageError("The policy chose a NaN action. If it was training, it diverged.")
+        result = pool.step(running, actions)
+        policy.observe(actions, result.rewards, running)
+        yield Moment(running, observations, actions, result)
+        observations = result.observations
+        if result.ended.any():
+            observations = take(observations, ~result.ended)
+            running = [i for i, ended in zip(running, result.ended, strict=True) if not ended]
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    returns: list[float]
+    lengths: list[int]
+    successes: list[bool]  # empty if the env reports no `is_success`
+
+    @property
+    def success_rate(self) -> float | None:
+        return sum(self.successes) / len(self.returns) if self.successes else None
+
+
+def evaluate(
+    pool: EnvPool,
+    policy: Policy,
+    seeds: Sequence[int],
+    num_envs: int = 100,
+    progress: Callable[[int], None] = lambda episodes_done: None,
+) -> Outcomes:
+    """Results come in the order of `seeds`, whichever episodes finish first."""
+    returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
+    successes: dict[int, bool] = {}
+    done = 0
+    for first in range(0, len(seeds), num_envs):
+        for moment in play(pool, policy, seeds[first : first + num_envs]):
+            rows = first + np.array(moment.episodes)
+            returns[rows] += moment.result.rewards
+            lengths[rows] += 1
+            for row in moment.result.ended.nonzero()[0].tolist():
+                done += 1
+                if "is_success" in (info := moment.result.infos[row]):
+                    successes[rows[row]] = bool(info["is_success"])
+            progress(done)
+    reported = [successes.get(i, False) for i in range(len(seeds))] if successes else []
+    return Outcomes(returns.tolist(), lengths.tolist(), reported)

@@ -1,0 +1,1 @@
+"""Algorithms that learn from demos. Each has one file, and its config beside it."""

@@ -1,0 +1,30 @@
+"""DAgger's settings."""
+
+from typing import ClassVar
+
+from pydantic import model_validator
+
+from ..base.config import Count, Size
+from .supervised_config import MLPConfig
+
+
+class DAggerConfig(MLPConfig):
+    needs_expert: ClassVar[bool] = True
+
+    algo: str = "dagger"
+    demo_steps: Count | None = None
+    """Start from the demos' first episodes, up to this many steps. Default: all of them."""
+    rounds: Size = 10
+    """Times that the student plays, evenly spaced between the updates."""
+    labels_per_round: Count = 500
+    """Steps that the student plays in a round. The expert labels each."""
+    num_envs: Size = 1
+    """Episodes played side by side. Those still running when a round ends are dropped."""
+
+    @model_validator(mode="after")
+    def _rounds_fit(self) -> "DAggerConfig":
+        if self.updates <= self.rounds:
+            raise ValueError(f"updates must be more than rounds ({self.rounds})")
+        if self.labels == "probabilities":
+            raise ValueError("labels cannot be 'probabilities', as the expert gives actions")
+        return self

@@ -1,0 +1,50 @@
+"""The Decision Transformer's settings."""
+
+from typing import Annotated, ClassVar, Literal
+
+from pydantic import Field, model_validator
+
+from ..base.config import Count, Fraction, NonNegative, Number, Positive, Size, Whole
+from .supervised_config import ParallelConfig
+
+
+class DTConfig(ParallelConfig):
+    needs: ClassVar[tuple[str, ...]] = ("returns_to_go", "timesteps", "played_actions")
+    acting: ClassVar[tuple[str, ...]] = ("sample", "target_return")
+
+    algo: str = "dt"
+    updates: Count = 1_500
+    batch_size: Size = 32
+    warmup_updates: Whole = 100
+    weight_decay: NonNegative = 1e-4
+    max_grad_norm: NonNegative = 1.0
+    context: Size = 10
+    """Steps that the model sees. Each is three tokens: return-to-go, observation, action."""
+    width: Size = 64
+    """The size of a token."""
+    blocks: Size = 2
+    """Transformer blocks."""
+    heads: Size = 2
+    """Attention heads; must divide `width`."""
+    dropout: Annotated[Fraction, Field(lt=1)] = 0.0
+    """On embeddings, and on the outputs of attention and MLP."""
+    norm_first: bool = True
+    """LayerNorm before each sublayer, in place of after each residual sum."""
+    time_embedding: bool = True
+    """Tell the model at which step of the episode its window starts."""
+    loss: Literal["l1", "mse"] = "l1"
+    """For continuous actions. Discrete ones use cross-entropy."""
+    return_scale: Positive | None = None
+    """Divides returns-to-go. Default: their root mean square in the training episodes."""
+    target_return: Number | None = None
+    """The return asked for when acting. Default: the 90th percentile of the demos' returns."""
+
+    @property
+    def window(self) -> int:
+        return self.context
+
+    @model_validator(mode="after")
+    def _heads_divide_width(self) -> "DTConfig":
+        if self.width % self.heads:
+            raise ValueError(f"heads ({self.heads}) must divide width ({self.width})")
+        return self

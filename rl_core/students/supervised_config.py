@@ -1,0 +1,67 @@
+"""The settings of each kind of student. Imports no torch."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, model_validator
+
+from ..base.config import Activation, Channels, Layers, NonNegative, Size, Whole
+from ..base.student_config import StudentConfig
+
+
+class SupervisedConfig(StudentConfig):
+    """What the students that minimise one loss share."""
+
+    optimizer: Literal["adam", "sgd"] = "adam"
+    """AdamW, or SGD with momentum 0.9."""
+    weight_decay: NonNegative = 0.0
+    """Decoupled from the gradient, and on linear and convolution weights only."""
+    max_grad_norm: NonNegative = 0.0
+    """Gradient clipping; 0 is none."""
+    schedule: Literal["cosine", "constant"] = "cosine"
+    """The learning rate after the warm-up."""
+    warmup_updates: Whole = 0
+    """Updates over which the learning rate rises to `lr`."""
+    normalize: bool = True
+    """Standardise observations by the training episodes. Off: images are divided by 255."""
+    channels: Channels = (32, 64, 64)
+    """Of the three convolutions that encode an image."""
+    encoder: str | None = None
+    """Your own torch module from observations to features, as `my_encoder.py:MyEncoder`."""
+
+    @property
+    def encoding(self) -> dict[str, Any]:
+        return {"encoder": self.encoder} if self.encoder else {"channels": self.channels}
+
+
+class ParallelConfig(SupervisedConfig):
+    """What the students that can train on several ranks share."""
+
+    world_size: Annotated[Size, Field(le=1024)] = 1
+    """Ranks that share each batch, started through `torchrun`."""
+    nodes: Size = 1
+    """Machines that the ranks are spread over. The others run `demoflow join`."""
+    rendezvous: Annotated[str, Field(pattern=r"^\w[\w.-]*:\d{1,5}$")] | None = None
+    """With several nodes, the `HOST:PORT` at which the others reach this machine."""
+
+    @model_validator(mode="after")
+    def _ranks_fit(self) -> "ParallelConfig":
+        if self.world_size % self.nodes:
+            raise ValueError(f"nodes ({self.nodes}) must divide world_size ({self.world_size})")
+        if self.batch_size < self.world_size:
+            raise ValueError(f"batch_size must be at least world_size ({self.world_size})")
+        if self.nodes > 1 and self.rendezvous is None:
+            raise ValueError("several nodes need a rendezvous, such as 'node0:29500'")
+        return self
+
+
+class MLPConfig(SupervisedConfig):
+    """What the students with a plain network share."""
+
+    hidden: Layers = (128, 128)
+    """Widths of the hidden layers."""
+    activation: Activation = "relu"
+    """Between hidden layers."""
+    loss: Literal["l1", "mse"] = "l1"
+    """For continuous actions. Discrete ones use cross-entropy."""
+    squash: bool = False
+    """End continuous actions in tanh, in place of clipping them to their bounds."""

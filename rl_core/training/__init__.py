@@ -1,0 +1,1 @@
+"""The two loops, which own stopping, validation, checkpoints and progress."""

@@ -1,0 +1,35 @@
+"""An expert that watches a student play, and says what it would have done."""
+
+import numpy as np
+
+from ..base import seeds
+from ..base.policy import Policy
+from ..envs.pool import EnvPool
+from ..nets.network_policy import NetworkPolicy
+from ..play.rollouts import play
+from ..play.views import Viewing, expert_in, student_view
+from .validation import eval_mode
+
+
+class Coach:
+    def __init__(self, pool: EnvPool, expert: Policy) -> None:
+        self.pool, self.expert = pool, expert_in(pool, expert)
+
+    def correct(
+        self, student: NetworkPolicy, steps: int, num_envs: int, generator: np.random.Generator
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """So many packed observations that the student met, and the expert's actions for them."""
+        pool, config = self.pool, self.pool.config
+        player = Viewing(student, pool, config.observe) if config.expert_observe else student
+        rows, labels, count = [], [], 0
+        with eval_mode(student):
+            while count < steps:
+                starts = generator.integers(seeds.TRAINING.start, seeds.TRAINING.stop, num_envs)
+                self.expert.reset(None, starts.tolist())
+                for moment in play(pool, player, starts.tolist()):
+                    rows.append(student.packer.pack(student_view(pool, moment.observations)))
+                    labels.append(self.expert.act(moment.observations, moment.episodes))
+                    self.expert.observe(moment.actions, moment.result.rewards, moment.episodes)
+                    if (count := count + len(moment.episodes)) >= steps:
+                        break
+        return np.concatenate(rows)[:steps], np.concatenate(labels)[:steps]

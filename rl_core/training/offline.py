@@ -1,0 +1,162 @@
+"""The loop that trains every student: stopping, validation, checkpoints and progress."""
+
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ..base.episode import EpisodeTable
+from ..base.errors import InputError, StageError
+from ..base.monitor import Averages, Monitor
+from ..base.policy import Policy
+from ..base.state import Stateful
+from ..base.student_config import StudentConfig
+from ..data.learner import Batch, Learner
+from ..data.training_data import TrainingData
+from ..envs.config import EnvConfig
+from ..envs.pool import EnvPool
+from ..nets.network_policy import NetworkPolicy
+from .coach import Coach
+from .devices import resolve_precision
+from .randomness import TorchGenerator
+from .ranks import Ranks
+from .validation import Validator, eval_mode
+
+LOG_POINTS = 100
+
+
+@dataclass(frozen=True)
+class TrainedStudent:
+    policy: NetworkPolicy
+    metrics: dict[str, Any]
+
+
+def plays_episodes(config: StudentConfig) -> bool:
+    return config.validation.episodes is not None or config.validation.stop_return is not None
+
+
+def train_student(
+    build: Callable[[Any, TrainingData], Learner],
+    config: StudentConfig,
+    demos: EpisodeTable,
+    seed: int,
+    env: EnvConfig | None = None,
+    device: str = "cpu",
+    monitor: Monitor | None = None,
+    expert: Policy | None = None,
+) -> TrainedStudent:
+    """Keeps the last weights, or the best ones if validation plays episodes in `env`.
+
+    In a process group, every rank calls this, and rank 0's result is the student.
+    """
+    if env is None and (plays_episodes(config) or expert):
+        raise InputError("A student that plays episodes while it trains needs an [env].")
+    with ExitStack() as stack:
+        generator = stack.enter_context(TorchGenerator(seed))
+        coach = Coach(stack.enter_context(EnvPool(env)), expert) if env and expert else None
+        data = TrainingData(demos, config, seed, device, coach)
+        learner = build(config, data)
+        if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
+            raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
+        validator = None
+        if env and plays_episodes(config) and Ranks().leads:
+            validation = config.validation
+            limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
+            played = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
+            pool = stack.enter_context(EnvPool(played))
+            episodes = validation.episodes or 20
+            validator = Validator(pool, learner.policy, validation.stop_return, episodes)
+        return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())
+
+
+def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
+    """Makes each batch in a thread, while a GPU works on the one before."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, batches, None)
+        while (present := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield present
+
+
+class OfflineLoop(Stateful):
+    saved = ("learner", "validator", "generator", "averages", "updates", "seconds")
+
+    def __init__(
+        self,
+        config: StudentConfig,
+        learner: Learner,
+        data: TrainingData,
+        validator: Validator | None,
+        generator: TorchGenerator,
+    ) -> None:
+        self.config, self.learner, self.data = config, learner, data
+        self.validator, self.generator = validator, generator
+        self.ranks = Ranks()
+        self.averages = Averages()
+        self.updates = 0
+        self.seconds = 0.0
+
+    def run(self, monitor: Monitor) -> TrainedStudent:
+        config, learner, ranks = self.config, self.learner, self.ranks
+        metrics: dict[str, Any] = {}
+        if (state := ranks.share(monitor.load_checkpoint())) is not None:
+            self.load_state_dict(state)
+            metrics["resumed_from"] = self.updates
+        started = time.perf_counter() - self.seconds
+        validate_every = config.validation.every or max(1, config.updates // 10)
+        log_every = max(1, config.updates // LOG_POINTS)
+        averages, reached, device = self.averages, False, self.data.device.type
+        mixed = resolve_precision(config.precision, device) == "bfloat16"
+        # Its cache would keep old weights for a learner that takes several steps in an update.
+        precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
+        batches = self.data.batches(range(self.updates, config.updates), ranks.rows)
+
+        for batch in read_ahead(batches) if device == "cuda" else batches:
+            ranks.reseed(self.data.seed, self.updates)
+            with precision if mixed else nullcontext():
+                averages.add(ranks.sum(learner.update(batch)))
+            self.updates += 1
+            monitor.progress(self.updates, config.updates)
+            validating = self.updates % validate_every == 0 or self.updates == config.updates
+            if validating or self.updates % log_every == 0:
+                monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
+            if validating:
+                scores = self._held_out()
+                if self.validator:
+                    scores["validation_return"], reached = self.validator.validate()
+                monitor.log(self.updates, scores)
+                if ranks.share(reached):
+                    break
+            if monitor.checkpoint_due():
+                self.seconds = time.perf_counter() - started
+                monitor.save_checkpoint(self.state_dict())
+
+        if self.validator:
+            self.validator.keep_best()
+            metrics["validation_return"] = self.validator.best_return
+        if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
+            raise StageError("Training diverged: the last weights hold NaN. Try a lower lr.")
+        metrics |= self._held_out() | getattr(learner, "summary", dict)()
+        metrics |= {
+            "updates": self.updates,
+            "stop_reason": "target" if reached else "budget",
+            "train_seconds": time.perf_counter() - started,
+        }
+        return TrainedStudent(learner.policy.eval(), metrics)
+
+    def _held_out(self) -> dict[str, float]:
+        """The learner's `validate` metrics, as means over the held-out steps."""
+        validate = getattr(self.learner, "validate", None)
+        sums, steps = defaultdict(float), 0
+        with eval_mode(self.learner.policy):
+            for batch in self.data.held_out_batches() if validate and self.ranks.leads else ():
+                count = int(batch["weights"].count_nonzero())
+                steps += count
+                for name, value in validate(batch).items():  # type: ignore[misc]
+                    sums[f"held_out_{name}"] += float(value) * count
+        return {name: total / steps for name, total in sums.items()}

@@ -1,0 +1,1 @@
+"""Find, hash and load the code that a reference names."""

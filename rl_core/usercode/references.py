@@ -1,0 +1,120 @@
+"""Load what a reference names: `.experts.dqn:DQN`, `my_env.py:MyEnv` or `package.module:name`.
+
+The user's modules are served one by one and from their source, so their folder shadows no library,
+and neither stale bytecode nor another model's module of the same name can be run by mistake.
+"""
+
+import importlib
+import importlib.util
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from pathlib import Path
+from types import CodeType, ModuleType
+from typing import Any
+
+from ..base.errors import DemoflowError, InputError, suggest
+from .sources import LAYERS, PROJECT, Module, find_sources, is_installed, locate
+
+_base: ContextVar[Path | None] = ContextVar("base", default=None)
+
+
+@contextmanager
+def starting_from(base: Path) -> Iterator[None]:
+    """References start from this folder, and not from the current one."""
+    token = _base.set(base)
+    try:
+        yield
+    finally:
+        _base.reset(token)
+
+
+def load_reference(reference: str) -> Any:
+    module, name = load_module(reference), reference.rpartition(":")[2]
+    if not hasattr(module, name):
+        names = [name for name in vars(module) if not name.startswith("_")]
+        raise InputError(f"{reference.rpartition(':')[0]} has no '{name}'. {suggest(name, names)}")
+    return getattr(module, name)
+
+
+def load_module(reference: str) -> ModuleType:
+    target, base = reference.rpartition(":")[0], _base.get() or Path.cwd()
+    if target.startswith(".") and not target.endswith(".py"):
+        return importlib.import_module(target, "demoflow.rl_core")
+    module = locate(reference, base)
+    try:
+        if module is None or module.ours:
+            return importlib.import_module(target if module is None else f"demoflow.{module.name}")
+        with _finder.lock:
+            _finder.serve([m for m in find_sources([reference], base).modules if not m.ours])
+            return importlib.import_module(module.name)
+    except DemoflowError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise InputError(f"Importing {target} raised {error!r}{user_line(error)}.") from error
+
+
+def is_users(file: str) -> bool:
+    ours = any(Path(file).is_relative_to(PROJECT / layer) for layer in LAYERS)
+    return file.endswith(".py") and not ours and not is_installed(Path(file))
+
+
+def user_line(error: BaseException) -> str:
+    """Where the error last passed through the user's own code, if it did."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+
+
+class _SourceLoader(SourceFileLoader):
+    def get_code(self, fullname: str) -> CodeType:
+        return self.source_to_code(self.get_data(self.path), self.path)
+
+
+class _Finder:
+    serves_user_code = True
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self._served: dict[str, tuple[Path, bytes]] = {}  # a namespace package has its folder
+
+    def serve(self, modules: list[Module]) -> None:
+        wanted: dict[str, tuple[Path, bytes]] = {}
+        for module in modules:
+            assert module.file
+            parts = module.name.split(".")
+            for depth in range(1, len(parts)):
+                folder = module.root.joinpath(*parts[:depth])
+                wanted.setdefault(".".join(parts[:depth]), (folder, b""))
+            wanted[module.name] = (module.file, module.file.read_bytes())
+        if any(not self._is_current(name, *source) for name, source in wanted.items()):
+            for name in wanted:  # all of them, as each may hold parts of the others
+                sys.modules.pop(name, None)
+        self._served |= wanted
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name not in self._served:
+            return None
+        file = self._served[name][0]
+        if file.is_dir():
+            spec = ModuleSpec(name, None, is_package=True)
+            spec.submodule_search_locations = [str(file)]
+            return spec
+        loader = _SourceLoader(name, str(file))
+        return importlib.util.spec_from_file_location(name, file, loader=loader)
+
+    def _is_current(self, name: str, file: Path, source: bytes) -> bool:
+        loaded = getattr(sys.modules.get(name), "__file__", None)
+        if name in sys.stdlib_module_names or (loaded and is_installed(Path(loaded))):
+            raise InputError(f"{file} has the name of a library's module. Rename it.")
+        if name in self._served:
+            return self._served[name] == (file, source)
+        return loaded is None or Path(loaded).resolve() == file
+
+
+_finder = _Finder()

@@ -1,0 +1,1 @@
+"""What each kind of stage computes, in a worker."""

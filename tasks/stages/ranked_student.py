@@ -1,0 +1,135 @@
+"""A student's stage on several ranks: start them through `torchrun`, or be one of them.
+
+The job lies in the workspace while it runs, which is where other nodes find it.
+"""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from dataclasses import asdict
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+from ...artifacts.store.files import read_json, write_atomically
+from ...artifacts.store.journal import Journal
+from ...artifacts.store.workspace import Workspace, slug
+from ...rl_core.base.errors import DamagedError, InputError, StageError
+from ...rl_core.base.monitor import Monitor
+from ..workers.job import Job, Result
+from ..workers.process import describe_failure
+
+# The other ranks wait this long while rank 0 plays its validation episodes.
+PATIENCE = timedelta(hours=6)
+
+
+def job_file(workspace: Workspace, rendezvous: str) -> Path:
+    return workspace.root / "rendezvous" / f"{slug(rendezvous)}.json"
+
+
+def compute(job: Job, journal: Journal) -> Result:
+    rendezvous, replies = job.stage.details["rendezvous"], Path(job.folder) / "ranks"
+    file = job_file(job.home, rendezvous or Path(job.folder).stem)
+    with job.home.lock(f"rendezvous-{file.stem}"):  # seeds take turns at one address
+        for old in replies.glob("*"):
+            old.unlink()
+        write_atomically(file, json.dumps(asdict(job)).encode())
+        if job.stage.details["nodes"] > 1:
+            journal.warn(f"Waiting for `demoflow join {rendezvous} --node N` on each other node.")
+        try:
+            status, log = launch(file, node=0)
+        finally:
+            file.unlink(missing_ok=True)
+    if status == 0:
+        return Result(**read_json(replies / "result"))
+    for reply in map(read_json, sorted(replies.glob("[0-9]*"), key=os.path.getmtime)):
+        errors = {error.__name__: error for error in (InputError, DamagedError)}
+        raise errors.get(reply["error"], StageError)(reply["message"])
+    raise StageError(f"A rank died, so the others were stopped. {cause_in(log)}")
+
+
+def launch(file: Path, node: int) -> tuple[int, str]:
+    """Run this node's ranks to their end. Gives torchrun's exit status, and what it printed."""
+    stage = Job.from_json(read_json(file)).stage
+    nodes, place = stage.details["nodes"], ["--standalone", "--local-addr=127.0.0.1"]
+    if nodes > 1:
+        host, _, port = stage.details["rendezvous"].rpartition(":")
+        place = [f"--nnodes={nodes}", f"--node-rank={node}"]
+        place += [f"--master-addr={host}", f"--master-port={port}"]
+    ranks = f"--nproc-per-node={stage.runtime['world_size'] // nodes}"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", *place, ranks]
+    settings = {"PYTHONSAFEPATH": "1", "PYTHONHASHSEED": "0"}
+    settings |= {"OMP_NUM_THREADS": str(stage.runtime["threads"])}
+    with subprocess.Popen(
+        [*torchrun, "-m", __name__, str(file)],
+        stdin=subprocess.PIPE,  # the ranks stop when it closes
+        stderr=subprocess.PIPE,
+        text=True,
+        env=os.environ | settings,
+    ) as process:
+        assert process.stderr
+        try:
+            log = process.stderr.read()
+        except BaseException:
+            process.terminate()
+            raise
+        return process.wait(), log
+
+
+def cause_in(log: str) -> str:
+    lines = [line.strip() for line in log.splitlines() if "Error" in line or "Signal" in line]
+    causes = [line for line in lines if "ChildFailedError" not in line]
+    return causes[-1].removeprefix("traceback : ")[:300] if causes else ""
+
+
+def _be_a_rank(file: Path) -> None:
+    # torchrun gives each rank a session of its own, so a kill of the stage's group misses them.
+    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    job, rank = Job.from_json(read_json(file)), int(os.environ["RANK"])
+    replies = Path(job.folder) / "ranks"
+    try:
+        import torch
+        from torch import distributed
+
+        from .student import train
+
+        job.enter()
+        if job.device == "cuda":
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+        distributed.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=PATIENCE)
+        monitor = Monitor() if rank else Journal(Path(job.folder), job.stage.checkpoint_seconds)
+        student = train(job, monitor)
+        if rank == 0:
+            result = Result(job.save(student.policy), student.metrics)
+            write_atomically(replies / "result", json.dumps(asdict(result)).encode())
+        distributed.barrier()
+        distributed.destroy_process_group()
+    except Exception as error:
+        reply: dict[str, Any] = describe_failure(error)
+        if "gloo" in str(error) or "NCCL" in str(error):
+            reply["message"] = f"Another rank died: rank {rank} lost its connection to it."
+        with contextlib.suppress(OSError):
+            write_atomically(replies / str(rank), json.dumps(reply).encode())
+        os._exit(1)
+
+
+def join(workspace: Workspace, rendezvous: str, node: int, seconds: float) -> None:
+    """Be another node of the stage that waits, or is about to wait, at this rendezvous."""
+    file, deadline = job_file(workspace, rendezvous), time.monotonic() + seconds
+    while not file.exists():
+        if time.monotonic() > deadline:
+            raise StageError(f"No stage in {workspace.root} came to wait at {rendezvous}.")
+        time.sleep(0.2)
+    if not 0 < node < (nodes := read_json(file)["stage"]["details"]["nodes"]):
+        raise InputError(f"--node must be from 1 to {nodes - 1}, as node 0 is the run itself.")
+    status, log = launch(file, node)
+    if status:
+        raise StageError(f"The stage failed; the run on node 0 says why. {cause_in(log)}")
+
+
+if __name__ == "__main__":
+    _be_a_rank(Path(sys.argv[1]))

@@ -1,0 +1,77 @@
+"""What a worker process is given to compute a stage, and what it gives back."""
+
+import os
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
+from ...artifacts.store.workspace import Workspace
+from ...rl_core.envs.config import EnvConfig
+from ..stage import Stage
+
+
+@dataclass(frozen=True)
+class Job:
+    stage: Stage
+    inputs: dict[str, Ref]
+    workspace: str
+    folder: str  # the partial folder to fill
+
+    @classmethod
+    def from_json(cls, data: dict[str, Any]) -> "Job":
+        inputs = {role: Ref(**ref) for role, ref in data["inputs"].items()}
+        return cls(Stage(**data["stage"]), inputs, data["workspace"], data["folder"])
+
+    @property
+    def seed(self) -> int:
+        assert self.stage.seed is not None
+        return self.stage.seed
+
+    @property
+    def device(self) -> str:
+        return self.stage.runtime["device"]
+
+    @property
+    def home(self) -> Workspace:
+        return Workspace(Path(self.workspace))
+
+    @property
+    def env(self) -> EnvConfig:
+        subprocesses = self.stage.details["subprocesses"]
+        return EnvConfig(**self.stage.settings["env"], subprocesses=subprocesses)
+
+    @property
+    def result_path(self) -> Path:
+        return Path(self.folder) / RESULT_NAMES[self.stage.kind]
+
+    def input(self, role: str) -> Output:
+        return open_output(self.home, self.inputs[role])
+
+    def enter(self) -> None:
+        """Set this process up for the job, whatever it did before."""
+        import torch
+
+        os.chdir(self.stage.base)
+        torch.set_num_threads(self.stage.runtime["threads"])
+        for seed in (random.seed, np.random.seed, torch.manual_seed):  # for users' code
+            seed(self.stage.seed or 0)
+
+    def save(self, policy: Any, files: Sequence[str] = ()) -> str:
+        """Store a policy as the result. Returns its digest."""
+        from ...artifacts.policies.storage import save_policy
+
+        env = self.env.for_student() if "env" in self.stage.settings else None
+        return save_policy(policy, self.result_path, env, self.home, files)
+
+
+@dataclass(frozen=True)
+class Result:
+    digest: str
+    metrics: dict[str, Any]
+    side_digests: dict[str, str] = field(default_factory=dict)
+    failure: str | None = None  # the work is whole and is kept, but nothing may build on it

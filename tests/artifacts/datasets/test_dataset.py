@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+import zarr
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+from demoflow.artifacts import DatasetWriter, open_dataset
+from demoflow.rl_core import DamagedError, Episode
+from demoflow.rl_core.base.spaces import map_tree
+
+VECTOR, ACTIONS = Box(-9, 9, (2,)), Discrete(3)
+
+
+def episode(steps, space=VECTOR, observations=None, **changes):
+    space.seed(steps)
+    drawn = [space.sample() for _ in range(steps + 1)]
+    fields = {"actions": np.arange(steps) % 3, "rewards": np.arange(steps) / 2} | changes
+    if observations is None:
+        observations = map_tree(lambda *rows: np.array(rows), *drawn)
+    return Episode(observations, **fields)
+
+
+def write(path, episodes, space=VECTOR, **settings):
+    with DatasetWriter(path, space, ACTIONS, **settings) as writer:
+        for one in episodes:
+            writer.add(one)
+    return open_dataset(path)
+
+
+@pytest.mark.parametrize(
+    "space",
+    [
+        VECTOR,
+        Discrete(4, start=-1),
+        *(Box(0, 255, shape, np.uint8) for shape in [(4, 84, 84), (84, 84, 4), (84, 84, 1)]),
+        Dict({"../a": MultiBinary(3), "b": Tuple([MultiDiscrete([2, 5]), VECTOR])}),
+    ],
+    ids=str,
+)
+def test_episodes_come_back_exactly(tmp_path, space):
+    written = [
+        episode(3, space, ending="terminated", seed=2**63, extras={"values": np.ones(3)}),
+        episode(150, space, ending="truncated", extras={"values": np.zeros(150)}),
+    ]
+    dataset = write(tmp_path / "d", written, space)
+    assert dataset.observation_space == space and [p.name for p in tmp_path.iterdir()] == ["d"]
+    for read, original in zip(dataset, written, strict=True):
+        np.testing.assert_equal(vars(read), vars(original))
+
+
+def test_what_is_unknown_stays_unknown(tmp_path):
+    read = write(tmp_path / "d", [episode(3, observations=np.ones((3, 2)), rewards=None)])[0]
+    assert (read.rewards, read.seed, read.ending) == (None, None, "unknown")
+    assert not read.has_last_observation
+
+
+def test_any_zarr_reader_opens_it(tmp_path):
+    write(tmp_path / "d", [episode(2), episode(3)])
+    group = zarr.open_group(tmp_path / "d", mode="r")
+    assert group["actions"][:].tolist() == [0, 1, 0, 1, 2]
+    assert group["episodes/step_offsets"][:].tolist() == [0, 2, 5]
+    assert group["episodes/observation_offsets"][:].tolist() == [0, 3, 7]
+    assert (group.attrs["format"], group.attrs["version"]) == ("demoflow-dataset", 1)
+
+
+def test_stacks_are_stored_as_single_frames(tmp_path):
+    frames = np.arange(1, 5, dtype=np.uint8)[:, None, None] * np.ones((8, 8), np.uint8)
+    stacks = frames[[[0, 0, 0], [0, 0, 1], [0, 1, 2], [1, 2, 3]]]
+    space = Box(0, 255, (3, 8, 8), np.uint8)
+    dataset = write(tmp_path / "d", [episode(3, observations=stacks)] * 2, space, frame_stack=3)
+    assert zarr.open_group(tmp_path / "d", mode="r")["observations"].shape == (8, 8, 8)
+    np.testing.assert_equal(dataset[1].observations, stacks)
+    np.testing.assert_equal(dataset.table().observations[np.array([4, 7])], stacks[[0, 3]])
+
+
+def test_the_digest_covers_the_episodes_alone(tmp_path):
+    first = write(tmp_path / "a", [episode(3)], provenance={"by": "me"})
+    assert first.digest == write(tmp_path / "b", [episode(3)]).digest
+    assert first.digest != write(tmp_path / "c", [episode(3, rewards=np.ones(3))]).digest
+
+
+def test_a_missing_chunk_is_refused_and_a_chunk_of_zeros_is_not(tmp_path):
+    assert write(tmp_path / "d", [episode(3, rewards=np.zeros(3))])[0].total_reward == 0
+    (tmp_path / "d" / "rewards" / "c.0").unlink()
+    with pytest.raises(DamagedError, match=r"rewards/c\.0 is missing"):
+        open_dataset(tmp_path / "d")
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (episode(3, observations=np.ones((2, 2))), "Episode 1: it has 3 actions but 2 obs"),
+        (episode(3, actions=np.array([0, 0, 3])), "Episode 1, step 2: the action holds 3"),
+        (episode(3, rewards=np.array([0, np.nan, 0])), "Episode 1, step 1: rewards holds NaN"),
+        (episode(3, rewards=None), "Episode 1: rewards is not as in the earlier episodes"),
+    ],
+)
+def test_a_bad_episode_is_named_and_leaves_nothing(tmp_path, bad, message):
+    with pytest.raises(DamagedError, match=message):
+        write(tmp_path / "d", [episode(2), bad])
+    assert not list(tmp_path.iterdir())

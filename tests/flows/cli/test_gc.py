@@ -1,0 +1,100 @@
+"""`demoflow gc` frees what nothing needs, and only that."""
+
+import io
+import os
+import time
+from pathlib import Path
+
+import pytest
+from projects import computed, finish, stage
+from troubles import FINDS_THE_ENV, TROUBLED, call_off, ended_afterwards, order, stalled_worker
+
+CHANGE = ("--set", "demos.steps=100")
+OUTDATED = {"demos", "bc", "dt", "evaluate:bc", "evaluate:dt"}
+
+
+@pytest.fixture(scope="module")
+def changed(new_project, finished):
+    project = new_project().copy_from(finished)
+    assert computed(project.run(*CHANGE)) == OUTDATED
+    return project
+
+
+@pytest.fixture
+def littered(new_project, changed):
+    return new_project().copy_from(changed)
+
+
+def gone(project):
+    """The first run's stages whose outputs are no longer there."""
+    folders = {s["name"]: Path(s["path"]).parts[-3:-1] for s in project.first["stages"]}
+    return {
+        n
+        for n, parts in folders.items()
+        if not project.workspace.joinpath("stages", *parts).exists()
+    }
+
+
+@pytest.mark.parametrize(
+    ("options", "answer", "freed"),
+    [
+        (["--dry-run", "--yes"], "y\n", False),
+        ([], "", False),
+        ([], "n\n", False),
+        ([], "Y\n", True),
+    ],
+)
+def test_it_asks_first(littered, monkeypatch, options, answer, freed):
+    monkeypatch.setattr("sys.stdin", io.StringIO(answer))
+    outcome = littered.call("gc", *options)
+    assert outcome.status == 0 and "MLflow's database" in outcome.stdout
+    assert ("in 5 folders? [y/N]" in outcome.stderr) == (not options)
+    assert gone(littered) == (OUTDATED if freed else set())
+
+
+def test_the_latest_run_stays_cached_and_older_models_still_load(littered):
+    assert littered.call("gc", "--yes", "--json").json["freed_bytes"] > 0
+    assert computed(littered.call("plan", "tiny.toml", "--json", *CHANGE).json) == set()
+    assert littered.call("evaluate", "models:/tiny-bc/1", "--episodes", 1).status == 0
+    assert "Nothing to free" in littered.call("gc").stdout
+
+
+def test_an_aliased_model_keeps_what_it_was_made_from(littered):
+    littered.mlflow.set_registered_model_alias("tiny-bc", "champion", "1")
+    littered.call("gc", "--yes")
+    assert gone(littered) == {"dt", "evaluate:dt"}
+
+
+def test_a_running_command_keeps_its_own_and_checkpoints_go_once_old(littered):
+    littered.write("other.toml", "checkpoint_seconds = 0\n" + TROUBLED)
+    order(littered, "stall")
+    with ended_afterwards(littered.start("run", "other.toml", env=FINDS_THE_ENV)) as command:
+        stalled_worker(littered, command)
+        (partial,) = littered.workspace.glob("stages/*/*.partial")
+        folders = littered.call("gc", "--yes", "--older-than", 0, "--json").json["folders"]
+        assert {"path": str(partial), "kept_for": "a running command"}.items() <= next(
+            folder for folder in folders if folder["what"] == "checkpoint"
+        ).items()
+        command.terminate()
+        finish(command)
+    call_off(littered)
+
+    assert "kept for resuming" in littered.call("gc", "--yes").stdout and partial.exists()
+    long_ago = time.time() - 8 * 86_400
+    for path in (partial, *partial.iterdir()):
+        os.utime(path, (long_ago, long_ago))
+    assert "Freed" in littered.call("gc", "--yes").stdout and not partial.exists()
+
+
+def test_a_stage_that_a_command_picks_up_after_the_survey_is_kept(littered):
+    from demoflow.artifacts.garbage import free, survey
+    from demoflow.artifacts.store.pins import pin
+    from demoflow.artifacts.store.workspace import Workspace
+
+    workspace = Workspace(littered.workspace)
+    wanted = Path(stage(littered.first, "demos")["path"]).parent.name
+    unneeded = [item for item in survey(workspace, 7) if not item.kept_for]
+    with workspace.lock("command"):
+        pin(workspace, workspace.root / "running" / "command", wanted)
+        assert [item.slot.key for item in unneeded if not free(item)] == [wanted]
+    assert gone(littered) == OUTDATED - {"demos"}

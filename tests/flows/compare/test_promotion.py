@@ -1,0 +1,151 @@
+"""The champion changes only for a real gain."""
+
+import gymnasium as gym
+import numpy as np
+import probe_envs
+import pytest
+import torch
+from projects import TINY, score
+from registered import files_of, flip_a_bit, publish
+from scipy import stats
+
+from demoflow.flows.compare.promotion import judge
+from demoflow.flows.settings.promotion_config import PromotionConfig
+from demoflow.rl_core.base import seeds
+from demoflow.rl_core.nets.mlp_policy import MLPPolicy
+
+# What each action pays, by the episode's seed modulo 4. Any 100 seeds in a row give each 25 times.
+PAYOUTS = {
+    "base": [0, 100, 200, 300],
+    "lucky": [300, 200, 100, 20],  # 5 more on average, which is nothing beside its spread
+    "slight": [1, 101, 201, 301],  # surely better, by under 1%
+    "better": [4, 106, 204, 306],  # 5 more, which only a paired test can see
+    "best": [50, 150, 250, 350],
+}
+LOTTERY = {"id": "Lottery-v0", "kwargs": {"payouts": list(PAYOUTS.values())}}
+
+
+def always(name):
+    env = probe_envs.Lottery(**LOTTERY["kwargs"])
+    policy = MLPPolicy(env.observation_space, env.action_space, [])
+    with torch.no_grad():
+        policy.network.linears[0].weight.zero_()
+        policy.network.linears[0].bias.copy_(torch.eye(len(PAYOUTS))[list(PAYOUTS).index(name)])
+    return policy
+
+
+@pytest.fixture
+def arena(project):
+    """A registry whose champion is `base`."""
+    project.add = lambda name, env=LOTTERY: publish(project, "bet", always(name), env)
+    project.promote = lambda *arguments: project.call("promote", *arguments, "--json").json
+    project.base = project.add("base")
+    assert project.promote(project.base)["reason"] == "There was no champion."
+    return project
+
+
+def champion(project, name="made-bet"):
+    number = project.mlflow.get_registered_model(name).aliases.get("champion")
+    return number and f"models:/{name}/{number}"
+
+
+def test_only_a_sure_gain_that_meets_the_margin_is_promoted(arena):
+    for name, why in [("lucky", "may be luck"), ("slight", "is below the margin of 1.5")]:
+        decision = arena.promote(arena.add(name))
+        assert not decision["promoted"] and why in decision["reason"]
+        assert champion(arena) == decision["champion"] == arena.base
+
+    better = arena.add("better")
+    decision = arena.promote(better)
+    assert decision["promoted"] and champion(arena) == better and decision["previous"] == arena.base
+    test = decision["test"]
+    assert (test["candidate_return"], test["champion_return"], test["gain"]) == (155, 150, 5)
+    assert test["seed"] in seeds.EVALUATION and test["seed"] + 99 in seeds.EVALUATION
+    note = arena.mlflow.get_model_version_by_alias("made-bet", "champion").tags["promotion"]
+    assert note.startswith("Promoted over version 1. It scored 155 against 150 on 100 fresh")
+    assert "champion already" in arena.call("promote", better).stdout
+    assert "no gain" in arena.promote(arena.base)["reason"]
+
+
+def test_a_pair_is_tested_once_and_a_lost_record_gives_the_same_seeds(arena):
+    lucky = arena.add("lucky")
+    first = arena.promote(lucky)
+    again = arena.promote(lucky, "--confidence", 0.5, "--episodes", 8)  # which it would pass
+    assert not again["promoted"] and again["test"] == first["test"]
+    assert again["reason"].startswith("This was decided on")
+
+    arena.mlflow.delete_model_version("made-bet", 2)
+    assert arena.promote(arena.add("lucky"))["test"] == first["test"]
+
+
+def test_rollback_walks_back_through_the_champions(arena):
+    better, best = arena.add("better"), arena.add("best")
+    arena.promote(better)
+    won = arena.promote(best)
+    refusal = arena.call("promote", better, "--rollback")
+    assert refusal.status == 2 and f"is not the champion; {best} is" in refusal.stderr
+
+    assert arena.promote(best, "--rollback") == {"previous": best, "champion": better}
+    assert arena.promote(best)["test"] == won["test"] and champion(arena) == best
+    for name, left in [("made-bet", better), ("models:/made-bet", arena.base), (arena.base, None)]:
+        assert arena.promote(name, "--rollback")["champion"] == left == champion(arena)
+    assert arena.call("promote", "made-bet", "--rollback").status == 2
+
+
+def test_what_cannot_be_judged_leaves_the_champion(arena):
+    elsewhere = arena.add("best", LOTTERY | {"max_episode_steps": 5})
+    damaged = arena.add("better")
+    flip_a_bit(files_of(arena, damaged) / "data/policy/weights.safetensors")
+    for arguments, status, message in [
+        ([elsewhere], 2, "env.max_episode_steps is 5, not None"),
+        ([arena.add("slight", None)], 2, "no env cannot be tested"),
+        ([damaged], 1, "weights.safetensors is damaged"),
+        (["models:/made-bat/1"], 2, "Did you mean 'made-bet'"),
+        ([damaged, "--episodes", 1], 2, "episodes: should be greater than or equal to 2"),
+        ([damaged, "--margin", -1], 2, "margin: should be greater"),
+        (["made-bet", "--rollback", "--margin", 1], 2, "takes no --margin"),
+        (["it's/../x", "--rollback"], 2, "There is no model"),
+    ]:
+        outcome = arena.call("promote", *arguments)
+        assert (outcome.status, outcome.stdout) == (status, "") and message in outcome.stderr
+    assert champion(arena) == arena.base
+
+
+def test_the_test_is_scipys_and_passes_equals_one_time_in_twenty():
+    config, generator = PromotionConfig(margin=0), np.random.default_rng(0)
+    ours, theirs = generator.normal(0, 50, (2000, 20)) + generator.normal(100, 5, (2, 2000, 20))
+    won = [judge(list(a), list(b), config)[0] for a, b in zip(ours, theirs, strict=True)]
+    assert won == list(stats.ttest_rel(ours, theirs, axis=1, alternative="greater").pvalue < 0.05)
+    assert np.mean(won) == pytest.approx(0.05, abs=0.015)
+
+
+def test_a_file_promotes_once_and_respects_a_rollback(warm):
+    warm.write("tiny.toml", TINY + '[promotion]\npolicies = "bc"\nepisodes = 6\n')
+    typo = warm.call("run", "tiny.toml", "--set", "promotion.policies=bd")
+    assert typo.status == 2 and "no policy 'bd'. Did you mean 'bc'?" in typo.stderr
+
+    # An earlier champion that always pushes left, and so falls at once.
+    cartpole = gym.make("CartPole-v1")
+    weak = MLPPolicy(cartpole.observation_space, cartpole.action_space, [])
+    torch.nn.init.zeros_(weak.network.linears[0].weight)
+    torch.nn.init.zeros_(weak.network.linears[0].bias)
+    env = {"id": "CartPole-v1", "max_episode_steps": 30}
+    earlier = publish(warm, "bc", weak, env, experiment="tiny")
+    assert warm.call("promote", earlier).status == 0
+
+    result = warm.run()
+    (decision,) = result["promotions"]
+    assert decision["candidate"] == score(result, "bc")["model_uri"]
+    assert decision["previous"] == earlier and champion(warm, "tiny-bc") == decision["champion"]
+    test = decision["test"]
+    replayed = warm.call("evaluate", earlier, "--seed", test["seed"], "--episodes", 6, "--json")
+    assert replayed.json["mean_return"] == test["champion_return"]
+    assert champion(warm, "tiny-dt") is None
+
+    first = ("--set", "promotion.policies=['bc', 'dt']")
+    assert "models:/tiny-dt/1 is now the champion" in warm.call("run", "tiny.toml", *first).stdout
+    assert warm.call("promote", "tiny-dt", "--rollback").status == 0
+    nightly = warm.call("run", "tiny.toml", *first, "--json")
+    assert "promote:" not in nightly.stderr  # nothing was played
+    assert [d["promoted"] for d in nightly.json["promotions"]] == [False, False]
+    assert "rolled back" in nightly.stdout and champion(warm, "tiny-dt") is None

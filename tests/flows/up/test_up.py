@@ -1,0 +1,290 @@
+"""`demoflow up` with its real servers, through their APIs and in a browser. The tests share one."""
+
+import re
+import socket
+import sqlite3
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
+import pytest
+from browsing import chromium, new_page, submit_form
+from projects import TINY, call, computed, digests, finish
+from served import Up
+from troubles import TROUBLED, all_end, call_off, descendants, order, stalled_worker
+
+STAGES = ["expert", "demos", "bc", "dt"]
+STAGES += [f"evaluate:{policy}" for policy in ("random", "expert", "bc", "dt")]
+EXPERT_ONLY = TROUBLED.partition("[students")[0] + "[evaluation]\nepisodes = 4\n"
+
+
+@pytest.fixture(scope="module")
+def shared_up(new_project):
+    """Its project has run once before, with no server, and has the result as `first`."""
+    project = new_project()
+    for name in ("troubled", "nightly"):
+        project.write(f"{name}.toml", EXPERT_ONLY)
+    outcome = finish(project.start("run", "tiny.toml", "--json", own_server=True))
+    assert outcome.status == 0, outcome.stderr
+    project.first = outcome.json
+    up = Up(project, "tiny.toml", "troubled.toml", "nightly.toml")
+    yield up
+    up.close()
+
+
+@pytest.fixture
+def up(shared_up):
+    shared_up.start()
+    return shared_up
+
+
+@pytest.fixture
+def browser():
+    with chromium() as browser:
+        yield browser
+
+
+@pytest.fixture
+def taken_port():
+    with socket.create_server(("127.0.0.1", 0)) as other_program:
+        yield other_program.getsockname()[1]
+
+
+def stall_a_run(up, seed):
+    """Its id, and its processes, once its expert is halfway through training."""
+    servers = set(descendants(up.process))
+    order(up.project, "stall")
+    run_id = up.submit("troubled", seeds=str(seed))
+    worker = stalled_worker(up.project, up.process)
+    family = set(descendants(up.process)) - servers
+    assert worker in family and up.project.runs("status = 'RUNNING'")
+    return run_id, family
+
+
+def test_it_prints_where_both_uis_are(up):
+    assert re.fullmatch(
+        r"Prefect  http://127\.0\.0\.1:\d+\nMLflow   http://127\.0\.0\.1:\d+\n", "".join(up.printed)
+    )
+    assert "Prefect" in up.http.get(up.prefect, follow_redirects=True).text
+    assert "<title>MLflow</title>" in up.http.get(up.mlflow).text
+
+
+def test_every_recipe_and_file_is_a_deployment(up):
+    from demoflow.flows.settings.recipe_book import recipe_files
+
+    names = {deployment["name"] for deployment in up.post("deployments/filter")}
+    assert names == {*recipe_files(), "tiny", "troubled", "nightly"}
+    fields = up.deployment("tiny")["parameter_openapi_schema"]["properties"]
+    assert list(fields) == ["seeds", "overrides", "refresh", "jobs", "experiment"]
+    assert "expert, demos, bc, dt, evaluation" in fields["refresh"]["description"]
+
+
+def test_an_earlier_run_is_visible_in_both(up):
+    earlier = up.runs()[0]
+    assert (earlier["name"], earlier["state_name"]) == ("tiny", "Completed")
+    assert up.tasks(earlier["id"]) == dict.fromkeys(STAGES, "Completed")
+    query = {"run_id": up.project.first["mlflow_run_id"]}
+    run = up.http.get(f"{up.mlflow}/api/2.0/mlflow/runs/get", params=query).json()["run"]
+    assert {"key": "prefect.flow_run_id", "value": earlier["id"]} in run["data"]["tags"]
+
+
+def test_the_run_command_uses_its_server(up):
+    temporary_log = up.project.workspace / "prefect" / "server.log"
+    temporary_log.unlink()
+    outcome = finish(up.project.start("run", "tiny.toml", "--json", own_server=True))
+    assert outcome.status == 0, outcome.stderr
+    assert not computed(outcome.json) and digests(outcome.json) == digests(up.project.first)
+    assert not temporary_log.exists()
+
+    tags = up.project.mlflow.get_run(outcome.json["mlflow_run_id"]).data.tags
+    up.until(lambda: up.tasks(tags["prefect.flow_run_id"]) == dict.fromkeys(STAGES, "Cached"))
+
+
+def test_a_second_one_on_the_workspace_points_to_the_first(up):
+    outcome = up.project.call("up", "--prefect-port", 0, "--mlflow-port", 0)
+    assert outcome.status == 2 and "already running" in outcome.stderr
+    assert up.prefect in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"Origin": "https://example.com"},
+        {"Origin": "http://127.0.0.1:1"},
+        {"Origin": "null"},
+        {"Sec-Fetch-Site": "cross-site"},
+        {"Host": "example.com", "Origin": "http://example.com"},  # its name leads to 127.0.0.1
+    ],
+)
+def test_other_sites_are_refused(up, headers):
+    for server, path in [
+        (up.prefect, "api/deployments/filter"),
+        (up.mlflow, "api/2.0/mlflow/experiments/search"),
+    ]:
+        url, body = f"{server}/{path}", {"max_results": 1} if server == up.mlflow else {}
+        assert up.http.post(url, json=body, headers={"Origin": server}).status_code == 200
+        answer = up.http.post(url, json=body, headers=headers)
+        assert answer.status_code == 403 and "access-control-allow-origin" not in answer.headers
+
+
+def test_a_link_from_another_site_opens(up):
+    click = {"Sec-Fetch-Site": "same-site", "Sec-Fetch-Dest": "document"}
+    assert up.http.get(up.mlflow, headers=click).status_code == 200
+
+
+def test_requests_that_meet_in_the_database_all_succeed(up):
+    """The UI would not try again."""
+    path = f"deployments/{up.deployment('tiny')['id']}/create_flow_run"
+    later = {"type": "SCHEDULED", "state_details": {"scheduled_time": "2200-01-01T00:00:00Z"}}
+    with ThreadPoolExecutor(4) as threads:
+        runs = list(threads.map(lambda n: up.post(path, name=f"n{n}", state=later), range(12)))
+    stored = up.runs(flow_runs={"expected_start_time": {"after_": "2199-01-01T00:00:00Z"}})
+    assert len(stored) == 12
+    assert {run["id"]: run["name"] for run in stored} == {
+        run["id"]: f"n{n}" for n, run in enumerate(runs)
+    }
+
+
+def test_a_wrong_value_in_the_form_fails_with_the_commands_message(up):
+    typo = "students.bc.updatse=5"
+    state = up.final_state(up.submit("tiny", overrides=f"evaluation.episodes=2\n{typo}"))
+    assert state["type"] == "FAILED" and "updates" in state["message"]
+    assert up.project.call("plan", "tiny.toml", "--set", typo).stderr == (
+        f"Error: {state['message'].replace(f'{up.project.folder}/', '')}\n"
+    )
+
+
+def test_a_cron_schedule_reaches_prefect_with_its_time_zone(up):
+    table = '[schedule]\ncron = "30 3 29 2 *"\ntimezone = "asia/tokyo"\n'  # seldom due
+    up.project.write("nightly.toml", EXPERT_ONLY + table)
+    schedule = up.until(lambda: up.deployment("nightly")["schedules"])[0]["schedule"]
+    assert (schedule["cron"], schedule["timezone"]) == ("30 3 29 2 *", "Asia/Tokyo")
+
+
+def test_a_schedule_fires_skips_late_runs_and_follows_its_file(up):
+    def runs(*states):
+        named, state = {"name": {"any_": ["nightly"]}}, {"state": {"name": {"any_": states}}}
+        return [run["id"] for run in up.runs(deployments=named, flow_runs=state)]
+
+    order(up.project, "stall")
+    up.project.write("nightly.toml", EXPERT_ONLY + "[schedule]\ninterval = 1\n")
+    stalled_worker(up.project, up.process)
+    up.until(lambda: len(runs("Skipped")) >= 3)
+    (first,) = runs("Pending", "Running")  # though there is room for two
+
+    changed = EXPERT_ONLY.replace("\nepisodes = 4", "\nepisodes = 3")
+    up.project.write("nightly.toml", changed + "[schedule]\ninterval = 1\n")
+    call_off(up.project)
+    second = up.until(lambda: runs("Pending", "Running", "Completed")[1:])[0]
+    up.project.write("nightly.toml", changed)
+    assert [up.final_state(run)["type"] for run in (first, second)] == ["COMPLETED"] * 2
+    only_scored = dict.fromkeys(["evaluate:random", "evaluate:expert"], "Completed")
+    up.until(lambda: up.tasks(second) == {"expert": "Cached", "demos": "Cached"} | only_scored)
+
+    up.until(lambda: not up.deployment("nightly")["schedules"])
+    up.until(lambda: not runs("Scheduled", "Late", "Pending", "Running"))
+
+
+def test_cancel_stops_training_and_caches_nothing(up):
+    def stored():
+        return {path for path in up.project.workspace.glob("stages/*/*") if not path.suffix}
+
+    before = stored()
+    run_id, family = stall_a_run(up, seed=1)
+    up.until(lambda: up.tasks(run_id) == {"expert": "Running"})
+    up.post(f"flow_runs/{run_id}/set_state", state={"type": "CANCELLING"})
+    assert up.final_state(run_id)["type"] == "CANCELLED"
+    all_end(family)
+    up.until(lambda: not up.project.runs("status = 'RUNNING'"))
+    up.until(lambda: up.tasks(run_id)["expert"] in ("Cancelled", "Crashed"))
+    assert len(up.project.runs("status = 'KILLED' and params.seed = '1'")) == 1
+    assert before and stored() == before
+    call_off(up.project)
+
+
+def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser, up):
+    from playwright.sync_api import expect
+
+    page = new_page(browser, up.prefect, up.mlflow)
+    deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
+    for tasks in ("(6 Cached, 2 Completed)", "(8 Cached)"):
+        run_id = submit_form(page, deployment, Seeds="0", Overrides="students.bc.lr=3e-4")
+        expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
+        # The server records tasks a moment after the run's own end.
+        up.until(lambda run_id=run_id: up.tasks(run_id).get("evaluate:dt") == "Cached")
+        page.get_by_role("tab", name="Task Runs").click()
+        expect(page.get_by_role("tabpanel", name="Task Runs")).to_contain_text(tasks)
+
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_role("heading", name="results").click()
+    expect(page.get_by_role("row", name="models:/tiny-bc/2")).to_contain_text("yes")
+    expect(page.get_by_role("img", name="Learning curves")).not_to_have_js_property(
+        "naturalWidth", 0
+    )
+
+    page.goto(page.get_by_role("link", name="compare the students").get_attribute("href"))
+    expect(page.get_by_role("heading", name="Comparing 2 Runs")).to_be_visible()
+    expect(page.get_by_role("row", name="Run Name: bc dt")).to_be_visible()
+    expect(page.get_by_role("row", name="lr 0.0003")).to_be_attached()
+    expect(page.get_by_role("link", name="mean_return", exact=True)).to_be_attached()
+
+
+def test_sigterm_during_a_run_leaves_nothing_running(up):
+    run_id, _ = stall_a_run(up, seed=2)
+    family = descendants(up.process)
+    up.process.terminate()
+    outcome = finish(up.process)
+    assert outcome.status == 0 and "Traceback" not in outcome.stderr, outcome.stderr
+    all_end(family)
+    assert not up.project.runs("status = 'RUNNING'")
+    with closing(sqlite3.connect(up.project.workspace / "prefect" / "prefect.db")) as database:
+        states = dict(database.execute("SELECT id, state_type FROM flow_run"))
+    assert states[run_id] == "CANCELLED"
+    call_off(up.project)
+
+
+@pytest.mark.parametrize(("taken", "free"), [("prefect", "mlflow"), ("mlflow", "prefect")])
+def test_a_taken_port_is_named(tmp_path, taken_port, taken, free):
+    ports = (f"--{taken}-port", taken_port, f"--{free}-port", 0)
+    outcome = call("up", "--workspace", tmp_path, *ports)
+    assert (outcome.status, outcome.stdout) == (2, "")
+    assert outcome.stderr == (
+        f"Error: Port {taken_port} is taken by another program. "
+        f"Choose another with --{taken}-port.\n"
+    )
+
+
+@pytest.mark.parametrize(
+    ("variables", "asked_for"),
+    [
+        ({}, "PREFECT_SERVER_API_AUTH_STRING (as USER:PASSWORD), MLFLOW_TRACKING_USERNAME"),
+        ({"PREFECT_SERVER_API_AUTH_STRING": "a:b"}, "Set MLFLOW_TRACKING_USERNAME and"),
+        ({"MLFLOW_TRACKING_USERNAME": "a", "MLFLOW_TRACKING_PASSWORD": "b"}, "Set PREFECT_SERVER"),
+        ({"PREFECT_SERVER_API_AUTH_STRING": "a:"}, "should be USER:PASSWORD"),
+    ],
+)
+def test_another_address_needs_both_passwords(
+    tmp_path, monkeypatch, taken_port, variables, asked_for
+):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    # The port is taken, so that no server could start even if the check were broken.
+    outcome = call("up", "--workspace", tmp_path, "--host", "0.0.0.0", "--prefect-port", taken_port)
+    assert outcome.status == 2 and asked_for in outcome.stderr
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        ("", "give either cron, or interval"),
+        ('cron = "0 3 * * *"\ninterval = 60', "give either cron, or interval"),
+        ("interval = 0", "schedule.interval"),
+        ('cron = "0 3 * *"', "should have five fields"),
+        ('cron = "0 25 * * *"', "has a bad hour"),
+        ('cron = "0 0 30 2 *"', "has a bad day-of-month"),
+        ('cron = "@daily"\ntimezone = "Europe/Pariss"', "Did you mean"),
+    ],
+)
+def test_a_wrong_schedule_is_explained(tmp_path, taken_port, table, message):
+    (file := tmp_path / "nightly.toml").write_text(f"{TINY}[schedule]\n{table}\n")
+    outcome = call("up", file, "--workspace", tmp_path, "--prefect-port", taken_port)
+    assert outcome.status == 2 and message in outcome.stderr

@@ -1,0 +1,68 @@
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from demoflow.rl_core.nets.networks import MLP
+from demoflow.rl_core.nets.optimizer import Optimizer, scheduled, target_copy, weight_matrices
+
+
+def adamw(network):
+    matrices = [network[0].weight, network[2].weight]
+    others = [network[0].bias, network[2].bias, *network[1].parameters()]
+    groups = [{"params": matrices, "weight_decay": 0.3}, {"params": others, "weight_decay": 0}]
+    return torch.optim.AdamW(groups, 0.01, betas=(0.8, 0.95), eps=1e-3)
+
+
+@pytest.mark.parametrize("clip", [0, 0.1, 1000])
+@pytest.mark.parametrize(
+    ("settings", "make_reference"),
+    [
+        ({}, lambda network: torch.optim.Adam(network.parameters(), 0.01)),
+        ({"weight_decay": 0.3, "betas": (0.8, 0.95), "eps": 1e-3}, adamw),
+        ({"sgd": True}, lambda network: torch.optim.SGD(network.parameters(), 0.01, momentum=0.9)),
+    ],
+    ids=["adam", "adamw", "sgd"],
+)
+def test_steps_match_torch(settings, make_reference, clip):
+    ours = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2))
+    theirs = copy.deepcopy(ours)
+    optimizer = Optimizer(
+        ours.parameters(), 0.01, max_grad_norm=clip, decayed=weight_matrices(ours), **settings
+    )
+    reference = make_reference(theirs)
+
+    def losses(batch):
+        return {"loss": (ours(batch["x"]) - 1).square().mean()}
+
+    for x in torch.randn(10, 8, 3):
+        optimizer.minimize(losses, {"x": x})
+        reference.zero_grad()
+        (theirs(x) - 1).square().mean().backward()
+        if clip:
+            nn.utils.clip_grad_norm_(theirs.parameters(), clip)
+        reference.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+def test_embeddings_and_norms_do_not_decay():
+    network = nn.ModuleList([nn.Embedding(2, 2), nn.LayerNorm(2), nn.Conv2d(1, 1, 1)])
+    assert [id(weight) for weight in weight_matrices(network)] == [id(network[2].weight)]
+
+
+def test_a_target_copy_moves_only_when_told():
+    network, x = MLP(2, (4,), 1), torch.randn(5, 2)
+    target, weights = target_copy(network)
+    optimizer, before = Optimizer(network.parameters(), 0.1), network(x).detach()
+    optimizer.minimize(lambda batch: {"loss": network(batch["x"]).sum()}, {"x": x})
+    assert torch.equal(target(x), before)
+    assert not torch.equal(network(x), before)
+    weights.copy_(optimizer.flat)
+    assert torch.equal(target(x), network(x))
+
+
+def test_the_rate_warms_up_then_follows_its_schedule():
+    cosine = [scheduled(update, 5, 2, cosine=True) for update in range(5)]
+    assert cosine == pytest.approx([0.5, 1, 1, 0.75, 0.25])
+    assert [scheduled(update, 5, 2, cosine=False) for update in range(5)] == [0.5, 1, 1, 1, 1]

@@ -1,0 +1,154 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from small_runs import (
+    EXPERT_CASES,
+    STUDENT_CASES,
+    cue_demos,
+    probe,
+    small,
+    train_expert,
+    train_student,
+)
+
+from demoflow.rl_core.base.monitor import Monitor
+from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.play.demos import Recorder
+from demoflow.rl_core.play.demos_config import DemosConfig
+
+
+class Checkpoints(Monitor):
+    """Copies the state at step `save_at`, or starts from `state`."""
+
+    def __init__(self, save_at=None, state=None):
+        self.save_at, self.state = save_at, state
+        self.points, self.warnings = [], []
+
+    def progress(self, done, total):
+        self.done = done
+
+    def log(self, step, metrics):
+        self.points += [(step, name, value) for name, value in metrics.items()]
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+    def checkpoint_due(self):
+        return self.done == self.save_at
+
+    def save_checkpoint(self, state):
+        self.state = copy.deepcopy(state)
+
+    def load_checkpoint(self):
+        return self.state
+
+
+def assert_resumes_exactly(train, step):
+    first = Checkpoints(save_at=step)
+    unbroken = train(first)
+    second = Checkpoints(state=first.state)
+    resumed = train(second)
+    torch.testing.assert_close(
+        resumed.policy.state_dict(), unbroken.policy.state_dict(), rtol=0, atol=0
+    )
+    assert second.points == [point for point in first.points if point[0] > step] != []
+    assert resumed.metrics["resumed_from"] == step
+    assert all(resumed.metrics[k] == v for k, v in unbroken.metrics.items() if k != "train_seconds")
+    assert not second.warnings
+    return unbroken, resumed
+
+
+@pytest.mark.parametrize(("algo", "continuous"), EXPERT_CASES)
+def test_an_expert_resumes_exactly(algo, continuous):
+    """Step 578 is inside an episode, a round and a log interval, and the replay has wrapped."""
+    env = EnvConfig(id="Pendulum-v1" if continuous else "CartPole-v1", max_episode_steps=15)
+    changes = {"replay_size": 200, "updates_per_round": 2} if algo != "ppo" else {}
+    validation = {"every": 250, "episodes": 2, "confirm_episodes": 2}
+    config = small(algo, max_steps=1000, num_envs=2, validation=validation, **changes)
+    unbroken, resumed = assert_resumes_exactly(
+        lambda monitor: train_expert(config, env, 0, monitor=monitor), 578
+    )
+    assert resumed.metrics["resumed_exactly"]
+    # The snapshots hold the last weights too, which need not be the best.
+    torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("env", "changes"),
+    [
+        (
+            EnvConfig(id="BitFlip", kwargs={"n_bits": 7}),
+            {"her": "episode", "episodes_per_round": 3},
+        ),
+        (EnvConfig(id="BreakoutNoFrameskip-v4"), {"return_ends_at": "life", "channels": (2, 2, 2)}),
+    ],
+    ids=["hindsight", "frames"],
+)
+def test_the_other_replays_resume_exactly(env, changes):
+    env = env.model_copy(update={"max_episode_steps": 25})
+    validation = {"every": 100, "episodes": 1, "confirm_episodes": 1}
+    rhythm = {"replay_size": 60, "updates_per_round": 1, "batch_size": 8, "warmup_steps": 8}
+    config = small("dqn", max_steps=200, num_envs=2, validation=validation, **rhythm, **changes)
+    unbroken, resumed = assert_resumes_exactly(
+        lambda monitor: train_expert(config, env, 0, monitor=monitor), 118
+    )
+    torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
+
+
+def test_dagger_resumes_exactly_between_rounds():
+    config = small("dagger", updates=30, rounds=4, labels_per_round=10)
+    demos, env = cue_demos(), probe("Cue")
+    expert = RandomPolicy(demos.observation_space, demos.action_space)
+    assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, "cpu", m, expert), 17)
+
+
+@pytest.mark.parametrize(("algo", "continuous"), [*STUDENT_CASES, ("iql", False), ("iql", True)])
+def test_a_student_resumes_exactly(algo, continuous):
+    config, demos = small(algo, updates=30, warmup_updates=5), cue_demos(continuous)
+    assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)
+
+
+def test_a_dt_with_dropout_and_validation_episodes_resumes_exactly():
+    config = small("dt", updates=30, dropout=0.3, validation={"episodes": 4, "every": 5})
+    demos, env = cue_demos(continuous=True), probe("Cue", continuous=True)
+    assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, monitor=m), 17)
+
+
+def test_a_student_resumes_exactly_between_log_points():
+    config, demos = small("bc", updates=300, optimizer="sgd"), cue_demos()
+    assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 200)
+
+
+def test_an_env_that_ignores_its_seed_resumes_with_a_warning():
+    config, env = small("dqn", max_steps=160), probe("Unseeded", max_episode_steps=7)
+    first = Checkpoints(save_at=80)
+    train_expert(config, env, 0, monitor=first)
+    second = Checkpoints(state=first.state)
+    metrics = train_expert(config, env, 0, monitor=second).metrics
+    assert (metrics["resumed_exactly"], metrics["env_steps"]) == (False, 160)
+    assert "not exact" in second.warnings[0]
+
+
+def test_a_recorder_resumes_exactly_after_any_wave():
+    config = DemosConfig(steps=60, num_envs=3, mix=[{}, {"noise": 0.5}])
+    with EnvPool(probe("Counter")) as pool:
+
+        def recorder():
+            teacher = RandomPolicy(pool.observation_space, pool.action_space)
+            return Recorder(pool, lambda level: teacher, config, seed=0)
+
+        def contents(waves):
+            return [[(episode.seed, episode.actions) for episode in wave] for wave in waves]
+
+        unbroken = recorder()
+        pairs = [(wave, copy.deepcopy(unbroken.state_dict())) for wave in unbroken.waves()]
+        waves, states = zip(*pairs, strict=True)
+        assert len(waves) > 4
+        for done, state in enumerate(states, start=1):
+            resumed = recorder()
+            resumed.load_state_dict(state)
+            np.testing.assert_equal(contents(resumed.waves()), contents(waves[done:]))
