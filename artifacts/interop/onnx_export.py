@@ -13,8 +13,9 @@ import numpy as np
 import torch
 from gymnasium.spaces import Box, Discrete
 
+from ...rl_core.base.actions import random_action
 from ...rl_core.base.errors import InputError, StageError
-from ...rl_core.base.policy import Policy, random_action
+from ...rl_core.base.policy import Policy
 from ...rl_core.base.spaces import Leaf, Tree, bounds, build_tree, leaf_at, space_to_json, take
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.standalone import Standalone, StandaloneDT

@@ -33,3 +33,8 @@ def check_sources(paths: Sequence[Path], options: ImportOptions) -> None:
         if getattr(options, name) not in (None, False) and not layouts & takers:
             listed = " or ".join(map(str, paths))
             raise InputError(f"The option {name} does not apply to the format of {listed}.")
+
+
+def reader_references(paths: Sequence[Path]) -> list[str]:
+    """The code that reads these sources, for the import's cache key."""
+    return ["..artifacts.interop.readers.opening:open_source"]

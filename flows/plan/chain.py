@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.interop.source_checks import reader_references
 from ...artifacts.policies.bundles import env_files, env_references
 from ...rl_core.algorithms import EXPERTS, POLICIES, STUDENTS
 from ...rl_core.base.config import StageConfig
@@ -98,6 +99,7 @@ class Chain:
         return self._build(
             *("demos", "demos", "imported_demos", None, self.env and self.env.for_student()),
             settings={"options": config.options.model_dump(mode="json")},
+            code=reader_references([Path(source) for source in sources]),
             files=sources,
             seed=config.seed or 0,
             labels={"options": "demos.options"},
@@ -131,7 +133,9 @@ class Chain:
     ) -> Stage:
         assert self.env
         env = self.env.for_expert() if policy == "expert" else self.env.for_student()
-        evaluation = self.experiment.evaluation.model_dump(mode="json", exclude={"protocols"})
+        evaluation = self.experiment.evaluation.model_dump(
+            mode="json", exclude={"protocols", "reference"}
+        )
         evaluation["episodes"] = changes.episodes or evaluation["episodes"]
         name = f"evaluate:{policy}" + ("" if protocol == "default" else f":{protocol}")
         return self._build(

@@ -43,6 +43,7 @@ _ONE_OR_MANY = BeforeValidator(lambda value: [value] if isinstance(value, str) e
 Texts = Annotated[tuple[str, ...], Field(max_length=1000), _ONE_OR_MANY]
 Channels = tuple[Size, Size, Size]
 Activation = Literal["relu", "tanh", "gelu"]
+Score = Annotated[str, Field(pattern=r"^(return|success|max_reward|info\..+)$")]
 Device = Literal["cpu", "cuda", "auto"]
 
 

@@ -23,14 +23,14 @@ class Episode:
     """T steps. What the source did not record is None or "unknown", and never invented."""
 
     observations: Tree  # [T + 1, ...], or [T, ...] if the last one is unknown
-    actions: np.ndarray  # [T, ...]
+    actions: Tree  # [T, ...]
     rewards: np.ndarray | None  # [T]
     ending: Ending = "unknown"
     seed: int | None = None  # the reset seed
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
 
     def __len__(self) -> int:
-        return len(self.actions)
+        return tree_length(self.actions)
 
     @property
     def terminated(self) -> bool:
@@ -58,7 +58,7 @@ class EpisodeTable:
     observations: Tree  # each leaf need only be indexable by an array of rows
     observation_offsets: np.ndarray  # [E + 1]
     step_offsets: np.ndarray  # [E + 1], for all the other columns
-    actions: np.ndarray
+    actions: Tree
     rewards: np.ndarray | None
     extras: Mapping[str, np.ndarray]
     endings: np.ndarray  # [E] of Ending
@@ -74,7 +74,7 @@ class EpisodeTable:
             observations=concatenate([e.observations for e in episodes]),
             observation_offsets=np.cumsum([0] + [tree_length(e.observations) for e in episodes]),
             step_offsets=np.cumsum([0] + [len(e) for e in episodes]),
-            actions=np.concatenate([e.actions for e in episodes]),
+            actions=concatenate([e.actions for e in episodes]),
             rewards=np.concatenate(rewards) if len(rewards) == len(episodes) else None,
             extras=concatenate([dict(e.extras) for e in episodes]),
             endings=np.array([e.ending for e in episodes]),

@@ -34,3 +34,10 @@ def suggest(given: object, choices: Iterable[object]) -> str:
     if near := difflib.get_close_matches(typed, names, n=5, cutoff=0.5):
         return f"Did you mean '{names[max(near, key=nearness)]}'?"
     return f"The choices are: {listed}." if 0 < len(names) <= 30 else ""
+
+
+def missing_extra(what: str, extra: str) -> InputError:
+    """Not `pip install demoflow[…]`: demoflow is on no package index."""
+    return InputError(
+        f"{what} needs demoflow's `{extra}` extra. In demoflow's folder: pip install '.[{extra}]'"
+    )

@@ -5,9 +5,9 @@ from typing import Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 
-from .spaces import Tree, bounds, tree_length, unit_scale
+from .actions import random_action
+from .spaces import MASK_KEY, Tree, is_masked, stack, tree_length
 
 Envs: TypeAlias = Sequence[int] | None
 
@@ -27,11 +27,11 @@ class Policy(Protocol):
         """Begin new episodes in these envs, or in all. `seeds` fix any random choices in them."""
         ...
 
-    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
-        """One action for each row, ready for the env."""
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        """One action for each row, ready for the env. Dict and Tuple actions come as trees."""
         ...
 
-    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         """Learn what was really played since `act`, and what it paid."""
         ...
 
@@ -63,19 +63,9 @@ class EpisodeGenerators:
         return [self._generators[env] for env in envs]
 
 
-def random_action(space: Space, generator: np.random.Generator) -> np.ndarray:
-    """Uniform within the bounds, or within ±1 where there are none."""
-    if isinstance(space, Discrete):
-        return np.asarray(space.start + generator.integers(space.n), space.dtype)
-    assert isinstance(space, Box)
-    centre, half_range, _ = unit_scale(*bounds(space))
-    return into_box(space, centre + half_range * generator.uniform(-1, 1, space.shape))
-
-
-def into_box(space: Box, actions: np.ndarray) -> np.ndarray:
-    if np.dtype(space.dtype).kind != "f":
-        actions = np.round(actions)
-    return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype)
+def masks_in(observations: Tree, space: Space) -> Sequence[np.ndarray | None]:
+    """Each row's action mask, or None where there are none."""
+    return observations[MASK_KEY] if is_masked(space) else [None] * tree_length(observations)
 
 
 class RandomPolicy:
@@ -86,9 +76,10 @@ class RandomPolicy:
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._generators.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
-        generators = self._generators.of(envs, tree_length(observations))
-        return np.stack([random_action(self.action_space, g) for g in generators])
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        masks = masks_in(observations, self.observation_space)
+        rows = zip(self._generators.of(envs, len(masks)), masks, strict=True)
+        return stack([random_action(self.action_space, *row) for row in rows])
 
-    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass

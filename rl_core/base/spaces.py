@@ -16,6 +16,20 @@ from .errors import InputError
 Tree: TypeAlias = Any  # an array, or dicts and tuples of trees
 TreePath: TypeAlias = tuple[str | int, ...]
 Leaf: TypeAlias = Box | Discrete | MultiBinary | MultiDiscrete
+MASK_KEY = "action_mask"
+
+
+class ActionMask(MultiBinary):
+    """1 for each allowed choice. With `env.action_mask`, a Dict observation's part `action_mask`.
+
+    As a part of the observation, a mask is recorded, replayed and served with no further plumbing.
+    Its own type tells it from an env's part of that name, which is only an input.
+    """
+
+
+def is_masked(observation_space: Space) -> bool:
+    parts = observation_space.spaces if isinstance(observation_space, Dict) else {}
+    return isinstance(parts.get(MASK_KEY), ActionMask)
 
 
 def leaves(space: Space, path: TreePath = ()) -> Iterator[tuple[TreePath, Leaf]]:
@@ -59,6 +73,10 @@ def map_tree(function: Callable[..., Any], tree: Tree, *others: Tree) -> Tree:
 
 def take(tree: Tree, index: Any) -> Tree:
     return map_tree(lambda leaf: leaf[index], tree)
+
+
+def stack(trees: Sequence[Tree]) -> Tree:
+    return map_tree(lambda *parts: np.stack(parts), *trees)
 
 
 def concatenate(trees: Sequence[Tree]) -> Tree:
@@ -119,13 +137,16 @@ def action_size(space: Space) -> int:
     raise InputError(f"Actions must be Discrete or Box, not {space}.")
 
 
+_KINDS = (Box, Discrete, ActionMask, MultiBinary, MultiDiscrete)
+
+
 def space_to_json(space: Space) -> dict[str, Any]:
     if isinstance(space, Dict):
         return {"type": "Dict", "spaces": {k: space_to_json(space[k]) for k in sorted(space)}}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
     ((_, leaf),) = leaves(space)
-    kind = next(k for k in (Box, Discrete, MultiBinary, MultiDiscrete) if isinstance(leaf, k))
+    kind = next(k for k in _KINDS if isinstance(leaf, k))
     low, high = bounds(leaf)
     return {
         "type": kind.__name__,
@@ -158,20 +179,25 @@ def space_from_json(data: dict[str, Any]) -> Space:
         return Discrete(int(high - low) + 1, start=int(low), dtype=dtype)
     if kind == "MultiDiscrete":
         return MultiDiscrete(high - low + 1, start=low, dtype=dtype)
+    if kind == "ActionMask":
+        return ActionMask(shape[0])
     if kind == "MultiBinary":
         return MultiBinary(shape[0] if len(shape) == 1 else shape)
     return Box(low.astype(dtype), high.astype(dtype), shape, dtype)
 
 
 class SpaceCheck:
-    """Finds the first row of a batch that a space does not hold."""
+    """Finds the first row of a batch that a space does not hold.
 
-    def __init__(self, space: Leaf) -> None:
+    Without `float_bounds`, floats need only be finite: envs and sensors stray past their bounds.
+    """
+
+    def __init__(self, space: Leaf, float_bounds: bool = True) -> None:
         self.shape, self.dtype = shape_of(space), np.dtype(space.dtype)
         low, high = bounds(space)
         self.whole = self.dtype.kind != "f"
         # Simulators overshoot their stated bounds by rounding error.
-        slack = 0.0 if self.whole else 1e-3 * unit_scale(low, high)[1]
+        slack = 0.0 if self.whole else 1e-3 * unit_scale(low, high)[1] if float_bounds else np.inf
         largest = float(np.finfo(np.float32).max)
         self.low, self.high = np.maximum(low - slack, -largest), np.minimum(high + slack, largest)
         self.any_byte = self.dtype == np.uint8 and (low == 0).all() and (high == 255).all()
@@ -197,7 +223,10 @@ class SpaceCheck:
 
 def same_choices(one: Space, other: Space) -> bool:
     """Whether two action spaces give the same numbers the same meaning."""
-    if isinstance(one, Discrete) != isinstance(other, Discrete) or one.shape != other.shape:
-        return False
-    assert isinstance(one, Box | Discrete) and isinstance(other, Box | Discrete)
-    return np.allclose(bounds(one), bounds(other), rtol=1e-6, atol=0)
+    ours, theirs = dict(leaves(one)), dict(leaves(other))
+    return ours.keys() == theirs.keys() and all(
+        isinstance(leaf, Discrete) == isinstance(theirs[path], Discrete)
+        and leaf.shape == theirs[path].shape
+        and np.allclose(bounds(leaf), bounds(theirs[path]), rtol=1e-6, atol=0)
+        for path, leaf in ours.items()
+    )

@@ -46,6 +46,9 @@ class EnvConfig(Config):
     """The keys of a Dict observation that demos record and students see. Default: all."""
     expert_observe: Texts = ()
     """The keys that the expert sees. Default: as `observe`."""
+    action_mask: bool = False
+    """Play only the actions that `info["action_mask"]`, the observation's `action_mask` or
+    `env.action_masks()` allows."""
     files: Texts = ()
     """Files or folders that the env reads. Changing one, or a file that `kwargs` names, reruns."""
     subprocesses: Annotated[int, Field(ge=0, le=1024), _NUMBER] = 0

@@ -9,8 +9,9 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
+from ..base.actions import into_box
 from ..base.packing import Packer
-from ..base.policy import Envs, EpisodeGenerators, into_box
+from ..base.policy import Envs, EpisodeGenerators
 from ..base.spaces import Tree, action_size, bounds, unit_scale
 from .encoders import make_encoder
 

@@ -8,8 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ..base import seeds as reset_seeds
+from ..base.actions import into_box, random_action
 from ..base.episode import Episode, stack_frames
-from ..base.policy import Envs, EpisodeGenerators, Policy, into_box, random_action
+from ..base.policy import Envs, EpisodeGenerators, Policy
 from ..base.spaces import (
     Tree,
     TreePath,

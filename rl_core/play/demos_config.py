@@ -34,6 +34,8 @@ class Level(Config):
 class DemosConfig(StageConfig):
     source: Texts = ()
     """Take the demos from this file or folder, or this list of them, in place of an expert."""
+    replay: bool = False
+    """Take the episodes that the expert played while it trained, as D4RL's medium-replay does."""
     steps: Count = 10_000
     """Record whole episodes until there are at least this many steps."""
     sample: bool = False

@@ -13,6 +13,8 @@ from ..base.config import (
     _NUMBER,
     Config,
     Episodes,
+    Number,
+    Score,
     Seed,
 )
 
@@ -24,7 +26,25 @@ class Protocol(Config):
     """Default: `evaluation.episodes`."""
 
 
+class Reference(Config):
+    random: Number
+    """The score that is normalised to 0."""
+    expert: Number
+    """The score that is normalised to 1."""
+
+    @model_validator(mode="after")
+    def _expert_is_higher(self) -> "Reference":
+        if self.expert <= self.random:
+            raise ValueError("expert must be above random")
+        return self
+
+
 class EvaluationConfig(Config):
+    score: Score = "return"
+    """What policies are validated, ranked and promoted by: `return`, `success`, `max_reward`, or
+    `info.KEY` at an episode's end. Higher is better."""
+    reference: Reference | None = None
+    """Fixed anchors of the normalised score. Default: the random policy's and the expert's."""
     episodes: Episodes = 100
     """Episodes for each policy."""
     seed: Seed = 1_000_000

@@ -6,8 +6,9 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
+from ..base.actions import into_box
 from ..base.errors import InputError, StageError
-from ..base.policy import Envs, into_box
+from ..base.policy import Envs
 from ..base.spaces import SpaceCheck, Tree, leaves, map_tree, shape_of, take, tree_length
 from ..usercode.references import load_reference, user_line
 

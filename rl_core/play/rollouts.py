@@ -44,6 +44,7 @@ class Outcomes:
     returns: list[float]
     lengths: list[int]
     successes: list[bool]  # empty if the env reports no `is_success`
+    scores: list[float]  # by the measure that was asked for
 
     @property
     def success_rate(self) -> float | None:
@@ -56,20 +57,26 @@ def evaluate(
     seeds: Sequence[int],
     num_envs: int = 100,
     progress: Callable[[int], None] = lambda episodes_done: None,
+    score: str = "return",
 ) -> Outcomes:
     """Results come in the order of `seeds`, whichever episodes finish first."""
     returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)
-    successes: dict[int, bool] = {}
+    best_rewards, last_infos = np.full(len(seeds), -np.inf), [{}] * len(seeds)
     done = 0
     for first in range(0, len(seeds), num_envs):
         for moment in play(pool, policy, seeds[first : first + num_envs]):
             rows = first + np.array(moment.episodes)
             returns[rows] += moment.result.rewards
             lengths[rows] += 1
+            if score == "max_reward":
+                best_rewards[rows] = np.maximum(best_rewards[rows], moment.result.rewards)
             for row in moment.result.ended.nonzero()[0].tolist():
                 done += 1
-                if "is_success" in (info := moment.result.infos[row]):
-                    successes[rows[row]] = bool(info["is_success"])
+                last_infos[rows[row]] = moment.result.infos[row]
             progress(done)
-    reported = [successes.get(i, False) for i in range(len(seeds))] if successes else []
-    return Outcomes(returns.tolist(), lengths.tolist(), reported)
+    reported = any("is_success" in info for info in last_infos)
+    successes = [bool(info.get("is_success")) for info in last_infos] if reported else []
+    scores = {"return": returns, "max_reward": best_rewards, "success": successes}.get(score)
+    if scores is None:
+        scores = [info[score.removeprefix("info.")] for info in last_infos]
+    return Outcomes(returns.tolist(), lengths.tolist(), successes, list(map(float, scores)))

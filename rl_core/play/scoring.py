@@ -41,13 +41,19 @@ def score(
         range(config.seed, config.seed + config.episodes),
         config.num_envs,
         lambda done: monitor.progress(done, config.episodes),
+        config.score,
     )
+    score_interval = t_interval(outcomes.scores)
     interval = t_interval(outcomes.returns)
     details, asked = env_details(pool.env), getattr(policy, "target_return", None)
     return {
         "mean_return": float(np.mean(outcomes.returns)),
         "interval": interval and list(interval),  # 95%, over episodes
         "returns": outcomes.returns,
+        "score_name": config.score,
+        "mean_score": float(np.mean(outcomes.scores)),
+        "score_interval": score_interval and list(score_interval),
+        "scores": outcomes.scores,
         "success_rate": outcomes.success_rate,
         "mean_length": float(np.mean(outcomes.lengths)),
         "episodes": config.episodes,

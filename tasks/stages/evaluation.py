@@ -27,5 +27,6 @@ def compute(job: Job, journal: Journal) -> Result:
     low, high = result["interval"] or (None, None)
     metrics = {name: value for name, value in result.items() if not isinstance(value, list | dict)}
     metrics |= {"interval_low": low, "interval_high": high}
-    metrics.pop("interval", None)
+    for name in ("interval", "score_interval"):  # None after one episode
+        metrics.pop(name, None)
     return Result(hash_json(result["returns"]), metrics)
