@@ -1,4 +1,4 @@
-"""Open what demoflow stored."""
+"""Store datasets and policies, and open them."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -7,14 +7,16 @@ if TYPE_CHECKING:
     from .datasets.reader import Dataset, open_dataset
     from .datasets.writer import DatasetWriter
     from .loading import load_policy
+    from .saving import save_policy
 
-__all__ = ["Dataset", "DatasetWriter", "load_policy", "open_dataset"]
+__all__ = ["Dataset", "DatasetWriter", "load_policy", "open_dataset", "save_policy"]
 
 _HOMES = {
     "Dataset": ".datasets.reader",
     "open_dataset": ".datasets.reader",
     "DatasetWriter": ".datasets.writer",
     "load_policy": ".loading",
+    "save_policy": ".saving",
 }
 
 

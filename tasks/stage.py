@@ -65,6 +65,12 @@ def fingerprint(
     """Hashes of the code and files that a stage runs, and the versions of its libraries."""
     sources = find_sources(list(references), base)
     hashes = {f"file {i}": hash_content(base / f, notes)[:16] for i, f in enumerate(files)}
+    # The registry is in no key, so each key says what was taken from it.
+    hashes |= {
+        f"demoflow.rl_core{name}": "used"
+        for name in references
+        if name.startswith(".") and ".py:" not in name and name[1] != "."
+    }
     libraries = sorted({*LIBRARIES, *sources.libraries})
     return sources.hashes() | hashes, {name: library_version(name) for name in libraries}
 

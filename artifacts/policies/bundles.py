@@ -18,13 +18,17 @@ from .description import read_description
 MAX_BUNDLED_BYTES = 256 * 2**20  # of one data file
 
 
+# The settings of a policy that may name code of the user's.
+CODE_SETTINGS = ("encoder", "function", "feature_function")
+
+
 def env_references(env: Mapping[str, Any] | None) -> list[str]:
     ids = [env["id"], *(wrapper["id"] for wrapper in env["wrappers"])] if env else []
     return [name for name in ids if is_reference(name)]
 
 
 def policy_references(architecture: Mapping[str, Any]) -> list[str]:
-    names = [architecture["kind"], *map(architecture["settings"].get, ("encoder", "function"))]
+    names = [architecture["kind"], *map(architecture["settings"].get, CODE_SETTINGS)]
     return [name for name in names if isinstance(name, str) and is_reference(name)]
 
 
@@ -44,10 +48,10 @@ def env_files(env: EnvConfig) -> list[str]:
 
 
 class Bundle:
-    """Copies code into a policy folder. References start from the current folder."""
+    """Copies code into a policy folder. References start from `base`, or the current folder."""
 
-    def __init__(self, folder: Path, keep: Collection[str] = ()) -> None:
-        self.folder, self.base, self.keep = folder / "code", Path.cwd(), keep
+    def __init__(self, folder: Path, keep: Collection[str] = (), base: Path | None = None) -> None:
+        self.folder, self.base, self.keep = folder / "code", base or Path.cwd(), keep
         self.origins: dict[str, Path] = {}
 
     def add(self, reference: str) -> str:

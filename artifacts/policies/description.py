@@ -6,13 +6,15 @@ from pathlib import Path
 from typing import Any
 
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.spaces import is_masked, space_from_json
 from ..store.files import read_sealed, verify_files, write_sealed
 
-VERSION = 1
+VERSION = 2  # written only for a policy with an action mask, which version 1 would ignore
 
 
 def write_description(folder: Path, description: Mapping[str, Any]) -> None:
-    write_sealed(folder / "policy.json", "policy", VERSION, description)
+    masked = is_masked(space_from_json(description["observation_space"]))
+    write_sealed(folder / "policy.json", "policy", 2 if masked else 1, description)
 
 
 def read_description(folder: Path) -> dict[str, Any]:

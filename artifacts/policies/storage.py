@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from safetensors.torch import load, save
@@ -19,8 +20,11 @@ from ...rl_core.usercode.references import is_users, load_reference, starting_fr
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
-from .bundles import Bundle, env_references, policy_references, remember_as_own
+from .bundles import CODE_SETTINGS, Bundle, env_references, policy_references, remember_as_own
 from .description import read_description, write_description
+
+# Where the code of each policy that was read lies, so that it can be saved again.
+bundled_in: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def save_policy(
@@ -29,25 +33,27 @@ def save_policy(
     env: EnvConfig | None,
     workspace: Workspace | None = None,
     files: Sequence[str] = (),
+    base: Path | None = None,
 ) -> str:
     """Returns the policy's digest. `env` is where `demoflow evaluate` plays it by default.
 
     The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
+    References start from `base`, or the current folder. Whatever `folder` held is replaced.
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
     state = policy.state_dict() if hasattr(policy, "state_dict") else {}
     weights = {name: tensor.detach().cpu().contiguous().clone() for name, tensor in state.items()}
     (folder / "weights.safetensors").write_bytes(save(weights))
-    bundle = Bundle(folder)
+    bundle = Bundle(folder, base=base)
     bundle.add_files(files)
     data = {name: hash_file(file) for name, file in bundle.origins.items()}
     settings = json.loads(json.dumps(policy.settings))
-    for name in ("encoder", "function"):
+    for name in CODE_SETTINGS:
         if isinstance(settings.get(name), str):
             settings[name] = bundle.add(settings[name])
     architecture = {
-        "kind": bundle.add(_kind_of(type(policy))),
+        "kind": bundle.add(_kind_of(type(policy), bundle.base)),
         "settings": settings,
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
@@ -90,6 +96,8 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
                 "on to NetworkPolicy.__init__."
             ) from error
+    if policy_references(description):
+        bundled_in[policy] = code
     return with_acting(with_acting(policy, **description["acting"]), **acting)
 
 
@@ -120,14 +128,19 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     return description["digest"]
 
 
-def _kind_of(cls: type) -> str:
+def _kind_of(cls: type, base: Path) -> str:
     """Our name for it, or a reference to the user's class."""
     for kind, home in POLICIES.items():
         if f"{cls.__module__}:{cls.__qualname__}" == f"demoflow.rl_core{home}":
             return kind
+    if cls.__module__ == "__main__":
+        raise InputError(
+            f"{cls.__name__} is defined in the script or notebook that is running, so it could not "
+            "be built again when it is loaded. Move it to a .py file, and import it from there."
+        )
     if "." in cls.__qualname__:
         raise InputError(f"Define {cls.__qualname__} at the top level of its file, to store it.")
     file = inspect.getfile(cls)
-    by_name = locate(f"{cls.__module__}:", Path.cwd())
+    by_name = locate(f"{cls.__module__}:", base)
     by_file = is_users(file) and not (by_name and by_name.file == Path(file))
     return f"{file if by_file else cls.__module__}:{cls.__name__}"

@@ -1,6 +1,6 @@
 """The stages that an experiment is made of."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,14 +14,16 @@ from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import is_atari
 from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import Protocol
+from ...rl_core.students.supervised_config import ParallelConfig, SupervisedConfig
 from ...rl_core.training.devices import resolve_device, resolve_precision
 from ...tasks.stage import Stage, fingerprint
 from ..settings.experiment import Experiment
 from .expert_source import expert_source
 
-# Settings that say where a student runs. Those that change its result are in `Stage.runtime`.
-PLACEMENT = ("precision", "world_size", "nodes", "rendezvous")
+# Settings that say where ranks run. Those that change the result are in `Stage.runtime`.
+PLACEMENT = ("world_size", "nodes", "rendezvous")
 
 
 def build_chain(experiment: Experiment, seed: int) -> list[Stage]:
@@ -45,8 +47,12 @@ def code_of(config: ExpertConfig | StudentConfig | None) -> list[str]:
     if isinstance(config, LoadConfig):
         return list(POLICIES.values())
     ours = (EXPERTS if isinstance(config, ExpertConfig) else STUDENTS).get(config.algo)
-    encoder = getattr(config, "encoder", None)
-    return [ours.learner if ours else config.algo, *([encoder] if encoder else [])]
+    references = [ours.learner if ours else config.algo]
+    if ours and isinstance(ours.settings, str):
+        references.append(ours.settings)
+    if isinstance(config, SupervisedConfig) and config.encoder:
+        references.append(config.encoder)
+    return references
 
 
 class Chain:
@@ -70,13 +76,25 @@ class Chain:
         assert self.env
         env = self.env.for_expert()
         if not isinstance(config, LoadConfig):
-            settings, code = {"expert": _own(config)}, code_of(config)
-            return self._build("expert", "expert", "expert", config, env, settings, code)
+            return self._stage(
+                name="expert",
+                kind="expert",
+                config=config,
+                env=env,
+                settings={"expert": _own(config)} | self._score(),
+                code=code_of(config),
+                seed=self._seed(config),
+            )
         source = expert_source(config, self.experiment)
         used = ("algo", "target_return", "validation", "env_kwargs")
-        settings = {"expert": {name: _own(config)[name] for name in used} | source.settings}
-        return self._build(
-            *("expert", "expert", "loaded_expert", config, env, settings),
+        settings = {name: _own(config)[name] for name in used} | source.settings
+        return self._stage(
+            name="expert",
+            kind="expert",
+            module="loaded_expert",
+            config=config,
+            env=env,
+            settings={"expert": settings} | self._score(),
             code=[*code_of(config), *source.code],
             files=source.files,
             seed=0,
@@ -85,19 +103,28 @@ class Chain:
 
     def _demos(self) -> Stage:
         config, inputs = self.experiment.demos, {"expert": "expert"}
-        if any(level.checkpoint < 1 for level in config.mix):
+        if config.replay or any(level.checkpoint < 1 for level in config.mix):
             inputs["snapshots"] = "expert"
-        settings = {"demos": _own(config, "source", "options")}
-        code = code_of(self.experiment.expert)
-        return self._build(
-            "demos", "demos", "demos", config, self.env, settings, code, inputs=inputs
+        return self._stage(
+            name="demos",
+            kind="demos",
+            config=config,
+            env=self.env,
+            settings={"demos": _own(config, "source", "options")},
+            code=code_of(self.experiment.expert),
+            seed=self._seed(config),
+            inputs=inputs,
         )
 
     def _imported_demos(self) -> Stage:
         config, base = self.experiment.demos, self.experiment.base
         sources = [str(base / Path(source).expanduser()) for source in config.source]
-        return self._build(
-            *("demos", "demos", "imported_demos", None, self.env and self.env.for_student()),
+        return self._stage(
+            name="demos",
+            kind="demos",
+            module="imported_demos",
+            config=None,
+            env=self.env and self.env.for_student(),
             settings={"options": config.options.model_dump(mode="json")},
             code=reader_references([Path(source) for source in sources]),
             files=sources,
@@ -112,16 +139,27 @@ class Chain:
             inputs, code = inputs | {"expert": "expert"}, code + code_of(self.experiment.expert)
         elif env:
             env = env.for_student()
-        ranks, device = getattr(config, "world_size", 1), self._runtime(config)["device"]
-        details = {key: getattr(config, key) for key in ("nodes", "rendezvous") if ranks > 1}
-        return self._build(
-            *(name, "student", "ranked_student" if ranks > 1 else "student", config, env),
-            settings={"student": _own(config, *config.acting, *PLACEMENT)},
+        details: dict[str, Any] = {"acting": _acting(config)}
+        elsewhere, ranks = ("precision", *config.acting), 1
+        if isinstance(config, ParallelConfig):
+            elsewhere, ranks = (*elsewhere, *PLACEMENT), config.world_size
+            if ranks > 1:
+                details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
+        plays = config.validation.episodes or config.validation.stop_return is not None
+        precision = resolve_precision(config.precision, self._runtime(config)["device"])
+        return self._stage(
+            name=name,
+            kind="student",
+            module="ranked_student" if ranks > 1 else "student",
+            config=config,
+            env=env,
+            settings={"student": _own(config, *elsewhere)} | (self._score() if plays else {}),
             code=code,
-            runtime={"precision": resolve_precision(config.precision, device), "world_size": ranks},
+            seed=self._seed(config),
+            runtime={"precision": precision, "world_size": ranks},
             inputs=inputs,
             labels={"student": f"students.{name}"},
-            details=details | {"acting": _acting(config)},
+            details=details,
         )
 
     def _evaluation(
@@ -138,8 +176,11 @@ class Chain:
         )
         evaluation["episodes"] = changes.episodes or evaluation["episodes"]
         name = f"evaluate:{policy}" + ("" if protocol == "default" else f":{protocol}")
-        return self._build(
-            *(name, "evaluation", "evaluation", config, env.with_kwargs(changes.env_kwargs)),
+        return self._stage(
+            name=name,
+            kind="evaluation",
+            config=config,
+            env=env.with_kwargs(changes.env_kwargs),
             settings={"evaluation": evaluation, "acting": _acting(config)},
             code=code_of(config),
             seed=None,
@@ -156,44 +197,64 @@ class Chain:
             "threads": config.threads or self.experiment.threads,
         }
 
-    def _build(
+    def _seed(self, config: StageConfig) -> int:
+        return self.seed if config.seed is None else config.seed
+
+    def _score(self) -> dict[str, str]:
+        """What validation goes by, for the stages that validate."""
+        score = self.experiment.evaluation.score
+        return {} if score == "return" else {"score": score}
+
+    def _stage(
         self,
+        *,
         name: str,
         kind: str,
-        task: str,  # the module in tasks/stages/ that computes it
+        module: str | None = None,  # in tasks/stages/, if it is not named as the kind
         config: StageConfig | None,
         env: EnvConfig | None,
         settings: dict[str, Any],
-        code: Sequence[str] = (),
+        code: Sequence[str],
+        seed: int | None,
         files: Sequence[str] = (),
-        **rest: Any,
+        runtime: dict[str, Any] | None = None,
+        inputs: dict[str, str] | None = None,
+        labels: dict[str, str] | None = None,
+        details: dict[str, Any] | None = None,
     ) -> Stage:
-        experiment, details = self.experiment, rest.pop("details", {})
-        references = (f"..tasks.stages.{task}:compute", *code)
+        experiment, details = self.experiment, details or {}
+        references = (f"..tasks.stages.{module or kind}:compute", *code)
         if env:
             settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
             references += (*env_references(settings["env"]), *["ale_py:"] * is_atari(env))
-            parts = config, getattr(config, "validation", None)
-            envs = [env.with_kwargs(getattr(part, "env_kwargs", {})) for part in parts]
-            files = (*files, *sorted({file for each in envs for file in env_files(each)}))
+            played = [env, env.with_kwargs({} if kind == "evaluation" else _env_changes(config))]
+            files = (*files, *sorted({file for each in played for file in env_files(each)}))
             details = details | {"subprocesses": env.subprocesses}
         notes = experiment.workspace.root / "hashes"
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)
-        rest.setdefault("seed", self.seed if config is None or config.seed is None else config.seed)
         return Stage(
             name=name,
             kind=kind,
             settings=settings,
-            runtime=self._runtime(config) | rest.pop("runtime", {}),
+            seed=seed,
+            runtime=self._runtime(config) | (runtime or {}),
             code=hashes,
             libraries=libraries,
+            inputs=inputs or {},
+            labels={"score": "evaluation.score"} | (labels or {}),
             details=details,
             base=str(experiment.base),
             references=references,
             files=tuple(files),
             checkpoint_seconds=experiment.checkpoint_seconds,
-            **rest,
         )
+
+
+def _env_changes(config: StageConfig | None) -> Mapping[str, Any]:
+    """The changes to `env.kwargs` that a stage plays with."""
+    if isinstance(config, StudentConfig):
+        return config.validation.env_kwargs
+    return config.env_kwargs if isinstance(config, ExpertConfig | DemosConfig) else {}
 
 
 def _own(config: StageConfig, *others: str) -> dict[str, Any]:
@@ -202,4 +263,6 @@ def _own(config: StageConfig, *others: str) -> dict[str, Any]:
 
 
 def _acting(config: StageConfig | None) -> dict[str, Any]:
-    return {name: getattr(config, name) for name in getattr(config, "acting", ())}
+    if not isinstance(config, StudentConfig):
+        return {}
+    return config.model_dump(mode="json", include=set(config.acting))

@@ -1,0 +1,41 @@
+"""Store a policy that was made in Python, for `load_policy`."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from ..rl_core.base.errors import InputError
+from ..rl_core.base.policy import Policy
+from .policies import storage
+from .policies.description import read_description, write_description
+from .store.new_folder import new_folder
+from .store.workspace import Workspace
+
+ACTING = ("sample", "target_return", "execute")  # attributes that change how a policy acts
+
+
+def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
+    """Store a policy, with how it acts and any code of yours that it needs.
+
+    The folder must be new or empty. It appears whole or not at all.
+    """
+    stored: Any = policy
+    if not isinstance(policy, Policy) or not hasattr(stored, "settings"):
+        raise InputError(
+            f"A {type(policy).__name__} cannot be saved. Give what `fit` or `load_policy` "
+            "returned, or a NetworkPolicy of your own."
+        )
+    code, home = storage.bundled_in.get(policy), Workspace.find()
+    with new_folder(Path(folder).expanduser()) as partial:
+        storage.save_policy(
+            policy,
+            partial,
+            env=None,
+            workspace=home if home.root.is_dir() else None,
+            files=[str(file) for file in code.rglob("*") if file.suffix != ".py"] if code else (),
+            base=code,
+        )
+        acting = {name: getattr(policy, name) for name in ACTING if hasattr(policy, name)}
+        # A NumPy number, such as a mean of returns, is no JSON.
+        acting = {k: v.item() if hasattr(v, "item") else v for k, v in acting.items()}
+        write_description(partial, read_description(partial) | {"acting": acting})
