@@ -1,8 +1,10 @@
 """How a training loop talks to the world. This one listens to nothing; a stage passes its own."""
 
 import math
+import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from .errors import StageError
@@ -27,6 +29,30 @@ class Monitor:
 
     def load_checkpoint(self) -> State | None:
         return None
+
+
+_listeners: list[tuple[Monitor, set[str]]] = []  # each with what it has been told
+
+
+@contextmanager
+def warnings_to(monitor: Monitor) -> Iterator[None]:
+    """Within this block, `warn` tells the monitor, and each message only once."""
+    _listeners.append((monitor, set()))
+    try:
+        yield
+    finally:
+        _listeners.pop()
+
+
+def warn(message: str) -> None:
+    """For code that is given no monitor. Outside a stage, it is an ordinary Python warning."""
+    if not _listeners:
+        warnings.warn(message, stacklevel=2)
+        return
+    monitor, told = _listeners[-1]
+    if message not in told:
+        told.add(message)
+        monitor.warn(message)
 
 
 class Averages:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import (
+    AfterValidator,
     Field,
     PrivateAttr,
     model_validator,
@@ -17,6 +18,7 @@ from ..base.config import (
     Count,
     Texts,
 )
+from .simulators import plain_id
 
 
 class Wrapper(Config):
@@ -32,8 +34,8 @@ class Wrapper(Config):
 
 
 class EnvConfig(Config):
-    id: str
-    """A Gymnasium or ALE id, `BitFlip`, `my_env.py:MyEnv` or `package.module:factory`."""
+    id: Annotated[str, AfterValidator(plain_id)]
+    """A Gymnasium id, `BitFlip`, `my_env.py:MyEnv` or `package.module:factory`."""
     kwargs: Mapping[str, Any] = {}
     """Passed to the env's constructor."""
     wrappers: Annotated[tuple[Wrapper, ...], Field(max_length=100), _ONE_OR_MANY] = ()

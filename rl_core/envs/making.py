@@ -11,20 +11,20 @@ import gymnasium as gym
 from gymnasium import wrappers
 
 from ..base.errors import InputError, suggest
-from ..base.spaces import Tree, action_size, leaves
+from ..base.spaces import Tree, leaves
 from ..usercode.references import load_module, load_reference, starting_from, user_line
 from ..usercode.sources import is_reference
 from .bit_flip import BitFlip
 from .config import EnvConfig, Wrapper
+from .simulators import find_spec, mend_robotics, simulator_of, unknown_env
 
 ATARI_FRAME_STACK = 4
 
 
 def make_env(config: EnvConfig) -> gym.Env:
     """With `expert_observe`, it shows a Dict of both views: see `select`."""
-    if not (is_reference(config.id) or _spec(config.id)):
-        choices = ["BitFlip", *gym.registry]
-        raise InputError(f"env.id: unknown env '{config.id}'. {suggest(config.id, choices)}")
+    if not (is_reference(config.id) or find_spec(config.id)):
+        raise unknown_env(config.id)
     try:
         with starting_from(config.base), _in_its_folder(config), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # older versions are a fair choice
@@ -36,7 +36,7 @@ def make_env(config: EnvConfig) -> gym.Env:
             # The stack keeps references, and some envs write every observation into one buffer.
             env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
             env = wrappers.FrameStackObservation(env, frame_stack(config))
-        action_size(env.action_space)
+        list(leaves(env.action_space))
         list(leaves(env.observation_space))
     except Exception as error:
         cause = str(error).split(" was raised from the environment creator")[0] or repr(error)
@@ -53,8 +53,14 @@ def select(tree: Tree, keys: Sequence[str]) -> Tree:
 
 
 def is_atari(config: EnvConfig) -> bool:
-    spec = None if is_reference(config.id) else _spec(config.id)
+    spec = None if is_reference(config.id) else find_spec(config.id)
     return spec is not None and spec.entry_point == "ale_py.env:AtariEnv"
+
+
+def simulator_references(config: EnvConfig) -> list[str]:
+    """The libraries behind a registered id, as references such as `mujoco:`, for the cache key."""
+    simulator = None if is_reference(config.id) else simulator_of(find_spec(config.id))
+    return [f"{library}:" for library in simulator.libraries] if simulator else []
 
 
 def frame_stack(config: EnvConfig) -> int:
@@ -66,12 +72,6 @@ def env_details(env: gym.Env) -> dict[str, Any]:
     return getattr(env.unwrapped, "protocol_details", {})
 
 
-def _spec(name: str) -> Any:
-    if name not in gym.registry:
-        import ale_py  # noqa: F401  (registers the games)
-    return gym.registry.get(name)
-
-
 def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]:
     """Its arguments may name files. A worker is there already."""
     here = config.base == Path.cwd() or not (config.kwargs or config.wrappers or ":" in config.id)
@@ -81,15 +81,19 @@ def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]
 def _bare_env(config: EnvConfig) -> gym.Env:
     name, kwargs, limit = config.id.rpartition(":")[2], config.kwargs, config.max_episode_steps
     kwargs = copy.deepcopy(dict(kwargs))  # an env may change a list that it is given
+    module = load_module(config.id) if is_reference(config.id) else None
+    mend_robotics()
     if is_atari(config):
         from .atari import Atari
 
-        settings = {key: value for key, value in _spec(name).kwargs.items() if key != "frameskip"}
+        settings = {
+            key: value for key, value in gym.spec(name).kwargs.items() if key != "frameskip"
+        }
         shown = (*config.observe, *config.expert_observe) or None
         env = Atari(**settings | kwargs, frame_stack=frame_stack(config), observe=shown)
     elif name == config.id == "BitFlip":
         env = BitFlip(**kwargs)
-    elif is_reference(config.id) and (hasattr(load_module(config.id), name) or not _spec(name)):
+    elif module and (hasattr(module, name) or not find_spec(name)):
         env = load_reference(config.id)(**kwargs)
         if not isinstance(env, gym.Env):
             raise InputError(f"it gives a {type(env).__name__}, which is not a gymnasium.Env.")

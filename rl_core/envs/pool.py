@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.wrappers import TimeLimit
 
 from ..base.errors import StageError
+from ..base.monitor import warn
 from ..base.spaces import SpaceCheck, Tree, TreePath, build_tree, leaf_at, leaves
 from .config import EnvConfig
 from .groups import EnvFault, LocalEnvs, SubprocessEnvs
@@ -108,15 +109,30 @@ class EnvPool:
                     [leaf_at(o, path) for o in observations] if path else observations
                 )
                 # One stray string or None changes the whole batch's type, so look row by row.
-                problem = check.problem(values) and _first_misfit(observations, path, check)
+                problem = check.problem(values) and self._misfit(observations, path)
             except (LookupError, TypeError, ValueError):
-                values, problem = np.empty(0), _first_misfit(observations, path, check)
+                values, problem = np.empty(0), self._misfit(observations, path)
             if problem:
-                name = "".join(f"[{key!r}]" for key in path)
-                raise self._failure(envs[problem[0]], f"the observation{name} {problem[1]}")
+                raise self._failure(envs[problem[0]], f"{_name(path)} {problem[1]}")
             return values.astype(check.dtype, copy=False)
 
         return build_tree(self.observation_space, stack)
+
+    def _misfit(self, observations: Sequence[Any], path: TreePath) -> tuple[int, str] | None:
+        """The first row that cannot be used. Floats past their bounds can: simulators give them."""
+        check = SpaceCheck(dict(leaves(self.observation_space))[path], float_bounds=False)
+        for row, observation in enumerate(observations):
+            try:
+                if problem := check.problem(np.array([leaf_at(observation, path)])):
+                    return row, problem[1]
+            except (LookupError, TypeError, ValueError):
+                return row, "is missing, or is not an array"
+        self._checks[path] = check
+        warn(
+            f"Env '{self.config.id}': {_name(path)} goes past the bounds of its Box. "
+            "Such values are used as they are."
+        )
+        return None
 
     def _failure(self, env: int, what: str) -> StageError:
         return StageError(
@@ -125,16 +141,8 @@ class EnvPool:
         )
 
 
-def _first_misfit(
-    observations: Sequence[Any], path: TreePath, check: SpaceCheck
-) -> tuple[int, str]:
-    for row, observation in enumerate(observations):
-        try:
-            if problem := check.problem(np.array([leaf_at(observation, path)])):
-                return row, problem[1]
-        except (LookupError, TypeError, ValueError):
-            return row, "is missing, or is not an array"
-    return 0, "does not fit its space"
+def _name(path: TreePath) -> str:
+    return "the observation" + "".join(f"[{key!r}]" for key in path)
 
 
 def _has_time_limit(env: gym.Env) -> bool:

@@ -4,6 +4,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from small_runs import probe, random_demos
 
 from demoflow.rl_core.base.errors import InputError, StageError
+from demoflow.rl_core.base.monitor import Monitor, warnings_to
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs import pool as env_pool
 from demoflow.rl_core.envs.config import EnvConfig
@@ -29,7 +30,7 @@ def lengths(env):
         ({"reward": None}, "the reward is None, which is not a number"),
         ({"reward": np.ones(2)}, "the reward is array([1., 1.]), which is not a number"),
         ({"observation": [0, np.nan]}, "the observation holds NaN"),
-        ({"observation": [0, 3]}, "the observation holds 3, which is outside its space"),
+        ({"observation": [3, np.inf]}, "the observation holds inf, which is outside its space"),
         ({"observation": [0, 0, 0]}, "the observation has shape (3,), but its space has (2,)"),
         ({"observation": None}, "the observation is not numeric"),
         ({"space": Discrete(2), "observation": None}, "the observation is not numeric"),
@@ -39,7 +40,7 @@ def lengths(env):
         ({"space": Box(-np.inf, np.inf, ()), "observation": np.inf}, "the observation holds inf"),
         ({"space": Box(0, 255, (1,), np.uint8), "observation": [256]}, "the observation holds 256"),
         ({"space": ARM, "observation": {}}, "the observation['arm'] is missing"),
-        ({"space": ARM, "observation": {"arm": [9, 0]}}, "the observation['arm'] holds 9"),
+        ({"space": ARM, "observation": {"arm": [np.nan, 0]}}, "the observation['arm'] holds NaN"),
     ],
 )
 def test_a_fault_is_named_with_its_env_step_and_seed(fault, message):
@@ -55,6 +56,18 @@ def test_a_fault_is_named_with_its_env_step_and_seed(fault, message):
 )
 def test_harmless_quirks_pass(quirk):
     assert lengths(probe("Faulty", **quirk)) == [3, 3, 3]
+
+
+def test_a_float_past_its_bounds_is_kept_and_warned_of_once_in_a_stage():
+    monitor, told = Monitor(), []
+    monitor.warn = told.append
+    with warnings_to(monitor):
+        for _ in range(2):
+            with EnvPool(probe("Faulty", space=ARM, observation={"arm": [9, 0]})) as pool:
+                pool.reset([0], [7])
+                seen = [pool.step([0], np.zeros(1, int)).observations for _ in range(3)]
+    assert seen[1]["arm"].tolist() == [[9, 0]]
+    assert len(told) == 1 and "the observation['arm'] goes past the bounds" in told[0]
 
 
 def test_an_endless_episode_is_an_error_unless_the_env_has_a_limit(monkeypatch):
