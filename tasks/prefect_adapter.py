@@ -1,0 +1,215 @@
+"""All that reaches into Prefect's internals, which change between its minor releases.
+
+Importing this module imports no Prefect, so `plan` and a cached run can use it.
+"""
+
+import asyncio
+import importlib.util
+import logging
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from functools import cache
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+DRAIN_SECONDS = 10
+
+
+# The client
+
+
+def configured_api() -> str | None:
+    """The API URL that Prefect would use: from a variable, a settings file or a profile."""
+    if "prefect" not in sys.modules:
+        if url := os.environ.get("PREFECT_API_URL"):
+            return url
+        if not _has_settings_files():
+            return None
+    from prefect.settings import get_current_settings
+
+    return get_current_settings().api.url or None
+
+
+def _has_settings_files() -> bool:
+    """Whether any file that Prefect reads could name a server. Asking it takes a second."""
+    home = Path(os.environ.get("PREFECT_HOME") or "~/.prefect").expanduser()
+    profiles = os.environ.get("PREFECT_PROFILES_PATH") or home / "profiles.toml"
+    if os.path.isfile(profiles) or os.path.isfile("prefect.toml") or os.getenv("PREFECT_PROFILE"):
+        return True
+    return any(
+        os.access(file, os.R_OK) and file.is_file() and mark in file.read_bytes().lower()
+        for file, mark in ((Path(".env"), b"prefect_"), (Path("pyproject.toml"), b"tool.prefect"))
+    )
+
+
+def import_client() -> None:
+    """What a flow would import as it begins, for a caller that is waiting anyway."""
+    for module in ("flow_engine", "task_engine", "events.worker", "artifacts"):
+        importlib.import_module(f"prefect.{module}")
+
+
+@contextmanager
+def sending_in_background() -> Iterator[None]:
+    """Events and logs are sent by threads. On leaving, they have been sent or given up."""
+    from prefect.events.clients import PrefectEventsClient
+    from prefect.events.worker import EventsWorker, should_emit_events_to_running_server
+
+    if should_emit_events_to_running_server():
+        # By default each event waits 7 s for a dead server, and the process cannot exit until all
+        # have. One that fails is sent again with the next, so a restart loses nothing.
+        EventsWorker.set_client_override(PrefectEventsClient, reconnection_attempts=2)
+    try:
+        yield
+    finally:
+        drain()
+        EventsWorker.set_client_override(None)
+
+
+def drain() -> None:
+    """Send the events and logs that are waiting."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    def wait() -> None:
+        EventsWorker.drain_all(timeout=DRAIN_SECONDS)
+        APILogWorker.drain_all(timeout=DRAIN_SECONDS)
+
+    # In a thread with an event loop, such as a notebook's, these would return coroutines.
+    thread = threading.Thread(target=wait, daemon=True)
+    thread.start()
+    thread.join()
+
+
+@contextmanager
+def silent_console() -> Iterator[None]:
+    """Prefect prints nothing, unless the user has set its level. Logs still reach its API."""
+    from prefect.logging.configuration import ensure_logging_setup
+    from prefect.logging.handlers import PrefectConsoleHandler
+
+    ensure_logging_setup()
+    levels = {
+        handler: handler.level
+        for name in ("", "prefect._internal", *logging.root.manager.loggerDict)
+        for handler in logging.getLogger(name).handlers
+        if isinstance(handler, PrefectConsoleHandler) or handler.name == "debug"
+    }
+    if "PREFECT_LOGGING_LEVEL" in os.environ:
+        levels = {}
+    for handler in levels:
+        handler.setLevel(logging.CRITICAL + 1)
+    try:
+        yield
+    finally:
+        for handler, level in levels.items():
+            handler.setLevel(level)
+
+
+def stored_result(record: Path) -> Any | None:
+    """What a task's result record holds. None if it is absent or damaged."""
+    from prefect.results import ResultRecord  # pyright: ignore[reportPrivateImportUsage]
+
+    try:
+        return ResultRecord.deserialize(record.read_bytes()).result
+    except Exception:  # each of Prefect's parsers reports damage in its own way
+        return None
+
+
+def carry_out_run(flow: Any, run_id: UUID) -> None:
+    """Run `flow` in this process, as a flow run that a deployment has made."""
+    from prefect.flow_engine import load_flow_run, run_flow
+    from prefect.utilities.callables import get_call_parameters
+
+    run = load_flow_run(run_id)
+    parameters = get_call_parameters(flow.fn, (), run.parameters)
+    run_flow(flow, flow_run=run, parameters=parameters, return_type="state")
+
+
+# Schedules
+
+
+def next_cron_time(cron: str) -> datetime | None:
+    """By the parser that Prefect's scheduler uses. None if never; ValueError if it is refused."""
+    parser = _cron_parser()
+    if not parser.croniter.is_valid(cron) or {"r", "h"} & set(cron.lower().split()):
+        raise ValueError(cron)
+    try:
+        return parser.croniter(cron, datetime.now()).get_next(datetime)
+    except parser.CroniterBadDateError:
+        return None
+
+
+@cache
+def _cron_parser() -> Any:
+    """By its path, as its name would import the whole of Prefect."""
+    package = importlib.util.find_spec("prefect")
+    assert package and package.origin
+    file = Path(package.origin).parent / "_vendor" / "croniter" / "croniter.py"
+    spec = importlib.util.spec_from_file_location("prefect_croniter", file)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+# The server
+
+
+def server_app(ui: bool) -> Any:
+    """Prefect's API as an ASGI app; with `ui`, also its pages and its scheduler."""
+    from prefect.server import api
+    from prefect.server.api import server
+
+    # A router is built when a request first passes it, which for all of them takes two seconds.
+    busy = (api.root, api.admin, api.csrf_token, api.flows, api.flow_runs, api.logs, api.events)
+    first = [module.router for module in (*busy, api.artifacts, api.task_runs)]
+    others = [router for router in server.API_ROUTERS if not any(router is r for r in first)]
+    server.API_ROUTERS = (*first, *others)  # pyright: ignore[reportAttributeAccessIssue]
+    return server.create_app(ephemeral=not ui, final=True)
+
+
+def uses_default_database() -> bool:
+    """Whether the server's database is `prefect.db` in its home, rather than the user's own."""
+    from prefect.settings import get_current_settings
+
+    settings = get_current_settings()
+    url = settings.server.database.connection_url
+    return not url or url.get_secret_value() == f"sqlite+aiosqlite:///{settings.home}/prefect.db"
+
+
+def create_tables(uri: str) -> None:
+    """Today's tables at once, as Prefect's migrations take seconds to arrive at them.
+
+    They lack some unused columns and indexes that a later migration may expect. So migrate a copy
+    of the rows in tables that `migrate` has made, and never these tables themselves.
+    """
+    from alembic.runtime.migration import MigrationContext
+    from alembic.script import ScriptDirectory
+    from prefect.server.database.alembic_commands import alembic_config
+    from prefect.server.database.orm_models import AioSqliteORMConfiguration, Base
+    from sqlalchemy import create_engine
+    from sqlalchemy.schema import CreateIndex, CreateTable
+
+    config = alembic_config()
+    versions = str(AioSqliteORMConfiguration().versions_dir)
+    scripts = ScriptDirectory(ScriptDirectory.from_config(config).dir, version_locations=[versions])
+    engine = create_engine(uri)
+    with engine.begin() as connection:
+        connection.exec_driver_sql("PRAGMA synchronous = OFF")  # else each table waits for the disk
+        for table in Base.metadata.tables.values():
+            connection.execute(CreateTable(table))
+            for index in table.indexes:  # one is declared twice, which `create_all` refuses
+                connection.execute(CreateIndex(index, if_not_exists=True))
+        MigrationContext.configure(connection).stamp(scripts, "head")
+    engine.dispose()
+
+
+def migrate(revision: str = "head") -> None:
+    """Run Prefect's migrations on the server's database, up to this one."""
+    from prefect.server.database.alembic_commands import alembic_upgrade
+    from prefect.utilities.asyncutils import run_sync_in_worker_thread
+
+    asyncio.run(run_sync_in_worker_thread(alembic_upgrade, revision))
