@@ -9,7 +9,7 @@ import logging
 import os
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
@@ -85,9 +85,8 @@ def drain() -> None:
     thread.join()
 
 
-@contextmanager
-def silent_console() -> Iterator[None]:
-    """Prefect prints nothing, unless the user has set its level. Logs still reach its API."""
+def silence_console() -> Callable[[], None]:
+    """Prefect prints nothing, unless the user has set its level. Gives the way to undo that."""
     from prefect.logging.configuration import ensure_logging_setup
     from prefect.logging.handlers import PrefectConsoleHandler
 
@@ -97,16 +96,16 @@ def silent_console() -> Iterator[None]:
         for name in ("", "prefect._internal", *logging.root.manager.loggerDict)
         for handler in logging.getLogger(name).handlers
         if isinstance(handler, PrefectConsoleHandler) or handler.name == "debug"
+        if "PREFECT_LOGGING_LEVEL" not in os.environ
     }
-    if "PREFECT_LOGGING_LEVEL" in os.environ:
-        levels = {}
     for handler in levels:
         handler.setLevel(logging.CRITICAL + 1)
-    try:
-        yield
-    finally:
+
+    def undo() -> None:
         for handler, level in levels.items():
             handler.setLevel(level)
+
+    return undo
 
 
 def stored_result(record: Path) -> Any | None:
@@ -132,11 +131,14 @@ def carry_out_run(flow: Any, run_id: UUID) -> None:
 # Schedules
 
 
+def is_cron(cron: str) -> bool:
+    """Prefect's verdict: its parser's, less the random and hashed fields."""
+    return _cron_parser().croniter.is_valid(cron) and not {"r", "h"} & set(cron.lower().split())
+
+
 def next_cron_time(cron: str) -> datetime | None:
-    """By the parser that Prefect's scheduler uses. None if never; ValueError if it is refused."""
+    """None if it never comes."""
     parser = _cron_parser()
-    if not parser.croniter.is_valid(cron) or {"r", "h"} & set(cron.lower().split()):
-        raise ValueError(cron)
     try:
         return parser.croniter(cron, datetime.now()).get_next(datetime)
     except parser.CroniterBadDateError:

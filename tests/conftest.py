@@ -16,6 +16,7 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 from projects import Project  # noqa: E402
 
 from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off  # noqa: E402
+from demoflow.tasks.prefect_adapter import drain  # noqa: E402
 
 turn_telemetry_off()
 
@@ -27,11 +28,7 @@ def prefect_server(tmp_path_factory):
     server = TemporaryServer(Workspace(tmp_path_factory.mktemp("prefect")))
     server.wait()
     yield server
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=10)
-    APILogWorker.drain_all(timeout=10)
+    drain()
     server.stop()
 
 

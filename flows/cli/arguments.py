@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from ...rl_core.base.errors import InputError, suggest
+from ..terminal.json_values import valid_json
 
 
 class Parser(argparse.ArgumentParser):
@@ -52,4 +53,4 @@ def add_command(
 
 
 def print_json(document: Any) -> None:
-    print(json.dumps(document))
+    print(json.dumps(valid_json(document), allow_nan=False))

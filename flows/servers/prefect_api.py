@@ -1,71 +1,71 @@
 """Point Prefect at a server: the user's, else that of `demoflow up`, else a temporary one."""
 
+import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from typing import TypeAlias
 
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import StageError
+from ...tasks import prefect_adapter
 from .prefect_server import TemporaryServer
 from .up_note import running_api
 
-DRAIN_SECONDS = 10
+Meanwhile: TypeAlias = Callable[[], object]
+
+_reached: ContextVar[str | None] = ContextVar("reached", default=None)  # by an outer block
 
 
-def _configured_url() -> str | None:
-    if "prefect" not in sys.modules:
-        return os.environ.get("PREFECT_API_URL") or None
-    from prefect.settings import get_current_settings
-
-    return get_current_settings().api.url
-
-
-@contextmanager
-def prefect_api(workspace: Workspace) -> Iterator[None]:
+def configured_api() -> str | None:
     turn_telemetry_off()
-    if url := _configured_url():
-        with _talking_to(url, "Start it, or unset PREFECT_API_URL to run without one."):
-            yield
-        return
-    workspace.create()
-    bypass_proxy("127.0.0.1")
-    if url := running_api(workspace):
-        names = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
-        with _using(url, next(filter(None, map(os.environ.get, names)), None)):
-            yield
-        return
-    server = TemporaryServer(workspace)
-    try:
-        # The server takes seconds to start, which these imports can use.
-        import mlflow  # noqa: F401
-        import prefect.events.worker  # noqa: F401
+    return prefect_adapter.configured_api()
 
-        server.wait()
-        with _using(server.url, server.auth):
-            yield
-    finally:
-        server.stop()
+
+def is_watched(workspace: Workspace) -> bool:
+    """Whether a server is there already, where someone may be looking for the run."""
+    return bool(configured_api() or running_api(workspace))
 
 
 @contextmanager
-def quiet_prefect_api(workspace: Workspace) -> Iterator[None]:
-    """For the command line: Prefect keeps its files in the workspace, and prints nothing."""
-    if not _configured_url():
-        os.environ["PREFECT_HOME"] = str(workspace.prefect_home)
-    with prefect_api(workspace):
-        from prefect.logging.configuration import ensure_logging_setup
-        from prefect.logging.handlers import PrefectConsoleHandler
+def prefect_api(workspace: Workspace, meanwhile: Meanwhile = lambda: None) -> Iterator[None]:
+    """`meanwhile` is called while a temporary server starts."""
+    url = configured_api()
+    with ExitStack() as stack:
+        if url is None:
+            _use_the_workspaces(workspace, meanwhile, stack)
+        elif url != _reached.get():
+            unset = "`prefect config unset PREFECT_API_URL`"
+            unset = "unset PREFECT_API_URL" if os.getenv("PREFECT_API_URL") else f"use {unset}"
+            advice = f"Start it, or {unset} to run without one."
+            stack.enter_context(_talking_to(url, advice))
+        yield
 
-        ensure_logging_setup()
+
+@contextmanager
+def quiet_prefect_api(workspace: Workspace, meanwhile: Meanwhile = lambda: None) -> Iterator[None]:
+    """For the command line: Prefect keeps its files in the workspace, and prints nothing."""
+    if url := configured_api():
+        announce_profile(url)
+    else:
+        os.environ["PREFECT_HOME"] = str(workspace.prefect_home)
+    with prefect_api(workspace, meanwhile):
+        prefect_adapter.silence_console()
         if "PREFECT_LOGGING_LEVEL" not in os.environ:
             logging.raiseExceptions = False  # a log that cannot be sent prints a traceback
-            for name in ("", "prefect._internal", *logging.root.manager.loggerDict):
-                for handler in logging.getLogger(name).handlers:
-                    if isinstance(handler, PrefectConsoleHandler) or handler.name == "debug":
-                        handler.setLevel(logging.CRITICAL + 1)
         yield
+
+
+def announce_profile(url: str) -> None:
+    """A server that was chosen once, in a file, is easily forgotten."""
+    if not os.getenv("PREFECT_API_URL"):
+        from prefect.settings import Settings
+
+        if Settings().api.url == url:
+            print(f"Using {_place(url)}, as Prefect's own settings say.", file=sys.stderr)
 
 
 def bypass_proxy(host: str) -> None:
@@ -73,27 +73,69 @@ def bypass_proxy(host: str) -> None:
     os.environ["no_proxy"] = ",".join(dict.fromkeys(filter(None, [*hosts, host])))
 
 
+def import_prefect() -> None:
+    if "prefect.task_engine" not in sys.modules:
+        with _lasting_objects():
+            prefect_adapter.import_client()
+
+
 @contextmanager
-def _using(url: str, auth: str | None) -> Iterator[None]:
+def using(url: str, auth: str | None) -> Iterator[None]:
+    """A server of our own, whatever Prefect's settings say."""
     from prefect.settings import temporary_settings
 
-    settings = temporary_settings({"api.url": url, "api.auth_string": auth})
-    with settings, _talking_to(url, "Run the command again."):
+    ours = {"api.url": url, "api.auth_string": auth, "client.server_version_check_enabled": False}
+    with temporary_settings(ours), _talking_to(url, "Run the command again."):
         yield
+
+
+def _use_the_workspaces(workspace: Workspace, meanwhile: Meanwhile, stack: ExitStack) -> None:
+    workspace.create()
+    bypass_proxy("127.0.0.1")
+    if url := running_api(workspace):
+        names = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
+        auth = next(filter(None, map(os.environ.get, names)), None)
+    else:
+        server = TemporaryServer(workspace)
+        stack.callback(server.stop)
+        import_prefect()
+        with _lasting_objects():
+            meanwhile()
+        server.wait()
+        url, auth = server.url, server.auth
+        stack.callback(prefect_adapter.silence_console())  # its logs would point to a dead server
+    import_prefect()
+    stack.enter_context(using(url, auth))
+
+
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """For large imports. The collector would search them again and again, and once more at exit."""
+    was_on, modules = gc.isenabled(), len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > modules + 100:
+            gc.freeze()
+        if was_on:
+            gc.enable()
+
+
+def _place(url: str) -> str:
+    return f"Prefect's server at {url.rpartition('@')[2]}"  # without any password
 
 
 @contextmanager
 def _talking_to(url: str, advice: str) -> Iterator[None]:
     """One message if the server fails, whether at the start or later."""
+    import_prefect()
     import httpx
     from prefect import get_client
-    from prefect.events.clients import PrefectEventsClient
-    from prefect.events.worker import EventsWorker, should_emit_events_to_running_server
     from prefect.exceptions import PrefectHTTPStatusError
-    from prefect.logging.handlers import APILogWorker
     from prefect.settings import temporary_settings
 
-    place = f"Prefect's server at {url.rpartition('@')[2]}"  # without any password
+    place = _place(url)
     try:
         with temporary_settings({"client.max_retries": 1}), get_client(sync_client=True) as client:
             client.hello()
@@ -104,18 +146,14 @@ def _talking_to(url: str, advice: str) -> Iterator[None]:
             raise StageError(f"{place} refuses this login. {hint}") from error
         cause = f"it answers with status {status}" if status else str(error) or repr(error)
         raise StageError(f"{place} cannot be reached: {cause}. {advice}") from error
-    if should_emit_events_to_running_server():
-        # By default each event waits 7 s for a dead server, and the process cannot exit until all
-        # have. One that fails is sent again with the next, so a restart loses nothing.
-        EventsWorker.set_client_override(PrefectEventsClient, reconnection_attempts=2)
+    token = _reached.set(url)
     try:
-        yield
+        with prefect_adapter.sending_in_background():
+            yield
     except (httpx.TransportError, PrefectHTTPStatusError) as error:
         raise StageError(
             f"{place} stopped working: {(str(error) or repr(error)).splitlines()[0]}. "
             f"Finished stages are kept. {advice}"
         ) from error
     finally:
-        EventsWorker.drain_all(timeout=DRAIN_SECONDS)
-        APILogWorker.drain_all(timeout=DRAIN_SECONDS)
-        EventsWorker.set_client_override(None)
+        _reached.reset(token)

@@ -7,17 +7,42 @@ killed parent.
 import os
 import secrets
 import socket
-from importlib.metadata import version
+import sys
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
+from ...artifacts.store.one_host import claim
 from ...artifacts.store.workspace import Workspace
-from .process import ServerProcess, serve
+from ...artifacts.tracking.mlflow_client import sqlite_uri
+from ...rl_core.base.errors import InputError
+from ...tasks import prefect_adapter
+from .prefect_database import prepare_database
+from .process import ServerProcess, serve, warn_parent
+
+ONE_HOST = "is using this workspace's Prefect database, and SQLite is safe on one host only"
 
 
-class PrefectServer(ServerProcess):
+class _OnOneHost(ServerProcess):
+    def _claim(self, workspace: Workspace) -> str | None:
+        """The host that is using the database already, if there is one."""
+        self.held = ExitStack()
+        return self.held.enter_context(claim(workspace, "prefect"))
+
+    def stop(self) -> None:
+        with self.held:
+            super().stop()
+
+
+class PrefectServer(_OnOneHost):
     """With the UI and the scheduler, for `demoflow up`."""
 
     def __init__(self, workspace: Workspace, listener: socket.socket) -> None:
+        if other := self._claim(workspace):
+            raise InputError(
+                f"The host {other} {ONE_HOST}. Wait for its runs to end, or start `up` there."
+            )
         home = workspace.prefect_home
         defaults = {
             "PREFECT_SERVER_UI_API_URL": "/api",  # right by any name, and through a tunnel
@@ -31,11 +56,18 @@ class PrefectServer(ServerProcess):
         super().__init__("Prefect", __name__, workspace, listener, home / "up.log", settings)
 
 
-class TemporaryServer(ServerProcess):
+class TemporaryServer(_OnOneHost):
     """The API alone, for as long as one command."""
 
     def __init__(self, workspace: Workspace) -> None:
         workspace.create()
+        if other := self._claim(workspace):
+            print(
+                f"Warning: The host {other} {ONE_HOST}. So this run will not show in Prefect's UI. "
+                "To have it there, set PREFECT_API_URL to a server that every host reaches.",
+                file=sys.stderr,
+            )
+            workspace = Workspace(Path(self.held.enter_context(tempfile.TemporaryDirectory())))
         # Whoever reaches the API can run code, and any user of this machine can reach the port.
         self.auth = f"demoflow:{secrets.token_hex(16)}"
         listener = socket.create_server(("127.0.0.1", 0))
@@ -50,41 +82,30 @@ def _settings(workspace: Workspace, ui: bool) -> dict[str, str]:
         "PREFECT_HOME": str(workspace.prefect_home),
         "PREFECT_SERVER_UI_ENABLED": str(ui),
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
+        "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # which imports every integration
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     }
 
 
-def _prepare_database(workspace: Workspace) -> None:
-    """Create or migrate Prefect's database, one process at a time."""
-    import asyncio
-
-    from prefect.server.database import provide_database_interface
-    from prefect.settings import get_current_settings
-
-    note = workspace.prefect_home / "migrated"
-    database = workspace.prefect_home / "prefect.db"
-    url = get_current_settings().server.database.connection_url
-    with workspace.lock("prefect"):
-        if url and not url.get_secret_value().endswith(str(database)):  # the user's own
-            return asyncio.run(provide_database_interface().create_db())
-        if database.exists() and note.exists() and note.read_text() == version("prefect"):
-            return
-        if not (database.exists() and note.exists()):  # a kill may have cut its creation short
-            for leftover in (note, *workspace.prefect_home.glob("prefect.db*")):
-                leftover.unlink(missing_ok=True)
-        asyncio.run(provide_database_interface().create_db())
-        note.write_text(version("prefect"))
+_for_life = ExitStack()
 
 
 def _app(workspace: Workspace, listener: socket.socket) -> Any:
-    from prefect.server.api.server import create_app
-    from prefect.settings import get_current_settings
+    from prefect.settings import get_current_settings, temporary_settings
 
     from .guard import Guard
     from .retry import RetryWhenBusy
 
-    _prepare_database(workspace)
-    app = create_app(ephemeral=not get_current_settings().server.ui.enabled, final=True)
+    with workspace.lock("prefect"):
+        if prefect_adapter.uses_default_database():
+            # Prefect's own URL would have a `%20` or `?` in the path read as URL syntax.
+            database = workspace.prefect_home / "prefect.db"
+            url = sqlite_uri(database).replace("sqlite", "sqlite+aiosqlite", 1)
+            _for_life.enter_context(temporary_settings({"server.database.connection_url": url}))
+            prepare_database(database, warn_parent)
+        else:
+            prefect_adapter.migrate()
+    app = prefect_adapter.server_app(get_current_settings().server.ui.enabled)
     return Guard(RetryWhenBusy(app), listener)
 
 

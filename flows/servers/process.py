@@ -4,7 +4,9 @@ The parent opens the port, so a taken one is known at once. The server stops whe
 input closes, which the operating system does however the parent ends.
 """
 
+import contextlib
 import errno
+import gc
 import os
 import socket
 import subprocess
@@ -13,12 +15,22 @@ import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import InputError, StageError
 
 STOP_SECONDS = 10
+NEARBY_PORTS = 20
+READY, WARNING = "ready", "Warning: "  # how the lines begin that a server tells its parent
+
+
+def listen_near(host: str, port: int) -> socket.socket:
+    """On this port or one soon after it, so that links mostly stay the same; else on any."""
+    for nearby in range(port, min(port + NEARBY_PORTS, 2**16)):
+        with contextlib.suppress(InputError):
+            return listen(host, nearby, "")
+    return listen(host, 0, "")
 
 
 def listen(host: str, port: int, flag: str) -> socket.socket:
@@ -64,7 +76,9 @@ class ServerProcess:
 
     def wait(self) -> None:
         assert self.process.stdout
-        if (line := self.process.stdout.readline().decode().strip()) != "ready":
+        while (line := self.process.stdout.readline().decode().strip()).startswith(WARNING):
+            print(line, file=sys.stderr)
+        if line != READY:
             raise StageError(
                 f"{self.name}'s server did not start: {line or 'it was ended'} (more in {self.log})"
             )
@@ -81,10 +95,20 @@ class ServerProcess:
             self.process.wait()
 
 
+_parent: TextIO | None = None
+
+
+def warn_parent(message: str) -> None:
+    """For a server's process, before it is ready."""
+    print(WARNING + " ".join(message.split("\n")), file=_parent, flush=True)
+
+
 def serve(make_app: Callable[[Workspace, socket.socket], Any]) -> None:
     """The main function of a server's process."""
+    global _parent
+    gc.disable()  # starting makes no garbage, and looking for some takes a tenth of its time
     workspace, listener = Workspace(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
-    parent = os.fdopen(os.dup(1), "w")
+    parent = _parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     running: list[Any] = []
 
@@ -105,7 +129,9 @@ def serve(make_app: Callable[[Workspace, socket.socket], Any]) -> None:
             await super().startup(sockets)
             if self.started:
                 running.append(self)
-                print("ready", file=parent, flush=True)
+                gc.freeze()
+                gc.enable()
+                print(READY, file=parent, flush=True)
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             await super().shutdown(sockets)

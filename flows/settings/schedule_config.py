@@ -1,15 +1,15 @@
 """The `[schedule]` table."""
 
 import zoneinfo
-from datetime import datetime
 from typing import Annotated, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ...rl_core.base.config import Config, Number
 from ...rl_core.base.errors import suggest
+from ...tasks.prefect_adapter import is_cron, next_cron_time
 
-CRON_WORDS = ("@hourly", "@daily", "@midnight", "@weekly", "@monthly", "@yearly", "@annually")
+CRON_FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
 
 
 class ScheduleConfig(Config):
@@ -23,19 +23,17 @@ class ScheduleConfig(Config):
     @field_validator("cron")
     @classmethod
     def _is_cron(cls, cron: str | None) -> str | None:
-        if cron is None or (cron := " ".join(cron.lower().split())) in CRON_WORDS:
-            return cron
-        from cronsim import CronSim, CronSimError
-
+        if cron is None:
+            return None
+        cron = " ".join(cron.lower().split())
         hint = "It is minute, hour, day, month and weekday, such as '0 3 * * *' for 03:00 daily"
-        if len(cron.split()) != 5 or len(cron) > 200:
+        # Prefect would read a sixth field as seconds, which other tools put first.
+        if len(cron) > 200 or (len(cron.split()) != 5 and not cron.startswith("@")):
             raise ValueError(f"{cron[:200]!r} should have five fields. {hint}")
-        try:
-            next(CronSim(cron, datetime.now()))
-        except CronSimError as error:
-            raise ValueError(f"{cron!r} has a {str(error).lower()}. {hint}") from None
-        except StopIteration:
-            raise ValueError(f"{cron!r} never comes") from None
+        if not is_cron(cron):
+            raise ValueError(f"{cron!r} has a bad {_bad_field(cron)}. {hint}")
+        if next_cron_time(cron) is None:
+            raise ValueError(f"{cron!r} has a bad day-of-month, which never comes")
         return cron
 
     @field_validator("timezone")
@@ -55,3 +53,13 @@ class ScheduleConfig(Config):
 
     def __str__(self) -> str:
         return f"at {self.cron} {self.timezone}" if self.cron else f"every {self.interval:g} s"
+
+
+def _bad_field(cron: str) -> str:
+    """The first that is refused even when it stands alone."""
+    if cron.startswith("@"):
+        return "name"
+    for place, field in enumerate(cron.split()):
+        if not is_cron(" ".join(field if i == place else "*" for i in range(5))):
+            return CRON_FIELDS[place]
+    return "mix of fields"

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import InputError
 from ..servers.mlflow_server import MlflowServer, mlflow_login
-from ..servers.prefect_api import bypass_proxy, quiet_prefect_api
+from ..servers.prefect_api import bypass_proxy, import_prefect, quiet_prefect_api
 from ..servers.prefect_server import PrefectServer
 from ..servers.process import ServerProcess, listen
 from ..servers.up_note import LOCAL_HOSTS, only_up, write_note
@@ -32,8 +32,7 @@ def serve_workspace(
     workspace.create()
     with only_up(workspace), ExitStack() as stack:
         servers, urls = _start_servers(workspace, options, stack)
-        import prefect.client.orchestration  # noqa: F401  (while the servers start)
-
+        import_prefect()  # while the servers start
         from .deployment_runner import Runner
 
         for server in servers:

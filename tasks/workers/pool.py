@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -85,21 +85,45 @@ class Workers:
             self.check_not_stopped()
             if self._idle:
                 return self._idle.pop()
-            worker = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.process"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-                start_new_session=True,  # so that stopping it stops its children too
-                env=os.environ
-                | {
-                    "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-                    "PYTHONHASHSEED": "0",  # an env that walks a set of strings still repeats
-                    "OPENBLAS_NUM_THREADS": "1",
-                },
-            )
+            try:
+                worker = _early.pop()
+            except IndexError:
+                worker = _start()
             self._all.append(worker)
             return worker
+
+
+_early: "list[subprocess.Popen[str]]" = []
+
+
+@contextlib.contextmanager
+def started_early(count: int) -> Iterator[None]:
+    """Workers for a run that is about to begin. They import torch while its servers start."""
+    ours = [_start() for _ in range(count)]
+    _early.extend(ours)
+    try:
+        yield
+    finally:
+        for worker in ours:
+            with contextlib.suppress(ValueError):  # the run took it, and has stopped it
+                _early.remove(worker)
+                _kill(worker)
+
+
+def _start() -> "subprocess.Popen[str]":
+    return subprocess.Popen(
+        [sys.executable, "-P", "-m", f"{__package__}.process"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # so that stopping it stops its children too
+        env=os.environ
+        | {
+            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+            "PYTHONHASHSEED": "0",  # an env that walks a set of strings still repeats
+            "OPENBLAS_NUM_THREADS": "1",
+        },
+    )
 
 
 def _kill(worker: "subprocess.Popen[str]") -> None:
