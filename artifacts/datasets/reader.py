@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
 import zarr
@@ -13,9 +13,9 @@ from ...rl_core.base.episode import Ending, Episode, EpisodeTable, stack_frames
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.spaces import Tree, build_tree, space_from_json
 from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
+from .attributes import VERSION, ActionArray, Attributes, ObservationArray
 from .scratch_rows import ScratchRows
 
-VERSION = 1
 ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
 MAX_CACHED_BYTES = 256 * 2**20  # of one column
 
@@ -58,7 +58,8 @@ class Dataset(Sequence[Episode]):
             "group",
         ):
             raise DamagedError(f"{path / 'zarr.json'} is damaged: it does not describe a group.")
-        self._attributes = unseal(root.get("attributes"), path / "zarr.json", "dataset", VERSION)
+        sealed = root.get("attributes")
+        self._attributes = cast(Attributes, unseal(sealed, path / "zarr.json", "dataset", VERSION))
         files = self._attributes["files"]
         self.stored_bytes = total_bytes(files)
         # Zarr reads a missing chunk as zeros. A chunk's content has its own checksum as well, so
@@ -73,6 +74,9 @@ class Dataset(Sequence[Episode]):
         self.extras: list[str] = self._attributes["extras"]
         self.has_rewards: bool = self._attributes["has_rewards"]
         self._parts = {tuple(p["path"]): p for p in self._attributes["observation_arrays"]}
+        self.frame_stack = max(part["frame_stack"] for part in self._parts.values())
+        actions = self._attributes.get("action_arrays", [ActionArray(path=[], array="actions")])
+        self._action_arrays = {tuple(part["path"]): part["array"] for part in actions}
         self._arrays: dict[str, Any] = {}
         self._step_offsets = self._read("episodes/step_offsets")
         self._observation_offsets = self._read("episodes/observation_offsets")
@@ -94,7 +98,7 @@ class Dataset(Sequence[Episode]):
         rows = slice(*self._observation_offsets[index : index + 2])
         one = slice(index, index + 1)
 
-        def observations(part: dict[str, Any]) -> np.ndarray:
+        def observations(part: ObservationArray) -> np.ndarray:
             values = self._read(part["array"], rows)
             return (
                 stack_frames(values, stack).copy() if (stack := part["frame_stack"]) > 1 else values
@@ -103,7 +107,7 @@ class Dataset(Sequence[Episode]):
         has_seed = self._read("episodes/has_seed", one)[0]
         return Episode(
             build_tree(self.observation_space, lambda place: observations(self._parts[place])),
-            self._read("actions", steps),
+            self._actions(steps),
             self._read("rewards", steps) if self.has_rewards else None,
             self.endings[index].item(),
             int(self._read("episodes/seeds", one)[0]) if has_seed else None,
@@ -123,7 +127,7 @@ class Dataset(Sequence[Episode]):
     def table(self, scratch: Path | None = None) -> EpisodeTable:
         """The columns that students train on. Large ones are unpacked in the `scratch` folder."""
 
-        def observations(part: dict[str, Any]) -> Tree:
+        def observations(part: ObservationArray) -> Tree:
             name, stack = part["array"], part["frame_stack"]
             rows = 1 + 2**25 // max(1, self._read(name, slice(1)).nbytes)  # 32 MB at a time
             if isinstance(values := self._arrays[name], zarr.Array):
@@ -139,11 +143,14 @@ class Dataset(Sequence[Episode]):
             build_tree(self.observation_space, lambda place: observations(self._parts[place])),
             self._observation_offsets,
             self._step_offsets,
-            self._read("actions"),
+            self._actions(),
             self._read("rewards") if self.has_rewards else None,
             {name: self._read(f"extras/{name}") for name in self.extras},
             self.endings,
         )
+
+    def _actions(self, rows: slice = slice(None)) -> Tree:
+        return build_tree(self.action_space, lambda at: self._read(self._action_arrays[at], rows))
 
     def _read(self, name: str, rows: slice = slice(None)) -> np.ndarray:
         try:

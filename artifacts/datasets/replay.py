@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
@@ -15,37 +16,35 @@ from ...rl_core.base.spaces import (
     leaves,
     same_choices,
     shape_of,
+    take,
     tree_length,
 )
 from ...rl_core.envs.pool import EnvPool
 from .reader import Dataset
+from .warnings import Strays
 
 TOLERANCE = 1e-5  # relative, and absolute near 0: float32, and other machines' rounding
 
 
 def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
     """How many episodes had a seed. The first difference raises DamagedError."""
-    shapes = [
-        {place: shape_of(leaf) for place, leaf in leaves(holder.observation_space)}
-        for holder in (dataset, pool)
-    ]
     guessed = "action" in dataset.provenance.get("guessed_spaces", ())
     actions = dataset.action_space, pool.action_space
-    if shapes[0] != shapes[1] or not (
-        actions[0].shape == actions[1].shape if guessed else same_choices(*actions)
+    if _shapes(dataset.observation_space) != _shapes(pool.observation_space) or not (
+        _shapes(actions[0]) == _shapes(actions[1]) if guessed else same_choices(*actions)
     ):
         raise InputError(
             f"The dataset does not fit '{pool.config.id}'. It has {dataset.observation_space} and "
             f"{actions[0]}; the env has {pool.observation_space} and {actions[1]}."
         )
-    lossy = _was_jpeg(dataset.provenance)
-    compared = [
-        p for p, leaf in leaves(dataset.observation_space) if not (lossy and is_image(leaf))
-    ]
-    if len(compared) < len(shapes[0]):
-        monitor.warn("The frames were once JPEG, which changes them, so they are not compared.")
+    parts, lossy = dict(leaves(dataset.observation_space)), _was_lossy(dataset.provenance)
+    compared = [place for place, leaf in parts.items() if not (lossy and is_image(leaf))]
+    if len(compared) < len(parts):
+        monitor.warn("The frames were once JPEG or were resized, so they are not compared.")
+    strays = Strays(pool.observation_space)
     replayed = 0
     for index, episode in enumerate(dataset):
+        strays.add(episode.observations)
         if episode.seed is not None:
             if difference := _first_difference(episode, pool, compared):
                 raise DamagedError(
@@ -54,12 +53,20 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
                 )
             replayed += 1
         monitor.progress(index + 1, len(dataset))
+    for warning in strays.warnings(f"'{pool.config.id}'"):
+        monitor.warn(warning)
     return replayed
 
 
-def _was_jpeg(provenance: dict[str, Any]) -> bool:
+def _shapes(space: Space) -> dict[TreePath, tuple[int, ...]]:
+    return {place: shape_of(leaf) for place, leaf in leaves(space)}
+
+
+def _was_lossy(provenance: dict[str, Any]) -> bool:
+    if isinstance(options := provenance.get("options"), dict) and options.get("resize"):
+        return True
     sources = [source for source in provenance.get("sources", ()) if isinstance(source, dict)]
-    return any(source.get("jpeg") or _was_jpeg(source.get("provenance", {})) for source in sources)
+    return any(s.get("jpeg") or _was_lossy(s.get("provenance", {})) for s in sources)
 
 
 def _first_difference(
@@ -83,7 +90,7 @@ def _first_difference(
     for step in range(len(episode)):
         if difference := observation_difference(step, seen):
             return difference
-        result = pool.step([0], episode.actions[step : step + 1])
+        result = pool.step([0], take(episode.actions, slice(step, step + 1)))
         seen, reward, last = result.observations, result.rewards[0], step == len(episode) - 1
         if episode.rewards is not None:
             stored = episode.rewards[step]

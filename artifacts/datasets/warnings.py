@@ -5,66 +5,128 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Box
 
+from ...rl_core.base.actions import option_counts
 from ...rl_core.base.episode import Episode
-from ...rl_core.base.spaces import bounds, is_image, leaf_at, leaves, unit_scale
+from ...rl_core.base.spaces import (
+    MASK_KEY,
+    ActionMask,
+    SpaceCheck,
+    Tree,
+    bounds,
+    is_image,
+    is_masked,
+    leaf_at,
+    leaves,
+    tree_length,
+    unit_scale,
+)
 from .reader import Dataset
+from .stream import blocks_of
 
 SATURATED_SHARE = 0.5
+STRAY_SHARE = 0.01  # envs overstep their own bounds now and then
 MAX_LISTED = 8
 
 
 def find_warnings(dataset: Dataset) -> list[str]:
     """One pass over the episodes."""
-    parts = {
-        "observations" + "".join(f"[{key!r}]" for key in place): (place, is_image(leaf))
-        for place, leaf in leaves(dataset.observation_space)
-    }
+    observed, acted = (
+        {name + "".join(f"[{key!r}]" for key in place): (place, leaf) for place, leaf in leaves(of)}
+        for name, of in (
+            ("observations", dataset.observation_space),
+            ("actions", dataset.action_space),
+        )
+    )
+    # A mask is no measurement: an action that is always allowed is no mistake.
+    measured = {name for name, (_, leaf) in observed.items() if not isinstance(leaf, ActionMask)}
+    pictures = {name for name, (_, leaf) in observed.items() if is_image(leaf)}
     firsts: dict[str, np.ndarray] = {}
     varies: dict[str, np.ndarray] = {}
     alike: dict[bytes, list[int]] = defaultdict(list)
-    saturation = Saturation(dataset)
+    saturations = {
+        n: Saturation(n, leaf) for n, (_, leaf) in acted.items() if isinstance(leaf, Box)
+    }
+    forbidden: list[str] = []
     for index, episode in enumerate(dataset):
-        columns = {name: leaf_at(episode.observations, place) for name, (place, _) in parts.items()}
-        for name, values in (columns | {"actions": episode.actions}).items():
-            first = firsts.setdefault(name, values[0].copy())
-            image = name in parts and parts[name][1]
+        if is_masked(dataset.observation_space):
+            masks = episode.observations[MASK_KEY]
+            steps = forbidden_steps(dataset.action_space, episode.actions, masks)
+            forbidden += [f"episode {index} step {step}" for step in steps]
+        seen = {name: leaf_at(episode.observations, at) for name, (at, _) in observed.items()}
+        actions = {name: leaf_at(episode.actions, at) for name, (at, _) in acted.items()}
+        for name, values in ({n: v for n, v in seen.items() if n in measured} | actions).items():
+            first, image = firsts.setdefault(name, values[0].copy()), name in pictures
             known = varies.setdefault(name, np.zeros(() if image else first.shape, bool))
             if not known.all():  # a picture's borders never change, so it counts as one column
                 known |= (values != first).any(axis=None if image else 0)
-        saturation.add(episode.actions)
-        alike[_hash([episode.actions, *(values[-1] for values in columns.values())])].append(index)
+        for name, saturation in saturations.items():
+            saturation.add(actions[name])
+        alike[_hash([*actions.values(), *(values[-1] for values in seen.values())])].append(index)
 
     warnings = [_constant(name, ~known) for name, known in varies.items() if not known.all()]
+    if forbidden:
+        warnings.append(f"Actions that their mask forbids: {_listed(forbidden)}.")
     returns = dataset.returns()
     if returns is not None and len(returns) > 1 and not returns.any():
         warnings.append("Every episode's return is 0.")
-    return warnings + _duplicates(dataset, alike.values()) + saturation.warnings()
+    saturated = [text for saturation in saturations.values() for text in saturation.warnings()]
+    return warnings + _duplicates(dataset, alike.values()) + saturated
 
 
 class Saturation:
     """Counts the continuous actions that lie on their bounds."""
 
-    def __init__(self, dataset: Dataset) -> None:
-        space, self.steps = dataset.action_space, int(dataset.lengths.sum())
-        low, high = bounds(space) if isinstance(space, Box) else (np.empty(0), np.empty(0))
+    def __init__(self, name: str, space: Box) -> None:
+        low, high = bounds(space)
         self.centre, half_range, bounded = unit_scale(low.ravel(), high.ravel())
         self.edge = np.where(bounded & (high > low).ravel(), 0.999 * half_range, np.inf)
-        self.counts = np.zeros(low.size, np.int64)
+        self.name, self.counts, self.steps = name, np.zeros(low.size, np.int64), 0
 
     def add(self, actions: np.ndarray) -> None:
-        if self.counts.size:
-            self.counts += (
-                np.abs(actions.reshape(len(actions), -1) - self.centre) >= self.edge
-            ).sum(0)
+        self.counts += (np.abs(actions.reshape(len(actions), -1) - self.centre) >= self.edge).sum(0)
+        self.steps += len(actions)
 
     def warnings(self) -> list[str]:
         shares = self.counts / self.steps
         if not len(columns := np.flatnonzero(shares >= SATURATED_SHARE)):
             return []
         listed = _listed([f"{shares[i]:.0%} of column {i}" for i in columns])
-        return [f"Saturated actions: {listed} lie on a bound. They may be clipped or badly scaled."]
+        cause = "They may be clipped or badly scaled."
+        return [f"Saturated {self.name}: {listed} lie on a bound. {cause}"]
+
+
+class Strays:
+    """Counts the observations that lie outside a space's bounds, column by column."""
+
+    def __init__(self, space: Space) -> None:
+        self._checks = {place: SpaceCheck(leaf) for place, leaf in leaves(space)}
+        self._counts = {place: np.zeros(c.shape, np.int64) for place, c in self._checks.items()}
+        self._rows = 0
+
+    def add(self, observations: Tree) -> None:
+        self._rows += tree_length(observations)
+        for place, check in self._checks.items():
+            values = leaf_at(observations, place)
+            if check.any_byte and values.dtype == np.uint8:
+                continue
+            for block in blocks_of(values):
+                self._counts[place] += ((block < check.low) | (block > check.high)).sum(0)
+
+    def warnings(self, owner: str) -> list[str]:
+        found = []
+        for place, counts in self._counts.items():
+            shares = counts.ravel() / max(1, self._rows)
+            if len(columns := np.flatnonzero(shares >= STRAY_SHARE)):
+                name = "observations" + "".join(f"[{key!r}]" for key in place)
+                listed = _listed([f"{shares[i]:.0%} of column {i}" for i in columns])
+                found.append(
+                    f"In {name}, {listed} lie outside the space of {owner}. They may be in other "
+                    "units, in another order, or from another env."
+                )
+        return found
 
 
 def _constant(name: str, constant: np.ndarray) -> str:
@@ -108,3 +170,16 @@ def _hash(arrays: list[np.ndarray]) -> bytes:
 def _listed(items: list[str]) -> str:
     more = f" and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
     return ", ".join(items[:MAX_LISTED]) + more
+
+
+def forbidden_steps(space: Space, actions: Tree, masks: np.ndarray) -> np.ndarray:
+    """The steps whose action the mask of that step does not allow."""
+    steps = tree_length(actions)
+    chosen = [
+        (leaf_at(actions, place) - bounds(leaf)[0]).reshape(steps, -1)
+        for place, leaf in leaves(space)
+        if not isinstance(leaf, Box)
+    ]
+    counts = option_counts(space)
+    flags = np.concatenate(chosen, axis=1).astype(np.int64) + np.cumsum(counts) - counts
+    return np.flatnonzero(~np.take_along_axis(masks[:steps], flags, axis=1).all(axis=1))

@@ -1,20 +1,40 @@
 """How to read another tool's data: `[demos.options]`. Imports nothing heavy."""
 
-from typing import Annotated
+import re
+from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from ...rl_core.base.config import Config, Count
+from ...rl_core.base.config import Config, Count, Size, Texts
+
+Keys = str | tuple[str, ...] | None
+
+
+def split_keys(text: str) -> list[str]:
+    """At the commas that are not inside a slice."""
+    return [key.strip() for key in re.split(r",(?![^\[]*\])", text)]
+
+
+def option(name: str) -> str:
+    """How a message names an option, for the command and for an experiment."""
+    return f"--{name.replace('_', '-')} (demos.options.{name})"
 
 
 class ImportOptions(Config):
-    observation_keys: Annotated[tuple[str, ...], Field(min_length=1, max_length=1000)] | None = None
-    """The keys that make up the observation, of a diffusion-policy store or a Dict observation.
-    One key gives that array alone. Default: all but the action's and the reward's."""
-    action_key: str | None = None
-    """The key of a diffusion-policy store that holds the actions. Default: `action`."""
-    reward_key: str | None = None
-    """The key of a diffusion-policy store that holds the rewards. Default: there are none."""
+    observation_keys: Annotated[Texts, Field(min_length=1)] | None = None
+    """The features or columns that make up the observation. Each is a name or a `*` pattern, which
+    may be renamed and sliced, as in `pixels=img` and `agent_pos=state[0:2]`. One gives that array
+    alone. Default: all but the action's and the reward's."""
+    action_key: Keys = None
+    """Those that hold the action; several are joined. Default: the format's own."""
+    reward_key: Keys = None
+    """Those that hold the reward; several are summed. Default: the format's own, or none."""
+    action_kind: Literal["discrete", "continuous"] | None = None
+    """What the actions are, where neither the env nor the file says. Default: a guess."""
+    clip_actions: bool = False
+    """Clip the actions into the env's bounds, in place of refusing those outside."""
+    resize: tuple[Size, Size] | None = None
+    """Resize all pictures to this height and width."""
     fill_missing_chunks: bool = False
     """Read a diffusion-policy store's missing chunks as its fill value, in place of refusing it."""
     max_episode_steps: Count | None = None
@@ -24,6 +44,12 @@ class ImportOptions(Config):
     steps: Count | None = None
     """Take whole episodes from each source until there are this many steps: drawn across the
     buffers of DQN Replay, and otherwise the first ones. Default: all."""
+
+    @field_validator("resize", mode="before")
+    @classmethod
+    def _height_and_width(cls, size: object) -> object:
+        sides = re.split(r"[,x×]", str(size)) if isinstance(size, str | int) else size
+        return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
 
     @field_validator("observation_keys")
     @classmethod

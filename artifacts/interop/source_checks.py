@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...rl_core.base.errors import InputError
+from .formats import format_of, layout_of, reader_of
 from .import_options import ImportOptions
-from .readers.layouts import Layout, layout_of
 
-# The options that mean nothing for some layouts, and the layouts that take them.
-TAKEN_BY: dict[str, set[Layout]] = {
-    "observation_keys": {"diffusion-policy", "minari", "demoflow"},
-    "action_key": {"diffusion-policy"},
-    "reward_key": {"diffusion-policy"},
+NAMED = {"diffusion-policy"}  # the formats whose actions and rewards go by any name
+# The options that mean nothing for some formats, and the formats that take them.
+TAKEN_BY = {
+    "action_key": NAMED,
+    "reward_key": NAMED,
     "fill_missing_chunks": {"diffusion-policy"},
-    "max_episode_steps": {"hdf5", "npz"},
+    "max_episode_steps": {"d4rl", "di-engine", "imitation", "stable-baselines"},
 }
 
 
@@ -29,12 +29,14 @@ def check_sources(paths: Sequence[Path], options: ImportOptions) -> None:
     for path in paths:
         if whole_source(path) != path:  # a cache key must cover its metadata too
             raise InputError(f"{path} is one file of a Minari dataset. Give its folder.")
-    for name, takers in TAKEN_BY.items():
-        if getattr(options, name) not in (None, False) and not layouts & takers:
+    given = [name for name in TAKEN_BY if getattr(options, name) not in (None, False)]
+    formats = {format_of(path) for path in paths} if given else layouts
+    for name in given:
+        if not formats & TAKEN_BY[name]:
             listed = " or ".join(map(str, paths))
             raise InputError(f"The option {name} does not apply to the format of {listed}.")
 
 
 def reader_references(paths: Sequence[Path]) -> list[str]:
     """The code that reads these sources, for the import's cache key."""
-    return ["..artifacts.interop.readers.opening:open_source"]
+    return sorted({reader_of(format_of(path)) for path in paths})

@@ -35,9 +35,12 @@ def add_commands(commands: Any) -> None:
         ("--action-key", "KEY", "diffusion-policy: the actions' key; default: action"),
         ("--reward-key", "KEY", "diffusion-policy: the rewards' key; default: there are none"),
         ("--max-episode-steps", "N", "the step limit that the data was recorded under"),
+        ("--action-kind", "KIND", "discrete or continuous; default: a guess"),
+        ("--resize", "H,W", "resize all pictures"),
         ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
     ):
         parser.add_argument(flag, metavar=metavar, help=text)
+    parser.add_argument("--clip-actions", action="store_true", help="clip actions into the bounds")
     parser.add_argument(
         "--fill-missing-chunks",
         action="store_true",
@@ -78,14 +81,14 @@ def _add_env(parser: Parser, text: str) -> None:
 
 def import_(arguments: Namespace) -> None:
     """Convert other tools' data into a dataset."""
-    from ...artifacts.interop.import_options import ImportOptions
+    from ...artifacts.interop.import_options import ImportOptions, split_keys
     from ...artifacts.interop.source_checks import check_sources, whole_source
     from ...artifacts.store.new_folder import check_free, new_folder
     from ..settings.parsing import parse
 
     given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
     if given["observation_keys"] is not None:
-        given["observation_keys"] = [key.strip() for key in given["observation_keys"].split(",")]
+        given["observation_keys"] = split_keys(given["observation_keys"])
     options = parse(ImportOptions, given)
     if arguments.seed < 0:
         raise InputError(f"--seed must not be negative, and is {arguments.seed}.")
@@ -149,7 +152,7 @@ def verify(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a dataset in another tool's format."""
-    from ...artifacts.interop.minari_export import export_minari
+    from ...artifacts.interop.exports.minari import export_minari
 
     dataset, destination = _open(arguments.path), Path(arguments.destination).expanduser()
     with _progress("export") as monitor:
@@ -162,7 +165,7 @@ def export(arguments: Namespace) -> None:
 
 def _open(text: str) -> "Dataset":
     from ...artifacts.datasets.reader import is_dataset, open_dataset
-    from ...artifacts.interop.readers.layouts import layout_of
+    from ...artifacts.interop.formats import layout_of
 
     path = Path(text).expanduser()
     try:

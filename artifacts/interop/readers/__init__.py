@@ -1,1 +1,1 @@
-"""One reader for each tool's files. `source.py` says what a reader gives."""
+"""One file for each format. `../formats.py` tells which one a source needs."""

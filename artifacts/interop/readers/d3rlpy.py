@@ -1,19 +1,21 @@
 """d3rlpy's HDF5, from its version 2 on: a few arrays for each episode."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 import h5py
 import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
-from . import hdf5
-from .arrays import one_per_row, row_count
-from .limits import MAX_PARTS, check_episode_size, check_limit
-from .source import Source, damage
+from ..reading import hdf5
+from ..reading.arrays import one_per_row, row_count
+from ..reading.limits import MAX_PARTS, check_episode_size, check_limit
+from ..reading.source import Request, Source, damage
 
 
-def read_d3rlpy(file: h5py.File) -> Source:
+def read(path: Path, request: Request) -> Source:
+    file = hdf5.open_file(path, request)
     count = int(_number(file, "num_episodes"))
     if f"actions_{count}" in file:
         raise damage(count, None, f"it is there, yet num_episodes is {count}")

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from pathlib import Path
 
-import h5py
 import numpy as np
 
 from ....rl_core.base.episode import Ending, Episode
-from . import hdf5
-from .arrays import (
+from ..reading import hdf5
+from ..reading.arrays import (
     Array,
     Flags,
     Rows,
@@ -21,10 +21,11 @@ from .arrays import (
     split,
     with_last_end,
 )
-from .source import Request, Source, damage
+from ..reading.source import Request, Source, damage
 
 
-def read_d4rl(file: h5py.File, request: Request) -> Source:
+def read(path: Path, request: Request) -> Source:
+    file = hdf5.open_file(path, request)
     timeouts_name = next((name for name in ("timeouts", "episode_terminals") if name in file), None)
     names = ["observations", "actions", "rewards"]
     if "next_observations" in file:

@@ -2,20 +2,30 @@
 
 from collections import defaultdict, deque
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
-import h5py
 import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
-from . import hdf5
-from .arrays import Array, Flags, Rows, block_rows, blocks, check_sizes, one_per_row, row_count
-from .source import Request, Source, ending_by_limit
+from ..reading import hdf5
+from ..reading.arrays import (
+    Array,
+    Flags,
+    Rows,
+    block_rows,
+    blocks,
+    check_sizes,
+    one_per_row,
+    row_count,
+)
+from ..reading.source import Request, Source, ending_by_limit
 
 MAX_ENVS = 4096  # for which a fixed interleaving is looked for
 
 
-def read_di_engine(file: h5py.File, request: Request) -> Source:
+def read(path: Path, request: Request) -> Source:
+    file = hdf5.open_file(path, request)
     columns = {n: hdf5.array(file, n) for n in ("obs", "next_obs", "action", "reward", "done")}
     steps = row_count("obs", columns["obs"])
     for name, array in columns.items():

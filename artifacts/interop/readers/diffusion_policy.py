@@ -3,17 +3,20 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
-from .arrays import blocks, check_ends, check_rows, locate, one_per_row, read_whole, split
-from .limits import MAX_PARTS, check_limit
-from .source import Request, Source, choose, choose_observation, damage
-from .zarr2 import Store, ZarrArray
+from ..reading.arrays import check_ends, check_rows, locate, read_whole, split
+from ..reading.features import as_action, as_reward, choose
+from ..reading.limits import MAX_PARTS, check_limit
+from ..reading.source import Request, Source, damage
+from ..reading.zarr_store import Store, ZarrArray
 
 LIKELY_NOT_OBSERVED = {"reward", "rewards", "done", "dones", "terminal", "terminals", "success"}
 
 
-def read_diffusion_policy(path: Path, request: Request) -> Source:
+def read(path: Path, request: Request) -> Source:
     options, store = request.options, Store(path, request.files)
     present = {
         name.removeprefix("data/").removesuffix("/.zarray"): name.removesuffix("/.zarray")
@@ -28,10 +31,10 @@ def read_diffusion_policy(path: Path, request: Request) -> Source:
             and f"{folder}/.zarray" not in store.sizes
         ):
             raise DamagedError(f"{folder}/.zarray is missing.")
-    action_key, reward_key = options.action_key or "action", options.reward_key
-    wanted = choose(present, [action_key], "action_key")
-    wanted |= choose(present, [reward_key] if reward_key else [], "reward_key")
-    keys = options.observation_keys or [key for key in present if key not in wanted]
+    action = choose(present, options.action_key or "action", "action_key")
+    reward = choose(present, options.reward_key or (), "reward_key")
+    others = [feature.key for feature in (*action, *reward)]
+    keys = request.wanted(present, [key for key in present if key not in others])
     if not keys:
         raise InputError("It has no key left to be the observation.")
     check_limit("The observation", len(keys), MAX_PARTS, "parts")
@@ -40,8 +43,7 @@ def read_diffusion_policy(path: Path, request: Request) -> Source:
             f"'{odd[0]}' is taken as part of the observation. If it is not, set observation_keys "
             "or reward_key."
         )
-    wanted |= choose(present, keys, "observation_keys")
-    columns = {key: ZarrArray(store, name) for key, name in wanted.items()}
+    columns = {key: ZarrArray(store, present[key]) for key in (*others, *keys)}
 
     stored_ends = ZarrArray(store, "meta/episode_ends")
     if missing := stored_ends.first_missing_chunk():
@@ -58,16 +60,12 @@ def read_diffusion_policy(path: Path, request: Request) -> Source:
 
     def episodes() -> Iterator[Episode]:
         for part in split(columns, ends):
-            yield Episode(
-                choose_observation({key: part[key] for key in keys}, options),
-                part[action_key],
-                one_per_row(reward_key, part[reward_key]) if reward_key else None,
-            )
+            observations = {key: part[key] for key in keys}
+            yield Episode(observations, as_action(action, part), as_reward(reward, part))
 
-    return Source(
-        "diffusion-policy",
-        episodes,
-        int(ends[-1]),
-        actions=lambda: blocks(columns[action_key]),
-        facts={"observation_keys": list(keys), "action_key": action_key},
-    )
+    def actions() -> Iterator[np.ndarray]:
+        acted = {feature.key: columns[feature.key] for feature in action}
+        return (as_action(action, part) for part in split(acted, ends))
+
+    facts = {"observation_keys": keys, "action_key": ",".join(f.key for f in action)}
+    return Source("diffusion-policy", episodes, int(ends[-1]), actions=actions, facts=facts)

@@ -11,12 +11,12 @@ from pathlib import Path
 import numpy as np
 from gymnasium.spaces import Box
 
-from ....rl_core.base.episode import Episode
+from ....rl_core.base.episode import Episode, stack_frames
 from ....rl_core.base.errors import DamagedError
-from .arrays import NpyArray, one_per_row, row_bytes, row_count
-from .fitting import stacked
-from .limits import MAX_EPISODE_BYTES, check_limit
-from .source import Request, Source
+from ..formats import replay_folder
+from ..reading.arrays import NpyArray, one_per_row, row_bytes, row_count
+from ..reading.limits import MAX_EPISODE_BYTES, check_limit
+from ..reading.source import Request, Source
 
 STACK = 4  # so three rows of zeros precede each episode
 STEP_LIMIT = 27_000  # Dopamine sets `terminal` there too
@@ -25,7 +25,8 @@ EPISODES_PER_DRAW = 10
 ROWS_DRAWN_FROM = 100_000
 
 
-def read_dqn_replay(folder: Path, request: Request) -> Source:
+def read(path: Path, request: Request) -> Source:
+    folder = replay_folder(path) or path
     names = (re.fullmatch(r"\$store\$_\w+_ckpt\.(\d+)\.gz", file.name) for file in folder.iterdir())
     numbers = sorted({int(name[1]) for name in names if name})
     if not numbers:
@@ -113,7 +114,7 @@ class Buffer:
                         continue
                     raise DamagedError(f"{where} does not start with {STACK - 1} rows of zeros.")
                 yield Episode(
-                    stacked(frames[STACK - 1 :], STACK),
+                    stack_frames(frames[STACK - 1 :], STACK),
                     actions[start:stop],
                     rewards[start:stop],
                     "truncated" if stop - start == STEP_LIMIT else "terminated",

@@ -12,13 +12,15 @@ from gymnasium.spaces import Dict, Tuple
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
-from ....rl_core.base.spaces import action_size, map_tree
-from ..import_options import ImportOptions
-from .arrays import one_per_row
-from .fitting import tree_leaves
-from .limits import check_episode_size
-from .minari_spaces import space_from_minari
-from .minari_storage import (
+from ....rl_core.base.spaces import MASK_KEY, Tree, map_tree
+from ..formats import minari_folder
+from ..reading import hdf5
+from ..reading.arrays import one_per_row
+from ..reading.features import tree_leaves, with_mask
+from ..reading.fitting import fitted, outline
+from ..reading.limits import check_episode_size
+from ..reading.minari_spaces import space_from_minari
+from ..reading.minari_storage import (
     STEP_COLUMNS,
     ArrowStorage,
     Column,
@@ -26,17 +28,19 @@ from .minari_storage import (
     StoredEpisode,
     read_json_file,
 )
-from .source import Request, Source, choose_observation, damage
+from ..reading.source import Request, Source, damage
 
 FACTS = ("dataset_id", "algorithm_name", "author", "code_permalink", "minari_version")
 
 
-def read_minari(folder: Path, request: Request) -> Source:
+def read(path: Path, request: Request) -> Source:
+    if path.is_file():
+        return _read_hdf5(hdf5.open_file(path, request), request, None)
+    folder = minari_folder(path) or path
     about = folder / "metadata.json"
     metadata = read_json_file(about) if about.is_file() else None
     if (folder / "main_data.hdf5").is_file():
-        file = request.files.enter_context(h5py.File(folder / "main_data.hdf5", "r"))
-        return read_minari_hdf5(file, request, metadata)
+        return _read_hdf5(hdf5.open_file(folder / "main_data.hdf5", request), request, metadata)
     if metadata is None:
         raise DamagedError("metadata.json is missing.")
     if "data_format" not in metadata and "total_episodes" not in metadata:
@@ -46,7 +50,7 @@ def read_minari(folder: Path, request: Request) -> Source:
     return _source(ArrowStorage(folder), metadata, request)
 
 
-def read_minari_hdf5(file: h5py.File, request: Request, metadata: dict[str, Any] | None) -> Source:
+def _read_hdf5(file: h5py.File, request: Request, metadata: dict[str, Any] | None) -> Source:
     if metadata is None:  # before version 0.5 it was kept in the file
         if "total_episodes" not in file.attrs:
             raise DamagedError("It is Minari's, and its metadata.json is missing.")
@@ -57,10 +61,8 @@ def read_minari_hdf5(file: h5py.File, request: Request, metadata: dict[str, Any]
 def _source(
     storage: Hdf5Storage | ArrowStorage, metadata: dict[str, Any], request: Request
 ) -> Source:
-    options = request.options
-    observation_space = space_from_minari(metadata.get("observation_space"), options)
-    if (action_space := space_from_minari(metadata.get("action_space"))) is not None:
-        action_size(action_space)
+    observation_space = space_from_minari(metadata.get("observation_space"), request)
+    action_space = space_from_minari(metadata.get("action_space"))
     count, total = metadata.get("total_episodes", len(storage.ids)), metadata.get("total_steps")
     if len(storage.ids) != count or storage.ids != list(range(count)):
         gap = next((i for i, found in enumerate(storage.ids) if i != found), len(storage.ids))
@@ -79,10 +81,13 @@ def _source(
         steps = 0
         for index in storage.ids:
             stored = storage.episode(index)
-            columns = _columns(index, stored, observation_space, options)
+            columns = _columns(index, stored, (observation_space, action_space), request)
             if any(column.lossy for _, column in tree_leaves(columns)):
                 facts["jpeg"] = True
-            episode = _episode(index, map_tree(lambda column: column.read(), columns), stored.seed)
+            read = map_tree(lambda column: column.read(), columns)
+            for name, space in (("observations", observation_space), ("actions", action_space)):
+                read[name] = _shaped(index, name, read[name], space)
+            episode = _episode(index, read, stored.seed)
             steps += len(episode)
             yield episode
         if total is not None and steps != total:
@@ -92,28 +97,39 @@ def _source(
 
 
 def _columns(
-    index: int, stored: StoredEpisode, space: Space | None, options: ImportOptions
+    index: int, stored: StoredEpisode, spaces: tuple[Space | None, Space | None], request: Request
 ) -> dict[str, Any]:
     """The columns to read, once their lengths and sizes are known to be right."""
-    observations = _nested(choose_observation(stored.columns["observations"], options), space)
-    columns = stored.columns | {"observations": observations}
-    if isinstance(columns["actions"], dict):
-        raise InputError("Actions must be Discrete or Box, not a Dict or Tuple.")
+    observations = _nested(stored.columns["observations"], spaces[0])
+    if isinstance(observations, dict):
+        observations = {key: observations[key] for key in request.wanted(observations)}
+    actions = _nested(stored.columns["actions"], spaces[1])
+    columns = stored.columns | {"observations": observations, "actions": actions}
+    if request.masked and stored.mask:
+        columns[MASK_KEY] = stored.mask
+    first = next(tree_leaves(actions), (None, None))[1]
     for name in STEP_COLUMNS:
-        if not isinstance(columns[name], Column):
+        if not isinstance(first if name == "actions" else columns[name], Column):
             raise damage(index, None, f"{name} is not an array of numbers")
-    steps = columns["actions"].rows
+    steps = first.rows
     for (name, *place), column in tree_leaves(columns):
         shown = str(name) + "".join(f"[{key!r}]" for key in place)
         if column is None:
             raise InputError(f"{shown} does not hold numbers. Leave it out with observation_keys.")
-        if column.rows != (wanted := steps + (name == "observations")):
+        if column.rows != (wanted := steps + (name in ("observations", MASK_KEY))):
             what = (
                 f"it has {steps:,} actions, so {shown} needs {wanted:,} rows, not {column.rows:,}"
             )
             raise damage(index, min(column.rows, wanted), what)
     check_episode_size(index, (column.size for _, column in tree_leaves(columns)))
     return columns
+
+
+def _shaped(index: int, name: str, values: Tree, space: Space | None) -> Tree:
+    """Arrow holds each row flat."""
+    if (shaped := values if space is None else fitted(values, space)) is None:
+        raise damage(index, None, f"its {name} have shape {outline(values)}, unlike {space}")
+    return shaped
 
 
 def _nested(node: Any, space: Space | None) -> Any:
@@ -138,8 +154,9 @@ def _episode(index: int, values: dict[str, Any], seed: Any) -> Episode:
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
         raise damage(index, None, f"its seed, {seed}, is not a whole number of 64 bits")
     terminated, truncated = (flags.any() for flags in ends.values())
+    seen = values["observations"]
     return Episode(
-        values["observations"],
+        with_mask(seen, values[MASK_KEY]) if MASK_KEY in values else seen,
         values["actions"],
         one_per_row("rewards", values["rewards"]),
         "terminated" if terminated else "truncated" if truncated else "unknown",

@@ -4,8 +4,8 @@ import zarr
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.rl_core import DamagedError, Episode
-from demoflow.rl_core.base.spaces import map_tree
+from demoflow.rl_core import DamagedError, Episode, InputError
+from demoflow.rl_core.base.spaces import ActionMask, concatenate, is_masked, map_tree
 
 VECTOR, ACTIONS = Box(-9, 9, (2,)), Discrete(3)
 
@@ -98,3 +98,60 @@ def test_a_bad_episode_is_named_and_leaves_nothing(tmp_path, bad, message):
     with pytest.raises(DamagedError, match=message):
         write(tmp_path / "d", [episode(2), bad])
     assert not list(tmp_path.iterdir())
+
+
+MIXED = Dict(arm=Box(-1, 1, (2,)), keys=Tuple([MultiBinary(2), Discrete(3, start=1)]))
+MASKED = Dict(observation=VECTOR, action_mask=ActionMask(3))
+
+
+@pytest.mark.parametrize(
+    ("observed", "acted", "version"),
+    [
+        (VECTOR, MultiDiscrete([2, 5]), 1),
+        (VECTOR, MultiBinary(3), 1),
+        (VECTOR, MIXED, 2),
+        (MASKED, ACTIONS, 2),
+    ],
+    ids=str,
+)
+def test_actions_of_any_space_come_back(tmp_path, observed, acted, version):
+    written = [episode(n, observed, actions=episode(n - 1, acted).observations) for n in (3, 5)]
+    with DatasetWriter(tmp_path / "d", observed, acted) as writer:
+        for one in written:
+            writer.add(one)
+    dataset = open_dataset(tmp_path / "d")
+    assert (dataset.action_space, dataset.lengths.tolist()) == (acted, [3, 5])
+    assert is_masked(dataset.observation_space) == (observed is MASKED)
+    np.testing.assert_equal(vars(dataset[1]), vars(written[1]))
+    np.testing.assert_equal(dataset.table().actions, concatenate([e.actions for e in written]))
+    assert zarr.open_group(tmp_path / "d", mode="r").attrs["version"] == version
+
+
+def test_a_writer_never_removes_what_it_did_not_write(tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    with pytest.raises(InputError, match="already exists"):
+        DatasetWriter(tmp_path, VECTOR, ACTIONS).add(episode(3))
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+    first, second = (DatasetWriter(tmp_path / "a", VECTOR, ACTIONS) for _ in range(2))
+    first.add(episode(3))
+    with pytest.raises(InputError, match="already exists"):
+        second.add(episode(3))
+    (tmp_path / "a" / "log.txt").write_text("put there meanwhile")
+    first.close()
+    assert len(open_dataset(tmp_path / "a")) == 1 and (tmp_path / "a" / "log.txt").exists()
+
+    with pytest.raises(DamagedError), DatasetWriter(tmp_path / "b", VECTOR, ACTIONS):
+        (tmp_path / "b" / "log.txt").write_text("put there meanwhile")
+    assert [path.name for path in (tmp_path / "b").iterdir()] == ["log.txt"]
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [([0, 0], [0.7, 0.9]), ([True, False], [1, 2]), (np.float32([0, 0]), [0.5, 0.1])],
+)
+def test_an_extra_is_exact_or_refused(tmp_path, first, second):
+    episodes = [episode(2, extras={"cost": np.array(values)}) for values in (first, second)]
+    with pytest.raises(DamagedError, match=r"Episode 1, step \d: extras/cost holds"):
+        write(tmp_path / "a", episodes)
+    assert write(tmp_path / "b", episodes[::-1])[1].extras["cost"].tolist() == list(first)

@@ -215,8 +215,9 @@ def test_a_million_steps_are_streamed(tmp_path):
 
 def test_the_check_before_a_run_imports_nothing_heavy(tmp_path):
     code = (
-        "import sys, pathlib; from demoflow.artifacts import importing, sb3_files;"
-        "importing.check_sources([pathlib.Path(sys.argv[1])], importing.ImportOptions());"
+        "import sys, pathlib; import demoflow.artifacts.interop.sb3.files;"
+        "from demoflow.artifacts.interop.source_checks import check_sources, ImportOptions;"
+        "check_sources([pathlib.Path(sys.argv[1])], ImportOptions());"
         "print({'torch', 'zarr', 'pyarrow', 'h5py'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, files.d4rl(tmp_path / "a")]

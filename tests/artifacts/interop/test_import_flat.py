@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from foreign_files import counting, imported, refused, seen
 
-from demoflow.artifacts.interop.readers import arrays
+from demoflow.artifacts.interop.reading import arrays
 
 
 @pytest.fixture(autouse=True)

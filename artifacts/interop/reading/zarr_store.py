@@ -18,7 +18,7 @@ import numcodecs
 import numpy as np
 
 from ....rl_core.base.errors import DamagedError, InputError
-from .layouts import EPISODE_ENDS
+from ..formats import EPISODE_ENDS
 from .limits import MAX_EPISODE_BYTES, MAX_JSON_BYTES, check_limit, check_shape
 
 COMPRESSORS = ("blosc", "zstd", "lz4", "zlib", "gzip", "bz2", "lzma")

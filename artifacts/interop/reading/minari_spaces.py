@@ -9,23 +9,22 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from ....rl_core.base.errors import InputError
-from ..import_options import ImportOptions
+from ....rl_core.base.spaces import ActionMask
 from .limits import MAX_DEPTH, MAX_PARTS, MAX_VALUES, check_limit
-from .source import choose_observation
+from .source import Request
+
+IS_MASK = "is_action_mask"  # our own field, which Minari ignores
 
 
-def space_from_minari(text: str | None, options: ImportOptions | None = None) -> Space | None:
-    """With `options`, only the chosen keys are read, so that the others may be of any kind."""
+def space_from_minari(text: str | None, request: Request | None = None) -> Space | None:
+    """With `request`, only the wanted keys are read, so that the others may be of any kind."""
     if text is None:
         return None
-    described = json.loads(text)
-    if options and options.observation_keys:
-        chosen = choose_observation(
-            described["subspaces"] if described["type"] == "Dict" else None, options
-        )
-        several = len(options.observation_keys) > 1
-        described = {"type": "Dict", "subspaces": chosen} if several else chosen
     check_limit("A space", text.count('"type"'), 2 * MAX_PARTS, "parts")
+    described = json.loads(text)
+    if request and described["type"] == "Dict":
+        parts = described["subspaces"]
+        described["subspaces"] = {key: parts[key] for key in request.wanted(parts)}
     return _space(described, ())
 
 
@@ -45,7 +44,7 @@ def _space(described: dict[str, Any], place: tuple[str | int, ...]) -> Space:
         case "MultiBinary":
             size = described["n"]
             check_limit("A space", math.prod(np.ravel(size).tolist()), MAX_VALUES, "values")
-            return MultiBinary(size)
+            return (ActionMask if described.get(IS_MASK) else MultiBinary)(size)
         case "Box":
             shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"]).type
             check_limit("A space", math.prod(map(int, shape)), MAX_VALUES, "values")
@@ -66,7 +65,8 @@ def space_to_minari(space: Space) -> dict[str, Any]:
     if isinstance(space, Discrete):
         return {"type": "Discrete", "dtype": "int64", "start": int(space.start), "n": int(space.n)}
     if isinstance(space, MultiBinary):
-        return {"type": "MultiBinary", "n": space.n}
+        mark = {IS_MASK: True} if isinstance(space, ActionMask) else {}
+        return {"type": "MultiBinary", "n": np.asarray(space.n).tolist(), **mark}
     dtype = str(space.dtype)
     if isinstance(space, MultiDiscrete):
         sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}

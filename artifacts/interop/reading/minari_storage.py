@@ -13,6 +13,7 @@ import numpy as np
 from PIL import Image
 
 from ....rl_core.base.errors import DamagedError
+from ....rl_core.base.spaces import MASK_KEY
 from . import hdf5
 from .arrays import row_bytes, row_count
 from .limits import (
@@ -43,6 +44,7 @@ class Column:
 class StoredEpisode:
     columns: dict[str, Any]  # observations and STEP_COLUMNS; None for a part that is not numbers
     seed: int | None
+    mask: Column | None  # `action_mask` among the infos
 
 
 def read_json_file(path: Path) -> dict[str, Any]:
@@ -75,7 +77,10 @@ class Hdf5Storage:
         names = ("observations", *STEP_COLUMNS)
         columns = {name: node(hdf5.member(group, name), 0) for name in names}
         seed = group.attrs.get("seed")  # older versions wrote "None"
-        return StoredEpisode(columns, int(seed) if isinstance(seed, np.integer) else None)
+        infos = hdf5.member(group, "infos") if "infos" in group else None
+        masked = isinstance(infos, h5py.Group) and MASK_KEY in infos
+        mask = node(hdf5.member(infos, MASK_KEY), 0) if masked else None
+        return StoredEpisode(columns, int(seed) if isinstance(seed, np.integer) else None, mask)
 
 
 def _hdf5_column(episode: int, dataset: h5py.Dataset) -> Column | None:
@@ -151,7 +156,10 @@ class ArrowStorage:
         if (steps := metadata.get("total_steps", len(table) - 1)) != len(table) - 1:
             what = f"it should have {steps} steps, but its table holds {len(table) - 1}"
             raise damage(index, None, what)
-        return StoredEpisode(columns, metadata.get("seed"))
+        flat, name = table.flatten(), f"infos.{MASK_KEY}"
+        masked = name in flat.column_names
+        mask = _arrow_node(index, flat[name].combine_chunks(), 0) if masked else None
+        return StoredEpisode(columns, metadata.get("seed"), mask)
 
 
 def _batches(episode: int, file: Path) -> Iterator[Any]:

@@ -1,11 +1,17 @@
 """Open the members of an HDF5 file, refusing those whose data is absent or lies elsewhere."""
 
 import math
+from pathlib import Path
 
 import h5py
 
 from ....rl_core.base.errors import DamagedError
 from .limits import MAX_EPISODE_BYTES, check_limit, check_shape
+from .source import Request
+
+
+def open_file(path: Path, request: Request) -> h5py.File:
+    return request.files.enter_context(h5py.File(path, "r"))
 
 
 def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:

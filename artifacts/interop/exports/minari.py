@@ -11,14 +11,14 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from ...rl_core.base.episode import Episode
-from ...rl_core.base.errors import InputError
-from ...rl_core.base.monitor import Monitor
-from ...rl_core.base.spaces import Tree, leaves
-from ..datasets.info import recorded_env
-from ..datasets.reader import Dataset
-from ..store.new_folder import new_folder
-from .readers.minari_spaces import space_to_minari
+from ....rl_core.base.episode import Episode
+from ....rl_core.base.errors import InputError
+from ....rl_core.base.monitor import Monitor
+from ....rl_core.base.spaces import Tree, leaves, take
+from ...datasets.info import recorded_env
+from ...datasets.reader import Dataset
+from ...store.new_folder import new_folder
+from ..reading.minari_spaces import space_to_minari
 
 MINARI_VERSION = "0.5.4"  # whose layout this is; Minari refuses a version that it does not list
 
@@ -29,9 +29,9 @@ def export_minari(
     """Returns the counts and the id. What Minari requires and we lack is refused, not made up."""
     if not dataset.has_rewards:
         raise InputError(f"Minari requires rewards, and {dataset.path} has none.")
-    for place, _ in leaves(dataset.observation_space):
+    for place, _ in (*leaves(dataset.observation_space), *leaves(dataset.action_space)):
         if odd := [key for key in place if key in ("", ".") or "/" in str(key)]:
-            raise InputError(f"Minari's HDF5 cannot hold the observation key '{odd[0]}'.")
+            raise InputError(f"Minari's HDF5 cannot hold the key '{odd[0]}'.")
     with new_folder(destination) as folder:
         (data := folder / "data").mkdir()
         episodes = steps = 0
@@ -72,7 +72,7 @@ def export_minari(
 def _without_last_step(episode: Episode) -> Episode:
     assert episode.rewards is not None
     extras = {name: values[:-1] for name, values in episode.extras.items()}
-    actions, rewards = episode.actions[:-1], episode.rewards[:-1]
+    actions, rewards = take(episode.actions, slice(-1)), episode.rewards[:-1]
     return Episode(episode.observations, actions, rewards, "unknown", episode.seed, extras)
 
 

@@ -1,14 +1,25 @@
-"""Tell how a source is laid out from its first bytes and its file names. Imports nothing heavy."""
+"""Tell a source's format from its first bytes and the names in it. Imports nothing heavy.
+
+No reader is imported here, so that an import is keyed by its own reader and by no other.
+"""
 
 import zipfile
 from pathlib import Path
-from typing import Literal, TypeAlias
 
-from ....rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.errors import DamagedError, InputError
 
-# "hdf5" and "npz" each hold several tools' formats, which the names inside tell apart.
-Layout: TypeAlias = Literal["demoflow", "minari", "diffusion-policy", "dqn-replay", "hdf5", "npz"]
-
+# Each format, and its module in `readers`.
+READERS = {
+    "d3rlpy": "d3rlpy",
+    "d4rl": "d4rl",
+    "demoflow": "own",
+    "di-engine": "di_engine",
+    "diffusion-policy": "diffusion_policy",
+    "dqn-replay": "dqn_replay",
+    "imitation": "imitation",
+    "minari": "minari",
+    "stable-baselines": "stable_baselines",
+}
 KNOWN = (
     "demoflow reads its own datasets, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, "
     "diffusion-policy Zarr, DI-engine HDF5 and DQN Replay."
@@ -17,7 +28,16 @@ HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 EPISODE_ENDS = "meta/episode_ends/.zarray"
 
 
-def layout_of(path: Path) -> Layout:
+def reader_of(format: str) -> str:
+    return f"..artifacts.interop.readers.{READERS[format]}:read"
+
+
+def format_of(path: Path) -> str:
+    return _hdf5_format(path) if (layout := layout_of(path)) == "hdf5" else layout
+
+
+def layout_of(path: Path) -> str:
+    """The format, or "hdf5" for any of those that only h5py can tell apart."""
     if path.is_dir():
         return _folder_layout(path)
     if not path.is_file():
@@ -55,7 +75,7 @@ def replay_folder(path: Path) -> Path | None:
     return next((folder for folder in folders if any(folder.glob("$store$_*_ckpt.*.gz"))), None)
 
 
-def _folder_layout(path: Path) -> Layout:
+def _folder_layout(path: Path) -> str:
     root = path / "zarr.json"
     if (path / "episodes" / "step_offsets").is_dir() or (
         root.is_file() and b"demoflow-dataset" in root.read_bytes()
@@ -74,7 +94,7 @@ def _folder_layout(path: Path) -> Layout:
     raise InputError(f"{path} is a folder in no known format. {KNOWN}")
 
 
-def _zip_layout(path: Path) -> Layout:
+def _zip_layout(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
@@ -84,11 +104,37 @@ def _zip_layout(path: Path) -> Layout:
         ) from None
     if any(name.endswith(EPISODE_ENDS) for name in names):
         return "diffusion-policy"
+    if "obs.npy" in names and {"acts.npy", "indices.npy"} & set(names):
+        return "imitation"
+    if "obs.npy" in names and {"episode_starts.npy", "episode_returns.npy"} & set(names):
+        return "stable-baselines"
     if "obs.npy" in names:
-        return "npz"
+        raise InputError(f"The arrays of {path} fit no format. {KNOWN}")
     if "policy.pth" in names:
         raise InputError(
             f"{path} is a Stable-Baselines3 model, not data. Use it as `expert.source`, or with "
             "`demoflow evaluate`."
         )
     raise InputError(f"{path} is a zip file in no known format. {KNOWN}")
+
+
+def _hdf5_format(path: Path) -> str:
+    import h5py
+
+    try:
+        with h5py.File(path, "r") as file:
+            names = set(map(str, file))
+    except PermissionError:
+        raise
+    except (OSError, RuntimeError) as error:
+        raise DamagedError(f"{path} is cut short or damaged: {error}.") from error
+    if "episode_0" in names:
+        return "minari"
+    if names & {"num_episodes", "actions_0"}:
+        return "d3rlpy"
+    if "obs" in names and names & {"next_obs", "done"}:
+        return "di-engine"
+    if "observations" in names and names & {"terminals", "timeouts"}:
+        return "d4rl"
+    listed = ", ".join(sorted(names)[:20]) or "nothing"
+    raise InputError(f"{path} is an HDF5 file in no known format: it holds {listed}. {KNOWN}")

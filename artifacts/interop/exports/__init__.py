@@ -1,0 +1,1 @@
+"""Write a dataset in another tool's format."""

@@ -1,0 +1,144 @@
+"""Pick, rename, slice and join a source's named arrays, as `observation_keys` and its kin ask."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box, Dict
+
+from ....rl_core.base.errors import DamagedError, InputError, suggest
+from ....rl_core.base.spaces import MASK_KEY, Tree, TreePath, bounds, build_tree, leaves
+from ...datasets.stream import map_rows
+from ..import_options import split_keys
+
+WHOLE = "observation"  # the one key of an observation that is not a Dict
+_RANGE = r"\s*(?:-?\d+|-?\d*\s*:\s*-?\d*)\s*"
+_SLICED = re.compile(rf"(.+?)\s*\[({_RANGE}(?:,{_RANGE})*)\]")
+
+
+@dataclass(frozen=True)
+class Feature:
+    key: str  # in the source
+    name: str | None = None  # in the dataset, if that is another
+    ranges: str = ""  # of a row, such as `0:2`
+
+    def of(self, parts: Mapping[str, Any]) -> Tree:
+        values = parts[self.key]
+        if not self.ranges:
+            return values
+        if isinstance(values, dict | tuple):
+            raise InputError(f"{self.key} has several parts, so it cannot be sliced.")
+        index = (slice(None), *self.slices(values.shape[1:]))
+        return map_rows(lambda rows: rows[index], values)
+
+    def slices(self, shape: tuple[int, ...]) -> list[slice]:
+        """Unlike Python's own, a range may not reach past the end."""
+        found, texts = [], self.ranges.split(",")
+        for text, size in zip(texts, shape, strict=False):
+            ends = [int(end) if end.strip() else None for end in text.split(":")]
+            first = ends[0] or 0
+            found.append(slice(*ends) if len(ends) > 1 else slice(first, first + 1 or None))
+            if any(abs(end or 0) > size for end in ends) or not range(size)[found[-1]]:
+                found.pop()
+        if len(found) < len(texts):
+            raise InputError(f"{self.key}[{self.ranges}] is not within its shape, {shape}.")
+        return found
+
+
+def choose(keys: Collection[str], specs: str | Sequence[str], option: str) -> list[Feature]:
+    """A spec is `[NAME=]KEY[[RANGES]]`, and KEY may hold `*`. A key as it stands comes first."""
+    found: list[Feature] = []
+    for spec in [specs] if isinstance(specs, str) else specs:
+        if features := _features(keys, spec):
+            found += features
+        elif len(several := split_keys(spec)) > 1:
+            found += choose(keys, several, option)
+        else:
+            listed = f"It has: {', '.join(keys)}." if len(keys) <= 30 else suggest(spec, keys)
+            raise InputError(f"{option}: it has no key '{spec}'. {listed}")
+    return list(dict.fromkeys(found))
+
+
+def _features(keys: Collection[str], spec: str) -> list[Feature]:
+    name, equals, rest = (part.strip() for part in spec.partition("="))
+    for new_name, text in [(None, spec), *([(name, rest)] if equals and name else [])]:
+        sliced = _SLICED.fullmatch(text)
+        for pattern, ranges in [(text, ""), *([sliced.groups()] if sliced else [])]:
+            if matches := _matches(keys, pattern):
+                return [Feature(key, new_name, ranges) for key in matches]
+    return []
+
+
+def _matches(keys: Collection[str], pattern: str) -> list[str]:
+    """In another letter case only where there is none in the given one."""
+    if pattern in keys:
+        return [pattern]
+    expression = ".*".join(map(re.escape, re.split(r"\*+", pattern.strip())))
+    found = [key for key in keys if re.fullmatch(expression, key.strip(), re.DOTALL)]
+    found = found or [k for k in keys if re.fullmatch(expression, k.strip(), re.I | re.DOTALL)]
+    return found if "*" in pattern or len(found) == 1 else []
+
+
+def named(observations: Tree) -> dict[str, Any]:
+    return observations if isinstance(observations, dict) else {WHOLE: observations}
+
+
+def with_mask(observations: Tree, mask: Any) -> dict[str, Any]:
+    return named(observations) | {MASK_KEY: mask}
+
+
+def as_observation(features: Sequence[Feature], parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Features of one name are joined."""
+    groups: dict[str, list[Tree]] = {}
+    for feature in features:
+        groups.setdefault(feature.name or feature.key, []).append(feature.of(parts))
+    return {name: joined(tuple(of)) if len(of) > 1 else of[0] for name, of in groups.items()}
+
+
+def as_action(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray:
+    values = tuple(feature.of(parts) for feature in features)
+    return joined(values) if len(values) > 1 else np.asarray(values[0])
+
+
+def as_reward(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray | None:
+    if not features:
+        return None
+    terms = joined(tuple(feature.of(parts) for feature in features))
+    if terms.shape[1] != len(features):
+        keys = ", ".join(feature.key for feature in features)
+        raise DamagedError(f"{keys} does not hold one number in each row, as a reward does.")
+    return terms.sum(axis=1, dtype=np.float64)
+
+
+def chosen_spaces(features: Sequence[Feature], space: Space) -> dict[str, Space]:
+    """The spaces of what `as_observation` gives. What was sliced or joined is a Box."""
+    spaces = dict(space.spaces) if isinstance(space, Dict) else {WHOLE: space}
+    limits = {key: _limits(spaces[key]) for key in {f.key for f in features}}
+    found = {}
+    for name, values in as_observation(features, limits).items():
+        kept = next((key for key in limits if values is limits[key]), None)
+        found[name] = Box(*values, dtype=values.dtype.type) if kept is None else spaces[kept]
+    return found
+
+
+def _limits(space: Space) -> Tree:
+    """The lowest and the highest observation, as two rows."""
+    rows = {place: np.stack(bounds(leaf)).astype(leaf.dtype) for place, leaf in leaves(space)}
+    return build_tree(space, rows.__getitem__)
+
+
+def tree_leaves(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+    if isinstance(tree, dict | tuple):
+        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from tree_leaves(part, (*path, key))
+    else:
+        yield path, tree
+
+
+def joined(tree: Tree) -> np.ndarray:
+    """The parts of each row side by side, as one vector."""
+    parts = (np.asarray(part) for _, part in tree_leaves(tree))
+    return np.concatenate([part.reshape(len(part), -1) for part in parts], axis=1)

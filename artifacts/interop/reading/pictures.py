@@ -1,0 +1,52 @@
+"""Turn pictures that were stored as floats into bytes, and resize pictures."""
+
+import numpy as np
+from PIL import Image
+
+MAX_CHANNELS = 4
+MIN_COLOUR_SIDE, MIN_GREY_SIDE = 8, 32  # anything smaller is more likely a table of numbers
+
+
+def sides(shape: tuple[int, ...]) -> tuple[int, int]:
+    """The axes of a picture's height and width, counted from the end."""
+    return (-3, -2) if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else (-2, -1)
+
+
+def is_picture(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+    return dtype == np.uint8 and 2 <= len(shape) <= 4 and sorted(shape)[-2] >= MIN_COLOUR_SIDE
+
+
+def byte_scale(rows: np.ndarray, known: bool) -> float | None:
+    """What turns these floats into bytes, if they are pictures, which an env may make `known`."""
+    shape = rows.shape[1:]
+    if rows.dtype.kind != "f" or not is_picture(shape, np.dtype(np.uint8)):
+        return None
+    if not (rows.min() >= 0 and rows.max() <= 255):
+        return None
+    scale = 255.0 if 0 < rows.max() <= 1 and (rows % 1).any() else 1.0
+    colour = len(shape) > 2 and 3 in (shape[-1], shape[-3])
+    if known or (colour and rows.max() * scale > 1):
+        return scale
+    # One channel may be depth or a map, so it must have been bytes before.
+    were_bytes = np.abs(rows * scale - np.rint(rows * scale)).max() < 1e-3
+    large = min(shape[axis] for axis in sides(shape)) >= MIN_GREY_SIDE
+    return scale if large and were_bytes and rows.max() * scale > 1 else None
+
+
+def as_bytes(rows: np.ndarray, scale: float) -> np.ndarray:
+    """Values that no byte holds are left as floats, for the writer to name."""
+    rounded = np.rint(rows * scale)
+    return rounded.astype(np.uint8) if rounded.min() >= 0 and rounded.max() <= 255 else rounded
+
+
+def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
+    """Bilinear, and averaged where they shrink."""
+    axes = sides(rows.shape[1:])
+    planes = np.moveaxis(rows, axes, (-2, -1))
+    if planes.shape[-2:] == size:
+        return rows
+    result = np.empty((*planes.shape[:-2], *size), rows.dtype)
+    for index in np.ndindex(planes.shape[:-2]):
+        image = Image.fromarray(np.ascontiguousarray(planes[index]))
+        result[index] = image.resize(size[::-1], Image.Resampling.BILINEAR)
+    return np.moveaxis(result, (-2, -1), axes)

@@ -1,0 +1,86 @@
+"""What a reader is given and what it gives back.
+
+A reader is a function `read(path, request)` that returns a Source. It checks what only its own
+format promises, and leaves values and spaces to the writer. Its messages leave out the path, which
+is added for it. Its observations are the file's own features, or those of them that are `wanted`:
+the importer picks, renames and slices them.
+"""
+
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from gymnasium import Space
+
+from ....rl_core.base.episode import Ending, Episode
+from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
+from ....rl_core.base.spaces import MASK_KEY, Tree
+from ..import_options import ImportOptions
+from .features import choose
+
+
+@dataclass(frozen=True)
+class Request:
+    options: ImportOptions
+    env_step_limit: int | None
+    seed: int
+    files: ExitStack  # closes what the reader opens, once the import is over
+    warn: Callable[[str], None]
+    masked: bool = False  # the env has action masks, which a reader gives as the part MASK_KEY
+
+    def wanted(self, keys: Collection[str], default: Iterable[str] | None = None) -> list[str]:
+        """Of the source's features, those that the observation is made from."""
+        if specs := self.options.observation_keys:
+            default = (feature.key for feature in choose(keys, specs, "observation_keys"))
+        mask = [MASK_KEY] if self.masked and MASK_KEY in keys else []
+        return list(dict.fromkeys([*(keys if default is None else default), *mask]))
+
+    @property
+    def step_limit(self) -> int | None:
+        return self.options.max_episode_steps or self.env_step_limit
+
+
+@dataclass(frozen=True)
+class Source:
+    format: str
+    episodes: Callable[[], Iterator[Episode]]  # each call starts again
+    steps: int | None  # for the progress bar
+    observation_space: Space | None = None
+    action_space: Space | None = None
+    # All the actions, if they are much cheaper to read than the episodes.
+    actions: Callable[[], Iterable[Tree]] | None = None
+    frame_stack: int = 1  # image observations are known to be stacks of the last so many frames
+    chosen: bool = False  # the reader has applied `observation_keys` itself
+    facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
+
+
+def damage(episode: int, step: int | None, what: str) -> DamagedError:
+    return DamagedError(f"Episode {episode}{'' if step is None else f', step {step}'}: {what}.")
+
+
+def ending_by_limit(episode: int, steps: int, limit: int | None) -> Ending:
+    """For formats with one flag for both kinds of ending. Only the step limit tells them apart."""
+    if limit is None:
+        return "unknown"
+    if steps > limit:
+        raise InputError(f"Episode {episode} has {steps:,} steps, so the limit was not {limit:,}.")
+    return "truncated" if steps == limit else "terminated"
+
+
+@contextmanager
+def blaming(path: Path, episode: int | None = None) -> Iterator[None]:
+    """Name the source. Libraries report a damaged file with exceptions of every kind."""
+    try:
+        yield
+    except DemoflowError as error:
+        raise type(error)(f"Cannot import {path}. {error}") from error
+    except PermissionError:
+        raise
+    except Exception as error:
+        where = "" if episode is None else f" at or after episode {episode}"
+        cause = f"{error} is missing" if isinstance(error, KeyError) else str(error) or repr(error)
+        raise DamagedError(
+            f"Cannot import {path}. It is cut short or damaged{where}: {cause[:300].rstrip('.')}."
+        ) from error
