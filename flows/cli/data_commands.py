@@ -82,8 +82,11 @@ def _add_env(parser: Parser, text: str) -> None:
 def import_(arguments: Namespace) -> None:
     """Convert other tools' data into a dataset."""
     from ...artifacts.interop.import_options import ImportOptions, split_keys
+    from ...artifacts.interop.remote.sources import local_path
+    from ...artifacts.interop.remote.urls import is_url
     from ...artifacts.interop.source_checks import check_sources, whole_source
     from ...artifacts.store.new_folder import check_free, new_folder
+    from ...artifacts.store.workspace import Workspace
     from ..settings.parsing import parse
 
     given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
@@ -92,11 +95,13 @@ def import_(arguments: Namespace) -> None:
     options = parse(ImportOptions, given)
     if arguments.seed < 0:
         raise InputError(f"--seed must not be negative, and is {arguments.seed}.")
-    sources = [whole_source(Path(source).expanduser()) for source in arguments.sources]
+    if is_url(arguments.destination):
+        raise InputError("DEST must be a folder on this machine. `data export` writes to a bucket.")
     destination = Path(arguments.destination).expanduser()
-    check_sources(sources, options)
     check_free(destination)
-    env = _env(arguments, {})
+    env, workspace = _env(arguments, {}), Workspace.find(arguments.workspace)
+    sources = [whole_source(local_path(source, Path(), workspace)) for source in arguments.sources]
+    check_sources(sources, options)
 
     from ...artifacts.datasets.info import describe
     from ...artifacts.datasets.reader import open_dataset
@@ -153,12 +158,18 @@ def verify(arguments: Namespace) -> None:
 def export(arguments: Namespace) -> None:
     """Write a dataset in another tool's format."""
     from ...artifacts.interop.exports.minari import export_minari
+    from ...artifacts.interop.remote.uploads import uploading
+    from ...artifacts.interop.remote.urls import is_url, parse_url
 
-    dataset, destination = _open(arguments.path), Path(arguments.destination).expanduser()
-    with _progress("export") as monitor:
+    dataset, target = _open(arguments.path), arguments.destination
+    with _progress("export") as monitor, contextlib.ExitStack() as stack:
+        if is_url(target):
+            destination = stack.enter_context(uploading(parse_url(target), monitor))
+        else:
+            destination = Path(target).expanduser()
         written = export_minari(dataset, destination, arguments.drop_last_step, monitor)
     print(
-        f"Wrote {destination}: Minari dataset {written['dataset_id']}, "
+        f"Wrote {target}: Minari dataset {written['dataset_id']}, "
         f"{written['episodes']:,} episodes, {written['steps']:,} steps."
     )
 

@@ -1,0 +1,119 @@
+"""List, read and write the objects at a URL, through fsspec."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from typing import Any
+
+from ....rl_core.base.errors import DemoflowError, InputError, StageError, missing_extra
+from .urls import Url, without_secrets
+
+BLOCK_BYTES = 8 * 2**20
+SILENT_SECONDS = 60  # that a server may send nothing for
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    path: str  # as its file system names it
+    size: int | None
+    version: str | None  # changes with the content; None if the server gives no way to tell
+
+
+class Remote:
+    def __init__(self, url: Url) -> None:
+        self.url, self.web = url, url.scheme in ("http", "https")
+        try:
+            self.system = _file_system(url)
+        except ImportError as error:
+            raise missing_extra(f"Reading or writing {url}", "remote") from error
+
+    def files(self) -> dict[str, RemoteFile]:
+        """By their paths in the folder. A single file has the path ""."""
+        self.system.invalidate_cache()
+        about = self.system.info(self.url.address)
+        if about["type"] != "directory":
+            return {"": RemoteFile(self.url.address, about["size"], _version(about))}
+        root = about["name"].rstrip("/") + "/"
+        found = {
+            path.removeprefix(root): RemoteFile(path, file["size"], _version(file))
+            for path, file in sorted(self.system.find(self.url.address, detail=True).items())
+            if file["type"] == "file" and not path.endswith("/")  # S3's marks for empty folders
+        }
+        if not found:
+            raise FileNotFoundError
+        return found
+
+    @contextmanager
+    def reading(self, file: RemoteFile, start: int) -> Iterator[tuple[Any, int]]:
+        """A stream, and the byte that it starts at: a web server may not be able to resume."""
+        if not self.web:
+            with self.system.open(file.path, block_size=BLOCK_BYTES, cache_type="none") as stream:
+                stream.seek(start)
+                yield stream, start
+            return
+        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
+        with self.system.open(file.path, block_size=0, size=file.size, headers=headers) as stream:
+            yield stream, start if stream.r.status == 206 else 0
+
+
+def _file_system(url: Url) -> Any:
+    """A new one each time, as they remember listings, and a scheduled run must see changes."""
+    import fsspec
+
+    if url.scheme == "hf":
+        os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")  # read when it is imported
+        from huggingface_hub import HfFileSystem
+
+        return HfFileSystem(endpoint=os.environ.get("HF_ENDPOINT"), skip_instance_cache=True)
+    if url.scheme == "s3":
+        import botocore.session
+
+        anonymous = botocore.session.Session().get_credentials() is None  # for public buckets
+        return fsspec.filesystem("s3", anon=anonymous, skip_instance_cache=True)
+    import aiohttp
+
+    timeout = aiohttp.ClientTimeout(sock_connect=SILENT_SECONDS, sock_read=SILENT_SECONDS)
+    return fsspec.filesystem(
+        "http",
+        client_kwargs={"timeout": timeout, "trust_env": True},  # proxies, and ~/.netrc
+        encoded=url.address.isascii() and " " not in url.address,  # a signature covers its spelling
+        skip_instance_cache=True,
+    )
+
+
+def _version(about: dict[str, Any]) -> str | None:
+    if tag := about.get("ETag") or about.get("blob_id") or about.get("xet_hash"):
+        return f"{tag} {about['size']}"
+    # A date counts whole seconds, so it says nothing until its second has passed.
+    date = about.get("Last-Modified")
+    settled = date and parsedate_to_datetime(date).timestamp() + 1 <= time.time()
+    return f"{date} {about['size']}" if settled else None
+
+
+@contextmanager
+def plain_failures(doing: str, url: Url) -> Iterator[None]:
+    """Each client has errors of its own, and they quote the URL. So they are not chained."""
+    try:
+        yield
+    except DemoflowError:
+        raise
+    except Exception as error:
+        cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
+        status = getattr(cause or error, "status", None)
+        if isinstance(error, PermissionError) or status in (401, 403):
+            raise InputError(f"Cannot {doing} {url}: access is denied. {_way_in(url)}") from None
+        # fsspec calls any failure of a web server "not found", with the real one as its cause.
+        missing = isinstance(error, FileNotFoundError) and not (cause and "http" in url.scheme)
+        if missing or status == 404:
+            raise InputError(f"Cannot {doing} {url}: there is nothing there.") from None
+        said = f"status {status}" if status else str(cause or error) or repr(cause or error)
+        said = without_secrets(said)[:300].rstrip(".")
+        raise StageError(f"Cannot {doing} {url}: {said}. Run again to go on.") from None
+
+
+def _way_in(url: Url) -> str:
+    ways = {"s3": "Check your AWS credentials.", "hf": "Set HF_TOKEN."}
+    return ways.get(url.scheme, "Give a signed URL, or a login in ~/.netrc.")
