@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import re
 import shutil
 import time
-from collections.abc import Iterator
+import uuid
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -44,50 +46,67 @@ def size_of(path: Path) -> int:
 
 
 def survey(workspace: Workspace, checkpoint_days: float) -> list[Item]:
-    running, latest, aliased = pinned_keys(workspace), _latest_keys(workspace), _aliased(workspace)
-
-    def kept_for(slot: Slot, folder: Path) -> str | None:
-        if slot.key in running:
-            return "a running command"
-        if folder == slot.partial:
-            recent = time.time() - _last_change(folder) < checkpoint_days * DAY
-            return "resuming" if recent else None
-        if folder != slot.folder:
-            return None
-        with contextlib.suppress(DamagedError):
-            if aliased & {slot.key, slot.read().ref.digest}:
-                return "an aliased model"
-        return "an experiment's latest run" if slot.key in latest else None
-
+    needs = _Needs(workspace, checkpoint_days, _aliased(workspace))
     return [
-        Item(slot, folder, size_of(folder), kept_for(slot, folder))
+        Item(slot, folder, size_of(folder), needs.of(slot, folder))
         for slot, folder in _folders(workspace)
     ]
 
 
-def free(item: Item) -> bool:
-    """False if a command has come to need it since the survey."""
-    slot = item.slot
-    trash = item.folder.with_suffix(".removed")
-    with contextlib.suppress(Timeout, FileNotFoundError), slot.lock().acquire(timeout=0):
-        if item.folder != trash:
-            shutil.rmtree(trash, ignore_errors=True)
-            with pins_lock(slot.workspace):
-                if slot.key in pinned_keys(slot.workspace):
-                    return False
-                item.folder.rename(trash)  # so that a kill cannot leave half of it in place
-        shutil.rmtree(trash)
-        return True
-    return False
+def free(workspace: Workspace, items: Sequence[Item], checkpoint_days: float) -> list[Item]:
+    """Gives those that were freed: since the survey, a run may have come to need some."""
+    aliased, freed = _aliased(workspace), []
+    trash = {
+        item.folder: item.folder.with_suffix(f".{uuid.uuid4().hex[:8]}.removed") for item in items
+    }
+    with pins_lock(workspace):  # no run can take up a key meanwhile
+        needs = _Needs(workspace, checkpoint_days, aliased)
+        for item in items:
+            with (
+                contextlib.suppress(Timeout, FileNotFoundError),
+                item.slot.lock().acquire(timeout=0),
+            ):
+                if not needs.of(item.slot, item.folder):
+                    item.folder.rename(
+                        trash[item.folder]
+                    )  # a kill cannot leave half of it in place
+                    freed.append(item)
+    for item in freed:
+        with contextlib.suppress(FileNotFoundError):  # another `gc` was quicker
+            shutil.rmtree(trash[item.folder])
+    return freed
+
+
+class _Needs:
+    def __init__(self, workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> None:
+        # In this order, as a run records what it used before it gives up its pins.
+        self.running, self.latest = pinned_keys(workspace), _latest_keys(workspace)
+        self.aliased, self.checkpoint_days = aliased, checkpoint_days
+
+    def of(self, slot: Slot, folder: Path) -> str | None:
+        """What a folder is kept for, if anything."""
+        if slot.plain_key in self.running:
+            return "a running command"
+        if folder == slot.partial:
+            recent = time.time() - _last_change(folder) < self.checkpoint_days * DAY
+            return "resuming" if recent else None
+        if folder != slot.folder:
+            return None
+        with contextlib.suppress(DamagedError):
+            if self.aliased & {slot.key, slot.read().ref.digest}:
+                return "an aliased model"
+        return "an experiment's latest run" if slot.key in self.latest else None
 
 
 def _folders(workspace: Workspace) -> Iterator[tuple[Slot, Path]]:
     """Only what demoflow itself would have named so."""
     for kind in RESULT_NAMES:
-        for folder in sorted((workspace.stages / kind).glob("[0-9a-f]" * 32 + "*")):
-            ours = len(folder.stem) == 32 and folder.suffix in ("", ".partial", ".removed")
-            if ours and folder.is_dir() and not folder.is_symlink():
-                yield Slot(workspace, kind, folder.stem), folder
+        for folder in sorted((workspace.stages / kind).glob("*")):
+            name = re.fullmatch(
+                r"([0-9a-f]{32}(?:-\d+)?)(\.partial|(\.\w{8})*\.removed)?", folder.name
+            )
+            if name and folder.is_dir() and not folder.is_symlink():
+                yield Slot(workspace, kind, name[1]), folder
 
 
 def _last_change(folder: Path) -> float:

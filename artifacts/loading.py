@@ -7,12 +7,12 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from ..rl_core.envs.config import EnvConfig
 from .interop.sb3.files import is_sb3
 from .policies.bundles import env_references, policy_references, require_trust
-from .policies.description import read_description
+from .policies.description import Description, read_description
 from .store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ def load_policy(
         return read_policy(folder, device, target_return=target_return, sample=sample)
 
 
-def _lasting_copy(folder: Path, description: dict[str, Any]) -> Path:
+def _lasting_copy(folder: Path, description: Description) -> Path:
     """Code may import more long after a download is gone. Only the checked files are copied."""
     copy = Path(tempfile.mkdtemp(prefix="demoflow-model-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)

@@ -8,6 +8,7 @@ from ..rl_core.base.errors import InputError
 from ..rl_core.base.policy import Policy
 from .policies import storage
 from .policies.description import read_description, write_description
+from .store.content_hashes import files_in
 from .store.new_folder import new_folder
 from .store.workspace import Workspace
 
@@ -32,7 +33,9 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
             partial,
             env=None,
             workspace=home if home.root.is_dir() else None,
-            files=[str(file) for file in code.rglob("*") if file.suffix != ".py"] if code else (),
+            files=[f for f in files_in(code) if not f.endswith(".py")]
+            if code and code.is_dir()
+            else (),
             base=code,
         )
         acting = {name: getattr(policy, name) for name in ACTING if hasattr(policy, name)}

@@ -6,10 +6,10 @@ from typing import Any
 
 from prefect.cache_policies import CachePolicy
 from prefect.context import TaskRunContext
-from prefect.results import ResultRecord  # pyright: ignore[reportPrivateImportUsage]
 
-from ..artifacts.store.outputs import Slot
+from ..artifacts.store.outputs import Output, Slot
 from ..artifacts.store.workspace import Workspace
+from .prefect_adapter import stored_result
 
 
 def record_folder(workspace: Workspace) -> Path:
@@ -30,17 +30,12 @@ class StageKey(CachePolicy):
         slot: Slot = inputs["request"].slot
         record = record_folder(slot.workspace) / slot.key
         output = slot.usable()
-        if (
-            output is None
-            or output.manifest["failure"]
-            or not _readable(record, output.manifest["id"])
-        ):
+        if output is None or output.manifest["failure"] or not _names(record, output):
             record.unlink(missing_ok=True)
         return slot.key
 
 
-def _readable(record: Path, computation: str) -> bool:
-    try:
-        return ResultRecord.deserialize(record.read_bytes()).result["computation"] == computation
-    except Exception:  # absent, or damaged in any of the ways that Prefect's parsers report
-        return False
+def _names(record: Path, output: Output) -> bool:
+    result = stored_result(record)
+    made = output.manifest["id"], output.ref.key
+    return isinstance(result, dict) and (result.get("computation"), result.get("key")) == made

@@ -1,19 +1,55 @@
 """A stage, and the key that its output is cached under."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache
-from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ..artifacts.store.content_hashes import hash_content
 from ..artifacts.store.files import hash_json
-from ..artifacts.store.outputs import Ref
+from ..artifacts.store.outputs import Identity, Ref
+from ..rl_core.usercode.libraries import library_version
 from ..rl_core.usercode.sources import find_sources
 
 LIBRARIES = ("torch", "numpy", "gymnasium")
 KEY_LENGTH = 32
+
+
+class Compute(TypedDict):
+    """How it is computed, as far as that changes its result."""
+
+    device: str
+    threads: int
+    precision: str  # only students choose this and the next
+    world_size: int
+
+
+class Details(TypedDict):
+    """What a stage must know that is not in its key. Each kind of stage sets its own."""
+
+    env: dict[str, Any]  # the settings of `[env]` that change no result
+    source: str  # a loaded expert's
+    files: list[str]  # those that it reads
+    sources: list[str]  # of imported demos
+    acting: dict[str, Any]  # how a student acts
+    nodes: int  # those that its ranks are spread over
+    rendezvous: str | None
+    policy: str  # the name of what an evaluation plays
+    protocol: str
+
+
+NO_DETAILS = Details(
+    env={},
+    source="",
+    files=[],
+    sources=[],
+    acting={},
+    nodes=1,
+    rendezvous=None,
+    policy="",
+    protocol="",
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +58,7 @@ class Stage:
     kind: str
     settings: dict[str, Any]  # resolved configs, by section: "env", "student", …
     seed: int | None
-    runtime: dict[str, Any]  # device and threads
+    runtime: Compute
     code: dict[str, str]
     libraries: dict[str, str]
 
@@ -30,17 +66,18 @@ class Stage:
     name: str
     inputs: dict[str, str] = field(default_factory=dict)  # role -> the name of an earlier stage
     labels: dict[str, str] = field(default_factory=dict)  # section -> its name in the file
-    details: dict[str, Any] = field(default_factory=dict)  # such as where a source file lies
+    details: Details = field(default_factory=NO_DETAILS.copy)
     base: str = "."  # the folder that relative paths start from
     references: tuple[str, ...] = ()  # the code that it runs
     files: tuple[str, ...] = ()  # other files of the user's that it reads
+    folders: tuple[str, ...] = ()  # those that its env's arguments name, to read or to write in
+    plays: bool = True  # if not, it at most makes its env
     checkpoint_seconds: float = 60.0
 
-    def identity(self, inputs: Mapping[str, Ref]) -> dict[str, Any]:
-        paths = {*self.references, *self.files}
+    def identity(self, inputs: Mapping[str, Ref]) -> Identity:
         return {
             "kind": self.kind,
-            "settings": _without_folders(self.settings, paths),
+            "settings": self._portable(self.settings),
             "seed": self.seed,
             "inputs": {role: r.side_digests.get(role, r.digest) for role, r in inputs.items()},
             "runtime": self.runtime,
@@ -56,7 +93,21 @@ class Stage:
         """For MLflow. Its own settings have no prefix, so that all students share their names."""
         others = {name: value for name, value in self.settings.items() if name != self.kind}
         seed = {} if self.seed is None else {"seed": self.seed}
-        return self.settings.get(self.kind, {}) | others | self.runtime | seed
+        chosen = self.runtime if self.kind == "student" else ("device", "threads")
+        runtime = {name: value for name, value in self.runtime.items() if name in chosen}
+        return self.settings.get(self.kind, {}) | others | runtime | seed
+
+    def _portable(self, value: Any) -> Any:
+        """Settings that stay the same when the experiment's folder moves."""
+        if isinstance(value, dict):
+            return {key: self._portable(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [self._portable(item) for item in value]
+        if isinstance(value, str) and value in self.references:  # no two modules share a name
+            return Path(value).name if ".py:" in value else value
+        if isinstance(value, str) and value in self.files:
+            return value.removeprefix(f"{self.base}/")
+        return value
 
 
 def fingerprint(
@@ -66,31 +117,6 @@ def fingerprint(
     sources = find_sources(list(references), base)
     hashes = {f"file {i}": hash_content(base / f, notes)[:16] for i, f in enumerate(files)}
     # The registry is in no key, so each key says what was taken from it.
-    hashes |= {
-        f"demoflow.rl_core{name}": "used"
-        for name in references
-        if name.startswith(".") and ".py:" not in name and name[1] != "."
-    }
+    hashes |= {f"demoflow.rl_core{r}": "used" for r in references if re.match(r"\.\w[\w.]*:", r)}
     libraries = sorted({*LIBRARIES, *sources.libraries})
     return sources.hashes() | hashes, {name: library_version(name) for name in libraries}
-
-
-@cache
-def library_version(module: str) -> str:
-    try:
-        return metadata.version(module)
-    except metadata.PackageNotFoundError:  # its distribution has another name, or there is none
-        names = _distributions().get(module, [])
-        return " ".join(metadata.version(name) for name in sorted(set(names))) or "absent"
-
-
-_distributions = cache(metadata.packages_distributions)
-
-
-def _without_folders(value: Any, paths: set[str]) -> Any:
-    """Where a file lies changes nothing: its content is in the key."""
-    if isinstance(value, dict):
-        return {key: _without_folders(item, paths) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_without_folders(item, paths) for item in value]
-    return Path(value).name if isinstance(value, str) and value in paths else value

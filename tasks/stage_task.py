@@ -5,24 +5,25 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from filelock import Timeout
 from prefect import Task, task
 from prefect.runtime import task_run
 from prefect.states import Cancelled
 
+from ..artifacts.store.journal import earlier_seconds
 from ..artifacts.store.outputs import Output, Ref, Slot, open_output
 from ..artifacts.store.workspace import Workspace
 from ..artifacts.tracking.runs import Parent, StageRun, Tracker
 from ..rl_core.base.errors import DamagedError, StageError
+from .cache import differences, drop_if_spoiled, find_slot, keep
 from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
 from .remote import runtime_for
 from .runtime import Origin, Runtime, open_runtime
-from .stage import Stage, fingerprint
-from .workers.job import Job
+from .stage import Stage
+from .workers.job import Job, Result
 from .workers.pool import Interrupted, TransientError
 from .workers.process import TRANSIENT
 
@@ -41,7 +42,16 @@ class Request:
 
     @property
     def slot(self) -> Slot:
-        return Slot(self.workspace, self.stage.kind, self.stage.key(self.inputs))
+        """Where its output is, or would go, as things are now."""
+        return find_slot(self.workspace, self.stage, self.inputs).slot
+
+
+class Produced(TypedDict):
+    """The task's result, which Prefect stores."""
+
+    computation: str  # the id of the one that made the output
+    key: str  # the output's
+    computed: bool  # by this task
 
 
 def task_for(request: Request) -> Task:
@@ -69,7 +79,7 @@ def _is_transient(error: object) -> bool:
     retry_condition_fn=lambda task, task_run, state: _is_transient(state.data),
 )
 def produce(request: Request) -> Any:
-    """Returns the id of the computation that made the output, and whether that was this task."""
+    """Returns a Produced, or the state Cancelled."""
     origin, workspace = request.origin, request.workspace
     with (
         nullcontext(runtime_for(origin, workspace))
@@ -86,9 +96,9 @@ def produce(request: Request) -> Any:
             raise
 
 
-def _find_or_compute(request: Request, runtime: Runtime) -> dict[str, Any]:
-    slot = request.slot
-    with _holding(slot, request, runtime):
+def _find_or_compute(request: Request, runtime: Runtime) -> Produced:
+    with _holding(request, runtime):
+        slot = request.slot
         try:
             output = None if request.refresh else slot.verified()
         except DamagedError as error:
@@ -98,7 +108,7 @@ def _find_or_compute(request: Request, runtime: Runtime) -> dict[str, Any]:
         output = output or _compute(request, slot, runtime)
     if output.manifest["failure"]:
         raise StageError(output.manifest["failure"])
-    return {"computation": output.manifest["id"], "computed": computed}
+    return {"computation": output.manifest["id"], "key": slot.key, "computed": computed}
 
 
 def ensure_run(request: Request, output: Output, runtime: Runtime) -> str | None:
@@ -117,9 +127,9 @@ def ensure_run(request: Request, output: Output, runtime: Runtime) -> str | None
 
 
 @contextmanager
-def _holding(slot: Slot, request: Request, runtime: Runtime) -> Iterator[None]:
+def _holding(request: Request, runtime: Runtime) -> Iterator[None]:
     """The key's lock, waited for in a way that a stop can interrupt."""
-    lock, waited = slot.lock(), 0
+    lock, waited = request.workspace.lock(request.stage.key(request.inputs)), 0
     while True:
         try:
             lock.acquire(timeout=0.5)
@@ -135,12 +145,15 @@ def _holding(slot: Slot, request: Request, runtime: Runtime) -> Iterator[None]:
 
 
 def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
-    stage, started = request.stage, time.perf_counter()
-    if request.origin and (differences := _differences(stage)):
+    stage = request.stage
+    if request.origin and (different := differences(stage, request.workspace)):
         raise StageError(
             f"The cluster's machine {socket.gethostname()} differs from this one in "
-            f"{', '.join(differences[:5])}. Install the same versions on both."
+            f"{', '.join(different[:5])}. Install the same versions on both."
         )
+    if spoiled := drop_if_spoiled(slot, stage):
+        warn(runtime, f"{request.title}: starting again, as {spoiled[0].label} has changed.")
+    started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
     computation = slot.begin()
     run = runtime.track(lambda tracker: _open_run(tracker, request, computation))
@@ -153,13 +166,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
             result = runtime.workers.run(job, follower.look)
         finally:
             follower.look(flush=True)
-        if _differences(stage):
-            slot.abandon()
-            raise StageError(
-                "Its code changed while it ran, so the result was not kept. Run again."
-            )
-        about = {"identity": stage.identity(request.inputs), "created": time.time()}
-        output = slot.commit(result | about | {"seconds": time.perf_counter() - started})
+        output = keep(slot, stage, request.inputs, Result(**result), time.perf_counter() - started)
     except BaseException as error:
         if isinstance(error, DamagedError):  # damage that left no trace in a file's times
             for ref in request.inputs.values():
@@ -172,13 +179,6 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         runtime.track(lambda _: run.finish(output))
     follower.finish(output)
     return output
-
-
-def _differences(stage: Stage) -> list[str]:
-    """The code and libraries that are not, here and now, what the stage's key says."""
-    code, libraries = fingerprint(stage.references, stage.files, Path(stage.base))
-    keyed, found = stage.code | stage.libraries, code | libraries
-    return [name for name in keyed | found if keyed.get(name) != found.get(name)]
 
 
 def _open_run(tracker: Tracker, request: Request, computation: str) -> StageRun | None:

@@ -4,13 +4,15 @@ import contextlib
 import json
 import os
 import shutil
-from collections.abc import Collection, Iterable, Mapping
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
+from ..store.content_hashes import files_in
 from ..store.files import hash_json, read_json, write_atomically
 from ..store.workspace import Workspace
 from .description import read_description
@@ -34,17 +36,27 @@ def policy_references(architecture: Mapping[str, Any]) -> list[str]:
 
 def env_files(env: EnvConfig) -> list[str]:
     """What it says that it reads, and the files that its arguments name."""
+    return sorted({*env.files, *(t for t in _texts(env) if os.path.isfile(env.base / t))})
 
-    def named(value: Any) -> Iterable[str]:
-        if isinstance(value, Mapping | list | tuple):
-            for item in value.values() if isinstance(value, Mapping) else value:
-                yield from named(item)
+
+def env_folders(env: EnvConfig) -> list[str]:
+    """The folders that its arguments name, but for those that hold far more than an env's data."""
+    folders = {
+        text: (env.base / text).resolve() for text in _texts(env) if os.path.isdir(env.base / text)
+    }
+    inner = (env.base.resolve(), Path(tempfile.gettempdir()).resolve())
+    return sorted(
+        t for t, path in folders.items() if not any(i.is_relative_to(path) for i in inner)
+    )
+
+
+def _texts(env: EnvConfig) -> Iterator[str]:
+    pending: list[Any] = [env.kwargs, *(wrapper.kwargs for wrapper in env.wrappers)]
+    while pending:
+        if isinstance(value := pending.pop(), Mapping | list | tuple):
+            pending += value.values() if isinstance(value, Mapping) else value
         elif isinstance(value, str):
-            with contextlib.suppress(OSError, ValueError):  # any text may stand here
-                yield from [value] * (env.base / value).is_file()
-
-    arguments = [env.kwargs, *(wrapper.kwargs for wrapper in env.wrappers)]
-    return sorted({*env.files, *named(arguments)})
+            yield value
 
 
 class Bundle:
@@ -59,28 +71,36 @@ class Bundle:
         module = locate(reference, self.base) if is_reference(reference) else None
         if module is None or module.ours:
             return reference
-        for name, file in find_sources([reference], self.base).of_user().items():
+        for name, file in find_sources([reference], self.base, ours=False).of_user().items():
             self._copy(name, file)
         return f"{module.name}:{reference.rpartition(':')[2]}"
 
     def add_files(self, names: Iterable[str]) -> None:
         """Those below the experiment's folder keep their place. Others are left where they are."""
-        for path in ((self.base / name).resolve() for name in names):
-            for file in sorted(path.rglob("*")) if path.is_dir() else [path]:
+        for path in (Path(os.path.normpath(self.base / name)) for name in names):
+            for file in (
+                [path / name for name in sorted(files_in(path))] if path.is_dir() else [path]
+            ):
                 fits = file.is_file() and file.stat().st_size <= MAX_BUNDLED_BYTES
                 if fits and file.is_relative_to(self.base):
                     self._copy(file.relative_to(self.base).as_posix(), file)
 
-    def add_env(self, env: EnvConfig) -> dict[str, Any]:
+    def add_env(self, env: EnvConfig, written: Collection[str] = ()) -> dict[str, Any]:
+        """`written` are the folders among its arguments that hold its output."""
         stored = env.model_dump(mode="json", exclude={"subprocesses"})
         if env_references(stored):
-            self.add_files(env_files(env))
+            folders = (
+                f
+                for f in env_folders(env)
+                if os.path.relpath(env.base / f, env.base) not in written
+            )
+            self.add_files([*env_files(env), *folders])
         for part in (stored, *stored["wrappers"]):
             part["id"] = self.add(part["id"])
         return stored
 
     def _copy(self, name: str, file: Path) -> None:
-        if self.origins.setdefault(name, file) != file:
+        if not self.origins.setdefault(name, file).samefile(file):
             raise InputError(f"{self.origins[name]} and {file} have one name. Rename one.")
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
         if name in self.keep and file.read_bytes() != (self.folder / name).read_bytes():

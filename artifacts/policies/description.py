@@ -3,21 +3,37 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import is_masked, space_from_json
-from ..store.files import read_sealed, verify_files, write_sealed
+from ..store.files import FileList, read_sealed, verify_files, write_sealed
 
 VERSION = 2  # written only for a policy with an action mask, which version 1 would ignore
 
 
-def write_description(folder: Path, description: Mapping[str, Any]) -> None:
+class Architecture(TypedDict):
+    """What a policy is built from, before its weights are loaded."""
+
+    kind: str  # a name in the registry, or a reference to the user's class
+    settings: dict[str, Any]  # its constructor's keywords
+    observation_space: dict[str, Any]
+    action_space: dict[str, Any]
+
+
+class Description(Architecture):
+    digest: str
+    env: dict[str, Any] | None  # the `[env]` that it was trained for
+    acting: dict[str, Any]  # attributes to set, such as `target_return`
+    files: FileList
+
+
+def write_description(folder: Path, description: Description) -> None:
     masked = is_masked(space_from_json(description["observation_space"]))
     write_sealed(folder / "policy.json", "policy", 2 if masked else 1, description)
 
 
-def read_description(folder: Path) -> dict[str, Any]:
+def read_description(folder: Path) -> Description:
     """Also checks the folder's files."""
     if not any((folder / name).exists() for name in ("policy.json", "weights.safetensors")):
         raise InputError(
@@ -25,7 +41,7 @@ def read_description(folder: Path) -> dict[str, Any]:
         )
     description = read_sealed(folder / "policy.json", "policy", VERSION)
     verify_files(folder, description["files"])
-    return description
+    return cast(Description, description)
 
 
 def copy_policy(source: Path, destination: Path, acting: Mapping[str, Any]) -> None:

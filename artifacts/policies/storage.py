@@ -21,7 +21,7 @@ from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
 from .bundles import CODE_SETTINGS, Bundle, env_references, policy_references, remember_as_own
-from .description import read_description, write_description
+from .description import Architecture, Description, read_description, write_description
 
 # Where the code of each policy that was read lies, so that it can be saved again.
 bundled_in: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
@@ -33,12 +33,16 @@ def save_policy(
     env: EnvConfig | None,
     workspace: Workspace | None = None,
     files: Sequence[str] = (),
+    *,
     base: Path | None = None,
+    depends: Sequence[str] = (),
+    written: Sequence[str] = (),
 ) -> str:
     """Returns the policy's digest. `env` is where `demoflow evaluate` plays it by default.
 
     The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
     References start from `base`, or the current folder. Whatever `folder` held is replaced.
+    `depends` go into the digest. `written` are folders that the env writes in, and are not bundled.
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -52,18 +56,24 @@ def save_policy(
     for name in CODE_SETTINGS:
         if isinstance(settings.get(name), str):
             settings[name] = bundle.add(settings[name])
-    architecture = {
+    architecture: Architecture = {
         "kind": bundle.add(_kind_of(type(policy), bundle.base)),
         "settings": settings,
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
     }
-    code = find_sources(policy_references(architecture), bundle.folder).hashes(ours=False)
-    digest = hashlib.sha256(hash_json([architecture, code, data]).encode())
+    code = find_sources(policy_references(architecture), bundle.folder, ours=False).hashes()
+    digest = hashlib.sha256(hash_json([architecture, code, data, *depends]).encode())
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
-    description = architecture | {"digest": digest.hexdigest(), "env": env and bundle.add_env(env)}
-    description |= {"acting": {}, "files": list_files(folder)}
+    stored_env = bundle.add_env(env, written) if env else None
+    description = Description(
+        **architecture,
+        digest=digest.hexdigest(),
+        env=stored_env,
+        acting={},
+        files=list_files(folder),
+    )
     write_description(folder, description)
     if workspace and (policy_references(description) or env_references(description["env"])):
         remember_as_own(description, workspace, bundle.origins.values())
@@ -82,7 +92,9 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
     # Building it draws weights, which are then replaced.
     with starting_from(code), torch.random.fork_rng(devices=[]):
         build = load_reference(POLICIES.get(kind, kind))
-        spaces = [space_from_json(description[f"{s}_space"]) for s in ("observation", "action")]
+        spaces = map(
+            space_from_json, (description["observation_space"], description["action_space"])
+        )
         try:
             policy = build(*spaces, **description["settings"])
             if isinstance(policy, torch.nn.Module):
@@ -120,7 +132,7 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     for name in kept:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)
-    own = find_sources(policy_references(description), code).of_user()
+    own = find_sources(policy_references(description), code, ours=False).of_user()
     bundle = Bundle(folder, keep=own)
     description |= {"env": bundle.add_env(env), "files": list_files(folder)}
     write_description(folder, description)

@@ -11,9 +11,9 @@ import numpy as np
 from safetensors.numpy import load, save
 
 from ...rl_core.base.state import Block, State
-from .files import FileList, read_sealed, verify_files, write_sealed
+from .files import FileEntry, FileList, read_sealed, verify_files, write_sealed
 
-VERSION = 1
+VERSION = 2  # written only with a tensor of a type that NumPy lacks, such as bfloat16
 
 
 class Checkpoint:
@@ -28,15 +28,24 @@ class Checkpoint:
         arrays: dict[str, np.ndarray] = {}
         files: FileList = {}
         torch: Any = sys.modules.get("torch")
+        version = 1
 
         def encode(value: Any, place: str) -> Any:
+            nonlocal version
             if isinstance(value, Block):
                 name = f"{hashlib.sha256(place.encode()).hexdigest()[:16]}-{value.version}.block"
                 files[name] = self._files.get(name) or self._write(name, {"block": value.array})
                 return {"block": name, "version": value.version}
             if torch and isinstance(value, torch.Tensor):
-                arrays[key := str(len(arrays))] = value.detach().cpu().numpy()
-                return {"tensor": key}
+                key, tensor = str(len(arrays)), value.detach().cpu()
+                if (
+                    hasattr(np, dtype := str(tensor.dtype).removeprefix("torch."))
+                    or dtype == "bool"
+                ):
+                    arrays[key] = tensor.numpy()
+                    return {"tensor": key}
+                arrays[key], version = tensor.contiguous().reshape(-1).view(torch.uint8).numpy(), 2
+                return {"bytes": key, "dtype": dtype, "shape": list(tensor.shape)}
             if isinstance(value, np.ndarray):
                 arrays[key := str(len(arrays))] = value
                 return {"array": key}
@@ -50,7 +59,7 @@ class Checkpoint:
         content = {"state": encode(state, ""), "arrays": f"{uuid.uuid4().hex}.safetensors"}
         files[content["arrays"]] = self._write(content["arrays"], arrays)
         write_sealed(
-            self.folder / "checkpoint.json", "checkpoint", VERSION, content | {"files": files}
+            self.folder / "checkpoint.json", "checkpoint", version, content | {"files": files}
         )
         self._files = files
         for path in self.folder.iterdir():
@@ -74,6 +83,10 @@ class Checkpoint:
                     import torch
 
                     return torch.tensor(arrays[key])
+                case {"bytes": key, "dtype": dtype, "shape": shape}:
+                    import torch
+
+                    return torch.tensor(arrays[key]).view(getattr(torch, dtype)).reshape(shape)
                 case {"array": key}:
                     return arrays[key].copy()
                 case {"dict": pairs}:
@@ -90,7 +103,7 @@ class Checkpoint:
         shutil.rmtree(self.folder, ignore_errors=True)
         self._files = {}
 
-    def _write(self, name: str, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
+    def _write(self, name: str, arrays: dict[str, np.ndarray]) -> FileEntry:
         data = save({key: np.asarray(array, order="C") for key, array in arrays.items()})
         (self.folder / name).write_bytes(data)
         return {"bytes": len(data), "sha256": hashlib.sha256(data).hexdigest()}

@@ -1,45 +1,84 @@
-"""Hashes of the user's files and folders. A large file is read again only when it was touched."""
+"""Hashes of the user's files and folders. What is large is read again only when it was touched."""
 
 import contextlib
 import os
+import re
+import stat
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from ...rl_core.base.errors import InputError
 from .files import hash_file, hash_json, write_atomically
 
-NOTED_BYTES = 2**18  # below this, hashing is as quick as reading a note
+NOTED_BYTES = 2**18  # below this, hashing a file is as quick as reading a note
+# What editors, file managers and tools leave in a folder.
+LITTER = re.compile(
+    r"\.DS_Store|__pycache__|\.ipynb_checkpoints|\.git|\.demoflow|\.#.*|#.*#|.*~|\..*\.sw[a-p]"
+    r"|\.~lock\..*#|~\$.*|\.nfs[0-9a-f]{8,}"
+)
 _known: dict[str, str] = {}
 
 
 def hash_content(path: Path, notes: Path | None = None) -> str:
     """`notes` is a folder in a workspace, where hashes are kept for other processes."""
     if path.is_dir():
-        files = (
-            Path(folder, name)
-            for folder, _, names in os.walk(path, followlinks=True)
-            for name in names
-            if name != ".DS_Store" and "__pycache__" not in folder
-        )
-        return hash_json({f.relative_to(path).as_posix(): hash_content(f, notes) for f in files})
+        files = files_in(path, skip=notes.parent if notes else None)
+
+        def hash_all() -> str:
+            return hash_json({name: hash_content(path / name, notes) for name in files})
+
+        return _remembered(path, files, hash_all, notes)
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     status = path.stat()
+    noted = notes if status.st_size >= NOTED_BYTES else None
+    return _remembered(path, {"": status}, lambda: hash_file(path), noted)
+
+
+def files_in(folder: Path, skip: Path | None = None) -> dict[str, os.stat_result]:
+    """By their paths from the folder. Links are followed, but for those that dangle or loop."""
+    files: dict[str, os.stat_result] = {}
+
+    def walk(path: str, prefix: str, above: list[os.stat_result]) -> None:
+        for name in os.listdir(path):
+            try:
+                status = os.stat(f"{path}/{name}")
+            except OSError:
+                continue
+            if LITTER.fullmatch(name):
+                continue
+            if stat.S_ISREG(status.st_mode):
+                files[prefix + name] = status
+            elif stat.S_ISDIR(status.st_mode) and not any(
+                os.path.samestat(status, s) for s in above
+            ):
+                with contextlib.suppress(PermissionError, FileNotFoundError):
+                    walk(f"{path}/{name}", f"{prefix}{name}/", [*above, status])
+
+    walk(str(folder), "", [place.stat() for place in (folder, skip) if place and place.is_dir()])
+    return files
+
+
+def _remembered(
+    path: Path, files: dict[str, os.stat_result], compute: Callable[[], str], notes: Path | None
+) -> str:
     # File times are coarse, so a file that has only just changed may change again unseen.
-    if time.time() - status.st_ctime < 2:
-        return hash_file(path)
-    state = hash_json([str(path), status.st_ino, status.st_size, status.st_ctime_ns])[:32]
+    if time.time() - max((status.st_ctime for status in files.values()), default=0) < 2:
+        return compute()
+    states = {name: (s.st_ino, s.st_size, s.st_ctime_ns) for name, s in files.items()}
+    state = hash_json([str(path), states])[:32]
     if state not in _known:
-        noted = notes and status.st_size >= NOTED_BYTES and notes.parent.is_dir()
-        _known[state] = _through(notes / state, path) if notes and noted else hash_file(path)
+        noted = notes and notes.parent.is_dir()
+        _known[state] = _through(notes / state, compute) if notes and noted else compute()
     return _known[state]
 
 
-def _through(note: Path, path: Path) -> str:
+def _through(note: Path, compute: Callable[[], str]) -> str:
     with contextlib.suppress(OSError, ValueError):
-        if len(digest := note.read_text()) == 64:
+        if re.fullmatch(r"[0-9a-f]{64}", digest := note.read_text()):
             return digest
-    digest = hash_file(path)
+    digest = compute()
     with contextlib.suppress(OSError):  # `plan` works on a read-only workspace
         write_atomically(note, digest.encode())
     return digest

@@ -1,19 +1,46 @@
 """Hashes, atomic writes, and JSON documents that show any damage to them or to their files."""
 
+import contextlib
+import errno
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypedDict
 
-from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.errors import DamagedError, InputError, StageError
 
-FileList: TypeAlias = dict[str, dict[str, Any]]  # relative path -> {"bytes", "sha256"}
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class FileEntry(TypedDict):
+    bytes: int
+    sha256: str
+
+
+FileList: TypeAlias = dict[str, FileEntry]  # by relative path
 
 # Below this size, hashing everything costs less than a tenth of a second.
 ALWAYS_HASHED_BYTES = 128 * 2**20
+
+
+class DiskFull(StageError, OSError):
+    """Also an OSError, for callers that can do without their write."""
+
+
+@contextlib.contextmanager
+def disk_faults() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise DiskFull(
+            f"The disk is full ({error.strerror}). Finished stages are kept: make room, as with "
+            "`demoflow gc`, and run again."
+        ) from error
 
 
 def hash_json(value: Any) -> str:
@@ -27,13 +54,15 @@ def hash_file(path: Path) -> str:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        temporary.write_bytes(data)
-        os.replace(temporary, path)
+        with disk_faults():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary.write_bytes(data)
+            os.replace(temporary, path)
     finally:
-        temporary.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # it is gone, or was never made
+            temporary.unlink()
 
 
 def seal(document: Mapping[str, Any]) -> dict[str, Any]:

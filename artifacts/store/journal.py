@@ -14,8 +14,17 @@ from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.state import State
 from .checkpoints import Checkpoint
+from .files import write_atomically
 
 PROGRESS_SECONDS = 0.1
+
+
+def earlier_seconds(folder: Path) -> float:
+    """The time that went into a partial folder's checkpoint."""
+    try:
+        return float((folder / "seconds").read_text())
+    except (OSError, ValueError):
+        return 0.0
 
 
 class Journal(Monitor):
@@ -23,6 +32,7 @@ class Journal(Monitor):
         self.folder, self.checkpoint_seconds = folder, checkpoint_seconds
         self.checkpoint = Checkpoint(folder / "checkpoint")
         self._saved_at, self._shown_at = time.monotonic(), 0.0
+        self._began_at = time.monotonic() - earlier_seconds(folder)
         self._append("")  # ends a line that a kill may have cut short
 
     def progress(self, done: int, total: int) -> None:
@@ -43,6 +53,7 @@ class Journal(Monitor):
     def save_checkpoint(self, state: State) -> None:
         self.checkpoint.save(state)
         self._saved_at = time.monotonic()
+        write_atomically(self.folder / "seconds", str(self._saved_at - self._began_at).encode())
 
     def load_checkpoint(self) -> State | None:
         try:

@@ -1,17 +1,22 @@
-"""Stage outputs: `stages/<kind>/<key>/`, built in `<key>.partial/` and renamed when whole."""
+"""Stage outputs: `stages/<kind>/<key>/`, built in `<key>.partial/` and renamed when whole.
+
+A key has further outputs, `<key>-1` and so on, if its stage read other things at other times.
+"""
 
 import contextlib
 import os
 import shutil
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict, cast
 
-from ...rl_core.base.errors import DamagedError
+from ...rl_core.base.errors import DamagedError, StageError
 from .files import (
     ALWAYS_HASHED_BYTES,
+    FileList,
     list_files,
     read_sealed,
     total_bytes,
@@ -19,6 +24,7 @@ from .files import (
     write_atomically,
     write_sealed,
 )
+from .reads import Read
 from .workspace import Workspace
 
 VERSION = 1
@@ -28,6 +34,7 @@ RESULT_NAMES = {
     "demos": "demos.zarr",
     "evaluation": "score",
 }
+SCRATCH_FILES, SCRATCH_FOLDERS = ("id", "progress", "seconds"), ("checkpoint", "ranks", "reads")
 
 
 @dataclass(frozen=True)
@@ -40,14 +47,48 @@ class Ref:
     side_digests: dict[str, str] = field(default_factory=dict)  # an expert's "snapshots"
 
 
+class Identity(TypedDict):
+    """What a key is the hash of."""
+
+    kind: str
+    settings: dict[str, Any]  # resolved configs, by section: "env", "student", …
+    seed: int | None
+    inputs: dict[str, str]  # digests, by role
+    runtime: Mapping[str, Any]
+    code: dict[str, str]  # hashes, by module; and those of listed files, as "file 0", …
+    libraries: dict[str, str]  # versions
+
+
+class Account(TypedDict):
+    """What a stage made, and from what."""
+
+    digest: str
+    side_digests: dict[str, str]
+    metrics: dict[str, Any]  # numbers and words
+    failure: str | None
+    identity: Identity
+    reads: list[Read]  # what it was seen to read that is not in its key
+    cautions: list[str]  # what the cache cannot know of it
+    created: float
+    seconds: float  # with the parts before each resume
+
+
+class Manifest(Account):
+    kind: str
+    key: str
+    id: str  # of the computation
+    files: FileList
+
+
 @dataclass(frozen=True)
 class Output:
     folder: Path
-    manifest: dict[str, Any]
+    manifest: Manifest
 
     @property
     def ref(self) -> Ref:
-        return Ref(*(self.manifest[name] for name in ("kind", "key", "digest", "side_digests")))
+        made = self.manifest
+        return Ref(made["kind"], made["key"], made["digest"], made["side_digests"])
 
     @property
     def path(self) -> Path:
@@ -57,22 +98,35 @@ class Output:
     def metrics(self) -> dict[str, Any]:
         return self.manifest["metrics"]
 
+    @property
+    def cautions(self) -> list[str]:
+        """To be shown whenever it is used."""
+        return self.manifest["cautions"]
+
+    @property
+    def own_reads(self) -> dict[str, str]:
+        """The hashes of what it read of the user's that is not in its key."""
+        return {read.label: read.state for read in self.manifest["reads"] if read.kind != "library"}
+
 
 class Slot:
-    """The place of one key's output. Hold its lock to change it."""
+    """The place of one output. Hold its lock to change it."""
 
     def __init__(self, workspace: Workspace, kind: str, key: str) -> None:
         self.workspace, self.kind, self.key = workspace, kind, key
         self.folder = workspace.stages / kind / key
-        self.partial = self.folder.with_name(f"{key}.partial")
+        self.plain_key = key.partition("-")[0]  # its outputs share a lock, a pin and a partial
+        self.partial = self.folder.with_name(f"{self.plain_key}.partial")
         self._stamp = self.folder / "verified"
 
     def lock(self) -> Any:
-        return self.workspace.lock(self.key)
+        return self.workspace.lock(self.plain_key)
 
     def read(self) -> Output:
         """The output as its manifest describes it, without checking its files."""
-        return Output(self.folder, read_sealed(self.folder / "manifest.json", "stage", VERSION))
+        stored = read_sealed(self.folder / "manifest.json", "stage", VERSION)
+        reads = [Read(*read) for read in stored.get("reads", ())]  # older releases noted none
+        return Output(self.folder, cast(Manifest, {"cautions": [], **stored, "reads": reads}))
 
     def verified(self) -> Output | None:
         """None if there is no output. Raises DamagedError if there is a damaged one."""
@@ -86,7 +140,7 @@ class Slot:
         # A large output is hashed only where it was touched since it was last found whole.
         verify_files(self.folder, files, self._stamp.stat().st_mtime if self._stamp.exists() else 0)
         with contextlib.suppress(OSError):
-            self._stamp.touch()
+            write_atomically(self._stamp, b"")  # only its owner could set an old one's time
             os.utime(self._stamp, (started, started))
         return output
 
@@ -109,24 +163,29 @@ class Slot:
         write_atomically(note, computation.encode())
         return computation
 
+    @property
+    def resumes(self) -> bool:
+        return (self.partial / "checkpoint" / "checkpoint.json").exists()
+
     def abandon(self) -> None:
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def commit(self, manifest: dict[str, Any]) -> Output:
-        scratch = {"id", "progress", "checkpoint", "ranks", "manifest.json"}
+    def commit(self, account: Account) -> Output:
         kept = (
             path
             for path in self.partial.rglob("*")
-            if path.is_file() and path.relative_to(self.partial).parts[0] not in scratch
+            if path.is_file()
+            and path.relative_to(self.partial).parts[0]
+            not in (*SCRATCH_FILES, *SCRATCH_FOLDERS, "manifest.json")
         )
-        content = {"kind": self.kind, "key": self.key, "id": self.begin(), **manifest}
-        content["files"] = list_files(self.partial, kept)
+        files = list_files(self.partial, kept)
+        content = Manifest(kind=self.kind, key=self.key, id=self.begin(), **account, files=files)
         write_sealed(self.partial / "manifest.json", "stage", VERSION, content)
         self.remove()
         self.partial.rename(self.folder)
-        for name in ("checkpoint", "ranks"):
+        for name in SCRATCH_FOLDERS:
             shutil.rmtree(self.folder / name, ignore_errors=True)
-        for name in ("id", "progress"):
+        for name in SCRATCH_FILES:
             (self.folder / name).unlink(missing_ok=True)
         return self.read()
 
@@ -140,4 +199,7 @@ class Slot:
 
 
 def open_output(workspace: Workspace, ref: Ref) -> Output:
-    return Slot(workspace, ref.kind, ref.key).read()
+    output = Slot(workspace, ref.kind, ref.key).read()
+    if output.ref != ref:
+        raise StageError(f"Another command has just refreshed its {ref.kind}. Run again.")
+    return output

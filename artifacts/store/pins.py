@@ -1,13 +1,16 @@
 """The keys that running commands use, which `gc` must leave alone.
 
-They are listed in each command's note under `running/`, whose lock it holds while it lives.
+They are listed in each command's note, whose lock it holds while it lives.
 """
 
 import contextlib
+import uuid
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from filelock import BaseFileLock, Timeout
 
+from .files import disk_faults
 from .workspace import Workspace
 
 
@@ -17,13 +20,26 @@ def pins_lock(workspace: Workspace) -> BaseFileLock:
 
 def pin(workspace: Workspace, note: Path, key: str) -> None:
     """Call before looking for the key's output."""
-    with pins_lock(workspace), note.open("a") as file:
+    with disk_faults(), pins_lock(workspace), note.open("a") as file:
         print(key, file=file)
+
+
+@contextlib.contextmanager
+def pinning(workspace: Workspace) -> Iterator[Callable[[str], None]]:
+    """Gives a `pin` that lasts until the block ends, for a command with no note of its own."""
+    note = workspace.root / "pinned" / uuid.uuid4().hex
+    with disk_faults(), workspace.lock(note.name) as lock:
+        note.parent.mkdir(exist_ok=True)
+        try:
+            yield lambda key: pin(workspace, note, key)
+        finally:
+            note.unlink(missing_ok=True)
+            Path(lock.lock_file).unlink(missing_ok=True)
 
 
 def pinned_keys(workspace: Workspace) -> set[str]:
     keys: set[str] = set()
-    for note in workspace.root.glob("running/*"):
+    for note in (*workspace.root.glob("running/*"), *workspace.root.glob("pinned/*")):
         try:
             workspace.lock(note.name).acquire(timeout=0).lock.release()
         except Timeout:

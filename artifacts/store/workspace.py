@@ -1,14 +1,18 @@
 """The folder that holds stage outputs, MLflow's database and Prefect's state."""
 
+import contextlib
 import os
 import re
+import stat
 import tempfile
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
 from ...rl_core.base.errors import StageError
+from .files import disk_faults
 
 _TELEMETRY_OFF = {
     "DO_NOT_TRACK": "true",
@@ -17,6 +21,7 @@ _TELEMETRY_OFF = {
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
     "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
 }
+_umask_lock = threading.Lock()  # the umask can be read only by setting it
 
 
 def turn_telemetry_off() -> None:
@@ -47,6 +52,7 @@ class Workspace:
     def create(self) -> None:
         try:
             self.root.mkdir(parents=True, exist_ok=True)
+            self.share()
             with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
                 probe.write(b"\0")
             if not (ignore := self.root / ".gitignore").exists() and self.root.name == ".demoflow":
@@ -58,8 +64,33 @@ class Workspace:
 
     def lock(self, name: str) -> BaseFileLock:
         """An OS lock, so it is free again as soon as its holder dies."""
-        (self.root / "locks").mkdir(parents=True, exist_ok=True)
-        return FileLock(self.root / "locks" / f"{name}.lock")
+        mode = 0o664 if self.share() else 0o644
+        with disk_faults():
+            (self.root / "locks").mkdir(parents=True, exist_ok=True)
+        return FileLock(self.root / "locks" / f"{name}.lock", mode=mode)
+
+    def share(self) -> bool:
+        """If its folder is group-writable, all that is made in it from now on will be too.
+
+        That takes the process's umask, as MLflow, Prefect and Zarr make files of their own.
+        """
+        if not (self.root.is_dir() and self.root.stat().st_mode & stat.S_IWGRP):
+            return False
+        with _umask_lock:
+            os.umask(os.umask(0o007) & ~0o070)
+        # SQLite and Prefect choose their own modes.
+        databases = (*self.root.glob("mlflow.db*"), *self.prefect_home.glob("prefect.db*"))
+        for path in (self.root, self.prefect_home, *databases):
+            with contextlib.suppress(OSError):  # absent, or another user's
+                # What is made in a set-group-id folder belongs to that folder's group.
+                wanted = stat.S_IRWXG | stat.S_ISGID if path.is_dir() else 0o060
+                if (mode := path.stat().st_mode) & wanted != wanted:
+                    path.chmod(stat.S_IMODE(mode) | wanted)
+        return True
+
+    @property
+    def hashes(self) -> Path:
+        return self.root / "hashes"
 
     @property
     def stages(self) -> Path:

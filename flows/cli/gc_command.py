@@ -52,10 +52,7 @@ def gc(arguments: Namespace) -> None:
     elif arguments.dry_run:
         verdict = f"Would free {amount(unneeded)}."
     elif arguments.yes or _agrees(f"Free {amount(unneeded)}?"):
-        # Again, as the question may have waited while a run ended or an alias moved.
-        now = items if arguments.yes else survey(workspace, arguments.older_than)
-        offered = {item.folder for item in unneeded}
-        freed = [i for i in now if i.folder in offered and not i.kept_for and free(i)]
+        freed = free(workspace, unneeded, arguments.older_than)
         verdict = f"Freed {amount(freed)}."
     else:
         verdict = "Nothing was freed. --yes frees without asking."

@@ -5,20 +5,20 @@ from pathlib import Path
 from typing import Any
 
 from ...artifacts.interop.source_checks import reader_references
-from ...artifacts.policies.bundles import env_files, env_references
-from ...rl_core.algorithms import EXPERTS, POLICIES, STUDENTS
+from ...artifacts.policies.bundles import env_files, env_folders, env_references
+from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.config import StageConfig
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
-from ...rl_core.envs.making import is_atari
+from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import Protocol
 from ...rl_core.students.supervised_config import ParallelConfig, SupervisedConfig
 from ...rl_core.training.devices import resolve_device, resolve_precision
-from ...tasks.stage import Stage, fingerprint
+from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
 from .expert_source import expert_source
 
@@ -44,8 +44,6 @@ def code_of(config: ExpertConfig | StudentConfig | None) -> list[str]:
     """References to what trains and runs a policy."""
     if config is None:
         return []
-    if isinstance(config, LoadConfig):
-        return list(POLICIES.values())
     ours = (EXPERTS if isinstance(config, ExpertConfig) else STUDENTS).get(config.algo)
     references = [ours.learner if ours else config.algo]
     if ours and isinstance(ours.settings, str):
@@ -58,6 +56,8 @@ def code_of(config: ExpertConfig | StudentConfig | None) -> list[str]:
 class Chain:
     def __init__(self, experiment: Experiment, seed: int) -> None:
         self.experiment, self.seed, self.env = experiment, seed, experiment.env
+        expert = experiment.expert
+        self.source = expert_source(expert, experiment) if isinstance(expert, LoadConfig) else None
 
     def stages(self) -> Iterator[Stage]:
         experiment = self.experiment
@@ -85,7 +85,8 @@ class Chain:
                 code=code_of(config),
                 seed=self._seed(config),
             )
-        source = expert_source(config, self.experiment)
+        source = self.source
+        assert source
         used = ("algo", "target_return", "validation", "env_kwargs")
         settings = {name: _own(config)[name] for name in used} | source.settings
         return self._stage(
@@ -95,23 +96,28 @@ class Chain:
             config=config,
             env=env,
             settings={"expert": settings} | self._score(),
-            code=[*code_of(config), *source.code],
+            code=[*source.policy, *source.code],
             files=source.files,
             seed=0,
-            details={"source": config.source, "files": list(config.files)},
+            details=NO_DETAILS | {"source": config.source, "files": list(config.files)},
         )
 
     def _demos(self) -> Stage:
         config, inputs = self.experiment.demos, {"expert": "expert"}
         if config.replay or any(level.checkpoint < 1 for level in config.mix):
             inputs["snapshots"] = "expert"
+        settings: dict[str, Any] = {"demos": _own(config, "source", "options")}
+        if config.replay and (expert := self.experiment.expert):
+            settings["expert_env_kwargs"] = _own(expert)["env_kwargs"]
+            if "steps" not in config.model_fields_set:  # all that the expert played
+                settings["demos"]["steps"] = None
         return self._stage(
             name="demos",
             kind="demos",
             config=config,
             env=self.env,
-            settings={"demos": _own(config, "source", "options")},
-            code=code_of(self.experiment.expert),
+            settings=settings,
+            code=self._code(self.experiment.expert),
             seed=self._seed(config),
             inputs=inputs,
         )
@@ -130,23 +136,23 @@ class Chain:
             files=sources,
             seed=config.seed or 0,
             labels={"options": "demos.options"},
-            details={"sources": sources},
+            details=NO_DETAILS | {"sources": sources},
         )
 
     def _student(self, name: str, config: StudentConfig) -> Stage:
         inputs, code, env = {"demos": "demos"}, code_of(config), self.env
         if config.needs_expert:
-            inputs, code = inputs | {"expert": "expert"}, code + code_of(self.experiment.expert)
+            inputs, code = inputs | {"expert": "expert"}, code + self._code(self.experiment.expert)
         elif env:
             env = env.for_student()
-        details: dict[str, Any] = {"acting": _acting(config)}
+        details = NO_DETAILS | {"acting": _acting(config)}
         elsewhere, ranks = ("precision", *config.acting), 1
         if isinstance(config, ParallelConfig):
             elsewhere, ranks = (*elsewhere, *PLACEMENT), config.world_size
-            if ranks > 1:
-                details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
+            details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
         plays = config.validation.episodes or config.validation.stop_return is not None
-        precision = resolve_precision(config.precision, self._runtime(config)["device"])
+        runtime = self._runtime(config)
+        precision = resolve_precision(config.precision, runtime["device"])
         return self._stage(
             name=name,
             kind="student",
@@ -156,10 +162,11 @@ class Chain:
             settings={"student": _own(config, *elsewhere)} | (self._score() if plays else {}),
             code=code,
             seed=self._seed(config),
-            runtime={"precision": precision, "world_size": ranks},
+            runtime=runtime | {"precision": precision, "world_size": ranks},
             inputs=inputs,
             labels={"student": f"students.{name}"},
             details=details,
+            plays=bool(plays) or config.needs_expert,
         )
 
     def _evaluation(
@@ -182,20 +189,26 @@ class Chain:
             config=config,
             env=env.with_kwargs(changes.env_kwargs),
             settings={"evaluation": evaluation, "acting": _acting(config)},
-            code=code_of(config),
+            code=self._code(config),
             seed=None,
             inputs={"policy": policy} if config else {},
             labels={"acting": f"students.{policy}"},
-            details={"policy": policy, "protocol": protocol},
+            details=NO_DETAILS | {"policy": policy, "protocol": protocol},
         )
 
-    def _runtime(self, config: StageConfig | None) -> dict[str, Any]:
+    def _runtime(self, config: StageConfig | None) -> Compute:
+        plain = Compute(device="cpu", threads=1, precision="float32", world_size=1)
         if config is None:
-            return {"device": "cpu", "threads": 1}
-        return {
+            return plain
+        return plain | {
             "device": resolve_device(config.device or self.experiment.device),
             "threads": config.threads or self.experiment.threads,
         }
+
+    def _code(self, config: ExpertConfig | StudentConfig | None) -> list[str]:
+        if isinstance(config, LoadConfig) and self.source:
+            return list(self.source.policy)
+        return code_of(config)
 
     def _seed(self, config: StageConfig) -> int:
         return self.seed if config.seed is None else config.seed
@@ -217,27 +230,30 @@ class Chain:
         code: Sequence[str],
         seed: int | None,
         files: Sequence[str] = (),
-        runtime: dict[str, Any] | None = None,
+        runtime: Compute | None = None,
         inputs: dict[str, str] | None = None,
         labels: dict[str, str] | None = None,
-        details: dict[str, Any] | None = None,
+        details: Details = NO_DETAILS,
+        plays: bool = True,
     ) -> Stage:
-        experiment, details = self.experiment, details or {}
+        experiment, folders = self.experiment, set[str]()
         references = (f"..tasks.stages.{module or kind}:compute", *code)
         if env:
             settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
-            references += (*env_references(settings["env"]), *["ale_py:"] * is_atari(env))
-            played = [env, env.with_kwargs({} if kind == "evaluation" else _env_changes(config))]
+            references += (*env_references(settings["env"]), *simulator_references(env))
+            changes = {} if kind == "evaluation" else _env_changes(config)
+            played = [env, *map(env.with_kwargs, (changes, settings.get("expert_env_kwargs", {})))]
+            folders = {folder for each in played for folder in env_folders(each) if plays}
             files = (*files, *sorted({file for each in played for file in env_files(each)}))
-            details = details | {"subprocesses": env.subprocesses}
-        notes = experiment.workspace.root / "hashes"
+            details = details | {"env": env.model_dump(include={"subprocesses"})}
+        notes = experiment.workspace.hashes
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)
         return Stage(
             name=name,
             kind=kind,
             settings=settings,
             seed=seed,
-            runtime=self._runtime(config) | (runtime or {}),
+            runtime=runtime or self._runtime(config),
             code=hashes,
             libraries=libraries,
             inputs=inputs or {},
@@ -246,6 +262,8 @@ class Chain:
             base=str(experiment.base),
             references=references,
             files=tuple(files),
+            folders=tuple(sorted(folders)),
+            plays=plays,
             checkpoint_seconds=experiment.checkpoint_seconds,
         )
 

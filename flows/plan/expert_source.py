@@ -7,17 +7,19 @@ from typing import Any
 from ...artifacts.interop.sb3.files import is_sb3, sb3_files
 from ...artifacts.loading import policy_folder
 from ...artifacts.policies.bundles import policy_references, require_trust
-from ...artifacts.policies.description import read_description
+from ...artifacts.policies.description import Description, read_description
+from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
 from ...rl_core.experts.load_config import LoadConfig
-from ...rl_core.usercode.sources import is_reference
+from ...rl_core.usercode.sources import find_sources, is_reference
 from ..settings.experiment import Experiment
 
 
 @dataclass(frozen=True)
 class ExpertSource:
     settings: dict[str, Any] = field(default_factory=dict)
-    code: tuple[str, ...] = ()
+    code: tuple[str, ...] = ()  # what takes it in
+    policy: tuple[str, ...] = ()  # what plays it
     files: tuple[str, ...] = ()
 
 
@@ -26,18 +28,29 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
     path = experiment.base / Path(source).expanduser()
     try:
         if is_sb3(path):
-            return ExpertSource(files=tuple(map(str, sb3_files(path))))
+            return ExpertSource(
+                policy=(POLICIES["imported-mlp"],), files=tuple(map(str, sb3_files(path)))
+            )
         if is_reference(source) and not path.exists():
-            return ExpertSource({"source": source}, (source,), config.files)
+            settings = {"source": source} | ({"files": list(config.files)} if config.files else {})
+            return ExpertSource(settings, (source,), (POLICIES["function"],), config.files)
         if path.suffix == ".py":
             raise InputError(f"name the function too, as in {source}:act.")
         with policy_folder(source if source.startswith("models:/") else path, home) as folder:
             description = read_description(folder)
             require_trust(policy_references(description), folder, home, config.trust)
+            policy = _ours_in(description, folder)
         acting = {
             k: v for k, v in description["acting"].items() if v is not None and v is not False
         }
-        return ExpertSource({"model": {"digest": description["digest"], "acting": acting}})
+        model = {"digest": description["digest"], "acting": acting}
+        return ExpertSource({"model": model}, policy=policy)
     except InputError as error:
         message = str(error).replace("pass trust=True or --trust", "set expert.trust = true")
         raise InputError(f"expert.source: {message}") from error
+
+
+def _ours_in(description: Description, folder: Path) -> tuple[str, ...]:
+    """References to what a stored policy runs but does not bundle: our code, and libraries."""
+    kind = [POLICIES[description["kind"]]] if description["kind"] in POLICIES else []
+    return (*kind, *find_sources(policy_references(description), folder / "code").outside())

@@ -1,18 +1,32 @@
 """Say what a run would compute, and why."""
 
 import json
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from ...artifacts.store.files import hash_json, read_json, write_atomically
-from ...artifacts.store.outputs import Output, Ref, Slot
+from ...artifacts.store.outputs import Identity, Output, Ref
+from ...artifacts.store.pins import pinning
+from ...artifacts.store.reads import Present
 from ...artifacts.store.workspace import Workspace, slug
 from ...artifacts.tracking.runs import flatten
 from ...rl_core.base.errors import DamagedError
+from ...tasks.cache import Found, find_slot, spoiled_by
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment
 from .chain import build_chain, stages_to_refresh
+
+
+class LastRun(TypedDict):
+    experiment: str
+    seed: int
+    stage: str
+    kind: str
+    key: str
+    identity: Identity
 
 
 def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
@@ -22,23 +36,58 @@ def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str)
 
 def remember(workspace: Workspace, experiment: str, seed: int, stage: str, output: Output) -> None:
     """Note what this experiment last used for a stage, which a later miss is compared with."""
-    note = {"experiment": experiment, "seed": seed, "stage": stage}
-    note |= {name: output.manifest[name] for name in ("kind", "key", "identity")}
-    write_atomically(_last_run_file(workspace, experiment, seed, stage), json.dumps(note).encode())
+    made, file = output.manifest, _last_run_file(workspace, experiment, seed, stage)
+    note = LastRun(
+        experiment=experiment,
+        seed=seed,
+        stage=stage,
+        kind=made["kind"],
+        key=made["key"],
+        identity=made["identity"],
+    )
+    write_atomically(file, json.dumps(note).encode())
+
+
+@contextmanager
+def cached_outputs(
+    experiment: Experiment, workspace: Workspace
+) -> Iterator[list[tuple[int, Stage, Output]] | None]:
+    """Each stage's seed and output, or None unless all are cached. `gc` spares them meanwhile."""
+
+    def find(pin: Callable[[str], None]) -> list[tuple[int, Stage, Output]] | None:
+        hits, present = [], Present(str(experiment.base), workspace.hashes)
+        for seed in experiment.seeds:
+            known: dict[str, Ref] = {}
+            for stage in build_chain(experiment, seed):
+                inputs = {role: known[name] for role, name in stage.inputs.items()}
+                pin(stage.key(inputs))
+                output = find_slot(workspace, stage, inputs, present).slot.usable()
+                if output is None or output.manifest["failure"]:
+                    return None
+                known[stage.name] = output.ref
+                hits.append((seed, stage, output))
+        return hits
+
+    if not (workspace.stages.is_dir() and os.access(workspace.root, os.W_OK)):
+        yield None
+        return
+    with pinning(workspace) as pin:
+        yield find(pin)
 
 
 def plan(
     experiment: Experiment, workspace: Workspace, refresh: Sequence[str] = ()
 ) -> dict[str, Any]:
-    entries = []
+    entries, cautions = [], set[str]()
+    present = Present(str(experiment.base), workspace.hashes)
     for seed in experiment.seeds:
         chain, known = build_chain(experiment, seed), dict[str, Ref]()
         refreshed = stages_to_refresh(chain, refresh)
         for stage in chain:
             inputs = {role: known[name] for role, name in stage.inputs.items() if name in known}
             waiting = [name for name in dict.fromkeys(stage.inputs.values()) if name not in known]
-            slot = None if waiting else Slot(workspace, stage.kind, stage.key(inputs))
-            output, reasons = _look(slot, stage.name in refreshed)
+            found = None if waiting else find_slot(workspace, stage, inputs, present)
+            output, reasons = _look(found, stage, stage.name in refreshed)
             if output is None and not reasons:
                 last = _last_run_file(workspace, experiment.name, seed, stage.name)
                 reasons = _changes(stage, stage.identity(inputs), last)
@@ -46,34 +95,39 @@ def plan(
                 reasons = reasons or ["its output is gone"]
             if output is not None and not output.manifest["failure"]:
                 known[stage.name] = output.ref
+                cautions.update(output.cautions)
             entry = {"name": stage.name, "kind": stage.kind, "seed": seed, "cached": bool(output)}
-            entries.append(entry | {"key": slot and slot.key, "reasons": reasons})
-    return {"name": experiment.name, "stages": entries}
+            entries.append(entry | {"key": found and found.slot.key, "reasons": reasons})
+    warnings = {"warnings": sorted(cautions)} if cautions else {}
+    return {"name": experiment.name, "stages": entries} | warnings
 
 
-def _look(slot: Slot | None, refreshed: bool) -> tuple[Output | None, list[str]]:
-    if refreshed or slot is None:
+def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | None, list[str]]:
+    if refreshed or found is None:
         return None, ["--refresh"] if refreshed else []
+    slot = found.slot
     try:
         output = slot.verified()
     except DamagedError as error:
         return None, [str(error)]
-    if output is None:
-        resumes = (slot.partial / "checkpoint" / "checkpoint.json").exists()
-        return None, ["resumes from its checkpoint"] if resumes else []
-    return output, [output.manifest["failure"]] if output.manifest["failure"] else []
+    if output is not None:
+        return output, [output.manifest["failure"]] if output.manifest["failure"] else []
+    if slot.resumes and not spoiled_by(slot, stage):
+        return None, ["resumes from its checkpoint"]
+    labels = list(dict.fromkeys(read.label for read in found.changed))
+    return None, [f"{label} changed" for label in labels[:3]]
 
 
-def _changes(stage: Stage, now: dict[str, Any], last_run: Path) -> list[str]:
+def _changes(stage: Stage, now: Identity, last_run: Path) -> list[str]:
     try:
         before = read_json(last_run)["identity"]
     except (DamagedError, KeyError):
         return ["not run yet"]
 
-    def settings(identity: dict[str, Any]) -> dict[str, Any]:
+    def settings(identity: Identity) -> dict[str, Any]:
         named = {stage.labels.get(k, k): v for k, v in identity["settings"].items()}
         return flatten(
-            named | identity["runtime"] | identity["libraries"] | {"seed": identity["seed"]}
+            {**named, **identity["runtime"], **identity["libraries"], "seed": identity["seed"]}
         )
 
     old, new = settings(before), settings(now)
@@ -84,7 +138,7 @@ def _changes(stage: Stage, now: dict[str, Any], last_run: Path) -> list[str]:
     code = [n for n in before["code"] | now["code"] if before["code"].get(n) != now["code"].get(n)]
     files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
     reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
-    code = [name for name in code if not name.startswith("file ")]
+    code = [name for name in code if not name.startswith("file ") and ":" not in name]
     if code and not algo:
         more = f" and {len(code) - 3} more" if len(code) > 3 else ""
         reasons.append(f"code changed: {', '.join(code[:3])}{more}")

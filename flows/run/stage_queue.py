@@ -13,9 +13,10 @@ from prefect.client.schemas.objects import TaskRunResult
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 
-from ...artifacts.store.outputs import Output
+from ...artifacts.store.outputs import Output, Slot
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, StageError
+from ...tasks.follower import warn
 from ...tasks.runtime import Runtime
 from ...tasks.stage import Stage
 from ...tasks.stage_task import Request, ensure_run, task_for
@@ -59,6 +60,7 @@ def run_nodes(
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
     settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
+    cautions: set[str] = set()  # each is said once
     while True:
         for node in list(pending):
             if len(running) >= jobs:
@@ -92,6 +94,10 @@ def run_nodes(
         _settle(node, request, future, runtime)
         settled[key] = node.error
         if node.output:
+            for caution in node.output.cautions:
+                if caution not in cautions:
+                    cautions.add(caution)
+                    warn(runtime, caution)
             done(node)
 
 
@@ -134,8 +140,10 @@ def _settle(node: Node, request: Request, future: PrefectFuture, runtime: Runtim
         get_run_logger().error("%s: %s", node.title, node.error)
         runtime.listener.ended(node.title, "failed")
         return
-    node.output = request.slot.read()
+    node.output = Slot(request.workspace, node.stage.kind, result["key"]).read()
     node.cached = future.state.name == "Cached" or not result["computed"]
+    if not node.cached:  # a resumed stage's has its earlier parts too
+        node.seconds = max(node.seconds, node.output.manifest["seconds"])
     node.run_id = ensure_run(request, node.output, runtime)
     if node.cached:
         get_run_logger().info("%s: cached", node.title)

@@ -18,7 +18,10 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ..base.errors import DemoflowError, InputError, suggest
-from .sources import LAYERS, PROJECT, Module, find_sources, is_installed, locate
+from .libraries import is_installed
+from .sources import Module, find_sources, is_ours, locate
+
+RUNS_SOURCE = "demoflow.runs_source"  # an audit event, with a file's path and the bytes that run
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
 
@@ -50,7 +53,7 @@ def load_module(reference: str) -> ModuleType:
         if module is None or module.ours:
             return importlib.import_module(target if module is None else f"demoflow.{module.name}")
         with _finder.lock:
-            _finder.serve([m for m in find_sources([reference], base).modules if not m.ours])
+            _finder.serve(list(find_sources([reference], base, ours=False).modules))
             return importlib.import_module(module.name)
     except DemoflowError:
         raise
@@ -59,8 +62,7 @@ def load_module(reference: str) -> ModuleType:
 
 
 def is_users(file: str) -> bool:
-    ours = any(Path(file).is_relative_to(PROJECT / layer) for layer in LAYERS)
-    return file.endswith(".py") and not ours and not is_installed(Path(file))
+    return file.endswith(".py") and not is_ours(file) and not is_installed(file)
 
 
 def user_line(error: BaseException) -> str:
@@ -69,9 +71,23 @@ def user_line(error: BaseException) -> str:
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
+def start_afresh() -> None:
+    """For a stage: the user's modules run anew, each as its file was when it was first needed."""
+    with _finder.lock:
+        _finder.held = {}
+        for name, module in list(sys.modules.items()):
+            file = vars(module).get("__file__") if type(module) is ModuleType else None
+            if name != "__main__" and isinstance(file, str) and is_users(file):
+                del sys.modules[name]
+        _finder.forget()
+
+
 class _SourceLoader(SourceFileLoader):
+    source: bytes
+
     def get_code(self, fullname: str) -> CodeType:
-        return self.source_to_code(self.get_data(self.path), self.path)
+        sys.audit(RUNS_SOURCE, self.path, self.source)
+        return self.source_to_code(self.source, self.path)
 
 
 class _Finder:
@@ -80,6 +96,12 @@ class _Finder:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self._served: dict[str, tuple[Path, bytes]] = {}  # a namespace package has its folder
+        self.held: dict[Path, bytes] | None = None  # in a stage, edits do not reach its modules
+
+    def forget(self) -> None:
+        for name in self._served:
+            sys.modules.pop(name, None)
+        self._served = {}
 
     def serve(self, modules: list[Module]) -> None:
         wanted: dict[str, tuple[Path, bytes]] = {}
@@ -89,7 +111,7 @@ class _Finder:
             for depth in range(1, len(parts)):
                 folder = module.root.joinpath(*parts[:depth])
                 wanted.setdefault(".".join(parts[:depth]), (folder, b""))
-            wanted[module.name] = (module.file, module.file.read_bytes())
+            wanted[module.name] = (module.file, self._source(module.file))
         if any(not self._is_current(name, *source) for name, source in wanted.items()):
             for name in wanted:  # all of them, as each may hold parts of the others
                 sys.modules.pop(name, None)
@@ -100,17 +122,23 @@ class _Finder:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in self._served:
             return None
-        file = self._served[name][0]
+        file, source = self._served[name]
         if file.is_dir():
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(file)]
             return spec
         loader = _SourceLoader(name, str(file))
+        loader.source = source
         return importlib.util.spec_from_file_location(name, file, loader=loader)
+
+    def _source(self, file: Path) -> bytes:
+        source = file.read_bytes()
+        return source if self.held is None else self.held.setdefault(file, source)
 
     def _is_current(self, name: str, file: Path, source: bytes) -> bool:
         loaded = getattr(sys.modules.get(name), "__file__", None)
-        if name in sys.stdlib_module_names or (loaded and is_installed(Path(loaded))):
+        library = loaded and Path(loaded) != file and is_installed(loaded)
+        if name in sys.stdlib_module_names or library:
             raise InputError(f"{file} has the name of a library's module. Rename it.")
         if name in self._served:
             return self._served[name] == (file, source)

@@ -13,7 +13,6 @@ import time
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from ...artifacts.store.files import read_json, write_atomically
 from ...artifacts.store.journal import Journal
@@ -109,7 +108,7 @@ def _be_a_rank(file: Path) -> None:
         distributed.barrier()
         distributed.destroy_process_group()
     except Exception as error:
-        reply: dict[str, Any] = describe_failure(error)
+        reply = describe_failure(error)
         if "gloo" in str(error) or "NCCL" in str(error):
             reply["message"] = f"Another rank died: rank {rank} lost its connection to it."
         with contextlib.suppress(OSError):

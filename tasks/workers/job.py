@@ -9,10 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from ...artifacts.store.content_hashes import hash_content
 from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
+from ...artifacts.store.reads import Seen
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.envs.config import EnvConfig
 from ..stage import Stage
+from .watching import watch_stage
 
 
 @dataclass(frozen=True)
@@ -42,8 +45,7 @@ class Job:
 
     @property
     def env(self) -> EnvConfig:
-        subprocesses = self.stage.details["subprocesses"]
-        return EnvConfig(**self.stage.settings["env"], subprocesses=subprocesses)
+        return EnvConfig(**self.stage.settings["env"], **self.stage.details["env"])
 
     @property
     def result_path(self) -> Path:
@@ -57,6 +59,8 @@ class Job:
         import torch
 
         os.chdir(self.stage.base)
+        self.home.share()
+        watch_stage(self.stage, self.home, Path(self.folder))
         torch.set_num_threads(self.stage.runtime["threads"])
         for seed in (random.seed, np.random.seed, torch.manual_seed):  # for users' code
             seed(self.stage.seed or 0)
@@ -66,7 +70,27 @@ class Job:
         from ...artifacts.policies.storage import save_policy
 
         env = self.env.for_student() if "env" in self.stage.settings else None
-        return save_policy(policy, self.result_path, env, self.home, files)
+        seen = Seen.load(Path(self.folder))
+        folders = [
+            r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, self.stage.base)
+        ]
+        return save_policy(
+            policy,
+            self.result_path,
+            env,
+            self.home,
+            files,
+            depends=self._dependencies(seen, files) if "function" in policy.settings else (),
+            written=folders,
+        )
+
+    def _dependencies(self, seen: Seen, files: Sequence[str]) -> list[str]:
+        """Hashes and versions of what a function reads and imports, as it has no weights."""
+        reads = (read for read in seen.reads if read.kind in ("file", "code", "library"))
+        unkeyed = {r.state for r in reads if not seen.wrote(r, self.stage.base)}
+        unkeyed -= set(self.stage.code.values())
+        listed = [hash_content(Path(name), self.home.hashes) for name in files]
+        return [*listed, *sorted(unkeyed), *self.stage.libraries.values()]
 
 
 @dataclass(frozen=True)

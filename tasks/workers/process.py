@@ -4,7 +4,9 @@ Stages run apart from the flow so that a crash in an env cannot take the flow do
 immediate, and a run with nothing to compute never imports torch.
 """
 
+import contextlib
 import errno
+import gc
 import importlib
 import json
 import os
@@ -15,14 +17,28 @@ import threading
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypedDict
 
+from ...artifacts.store.files import NO_ROOM
+from ...artifacts.store.journal import Journal
 from ...rl_core.base.errors import DemoflowError, StageError
+from ...rl_core.base.monitor import warnings_to
 from ...rl_core.usercode.references import is_users
-from ...rl_core.usercode.sources import LAYERS, PROJECT, find_sources
+from .job import Job
+from .watcher import watcher
 
 # Faults of the machine that may have passed by the next try.
 TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+
+
+class Success(TypedDict):
+    result: dict[str, Any]  # the fields of a Result
+
+
+class Failure(TypedDict):
+    error: str  # the name of its class
+    message: str
+    traceback: str
 
 
 def main() -> None:
@@ -33,10 +49,21 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
     threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
+    warm_up()
     while True:
         reply = answer(json.loads(jobs.get()))
         sys.stdout.flush()
         print(json.dumps(reply), file=replies, flush=True)
+
+
+def warm_up() -> None:
+    """Import what every stage needs, while the first job may still be on its way."""
+    watcher.install()
+    gc.disable()  # it would go through torch's modules again and again as they load
+    with contextlib.suppress(Exception):  # the job meets it again, and reports it
+        importlib.import_module("torch")
+    gc.freeze()
+    gc.enable()
 
 
 def _listen(requests: TextIO, jobs: "queue.SimpleQueue[str]") -> None:
@@ -45,16 +72,16 @@ def _listen(requests: TextIO, jobs: "queue.SimpleQueue[str]") -> None:
     os.killpg(0, signal.SIGKILL)  # the flow is gone, however it went
 
 
-def answer(request: dict[str, Any]) -> dict[str, Any]:
+def answer(request: dict[str, Any]) -> Success | Failure:
     try:
-        return {"result": compute(request)}
+        return {"result": compute(Job.from_json(request))}
     except (Exception, SystemExit) as error:
         return describe_failure(error)
 
 
-def describe_failure(error: BaseException) -> dict[str, Any]:
+def describe_failure(error: BaseException) -> Failure:
     if isinstance(error, DemoflowError):
-        return {"error": type(error).__name__, "message": str(error)}
+        return {"error": type(error).__name__, "message": str(error), "traceback": ""}
     transient = isinstance(error, OSError) and error.errno in TRANSIENT
     return {
         "error": "TransientError" if transient else StageError.__name__,
@@ -63,39 +90,26 @@ def describe_failure(error: BaseException) -> dict[str, Any]:
     }
 
 
-def compute(request: dict[str, Any]) -> dict[str, Any]:
-    from ...artifacts.store.journal import Journal
-    from .job import Job
-
-    job = Job.from_json(request)
-    job.enter()
-    journal = Journal(Path(job.folder), job.stage.checkpoint_seconds)
+def compute(job: Job) -> dict[str, Any]:
     # A stage's first reference is the module that computes it.
     module = importlib.import_module(job.stage.references[0].partition(":")[0], "demoflow.rl_core")
-    before = set(sys.modules)
-    result = module.compute(job, journal)
-    keyed = find_sources(list(job.stage.references), Path(job.stage.base)).modules.values()
-    keyed_names = {file.name for file in keyed} | {Path(file).name for file in job.stage.files}
-    for name in sorted(set(sys.modules) - before):
-        file = vars(sys.modules[name]).get("__file__") or ""
-        stored = Path(file).is_relative_to(job.workspace) or not Path(file).is_absolute()
-        if is_users(file) and not stored and Path(file).name not in keyed_names:
-            journal.warn(
-                f"{file} was imported in a way that the cache cannot follow, so editing it reruns "
-                "nothing. List it in env.files."
-            )
-    return asdict(result)
+    try:
+        job.enter()
+        journal = Journal(Path(job.folder), job.stage.checkpoint_seconds)
+        with warnings_to(journal):
+            return asdict(module.compute(job, journal))
+    finally:
+        watcher.end()
 
 
 def explain(error: BaseException) -> str:
     """One line, with the place in the user's own code if the error passed through any."""
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+    if isinstance(error, OSError) and error.errno in NO_ROOM:
         return f"The disk is full ({error.strerror}). Finished stages are kept."
     if isinstance(error, MemoryError):
         return f"Out of memory: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    foreign = (sys.prefix, sys.base_prefix, "<", *(str(PROJECT / layer) for layer in LAYERS))
-    frame = next((f for f in reversed(frames) if not f.filename.startswith(foreign)), frames[-1])
+    frame = next((f for f in reversed(frames) if is_users(f.filename)), frames[-1])
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 

@@ -3,11 +3,18 @@
 import io
 import os
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
 from projects import computed, finish, stage
 from troubles import FINDS_THE_ENV, TROUBLED, call_off, ended_afterwards, order, stalled_worker
+
+from demoflow.artifacts.garbage import free, survey
+from demoflow.artifacts.store.outputs import Slot
+from demoflow.artifacts.store.pins import pinning
+from demoflow.artifacts.store.workspace import Workspace
+from demoflow.flows.plan.forecast import remember
 
 CHANGE = ("--set", "demos.steps=100")
 OUTDATED = {"demos", "bc", "dt", "evaluate:bc", "evaluate:dt"}
@@ -86,15 +93,15 @@ def test_a_running_command_keeps_its_own_and_checkpoints_go_once_old(littered):
     assert "Freed" in littered.call("gc", "--yes").stdout and not partial.exists()
 
 
-def test_a_stage_that_a_command_picks_up_after_the_survey_is_kept(littered):
-    from demoflow.artifacts.garbage import free, survey
-    from demoflow.artifacts.store.pins import pin
-    from demoflow.artifacts.store.workspace import Workspace
-
+@pytest.mark.parametrize("ended", [False, True])
+def test_a_stage_that_a_run_takes_up_after_the_survey_is_kept(littered, ended):
     workspace = Workspace(littered.workspace)
-    wanted = Path(stage(littered.first, "demos")["path"]).parent.name
+    wanted = Slot(workspace, "demos", Path(stage(littered.first, "demos")["path"]).parent.name)
     unneeded = [item for item in survey(workspace, 7) if not item.kept_for]
-    with workspace.lock("command"):
-        pin(workspace, workspace.root / "running" / "command", wanted)
-        assert [item.slot.key for item in unneeded if not free(item)] == [wanted]
+    with ExitStack() as run:
+        run.enter_context(pinning(workspace))(wanted.key)
+        if ended:
+            remember(workspace, "another", 0, "demos", wanted.read())
+            run.close()
+        assert len(free(workspace, unneeded, 7)) == len(OUTDATED) - 1
     assert gone(littered) == OUTDATED - {"demos"}

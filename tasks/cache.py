@@ -1,0 +1,148 @@
+"""Decide whether a stage's output, or its checkpoint, still counts. See docs/cache.md."""
+
+import itertools
+import os
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ..artifacts.store.content_hashes import LITTER
+from ..artifacts.store.outputs import Output, Ref, Slot, open_output
+from ..artifacts.store.reads import ABSENT, Present, Read, Seen, is_within
+from ..artifacts.store.workspace import Workspace
+from ..rl_core.base.errors import DamagedError, StageError
+from ..rl_core.usercode.sources import find_sources
+from .stage import Stage, fingerprint
+from .workers.job import Result
+
+
+class Found(NamedTuple):
+    slot: Slot  # empty, damaged, or with an output that counts
+    changed: list[Read]  # why the key's newest other output does not count
+
+
+def find_slot(
+    workspace: Workspace, stage: Stage, inputs: Mapping[str, Ref], present: Present | None = None
+) -> Found:
+    """The place of the output that read what is here now. Others are kept, as edits get undone."""
+    present = present or Present(stage.base, workspace.hashes)
+    key, damaged = stage.key(inputs), None
+    outdated: list[tuple[float, list[Read]]] = []
+    first = Slot(workspace, stage.kind, key)
+    further = (Slot(workspace, stage.kind, p.name) for p in first.folder.parent.glob(f"{key}-*"))
+    for slot in itertools.chain([first], further):
+        if not slot.folder.exists() or slot.folder.suffix:
+            continue
+        try:
+            manifest = slot.read().manifest
+        except DamagedError:
+            damaged = slot
+            continue
+        if not (changed := present.changed(manifest["reads"])):
+            return Found(slot, [])
+        outdated.append((manifest["created"], changed))
+    keys = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(1)))
+    slots = (Slot(workspace, stage.kind, key) for key in keys)
+    free = next(slot for slot in slots if not slot.folder.exists())
+    return Found(damaged or free, max(outdated, default=(0, []))[1])
+
+
+def spoiled_by(slot: Slot, stage: Stage) -> list[Read]:
+    """What has changed since an earlier try read it. If anything has, its checkpoint is void."""
+    return _Review(slot, stage).changed
+
+
+def drop_if_spoiled(slot: Slot, stage: Stage) -> list[Read]:
+    """Call before computing. Gives what has changed, if that cost a checkpoint."""
+    spoiled, resumes = spoiled_by(slot, stage), slot.resumes
+    if spoiled:
+        slot.abandon()
+    return spoiled if resumes else []
+
+
+def keep(
+    slot: Slot, stage: Stage, inputs: Mapping[str, Ref], result: Result, seconds: float
+) -> Output:
+    """Make a computed stage an output, unless what it was computed from has changed meanwhile."""
+    for ref in inputs.values():
+        open_output(slot.workspace, ref)
+    review = _Review(slot, stage)
+    different = differences(stage, slot.workspace)
+    for name in different:
+        if name in stage.files and review.seen.wrote(Read("folder", name, ""), stage.base):
+            raise StageError(
+                f"It writes to {name}, which counts as an input since the settings name it, so "
+                "the result was not kept. Name a folder for your code to write in, in place of a "
+                "file, and list neither in `files`."
+            )
+    # An output of native code looks like an input, and a launcher sets variables of its own.
+    unsure = [read for read in review.changed if read.kind in ("probe", "variable")]
+    changed = [read.label for read in review.changed if read not in unsure]
+    if changed := different or changed:
+        raise StageError(
+            f"{', '.join(list(dict.fromkeys(changed))[:3])} changed while it ran, so the result "
+            "was not kept. Run again."
+        )
+    cautions = review.seen.cautions + [
+        f"The cache cannot tell whether {read.label} is an input, as it changes while your code "
+        "runs. If a result depends on it, use --refresh."
+        for read in (*review.rewritten, *unsure)
+    ]
+    return slot.commit(
+        {
+            "digest": result.digest,
+            "side_digests": result.side_digests,
+            "metrics": result.metrics,
+            "failure": result.failure,
+            "identity": stage.identity(inputs),
+            "reads": _beyond_the_key(review.unchanged, stage),
+            "cautions": sorted(set(cautions)),
+            "created": time.time(),
+            "seconds": seconds,
+        }
+    )
+
+
+def differences(stage: Stage, workspace: Workspace) -> list[str]:
+    """The code, files and libraries that are not, here and now, what the stage's key says."""
+    code, libraries = fingerprint(stage.references, stage.files, Path(stage.base), workspace.hashes)
+    keyed, found = stage.code | stage.libraries, code | libraries
+    files = {f"file {i}": name for i, name in enumerate(stage.files)}
+    return [files.get(name, name) for name in keyed | found if keyed.get(name) != found.get(name)]
+
+
+class _Review:
+    """Sorts what the tries in a partial folder have read by what has become of it."""
+
+    def __init__(self, slot: Slot, stage: Stage) -> None:
+        self.seen = seen = Seen.load(slot.partial)
+        self.unchanged: list[Read] = []
+        self.changed: list[Read] = []
+        self.rewritten: list[Read] = []  # by the stage itself
+        changed = set(Present(stage.base, slot.workspace.hashes).changed(seen.reads))
+        for read in seen.reads:
+            own = seen.wrote(read, stage.base)
+            if own and read.kind in ("probe", "folder", "variable"):
+                continue  # only ever taken for an input, and it turned out to be an output
+            if read not in changed:
+                self.unchanged.append(read)
+            elif not own:
+                self.changed.append(read)
+            elif read.state != ABSENT:
+                self.rewritten.append(read)
+
+
+def _beyond_the_key(reads: list[Read], stage: Stage) -> list[Read]:
+    modules = find_sources(list(stage.references), Path(stage.base), ours=False).modules
+    keyed = set(map(str, modules.values()))
+    listed = [os.path.normpath(os.path.join(stage.base, name)) for name in stage.files]
+    folders = [read.path(stage.base) for read in reads if read.kind == "folder"]
+
+    def covered(read: Read) -> bool:
+        path = read.path(stage.base)
+        within = [f for f in listed + folders if is_within(path, f) and (path != f or f in listed)]
+        hashed = any(not any(map(LITTER.fullmatch, path[len(f) :].split("/"))) for f in within)
+        return hashed or (read.kind == "code" and path in keyed)
+
+    return [read for read in reads if not (read.is_path and covered(read))]

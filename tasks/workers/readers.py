@@ -1,0 +1,63 @@
+"""Tell from the call stack whose reading it is."""
+
+import sys
+import sysconfig
+from functools import lru_cache
+from types import FrameType
+from typing import Literal, TypeAlias
+
+from ...rl_core.usercode.libraries import is_installed
+from ...rl_core.usercode.sources import PROJECT, is_ours
+
+Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demoflow"]
+# "env" is an installed one. "thread" has neither the user's code nor ours above it.
+Reader: TypeAlias = Literal["user", "env", "import", "demoflow", "thread"]
+
+_PYTHON = sysconfig.get_path("stdlib")
+
+
+@lru_cache(maxsize=2**14)
+def owner_of(file: str) -> Owner:
+    if file.startswith(("<frozen importlib", f"{PROJECT}/rl_core/usercode/")):
+        return "import"
+    if is_ours(file):
+        return "envs" if file.startswith(f"{PROJECT}/rl_core/envs/") else "demoflow"
+    if file.startswith("<") or (file.startswith(_PYTHON) and "-packages/" not in file):
+        return "python"
+    return "library" if is_installed(file) else "user"
+
+
+def stack() -> list[FrameType]:
+    """From the innermost frame that is not of this package's watching, outwards."""
+    frames, frame = [], sys._getframe().f_back
+    while frame:
+        if frame.f_globals.get("__name__") != f"{__package__}.watcher":
+            frames.append(frame)
+        frame = frame.f_back
+    return frames
+
+
+def reader_of(frames: list[FrameType]) -> Reader:
+    passed: set[Owner] = set()
+    for frame in frames:
+        owner = owner_of(frame.f_code.co_filename)
+        if owner in ("user", "import"):  # what a library reads as it is imported is its own affair
+            return owner
+        if owner == "envs" and "library" in passed:
+            return "env"
+        passed.add(owner)
+    return "demoflow" if passed & {"demoflow", "envs"} else "thread"
+
+
+def in_env(frames: list[FrameType]) -> bool:
+    return any(owner_of(frame.f_code.co_filename) == "envs" for frame in frames)
+
+
+def in_glob(frames: list[FrameType]) -> bool:
+    """A glob looks at every name in a folder, but its result holds only those that match."""
+    codes = (frame.f_code for frame in frames)
+    return any(
+        owner_of(code.co_filename) == "python"
+        and (code.co_filename.endswith("/glob.py") or code.co_name in ("glob", "rglob"))
+        for code in codes
+    )
