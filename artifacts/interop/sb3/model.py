@@ -17,24 +17,31 @@ from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
+from ....rl_core.base.monitor import warn
+from ....rl_core.base.spaces import SpaceCheck, leaves
 from ....rl_core.nets.imported_mlp import ACTIVATIONS, ImportedMLP
 from ....rl_core.nets.network_policy import NetworkPolicy
 from .files import sb3_env_id, statistics_file, zoo_settings
+from .pickles import Statistics, read_arrays, read_statistics
 from .spaces import model_spaces
-from .vec_normalize import Statistics, read_statistics
 
 __all__ = ["read_sb3", "sb3_env_id"]
 
 MAX_MEMBER_BYTES = 2**30
 MAX_WEIGHTS = 2**28
 
-ALGORITHMS = {"common": "ppo", "ppo": "ppo", "a2c": "ppo", "dqn": "dqn", "sac": "sac"}
+ALGORITHMS = {
+    **{f"stable_baselines3.{package}.policies": "ppo" for package in ("common", "ppo", "a2c")},
+    "stable_baselines3.dqn.policies": "dqn",
+    "stable_baselines3.sac.policies": "sac",
+    "sb3_contrib.tqc.policies": "sac",  # only its critics differ
+}
 # The policy_kwargs that are read here, that show in the weights, or that only affect training.
 UNDERSTOOD = {
     *("activation_fn", "clip_mean", "squash_output", "use_sde", "features_extractor_class"),
     *("net_arch", "sde_net_arch", "n_critics", "share_features_extractor", "normalize_images"),
     *("ortho_init", "log_std_init", "full_std", "use_expln", "features_extractor_kwargs"),
-    *("optimizer_class", "optimizer_kwargs", "device", ":type:", ":serialized:"),
+    *("optimizer_class", "optimizer_kwargs", "device", "n_quantiles", ":type:", ":serialized:"),
 }
 NOT_USED_IN_ACTING = r"q_net_target\.|critic|(actor\.)?(sde_features_extractor\.|log_std$)"
 GSDE = "it explores with gSDE, whose noise is not reproduced"
@@ -56,8 +63,8 @@ def read_sb3(path: Path, spaces: tuple[Space, Space] | None) -> NetworkPolicy:
     statistics = (file := statistics_file(path)) and read_statistics(file)
     try:
         algorithm = _algorithm(data)
-        _check_wrappers(path, data, algorithm, statistics)
         policy = _build(algorithm, data, weights, model_spaces(data, spaces))
+        _check_wrappers(path, data, algorithm, policy.observation_space, bool(statistics))
         if statistics:
             _standardise(policy, statistics)
     except InputError as error:
@@ -98,26 +105,47 @@ def _read_zip(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
 
 def _algorithm(data: dict[str, Any]) -> str:
     module = data["policy_class"].get("__module__", "an unknown module")
-    package = re.fullmatch(r"stable_baselines3\.(\w+)\.policies", module)
-    if not package or package[1] not in ALGORITHMS:
-        raise InputError(f"its policy class is from {module}; only PPO, DQN and SAC are supported")
-    return ALGORITHMS[package[1]]
+    if module not in ALGORITHMS:
+        raise InputError(f"its policy class is from {module}; only PPO, DQN, SAC and TQC are read")
+    return ALGORITHMS[module]
 
 
 def _check_wrappers(
-    path: Path, data: dict[str, Any], algorithm: str, statistics: Statistics | None
+    path: Path, data: dict[str, Any], algorithm: str, space: Space, has_statistics: bool
 ) -> None:
     zoo = zoo_settings(path, "config.yml")
     for name in ("env_wrapper", "vec_env_wrapper", "frame_stack"):
         if zoo.get(name, "1") != "1":
             raise InputError(f"its config.yml sets {name}, which is not reproduced")
-    # On-policy models keep this only under VecNormalize. The others always do.
-    normalised = "normalize" in zoo or (algorithm == "ppo" and data.get("_last_original_obs"))
-    if normalised and statistics is None:
+    if has_statistics or not (zoo.get("normalize") or data.get("_last_original_obs")):
+        return
+    # On-policy models keep an original observation only under VecNormalize. The others always do.
+    if "normalize" in zoo or algorithm == "ppo" or _saw_normalised(data, space):
         raise InputError(
             "it was trained under VecNormalize, and the statistics are missing. Put its "
             "vecnormalize.pkl beside it"
         )
+    if not zoo:
+        warn(
+            f"{path.name} is played on raw observations. If it was trained under VecNormalize, "
+            "which its zip does not always show, put its vecnormalize.pkl beside it."
+        )
+
+
+def _saw_normalised(data: dict[str, Any], space: Space) -> bool:
+    """Whether the model's last observation is one that the env cannot have given.
+
+    That it differs from `_last_original_obs` shows nothing: with no VecNormalize, that field holds
+    the observation of the step before.
+    """
+    seen, original = (read_arrays(data.get(name)) for name in ("_last_obs", "_last_original_obs"))
+    for place, leaf in leaves(space):
+        if (key := str(place[0]) if place else None) in seen.keys() & original.keys():
+            check, rows = SpaceCheck(leaf), (seen[key], original[key])
+            outside = [check.problem(values) is not None for values in rows]
+            if rows[0].dtype != rows[1].dtype or outside == [True, False]:
+                return True
+    return False
 
 
 def _build(

@@ -18,6 +18,8 @@ def model_spaces(data: dict[str, Any], given: tuple[Space, Space] | None) -> tup
     observations, actions = _space(data["observation_space"]), _space(data["action_space"])
     if not isinstance(actions, Box | Discrete):
         raise InputError("its actions are neither Discrete nor Box")
+    if isinstance(actions, Discrete) and actions.start:
+        raise InputError("its actions do not start at 0, which Stable-Baselines3 ignores")
     if given is None:
         if observations is None:
             raise InputError("its observation space cannot be read from the zip, so give its env")

@@ -1,5 +1,6 @@
 """Stable-Baselines3 zips: the real ones, and others written here in the same layout."""
 
+import base64
 import io
 import json
 import pickle
@@ -11,8 +12,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from foreign_files import d4rl
 from gymnasium.spaces import Box, Dict, Discrete
 
+from demoflow.artifacts.interop.models import read_model
 from demoflow.artifacts.interop.sb3.files import sb3_env_id, sb3_files
 from demoflow.artifacts.interop.sb3.model import read_sb3
 from demoflow.artifacts.policies.storage import read_policy, save_policy
@@ -100,6 +103,7 @@ def write_statistics(monkeypatch):
         ("sac-Pendulum-v1", -142.65),
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*played on raw observations")
 def test_real_models_score_as_in_sb3_once_saved_as_ours(shared_data, tmp_path, name, expected):
     path = shared_data / "sb3" / name / "model.zip"
     save_policy(read_sb3(path, None), tmp_path, None)
@@ -180,7 +184,7 @@ def test_a_dict_observation_with_statistics_for_one_key(tmp_path, write_statisti
     ("extra_weights", "data", "message"),
     [
         ({}, {"policy_class": {"__module__": "__main__"}}, "from __main__"),
-        ({}, {"policy_class": {"__module__": "sb3_contrib.tqc.policies"}}, "only PPO, DQN and SAC"),
+        ({}, {"policy_class": {"__module__": "sb3_contrib.qrdqn.policies"}}, "only PPO, DQN, SAC"),
         ({}, {"policy_kwargs": {"activation_fn": "<class 'mine.Tanh'>"}}, "its activation"),
         ({}, {"policy_kwargs": {"features_extractor_class": "<class 'mine.X'>"}}, "extractor"),
         ({}, {"policy_kwargs": {"dropout_rate": 0.1}}, "dropout_rate"),
@@ -227,3 +231,42 @@ def test_no_pickle_is_run_and_damage_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(DamagedError, match="cut short"):
         read_sb3(path, None)
+
+
+@pytest.mark.parametrize(
+    ("seen", "normalised"),
+    [
+        (np.float32([[1.1, 2, 3]]), False),  # the step after the original one
+        (np.float32([[1, -9.5, 3]]), True),  # outside the space
+        (np.float64([[0.1, 0.2, 0.3]]), True),  # of another type than the env's
+    ],
+)
+def test_an_off_policy_model_without_its_statistics(tmp_path, seen, normalised):
+    last = {"_last_obs": seen, "_last_original_obs": np.float32([[1, 2, 3]])}
+    data = {
+        k: {":serialized:": base64.b64encode(pickle.dumps(v)).decode()} for k, v in last.items()
+    }
+    path = write_model(tmp_path / "m.zip", "dqn", layers(DQN, outputs=4), (STATE, CHOICE), **data)
+    with pytest.raises(InputError, match="missing") if normalised else pytest.warns(match="raw"):
+        read_sb3(path, None)
+
+
+@pytest.mark.parametrize(
+    ("name", "env", "least"),
+    [
+        ("sb3/tqc-Hopper-v3/Hopper-v3.zip", "Hopper-v5", 2000),  # 3,267, deviation 495
+        ("d4rl/halfcheetah_medium-v2.hdf5", "HalfCheetah-v5", 4000),  # its own data has 4,775
+    ],
+)
+def test_real_mujoco_policies_run(shared_data, name, env, least):
+    pytest.importorskip("mujoco")
+    with EnvPool(EnvConfig(id=env)) as pool:
+        policy = read_model(shared_data / name, (pool.observation_space, pool.action_space))
+        assert np.mean(evaluate(pool, policy, range(2)).returns) > least
+    with pytest.raises(InputError, match="does not fit the env"):
+        read_model(shared_data / name, (STATE, TORQUE))
+
+
+def test_a_d4rl_file_may_hold_no_policy(tmp_path):
+    with pytest.raises(InputError, match=r"demos\.source"):
+        read_model(d4rl(tmp_path / "a.hdf5"), None)

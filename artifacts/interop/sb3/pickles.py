@@ -1,9 +1,10 @@
-"""Read the statistics in Stable-Baselines3's `vecnormalize.pkl` without running the pickle.
+"""Read Stable-Baselines3's `vecnormalize.pkl`, and the arrays in its zips, running no pickle.
 
-Whatever the pickle names is replaced by a record of its arguments, so nothing of its choosing is
+Whatever a pickle names is replaced by a record of its arguments, so nothing of its choosing is
 imported or called. The arrays are then rebuilt from their bytes.
 """
 
+import base64
 import io
 import pickle
 import pickletools
@@ -32,17 +33,18 @@ class _Record:
     name: ClassVar[str]
     arguments: tuple[Any, ...]
     state: Any
+    items: dict[Any, Any]
 
     def __new__(cls, *arguments: Any) -> Self:
         record = super().__new__(cls)
-        record.arguments, record.state = arguments, None
+        record.arguments, record.state, record.items = arguments, None, {}
         return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        """An OrderedDict is filled this way. None that we read is one."""
+        self.items[key] = value  # of an OrderedDict
 
 
 class _Unpickler(pickle.Unpickler):
@@ -55,13 +57,8 @@ class _Unpickler(pickle.Unpickler):
 def read_statistics(path: Path) -> Statistics:
     if path.stat().st_size > MAX_BYTES:
         raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB.")
-    data = path.read_bytes()
     try:
-        # The unpickler allocates by the sizes and slots that it is told. This pass checks them.
-        for operation, argument, _ in pickletools.genops(data):
-            if operation.name.endswith("PUT") and int(argument or 0) > len(data):
-                raise ValueError("a slot is out of range")
-        wrapper = _Unpickler(io.BytesIO(data)).load()
+        wrapper = _records(path.read_bytes())
         if wrapper.name != "VecNormalize":
             raise ValueError(f"it holds a {wrapper.name}")
         return _statistics(wrapper.state)
@@ -69,6 +66,24 @@ def read_statistics(path: Path) -> Statistics:
         raise InputError(f"{path} is refused: {error}.") from None
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise DamagedError(f"{path} is damaged, or is not a saved VecNormalize: {error}") from error
+
+
+def read_arrays(field: Any) -> dict[str | None, np.ndarray]:
+    """A pickled observation in a zip's `data`, keyed as Statistics are. Empty if it is not one."""
+    try:
+        stored = _records(base64.b64decode(field[":serialized:"]))
+        parts = stored if isinstance(stored, dict) else stored.items or {None: stored}
+        return {key: _stored_array(part) for key, part in parts.items()}
+    except Exception:  # a damaged pickle can raise nearly anything
+        return {}
+
+
+def _records(data: bytes) -> Any:
+    # The unpickler allocates by the sizes and slots that it is told. This pass checks them.
+    for operation, argument, _ in pickletools.genops(data):
+        if operation.name.endswith("PUT") and int(argument or 0) > len(data):
+            raise ValueError("a slot is out of range")
+    return _Unpickler(io.BytesIO(data)).load()
 
 
 def _statistics(state: dict[str, Any]) -> Statistics:
@@ -84,9 +99,11 @@ def _statistics(state: dict[str, Any]) -> Statistics:
 
 
 def _array(value: Any) -> np.ndarray:
-    """From a number, or from the record of one of NumPy's three ways to pickle numbers."""
-    if isinstance(value, int | float):
-        return np.asarray(value, np.float64)
+    return np.asarray(value if isinstance(value, int | float) else _stored_array(value), np.float64)
+
+
+def _stored_array(value: Any) -> np.ndarray:
+    """From the record of one of NumPy's three ways to pickle numbers."""
     if value.name == "scalar":
         (dtype, data), shape, order = value.arguments, (), "C"
     elif value.name == "_frombuffer":
@@ -99,4 +116,4 @@ def _array(value: Any) -> np.ndarray:
     if dtype.arguments[0] not in ("f2", "f4", "f8", "i4", "i8"):
         raise ValueError("an array does not hold numbers")
     numbers = np.frombuffer(data, np.dtype(dtype.arguments[0]).newbyteorder(dtype.state[1]))
-    return numbers.reshape(shape, order="F" if order == "F" else "C").astype(np.float64)
+    return numbers.reshape(shape, order="F" if order == "F" else "C")
