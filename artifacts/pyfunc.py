@@ -5,15 +5,17 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from mlflow.exceptions import MlflowException
-from mlflow.protos.databricks_pb2 import INVALID_PARAMETER_VALUE
 
 from ..rl_core.base.errors import InputError
-from ..rl_core.base.spaces import Leaf, SpaceCheck, Tree, build_tree, leaves, shape_of
+from ..rl_core.base.spaces import Leaf, SpaceCheck, Tree, build_tree, leaves, shape_of, tree_length
+from ..rl_core.nets.memory import MemoryPolicy, has_memory
 from .loading import load_policy
+from .policies.storage import with_acting
 
-EPISODE_KEYS = {"observations", "actions", "rewards", "target_return"}
+NUMBER = Box(-np.inf, np.inf, ())
 
 
 class RefusedInput(MlflowException, InputError):
@@ -24,54 +26,77 @@ class PyfuncPolicy:
     def __init__(self, policy: Any) -> None:
         self.policy = policy
 
-    def predict(self, model_input: Any) -> np.ndarray:
+    def predict(self, model_input: Any) -> Tree:
         """Actions for a batch of raw observations.
 
-        A Decision Transformer takes one episode so far, as a dict of T + 1 `observations`, T
-        `actions`, T `rewards` and optionally a `target_return`, and gives a batch of one action.
+        A policy with memory takes one episode so far, as a dict, and gives its next actions. So
+        nothing is kept between calls, and callers' episodes cannot mix.
         """
+        policy = self.policy
         try:
-            if hasattr(self.policy, "act_after"):
-                return self._next_action(model_input)
-            return self.policy.act(self._observations(model_input))
+            if has_memory(policy):
+                return _by_name(_next_actions(policy, model_input))
+            return _by_name(policy.act(_observations(model_input, policy.observation_space)))
         except InputError as error:
-            raise RefusedInput(str(error), INVALID_PARAMETER_VALUE) from None
+            raise RefusedInput.invalid_parameter_value(str(error)) from None
 
-    def _next_action(self, episode: Any) -> np.ndarray:
-        if not isinstance(episode, Mapping) or not {"observations"} <= {*episode} <= EPISODE_KEYS:
-            raise InputError(
-                "A Decision Transformer takes the episode so far: a dict of T + 1 'observations', "
-                "T 'actions', T 'rewards', and optionally a 'target_return'."
-            )
-        policy = copy.copy(self.policy)  # a server may be answering other requests meanwhile
-        number = Box(-np.inf, np.inf, ())
-        target = [episode.get("target_return", policy.target_return)]
-        policy.target_return = float(_batch("target_return", target, number)[0])
-        return policy.act_after(
-            self._observations(episode["observations"]),
-            _batch("actions", episode.get("actions", []), policy.action_space),
-            _batch("rewards", episode.get("rewards", []), number).astype(np.float64),
+
+def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
+    keys = {"observations", *["noise"] * bool(policy.noise_shape)}
+    keys |= {"actions", "rewards", "target_return"} if policy.plays_back else set()
+    if not isinstance(episode, Mapping) or not {"observations"} <= {*episode} <= keys:
+        wanted = (
+            "T + 1 'observations', T 'actions', T 'rewards', and optionally a 'target_return'"
+            if policy.plays_back
+            else f"its last {policy.history.length} 'observations', or all so far"
         )
+        noise = f", and optionally 'noise' of shape {policy.noise_shape}" * bool(policy.noise_shape)
+        raise InputError(f"This policy takes the episode so far: a dict of {wanted}{noise}.")
+    given = {}
+    if policy.plays_back:
+        played = episode.get("actions", [])
+        given["actions"] = _tree("actions", played, policy.action_space)
+        given["rewards"] = _batch("rewards", episode.get("rewards", []), NUMBER).astype(np.float64)
+    if "noise" in episode:
+        given["noise"] = _batch("noise", [episode["noise"]], Box(-1, 1, policy.noise_shape))[0]
+    if "target_return" in episode:
+        policy = copy.copy(policy)  # a server may be answering other requests meanwhile
+        target = float(_batch("target_return", [episode["target_return"]], NUMBER)[0])
+        with_acting(policy, target_return=target)
+    return policy.act_after(
+        _observations(episode["observations"], policy.observation_space), **given
+    )
 
-    def _observations(self, data: Any) -> Tree:
-        space = self.policy.observation_space
-        if hasattr(data, "to_numpy"):  # a DataFrame
-            data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
-            data = np.ravel(data) if isinstance(space, Discrete) else data
-        parts = {}
-        for path, leaf in leaves(space):
-            name, values = "observations" + "".join(f"[{key!r}]" for key in path), data
-            try:
-                for key in path:
-                    values = _part(values, key)
-            except (LookupError, TypeError):
-                raise InputError(f"{name} is missing. The space is {space}.") from None
-            parts[path] = _batch(name, values, leaf)
-        if len(sizes := {len(part) for part in parts.values()}) > 1:
-            raise InputError(f"The observations' parts differ in length: {sorted(sizes)}.")
-        if sizes == {0}:
-            raise InputError("There are no observations.")
-        return build_tree(space, parts.__getitem__)
+
+def _observations(data: Any, space: Space) -> Tree:
+    if hasattr(data, "to_numpy"):  # a DataFrame
+        data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
+        data = np.ravel(data) if isinstance(space, Discrete) else data
+    if not tree_length(observations := _tree("observations", data, space)):
+        raise InputError("There are no observations.")
+    return observations
+
+
+def _tree(what: str, data: Any, space: Space) -> Tree:
+    parts, empty = {}, data.size == 0 if isinstance(data, np.ndarray) else data == []
+    for path, leaf in leaves(space):
+        name, values = what + "".join(f"[{key!r}]" for key in path), data
+        try:
+            for key in () if empty else path:
+                values = _part(values, key)
+        except (LookupError, TypeError):
+            raise InputError(f"{name} is missing. The space is {space}.") from None
+        parts[path] = _batch(name, values, leaf)
+    if len(sizes := {len(part) for part in parts.values()}) > 1:
+        raise InputError(f"The {what}' parts differ in length: {sorted(sizes)}.")
+    return build_tree(space, parts.__getitem__)
+
+
+def _by_name(actions: Tree) -> Tree:
+    """JSON would show a Tuple's parts as a batch, so they are named "0", "1", …."""
+    if isinstance(actions, tuple):
+        actions = {str(i): part for i, part in enumerate(actions)}
+    return {k: _by_name(v) for k, v in actions.items()} if isinstance(actions, dict) else actions
 
 
 def _part(values: Any, key: str | int) -> Any:
@@ -104,9 +129,7 @@ def _batch(name: str, values: Any, space: Leaf) -> np.ndarray:
     if batch.ndim == 0 or batch.shape[1:] != shape_of(space):
         wanted = ", ".join(["batch", *map(str, shape_of(space))])
         raise InputError(f"{name} has shape {batch.shape}, not ({wanted}).")
-    if np.dtype(space.dtype).kind == "f":  # a real sensor may read past its stated bounds
-        space = Box(-np.inf, np.inf, shape_of(space))
-    if problem := SpaceCheck(space).problem(batch):
+    if problem := SpaceCheck(space, float_bounds=False).problem(batch):
         raise InputError(f"{name}: row {problem[0]} {problem[1]}.")
     return batch
 

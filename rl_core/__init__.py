@@ -8,49 +8,88 @@ if TYPE_CHECKING:
     from .base.errors import DamagedError, DemoflowError, InputError, StageError
     from .base.expert_config import ExpertConfig
     from .base.policy import Policy
-    from .base.student_config import StudentConfig
+    from .base.state import Stateful
+    from .base.student_config import StudentConfig, Window
     from .data.learner import Batch, Learner, OnlineLearner, Task
-    from .data.replay import Transitions
+    from .data.replay import Replay, Transitions
     from .data.training_data import TrainingData
     from .envs.bit_flip import BitFlip
+    from .fitting import fit
+    from .nets.codec import ActionCodec
+    from .nets.encoders import Encoder
+    from .nets.mlp_policy import MLPPolicy
     from .nets.network_policy import NetworkPolicy
+    from .nets.networks import MLP, TwinMLP, polyak_update, target_copy
+    from .nets.optimizer import Optimizer
+    from .students.supervised import Supervised, imitation_metrics
+    from .students.supervised_config import SupervisedConfig
 
 __all__ = [
+    "MLP",
+    "ActionCodec",
     "Batch",
     "BitFlip",
     "DamagedError",
     "DemoflowError",
+    "Encoder",
     "Episode",
     "ExpertConfig",
     "InputError",
     "Learner",
+    "MLPPolicy",
     "NetworkPolicy",
     "OnlineLearner",
+    "Optimizer",
     "Policy",
+    "Replay",
     "StageError",
+    "Stateful",
     "StudentConfig",
+    "Supervised",
+    "SupervisedConfig",
     "Task",
     "TrainingData",
     "Transitions",
+    "TwinMLP",
+    "Window",
+    "fit",
+    "imitation_metrics",
+    "polyak_update",
+    "target_copy",
 ]
 
 _HOMES = {
+    "ActionCodec": ".nets.codec",
     "Batch": ".data.learner",
     "BitFlip": ".envs.bit_flip",
     "DamagedError": ".base.errors",
     "DemoflowError": ".base.errors",
+    "Encoder": ".nets.encoders",
     "Episode": ".base.episode",
     "ExpertConfig": ".base.expert_config",
     "InputError": ".base.errors",
     "Learner": ".data.learner",
+    "MLP": ".nets.networks",
+    "MLPPolicy": ".nets.mlp_policy",
     "NetworkPolicy": ".nets.network_policy",
     "OnlineLearner": ".data.learner",
+    "Optimizer": ".nets.optimizer",
     "Policy": ".base.policy",
+    "Replay": ".data.replay",
     "StageError": ".base.errors",
+    "Stateful": ".base.state",
     "StudentConfig": ".base.student_config",
+    "Supervised": ".students.supervised",
+    "SupervisedConfig": ".students.supervised_config",
     "Task": ".data.learner",
     "TrainingData": ".data.training_data",
     "Transitions": ".data.replay",
+    "TwinMLP": ".nets.networks",
+    "Window": ".base.student_config",
+    "fit": ".fitting",
+    "imitation_metrics": ".students.supervised",
+    "polyak_update": ".nets.networks",
+    "target_copy": ".nets.networks",
 }
 
 

@@ -44,6 +44,7 @@ STUDENTS: dict[str, Algorithm[StudentConfig]] = {
     "bc": _ours(".students.bc", "BC"),
     "distill": _ours(".students.distill", "Distill"),
     "dt": _ours(".students.dt", "DT"),
+    "flow-matching": _ours(".students.flow_matching", "FlowMatching"),
     "iql": _ours(".students.iql", "IQL"),
     "dagger": _ours(".students.dagger", "DAgger"),
 }
@@ -55,6 +56,8 @@ POLICIES: dict[str, str] = {
     "squashed-gaussian": ".experts.sac:SquashedGaussian",
     "mlp": ".nets.mlp_policy:MLPPolicy",
     "dt": ".students.dt:DecisionTransformer",
+    "chunked-mlp": ".students.bc:ChunkedMLP",
+    "flow-matching": ".students.flow_matching:FlowPolicy",
     "imported-mlp": ".nets.imported_mlp:ImportedMLP",
     "function": ".play.function_policy:FunctionPolicy",
 }

@@ -2,77 +2,55 @@
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
 from torch import Tensor, nn
 
+from .base.packing import Part
+from .base.spaces import bounds
+from .nets.memory import has_memory
 from .nets.network_policy import NetworkPolicy
-from .students.dt import DecisionTransformer
 
 
 class Standalone(nn.Module):
-    """Takes a batch [B, ...] for each part of the observation, in the packer's order."""
+    """Takes each part of the observation, in the packer's order, and gives each part of the action.
+
+    These are batches. A policy with memory takes one episode so far, as its `recall` does.
+    """
 
     def __init__(self, policy: NetworkPolicy) -> None:
         super().__init__()
         self.policy = policy
 
-    def forward(self, parts: list[Tensor]) -> Tensor:
-        policy, rows = self.policy, self.pack(parts)
-        if policy.sample and not policy.discrete:
-            noise = torch.randn_like(rows[:, :1].expand(-1, policy.action_size))
-            return self.choose(policy.perturbed(rows, noise))
-        return self.choose(policy(rows))
-
-    def pack(self, parts: list[Tensor]) -> Tensor:
-        widths = [part.columns.stop - part.columns.start for part in self.policy.packer.parts]
-        return torch.cat([p.float().reshape(-1, w) for p, w in zip(parts, widths, strict=True)], 1)
-
-    def choose(self, outputs: Tensor) -> Tensor:
-        """As `NetworkPolicy.choose`."""
-        policy, space = self.policy, self.policy.action_space
-        dtype = getattr(torch, np.dtype(space.dtype).name)
-        if not isinstance(space, Box):
-            if policy.sample:  # Gumbel noise
-                outputs = outputs - (-torch.rand_like(outputs).clamp(1e-20, 1 - 1e-7).log()).log()
-            return (outputs.argmax(1) + int(space.start)).to(dtype)  # type: ignore[attr-defined]
-        actions = (outputs * policy.action_scale + policy.action_centre).reshape(-1, *space.shape)
-        actions = actions.to(dtype) if dtype.is_floating_point else actions.round()
-        low, high = (torch.tensor(end, dtype=actions.dtype) for end in (space.low, space.high))
-        return actions.maximum(low).minimum(high).to(dtype)
-
-
-class StandaloneDT(Standalone):
-    """Takes one episode so far, and gives a batch of one action, as `act_after` does.
-
-    Only the last `context` observations are read, so earlier ones may be left out.
-    """
-
-    policy: DecisionTransformer
-
-    def forward(  # type: ignore[override]
+    def forward(
         self,
-        parts: list[Tensor],  # each [T + 1, ...]
-        played: Tensor,  # [T, ...]
-        rewards: Tensor,  # [T]
-    ) -> Tensor:
-        policy = self.policy
-        earned = torch.cat([rewards.new_zeros(1), rewards]).double().cumsum(0)  # [T + 1]
-        now = torch.ones_like(earned, dtype=torch.long).sum(0, keepdim=True) - 1  # [1], holding T
-        start = (now + 1 - policy.context).clamp(min=0)
-        # A whole window, so that no shape depends on T. Its padding comes last and is not seen.
-        steps = (start + torch.arange(policy.context)).minimum(now)
-        from_end = steps - now - 1
-        rows = self.pack([part.index_select(0, from_end + part.shape[0]) for part in parts])
-        unknown = policy.action_centre.long() if policy.discrete else policy.action_centre[None]
-        played = played.to(unknown.dtype)
-        if played.dim() > unknown.dim():
-            played = played.flatten(1)
-        elif played.dim() < unknown.dim():
-            played = played[:, None]
-        tokens = [
-            policy.return_tokens((policy.target_return - earned[steps]).float()),
-            policy.observation_tokens(rows),
-            policy.action_tokens(torch.cat([played, unknown])[steps]),
-        ]
-        outputs = policy.predict(torch.stack(tokens, dim=1)[None], start, (now - start)[None])
-        return self.choose(outputs[:, 0])
+        observations: list[Tensor],
+        actions: list[Tensor],  # empty unless the policy `plays_back`
+        others: dict[str, Tensor],  # the rest of `recall`'s keywords
+    ) -> list[Tensor]:
+        policy, codec = self.policy, self.policy.action_codec
+        if has_memory(policy):
+            played = {"actions": codec.join(actions)} if actions else {}
+            outputs = policy.recall(observations, **played, **others)
+            outputs = codec.perturb(outputs, self._noise(outputs)) if policy.sample else outputs
+        else:
+            parts = zip(observations, policy.packer.parts, strict=True)
+            rows = torch.cat([x.float().reshape(-1, part.size) for x, part in parts], dim=1)
+            outputs = policy.perturbed(rows, self._noise(rows)) if policy.sample else policy(rows)
+            outputs = policy.apply_mask(outputs, rows)
+        best = codec.best(outputs).reshape(-1, len(codec.scale))
+        flat = best * policy.action_scale + policy.action_centre
+        return [_into(part, flat) for part in codec.parts]
+
+    def _noise(self, batch: Tensor) -> Tensor:
+        """As the codec's, but drawn inside the graph."""
+        codec = self.policy.action_codec
+        like = batch[:, :1].expand(-1, codec.size)
+        gumbel = -(-torch.rand_like(like).clamp(1e-20, 1 - 1e-7).log()).log()
+        return torch.where(torch.arange(codec.size) < codec.logits, gumbel, torch.randn_like(like))
+
+
+def _into(part: Part, flat: Tensor) -> Tensor:
+    dtype = getattr(torch, np.dtype(part.space.dtype).name)
+    values = flat[:, part.columns].reshape(-1, *part.shape)
+    values = values.to(dtype) if dtype.is_floating_point else values.round()
+    low, high = (torch.tensor(end, dtype=values.dtype) for end in bounds(part.space))
+    return values.maximum(low).minimum(high).to(dtype)

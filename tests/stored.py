@@ -10,9 +10,9 @@ def behaviour(policy):
     """Its network's outputs along one made-up episode. Actions alone would hide small changes."""
     outputs, choose = [], policy.choose
 
-    def noting(values, envs):
+    def noting(values):
         outputs.append(values.flatten().tolist())
-        return choose(values, envs)
+        return choose(values)
 
     def made_up(part, step):
         low, high = (np.clip(bound, -255, 255) for bound in bounds(part.space))

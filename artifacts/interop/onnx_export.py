@@ -11,15 +11,25 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
 
 from ...rl_core.base.actions import random_action
-from ...rl_core.base.errors import InputError, StageError
-from ...rl_core.base.policy import Policy
-from ...rl_core.base.spaces import Leaf, Tree, bounds, build_tree, leaf_at, space_to_json, take
+from ...rl_core.base.episode import Episode
+from ...rl_core.base.errors import InputError, StageError, missing_extra
+from ...rl_core.base.packing import Part
+from ...rl_core.base.policy import EpisodeGenerators, Policy
+from ...rl_core.base.spaces import (
+    Tree,
+    bounds,
+    build_tree,
+    is_image,
+    leaf_at,
+    space_to_json,
+    stack,
+    take,
+)
+from ...rl_core.nets.memory import has_memory
 from ...rl_core.nets.network_policy import NetworkPolicy
-from ...rl_core.standalone import Standalone, StandaloneDT
-from ...rl_core.students.dt import DecisionTransformer
+from ...rl_core.standalone import Standalone
 from ..store.files import write_atomically
 
 OPSET = 20
@@ -35,11 +45,10 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
         import onnxruntime
         import onnxscript  # noqa: F401
     except ImportError as error:
-        raise InputError(
-            f"Exporting needs {error.name}. Install demoflow with its `onnx` extra."
-        ) from error
-    if not math.isfinite(getattr(policy, "target_return", 0)):
-        raise InputError("The target return must be a finite number.")
+        raise missing_extra("Exporting", "onnx") from error
+    for name, value in _memory(policy).items():
+        if not math.isfinite(value):
+            raise InputError(f"The {name.replace('_', ' ')} must be a finite number.")
 
     # Random draws cannot be compared, so the check is of the best actions.
     sample, policy.sample = policy.sample, False
@@ -59,28 +68,37 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
             for port, dtype in zip(ports, dtypes, strict=True)
         ]
 
-    feed = _feed(policy, *_episode(policy, 1))
+    feed = _feed(policy, _episode(policy, 1))
+    dtypes = [part.space.dtype for part in policy.action_codec.parts]
     return {
         "inputs": describe(session.get_inputs(), [values.dtype for values in feed.values()]),
-        "outputs": describe(session.get_outputs(), [policy.action_space.dtype]),
+        "outputs": describe(session.get_outputs(), dtypes),
         "largest_difference": largest,
     }
 
 
 def _convert(policy: NetworkPolicy) -> bytes:
-    recurrent = isinstance(policy, DecisionTransformer)
-    feed = _feed(policy, *_episode(policy, 4))
-    tensors, count = [torch.from_numpy(v) for v in feed.values()], len(policy.packer.parts)
-    rows, steps = torch.export.Dim("seen" if recurrent else "batch"), torch.export.Dim("steps")
+    feed, parts = _feed(policy, _episode(policy, 4)), policy.action_codec.parts
+    tensors = {name: torch.from_numpy(values) for name, values in feed.items()}
+    observations, actions = (
+        [tensors.pop(name) for name in feed if name.partition(".")[0] == kind]
+        for kind in ("observations", "actions")
+    )
+    rows, steps = (
+        {0: torch.export.Dim(n)} for n in ("seen" if has_memory(policy) else "batch", "steps")
+    )
+    others = {name: steps if name == "rewards" else None for name in tensors}
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
-                (StandaloneDT if recurrent else Standalone)(policy).eval(),
-                (tensors[:count], *tensors[count:]),
+                Standalone(policy).eval(),
+                (observations, actions, tensors),
+                kwargs={},
                 input_names=list(feed),
-                output_names=["action"],
-                dynamic_shapes=([{0: rows}] * count, *[{0: steps}] * (len(tensors) - count)),
+                output_names=[_name("action", part) for part in parts],
+                dynamic_shapes=([rows] * len(observations), [steps] * len(actions), others),
                 opset_version=OPSET,
+                dynamo=True,
                 verbose=False,
             )
     except Exception as error:
@@ -94,9 +112,7 @@ def _convert(policy: NetworkPolicy) -> bytes:
         "action_space": space_to_json(policy.action_space),
         "sample": policy.sample,
     }
-    if isinstance(policy, DecisionTransformer):
-        about |= {"context": policy.context, "target_return": policy.target_return}
-    program.model.metadata_props["demoflow"] = json.dumps(about)
+    program.model.metadata_props["demoflow"] = json.dumps(about | _memory(policy))
     return program.model_proto.SerializeToString()
 
 
@@ -112,28 +128,39 @@ def _quiet() -> Iterator[None]:
         logging.disable(before)
 
 
+def _memory(policy: NetworkPolicy) -> dict[str, Any]:
+    return policy.describe() if has_memory(policy) else {}
+
+
 def _check(policy: NetworkPolicy, session: Any) -> float:
     """Plays both through one episode, so that a policy with a memory of its own is found out."""
-    observations, actions, rewards = _episode(policy, CHECKED_STEPS)
+    episode, codec = _episode(policy, CHECKED_STEPS), policy.action_codec
     wanted, given = [], []
-    policy.reset()
+    policy.reset(None, [0])
+    noise = EpisodeGenerators(stream=1)  # repeats the draws that `act` makes
+    noise.reset(None, [0])
     for t in range(CHECKED_STEPS):
-        wanted.append(policy.act(take(observations, slice(t, t + 1))))
-        policy.observe(actions[t : t + 1], rewards[t : t + 1])
-        if isinstance(policy, DecisionTransformer):
-            window = take(observations, slice(max(0, t + 1 - policy.context), t + 1))
-            given += session.run(None, _feed(policy, window, actions[:t], rewards[:t]))
+        now = slice(t, t + 1)
+        wanted.append(codec.flatten(policy.act(take(episode.observations, now))))
+        policy.observe(take(episode.actions, now), np.asarray(episode.rewards)[now])
+        if has_memory(policy) and t == sum(map(len, given)):
+            so_far = Episode(
+                take(episode.observations, slice(max(0, t + 1 - policy.history.length), t + 1)),
+                take(episode.actions, slice(t)),
+                np.asarray(episode.rewards)[:t],
+            )
+            given.append(_run(session, policy, _feed(policy, so_far, noise.of(None, 1)[0])))
     policy.reset()
-    given = given or session.run(None, _feed(policy, observations, actions, rewards))
-    errors = np.abs(np.concatenate(given)[:CHECKED_STEPS] - np.concatenate(wanted).astype(float))
-    if np.dtype(policy.action_space.dtype).kind == "f":
-        scale = policy.action_scale.numpy() + np.abs(np.concatenate(wanted)).reshape(
-            len(errors), -1
-        )
-        alike = (errors.reshape(len(errors), -1) <= TOLERANCE * scale).all()
-    else:  # rounding may settle a near tie the other way
-        alike = (errors > 0).mean() <= 0.01
-    if not alike:
+    given = given or [_run(session, policy, _feed(policy, episode))]
+    ours, theirs = (
+        np.concatenate(flat)[:CHECKED_STEPS].reshape(CHECKED_STEPS, -1).astype(float)
+        for flat in (wanted, given)
+    )
+    errors = np.abs(theirs - ours)
+    floats = np.concatenate([[np.dtype(p.space.dtype).kind == "f"] * p.size for p in codec.parts])
+    close = errors <= TOLERANCE * (policy.action_scale.numpy() + np.abs(ours))
+    ties = errors[:, ~floats] > 0  # which rounding may settle the other way
+    if not close[:, floats].all() or ties.sum() > 0.01 * ties.size:
         raise StageError(
             "The ONNX model acts differently from the policy, so it was not written. A policy "
             "that has its own `act` or `observe` cannot be exported."
@@ -141,28 +168,41 @@ def _check(policy: NetworkPolicy, session: Any) -> float:
     return float(errors.max())
 
 
-def _episode(policy: NetworkPolicy, steps: int) -> tuple[Tree, np.ndarray, np.ndarray]:
+def _run(session: Any, policy: NetworkPolicy, feed: dict[str, np.ndarray]) -> np.ndarray:
+    return policy.action_codec.join(list(map(torch.from_numpy, session.run(None, feed)))).numpy()
+
+
+def _episode(policy: NetworkPolicy, steps: int) -> Episode:
     """Random observations, actions and rewards."""
     generator = np.random.default_rng(0)
 
-    def draw(space: Leaf, count: int) -> np.ndarray:
-        if isinstance(space, Discrete) or (isinstance(space, Box) and space.dtype != np.uint8):
-            return np.stack([random_action(space, generator) for _ in range(count)])
-        low, high = (bound.astype(int) for bound in bounds(space))
-        return generator.integers(low, high + 1, (count, *space.shape)).astype(space.dtype)
+    def draw(part: Part) -> np.ndarray:
+        if not is_image(part.space):
+            return np.stack([random_action(part.space, generator) for _ in range(steps + 1)])
+        low, high = (bound.astype(int) for bound in bounds(part.space))
+        return generator.integers(low, high + 1, (steps + 1, *part.shape)).astype(np.uint8)
 
-    parts = {part.path: draw(part.space, steps + 1) for part in policy.packer.parts}
+    parts = {part.path: draw(part) for part in policy.packer.parts}
     observations = build_tree(policy.observation_space, parts.__getitem__)
-    actions = draw(policy.action_space, steps)  # type: ignore[arg-type]
-    return observations, actions, generator.random(steps, np.float32)
+    actions = stack([random_action(policy.action_space, generator) for _ in range(steps)])
+    return Episode(observations, actions, generator.random(steps, np.float32))
 
 
 def _feed(
-    policy: NetworkPolicy, observations: Tree, actions: np.ndarray, rewards: np.ndarray
+    policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
-    feed = {
-        ".".join(["observations", *map(str, part.path)]): leaf_at(observations, part.path)
-        for part in policy.packer.parts
-    }
-    recurrent = isinstance(policy, DecisionTransformer)
-    return feed | ({"actions": actions, "rewards": rewards} if recurrent else {})
+    def named(name: str, tree: Tree, parts: list[Part]) -> dict[str, np.ndarray]:
+        return {_name(name, part): leaf_at(tree, part.path) for part in parts}
+
+    feed = named("observations", episode.observations, policy.packer.parts)
+    if has_memory(policy) and policy.plays_back:
+        feed |= named("actions", episode.actions, policy.action_codec.parts)
+        feed["rewards"] = np.asarray(episode.rewards)
+    if has_memory(policy) and policy.noise_shape:
+        generator = generator or np.random.default_rng(0)
+        feed["noise"] = generator.standard_normal(policy.noise_shape, np.float32)
+    return feed
+
+
+def _name(name: str, part: Part) -> str:
+    return ".".join([name, *map(str, part.path)])

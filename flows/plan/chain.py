@@ -16,7 +16,7 @@ from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import Protocol
-from ...rl_core.students.supervised_config import ParallelConfig, SupervisedConfig
+from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import resolve_device, resolve_precision
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
@@ -48,8 +48,8 @@ def code_of(config: ExpertConfig | StudentConfig | None) -> list[str]:
     references = [ours.learner if ours else config.algo]
     if ours and isinstance(ours.settings, str):
         references.append(ours.settings)
-    if isinstance(config, SupervisedConfig) and config.encoder:
-        references.append(config.encoder)
+    if isinstance(config, StudentConfig):
+        references += config.code_references()
     return references
 
 
@@ -87,7 +87,7 @@ class Chain:
             )
         source = self.source
         assert source
-        used = ("algo", "target_return", "validation", "env_kwargs")
+        used = ("algo", "target_return", "target_score", "validation", "env_kwargs")
         settings = {name: _own(config)[name] for name in used} | source.settings
         return self._stage(
             name="expert",

@@ -21,6 +21,7 @@ from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import EvaluationConfig
+from ...rl_core.students.chunk_config import ChunkConfig
 from ...rl_core.usercode.references import starting_from
 from .documents import plain, read_document, setting_value
 from .jobs import MAX_JOBS
@@ -30,7 +31,20 @@ from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-RECORDING = ("steps", "sample", "mix", "env_kwargs")  # the settings of [demos] that need an expert
+RECORDING = (
+    "replay",
+    "steps",
+    "sample",
+    "mix",
+    "env_kwargs",
+)  # the settings of [demos] that need an expert
+
+# Students' names that would be taken for a method, though it is not one of our students.
+OTHER_METHODS = """
+    a2c act airl awac awr bcq bear bet cal-ql cql crr ddpg decision-transformer diffusion
+    distillation dqn edac flow gail gcbc gmm ibc iq-learn lstm marwil mopo ppo rebrac rnn rvs
+    sac sqil td3 td3bc transformer trpo vla vq-bet
+""".split()  # noqa: SIM905
 
 
 class Demos(DemosConfig):
@@ -191,11 +205,36 @@ def _parse_experiment(data: dict[str, Any]) -> Experiment:
             student_algorithm,
             settings,
             f"students.{name}",
-            name.lower() if name.lower() in STUDENTS else "bc",
+            _algo_by_name(name, _table(settings, f"students.{name}")),
         )
         for name, settings in students.items()
     }
-    return parse(Experiment, data)
+    experiment = parse(Experiment, data)
+    for name, student in experiment.students.items():
+        blind = isinstance(student, ChunkConfig) and student.executed > 1
+        if blind and experiment.env and experiment.env.action_mask:
+            raise InputError(
+                f"students.{name}.execute: with env.action_mask it must be 1, as later steps' "
+                "masks are not known yet."
+            )
+    return experiment
+
+
+def _algo_by_name(name: str, settings: dict[str, Any]) -> str:
+    """For a student with no `algo`. A known method's name never means another method."""
+    words = re.split(r"[-_]+|(?<=[a-z]{2})(?=\d+$)", name.lower())
+    spans = ("".join(words[i:j]) for i in range(len(words)) for j in range(len(words), i, -1))
+    known = {algo.replace("-", ""): algo for algo in (*STUDENTS, *OTHER_METHODS)}
+    named = [known[span] for span in spans if span in known]
+    if "algo" in settings or set(named) <= {"bc"}:
+        return "bc"
+    if (whole := known.get(re.sub("[-_]", "", name.lower()))) in STUDENTS:
+        return whole
+    raise InputError(
+        f"students.{name}: this reads like the method '{next(n for n in named if n != 'bc')}', but "
+        f"with no `algo` it would be trained as 'bc'. Set its algo to one of ours "
+        f"({', '.join(STUDENTS)}), or to your own."
+    )
 
 
 def _parse_algorithm(

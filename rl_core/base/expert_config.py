@@ -5,6 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Field,
+    model_validator,
 )
 
 from .config import (
@@ -24,19 +25,23 @@ class ExpertValidation(Config):
     episodes: Episodes = 20
     """Episodes that every validation plays."""
     confirm_episodes: Episodes = 200
-    """Episodes that confirm the target. Play stops early once the target is out of reach."""
+    """Episodes that confirm the target, if there is one, for as long as it is in reach."""
     margin: NonNegative = 2.0
     """Standard errors by which the confirmed mean must clear the target to stop training."""
 
 
 class ExpertConfig(StageConfig):
+    # The kinds of action that it takes: see `action_kind`.
     discrete: ClassVar[bool] = True
     continuous: ClassVar[bool] = True
+    composite: ClassVar[bool] = False
 
     algo: str
     """Default: `ppo`."""
     target_return: Number | None = None
     """Stop here; missing it fails the stage. Leave it out to train for `max_steps`."""
+    target_score: Number | None = None
+    """Likewise for `evaluation.score`, such as a success rate of 0.95."""
     max_steps: Count = 100_000
     """The budget, in env steps."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
@@ -48,3 +53,9 @@ class ExpertConfig(StageConfig):
     return_ends_at: Literal["episode", "life", "reward"] = "episode"
     """Learn as if an episode also ended at each lost life, or at each reward that is not 0."""
     validation: ExpertValidation = ExpertValidation()
+
+    @model_validator(mode="after")
+    def _has_one_target(self) -> "ExpertConfig":
+        if self.target_return is not None and self.target_score is not None:
+            raise ValueError("give target_return or target_score, and not both")
+        return self

@@ -128,15 +128,6 @@ def unit_scale(low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, np.ndarra
     return (high + low) / 2, np.where(high > low, (high - low) / 2, 1.0), bounded
 
 
-def action_size(space: Space) -> int:
-    """A network's outputs: one for each discrete action, or each continuous dimension."""
-    if isinstance(space, Discrete):
-        return int(space.n)
-    if isinstance(space, Box):
-        return math.prod(space.shape)
-    raise InputError(f"Actions must be Discrete or Box, not {space}.")
-
-
 _KINDS = (Box, Discrete, ActionMask, MultiBinary, MultiDiscrete)
 
 

@@ -1,7 +1,7 @@
 """The settings that every student has."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     Field,
@@ -17,6 +17,23 @@ from .config import (
     Size,
     StageConfig,
 )
+
+if TYPE_CHECKING:
+    from gymnasium import Space
+
+
+class Window(NamedTuple):
+    """The steps of a column that a sample holds, around its own step."""
+
+    before: int = 0
+    after: int = 0
+    # Where it would leave its episode: `pad` repeats the edge and masks that out, `repeat` counts
+    # the repeats as real, and `shift` first moves the window to fit, so any padding comes last.
+    edges: Literal["pad", "repeat", "shift"] = "pad"
+
+    @property
+    def size(self) -> int:
+        return self.before + 1 + self.after
 
 
 class StudentValidation(Config):
@@ -38,8 +55,12 @@ class StudentValidation(Config):
 
 
 class StudentConfig(StageConfig):
+    # The kinds of action that it takes: see `action_kind`.
     discrete: ClassVar[bool] = True
     continuous: ClassVar[bool] = True
+    composite: ClassVar[bool] = False
+    # False if it is meant to do better than its demos, so that its imitation loss ranks nothing.
+    imitates: ClassVar[bool] = True
     # The fields that the learner reads from a batch: see Batch in learner.py.
     needs: ClassVar[tuple[str, ...]] = ()
     needs_expert: ClassVar[bool] = False
@@ -66,7 +87,34 @@ class StudentConfig(StageConfig):
     """When acting, sample discrete actions in place of taking the likeliest."""
     validation: StudentValidation = StudentValidation()
 
+    # What a learner asks of the data and the loop. Override these; a field's name is never read.
+
     @property
     def window(self) -> int | None:
-        """Consecutive steps in a sample, or None for single steps."""
+        """Consecutive steps in a sample, the same for every column; or None for single steps."""
         return None
+
+    def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
+        """By column. With one for `pictures`, these come apart from `observations`, as bytes."""
+        if self.window is None:
+            return {}
+        window = Window(self.window // 2, (self.window - 1) // 2, "shift")
+        return dict.fromkeys(("observations", "actions", "logits", *self.needs), window)
+
+    def choose_episodes(
+        self, lengths: Sequence[int], returns: Sequence[float] | None
+    ) -> Sequence[int]:
+        """Those of the demos that it learns from, or is validated on."""
+        return range(len(lengths))
+
+    def assumed_ending(self) -> Literal["terminated", "truncated"] | None:
+        """Of episodes whose ending was not recorded."""
+        return None
+
+    def averaging_rate(self) -> float:
+        """How far each update moves the weights that are kept towards the trained ones; or 0."""
+        return 0.0
+
+    def code_references(self) -> tuple[str, ...]:
+        """Code that its settings name, which its cache key must cover."""
+        return ()

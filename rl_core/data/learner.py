@@ -15,7 +15,7 @@ from .replay import Transitions
 Metrics: TypeAlias = Mapping[str, Tensor | float]
 
 Batch: TypeAlias = Mapping[str, Tensor]
-"""Columns with leading dimensions [B], or [B, K] if the config has a `window` of K steps.
+"""Columns with leading dimensions [B], or [B, K] where the config gives them a window of K steps.
 
 Always there:
     observations       packed rows, for a policy's `forward` or `encoder`
@@ -24,6 +24,9 @@ Always there:
 There when the config's `needs` names them:
     rewards, returns_to_go, timesteps, played_actions, next_observations, terminated,
     and any extra column of the demos, such as logits and values
+There by the config's `column_windows`:
+    pictures           packed bytes; `observations` then holds only the other parts
+    NAME_mask          [B, K], false on the padding of a column whose window's edges are "pad"
 With `labels = "probabilities"`, the expert's logits are there too.
 """
 

@@ -6,15 +6,17 @@ from typing import Protocol
 
 import numpy as np
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium import Space
 
 from ..base.episode import EpisodeTable
 from ..base.errors import InputError
 from ..base.packing import Packer
-from ..base.spaces import take
-from ..base.student_config import StudentConfig
+from ..base.spaces import Tree
+from ..base.student_config import StudentConfig, Window
+from ..nets.codec import make_codec
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
+from ..nets.pictures import load_backbones
 from .learner import Batch
 
 MAX_HELD_OUT_STEPS = 20_000  # scored at each validation
@@ -33,7 +35,7 @@ class Labeller(Protocol):
 
     def correct(
         self, student: NetworkPolicy, steps: int, num_envs: int, generator: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]: ...
+    ) -> tuple[np.ndarray, Tree]: ...
 
 
 class TrainingData:
@@ -48,16 +50,22 @@ class TrainingData:
         coach: Labeller | None = None,
     ) -> None:
         self.coach = coach
-        self.table, self.config, self.seed, self.device = table, config, seed, torch.device(device)
+        self.table, self.config, self.seed, self.device = table, config, seed, _indexed(device)
         self.observation_space, self.action_space = table.observation_space, table.action_space
-        self.packer = Packer(table.observation_space)
+        self.action_codec = make_codec(table.action_space)
+        self.windows = config.column_windows(table.observation_space)
+        self.packers = _packers(table.observation_space, apart="pictures" in self.windows)
         self.lengths = np.diff(table.step_offsets)
         self.episode_of = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         needs = (*config.needs, "logits") if config.labels == "probabilities" else config.needs
         self.endings = self._endings()
         self.columns = {name: self._make_column(name) for name in ("actions", *needs)}
 
-        episodes = np.random.default_rng([seed, 0]).permutation(self._chosen_episodes())
+        returns = table.returns()
+        chosen = config.choose_episodes(
+            self.lengths.tolist(), None if returns is None else returns.tolist()
+        )
+        episodes = np.random.default_rng([seed, 0]).permutation(np.array(chosen))
         fraction = config.validation.fraction
         held = min(len(episodes) - 1, max(1, round(fraction * len(episodes)))) if fraction else 0
         self.held_out_episodes, self.training_episodes = episodes[:held], episodes[held:]
@@ -78,21 +86,38 @@ class TrainingData:
 
     @cached_property
     def observation_moments(self) -> Moments:
-        count = max(1000, MAX_FITTED_VALUES // self.packer.size)
-        steps, moments = _spread(self.training_steps, count), Moments()
-        for piece in np.array_split(steps, 1 + len(steps) * self.packer.size // 2**22):
-            moments.add(self._observations(piece))
+        return self.moments("observations")
+
+    def moments(self, name: str) -> Moments:
+        """Of the training episodes' `observations` or `pictures`."""
+        size, moments = max(1, self.packers[name].size), Moments()
+        steps = spread(self.training_steps, max(1000, MAX_FITTED_VALUES // size))
+        for piece in np.array_split(steps, min(len(steps), 1 + len(steps) * size // 2**22)):
+            moments.add(self._observations(name, piece))
         return moments
 
     def fit(self, policy: NetworkPolicy, normalize: bool = True) -> None:
         """Fit the policy's normalisers on the training episodes, and move it to the device."""
         if normalize:
             policy.encoder.fit(self.observation_moments)
-        if not policy.bounded_actions.all():
-            actions, free = self.column("actions"), torch.from_numpy(~policy.bounded_actions)
-            policy.action_centre[free] = torch.from_numpy(actions.mean(0))[free]
-            policy.action_scale[free] = torch.from_numpy(actions.std(0) + 1e-6)[free]
+        self._fit_action_scale(policy)
+        load_backbones(policy)
         policy.to(self.device)
+
+    def _fit_action_scale(self, policy: NetworkPolicy) -> None:
+        """By the demos, where there are no bounds, or the actions use little of them."""
+        codec = self.action_codec
+        actions = self.column("actions").reshape(-1, len(codec.scale))
+        low, high = actions.min(0), actions.max(0)
+        narrow = codec.continuous & (high - low < codec.scale)  # under half of their range
+        half_range = np.where(high > low, (high - low) / 2, np.minimum(codec.scale, 1))
+        for buffer, by_range, by_moments in (
+            (policy.action_centre, (high + low) / 2, actions.mean(0)),
+            (policy.action_scale, half_range, actions.std(0) + 1e-6),
+        ):
+            fitted = np.where(codec.bounded, by_range, by_moments).astype(np.float32)
+            changed = narrow | ~codec.bounded
+            buffer[changed] = torch.from_numpy(fitted[changed]).to(buffer.device)
 
     def batch(self, update: int, share: slice = slice(None)) -> Batch:
         return next(self.batches(range(update, update + 1), share))
@@ -100,7 +125,7 @@ class TrainingData:
     def batches(self, updates: range, share: slice = slice(None)) -> Iterator[Batch]:
         """They run through a new shuffle each epoch, and each depends on its update alone."""
         size = self.config.batch_size
-        together = max(1, GATHERED_VALUES // (size * (self.config.window or 1) * self.packer.size))
+        together = max(1, GATHERED_VALUES // (size * self._sample_size))
         for first in updates[::together]:
             count = min(together, updates.stop - first)
             many = self._gather(self._shuffled(first * size, count * size).reshape(-1, size), share)
@@ -120,9 +145,9 @@ class TrainingData:
 
     def held_out_batches(self) -> Iterator[Batch]:
         window = self.config.window or 1
-        most = min(MAX_HELD_OUT_STEPS, 2**26 // self.packer.size)
-        steps = _spread(self.held_out_steps[::window], max(1, most // window))
-        size = max(self.config.batch_size, 256 // window)
+        most = min(MAX_HELD_OUT_STEPS // window, MAX_FITTED_VALUES // self._sample_size)
+        steps = spread(self.held_out_steps[::window], max(1, most))
+        size = max(self.config.batch_size, min(256 // window, 2**23 // self._sample_size))
         for start in range(0, len(steps), size):
             yield self.gather(steps[start : start + size])
 
@@ -130,59 +155,69 @@ class TrainingData:
         """These steps, or the windows around them. A rank's `share` keeps the whole's weights."""
         return {name: column[0] for name, column in self._gather(steps[None], share).items()}
 
+    def read(self, name: str, steps: np.ndarray) -> np.ndarray:
+        """One column of `gather`, which reads no other."""
+        return self._values(name, self._window(steps, self.windows.get(name))[0])
+
+    @cached_property
+    def _sample_size(self) -> int:
+        """The observed numbers in one sample."""
+        return sum(p.size * self.windows.get(n, Window()).size for n, p in self.packers.items())
+
     def _gather(self, steps: np.ndarray, share: slice) -> Batch:  # [batches, B]
-        real = np.ones(steps.shape, np.float32)
-        if (window := self.config.window) is not None:
-            # A window is centred on its step, and moved to fit inside the episode. If the episode
-            # is shorter, padding follows it, where causal attention cannot see it.
-            episodes = self.episode_of[steps]
-            first, stop = self.table.step_offsets[episodes], self.table.step_offsets[episodes + 1]
-            start = np.maximum(np.minimum(steps - window // 2, stop - window), first)
-            steps = start[..., None] + np.arange(window)
-            real = (steps < stop[..., None]).astype(np.float32)
-            steps = np.minimum(steps, stop[..., None] - 1)
-        weights = real / real.sum(tuple(range(1, real.ndim)), keepdims=True)
-        steps, weights = steps[:, share], weights[:, share]
-        batch = {"observations": self._observations(steps), "weights": weights}
-        for name, column in self.columns.items():
-            values = column[steps]
-            batch[name] = (
-                self._observations(steps, values) if name == "next_observations" else values
-            )
+        windows = {window: self._window(steps, window) for window in {None, *self.windows.values()}}
+        real = windows[self.windows.get("actions")][1].astype(np.float32)
+        batch = {"weights": (real / real.sum(tuple(range(1, real.ndim)), keepdims=True))[:, share]}
+        for name in (*self.packers, *self.columns):
+            rows, real = windows[window := self.windows.get(name)]
+            batch[name] = self._values(name, rows[:, share])
+            if window and window.edges == "pad":
+                batch[f"{name}_mask"] = real[:, share]
         return {name: self._on_device(torch.from_numpy(values)) for name, values in batch.items()}
+
+    def _window(self, steps: np.ndarray, window: Window | None) -> tuple[np.ndarray, np.ndarray]:
+        """The steps [..., K] that stand in each one's window, and which of them are no padding."""
+        if window is None:
+            return steps, np.ones(steps.shape, bool)
+        episodes = self.episode_of[steps][..., None]
+        first, stop = self.table.step_offsets[episodes], self.table.step_offsets[episodes + 1]
+        start = steps[..., None] - window.before
+        if window.edges == "shift":
+            start = np.maximum(np.minimum(start, stop - window.size), first)
+        wanted = start + np.arange(window.size)
+        inside = wanted.clip(first, stop - 1)
+        return inside, (inside == wanted) | (window.edges == "repeat")
+
+    def _values(self, name: str, steps: np.ndarray) -> np.ndarray:
+        if name in self.packers:
+            return self._observations(name, steps)
+        values = self.columns[name][steps]
+        successors = name == "next_observations"
+        return self._observations("observations", steps, values) if successors else values
 
     def _on_device(self, values: torch.Tensor) -> torch.Tensor:
         if self.device.type == "cpu":
             return values
         return values.pin_memory().to(self.device, non_blocking=True)
 
-    def _chosen_episodes(self) -> np.ndarray:
-        episodes, returns = np.arange(len(self.lengths)), self.table.returns()
-        if (fraction := getattr(self.config, "top_fraction", 1)) < 1:
-            if returns is None:
-                raise InputError("top_fraction needs rewards, which these demos do not record.")
-            best = np.argsort(-returns, kind="stable")
-            return np.sort(best[: max(1, round(fraction * len(episodes)))])
-        if most := getattr(self.config, "demo_steps", None):
-            return episodes[: max(1, np.count_nonzero(self.table.step_offsets[1:] <= most))]
-        return episodes
-
     def _endings(self) -> np.ndarray:
-        endings, assumed = self.table.endings, getattr(self.config, "unknown_endings", None)
-        if assumed:
+        endings, config = self.table.endings, self.config
+        if assumed := config.assumed_ending():
             return np.where(endings == "unknown", assumed, endings)
-        if "terminated" in self.config.needs and (endings == "unknown").all():
-            known = hasattr(self.config, "unknown_endings")
+        if "terminated" in config.needs and (endings == "unknown").all():
+            can_assume = type(config).assumed_ending is not StudentConfig.assumed_ending
             raise InputError(
-                f"'{self.config.algo}' needs to know how episodes ended, which these demos do not "
-                "record." + known * " Set its unknown_endings to 'terminated' or 'truncated'."
+                f"'{config.algo}' needs to know how episodes ended, which these demos do not "
+                "record." + can_assume * " Set its unknown_endings to 'terminated' or 'truncated'."
             )
         return endings
 
-    def _observations(self, steps: np.ndarray, ahead: np.ndarray | int = 0) -> np.ndarray:
-        table, episodes = self.table, self.episode_of[steps]
+    def _observations(
+        self, name: str, steps: np.ndarray, ahead: np.ndarray | int = 0
+    ) -> np.ndarray:
+        table, episodes, packer = self.table, self.episode_of[steps], self.packers[name]
         rows = steps - table.step_offsets[episodes] + table.observation_offsets[episodes] + ahead
-        return self.packer.pack(take(table.observations, rows.ravel())).reshape(*steps.shape, -1)
+        return packer.pack_rows(table.observations, rows.ravel()).reshape(*steps.shape, packer.size)
 
     def _steps_of(self, episodes: np.ndarray) -> np.ndarray:
         chosen = np.isin(self.episode_of, episodes)
@@ -201,12 +236,10 @@ class TrainingData:
         table = self.table
         if name in ("actions", "played_actions"):
             intended = name == "actions" and self.config.labels != "played"
-            actions = (
-                table.extras.get("intended_actions", table.actions) if intended else table.actions
-            )
-            if isinstance(table.action_space, Discrete):
-                return actions.astype(np.int64)
-            return actions.reshape(len(actions), -1).astype(np.float32)
+            if intended and "intended_actions" in table.extras:  # as the env's, or flat already
+                flat = torch.tensor(table.extras["intended_actions"], dtype=self.action_codec.dtype)
+                return flat.reshape(-1, *self.action_codec.shape).numpy()
+            return self.action_codec.flatten(table.actions)
         if name == "timesteps":
             return np.arange(len(self.episode_of)) - table.step_offsets[self.episode_of]
         if name == "terminated":
@@ -227,6 +260,21 @@ class TrainingData:
         raise InputError(f"'{self.config.algo}' needs {missing}, which these demos do not record.")
 
 
-def _spread(steps: np.ndarray, most: int) -> np.ndarray:
+def _indexed(device: str) -> torch.device:
+    """With this rank's own GPU named, as the thread that reads ahead would take the first."""
+    return (
+        torch.device("cuda", torch.cuda.current_device())
+        if device == "cuda"
+        else torch.device(device)
+    )
+
+
+def _packers(space: Space, apart: bool) -> dict[str, Packer]:
+    if not apart:
+        return {"observations": Packer(space)}
+    return {"observations": Packer(space, "vectors"), "pictures": Packer(space, "pictures")}
+
+
+def spread(steps: np.ndarray, most: int) -> np.ndarray:
     """At most so many of the steps, evenly spaced."""
     return steps if len(steps) <= most else steps[np.linspace(0, len(steps) - 1, most).astype(int)]

@@ -1,5 +1,7 @@
 """The settings that both kinds of PPO share."""
 
+from typing import ClassVar
+
 from pydantic import model_validator
 
 from ..base.config import Activation, Channels, Count, Fraction, Layers, NonNegative, Positive, Size
@@ -8,6 +10,8 @@ from ..base.expert_config import ExpertConfig
 
 class ClippedConfig(ExpertConfig):
     """What both kinds of PPO share."""
+
+    composite: ClassVar[bool] = True
 
     hidden: Layers = (64, 64)
     """Widths of the hidden layers."""

@@ -1,4 +1,10 @@
-"""Deep Q-learning, with double, dueling and n-step targets."""
+"""DQN (Mnih et al., 2015), with double (van Hasselt et al., 2016), dueling (Wang et al., 2016) and
+n-step targets.
+
+Unlike the paper, by default: the gaps between actions' values are widened by advantage learning
+(Bellemare et al., 2016); the loss is squared error; Adam's rate anneals; ε decays exponentially;
+and the warm-up holds each random action for a while.
+"""
 
 import math
 from collections.abc import Sequence
@@ -14,8 +20,8 @@ from ..base.spaces import Tree
 from ..data.learner import Metrics, Task
 from ..data.replay import ReplayBatch, Transitions
 from ..nets.network_policy import NetworkPolicy
-from ..nets.networks import MLP
-from ..nets.optimizer import Optimizer, target_copy
+from ..nets.networks import MLP, polyak_update, target_copy
+from ..nets.optimizer import Optimizer
 from ..nets.tape import on_arrays
 from .dqn_config import DQNConfig
 from .replay_learner import ReplayLearner
@@ -45,10 +51,12 @@ class QPolicy(NetworkPolicy):
         return advantage + (self.value(features) - advantage.mean(1, keepdim=True))
 
     @torch.no_grad()
-    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
+    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Columns for distillation. Centred, as the gaps between actions are small beside Q."""
-        q = self(self.to_rows(observations)).cpu().numpy()
-        return {"logits": q - q.mean(1, keepdims=True), "values": q.max(1)}
+        rows = self.to_rows(observations)
+        outputs = self(rows)
+        q, values = outputs.cpu().numpy(), self.apply_mask(outputs, rows, mask).amax(1)
+        return {"logits": q - q.mean(1, keepdims=True), "values": values.cpu().numpy()}
 
 
 def q_target(
@@ -70,11 +78,10 @@ def shortfall(q: Tensor, actions: Tensor) -> Tensor:  # [B, A], [B] -> [B]
     return q.amax(1) - q.gather(1, actions[:, None]).squeeze(1)
 
 
-class DQN(ReplayLearner):
+class DQN(ReplayLearner[DQNConfig]):
     saved = (*ReplayLearner.saved, "policy", "target", "optimizer")
 
     def __init__(self, config: DQNConfig, task: Task) -> None:
-        self.config = config
         self.policy = QPolicy(
             task.observation_space,
             task.action_space,
@@ -83,15 +90,18 @@ class DQN(ReplayLearner):
             config.dueling,
             channels=config.channels,
         ).to(task.device)
-        self.target, self.target_weights = target_copy(self.policy)
+        self.target = target_copy(self.policy)
         self.optimizer = Optimizer(
             self.policy.parameters(),
             config.lr,
             max_grad_norm=config.max_grad_norm,
             weight_decay=config.weight_decay,
             decayed=self.policy.parameters(),
+            taped=True,
         )
-        self.action_values = on_arrays(self.policy, task.device)
+        self.action_values = on_arrays(
+            lambda rows: self.policy.apply_mask(self.policy(rows), rows), task.device
+        )
         super().__init__(config, task, [self.policy.encoder, self.target.encoder])
 
     @property
@@ -101,9 +111,13 @@ class DQN(ReplayLearner):
         return config.epsilon_end + (config.epsilon_start - config.epsilon_end) * decay
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
-        random = self.generator.integers(self.policy.action_size, size=len(observations))
+        if mask := self.policy.mask_part:
+            allowed = observations[:, mask.columns]
+            random = ((1 + self.generator.random(allowed.shape)) * allowed).argmax(1)
+        else:
+            random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
-            return self.hold(random)
+            return random if mask else self.hold(random)  # a held action may become forbidden
         greedy = self.action_values(observations).argmax(1)
         return np.where(self.generator.random(len(random)) < self.epsilon, random, greedy)
 
@@ -115,18 +129,20 @@ class DQN(ReplayLearner):
         self.optimizer.lr = self.lr
         metrics = self.optimizer.minimize(self.losses, batch)
         if self.updates % self.config.target_every == 0:
-            self.target_weights.lerp_(self.optimizer.flat, self.config.tau)
+            polyak_update(self.target, self.policy, self.config.tau)
         return metrics
 
     def losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
-        config = self.config
+        config, masked = self.config, self.policy.apply_mask
         with torch.no_grad():
             next_q = self.target(batch.next_observations)
             chooser_q = self.policy(batch.next_observations) if config.double else next_q
+            chooser_q = masked(chooser_q, batch.next_observations)
             target = q_target(batch.rewards, batch.discounts, next_q, chooser_q)
             if config.value_range:
                 target.clamp_(*config.value_range)
             if config.gap:
-                target -= config.gap * shortfall(self.target(batch.observations), batch.actions)
+                target_q = masked(self.target(batch.observations), batch.observations)
+                target -= config.gap * shortfall(target_q, batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
         return {"loss": (F.smooth_l1_loss if config.loss == "huber" else F.mse_loss)(q, target)}

@@ -1,4 +1,8 @@
-"""PPO with a replay: advantages are computed once, then replayed with the old policy's odds."""
+"""PPO (Schulman et al., 2017) with a replay, as in DI-engine's off-policy PPO.
+
+Unlike the paper: advantages are computed once, then replayed for several rounds with the old
+policy's odds; the value loss is clipped; and the critic predicts in units of the returns' size.
+"""
 
 import numpy as np
 import torch
@@ -28,7 +32,7 @@ class OffPolicyPPO(Stateful):
         self.policy.initialize(hidden_gain=1.0, actor_gain=1.0 if config.shared else 0.01)
         self.policy.to(task.device)
         self.optimizer = Optimizer(
-            self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm
+            self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm, taped=True
         )
         self.rollout = Rollout(config)
         self.replay = Ring(max(config.replay_size, self.rollout.capacity))

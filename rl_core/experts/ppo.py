@@ -1,4 +1,8 @@
-"""Proximal policy optimisation, for discrete and continuous actions."""
+"""PPO (Schulman et al., 2017), with generalised advantage estimation (Schulman et al., 2016).
+
+Unlike the paper: the critic predicts returns in units of their running size; advantages are
+standardised over the round; and time limits bootstrap.
+"""
 
 import math
 
@@ -25,7 +29,11 @@ class PPO(Stateful):
         self.policy.initialize(hidden_gain=math.sqrt(2), actor_gain=0.01)
         self.policy.to(task.device)
         self.optimizer = Optimizer(
-            self.policy.parameters(), config.lr, eps=1e-5, max_grad_norm=config.max_grad_norm
+            self.policy.parameters(),
+            config.lr,
+            eps=1e-5,
+            max_grad_norm=config.max_grad_norm,
+            taped=True,
         )
         self.rollout = Rollout(config)
         self.generator = np.random.default_rng(task.seed)

@@ -1,4 +1,4 @@
-"""The settings of each kind of expert. Imports no torch."""
+"""The settings that DQN and SAC share."""
 
 from typing import Any
 

@@ -1,4 +1,6 @@
-"""The rhythm that DQN and SAC share: warm up, then a round of updates every so many steps."""
+"""What DQN and SAC share: warm up, then a round of updates every so many steps."""
+
+from typing import Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -15,6 +17,7 @@ from ..nets.moments import Moments
 from .replay_config import ReplayConfig
 
 MAX_WARMUP_STEPS = 5_000
+C = TypeVar("C", bound=ReplayConfig)
 
 
 def make_replay(config: ReplayConfig, task: Task) -> Replay:
@@ -27,13 +30,11 @@ def make_replay(config: ReplayConfig, task: Task) -> Replay:
     return Replay(*shared, config.gamma, config.n_step)
 
 
-class ReplayLearner(Stateful):
+class ReplayLearner(Stateful, Generic[C]):
     saved = ("replay", "generator", "held", "held_for", "next_round", "episodes", "updates")
 
-    def __init__(
-        self, config: ReplayConfig, task: Task, encoders: list[Encoder | OwnEncoder]
-    ) -> None:
-        self.rhythm, self.device, self.encoders = config, task.device, encoders
+    def __init__(self, config: C, task: Task, encoders: list[Encoder | OwnEncoder]) -> None:
+        self.config, self.device, self.encoders = config, task.device, encoders
         self.replay = make_replay(config, task)
         self.replay.reward_offset = config.reward_offset
         self.generator = np.random.default_rng(task.seed)
@@ -47,7 +48,7 @@ class ReplayLearner(Stateful):
 
     @property
     def lr(self) -> float:
-        config = self.rhythm
+        config = self.config
         done = max(0, self.replay.added - config.num_envs) / config.max_steps
         return config.lr * max(0, 1 - done) if config.anneal else config.lr
 
@@ -55,7 +56,7 @@ class ReplayLearner(Stateful):
         """The warm-up's actions [N, ...]. Each env takes from `random` as its last expires."""
         expired = self.held_for == 0
         # Log-uniform, as the env's time scale is unknown.
-        lengths = (self.rhythm.hold_steps + 1) ** self.generator.random(len(random))
+        lengths = (self.config.hold_steps + 1) ** self.generator.random(len(random))
         self.held_for = np.where(expired, lengths.astype(np.int64), self.held_for) - 1
         self.held = np.where(expired, random.T, self.held.T).T.astype(random.dtype, order="C")
         return self.held
@@ -64,7 +65,7 @@ class ReplayLearner(Stateful):
         raise NotImplementedError
 
     def learn(self, transitions: Transitions) -> Metrics:
-        config, metrics = self.rhythm, {}
+        config, metrics = self.config, {}
         self.replay.store(transitions)
         for _ in range(self._rounds_due(transitions)):
             if self.updates == 0 and config.normalize:
@@ -77,7 +78,7 @@ class ReplayLearner(Stateful):
         return metrics
 
     def _rounds_due(self, transitions: Transitions) -> int:
-        config, overdue = self.rhythm, self.replay.added - self.next_round
+        config, overdue = self.config, self.replay.added - self.next_round
         if overdue < 0:
             return 0
         if config.episodes_per_round:  # `next_round` stays at the warm-up's end

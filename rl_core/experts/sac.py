@@ -1,4 +1,9 @@
-"""Soft actor-critic, with twin critics and a learned temperature."""
+"""Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature.
+
+Unlike the paper, by default: the networks are narrower and update less than once a step; Adam's
+rate is higher and anneals; observations are normalised; the warm-up holds each random action for a
+while; and actions without bounds are not squashed.
+"""
 
 import math
 from collections.abc import Sequence
@@ -13,8 +18,8 @@ from ..data.learner import Task
 from ..data.replay import ReplayBatch
 from ..nets.encoders import Encoder
 from ..nets.network_policy import NetworkPolicy
-from ..nets.networks import MLP, TwinMLP
-from ..nets.optimizer import Optimizer, target_copy
+from ..nets.networks import MLP, TwinMLP, polyak_update, target_copy
+from ..nets.optimizer import Optimizer
 from ..nets.tape import on_arrays
 from .replay_learner import ReplayLearner
 from .sac_config import SACConfig
@@ -32,8 +37,10 @@ class SquashedGaussian(NetworkPolicy):
         self.network = MLP(self.encoder.size, hidden, 2 * self.action_size)
         for parameter in self.network.linears[-1].parameters():
             nn.init.uniform_(parameter, -0.003, 0.003)
-        self.all_bounded = bool(self.bounded_actions.all())
-        self.register_buffer("bounded", torch.from_numpy(self.bounded_actions), persistent=False)
+        self.all_bounded = bool(self.action_codec.bounded.all())
+        self.register_buffer(
+            "bounded", torch.from_numpy(self.action_codec.bounded), persistent=False
+        )
 
     def forward(self, rows: Tensor) -> Tensor:
         return self._squash(self.network(self.encoder(rows))[:, : self.action_size])
@@ -79,7 +86,7 @@ def soft_target(
     return torch.addcmul(rewards, discounts, next_q.amin(0) - alpha * next_log_density)
 
 
-class SAC(ReplayLearner):
+class SAC(ReplayLearner[SACConfig]):
     saved = (
         *ReplayLearner.saved,
         *("policy", "critic", "target", "log_alpha"),
@@ -87,18 +94,17 @@ class SAC(ReplayLearner):
     )
 
     def __init__(self, config: SACConfig, task: Task) -> None:
-        self.config = config
         space, device = task.observation_space, task.device
         self.policy = SquashedGaussian(space, task.action_space, config.hidden).to(device)
         self.critic = TwinCritic(space, self.policy.action_size, config.hidden).to(device)
-        self.target, self.target_weights = target_copy(self.critic)
+        self.target = target_copy(self.critic)
         self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
         self.target_entropy = (
             -self.policy.action_size if config.target_entropy is None else config.target_entropy
         )
-        self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr)
-        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr)
-        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
+        self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr, taped=True)
+        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=True)
+        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr, taped=True)
         self.perturbed = on_arrays(self.policy.perturbed, device)
         super().__init__(config, task, [n.encoder for n in (self.policy, self.critic, self.target)])
 
@@ -113,7 +119,7 @@ class SAC(ReplayLearner):
         critic = self.critic_optimizer.minimize(self.critic_losses, batch)
         actor = self.actor_optimizer.minimize(self.actor_losses, batch)
         self.alpha_optimizer.minimize(self.alpha_losses, actor)
-        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
+        polyak_update(self.target, self.critic, self.config.tau)
         return {"critic_loss": critic["loss"], "actor_loss": actor.pop("loss"), **actor}
 
     def critic_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:

@@ -1,6 +1,5 @@
 """The network of PPO, off-policy PPO and distillation."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,7 +15,7 @@ from .tape import on_arrays
 
 
 class ActorCritic(NetworkPolicy):
-    """Logits, or a Gaussian with a learned deviation; and a value in units of `value_scale`."""
+    """Logits, and Gaussians with learned deviations; and a value in units of `value_scale`."""
 
     value_scale: Tensor
 
@@ -40,7 +39,8 @@ class ActorCritic(NetworkPolicy):
         self.trunk = MLP(self.encoder.size, shared_hidden, None, activation)
         self.actor = MLP(self.trunk.size, head_hidden, self.action_size, activation)
         self.critic = MLP(self.trunk.size, head_hidden, 1, activation)
-        self.log_std = nn.Parameter(torch.zeros(self.action_size), requires_grad=not self.discrete)
+        continuous = bool(self.action_codec.continuous.any())
+        self.log_std = nn.Parameter(torch.zeros(self.action_size), requires_grad=continuous)
         self.register_buffer("value_scale", torch.ones(()))
 
     def initialize(self, hidden_gain: float, actor_gain: float) -> None:
@@ -56,36 +56,28 @@ class ActorCritic(NetworkPolicy):
 
     def actor_and_value(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, A], [B]
         features = self.trunk(self.encoder(rows))
-        return self.actor(features), self.critic(features).squeeze(1)
+        return self.apply_mask(self.actor(features), rows), self.critic(features).squeeze(1)
 
     def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
-        return torch.addcmul(self(rows), self.log_std.exp(), noise)
+        return self.action_codec.perturb(self(rows), noise, self.log_std.exp())
 
     def explorer(self, generator: np.random.Generator) -> Callable[[np.ndarray], np.ndarray]:
         """Draws actions, as the network has them, for packed observations."""
-        outputs = on_arrays(self if self.discrete else self.perturbed, self.value_scale.device)
-
-        def explore(rows: np.ndarray) -> np.ndarray:
-            shape = (len(rows), self.action_size)
-            if self.discrete:
-                return (outputs(rows) + generator.gumbel(size=shape)).argmax(1)
-            return outputs(rows, generator.standard_normal(shape, np.float32))
-
-        return explore
+        codec = self.action_codec
+        draw = on_arrays(
+            lambda rows, noise: self.apply_mask(self.perturbed(rows, noise), rows),
+            self.value_scale.device,
+        )
+        return lambda rows: codec.best(draw(rows, codec.noise(generator, len(rows))))
 
     def evaluate_actions(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """The actions' log probabilities [B], and the mean entropy."""
-        if self.discrete:
-            log_p = outputs.log_softmax(1)
-            entropy = -(log_p.exp() * log_p).sum(1).mean()
-            return log_p.gather(1, actions[:, None]).squeeze(1), entropy
-        log_norm = (self.log_std + math.log(2 * math.pi) / 2).sum()
-        distance = ((actions - outputs) / self.log_std.exp()).square().sum(1)
-        return -distance / 2 - log_norm, log_norm + self.action_size / 2
+        return self.action_codec.log_prob(outputs, actions, self.log_std)
 
     @torch.no_grad()
-    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
-        """Columns for distillation."""
-        outputs, values = self.actor_and_value(self.to_rows(observations))
-        columns = {"values": (values * self.value_scale).cpu().numpy()}
-        return columns | ({"logits": outputs.cpu().numpy()} if self.discrete else {})
+    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
+        """Columns for distillation. The logits are not masked, as students mask them alike."""
+        features = self.trunk(self.encoder(self.to_rows(observations)))
+        columns = {"values": self.critic(features).squeeze(1) * self.value_scale}
+        columns |= {"logits": self.actor(features)} if self.discrete else {}
+        return {name: column.cpu().numpy() for name, column in columns.items()}

@@ -1,6 +1,5 @@
 """From packed observations to features. The normalisers live here, so a policy carries them."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,9 +14,9 @@ from ..base.packing import Packer, Part
 from ..base.spaces import bounds, is_image, unit_scale
 from ..usercode.references import load_reference, user_line
 from .moments import Moments
+from .pictures import ImageEncoder
 
 CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
-CACHED_IMAGES = 128  # a CPU works faster on pieces of a batch that fit its cache
 
 
 class VectorEncoder(nn.Module):
@@ -76,63 +75,19 @@ class OneHotEncoder(nn.Module):
         return rows.new_zeros(rows.shape[0], self.size).scatter(1, positions, 1.0)
 
 
-class ImageEncoder(nn.Module):
-    """The convolutions of the DQN paper, or two finer ones for pictures under 36 pixels."""
-
-    mean: Tensor
-    scale: Tensor
-
-    def __init__(self, part: Part, widths: Sequence[int]) -> None:
-        super().__init__()
-        self.columns = part.columns
-        shape = part.shape
-        if len(shape) == 2 or shape[-1] >= shape[-3]:
-            shape = (math.prod(shape[:-2]), *shape[-2:], 1)
-        self.shape = (1, *shape)[-4:]  # planes, height, width, channels
-        planes, height, width, channels = self.shape
-        large = min(height, width) >= 36
-        layers: list[nn.Module] = []
-        channels *= planes
-        kernels = [(8, 4), (4, 2), (3, 1)] if large else [(3, 1), (3, 2)]
-        for out, (kernel, stride) in zip(widths, kernels, strict=False):
-            padding = 0 if large else 1
-            layers += [nn.Conv2d(channels, out, kernel, stride, padding), nn.ReLU(inplace=True)]
-            height, width = ((n + 2 * padding - kernel) // stride + 1 for n in (height, width))
-            channels = out
-        self.convolutions = nn.Sequential(*layers)
-        self.size = channels * height * width
-        self.register_buffer("mean", torch.zeros(math.prod(self.shape)))
-        self.register_buffer("scale", torch.tensor(1 / 255))
-
-    def fit(self, mean: np.ndarray, std: np.ndarray, prefer_bounds: bool) -> None:
-        # Without the static background, the few pixels that move stand out.
-        self.mean.copy_(torch.from_numpy(mean[self.columns]))
-        self.scale.fill_(1 / 32)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        if rows.is_cpu and torch.is_grad_enabled() and len(rows) > CACHED_IMAGES:
-            return torch.cat([self.forward(piece) for piece in rows.split(CACHED_IMAGES)])
-        images = self._images(rows[:, self.columns]).to(self.mean.dtype, copy=True)
-        images = images.sub_(self._images(self.mean[None])).mul_(self.scale)
-        return self.convolutions(images).permute(0, 2, 3, 1).flatten(1)
-
-    def _images(self, rows: Tensor) -> Tensor:
-        """[B, C, H, W], laid out channels-last, which is faster on a CPU."""
-        pixels = rows.unflatten(1, self.shape).permute(0, 2, 3, 1, 4)
-        return pixels.flatten(3).contiguous().permute(0, 3, 1, 2)
-
-
 class Encoder(nn.Module):
     """Packed rows [B, row size] to features [B, size], for any observation space."""
 
-    def __init__(self, space: Space, channels: Sequence[int] = (32, 64, 64)) -> None:
+    def __init__(
+        self, space: Space, channels: Sequence[int] = (32, 64, 64), **pictures: Any
+    ) -> None:
         super().__init__()
         packer = Packer(space)
         self.encoders: list[VectorEncoder | OneHotEncoder | ImageEncoder] = []
         vectors = []
         for part in packer.parts:
             if is_image(part.space):
-                self.encoders.append(ImageEncoder(part, channels))
+                self.encoders.append(ImageEncoder(part, channels, **pictures))
             elif isinstance(part.space, Discrete | MultiDiscrete):
                 self.encoders.append(OneHotEncoder(part))
             else:
@@ -180,7 +135,12 @@ class OwnEncoder(nn.Module):
 
 
 def make_encoder(space: Space, settings: Mapping[str, Any]) -> Encoder | OwnEncoder:
-    """From a policy's settings `encoder` and `channels`, where it has them."""
+    """From a policy's settings `encoder`, `channels` and `pictures`, where it has them."""
     if settings.get("encoder"):
         return OwnEncoder(space, settings["encoder"])
-    return Encoder(space, settings["channels"]) if "channels" in settings else Encoder(space)
+    return Encoder(space, **picture_settings(settings))
+
+
+def picture_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """ImageEncoder's keywords."""
+    return {"channels": settings.get("channels", (32, 64, 64)), **settings.get("pictures", {})}

@@ -94,12 +94,14 @@ class ImportedMLP(NetworkPolicy):
         return outputs if self.discrete else self._scaled(outputs)
 
     def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
+        if self.discrete:
+            return super().perturbed(rows, noise)
         latent = self.trunk(self._features(rows))
         log_std = self.log_std(latent).clamp(-20, 2) if self.squash else self.log_std(latent)
         return self._scaled(self.head(latent) + log_std.exp() * noise)
 
     @torch.no_grad()
-    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
+    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
         """Columns for distillation, as our own experts give them."""
         features, columns = self._features(self.to_rows(observations)), {}
         if self.discrete:

@@ -23,7 +23,7 @@ class MLPPolicy(NetworkPolicy):
         shape = {"hidden": hidden, "activation": activation, "squash": squash}
         super().__init__(observation_space, action_space, **shape, **encoding)
         self.network = MLP(self.encoder.size, hidden, self.action_size, activation)
-        self.squash = squash and not self.discrete
+        self.squash = squash and not self.action_codec.logits
 
     def forward(self, rows: Tensor) -> Tensor:
         outputs = self.network(self.encoder(rows))

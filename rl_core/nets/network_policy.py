@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Box, Discrete
 from torch import Tensor, nn
 
-from ..base.actions import into_box
 from ..base.packing import Packer
 from ..base.policy import Envs, EpisodeGenerators
-from ..base.spaces import Tree, action_size, bounds, unit_scale
+from ..base.spaces import ActionMask, Tree
+from .codec import DiscreteCodec, make_codec
 from .encoders import make_encoder
 
 
@@ -31,44 +30,45 @@ class NetworkPolicy(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.settings = settings
         self.sample = False
-        self.discrete = isinstance(action_space, Discrete)
-        self.action_size = action_size(action_space)
-        self.encoder = make_encoder(observation_space, settings)
+        self.action_codec = codec = make_codec(action_space)
+        self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
         self.packer = Packer(observation_space)
+        self.encoder = self.build_encoder()
+        masks = (part for part in self.packer.parts if isinstance(part.space, ActionMask))
+        self.mask_part = next(masks, None)
         self._generators = EpisodeGenerators(stream=1)
-        centre, scale, self.bounded_actions = (
-            unit_scale(*(bound.ravel() for bound in bounds(action_space)))
-            if isinstance(action_space, Box)
-            else (np.array([bounds(action_space)[0]]), np.ones(1), np.ones(1, bool))  # type: ignore[arg-type]
-        )
-        self.register_buffer("action_centre", torch.tensor(centre, dtype=torch.float32))
-        self.register_buffer("action_scale", torch.tensor(scale, dtype=torch.float32))
+        self.register_buffer("action_centre", torch.tensor(codec.centre, dtype=torch.float32))
+        self.register_buffer("action_scale", torch.tensor(codec.scale, dtype=torch.float32))
+
+    def build_encoder(self) -> Any:
+        return make_encoder(self.observation_space, self.settings)
 
     def forward(self, rows: Tensor) -> Tensor:  # [B, row size] -> [B, action_size]
         raise NotImplementedError
 
     def perturbed(self, rows: Tensor, noise: Tensor) -> Tensor:
-        """A draw of continuous actions, given standard normal noise. By default there is none."""
-        return self(rows)
+        """Outputs whose best actions are a draw, given the codec's `noise`."""
+        return self.action_codec.perturb(self(rows), noise)
 
-    # Between the env's actions and the network's.
+    def apply_mask(self, outputs: Tensor, rows: Tensor, mask: np.ndarray | None = None) -> Tensor:
+        """Rules out what the observations' own mask forbids, or else what the given one does."""
+        if self.mask_part:
+            return self.action_codec.masked(outputs, rows[..., self.mask_part.columns])
+        if mask is None:
+            return outputs
+        return self.action_codec.masked(outputs, outputs.new_tensor(mask))
 
-    def to_env(self, actions: np.ndarray) -> np.ndarray:
-        """From indices [B], or from scaled actions [B, action_size]."""
-        space = self.action_space
-        if isinstance(space, Discrete):
-            return (actions + space.start).astype(space.dtype)
-        assert isinstance(space, Box)
-        scaled = actions * self.action_scale.cpu().numpy() + self.action_centre.cpu().numpy()
-        return into_box(space, scaled.reshape(len(actions), *space.shape))
+    # Between the env's forms and the network's.
+
+    def to_env(self, actions: np.ndarray) -> Tree:
+        return self.action_codec.to_env(actions, self.action_centre, self.action_scale)
 
     def from_env(self, actions: Tensor) -> Tensor:
-        """The reverse, for actions [...] or [..., action_size]."""
-        if isinstance(self.action_space, Discrete):
-            return actions.long() - int(self.action_space.start)
-        return (actions - self.action_centre) / self.action_scale
+        """From flat actions, as a batch has them."""
+        return self.action_codec.from_env(actions, self.action_centre, self.action_scale)
 
     def to_rows(self, observations: Tree) -> Tensor:
+        self.packer.check(observations)
         return torch.tensor(self.packer.pack(observations), device=self.action_scale.device)
 
     # The Policy protocol.
@@ -77,21 +77,18 @@ class NetworkPolicy(nn.Module):
         self._generators.reset(envs, seeds)
 
     @torch.no_grad()
-    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
+    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
         rows = self.to_rows(observations)
-        if self.sample and not self.discrete:
-            generators = self._generators.of(envs, len(rows))
-            noise = np.stack([g.standard_normal(self.action_size, np.float32) for g in generators])
-            return self.choose(self.perturbed(rows, torch.from_numpy(noise).to(rows.device)), envs)
-        return self.choose(self(rows), envs)
+        outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)
+        return self.choose(self.apply_mask(outputs, rows, mask))
 
-    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass
 
-    def choose(self, outputs: Tensor, envs: Envs) -> np.ndarray:
+    def choose(self, outputs: Tensor) -> Tree:
         """The env's actions for the network's outputs."""
-        values = outputs.float().cpu().numpy()
-        if self.discrete and self.sample:  # the largest of logits plus Gumbel noise is a draw
-            generators = self._generators.of(envs, len(values))
-            values = values + np.stack([g.gumbel(size=self.action_size) for g in generators])
-        return self.to_env(values.argmax(1) if self.discrete else values)
+        return self.to_env(self.action_codec.best(outputs.float().cpu().numpy()))
+
+    def _noise(self, envs: Envs, count: int) -> Tensor:  # [count, action_size]
+        draws = [self.action_codec.noise(g, 1) for g in self._generators.of(envs, count)]
+        return self.action_scale.new_tensor(np.concatenate(draws))

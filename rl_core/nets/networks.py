@@ -1,14 +1,17 @@
 """Building blocks of networks."""
 
+import copy
 import math
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-ACTIVATIONS = {"relu": torch.relu_, "tanh": torch.tanh, "gelu": F.gelu}
+Network = TypeVar("Network", bound=nn.Module)
+ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "gelu": F.gelu}
 
 
 def dropout_mask(like: Tensor, chance: float) -> Tensor:
@@ -32,15 +35,33 @@ class MLP(nn.Module):
         self.size = sizes[-1]
         self.linears = [nn.Linear(a, b) for a, b in pairwise(sizes)]
         self.layers = nn.ModuleList(self.linears)
-        self._activation = ACTIVATIONS[activation]
-        # Small networks are bound by call overhead, so forward skips the layers' own __call__.
-        self._steps = [(x.weight, x.bias, i < len(hidden)) for i, x in enumerate(self.linears)]
+        self.activation, self.activated = ACTIVATIONS[activation], len(hidden)
 
     def forward(self, x: Tensor) -> Tensor:
-        for weight, bias, activate in self._steps:
-            x = F.linear(x, weight, bias)
-            x = self._activation(x) if activate else x
+        for i, layer in enumerate(self.linears):
+            x = self.activation(layer(x)) if i < self.activated else layer(x)
         return x
+
+
+class ResidualMLP(nn.Module):
+    """Blocks of LayerNorm and two linear layers, each added to a stream of that `width`."""
+
+    def __init__(self, inputs: int, width: int, blocks: int, outputs: int) -> None:
+        super().__init__()
+        self.first = nn.Linear(inputs, width)
+        self.blocks = nn.ModuleList(
+            nn.Sequential(
+                nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
+            )
+            for _ in range(blocks)
+        )
+        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for block in self.blocks:
+            x = x + block(x)
+        return self.last(x)
 
 
 class TwinMLP(nn.Module):
@@ -63,3 +84,14 @@ class TwinMLP(nn.Module):
             x = torch.baddbmm(bias, x, weight).relu_()
         weight, bias = self._steps[-1]
         return (x * weight.mT).sum(2) + bias.squeeze(2)  # a batched product is slow for one column
+
+
+def target_copy(network: Network) -> Network:
+    """A frozen copy, which `polyak_update` moves."""
+    return copy.deepcopy(network).requires_grad_(False)
+
+
+@torch.no_grad()
+def polyak_update(target: nn.Module, network: nn.Module, tau: float) -> None:
+    for ours, theirs in zip(target.parameters(), network.parameters(), strict=True):
+        ours.lerp_(theirs, tau)

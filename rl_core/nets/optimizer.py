@@ -1,9 +1,8 @@
 """Gradient descent over one flat tensor, so that a step costs a few calls for any network."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +51,7 @@ class Optimizer(Stateful):
         weight_decay: float = 0.0,
         decayed: Iterable[Tensor] = (),
         sgd: bool = False,
-        taped: bool = True,  # false for a network with users' code, which may change its own state
+        taped: bool = False,  # quicker for small networks, but read tape.py first
     ) -> None:
         self.lr, self.betas, self.eps, self.sgd = lr, betas, eps, sgd
         self.max_grad_norm, self.weight_decay = max_grad_norm, weight_decay
@@ -69,8 +68,7 @@ class Optimizer(Stateful):
     def minimize(self, losses: Callable[[Any], Tensors], batch: Any) -> dict[str, Tensor]:
         """Take one step down `losses(batch)["loss"]`, and give all that `losses` gives.
 
-        Other networks that the loss passes through are left alone. See tape.py for what `losses`
-        may do.
+        Other networks that the loss passes through are left alone.
         """
         if losses not in self._tapes:
             self._tapes[losses] = Tape(lambda batch: self._differentiate(losses(batch)))
@@ -109,7 +107,20 @@ class Optimizer(Stateful):
         if self.sgd:
             self.flat.sub_(self.momentum.mul_(self.betas[0]).add_(self.gradient), alpha=self.lr)
             return
-        # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than the step.
+        try:
+            self._fused_adam()
+        except (AttributeError, TypeError, NotImplementedError):  # it is private, and may change
+            self._adam()
+
+    def _adam(self) -> None:
+        first, second = self.betas
+        self.momentum.lerp_(self.gradient, 1 - first)
+        self.variance.lerp_(self.gradient.square(), 1 - second)
+        spread = (self.variance / (1 - second**self.steps)).sqrt_().add_(self.eps)
+        self.flat.addcdiv_(self.momentum, spread, value=-self.lr / (1 - first**self.steps))
+
+    def _fused_adam(self) -> None:
+        """The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than it does."""
         torch._fused_adam_(  # pyright: ignore[reportPrivateImportUsage]
             (self.flat,),
             (self.gradient,),
@@ -125,12 +136,3 @@ class Optimizer(Stateful):
             amsgrad=False,
             maximize=False,
         )
-
-
-Network = TypeVar("Network", bound=nn.Module)
-
-
-def target_copy(network: Network) -> tuple[Network, Tensor]:
-    """A frozen copy, and its flat parameters in the order of an Optimizer without decay."""
-    target = copy.deepcopy(network).requires_grad_(False)
-    return target, flatten(list(target.parameters()))

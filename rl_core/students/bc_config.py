@@ -1,14 +1,41 @@
 """Behaviour cloning's settings."""
 
-from typing import Annotated
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
 from ..base.config import Fraction
-from .supervised_config import MLPConfig, ParallelConfig
+from ..base.errors import InputError
+from ..base.student_config import Window
+from .chunk_config import ChunkConfig
+from .supervised_config import MLPConfig
+
+if TYPE_CHECKING:
+    from gymnasium import Space
 
 
-class BCConfig(MLPConfig, ParallelConfig):
+class BCConfig(MLPConfig, ChunkConfig):
     algo: str = "bc"
     top_fraction: Annotated[Fraction, Field(gt=0)] = 1.0
     """Clone only this share of the episodes, those with the highest returns."""
+
+    def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
+        """None for plain BC: one action from one packed row."""
+        from ..base.spaces import is_image, leaves  # Gymnasium is slow to import
+
+        mixed = len({is_image(leaf) for _, leaf in leaves(observation_space)}) > 1
+        featured = self.relative_to or self.angles or self.feature_function
+        plain = self.history == self.horizon == 1 and not featured and not mixed
+        return {} if plain else super().column_windows(observation_space)
+
+    def choose_episodes(
+        self, lengths: Sequence[int], returns: Sequence[float] | None
+    ) -> Sequence[int]:
+        episodes = range(len(lengths))
+        if self.top_fraction == 1:
+            return episodes
+        if returns is None:
+            raise InputError("top_fraction needs rewards, which these demos do not record.")
+        best = sorted(episodes, key=lambda episode: -returns[episode])
+        return sorted(best[: max(1, round(self.top_fraction * len(episodes)))])

@@ -1,28 +1,40 @@
-"""DAgger: behaviour cloning whose data grows by the states that the student itself gets into."""
+"""DAgger (Ross et al., 2011): cloning whose data grows by the states that the student gets into.
+
+Unlike the paper, one network goes on training through the rounds, in place of a new one for each;
+and after the first demos only the student plays, with no mixing in of the expert's actions.
+"""
 
 import copy
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ..data.learner import Batch, Metrics
 from ..data.replay import Ring
 from ..data.training_data import TrainingData
-from .bc import BC
+from ..nets.mlp_policy import MLPPolicy
 from .dagger_config import DAggerConfig
+from .supervised import Supervised, imitation_metrics
 
 
-class DAgger(BC):
-    saved = (*BC.saved, "corrections", "generator")
+class DAgger(Supervised[DAggerConfig, MLPPolicy]):
+    saved = (*Supervised.saved, "corrections", "generator")
 
     def __init__(self, config: DAggerConfig, data: TrainingData) -> None:
-        super().__init__(config, data)
-        self.rounds, self.data = config, data
+        policy = MLPPolicy(data.observation_space, data.action_space, **config.network)
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy, taped=config.tapeable)
+        self.data = data
         self.corrections = Ring(config.rounds * config.labels_per_round)
         self.generator = np.random.default_rng([data.seed, 2])
 
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        outputs = self.policy.apply_mask(self.policy(batch["observations"]), batch["observations"])
+        return imitation_metrics(self.policy, outputs, batch, self.config.loss)
+
     def update(self, batch: Batch) -> Metrics:
-        config = self.rounds
+        config = self.config
         due = self.optimizer.steps * (config.rounds + 1) // config.updates
         if len(self.corrections) < due * config.labels_per_round:
             self._play_a_round()
@@ -35,13 +47,11 @@ class DAgger(BC):
     def _play_a_round(self) -> None:
         assert self.data.coach
         rows, labels = self.data.coach.correct(
-            self.policy, self.rounds.labels_per_round, self.rounds.num_envs, self.generator
+            self.policy, self.config.labels_per_round, self.config.num_envs, self.generator
         )
-        discrete = self.policy.discrete
-        labels = labels.astype(np.int64) if discrete else labels.reshape(len(labels), -1)
-        self.corrections.add(observations=rows, actions=labels)
+        self.corrections.add(observations=rows, actions=self.policy.action_codec.flatten(labels))
         # A few demos may span far less than the student meets. Later rounds leave the scale alone.
-        if self.rounds.normalize and 2 * len(self.corrections) <= self.corrections.capacity:
+        if self.config.normalize and 2 * len(self.corrections) <= self.corrections.capacity:
             met = self.corrections.get("observations", np.arange(len(self.corrections)))
             self.policy.encoder.fit(copy.copy(self.data.observation_moments).add(met))
 

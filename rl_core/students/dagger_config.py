@@ -1,5 +1,7 @@
 """DAgger's settings."""
 
+from collections.abc import Sequence
+from itertools import accumulate
 from typing import ClassVar
 
 from pydantic import model_validator
@@ -20,6 +22,12 @@ class DAggerConfig(MLPConfig):
     """Steps that the student plays in a round. The expert labels each."""
     num_envs: Size = 1
     """Episodes played side by side. Those still running when a round ends are dropped."""
+
+    def choose_episodes(
+        self, lengths: Sequence[int], returns: Sequence[float] | None
+    ) -> Sequence[int]:
+        ends = accumulate(lengths)
+        return range(max(1, sum(not self.demo_steps or end <= self.demo_steps for end in ends)))
 
     @model_validator(mode="after")
     def _rounds_fit(self) -> "DAggerConfig":

@@ -1,4 +1,8 @@
-"""Distillation: match the teacher's logits and value, which say more than its action does."""
+"""Policy distillation (Rusu et al., 2016): match the teacher's outputs, not just its action.
+
+Unlike the paper, the loss is smooth L1 on the logits, in place of a KL divergence, and the
+teacher's value is learned beside them.
+"""
 
 import numpy as np
 from torch import Tensor
@@ -11,10 +15,9 @@ from .distill_config import DistillConfig
 from .supervised import Supervised
 
 
-class Distill(Supervised):
+class Distill(Supervised[DistillConfig, ActorCritic]):
     def __init__(self, config: DistillConfig, data: TrainingData) -> None:
-        self.config = config
-        self.network = ActorCritic(
+        policy = ActorCritic(
             data.observation_space,
             data.action_space,
             config.hidden,
@@ -23,16 +26,18 @@ class Distill(Supervised):
             **config.encoding,
         )
         # Large values would otherwise drown the logits' share of the loss.
-        self.network.value_scale.fill_(max(1.0, float(np.abs(data.column("values")).mean())))
-        super().__init__(config, data, self.network)
+        policy.value_scale.fill_(max(1.0, float(np.abs(data.column("values")).mean())))
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy, taped=config.tapeable)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        logits, values = self.network.actor_and_value(batch["observations"])
-        logit_loss = F.smooth_l1_loss(logits, batch["logits"])
-        value_loss = F.mse_loss(values, batch["values"] / self.network.value_scale)
+        logits, values = self.policy.actor_and_value(batch["observations"])
+        teacher = self.policy.apply_mask(batch["logits"], batch["observations"])
+        logit_loss = F.smooth_l1_loss(logits, teacher)
+        value_loss = F.mse_loss(values, batch["values"] / self.policy.value_scale)
         return {
             "loss": logit_loss + self.config.value_weight * value_loss,
             "logit_loss": logit_loss,
             "value_loss": value_loss,
-            "accuracy": (logits.argmax(1) == batch["logits"].argmax(1)).float().mean(),
+            "accuracy": (logits.argmax(1) == teacher.argmax(1)).float().mean(),
         }

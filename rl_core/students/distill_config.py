@@ -8,6 +8,7 @@ from .supervised_config import SupervisedConfig
 
 class DistillConfig(SupervisedConfig):
     continuous: ClassVar[bool] = False
+    composite: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = ("logits", "values")
 
     algo: str = "distill"

@@ -1,4 +1,10 @@
-"""The Decision Transformer: predict each action from returns-to-go, observations and actions."""
+"""The Decision Transformer (Chen et al., 2021): predict each action from returns-to-go,
+observations and earlier actions.
+
+Unlike the paper, by default: the model is much smaller; LayerNorm comes before each sublayer; each
+token has a position in its window, and the window one embedding for its start, as in the paper's
+Atari code; returns are scaled by their root mean square; and the loss on continuous actions is L1.
+"""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,15 +17,16 @@ from torch.nn import functional as F
 
 from ..base.errors import InputError
 from ..base.policy import Envs
-from ..base.spaces import Tree, take, tree_length
+from ..base.spaces import Tree
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
-from ..nets.network_policy import NetworkPolicy
+from ..nets.memory import MemoryPolicy, rows_at
 from ..nets.networks import dropout_mask
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
-RETURN, OBSERVATION, ACTION = range(3)  # the order of a step's tokens
+TOKENS = ("return", "observation", "action")  # a step's, in their order
+MAX_TIMES = 4096  # so that the model does not grow with the longest episode
 CACHED_VALUES = 2**17  # tokens × width. A CPU works faster on pieces of a batch that fit its cache
 
 
@@ -65,8 +72,10 @@ class Block(nn.Module):
         return torch.addcmul(x, change, dropout_mask(change, self.dropout))
 
 
-class DecisionTransformer(NetworkPolicy):
+class DecisionTransformer(MemoryPolicy):
     """Asked for `target_return`, which can be changed between episodes without retraining."""
+
+    plays_back = True
 
     def __init__(
         self,
@@ -101,16 +110,14 @@ class DecisionTransformer(NetworkPolicy):
         self.context, self.return_scale, self.target_return = context, return_scale, default_return
         self.embed_return = nn.Linear(1, width)
         self.embed_observation = nn.Linear(self.encoder.size, width)
-        self.embed_action = (nn.Embedding if self.discrete else nn.Linear)(self.action_size, width)
-        if self.discrete:
-            nn.init.normal_(self.embed_action.weight, std=0.02)
+        self.embed_action = self.action_codec.embedding(width)
         self.slot_embedding = nn.Parameter(torch.zeros(3 * context, width))
         self.time_embedding = nn.Parameter(torch.zeros(times, width))
         self.dropout = dropout
         self.blocks = nn.ModuleList(Block(width, heads, dropout, norm_first) for _ in range(blocks))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.action_size, bias=not self.discrete)
-        self._history = History(context, width)
+        self.remember(context)
 
     def return_tokens(self, returns_to_go: Tensor) -> Tensor:  # [...] -> [..., W]
         return self.embed_return(returns_to_go[..., None] / self.return_scale).tanh()
@@ -136,7 +143,7 @@ class DecisionTransformer(NetworkPolicy):
         *earlier, last = self.blocks
         for block in earlier:
             x = block(x)
-        return self.head(self.norm(last(x, read=3 * steps + OBSERVATION)))
+        return self.head(self.norm(last(x, read=3 * steps + TOKENS.index("observation"))))
 
     def forward(  # type: ignore[override]
         self, returns_to_go: Tensor, rows: Tensor, actions: Tensor, start: Tensor
@@ -147,19 +154,14 @@ class DecisionTransformer(NetworkPolicy):
             self.action_tokens(actions),
         ]
         steps = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[0], -1)
-        return self.predict(torch.stack(tokens, dim=2), start, steps)
+        return self.apply_mask(self.predict(torch.stack(tokens, dim=2), start, steps), rows)
 
     # Acting. Each observation is encoded once, and its token kept.
 
     @torch.inference_mode()
-    def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
-        super().reset(envs, seeds)
-        self._history.reset(envs)
-
-    @torch.inference_mode()
-    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
-        rows, history = self.to_rows(observations), self._history
-        ids = history.admit(envs, len(rows), rows.device)
+    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
+        rows, history = self.to_rows(observations), self.history
+        ids = history.admit(envs, len(rows))
         if history.awaiting[ids].any():
             raise InputError(
                 "A Decision Transformer needs observe(actions, rewards) after each act, "
@@ -167,92 +169,54 @@ class DecisionTransformer(NetworkPolicy):
             )
         history.awaiting[ids] = True
         remaining = rows.new_tensor(self.target_return - history.earned[ids], dtype=torch.float32)
-        history.put(ids, RETURN, self.return_tokens(remaining))
-        history.put(ids, OBSERVATION, self.observation_tokens(rows))
-        return self.choose(self.predict(*history.windows(ids))[:, 0], envs)
+        observed = self.observation_tokens(rows).float()
+        history.put("return", ids, self.return_tokens(remaining).float())
+        history.put("observation", ids, observed)
+        history.put("action", ids, observed)  # not known yet, and seen by nothing before it
+
+        start = np.maximum(history.steps[ids] + 1 - self.context, 0)
+        newest = history.steps[ids] - start
+        steps = start[:, None] + np.arange(newest.max() + 1)
+        tokens = torch.stack([history.get(kind, ids, steps) for kind in TOKENS], dim=2)
+        start, newest = (torch.from_numpy(x).to(rows.device) for x in (start, newest))
+        outputs = self.predict(tokens, start, newest[:, None])[:, 0]
+        if self.sample:
+            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(rows)))
+        return self.choose(self.apply_mask(outputs, rows, mask))
 
     @torch.inference_mode()
-    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
-        history = self._history
-        ids = history.admit(envs, len(actions), self.action_scale.device)
-        history.put(ids, ACTION, self.action_tokens(self._action_tensor(actions)))
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
+        history, flat = self.history, torch.from_numpy(self.action_codec.flatten(actions))
+        ids = history.admit(envs, len(flat))
+        history.put("action", ids, self.action_tokens(flat.to(self.action_scale.device)).float())
         history.earned[ids] += rewards
         history.steps[ids] += 1
         history.awaiting[ids] = False
 
-    @torch.no_grad()
-    def act_after(self, observations: Tree, actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-        """The next action [1, ...] of one episode: T + 1 observations, T actions and rewards."""
-        steps = tree_length(observations) - 1
-        if not steps == len(actions) == len(rewards):
-            raise InputError(
-                f"An episode with {steps + 1} observations needs {steps} actions and rewards, "
-                f"not {len(actions)} and {len(rewards)}."
-            )
-        start = max(0, steps + 1 - self.context)
-        rows, played = (
-            self.to_rows(take(observations, slice(start, None))),
-            self._action_tensor(actions),
-        )
-        remaining = self.target_return - np.concatenate([[0], np.cumsum(rewards)])[start:]
+    def recall(self, parts: Sequence[Tensor], **episode: Tensor) -> Tensor:
+        actions, rewards = episode["actions"], episode["rewards"]
+        earned = torch.cat([rewards.new_zeros(1), rewards]).double().cumsum(0)  # [T + 1]
+        now = torch.ones_like(earned, dtype=torch.long).sum(0, keepdim=True) - 1  # [1], holding T
+        start = (now + 1 - self.context).clamp(min=0)
+        # A whole window, so that no shape depends on T. Its padding comes last and is not seen.
+        steps = (start + torch.arange(self.context, device=now.device)).minimum(now)
+        rows = rows_at(parts, now - steps)
         # The newest action is unknown. Nothing before it can see its token, so any value serves.
-        unknown = self.action_centre.view(1, *played.shape[1:]).to(played.dtype)
-        outputs = self(
-            rows.new_tensor(remaining, dtype=torch.float32)[None],
-            rows[None],
-            torch.cat([played[start:], unknown])[None],
-            rows.new_tensor([start], dtype=torch.long),
-        )
-        return self.choose(outputs[:, -1], None)
+        unknown = self.action_centre.reshape(1, *self.action_codec.shape).to(actions.dtype)
+        tokens = [
+            self.return_tokens((self.target_return - earned[steps]).float()),
+            self.observation_tokens(rows),
+            self.action_tokens(torch.cat([actions, unknown])[steps]),
+        ]
+        outputs = self.predict(torch.stack(tokens, dim=1)[None], start, (now - start)[None])
+        return self.apply_mask(outputs[0], rows[-1:])
 
-    def _action_tensor(self, actions: np.ndarray) -> Tensor:
-        values = torch.tensor(np.asarray(actions), device=self.action_scale.device)
-        return (
-            values.long().flatten() if self.discrete else values.float().view(-1, self.action_size)
-        )
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"target_return": self.target_return}
 
 
-class History:
-    """For each env, the tokens of its last `context` steps. Step t lives at `t % context`."""
-
-    def __init__(self, context: int, width: int) -> None:
-        self.context = context
-        self.tokens = torch.zeros(0, context, 3, width)
-        self.steps = np.zeros(0, np.int64)
-        self.earned = np.zeros(0)
-        self.awaiting = np.zeros(0, bool)
-
-    def admit(self, envs: Envs, count: int, device: torch.device | None = None) -> np.ndarray:
-        ids = np.arange(count) if envs is None else np.asarray(envs, np.int64)
-        if (missing := int(ids.max(initial=-1)) + 1 - len(self.steps)) > 0:
-            self.tokens = F.pad(self.tokens, (0, 0, 0, 0, 0, 0, 0, missing))
-            self.steps, self.earned, self.awaiting = (
-                np.pad(column, (0, missing)) for column in (self.steps, self.earned, self.awaiting)
-            )
-        self.tokens = self.tokens.to(device)
-        return ids
-
-    def reset(self, envs: Envs) -> None:
-        ids = self.admit(envs, len(self.steps))
-        self.tokens[ids] = self.steps[ids] = self.earned[ids] = self.awaiting[ids] = 0
-
-    def put(self, ids: np.ndarray, kind: int, tokens: Tensor) -> None:
-        slots = torch.from_numpy(self.steps[ids] % self.context)
-        self.tokens[torch.from_numpy(ids), slots, kind] = tokens.float()
-
-    def windows(self, ids: np.ndarray) -> tuple[Tensor, Tensor, Tensor]:
-        """The arguments of `predict`, for each env's newest step."""
-        start = np.maximum(self.steps[ids] + 1 - self.context, 0)
-        newest = self.steps[ids] - start
-        slots = (start[:, None] + np.arange(newest.max() + 1)) % self.context
-        device = self.tokens.device
-        start, newest = torch.from_numpy(start).to(device), torch.from_numpy(newest).to(device)
-        return self.tokens[ids[:, None], slots], start, newest[:, None]
-
-
-class DT(Supervised):
+class DT(Supervised[DTConfig, DecisionTransformer]):
     def __init__(self, config: DTConfig, data: TrainingData) -> None:
-        self.config = config
         returns, typical = data.episode_returns(), np.square(data.column("returns_to_go")).mean()
         assert returns is not None  # or there would be no returns-to-go
         last_start = max(0, int(data.column("timesteps").max()) + 1 - config.context)
@@ -265,14 +229,15 @@ class DT(Supervised):
             heads=config.heads,
             dropout=config.dropout,
             norm_first=config.norm_first,
-            times=last_start + 1 if config.time_embedding else 1,
+            times=min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
             return_scale=config.return_scale or float(np.sqrt(typical)) or 1.0,
             default_return=float(np.quantile(returns, 0.9)),
             **config.encoding,
         )
         if config.validation.target_return is not None:
             policy.target_return = config.validation.target_return
-        super().__init__(config, data, policy, betas=(0.9, 0.95))
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy, taped=config.tapeable, betas=(0.9, 0.95))
 
     def update(self, batch: Batch) -> Metrics:
         config, weights = self.config, batch["weights"]

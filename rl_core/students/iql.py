@@ -1,4 +1,9 @@
-"""Implicit Q-learning: value the demonstrated actions alone, and clone the better ones more."""
+"""IQL (Kostrikov et al., 2021): value only demonstrated actions, and clone the better ones more.
+
+Unlike the paper: advantages are divided by their root mean square, and rewards by theirs, so that
+one beta suits any env; the actor is deterministic, and its weights are normalised in each batch;
+and it takes discrete actions too.
+"""
 
 import numpy as np
 import torch
@@ -7,21 +12,22 @@ from torch import Tensor, nn
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.encoders import make_encoder
-from ..nets.networks import MLP, TwinMLP
-from ..nets.optimizer import Optimizer, target_copy
-from .bc import BC
+from ..nets.mlp_policy import MLPPolicy
+from ..nets.networks import MLP, TwinMLP, polyak_update, target_copy
+from ..nets.optimizer import Optimizer
+from ..nets.pictures import load_backbones
 from .iql_config import IQLConfig
-from .supervised import action_losses
+from .supervised import Supervised, imitation_metrics
 
 
 def expectile_loss(errors: Tensor, expectile: float) -> Tensor:  # [B] target minus prediction
     return (torch.where(errors > 0, expectile, 1 - expectile) * errors.square()).mean()
 
 
-def cloning_weights(advantages: Tensor, beta: float, most: float) -> Tensor:  # [B] -> [B]
+def cloning_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:  # [B] -> [B]
     """Advantages count in units of their own size, so that one beta suits any env's rewards."""
     size = advantages.square().mean().sqrt() + 1e-8
-    weights = (beta * advantages / size).clamp(max=np.log(most)).exp()
+    weights = (beta * advantages / size).clamp(max=np.log(limit)).exp()
     return weights / weights.sum()
 
 
@@ -33,6 +39,7 @@ class Critics(nn.Module):
         self.encoder = make_encoder(data.observation_space, config.encoding)
         if config.normalize:
             self.encoder.fit(data.observation_moments)
+        load_backbones(self.encoder)
         self.q = TwinMLP(self.encoder.size + action_size, config.hidden)
         self.v = MLP(self.encoder.size, config.hidden, 1)
 
@@ -40,16 +47,17 @@ class Critics(nn.Module):
         return self.q(torch.cat([features, actions], dim=1))
 
 
-class IQL(BC):
-    saved = (*BC.saved, "critics", "target", "critic_optimizer")
+class IQL(Supervised[IQLConfig, MLPPolicy]):
+    saved = (*Supervised.saved, "critics", "target", "critic_optimizer")
 
     def __init__(self, config: IQLConfig, data: TrainingData) -> None:
-        super().__init__(config, data)
-        self.values = config
-        self.critics = Critics(config, data, self.policy.action_size).to(data.device)
-        self.target, self.target_weights = target_copy(self.critics)
+        policy = MLPPolicy(data.observation_space, data.action_space, **config.network)
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy, taped=config.tapeable)
+        self.critics = Critics(config, data, policy.action_size).to(data.device)
+        self.target = target_copy(self.critics)
         self.critic_optimizer = Optimizer(
-            self.critics.parameters(), config.lr, taped=config.encoder is None
+            self.critics.parameters(), config.lr, taped=config.tapeable
         )
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
         typical = float(np.sqrt(np.square(data.column("rewards")).mean())) or 1.0
@@ -58,15 +66,13 @@ class IQL(BC):
     def update(self, batch: Batch) -> Metrics:
         self.critic_optimizer.lr = self.optimizer.lr = self.lr
         values = self.critic_optimizer.minimize(self.critic_losses, batch)
-        self.target_weights.lerp_(self.critic_optimizer.flat, self.values.tau)
-        judged = {**batch, "advantages": values.pop("advantages")}
-        return values | self.optimizer.minimize(self.actor_losses, judged)
+        polyak_update(self.target, self.critics, self.config.tau)
+        with_advantages = {**batch, "advantages": values.pop("advantages")}
+        return values | self.optimizer.minimize(self.actor_losses, with_advantages)
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, policy, critics = self.values, self.policy, self.critics
-        actions = policy.from_env(batch["played_actions"])
-        if policy.discrete:  # one-hot
-            actions = (actions[:, None] == torch.arange(policy.action_size).to(actions)).float()
+        config, policy, critics = self.config, self.policy, self.critics
+        actions = policy.action_codec.features(policy.from_env(batch["played_actions"]))
         with torch.no_grad():
             features = self.target.encoder(batch["observations"])
             target_q = self.target.action_values(features, actions).amin(0)
@@ -82,7 +88,15 @@ class IQL(BC):
         return {"loss": value_loss + q_loss, **parts}
 
     def actor_losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, played = self.values, self.policy.from_env(batch["played_actions"])
+        config, policy = self.config, self.policy
         weights = cloning_weights(batch["advantages"], config.beta, config.max_weight)
-        errors = action_losses(self.policy(batch["observations"]), played, config.loss)
+        outputs = policy.apply_mask(policy(batch["observations"]), batch["observations"])
+        errors = policy.action_codec.loss(
+            outputs, policy.from_env(batch["played_actions"]), config.loss
+        )
         return {"loss": (weights * errors).sum()}
+
+    def validate(self, batch: Batch) -> Metrics:
+        """How far it is from the demos, which it is not meant to copy."""
+        outputs = self.policy.apply_mask(self.policy(batch["observations"]), batch["observations"])
+        return imitation_metrics(self.policy, outputs, batch, self.config.loss)

@@ -2,15 +2,19 @@
 
 from typing import Annotated, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from ..base.config import Fraction, NonNegative, Positive
 from .supervised_config import MLPConfig
 
 
 class IQLConfig(MLPConfig):
+    imitates: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = (
-        *("rewards", "next_observations", "terminated", "played_actions"),
+        "rewards",
+        "next_observations",
+        "terminated",
+        "played_actions",
     )
 
     algo: str = "iql"
@@ -26,3 +30,12 @@ class IQLConfig(MLPConfig):
     """How far each update moves the target critics towards the critics."""
     unknown_endings: Literal["terminated", "truncated"] | None = None
     """How to read episodes whose ending was not recorded. Default: leave their last step out."""
+
+    def assumed_ending(self) -> Literal["terminated", "truncated"] | None:
+        return self.unknown_endings
+
+    @model_validator(mode="after")
+    def _learns_from_what_was_played(self) -> "IQLConfig":
+        if self.labels != "played":
+            raise ValueError("labels must be 'played', as only those actions earned the rewards")
+        return self

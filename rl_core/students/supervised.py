@@ -1,59 +1,77 @@
-"""What BC, distillation and the Decision Transformer share: one network descending one loss."""
+"""What most students share: one network descending one loss."""
+
+from typing import Generic, TypeVar
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from ..base.state import Stateful
 from ..data.learner import Batch, Metrics
-from ..data.training_data import TrainingData
+from ..data.training_data import TrainingData, spread
+from ..nets.chunks import ChunkPolicy
+from ..nets.codec import FORBIDDEN, Regression
 from ..nets.network_policy import NetworkPolicy
 from ..nets.optimizer import Optimizer, scheduled, weight_matrices
 from .supervised_config import SupervisedConfig
 
-
-def action_losses(outputs: Tensor, actions: Tensor, loss: str) -> Tensor:  # [...]
-    """Cross-entropy for indices [...], or L1 or MSE for scaled actions [..., A]."""
-    if not actions.is_floating_point():
-        losses = F.cross_entropy(outputs.flatten(0, -2), actions.flatten(), reduction="none")
-        return losses.view_as(actions)
-    errors = outputs - actions
-    return (errors.abs() if loss == "l1" else errors.square()).mean(-1)
+MAX_FITTED_SAMPLES = 20_000
+C = TypeVar("C", bound=SupervisedConfig)
+P = TypeVar("P", bound=NetworkPolicy)
 
 
 def imitation_metrics(
-    policy: NetworkPolicy, outputs: Tensor, batch: Batch, loss: str
+    policy: NetworkPolicy, outputs: Tensor, batch: Batch, regression: Regression = "l1"
 ) -> dict[str, Tensor]:
     """The loss; and when no gradient is wanted, how well the actions agree."""
-    actions, weights = policy.from_env(batch["actions"]), batch["weights"]
+    actions, weights, codec = (
+        policy.from_env(batch["actions"]),
+        batch["weights"],
+        policy.action_codec,
+    )
     if "logits" in batch:  # the expert's probabilities say which mistakes matter
-        losses = -(batch["logits"].softmax(-1) * outputs.log_softmax(-1)).sum(-1)
+        teacher = batch["logits"]
+        if policy.mask_part:
+            teacher = teacher.masked_fill(outputs <= FORBIDDEN / 2, FORBIDDEN)
+        losses = -(teacher.softmax(-1) * outputs.log_softmax(-1)).sum(-1)
     else:
-        losses = action_losses(outputs, actions, loss)
-    metrics = {"loss": (losses * weights).sum()}
+        losses = codec.loss(outputs, actions, regression)
+    metrics = {"loss": losses}
     if not torch.is_grad_enabled():
-        if policy.discrete:
-            metrics["accuracy"] = ((outputs.argmax(-1) == actions) * weights).sum()
-        else:  # mean absolute error, in the env's units
-            errors = ((outputs - actions) * policy.action_scale).abs().mean(-1)
-            metrics["action_error"] = (errors * weights).sum()
-    return metrics
+        metrics |= codec.agreement(outputs, actions, policy.action_scale)
+    return {name: (values * weights).sum() for name, values in metrics.items()}
 
 
-class Supervised(Stateful):
-    """Subclasses give `losses`: metrics of a batch, among them the "loss" to minimise."""
+def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -> None:
+    """As `data.fit`, for features and chunks that span several steps."""
+    data.fit(policy, normalize=False)
+    steps = spread(data.training_steps, MAX_FITTED_SAMPLES)
+    vectors, actions = (
+        torch.from_numpy(data.read(name, steps)).to(data.device)
+        for name in ("observations", "actions")
+    )
+    if normalize:
+        policy.encoder.fit_history(vectors, data.moments("pictures").mean)
+    if not policy.action_codec.logits:
+        policy.fit_chunks(actions, vectors)
+
+
+class Supervised(Stateful, Generic[C, P]):
+    """Subclasses give `losses`: metrics of a batch, among them the "loss" to minimise.
+
+    The policy's normalisers should be fitted already. Read nets/tape.py before passing `taped`.
+    """
 
     saved = ("policy", "optimizer")
 
     def __init__(
         self,
-        config: SupervisedConfig,
-        data: TrainingData,
-        policy: NetworkPolicy,
+        config: C,
+        policy: P,
+        *,
+        taped: bool = False,
         betas: tuple[float, float] = (0.9, 0.999),
     ) -> None:
-        self.schedule, self.policy = config, policy
-        data.fit(policy, config.normalize)
+        self.config, self.policy = config, policy
         self.optimizer = Optimizer(
             policy.parameters(),
             config.lr,
@@ -62,7 +80,7 @@ class Supervised(Stateful):
             weight_decay=config.weight_decay,
             decayed=weight_matrices(policy),
             sgd=config.optimizer == "sgd",
-            taped=config.encoder is None,
+            taped=taped,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
@@ -70,7 +88,7 @@ class Supervised(Stateful):
 
     @property
     def lr(self) -> float:
-        config = self.schedule
+        config = self.config
         return config.lr * scheduled(
             self.optimizer.steps, config.updates, config.warmup_updates, config.schedule == "cosine"
         )

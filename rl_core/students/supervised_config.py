@@ -1,15 +1,17 @@
-"""The settings of each kind of student. Imports no torch."""
+"""The settings that several students share. Imports no torch."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from ..base.config import Activation, Channels, Layers, NonNegative, Size, Whole
+from ..base.config import Activation, Channels, Fraction, Layers, NonNegative, Size, Whole
 from ..base.student_config import StudentConfig
 
 
 class SupervisedConfig(StudentConfig):
     """What the students that minimise one loss share."""
+
+    composite: ClassVar[bool] = True
 
     optimizer: Literal["adam", "sgd"] = "adam"
     """AdamW, or SGD with momentum 0.9."""
@@ -21,16 +23,51 @@ class SupervisedConfig(StudentConfig):
     """The learning rate after the warm-up."""
     warmup_updates: Whole = 0
     """Updates over which the learning rate rises to `lr`."""
+    average_weights: Annotated[Fraction, Field(lt=1)] = 0.0
+    """Validate and keep a moving average of the weights, which each update moves this far, such as
+    0.002; 0 is none."""
     normalize: bool = True
     """Standardise observations by the training episodes. Off: images are divided by 255."""
     channels: Channels = (32, 64, 64)
     """Of the three convolutions that encode an image."""
+    shift: Annotated[Whole, Field(le=256)] = 0
+    """While training, move each image at random by up to this many pixels."""
+    pooling: Literal["flatten", "spatial-softmax"] = "flatten"
+    """An image's features: all the last convolution's outputs, or where each channel peaks."""
+    backbone: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
+    """A pretrained timm model in place of the convolutions, such as `resnet18.a1_in1k`. Its output
+    is narrowed to the last of `channels`. Needs the `timm` extra."""
     encoder: str | None = None
     """Your own torch module from observations to features, as `my_encoder.py:MyEncoder`."""
 
     @property
     def encoding(self) -> dict[str, Any]:
-        return {"encoder": self.encoder} if self.encoder else {"channels": self.channels}
+        """The settings that a policy's encoder is built from."""
+        if self.encoder:
+            return {"encoder": self.encoder}
+        return {"channels": self.channels} | ({"pictures": p} if (p := self._pictures()) else {})
+
+    @property
+    def tapeable(self) -> bool:
+        """Only our own networks are known to do the same at every update."""
+        return not self.code_references()
+
+    def averaging_rate(self) -> float:
+        return self.average_weights
+
+    def code_references(self) -> tuple[str, ...]:
+        return (self.encoder,) if self.encoder else ("timm:",) if self.backbone else ()
+
+    def _pictures(self) -> dict[str, Any]:
+        return self.model_dump(include={"shift", "pooling", "backbone"}, exclude_defaults=True)
+
+    @model_validator(mode="after")
+    def _has_one_encoder(self) -> "SupervisedConfig":
+        if self.encoder and self._pictures():
+            raise ValueError(
+                f"{min(self._pictures())} is for our encoder, which `encoder` replaces"
+            )
+        return self
 
 
 class ParallelConfig(SupervisedConfig):
@@ -65,3 +102,8 @@ class MLPConfig(SupervisedConfig):
     """For continuous actions. Discrete ones use cross-entropy."""
     squash: bool = False
     """End continuous actions in tanh, in place of clipping them to their bounds."""
+
+    @property
+    def network(self) -> dict[str, Any]:
+        """The settings that an MLPPolicy is built from."""
+        return self.model_dump(include={"hidden", "activation", "squash"}) | self.encoding

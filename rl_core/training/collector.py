@@ -1,16 +1,17 @@
 """Steps an expert's training envs, starting a new episode wherever one ends."""
 
-from typing import Any
-
 import numpy as np
 
 from ..base import seeds
 from ..base.errors import InputError
 from ..base.expert_config import ExpertConfig
+from ..base.spaces import leaf_at
 from ..base.state import State
-from ..data.replay import Transitions
+from ..data.replay import Ring, Transitions
 from ..envs.pool import EnvPool, Step
 from ..nets.network_policy import NetworkPolicy
+
+MAX_PLAYED_STEPS = 2_000_000
 
 
 class Collector:
@@ -22,7 +23,10 @@ class Collector:
         self.lives = np.zeros(num_envs, np.int64)  # 0 until an episode's first step tells
         self.generator = np.random.default_rng([seed, seeds.TRAINING.start])
         self.seeds = np.zeros(num_envs, np.int64)
-        self.actions: list[list[Any]] = [[] for _ in self.envs]  # since each env's reset
+        self.actions: list[list[np.ndarray]] = [[] for _ in self.envs]  # since each env's reset
+        # A seed and the actions are enough to play an episode again.
+        kept = min(config.max_steps + num_envs, MAX_PLAYED_STEPS)
+        self.past_steps, self.past_episodes = Ring(kept), Ring(kept)
         self.returns = np.zeros(num_envs)
         self.observations = np.zeros((num_envs, policy.packer.size), policy.packer.dtype)
         self.exact = True  # false if a restored env did not come back as it was
@@ -30,23 +34,42 @@ class Collector:
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, list[float]]:
         """Also gives the returns of the episodes that ended."""
-        played = self.policy.to_env(actions)
-        result = self.pool.step(self.envs, played)
+        result = self.pool.step(self.envs, self.policy.to_env(actions))
         before, after = self.observations, self.policy.packer.pack(result.observations)
         self.observations = after
         self.returns += result.rewards
-        for history, action in zip(self.actions, played.tolist(), strict=True):
+        for history, action in zip(self.actions, np.array(actions), strict=True):
             history.append(action)
         ended = result.ended.nonzero()[0].tolist()
         returns = [float(self.returns[env]) for env in ended]
         cut = self._return_ends(result)
         if ended:
+            self._note_episodes(ended)
             self._restart(ended)
         rewards = result.rewards.astype(np.float32)
         rewards = np.sign(rewards) if self.config.clip_rewards else rewards
         endings = result.terminated, result.ended
         endings = endings if cut is False else (endings[0] | cut, endings[1] | cut)
         return Transitions(before, actions, rewards, after, *endings), returns
+
+    def played(self) -> dict[str, np.ndarray]:
+        """The newest finished episodes' `seeds`, `lengths`, `returns` and flat `actions`."""
+        episodes, steps = self.past_episodes, self.past_steps
+        if not episodes.added:
+            return {}
+        rows = np.arange(episodes.added - len(episodes), episodes.added)
+        rows = rows[episodes.get("lengths", rows)[::-1].cumsum()[::-1] <= len(steps)]
+        played = {name: episodes.get(name, rows) for name in episodes.columns}
+        taken = steps.get("actions", np.arange(steps.added - played["lengths"].sum(), steps.added))
+        actions, parts = self.policy.to_env(taken), self.policy.action_codec.parts
+        columns = [leaf_at(actions, part.path).reshape(len(taken), -1) for part in parts]
+        return played | {"actions": np.concatenate(columns, axis=1)}
+
+    def _note_episodes(self, envs: list[int]) -> None:
+        lengths = np.array([len(self.actions[env]) for env in envs])
+        self.past_episodes.add(seeds=self.seeds[envs], lengths=lengths, returns=self.returns[envs])
+        for env in envs:
+            self.past_steps.add(actions=np.array(self.actions[env]))
 
     def _return_ends(self, result: Step) -> np.ndarray | bool:
         """Where the learner is told of an ending although the env plays on."""
@@ -73,6 +96,8 @@ class Collector:
             "generator": self.generator.bit_generator.state,
             "seeds": self.seeds,
             "actions": [np.array(history) for history in self.actions],
+            "past_steps": self.past_steps.state_dict(),
+            "past_episodes": self.past_episodes.state_dict(),
             "returns": self.returns,
             "lives": self.lives,
             "observations": self.observations,
@@ -83,7 +108,9 @@ class Collector:
         self.generator.bit_generator.state = state["generator"]
         self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
         self.observations, self.lives = state["observations"].copy(), state["lives"].copy()
-        self.actions = [history.tolist() for history in state["actions"]]
+        self.actions = [list(history) for history in state["actions"]]
+        self.past_steps.load_state_dict(state["past_steps"])
+        self.past_episodes.load_state_dict(state["past_episodes"])
         lost = [env for env in self.envs if not self._replay(env)]
         if lost:
             self.exact = False
@@ -92,7 +119,7 @@ class Collector:
     def _replay(self, env: int) -> bool:
         observation = self.pool.reset([env], [int(self.seeds[env])])
         for action in self.actions[env]:
-            result = self.pool.step([env], np.array([action], self.pool.action_space.dtype))
+            result = self.pool.step([env], self.policy.to_env(action[None]))
             if result.ended[0]:
                 return False
             observation = result.observations

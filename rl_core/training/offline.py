@@ -21,11 +21,12 @@ from ..data.training_data import TrainingData
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
+from .averaging import WeightAverage
 from .coach import Coach
 from .devices import resolve_precision
 from .randomness import TorchGenerator
 from .ranks import Ranks
-from .validation import Validator, eval_mode
+from .validation import Target, Validator, eval_mode
 
 LOG_POINTS = 100
 
@@ -34,6 +35,7 @@ LOG_POINTS = 100
 class TrainedStudent:
     policy: NetworkPolicy
     metrics: dict[str, Any]
+    held_out_episodes: list[int]
 
 
 def plays_episodes(config: StudentConfig) -> bool:
@@ -49,6 +51,7 @@ def train_student(
     device: str = "cpu",
     monitor: Monitor | None = None,
     expert: Policy | None = None,
+    score: str = "return",
 ) -> TrainedStudent:
     """Keeps the last weights, or the best ones if validation plays episodes in `env`.
 
@@ -69,8 +72,9 @@ def train_student(
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
             played = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
             pool = stack.enter_context(EnvPool(played))
+            target = None if validation.stop_return is None else Target(validation.stop_return)
             episodes = validation.episodes or 20
-            validator = Validator(pool, learner.policy, validation.stop_return, episodes)
+            validator = Validator(pool, learner.policy, target, episodes, score=score)
         return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())
 
 
@@ -84,7 +88,15 @@ def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class OfflineLoop(Stateful):
-    saved = ("learner", "validator", "generator", "averages", "updates", "seconds")
+    saved = (
+        "learner",
+        "validator",
+        "generator",
+        "averages",
+        "weight_average",
+        "updates",
+        "seconds",
+    )
 
     def __init__(
         self,
@@ -98,6 +110,7 @@ class OfflineLoop(Stateful):
         self.validator, self.generator = validator, generator
         self.ranks = Ranks()
         self.averages = Averages()
+        self.weight_average = WeightAverage(learner.policy, config.averaging_rate())
         self.updates = 0
         self.seconds = 0.0
 
@@ -120,25 +133,25 @@ class OfflineLoop(Stateful):
             ranks.reseed(self.data.seed, self.updates)
             with precision if mixed else nullcontext():
                 averages.add(ranks.sum(learner.update(batch)))
+            self.weight_average.update()
             self.updates += 1
             monitor.progress(self.updates, config.updates)
             validating = self.updates % validate_every == 0 or self.updates == config.updates
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
             if validating:
-                scores = self._held_out()
-                if self.validator:
-                    scores["validation_return"], reached = self.validator.validate()
-                monitor.log(self.updates, scores)
+                with self.weight_average.applied():
+                    played, reached = self.validator.validate() if self.validator else ({}, False)
+                    monitor.log(self.updates, self._held_out() | played)
                 if ranks.share(reached):
                     break
             if monitor.checkpoint_due():
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
+        self.weight_average.swap()
         if self.validator:
-            self.validator.keep_best()
-            metrics["validation_return"] = self.validator.best_return
+            metrics |= self.validator.keep_best()
         if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
             raise StageError("Training diverged: the last weights hold NaN. Try a lower lr.")
         metrics |= self._held_out() | getattr(learner, "summary", dict)()
@@ -147,7 +160,7 @@ class OfflineLoop(Stateful):
             "stop_reason": "target" if reached else "budget",
             "train_seconds": time.perf_counter() - started,
         }
-        return TrainedStudent(learner.policy.eval(), metrics)
+        return TrainedStudent(learner.policy.eval(), metrics, self.data.held_out_episodes.tolist())
 
     def _held_out(self) -> dict[str, float]:
         """The learner's `validate` metrics, as means over the held-out steps."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -18,17 +18,32 @@ from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
 from .collector import Collector
 from .randomness import TorchGenerator
-from .validation import Validator, copy_weights
+from .validation import Target, Validator, Weights, copy_weights
 
 LOG_POINTS = 100
 MAX_SNAPSHOTS = 16
+
+
+class Snapshot(TypedDict):
+    """Earlier weights, for demos of lower quality."""
+
+    step: int
+    mean_return: float
+    weights: Weights
 
 
 @dataclass(frozen=True)
 class TrainedExpert:
     policy: NetworkPolicy  # with the best validated weights
     metrics: dict[str, Any]
-    snapshots: list[dict[str, Any]]  # earlier weights: "step", "mean_return" and "weights"
+    snapshots: list[Snapshot]
+    played: dict[str, np.ndarray]  # see Collector.played
+
+
+def target_of(config: ExpertConfig) -> Target | None:
+    if config.target_score is not None:
+        return Target(config.target_score, "scores")
+    return None if config.target_return is None else Target(config.target_return)
 
 
 def train_expert(
@@ -38,6 +53,7 @@ def train_expert(
     seed: int,
     device: str = "cpu",
     monitor: Monitor | None = None,
+    score: str = "return",
 ) -> TrainedExpert:
     """Train until the target is confirmed or the budget is spent."""
     env = env.for_expert().with_kwargs(config.env_kwargs)
@@ -45,14 +61,20 @@ def train_expert(
         spaces = pool.observation_space, pool.action_space
         task = Task(*spaces, seed, torch.device(device), pool.env, frame_stack(env))
         learner = build(config, task)
-        loop = OnlineLoop(config, learner, pool, validation_pool, seed, generator)
+        loop = OnlineLoop(config, learner, pool, validation_pool, seed, generator, score)
         return loop.run(monitor or Monitor())
 
 
 class OnlineLoop(Stateful):
     saved = (
-        *("learner", "collector", "validator", "generator"),
-        *("snapshots", "averages", "steps", "seconds"),
+        "learner",
+        "collector",
+        "validator",
+        "generator",
+        "snapshots",
+        "averages",
+        "steps",
+        "seconds",
     )
 
     def __init__(
@@ -63,19 +85,21 @@ class OnlineLoop(Stateful):
         validation_pool: EnvPool,
         seed: int,
         generator: TorchGenerator,
+        score: str,
     ) -> None:
         self.config, self.learner, self.generator = config, learner, generator
         self.collector = Collector(pool, learner.policy, config, seed)
-        validation = config.validation
+        validation, target = config.validation, target_of(config)
         self.validator = Validator(
             validation_pool,
             learner.policy,
-            config.target_return,
+            target,
             validation.episodes,
-            validation.confirm_episodes,
+            validation.confirm_episodes if target else 0,
             validation.margin,
+            score,
         )
-        self.snapshots: list[dict[str, Any]] = []
+        self.snapshots: list[Snapshot] = []
         self.averages = Averages()
         self.steps = 0
         self.seconds = 0.0
@@ -107,16 +131,15 @@ class OnlineLoop(Stateful):
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
-        self.validator.keep_best()
         metrics = {
             "env_steps": self.steps,
             "stop_reason": "target" if confirmed else "budget",
-            "validation_return": self.validator.best_return,
+            **self.validator.keep_best(),
             "validation_episodes": len(self.validator.best_returns),
             "train_seconds": time.perf_counter() - started,
             **resumed,
         }
-        return TrainedExpert(learner.policy.eval(), metrics, self.snapshots)
+        return TrainedExpert(learner.policy.eval(), metrics, self.snapshots, collector.played())
 
     def _resume(self, monitor: Monitor) -> dict[str, Any]:
         state = monitor.load_checkpoint()
@@ -133,9 +156,9 @@ class OnlineLoop(Stateful):
         return self.steps % interval < self.config.num_envs
 
     def _validate(self, monitor: Monitor) -> bool:
-        mean_return, confirmed = self.validator.validate()
-        monitor.log(self.steps, {"validation_return": mean_return})
-        weights = copy_weights(self.learner.policy)
+        metrics, confirmed = self.validator.validate()
+        monitor.log(self.steps, metrics)
+        weights, mean_return = copy_weights(self.learner.policy), metrics["validation_return"]
         self.snapshots.append({"step": self.steps, "mean_return": mean_return, "weights": weights})
         if len(self.snapshots) > MAX_SNAPSHOTS:  # keep the widest spread of scores
             self.snapshots.sort(key=lambda snapshot: snapshot["mean_return"])

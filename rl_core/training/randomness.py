@@ -1,5 +1,7 @@
-"""Lets a training loop own torch's default generator, which initialisation and dropout use."""
+"""What makes a training repeat: torch's default generator, and its threads."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 import torch
@@ -29,3 +31,14 @@ class TorchGenerator:
         torch.set_rng_state(state["cpu"])
         if state["cuda"] is not None:
             torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    """Their number changes rounding, so a result repeats only with the same."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

@@ -3,34 +3,50 @@
 import json
 from pathlib import Path
 
+from safetensors.numpy import save
+
 from ...artifacts.policies.storage import save_policy
-from ...artifacts.store.files import hash_json
+from ...artifacts.store.files import hash_file, hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import expert_algorithm, learner_of
-from ...rl_core.training.online import train_expert
+from ...rl_core.training.online import TrainedExpert, target_of, train_expert
 from ..workers.job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
     settings = job.stage.settings
     config = expert_algorithm(settings["expert"]["algo"]).config(**settings["expert"])
-    expert = train_expert(learner_of(config), config, job.env, job.seed, job.device, journal)
+    score = settings.get("score", "return")
+    expert = train_expert(learner_of(config), config, job.env, job.seed, job.device, journal, score)
     digest = job.save(expert.policy)
 
-    best, folder = expert.metrics["validation_return"], Path(job.folder) / "snapshots"
-    index = {"best_return": best, "snapshots": []}
-    for snapshot in expert.snapshots:
-        expert.policy.load_state_dict(snapshot.pop("weights"))
-        saved = save_policy(expert.policy, folder / str(snapshot["step"]), None)
-        index["snapshots"].append(snapshot | {"digest": saved})
-    (folder / "index.json").write_text(json.dumps(index, indent=1))
+    snapshots = _save_snapshots(expert, Path(job.folder) / "snapshots")
 
-    failure = None
-    if config.target_return is not None and best < config.target_return:
-        failure = (
-            f"The expert missed its target of {config.target_return:g}: its best score in "
-            f"{expert.metrics['env_steps']:,} steps was {best:.2f}, over "
-            f"{expert.metrics['validation_episodes']} episodes. "
-            "Raise expert.max_steps, or lower expert.target_return."
-        )
-    return Result(digest, expert.metrics, {"snapshots": hash_json(index)}, failure)
+    failure, metrics = None, expert.metrics
+    if target := target_of(config):
+        by_score = target.of == "scores"
+        best = metrics[
+            "validation_score" if by_score and score != "return" else "validation_return"
+        ]
+        if best < target.value:
+            failure = (
+                f"The expert missed its target of {target.value:g}: its best score in "
+                f"{metrics['env_steps']:,} steps was {best:.2f}, over "
+                f"{metrics['validation_episodes']} episodes. Raise expert.max_steps, or lower "
+                f"expert.target_{'score' if by_score else 'return'}."
+            )
+    return Result(digest, metrics, {"snapshots": snapshots}, failure)
+
+
+def _save_snapshots(expert: TrainedExpert, folder: Path) -> str:
+    """What demos of lower quality are made from. Gives its digest."""
+    entries = []
+    for snapshot in expert.snapshots:
+        expert.policy.load_state_dict(snapshot["weights"])
+        step, mean_return = snapshot["step"], snapshot["mean_return"]
+        digest = save_policy(expert.policy, folder / str(step), None)
+        entries.append({"step": step, "mean_return": mean_return, "digest": digest})
+    index = {"best_return": expert.metrics["validation_return"], "snapshots": entries}
+    (folder / "index.json").write_text(json.dumps(index, indent=1))
+    (played := folder / "played.safetensors").write_bytes(save(expert.played))
+    return hash_json([index, hash_file(played)])

@@ -1,5 +1,6 @@
 """A student's stage."""
 
+import json
 from pathlib import Path
 
 from ...artifacts.datasets.reader import open_dataset
@@ -8,6 +9,7 @@ from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import learner_of, student_algorithm
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.training.offline import TrainedStudent, train_student
+from ...rl_core.training.ranks import Ranks
 from ..workers.job import Job, Result
 
 
@@ -22,6 +24,11 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     env = job.env if "env" in job.stage.settings else None
     demos = open_dataset(job.input("demos").path).table(scratch=Path(job.folder))
     expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
-    return train_student(
-        learner_of(config), config, demos, job.seed, env, job.device, monitor, expert
+    score = job.stage.settings.get("score", "return")
+    student = train_student(
+        learner_of(config), config, demos, job.seed, env, job.device, monitor, expert, score
     )
+    if Ranks().leads:  # for the report
+        held_out = {"episodes": student.held_out_episodes}
+        (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))
+    return student

@@ -15,7 +15,7 @@ from demoflow.rl_core.experts.dqn import DQN, QPolicy, q_target
 from demoflow.rl_core.experts.offpolicy_ppo import clipped_value_loss
 from demoflow.rl_core.experts.sac import SquashedGaussian, soft_target
 from demoflow.rl_core.nets.actor_critic import ActorCritic
-from demoflow.rl_core.students.supervised import action_losses
+from demoflow.rl_core.nets.codec import make_codec
 
 OBSERVATIONS = Box(-1, 1, (3,))
 
@@ -118,7 +118,9 @@ def test_sac_densities_stay_finite_where_tanh_saturates():
 
 def test_categorical_odds_and_entropy_match_torch():
     logits, actions = torch.randn(5, 3), tensor([0, 2, 1, 1, 2])
-    log_p, entropy = ActorCritic(OBSERVATIONS, Discrete(3), (), (), "tanh").judge(logits, actions)
+    log_p, entropy = ActorCritic(OBSERVATIONS, Discrete(3), (), (), "tanh").evaluate_actions(
+        logits, actions
+    )
     torch.testing.assert_close(log_p, Categorical(logits=logits).log_prob(actions))
     torch.testing.assert_close(entropy, Categorical(logits=logits).entropy().mean())
 
@@ -135,6 +137,7 @@ def test_gaussian_odds_and_entropy_match_torch():
 
 def test_action_losses():
     outputs, actions = tensor([[1.0, 5.0]]), tensor([[2.0, 2.0]])
-    assert action_losses(outputs, actions, "l1").tolist() == [2.0]
-    assert action_losses(outputs, actions, "mse").tolist() == [5.0]
-    assert action_losses(tensor([[1.0, 3.0]]).log(), tensor([0]), "l1") == pytest.approx(np.log(4))
+    box, choice = make_codec(Box(-1, 1, (2,))), make_codec(Discrete(2))
+    assert box.loss(outputs, actions, "l1").tolist() == [2.0]
+    assert box.loss(outputs, actions, "mse").tolist() == [5.0]
+    assert choice.loss(tensor([[1.0, 3.0]]).log(), tensor([0]), "l1") == pytest.approx(np.log(4))

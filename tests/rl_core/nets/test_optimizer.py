@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch import nn
 
-from demoflow.rl_core.nets.networks import MLP
-from demoflow.rl_core.nets.optimizer import Optimizer, scheduled, target_copy, weight_matrices
+from demoflow.rl_core.nets.networks import MLP, polyak_update, target_copy
+from demoflow.rl_core.nets.optimizer import Optimizer, scheduled, weight_matrices
 
 
 def adamw(network):
@@ -15,6 +15,7 @@ def adamw(network):
     return torch.optim.AdamW(groups, 0.01, betas=(0.8, 0.95), eps=1e-3)
 
 
+@pytest.mark.parametrize("fused", [True, False], ids=["fused", "without_the_private_kernel"])
 @pytest.mark.parametrize("clip", [0, 0.1, 1000])
 @pytest.mark.parametrize(
     ("settings", "make_reference"),
@@ -25,7 +26,9 @@ def adamw(network):
     ],
     ids=["adam", "adamw", "sgd"],
 )
-def test_steps_match_torch(settings, make_reference, clip):
+def test_steps_match_torch(settings, make_reference, clip, fused, monkeypatch):
+    if not fused:
+        monkeypatch.delattr(torch, "_fused_adam_")
     ours = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2))
     theirs = copy.deepcopy(ours)
     optimizer = Optimizer(
@@ -53,12 +56,12 @@ def test_embeddings_and_norms_do_not_decay():
 
 def test_a_target_copy_moves_only_when_told():
     network, x = MLP(2, (4,), 1), torch.randn(5, 2)
-    target, weights = target_copy(network)
+    target = target_copy(network)
     optimizer, before = Optimizer(network.parameters(), 0.1), network(x).detach()
     optimizer.minimize(lambda batch: {"loss": network(batch["x"]).sum()}, {"x": x})
     assert torch.equal(target(x), before)
     assert not torch.equal(network(x), before)
-    weights.copy_(optimizer.flat)
+    polyak_update(target, network, 1.0)
     assert torch.equal(target(x), network(x))
 
 
@@ -66,3 +69,22 @@ def test_the_rate_warms_up_then_follows_its_schedule():
     cosine = [scheduled(update, 5, 2, cosine=True) for update in range(5)]
     assert cosine == pytest.approx([0.5, 1, 1, 0.75, 0.25])
     assert [scheduled(update, 5, 2, cosine=False) for update in range(5)] == [0.5, 1, 1, 1, 1]
+
+
+def test_a_loss_may_change_from_step_to_step_unless_it_asks_for_the_tape():
+    weight = nn.Parameter(torch.zeros(1))
+    optimizer = Optimizer([weight], 0.1)
+
+    def losses(batch):
+        return {"loss": weight.sum() * 0 + (optimizer.steps % 4 == 0)}
+
+    seen = [float(optimizer.minimize(losses, {})["loss"]) for _ in range(6)]
+    assert seen == [1, 0, 0, 0, 1, 0]
+
+
+def test_hooks_on_an_mlps_layers_are_called():
+    network, seen = MLP(2, (4,), 1), []
+    network.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))
+    x = torch.randn(5, 2)
+    network(x)
+    torch.testing.assert_close(seen[0], x @ network.layers[0].weight.T + network.layers[0].bias)

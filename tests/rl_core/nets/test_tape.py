@@ -1,5 +1,7 @@
 """A replay gives what the function gives, and a function that cannot be replayed is just called."""
 
+import sys
+
 import pytest
 import torch
 from small_runs import (
@@ -12,12 +14,12 @@ from small_runs import (
     train_student,
 )
 
-from demoflow.rl_core.nets import tape
+from demoflow.rl_core.nets import recording, tape
 
 
 def assert_alike_with_and_without(train, monkeypatch):
-    replays, replay = [], tape.Recording.replay
-    monkeypatch.setattr(tape.Recording, "replay", lambda *a: replays.append(1) or replay(*a))
+    replays, replay = [], recording.Recording.replay
+    monkeypatch.setattr(recording.Recording, "replay", lambda *a: replays.append(1) or replay(*a))
     taped = train()
     assert len(replays) >= 10
     replays.clear()
@@ -77,7 +79,7 @@ def test_each_shape_has_its_own_recording():
     [
         lambda x: (1 - x / 3).exp().tanh() * -x,
         lambda x: torch.minimum(x, x.flip(0)) + (x >= 0.5) + (x > x.flip(0)),
-        lambda x: (x + 0).clamp_(-x.abs() / 2, x.abs() / 3).relu_(),
+        lambda x: (x + 0).clamp_(-x.abs() / 2, x.abs() / 3).relu(),
         lambda x: (x + 0).clamp_(x.abs() / 2),
         lambda x: torch.addmm(x[0], x, x[:2], alpha=2) + torch.addmm(x[0], x, x[:2]),
         lambda x: torch.zeros_like(x).add_(x) + torch.ones_like(x),
@@ -91,3 +93,9 @@ def test_quicker_kernels_give_what_torch_gives(function, rows):
     for x in 3 * torch.randn(3, rows, 2, generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(taped({"x": x})["y"], function(x))
     assert all(taped._recordings.values())
+
+
+def test_without_torchs_private_dispatcher_the_function_is_just_called(monkeypatch):
+    monkeypatch.setitem(sys.modules, recording.__name__, None)
+    taped = tape.Tape(lambda batch: {"y": 2 * batch["x"]})
+    assert [float(taped({"x": torch.tensor(x)})["y"]) for x in (1.0, 4.0)] == [2, 8]

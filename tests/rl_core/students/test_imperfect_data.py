@@ -27,7 +27,7 @@ def test_the_expectile_loss_leans_towards_higher_targets():
 
 def test_cloning_weights_are_capped_and_free_of_the_rewards_scale():
     for scale in (1, 1000):  # e and 1 / e, the first capped at 2
-        weights = cloning_weights(torch.tensor([3.0, -3.0]) * scale, beta=1, most=2)
+        weights = cloning_weights(torch.tensor([3.0, -3.0]) * scale, beta=1, limit=2)
         assert weights.tolist() == pytest.approx(np.array([2, 1 / np.e]) / (2 + 1 / np.e))
 
 

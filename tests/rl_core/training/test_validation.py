@@ -6,7 +6,7 @@ from small_runs import probe
 
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
-from demoflow.rl_core.training.validation import Validator
+from demoflow.rl_core.training.validation import Target, Validator
 
 # What an action pays in each of the first 16 validation episodes.
 LUCKY = [10] * 4 + [0] * 12
@@ -22,7 +22,14 @@ def make_validator():
         def make(payouts, target=None, margin=2):
             pool = stack.enter_context(EnvPool(probe("Lottery", payouts=payouts)))
             policy = MLPPolicy(pool.observation_space, pool.action_space, hidden=())
-            return Validator(pool, policy, target, episodes=4, confirm_episodes=16, margin=margin)
+            return Validator(
+                pool,
+                policy,
+                target and Target(target),
+                episodes=4,
+                confirm_episodes=16,
+                margin=margin,
+            )
 
         yield make
 
@@ -30,12 +37,13 @@ def make_validator():
 def validate(validator, action):
     bias = validator.policy.network.linears[0].bias.data
     bias.copy_(torch.eye(len(bias))[action])
-    return validator.validate()
+    metrics, confirmed = validator.validate()
+    return metrics["validation_return"], confirmed
 
 
 def kept(validator):
-    validator.keep_best()
-    return validator.policy.act(torch.zeros(1, 1).numpy()).item(), validator.best_return
+    best = validator.keep_best()["validation_return"]
+    return validator.policy.act(torch.zeros(1, 1).numpy()).item(), best
 
 
 def test_lucky_first_episodes_do_not_confirm_the_target(make_validator):

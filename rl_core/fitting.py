@@ -1,0 +1,77 @@
+"""Train a student on arrays, with no Prefect, MLflow or files."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, get_args
+
+from gymnasium import Space
+from rich.console import Console
+from rich.progress import Progress
+
+from .algorithms import learner_of, student_algorithm
+from .base.actions import ActionKind, action_kind
+from .base.episode import Episode
+from .base.errors import InputError
+from .base.monitor import Monitor
+from .base.parsing import parse
+from .base.policy import Policy
+from .data.arrays import as_table
+from .envs.config import EnvConfig
+from .training.devices import resolve_device
+from .training.offline import train_student
+from .training.randomness import torch_threads
+
+
+class ProgressBar(Monitor):
+    def __init__(self, bars: Progress, title: str) -> None:
+        self.bars, self.title, self.task = bars, title, bars.add_task(title)
+
+    def progress(self, done: int, total: int) -> None:
+        self.bars.update(self.task, completed=done, total=total)
+
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        if "loss" in metrics:
+            self.bars.update(self.task, description=f"{self.title}, loss {metrics['loss']:.3g}")
+
+
+def fit(
+    algo: str,
+    episodes: Sequence[Episode] | Mapping[str, Any],
+    *,
+    observation_space: Space | None = None,
+    action_space: Space | None = None,
+    env: str | None = None,
+    progress: bool = True,
+    **settings: Any,
+) -> Policy:
+    """Train a student, through the loop that a stage uses, and give its policy.
+
+    `episodes` is a Dataset, a list of Episode, or a dict of flat arrays in D4RL's names. Spaces
+    that it does not record, and that are not given, are read off the data. `env` is an id, for
+    validation episodes. `settings` are those of `[students.NAME]`.
+    """
+    algo = algo if ":" in algo else algo.strip().lower().replace("_", "-")
+    config = parse(student_algorithm(algo).config, settings | {"algo": algo})
+    if config.needs_expert or settings.get("world_size", 1) != 1:
+        what = f"'{algo}' needs an expert" if config.needs_expert else "world_size needs ranks"
+        raise InputError(f"{what}, which `fit` does not have. Use run_experiment.")
+    table, device = as_table(episodes, observation_space, action_space), config.device or "cpu"
+    kinds = {name: getattr(config, name) for name in get_args(ActionKind)}
+    if not kinds[kind := action_kind(table.action_space)]:
+        raise InputError(
+            f"'{algo}' does not take {kind} actions, such as {table.action_space}. 'bc' does."
+        )
+    bars = Progress(console=Console(stderr=True), disable=not progress)
+    with bars, torch_threads(config.threads or 1):
+        policy = train_student(
+            learner_of(config),
+            config,
+            table,
+            config.seed or 0,
+            EnvConfig(id=env) if env else None,
+            resolve_device(device),
+            ProgressBar(bars, algo.replace("[", "\\[")),
+        ).policy
+    for name in config.acting:
+        if (value := getattr(config, name)) is not None:
+            setattr(policy, name, value)
+    return policy

@@ -1,0 +1,132 @@
+"""A policy that predicts `horizon` actions from `history` observations, and plays `execute`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from torch import Tensor
+
+from ..base.errors import InputError
+from ..base.packing import Packer
+from ..base.policy import Envs
+from ..base.spaces import Tree, is_image
+from .features import HistoryEncoder, OwnHistoryEncoder
+from .memory import MemoryPolicy, rows_at
+
+
+class ChunkPolicy(MemoryPolicy):
+    """Subclasses give `generate`. A chunk is actions as offsets from an anchor, standardised."""
+
+    chunk_mean: Tensor
+    chunk_scale: Tensor
+
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.horizon, self.execute = settings["horizon"], settings["execute"]
+        self.remember(settings["history"])
+        self.vectors: Packer = self.encoder.vectors
+        self.pictures: Packer = self.encoder.pictures
+        self.anchor = settings["relative_to"] and self.vectors.columns_of(settings["relative_to"])
+        if self.anchor and (self.action_codec.logits or len(self.anchor) != self.action_size):
+            raise InputError(
+                f"relative_to names {len(self.anchor)} numbers, which needs as many continuous "
+                f"actions, and these are {action_space}."
+            )
+        self.register_buffer("chunk_mean", torch.zeros(self.horizon, self.action_size))
+        self.register_buffer("chunk_scale", torch.ones(self.horizon, self.action_size))
+
+    def build_encoder(self) -> HistoryEncoder | OwnHistoryEncoder:
+        build = OwnHistoryEncoder if self.settings.get("encoder") else HistoryEncoder
+        return build(self.observation_space, self.settings)
+
+    def generate(self, features: Tensor, noise: Tensor | None) -> Tensor:
+        """Chunks [B, horizon, action_size] for the encoder's features [B, size]."""
+        raise NotImplementedError
+
+    def plan(self, vectors: Tensor, pictures: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Outputs [B, horizon, action_size], for windows of observations [B, steps, size]."""
+        chunks = self.generate(self.encoder(vectors, pictures), noise)
+        outputs = chunks * self.chunk_scale + self.chunk_mean + self._anchors(vectors)
+        if self.mask_part:  # which is known for the first action alone
+            mask = next(p for p in self.vectors.parts if p.path == self.mask_part.path)
+            first = self.action_codec.masked(outputs[:, :1], vectors[:, -1:, mask.columns])
+            return torch.cat([first, outputs[:, 1:]], dim=1)
+        return outputs
+
+    def to_chunks(self, actions: Tensor, vectors: Tensor) -> Tensor:
+        """What `generate` should give, for continuous flat actions [B, horizon, action_size]."""
+        return (
+            self.from_env(actions) - self._anchors(vectors) - self.chunk_mean
+        ) / self.chunk_scale
+
+    @torch.no_grad()
+    def fit_chunks(self, actions: Tensor, vectors: Tensor) -> None:
+        """For each step of a chunk apart, as later ones lie further from the anchor."""
+        offsets = self.from_env(actions) - self._anchors(vectors)
+        self.chunk_mean.copy_(offsets.mean(0))
+        self.chunk_scale.copy_(offsets.std(0, correction=0).clamp(min=1e-6))
+
+    def _anchors(self, vectors: Tensor) -> Tensor | float:
+        return self.from_env(vectors[:, -1:, self.anchor]) if self.anchor else 0.0
+
+    # Acting.
+
+    @property
+    def remembers(self) -> bool:
+        return self.history.length > 1 or self.horizon > 1 or self.noise_shape is not None
+
+    def forward(self, rows: Tensor) -> Tensor:
+        """For one that remembers nothing."""
+        return self.plan(*self._split(rows[:, None]))[:, 0]
+
+    def recall(self, parts: Sequence[Tensor], **episode: Tensor) -> Tensor:
+        back = torch.arange(self.history.length - 1, -1, -1, device=parts[0].device)
+        noise = episode["noise"][None] if self.noise_shape else None
+        return self.plan(*self._split(rows_at(parts, back)[None]), noise)[0, : self.execute]
+
+    def describe(self) -> dict[str, Any]:
+        return super().describe() | {"execute": self.execute}
+
+    @torch.inference_mode()
+    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
+        if not self.remembers:
+            return super().act(observations, envs, mask)
+        self.packer.check(observations)
+        history, device = self.history, self.action_scale.device
+        vectors, pictures = (
+            torch.tensor(packer.pack(observations), device=device)
+            for packer in (self.vectors, self.pictures)
+        )
+        ids = history.admit(envs, len(vectors))
+        history.put("vectors", ids, vectors)
+        history.put("pictures", ids, pictures)
+        turns = history.steps[ids] % self.execute
+        if len(due := ids[turns == 0]):
+            history.hold("plan", due, self._plan_for(due))
+        outputs = history.held("plan", ids)[torch.arange(len(ids)), torch.from_numpy(turns)]
+        history.steps[ids] += 1
+        if self.sample:
+            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(ids)))
+        if mask is not None:
+            outputs = self.action_codec.masked(outputs, outputs.new_tensor(mask))
+        return self.choose(outputs)
+
+    def _plan_for(self, ids: np.ndarray) -> Tensor:
+        history, noise = self.history, None
+        steps = np.maximum(history.steps[ids, None] + np.arange(1 - history.length, 1), 0)
+        pictures = history.get("pictures", ids, steps[:, -self.settings["picture_history"] :])
+        if self.noise_shape:
+            generators = self._generators.of(ids.tolist(), len(ids))
+            draws = [g.standard_normal(self.noise_shape, np.float32) for g in generators]
+            noise = self.action_scale.new_tensor(np.stack(draws))
+        return self.plan(history.get("vectors", ids, steps), pictures, noise).float()
+
+    def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, history, row size]
+        """As `plan` takes them."""
+        vectors, pictures = [rows[..., :0].float()], [rows[..., :0]]
+        for part in self.packer.parts:
+            (pictures if is_image(part.space) else vectors).append(rows[..., part.columns])
+        newest = torch.cat(pictures, dim=2)[:, -self.settings["picture_history"] :]
+        return torch.cat(vectors, dim=2), newest

@@ -1,0 +1,132 @@
+"""From the last few observations to one vector, for the policies that predict chunks."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium import Space
+from gymnasium.spaces import Discrete, MultiDiscrete
+from torch import Tensor, nn
+
+from ..base.errors import InputError
+from ..base.packing import Packer, Part
+from ..base.spaces import Tree, build_tree
+from ..usercode.references import load_reference, user_line
+from .encoders import CLIP, OneHotEncoder, OwnEncoder, picture_settings
+from .pictures import ImageEncoder
+
+
+class HistoryEncoder(nn.Module):
+    """Vectors [B, history, size] and pictures [B, picture_history, bytes] to [B, size]."""
+
+    mean: Tensor
+    scale: Tensor
+    limit: Tensor
+
+    def __init__(self, space: Space, settings: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.space, self.differences = space, settings["differences"]
+        self.vectors, self.pictures = Packer(space, "vectors"), Packer(space, "pictures")
+        self.angles = [i for name in settings["angles"] for i in self.vectors.columns_of(name)]
+        choices = [p for p in self.vectors.parts if isinstance(p.space, Discrete | MultiDiscrete)]
+        self.one_hots = nn.ModuleList(OneHotEncoder(part) for part in choices)
+        replaced = {
+            *self.angles,
+            *(i for p in choices for i in range(p.columns.start, p.columns.stop)),
+        }
+        self.plain = [i for i in range(self.vectors.size) if i not in replaced]
+        self.function = settings["feature_function"] and self._checked(settings["feature_function"])
+        self.cameras = nn.ModuleList(
+            ImageEncoder(_stacked(part, settings["picture_history"]), **picture_settings(settings))
+            for part in self.pictures.parts
+        )
+        count = self.features(torch.zeros(1, settings["history"], self.vectors.size)).shape[1]
+        self.size = count + sum(camera.size for camera in self._cameras)
+        self.register_buffer("mean", torch.zeros(count))
+        self.register_buffer("scale", torch.ones(count))
+        self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+
+    def features(self, vectors: Tensor) -> Tensor:  # [B, history, size] -> [B, features]
+        rows = vectors.flatten(0, 1)
+        parts = [rows[:, self.plain], *(one_hot(rows) for one_hot in self.one_hots)]
+        if self.angles:
+            parts += [rows[:, self.angles].sin(), rows[:, self.angles].cos()]
+        if self.function:
+            parts.append(self.function(self._tree(rows)).float())
+        steps = torch.cat(parts, dim=1).unflatten(0, vectors.shape[:2])
+        if self.differences:
+            steps = torch.cat([steps[:, :-1] - steps[:, -1:], steps[:, -1:]], dim=1)
+        return steps.flatten(1)
+
+    @torch.no_grad()
+    def fit_history(self, vectors: Tensor, mean_pictures: np.ndarray) -> None:
+        if self.vectors.size:
+            features = self.features(vectors).double()
+            mean, std = features.mean(0), features.std(0, correction=0)
+            self.mean.copy_(mean)
+            self.scale.copy_(1 / torch.where(std > 1e-6 * mean.abs() + 1e-12, std, 1))
+            self.limit.fill_(CLIP)
+        for camera, part in zip(self._cameras, self.pictures.parts, strict=True):
+            stack = np.resize(mean_pictures[part.columns], len(camera.mean))
+            camera.fit(stack, stack, prefer_bounds=False)
+
+    def forward(self, vectors: Tensor, pictures: Tensor) -> Tensor:
+        features = []
+        if self.vectors.size:
+            standard = (self.features(vectors) - self.mean) * self.scale
+            features.append(standard.clamp(-self.limit, self.limit))
+        for camera, part in zip(self._cameras, self.pictures.parts, strict=True):
+            features.append(camera(pictures[:, :, part.columns].flatten(1)))
+        return torch.cat(features, dim=1)
+
+    @property
+    def _cameras(self) -> Sequence[Any]:
+        return list(self.cameras)
+
+    def _tree(self, rows: Tensor) -> Tree:
+        """As the env's observations, with None for each picture."""
+        views = {p.path: rows[:, p.columns].reshape(-1, *p.shape) for p in self.vectors.parts}
+        return build_tree(self.space, views.get)
+
+    def _checked(self, reference: str) -> Any:
+        function = load_reference(reference)
+        try:
+            result = function(self._tree(torch.zeros(2, self.vectors.size)))
+        except Exception as error:
+            raise InputError(
+                f"The feature function {reference} raised {error!r}{user_line(error)}."
+            ) from error
+        if not isinstance(result, Tensor) or result.dim() != 2 or len(result) != 2:
+            raise InputError(
+                f"The feature function {reference} should give a tensor [batch, features]."
+            )
+        return function
+
+
+class OwnHistoryEncoder(OwnEncoder):
+    """The user's module, on each of the last observations."""
+
+    def __init__(self, space: Space, settings: Mapping[str, Any]) -> None:
+        super().__init__(space, settings["encoder"])
+        self.vectors, self.pictures = Packer(space, "vectors"), Packer(space, "pictures")
+        self.size *= settings["history"]
+
+    def fit_history(self, vectors: Tensor, mean_pictures: np.ndarray) -> None:
+        """It scales its inputs itself."""
+
+    def forward(self, rows: Tensor, pictures: Tensor | None = None) -> Tensor:
+        if pictures is None:  # whole rows, as when it is first tried
+            return super().forward(rows)
+        sources = ((self.vectors, rows), (self.pictures, pictures))
+        parts = {p.path: x[:, :, p.columns].float() for own, x in sources for p in own.parts}
+        whole = torch.cat([parts[part.path] for part in self.packer.parts], dim=2)
+        return super().forward(whole.flatten(0, 1)).reshape(-1, self.size)
+
+
+def _stacked(part: Part, steps: int) -> Part:
+    """One camera's pictures of several steps, as one stack of frames."""
+    shape, size = part.shape, steps * part.size
+    shape = (steps * shape[0], *shape[1:]) if len(shape) == 4 else (steps, *shape)
+    return replace(part, shape=shape, columns=slice(0, size))
