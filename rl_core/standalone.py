@@ -24,12 +24,14 @@ class Standalone(nn.Module):
         self,
         observations: list[Tensor],
         actions: list[Tensor],  # empty unless the policy `plays_back`
-        others: dict[str, Tensor],  # the rest of `recall`'s keywords
+        rewards: list[Tensor],  # likewise, or one
+        noise: list[Tensor],  # one if it has a `noise_shape`
     ) -> list[Tensor]:
         policy, codec = self.policy, self.policy.action_codec
         if has_memory(policy):
-            played = {"actions": codec.join(actions)} if actions else {}
-            outputs = policy.recall(observations, **played, **others)
+            episode = {"actions": codec.join(actions), "rewards": rewards[0]} if actions else {}
+            episode |= {"noise": noise[0]} if noise else {}
+            outputs = policy.recall(observations, **episode)
             outputs = codec.perturb(outputs, self._noise(outputs)) if policy.sample else outputs
         else:
             parts = zip(observations, policy.packer.parts, strict=True)

@@ -79,24 +79,23 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
 
 def _convert(policy: NetworkPolicy) -> bytes:
     feed, parts = _feed(policy, _episode(policy, 4)), policy.action_codec.parts
-    tensors = {name: torch.from_numpy(values) for name, values in feed.items()}
-    observations, actions = (
-        [tensors.pop(name) for name in feed if name.partition(".")[0] == kind]
-        for kind in ("observations", "actions")
-    )
     rows, steps = (
-        {0: torch.export.Dim(n)} for n in ("seen" if has_memory(policy) else "batch", "steps")
+        torch.export.Dim("seen" if has_memory(policy) else "batch"),
+        torch.export.Dim("steps"),
     )
-    others = {name: steps if name == "rewards" else None for name in tensors}
+    lengths = {"observations": {0: rows}, "actions": {0: steps}, "rewards": {0: steps}, "noise": {}}
+    inputs = {
+        kind: [torch.from_numpy(feed[name]) for name in feed if name.partition(".")[0] == kind]
+        for kind in lengths
+    }
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
                 Standalone(policy).eval(),
-                (observations, actions, tensors),
-                kwargs={},
+                tuple(inputs.values()),
                 input_names=list(feed),
                 output_names=[_name("action", part) for part in parts],
-                dynamic_shapes=([rows] * len(observations), [steps] * len(actions), others),
+                dynamic_shapes=tuple([lengths[kind]] * len(inputs[kind]) for kind in inputs),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

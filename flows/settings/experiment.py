@@ -24,6 +24,7 @@ from ...rl_core.play.evaluation_config import EvaluationConfig
 from ...rl_core.students.chunk_config import ChunkConfig
 from ...rl_core.usercode.references import starting_from
 from .documents import plain, read_document, setting_value
+from .env_defaults import with_env_defaults
 from .jobs import MAX_JOBS
 from .parsing import parse
 from .promotion_config import PromotionConfig
@@ -137,7 +138,10 @@ def load_experiment(
     except InputError as error:
         raise InputError(f"{origin}{error}") from None
     if experiment.env:
-        experiment = experiment.model_copy(update={"env": experiment.env.within(base)})
+        env = experiment.env.within(base)
+        with contextlib.redirect_stdout(sys.stderr):
+            expert = experiment.expert and with_env_defaults(experiment.expert, env)
+        experiment = experiment.model_copy(update={"env": env, "expert": expert})
     experiment._base, experiment._workspace = base, Workspace.find(workspace)
     return experiment
 

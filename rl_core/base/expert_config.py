@@ -18,6 +18,9 @@ from .config import (
     StageConfig,
 )
 
+# By what an env shows: a few numbers, more of them, a goal, or pictures or categories.
+EnvKind = Literal["small", "large", "goals", "other"]
+
 
 class ExpertValidation(Config):
     every: Count | None = None
@@ -35,6 +38,8 @@ class ExpertConfig(StageConfig):
     discrete: ClassVar[bool] = True
     continuous: ClassVar[bool] = True
     composite: ClassVar[bool] = False
+    # What replaces a field's default in each kind of env.
+    defaults_by_env: ClassVar[Mapping[EnvKind, Mapping[str, Any]]] = {}
 
     algo: str
     """Default: `ppo`."""

@@ -16,6 +16,8 @@ from .replay_config import ReplayConfig
 class DQNConfig(ReplayConfig):
     continuous: ClassVar[bool] = False
 
+    defaults_by_env: ClassVar = {"small": {"gamma": 0.98}}
+
     algo: str = "dqn"
     channels: Channels = (32, 64, 64)
     """Of the three convolutions that encode an image."""

@@ -9,6 +9,11 @@ from .replay_config import ReplayConfig
 class SACConfig(ReplayConfig):
     discrete: ClassVar[bool] = False
 
+    defaults_by_env: ClassVar = {
+        "large": {"n_step": 3, "hold_steps": 4, "updates_per_round": 16},
+        "goals": {"gamma": 0.95, "hold_steps": 4, "updates_per_round": 16},
+    }
+
     algo: str = "sac"
     n_step: Size = 1
     tau: Fraction = 0.01

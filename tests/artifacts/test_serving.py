@@ -16,7 +16,7 @@ from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from projects import wait_for
 from registered import files_of, publish, small_dt
 
-from demoflow.rl_core import InputError
+from demoflow.rl_core import InputError, fit
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 NESTED = Dict(goal=Discrete(3), arm=Tuple([Box(-1, 1, (2,)), Box(0, 255, (8, 8), np.uint8)]))
@@ -48,6 +48,8 @@ def served(new_project):
         "vector": MLPPolicy(Box(-1, 1, (3,)), TORQUE, [8]),
         "nested": MLPPolicy(NESTED, TORQUE, [8]),
         "dt": small_dt(NESTED, TORQUE),
+        "mixed": small_dt(TORQUE, Dict(arm=TORQUE, grip=Tuple([Discrete(2)]))),
+        "flow": fit("flow-matching", {"observations": VECTORS, "actions": VECTORS}, updates=1),
     }
     project.models, project.apps = {}, {}
     with pytest.MonkeyPatch.context() as patch:
@@ -147,3 +149,27 @@ def test_mlflow_models_serve_answers_for_a_dt_by_its_alias(served, tmp_path):
     policy.target_return = -4
     np.testing.assert_allclose(answers, [policy.act_after(*history), usual, first], atol=1e-5)
     assert answers[0] != answers[1]
+
+
+def test_actions_with_parts_are_taken_and_given_by_name(served):
+    def ask(**episode):
+        return served.apps["mixed"].post("/invocations", json={"inputs": episode}).json()
+
+    first = ask(observations=[[1, 2]])["predictions"]
+    second = ask(observations=[[1, 2], [3, 4]], actions=first, rewards=[1])["predictions"]
+    played = {"arm": np.float32(first["arm"]), "grip": (np.array(first["grip"]["0"]),)}
+    wanted = served.policies["mixed"].act_after(np.array([[1, 2], [3, 4]]), played, np.ones(1))
+    np.testing.assert_allclose(second["arm"], wanted["arm"], atol=1e-5)
+    assert second["grip"] == {"0": wanted["grip"][0].tolist()}
+
+
+def test_callers_of_a_chunked_policy_do_not_share_a_history(served):
+    def ask(observations):
+        body = {"inputs": {"observations": observations.tolist(), "noise": noise.tolist()}}
+        return served.apps["flow"].post("/invocations", json=body).json()["predictions"]
+
+    noise = np.ones((16, 3))
+    first, other, again = ask(VECTORS[:1]), ask(VECTORS[2:]), ask(VECTORS[:1])
+    assert first == again != other and np.shape(first) == (8, 3)
+    wanted = served.policies["flow"].act_after(VECTORS[-2:], noise=noise)
+    np.testing.assert_allclose(other, wanted, atol=1e-5)

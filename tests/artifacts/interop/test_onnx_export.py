@@ -12,9 +12,9 @@ from registered import small_dt
 
 from demoflow.artifacts.interop.onnx_export import export_onnx
 from demoflow.artifacts.policies.storage import save_policy
-from demoflow.rl_core import InputError, StageError
+from demoflow.rl_core import InputError, StageError, fit
 from demoflow.rl_core.base.policy import RandomPolicy
-from demoflow.rl_core.base.spaces import leaf_at, leaves, map_tree, take
+from demoflow.rl_core.base.spaces import ActionMask, leaf_at, leaves, map_tree, take
 from demoflow.rl_core.experts.dqn import QPolicy
 from demoflow.rl_core.experts.sac import SquashedGaussian
 from demoflow.rl_core.nets.actor_critic import ActorCritic
@@ -147,3 +147,33 @@ def test_what_would_act_differently_is_not_written(tmp_path):
     with pytest.raises(InputError, match="Python code and not a network"):
         export_onnx(RandomPolicy(*spaces), tmp_path / "policy.onnx")
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_dt_with_mixed_actions_and_a_mask_has_a_port_for_each_part(tmp_path):
+    seen = Dict(observation=Box(-1, 1, (2,)), action_mask=ActionMask(5))
+    policy = small_dt(seen, Dict(arm=Box(0, 4, (1,)), gear=MultiDiscrete([3, 2], start=[1, -1])))
+    ports = export_onnx(policy, tmp_path / "policy.onnx")
+    assert [port["name"] for port in ports["outputs"]] == ["action.arm", "action.gear"]
+    observations = samples(seen, 3) | {"action_mask": np.int8([[0, 0, 1, 1, 0]] * 3)}
+    actions, rewards = samples(policy.action_space, 2), np.float32([1, 2])
+    feed = {f"observations.{key}": part for key, part in observations.items()}
+    feed |= {f"actions.{key}": part for key, part in actions.items()} | {"rewards": rewards}
+    arm, gear = onnxruntime.InferenceSession(tmp_path / "policy.onnx").run(None, feed)
+    np.testing.assert_allclose(arm, policy.act_after(observations, actions, rewards)["arm"], 1e-4)
+    assert gear.tolist() == [[3, -1]]
+
+
+def test_a_flow_policy_takes_its_noise_and_gives_a_chunk(tmp_path):
+    observations = samples(MIXED, 30)
+    settings = {"history": 2, "horizon": 3, "execute": 2, "flow_steps": 2, "width": 8, "blocks": 1}
+    settings |= {"relative_to": "arm.0[0:2]", "angles": "arm.0[3]", "pooling": "spatial-softmax"}
+    demos = {"observations": observations, "actions": samples(Box(-1, 1, (2,)), 30)}
+    policy = fit("flow-matching", demos, observation_space=MIXED, updates=1, **settings)
+    export_onnx(policy, tmp_path / "policy.onnx")
+    run, noises = runner(policy, tmp_path / "policy.onnx"), samples(Box(-1, 1, (3, 2)), 2)
+    for seen in (1, 5):
+        so_far = take(observations, slice(seen))
+        given = [run(so_far, noise=noise) for noise in noises]
+        wanted = [policy.act_after(so_far, noise=noise) for noise in noises]
+        np.testing.assert_allclose(given, wanted, atol=1e-3)
+        assert given[0].shape == (2, 2) and abs(given[0] - given[1]).min() > 0.01

@@ -154,7 +154,7 @@ def test_a_policy_names_what_is_wrong_with_its_input(observations, message):
     ("spaces", "message"),
     [
         ({"observation_space": Dict(note=Text(5))}, "Text spaces are not supported"),
-        ({"action_space": MultiBinary(2)}, "Actions must be Discrete or Box"),
+        ({"action_space": Text(2)}, "Text spaces are not supported"),
     ],
 )
 def test_unsupported_spaces_are_refused_when_the_env_is_made(spaces, message):

@@ -63,7 +63,10 @@ def test_a_spent_budget_is_reported_as_such(target):
         small("dqn", max_steps=805, target_return=target), probe("Cue"), 0
     ).metrics
     assert (metrics["stop_reason"], metrics["env_steps"]) == ("budget", 800)
-    assert (metrics["validation_return"], metrics["validation_episodes"]) == (1, 16)
+    assert (metrics["validation_return"], metrics["validation_episodes"]) == (
+        1,
+        16 if target else 8,
+    )
 
 
 def test_snapshots_are_few_span_the_scores_and_earn_them():

@@ -152,3 +152,9 @@ def test_a_recorder_resumes_exactly_after_any_wave():
             resumed = recorder()
             resumed.load_state_dict(state)
             np.testing.assert_equal(contents(resumed.waves()), contents(waves[done:]))
+
+
+def test_flow_matching_resumes_with_its_noise_and_its_averaged_weights():
+    config = small("flow-matching", updates=30, average_weights=0.1, validation={"episodes": 2})
+    demos, env = cue_demos(continuous=True), probe("Cue", continuous=True)
+    assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, monitor=m), 17)
