@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.packing import Packer, Part
-from ..base.spaces import Tree, build_tree
+from ..base.spaces import Tree, bounds, build_tree
 from ..usercode.references import load_reference, user_line
 from .encoders import CLIP, OneHotEncoder, OwnEncoder, picture_settings
 from .pictures import ImageEncoder
@@ -42,11 +42,16 @@ class HistoryEncoder(nn.Module):
             ImageEncoder(_stacked(part, settings["picture_history"]), **picture_settings(settings))
             for part in self.pictures.parts
         )
-        count = self.features(torch.zeros(1, settings["history"], self.vectors.size)).shape[1]
+        count = self.features(self._some_rows(settings["history"])[None]).shape[1]
         self.size = count + sum(camera.size for camera in self._cameras)
         self.register_buffer("mean", torch.zeros(count))
         self.register_buffer("scale", torch.ones(count))
         self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+
+    def _some_rows(self, count: int) -> Tensor:
+        """Rows that the space holds, to learn sizes from."""
+        zeros = [np.clip(0, *bounds(part.space)).ravel() for part in self.vectors.parts]
+        return torch.tensor(np.concatenate([[], *zeros]), dtype=torch.float32).repeat(count, 1)
 
     def features(self, vectors: Tensor) -> Tensor:  # [B, history, size] -> [B, features]
         rows = vectors.flatten(0, 1)
@@ -93,7 +98,7 @@ class HistoryEncoder(nn.Module):
     def _checked(self, reference: str) -> Any:
         function = load_reference(reference)
         try:
-            result = function(self._tree(torch.zeros(2, self.vectors.size)))
+            result = function(self._tree(self._some_rows(2)))
         except Exception as error:
             raise InputError(
                 f"The feature function {reference} raised {error!r}{user_line(error)}."
