@@ -1,6 +1,5 @@
 """Pass a running stage's journal on to the listener, to MLflow and to its page in Prefect."""
 
-import re
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -13,13 +12,17 @@ from prefect.settings import temporary_settings
 
 from ..artifacts.store.journal import JournalReader
 from ..artifacts.store.outputs import Output
-from ..artifacts.tracking.runs import StageRun
+from ..artifacts.tracking.runs import StageRecord, StageRun, Tracker
+from ..artifacts.tracking.text import markdown_text
+from .pace import Pace
 from .runtime import Runtime
 
 # Between batches of points for MLflow, and moves of Prefect's progress bar: a fifth of the stage's
 # time so far, within these bounds.
 BATCH_SECONDS = (3.0, 15.0)
 LOG_SECONDS = 15.0
+UNITS = {"student": "updates", "evaluation": "episodes"}  # the others count steps
+SHOWN = ("validation_score", "validation_return", "loss")  # the first that there is
 
 T = TypeVar("T")
 
@@ -39,48 +42,62 @@ def on_page(action: Callable[[], T]) -> T | None:
         return None
 
 
-def markdown_text(text: str) -> str:
-    """So that a name which the user typed stays text."""
-    return re.sub(r"[\\`*_\[\]<>&|#~!$]", lambda mark: f"\\{mark[0]}", " ".join(text.split()))
-
-
 class Follower:
-    def __init__(self, title: str, folder: Path, run: StageRun | None, runtime: Runtime) -> None:
-        self.title, self.run, self.runtime = title, run, runtime
+    """Make it before the stage's worker starts in `folder`."""
+
+    def __init__(self, runtime: Runtime, title: str, record: StageRecord, folder: Path) -> None:
+        self.runtime, self.title, self.record = runtime, title, record
+        (folder / "progress").unlink(missing_ok=True)  # an earlier try's is past its checkpoint
         self.reader = JournalReader(folder)
         self.unsent, _ = self.reader.read()  # an earlier try's warnings have been shown
-        self.started_at = self.sent_at = self.logged_at = time.monotonic()
+        self.pace = Pace(UNITS.get(record.kind, "steps"), may_stop_early=record.kind == "expert")
         self.latest: dict[str, float] = {}
+        self.run: StageRun | None = None
+        self.bar: UUID | None = None
+        runtime.mlflow.track(self._open)
         resumes = (folder / "checkpoint" / "checkpoint.json").exists()
         get_run_logger().info("%s: %s", title, "resuming" if resumes else "started")
-        self.bar: UUID | None = None
+        if (
+            record.kind != "evaluation"
+        ):  # which is mostly over in a moment, and would crowd the page
+            self._show(0, "")
+        self.started_at = self.sent_at = self.logged_at = time.monotonic()
 
     def look(self, flush: bool = False) -> None:
         points, warnings = self.reader.read()
         for message in warnings:
-            warn(self.runtime, f"{self.title}: {message}")
+            if message not in self.runtime.warned:  # each stage in an env meets the env's quirks
+                self.runtime.warned.add(message)
+                warn(self.runtime, f"{self.title}: {message}")
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
         now, (least, most) = time.monotonic(), BATCH_SECONDS
         due = now - self.sent_at >= min(max((now - self.started_at) / 5, least), most)
         if progress := self.reader.progress():
             done, total = progress
-            shown = next((n for n in ("validation_return", "loss") if n in self.latest), None)
-            note = f"{shown.replace('_', ' ')} {self.latest[shown]:.4g}" if shown else ""
+            shown = [
+                f"{n.replace('_', ' ')} {self.latest[n]:.4g}" for n in SHOWN if n in self.latest
+            ]
+            note = ", ".join(filter(None, [self.pace.note(done, total), *shown[:1]]))
             self.runtime.listener.progress(self.title, done, total, note)
             if due:
-                self.show(done / max(total, 1), note)
+                self._show(done / max(total, 1), note)
             if now - self.logged_at >= LOG_SECONDS:
                 self.logged_at = now
-                get_run_logger().info(f"{self.title}: {done:,}/{total:,}  {note}")
+                get_run_logger().info("%s: %s", self.title, f"{done:,}/{total:,}  {note}")
         if flush or due:
-            if run := self.run:
-                self.runtime.track(lambda _: run.log(self.unsent))
-            self.unsent, self.sent_at = [], time.monotonic()
+            self.runtime.mlflow.track(self._send)
+            self.sent_at = time.monotonic()
+
+    def fail(self, killed: bool) -> None:
+        if run := self.run:
+            self.runtime.mlflow.track(lambda _: run.close("KILLED" if killed else "FAILED"))
 
     def finish(self, output: Output) -> None:
+        if run := self.run:
+            self.runtime.mlflow.track(lambda _: run.finish(output))
         if self.bar:
-            self.show(1, "")
+            self._show(1, "")
         facts = (
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in output.metrics.items()
@@ -88,7 +105,17 @@ class Follower:
         )
         get_run_logger().info("%s: %s", self.title, ", ".join(facts))
 
-    def show(self, fraction: float, note: str) -> None:
+    def _open(self, tracker: Tracker) -> StageRun | None:
+        self.run = self.run or tracker.open_stage(self.record)
+        return self.run
+
+    def _send(self, tracker: Tracker) -> None:
+        """Points wait through an outage, as later ones would leave a gap that nothing fills."""
+        if run := self._open(tracker):
+            run.log(self.unsent)
+            self.unsent = []
+
+    def _show(self, fraction: float, note: str) -> None:
         """On a progress artifact. Its card shows only the description, so that has the figure."""
         percent = float(min(int(100 * fraction), 100))
         text = markdown_text(f"{self.title}: {percent:.0f}%" + (f", {note}" if note else ""))

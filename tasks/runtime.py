@@ -1,19 +1,16 @@
 """What the tasks of one run share within a process: workers, MLflow and a listener."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from ..artifacts.store.pins import pin
 from ..artifacts.store.workspace import Workspace
-from ..artifacts.tracking.mlflow_client import tracking_uri
-from ..artifacts.tracking.runs import Tracker
+from ..artifacts.tracking.session import Session
 from .workers.pool import Workers
-
-T = TypeVar("T")
 
 
 class Listener:
@@ -43,29 +40,16 @@ class Runtime:
         self.cluster: Any = None  # a Prefect task runner, if stages run elsewhere
         self.origin: Origin | None = None  # what their tasks are told about this run
         self.note: Path | None = None  # the running command's, under `running/`
-        self._tracker: Tracker | None = None
-        self._offline = False
+        self.mlflow = Session(workspace, listener.warning)
+        self.warned: set[str] = set()  # what its stages have said, so that it is said once
 
     def pin(self, key: str) -> None:
         if self.note:
             pin(self.workspace, self.note, key)
 
-    def track(self, action: Callable[[Tracker], T]) -> T | None:
-        """Do something in MLflow. If that fails, say so once and go on without it."""
-        if self._offline:
-            return None
-        try:
-            self._tracker = self._tracker or Tracker(self.workspace)
-            return action(self._tracker)
-        except Exception as error:
-            self._offline = True
-            place = tracking_uri(self.workspace).rpartition("@")[2]  # without any password
-            cause = "it cannot be reached" if "Max retries" in str(error) else repr(error)[:300]
-            self.listener.warning(
-                f"MLflow at {place} failed: {cause}. Results are kept in the workspace, and the "
-                "next run will record them."
-            )
-            return None
+    def close(self) -> None:
+        self.workers.stop()
+        self.mlflow.close()
 
 
 _current: ContextVar[Runtime | None] = ContextVar("runtime", default=None)
@@ -83,4 +67,4 @@ def open_runtime(workspace: Workspace, listener: Listener | None = None) -> Iter
         yield new
     finally:
         _current.reset(token)
-        new.workers.stop()
+        new.close()

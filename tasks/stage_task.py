@@ -13,9 +13,9 @@ from prefect.runtime import task_run
 from prefect.states import Cancelled
 
 from ..artifacts.store.journal import earlier_seconds
-from ..artifacts.store.outputs import Output, Ref, Slot, open_output
+from ..artifacts.store.outputs import Output, Ref, Slot
 from ..artifacts.store.workspace import Workspace
-from ..artifacts.tracking.runs import Parent, StageRun, Tracker
+from ..artifacts.tracking.runs import Parent, StageRecord
 from ..rl_core.base.errors import DamagedError, StageError
 from .cache import differences, drop_if_spoiled, find_slot, keep
 from .cache_policy import StageKey, record_folder
@@ -44,6 +44,12 @@ class Request:
     def slot(self) -> Slot:
         """Where its output is, or would go, as things are now."""
         return find_slot(self.workspace, self.stage, self.inputs).slot
+
+    def record(self, computation: str) -> StageRecord:
+        stage, key = self.stage, self.stage.key(self.inputs)
+        return StageRecord(
+            computation, stage.name, stage.kind, key, stage.params, self.inputs, self.parent
+        )
 
 
 class Produced(TypedDict):
@@ -111,21 +117,6 @@ def _find_or_compute(request: Request, runtime: Runtime) -> Produced:
     return {"computation": output.manifest["id"], "key": slot.key, "computed": computed}
 
 
-def ensure_run(request: Request, output: Output, runtime: Runtime) -> str | None:
-    """The id of the output's MLflow run, which is put back or completed if need be."""
-
-    def ensure(tracker: Tracker) -> str | None:
-        with request.slot.lock():
-            run = tracker.find(output.manifest["id"])
-            if run and "demoflow.digest" in run.data.tags:
-                return run.info.run_id
-            if stage_run := _open_run(tracker, request, output.manifest["id"]):
-                stage_run.finish(output)
-                return stage_run.id
-
-    return runtime.track(ensure)
-
-
 @contextmanager
 def _holding(request: Request, runtime: Runtime) -> Iterator[None]:
     """The key's lock, waited for in a way that a stop can interrupt."""
@@ -155,11 +146,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         warn(runtime, f"{request.title}: starting again, as {spoiled[0].label} has changed.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
-    computation = slot.begin()
-    run = runtime.track(lambda tracker: _open_run(tracker, request, computation))
-    follower = Follower(request.title, slot.partial, run, runtime)
-    if stage.kind != "evaluation":  # which is mostly over in a moment, and would crowd the page
-        follower.show(0, "")
+    follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)
     try:
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
@@ -171,27 +158,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         if isinstance(error, DamagedError):  # damage that left no trace in a file's times
             for ref in request.inputs.values():
                 Slot(request.workspace, ref.kind, ref.key).distrust()
-        killed = isinstance(error, Interrupted) or not isinstance(error, Exception)
-        if run:
-            runtime.track(lambda _: run.close("KILLED" if killed else "FAILED"))
+        follower.fail(killed=isinstance(error, Interrupted) or not isinstance(error, Exception))
         raise
-    if run:
-        runtime.track(lambda _: run.finish(output))
     follower.finish(output)
     return output
-
-
-def _open_run(tracker: Tracker, request: Request, computation: str) -> StageRun | None:
-    if request.parent is None:
-        return None
-    stage, inputs = request.stage, request.inputs
-    tags = {
-        "demoflow.kind": stage.kind,
-        "demoflow.stage": stage.name,
-        "demoflow.key": request.slot.key,
-    }
-    tags |= {f"demoflow.input.{role}": ref.digest for role, ref in inputs.items()}
-    dataset = open_output(request.workspace, inputs["demos"]) if "demos" in inputs else None
-    return tracker.open_stage(
-        request.parent, computation, request.title, tags, stage.params, dataset
-    )

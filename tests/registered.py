@@ -3,10 +3,13 @@
 import tempfile
 from pathlib import Path
 
+import numpy as np
+
 from demoflow.artifacts.store.outputs import Output
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.artifacts.tracking.registry import Candidate, register
+from demoflow.artifacts.tracking.registering import Candidate, register
 from demoflow.artifacts.tracking.runs import Tracker
+from demoflow.flows.compare.entries import Entry, Model
 from demoflow.rl_core.envs.config import EnvConfig
 
 
@@ -20,7 +23,31 @@ def publish(project, name, policy, env=None, experiment="made"):
         digest = save_policy(policy, Path(scratch) / "policy", env and EnvConfig(**env))
         about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
         output = Output(Path(scratch), about | {"metrics": {}})
-        return register(tracker, experiment, Candidate(name, output, run_id, {}, {}, {}, None, {}))
+        return register(tracker, experiment, Candidate(name, output, run_id))
+
+
+def scored(returns, scores=None, measure="return"):
+    """A score's record, for these episodes."""
+    scores = returns if scores is None else scores
+    evaluation = {"episodes": len(returns), "seed": 0, "score": measure}
+    return {
+        "returns": list(returns),
+        "mean_return": float(np.mean(returns)),
+        "score_name": measure,
+        "scores": list(scores),
+        "mean_score": float(np.mean(scores)),
+        "episodes": len(returns),
+        "success_rate": None,
+        "random_score": 0.0,
+        "expert_score": 200.0,
+        "reference": None,
+        "conditions": {"protocol": "default", "env": {"id": "Made-v0"}, "evaluation": evaluation},
+    }
+
+
+def made_up(name, returns, **more):
+    """A row of a comparison, from returns of shape [seeds, episodes]."""
+    return Entry(name, [Model(scored(episodes)) for episodes in returns], **more)
 
 
 def files_of(project, uri):

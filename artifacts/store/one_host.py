@@ -18,7 +18,7 @@ def other_host(workspace: Workspace, database: str) -> str | None:
     """The name of another host that is using the database now."""
     for file in _claims(workspace, database):
         host = file.stem.split("@")[1]
-        if host != slug(socket.gethostname()) and _is_held(file):
+        if host != slug(socket.gethostname()) and _is_held(workspace, file):
             return host
     return None
 
@@ -27,11 +27,11 @@ def other_host(workspace: Workspace, database: str) -> str | None:
 def claim(workspace: Workspace, database: str) -> Iterator[str | None]:
     """Gives None, and keeps other hosts out meanwhile; or else the host that was there first."""
     name = f"{database}@{slug(socket.gethostname())}@{uuid.uuid4().hex}"
-    # One thread may take it and another give it back.
-    ours = FileLock(workspace.lock(name).lock_file, thread_local=False)
+    lock = workspace.lock(name)
+    ours = FileLock(lock.lock_file, mode=lock.mode, thread_local=False)  # any thread may end it
     with workspace.lock(f"{database}-hosts"):
         for file in _claims(workspace, database):
-            if not _is_held(file):
+            if not _is_held(workspace, file):
                 file.unlink(missing_ok=True)
         if (first := other_host(workspace, database)) is None:
             ours.acquire()
@@ -45,7 +45,7 @@ def _claims(workspace: Workspace, database: str) -> list[Path]:
     return list(workspace.root.glob(f"locks/{database}@*@*.lock"))
 
 
-def _is_held(file: Path) -> bool:
-    with suppress(Timeout), FileLock(file).acquire(timeout=0):
+def _is_held(workspace: Workspace, file: Path) -> bool:
+    with suppress(Timeout), workspace.lock(file.stem).acquire(timeout=0):
         return False
     return True

@@ -8,34 +8,115 @@ A variant is named by its settings and code, so seeds that were run at different
 
 import contextlib
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import DamagedError, InputError, suggest
+from ...rl_core.play.score_document import ScoreDocument
 from .files import hash_json, read_sealed, write_sealed
 from .workspace import Workspace, slug
 
 VERSION = 1
 
 
-def save_seed(
-    workspace: Workspace, experiment: str, variant: str, seed: int, record: Mapping[str, Any]
-) -> None:
-    path = _folder(workspace, experiment) / variant / f"{seed}.json"
-    write_sealed(path, "result", VERSION, {"seed": seed, **record})
+class Episodes(TypedDict):
+    episodes: int
+    seed: int
+    score: str
 
 
-def save_latest(
-    workspace: Workspace, experiment: str, variants: Sequence[Mapping[str, Any]]
-) -> None:
-    """Each variant has an `id`, as given to `save_seed`."""
+class Conditions(TypedDict):
+    """What two scores must share, to be ranked against each other."""
+
+    protocol: str
+    env: dict[str, Any]  # its settings, but for those that only change a policy's view
+    env_code: dict[str, str]  # hashes of the user's code and files
+    env_details: dict[str, Any]  # such as a ROM's hash
+    evaluation: Episodes
+
+
+class Anchors(TypedDict):
+    """The scores that are normalised to 0 and to 1."""
+
+    random: float
+    expert: float
+
+
+class ScoreRecord(ScoreDocument):
+    """Also a registered model's `score.json`."""
+
+    key: str  # of its evaluation
+    conditions: Conditions
+    reference: Anchors | None  # takes the place of the two baselines' scores
+    random_return: NotRequired[float]
+    random_score: NotRequired[float]
+    expert_return: NotRequired[float]
+    expert_score: NotRequired[float]
+
+
+class PolicyScore(ScoreRecord):
+    stage: str
+    policy: str
+    model_uri: str | None
+
+
+class StageEntry(TypedDict):
+    name: str
+    kind: str
+    key: str
+    digest: str
+    inputs: list[str]  # names of stages
+    algo: str | None
+    imitates: NotRequired[bool]  # a student's: whether its held-out figures say how good it is
+    acting: dict[str, Any]
+    metrics: dict[str, Any]
+    mlflow_run_id: str | None
+    model_uri: str | None
+
+
+class SeedRecord(TypedDict):
+    seed: int
+    stages: list[StageEntry]
+    scores: list[PolicyScore]
+    failed: list[str]  # names of stages
+
+
+class Invocation(TypedDict):
+    """Enough to run more seeds."""
+
+    source: str  # a recipe's name, or a file's absolute path
+    folder: str  # where the command was given, which a recipe's relative paths start from
+    overrides: list[str]
+    grid: list[str]
+
+
+class Variant(TypedDict):
+    id: str
+    label: str  # its part of a sweep's grid
+    stage_labels: dict[str, str]
+    settings: dict[str, Any]
+    mlflow_run_id: str | None
+    invocation: NotRequired[Invocation]
+
+
+class StoredVariant(Variant):
+    seeds: list[SeedRecord]
+
+
+def save_seed(workspace: Workspace, experiment: str, variant: str, record: SeedRecord) -> None:
+    path = _folder(workspace, experiment) / variant / f"{record['seed']}.json"
+    write_sealed(path, "result", VERSION, record)
+
+
+def save_latest(workspace: Workspace, experiment: str, variants: Sequence[Variant]) -> None:
     path = _folder(workspace, experiment) / "latest.json"
-    write_sealed(path, "results", VERSION, {"name": experiment, "variants": list(variants)})
+    entries = [{k: v for k, v in variant.items() if k != "seeds"} for variant in variants]
+    write_sealed(path, "results", VERSION, {"name": experiment, "variants": entries})
 
 
-def read_results(workspace: Workspace, experiment: str) -> list[dict[str, Any]]:
-    """The latest variants, each with its `seeds`."""
+def read_results(workspace: Workspace, experiment: str) -> list[StoredVariant]:
+    """The latest variants. Every seed's scores have the latest `evaluation.reference`."""
     folder = _folder(workspace, unicodedata.normalize("NFC", experiment))
     if not (folder / "latest.json").exists():
         hint = suggest(experiment, experiment_names(workspace)) or "Run it first."
@@ -44,11 +125,36 @@ def read_results(workspace: Workspace, experiment: str) -> list[dict[str, Any]]:
         variants = read_sealed(folder / "latest.json", "results", VERSION)["variants"]
         for variant in variants:
             files = (folder / variant["id"]).glob("[0-9]*.json")
-            seeds = (read_sealed(file, "result", VERSION) for file in files)
+            seeds = (cast(SeedRecord, read_sealed(file, "result", VERSION)) for file in files)
             variant["seeds"] = sorted(seeds, key=lambda record: record["seed"])
+            reference = variant["settings"]["evaluation"].get("reference")
+            for record in variant["seeds"]:
+                for score in record["scores"]:
+                    up_to_date(score)["reference"] = reference
+                for stage in (s for s in record["stages"] if s["kind"] == "student"):
+                    stage.setdefault("imitates", stage["algo"] != "iql")  # as it was in 0.1.0
     except DamagedError as error:
         raise DamagedError(f"{error} Running '{experiment}' again puts it back.") from error
     return variants
+
+
+def up_to_date(score: ScoreRecord) -> ScoreRecord:
+    """Fills in what 0.1.0 did not store. Its scores are all returns."""
+    stored = cast(dict[str, Any], score)
+    if "score_name" not in stored:
+        same = {"mean_return": "mean_score", "returns": "scores", "interval": "score_interval"}
+        same |= {"random_return": "random_score", "expert_return": "expert_score"}
+        stored |= {new: stored[old] for old, new in same.items() if old in stored}
+        stored |= {"score_name": "return", "reference": None}
+        stored["conditions"]["evaluation"]["score"] = "return"
+        stored["conditions"]["env"].setdefault("action_mask", False)
+    return score
+
+
+def anchors_of(score: ScoreRecord) -> tuple[float | None, float | None]:
+    if reference := score["reference"]:
+        return reference["random"], reference["expert"]
+    return score.get("random_score"), score.get("expert_score")
 
 
 def latest_time(workspace: Workspace, experiment: str) -> float:

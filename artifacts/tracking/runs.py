@@ -1,40 +1,27 @@
 """MLflow runs, as a mirror of stage outputs. Whatever is missing there is put back from here."""
 
+import itertools
 import json
-import re
 import time
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..store.journal import JournalReader, Point
-from ..store.outputs import Output
+from ..store.outputs import Output, Ref, open_output
 from ..store.workspace import Workspace
-from .mlflow_client import connect
+from .database import take_news
+from .failures import is_refusal
+from .mlflow_adapter import DESCRIPTION, PARENT_RUN
+from .mlflow_client import connect, database_owner
+from .text import MAX_VALUE, as_key, as_params, described, page_link
+from .text import flatten as flatten
 
 if TYPE_CHECKING:
-    from mlflow.entities import Run
+    from mlflow.entities import Metric, Run
 
-
-def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested settings by their dotted names."""
-    flat = {}
-    for name, value in settings.items():
-        nested = isinstance(value, Mapping)
-        flat |= flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
-    return flat
-
-
-def as_params(settings: Mapping[str, Any]) -> dict[str, str]:
-    """Within what MLflow accepts as names and values."""
-    return {
-        _key(name): (value if isinstance(value, str) else json.dumps(value))[:6000]
-        for name, value in flatten(settings).items()
-    }
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[^\w. -]|^\.+", "_", name)[:250]
+DATASET = "demos"
 
 
 @dataclass(frozen=True)
@@ -44,63 +31,104 @@ class Parent:
     experiment_id: str
     run_id: str
     command: str  # marks the runs that this command opened
+    label: str = ""  # what tells one child from its namesakes, such as "seed 0; lr=3e-4"
+
+
+@dataclass(frozen=True)
+class StageRecord:
+    """What MLflow is told of a stage."""
+
+    computation: str  # one run mirrors one computation, however often it is resumed or reused
+    name: str
+    kind: str
+    key: str
+    params: Mapping[str, Any]
+    inputs: Mapping[str, Ref]
+    parent: Parent | None  # None while MLflow is out of reach
+
+
+def dataset_digest(digest: str) -> str:
+    return digest[:32]  # MLflow allows 36 characters
 
 
 class Tracker:
-    def __init__(self, workspace: Workspace) -> None:
-        self.workspace = workspace
-        self.client = connect(workspace)
+    def __init__(self, workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> None:
+        self.workspace, self.warn = workspace, warn
+        self.client = connect(workspace, rebuild=True)
+        for repair in take_news(database_owner(workspace) or workspace):
+            warn(repair)
+        self._links: dict[str, str] = {}  # by run id
+        self._run_ids: dict[str, str] = {}  # by computation
+        self._refused: set[str] = set()
 
     def start_parent(
         self,
-        name: str,
+        experiment: str,
         settings: Mapping[str, Any],
         command: str,
         tags: Mapping[str, str],
-        label: str = "",
+        title: str = "",
     ) -> Parent:
-        experiment_id = self._experiment(name)
+        experiment_id = self._experiment(experiment)
         tags = {"demoflow.kind": "experiment", "demoflow.command": command, **tags}
-        title = f"{name} ({label})" if label else name
-        run_id = self.client.create_run(experiment_id, tags=tags, run_name=title[:250]).info.run_id
-        self.log_params(run_id, settings)
-        return Parent(experiment_id, run_id, command)
+        run = self.client.create_run(experiment_id, tags=tags, run_name=(title or experiment)[:250])
+        self.send(run.info.run_id, params=as_params(settings))
+        return Parent(experiment_id, run.info.run_id, command)
 
     def find(self, computation: str) -> "Run | None":
         """In any experiment, as experiments share their cache."""
         runs = self._search(f"tags.`demoflow.computation` = '{computation}'")
-        return runs[0] if runs else None
+        return self._remember(computation, runs[0]) if runs else None
 
-    def open_stage(
-        self,
-        parent: Parent,
-        computation: str,
-        name: str,
-        tags: Mapping[str, str],
-        params: Mapping[str, Any],
-        dataset: Output | None,
-    ) -> "StageRun":
+    def open_stage(self, stage: StageRecord) -> "StageRun | None":
         """The computation's run: a new one, or the one that it had before it was interrupted."""
-        owner = {"mlflow.parentRunId": parent.run_id, "demoflow.command": parent.command}
-        if run := self.find(computation) or self._restore(computation, parent.experiment_id):
+        if (parent := stage.parent) is None:
+            return None
+        tags = {"demoflow.command": parent.command}
+        if run := self.find(stage.computation) or self._restore(stage.computation, parent):
             self.client.update_run(run.info.run_id, "RUNNING")
-            self.client.set_tag(run.info.run_id, "demoflow.command", parent.command)
         else:
-            tags = {"demoflow.computation": computation, **owner, **tags}
-            run = self.client.create_run(parent.experiment_id, tags=tags, run_name=name[:250])
-        self.log_params(run.info.run_id, params)
-        if dataset:
-            self._log_dataset(run.info.run_id, dataset)
+            about = {"computation": stage.computation, "kind": stage.kind, "key": stage.key}
+            about |= {"stage": stage.name} | {
+                f"input.{k}": v.digest for k, v in stage.inputs.items()
+            }
+            own = {f"demoflow.{name}": value for name, value in about.items()}
+            title = f"{stage.name} ({parent.label})" if parent.label else stage.name
+            run = self.client.create_run(
+                parent.experiment_id, None, own | tags | {PARENT_RUN: parent.run_id}, title[:250]
+            )
+        self._remember(stage.computation, run)
+        self.send(run.info.run_id, params=as_params(stage.params), tags=tags)
+        self.describe(run, self._origins(stage))
+        if "demos" in stage.inputs:
+            self._log_dataset(run.info.run_id, open_output(self.workspace, stage.inputs["demos"]))
         return StageRun(self, run)
+
+    def ensure_stage(self, stage: StageRecord, output: Output) -> str | None:
+        """The id of a finished stage's run, which is put back or completed if need be."""
+        run = self.find(stage.computation)
+        if run and "demoflow.digest" in run.data.tags:
+            self.describe(run, self._origins(stage))  # their runs may have been made anew
+            return run.info.run_id
+        if stage_run := self.open_stage(stage):
+            stage_run.finish(output)
+            return stage_run.id
+        return None
 
     def close_abandoned(self, command: str) -> None:
         for run in self._search(f"tags.`demoflow.command` = '{command}' and status = 'RUNNING'"):
             self.client.set_terminated(run.info.run_id, "KILLED")
 
-    def log_params(self, run_id: str, settings: Mapping[str, Any]) -> None:
-        from mlflow.entities import Param
+    def link(self, run_id: str) -> str:
+        """In Markdown, for a description."""
+        if run_id not in self._links:
+            self._links[run_id] = _link(self.client.get_run(run_id))
+        return self._links[run_id]
 
-        self.client.log_batch(run_id, params=[Param(*p) for p in as_params(settings).items()])
+    def describe(self, run: "Run", paragraphs: Mapping[str, str]) -> None:
+        old = run.data.tags.get(DESCRIPTION, "")
+        if (new := described(old, paragraphs)) != old:
+            self.send(run.info.run_id, tags={DESCRIPTION: new})
 
     def log_metrics(self, run_id: str, metrics: Mapping[str, Any]) -> None:
         """Those of the metrics that are numbers."""
@@ -108,16 +136,61 @@ class Tracker:
 
         now = int(time.time() * 1000)
         numbers = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
-        self.client.log_batch(
-            run_id, [Metric(_key(k), float(v), now, 0) for k, v in numbers.items()]
-        )
+        self.send(run_id, [Metric(as_key(k), float(v), now, 0) for k, v in numbers.items()])
 
-    def _restore(self, computation: str, experiment_id: str) -> "Run | None":
+    def send(
+        self,
+        run_id: str,
+        metrics: "Sequence[Metric]" = (),
+        params: Mapping[str, str] | None = None,
+        tags: Mapping[str, str] | None = None,
+    ) -> None:
+        """At once; or if MLflow refuses that, name by name, so that a bad one costs no other."""
+        from mlflow.entities import Param, RunTag
+
+        batch: dict[str, Any] = {
+            "metrics": [metric for metric in metrics if metric.key not in self._refused],
+            "params": [Param(*pair) for pair in (params or {}).items()],
+            "tags": [RunTag(name, text[:MAX_VALUE]) for name, text in (tags or {}).items()],
+        }
+        if not any(batch.values()) or not (refusal := self._refusal(run_id, batch)):
+            return
+        if self.client.get_run(run_id).info.lifecycle_stage != "active":
+            raise refusal
+        for kind, records in batch.items():
+            for name, group in itertools.groupby(sorted(records, key=_name), _name):
+                refusal = self._refusal(run_id, {kind: list(group)})
+                if refusal and name not in self._refused:
+                    self._refused.add(name)
+                    self.warn(f"MLflow leaves out the {kind[:-1]} '{name}': {refusal!s:.200}")
+
+    def _refusal(self, run_id: str, batch: Mapping[str, Any]) -> Exception | None:
+        try:
+            self.client.log_batch(run_id, **batch)
+        except Exception as error:
+            if not is_refusal(error):
+                raise
+            return error
+        return None
+
+    def _origins(self, stage: StageRecord) -> dict[str, str]:
+        links = []
+        for ref in stage.inputs.values():
+            computation = open_output(self.workspace, ref).manifest["id"]
+            if computation in self._run_ids or self.find(computation):
+                links.append(self.link(self._run_ids[computation]))
+        return {"Made from": " · ".join(dict.fromkeys(links))}
+
+    def _remember(self, computation: str, run: "Run") -> "Run":
+        self._run_ids[computation], self._links[run.info.run_id] = run.info.run_id, _link(run)
+        return run
+
+    def _restore(self, computation: str, parent: Parent) -> "Run | None":
         """A deleted run, rather than a new one, as registered models point at it."""
         from mlflow.entities import ViewType
 
         query = f"tags.`demoflow.computation` = '{computation}'"
-        runs = self.client.search_runs([experiment_id], query, ViewType.DELETED_ONLY, 1)
+        runs = self.client.search_runs([parent.experiment_id], query, ViewType.DELETED_ONLY, 1)
         if not runs:
             return None
         self.client.restore_run(runs[0].info.run_id)
@@ -147,14 +220,21 @@ class Tracker:
     def _log_dataset(self, run_id: str, dataset: Output) -> None:
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        source = json.dumps({"uri": dataset.path.as_uri()})
-        # MLflow allows 36 characters in a digest.
-        entity = Dataset(
-            "demos", dataset.ref.digest[:32], "local", source, profile=json.dumps(dataset.metrics)
-        )
+        source, digest = json.dumps({"uri": dataset.path.as_uri()}), dataset.ref.digest
+        profile = json.dumps(dataset.metrics)
+        entity = Dataset(DATASET, dataset_digest(digest), "local", source, profile=profile)
         context = InputTag("mlflow.data.context", "training")
         with self.workspace.lock("mlflow-datasets"):  # two runs that add one dataset at once fail
             self.client.log_inputs(run_id, [DatasetInput(entity, [context])])
+
+
+def _name(record: Any) -> str:
+    return record.key
+
+
+def _link(run: "Run") -> str:
+    info = run.info
+    return page_link(info.run_name or "run", f"experiments/{info.experiment_id}/runs/{info.run_id}")
 
 
 class StageRun:
@@ -170,13 +250,12 @@ class StageRun:
         from mlflow.entities import Metric
 
         new = [
-            Metric(_key(point.name), point.value, int(point.time * 1000), point.step)
+            Metric(as_key(point.name), point.value, int(point.time * 1000), point.step)
             for point in points
-            if point.step > self._last_steps.get(_key(point.name), -1)
+            if point.step > self._last_steps.get(as_key(point.name), -1)
         ]
-        if new:
-            self.client.log_batch(self.id, new)
-            self._last_steps |= {metric.key: metric.step for metric in new}
+        self.tracker.send(self.id, new)
+        self._last_steps |= {metric.key: metric.step for metric in new}
 
     def finish(self, output: Output) -> None:
         points, _ = JournalReader(output.folder).read()
@@ -188,9 +267,8 @@ class StageRun:
             if isinstance(value, int | float)
         ]
         self.log(points + summary)
-        tags = {name: value for name, value in output.metrics.items() if isinstance(value, str)}
-        for name, value in tags.items():
-            self.client.set_tag(self.id, name, value)
+        words = {as_key(k): v for k, v in output.metrics.items() if isinstance(v, str)}
+        self.tracker.send(self.id, tags=words)
         self.close("FAILED" if output.manifest["failure"] else "FINISHED")
         self.client.set_tag(self.id, "demoflow.digest", output.ref.digest)  # last: it means whole
 

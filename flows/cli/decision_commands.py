@@ -51,7 +51,10 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("uri", metavar="URI", help="such as models:/cartpole-bc/2")
     parser.add_argument("--episodes", metavar="N", help="that both play; default: 100")
     parser.add_argument(
-        "--margin", metavar="R", help="the least gain; default: 1%% of the champion's return"
+        "--margin", metavar="R", help="the least gain; default: 1%% of the champion's score"
+    )
+    parser.add_argument(
+        "--score", metavar="MEASURE", help="to go by; default: what the version was scored by"
     )
     parser.add_argument("--confidence", metavar="C", help="of the paired test; default: 0.95")
     parser.add_argument(
@@ -135,8 +138,9 @@ def compare(arguments: Namespace) -> None:
     from ..compare.entries import find_entries
     from ..compare.ranking import compare as compare_entries
 
-    entries = find_entries(arguments.subjects, Workspace.find(arguments.workspace))
-    (print_json if arguments.json else print_comparison)(compare_entries(entries))
+    workspace = Workspace.find(arguments.workspace)
+    comparison = compare_entries(find_entries(arguments.subjects, workspace), workspace)
+    (print_json if arguments.json else print_comparison)(comparison)
 
 
 def report(arguments: Namespace) -> None:
@@ -170,14 +174,16 @@ def report(arguments: Namespace) -> None:
 
 def promote(arguments: Namespace) -> None:
     """Make a model version the champion, if it beats the present one on fresh episodes."""
+    from ...rl_core.play.evaluation_config import EvaluationConfig
     from ..settings.parsing import parse
     from ..settings.promotion_config import PromotionConfig
 
     given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
     given = {name: value for name, value in given.items() if value is not None}
-    if arguments.rollback and given:
-        raise InputError(f"--rollback tests nothing, so it takes no --{next(iter(given))}.")
+    if arguments.rollback and (flags := [*given, *["score"] * bool(arguments.score)]):
+        raise InputError(f"--rollback tests nothing, so it takes no --{flags[0]}.")
     config = parse(PromotionConfig, given)
+    score = arguments.score and parse(EvaluationConfig, {"score": arguments.score}).score
 
     from ...artifacts.store.workspace import Workspace
     from ...artifacts.tracking.mlflow_client import plain_failures
@@ -187,13 +193,16 @@ def promote(arguments: Namespace) -> None:
     from ..terminal.tables import print_promotion, print_rollback
 
     workspace = Workspace.find(arguments.workspace)
+    if arguments.rollback:
+        with plain_failures(workspace):
+            undone = roll_back(arguments.uri, workspace)
+        (print_json if arguments.json else print_rollback)(undone)
+        return
     with plain_failures(workspace), progress_display() as display:
-        if arguments.rollback:
-            result, show = roll_back(arguments.uri, workspace), print_rollback
-        else:
-            contest = Contest(workspace, config, ListeningMonitor(display, "play"), arguments.trust)
-            result, show = contest.promote(arguments.uri, by_hand=True), print_promotion
-    (print_json if arguments.json else show)(result)
+        monitor = ListeningMonitor(display, "play")
+        contest = Contest(workspace, config, monitor, arguments.trust, score)
+        decision = contest.promote(arguments.uri, by_hand=True)
+    (print_json if arguments.json else print_promotion)(decision)
 
 
 def export(arguments: Namespace) -> None:

@@ -1,7 +1,6 @@
 """`demoflow evaluate` and `join`."""
 
 import contextlib
-import sys
 from argparse import Namespace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -23,6 +22,11 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--env", metavar="ID", help="default: the env that it was trained for")
     parser.add_argument("--episodes", metavar="N", help="default: 100")
     parser.add_argument("--seed", metavar="S", help="episode i resets with S + i; default: 1000000")
+    parser.add_argument(
+        "--score",
+        metavar="MEASURE",
+        help="return, success, max_reward or info.KEY; default: what a version was scored by",
+    )
     parser.add_argument("--num-envs", metavar="N", help="episodes played side by side")
     parser.add_argument(
         "--target-return", type=float, metavar="R", help="what to ask a Decision Transformer for"
@@ -50,63 +54,74 @@ def evaluate(arguments: Namespace) -> None:
     from ..settings.documents import setting_value
     from ..settings.parsing import parse
 
-    given = {name: getattr(arguments, name) for name in ("episodes", "seed", "num_envs")}
+    given = {name: getattr(arguments, name) for name in ("episodes", "seed", "num_envs", "score")}
     config = parse(EvaluationConfig, {k: v for k, v in given.items() if v is not None})
 
     from ...rl_core.envs.pool import EnvPool
     from ...rl_core.play.scoring import score
-    from ..terminal.display import ProgressMonitor, progress_display
+    from ..terminal.display import progress_display
+    from ..terminal.documents import ScoreResult
+    from ..terminal.playing import ListeningMonitor, as_in_a_run
     from ..terminal.tables import print_scores
 
-    with contextlib.redirect_stdout(sys.stderr):  # whatever the env prints
-        policy, env = _policy_and_env(arguments)
+    with contextlib.ExitStack() as stack:
+        monitor = ListeningMonitor(stack.enter_context(progress_display()), "evaluate")
+        stack.enter_context(as_in_a_run(arguments.policy, monitor))
+        policy, env, measure = _policy_and_env(arguments)
+        config = config.model_copy(update={"score": arguments.score or measure})
         changes = [change.partition("=") for change in arguments.env_kwarg]
         env = env.with_kwargs({key.strip(): setting_value(text) for key, _, text in changes})
-        if torch := sys.modules.get("torch"):
-            torch.set_num_threads(1)  # as in a run, so that the returns are the same
-        with EnvPool(env) as pool, progress_display() as display:
-            result = score(pool, policy, config, ProgressMonitor(display, "evaluate"))
+        result = score(stack.enter_context(EnvPool(env)), policy, config, monitor)
 
-    uri = arguments.policy if arguments.policy.startswith("models:/") else None
-    entry = {"policy": arguments.policy, "seed": config.seed} | result
-    entry |= {"protocol": "default", "model_uri": uri}
+    entry = ScoreResult(
+        policy=arguments.policy, seed=config.seed, **result, protocol="default", model_uri=None
+    )
     if arguments.json:
-        print_json(entry)
+        is_version = arguments.policy.startswith("models:/")
+        print_json(entry | {"model_uri": arguments.policy if is_version else None})
     else:
-        print_scores({"stages": [], "scores": [entry | {"model_uri": None}]})
+        print_scores({"name": "", "stages": [], "scores": [entry], "mlflow_run_id": None})
 
 
-def _policy_and_env(arguments: Namespace) -> tuple[Any, "EnvConfig"]:
-    from ...artifacts.interop.sb3.files import is_sb3
+def _policy_and_env(arguments: Namespace) -> tuple[Any, "EnvConfig", str]:
+    """And the measure that it was scored by."""
+    from ...artifacts.interop.models import is_foreign_model, model_env_id, read_model
     from ...artifacts.loading import load_policy, policy_folder, stored_env
     from ...artifacts.policies.description import read_description
     from ...artifacts.store.workspace import Workspace
-    from ...rl_core.envs.config import EnvConfig
+    from ...artifacts.tracking.registry import score_in
+    from ...rl_core.base.spaces import is_masked, space_from_json
+    from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
     from ...rl_core.envs.making import make_env
 
     name, home, trust = arguments.env, Workspace.find(arguments.workspace), arguments.trust
     no_env = InputError("This policy does not say which env it is for. Give --env.")
-    if is_sb3(path := Path(arguments.policy).expanduser()):
-        from ...artifacts.interop.sb3.model import read_sb3, sb3_env_id
+    if is_foreign_model(path := Path(arguments.policy).expanduser()):
         from ...artifacts.policies.storage import with_acting
 
-        if not (name := name or sb3_env_id(path)) or (":" in name and not arguments.env):
+        if not (name := name or model_env_id(path)) or (":" in name and not arguments.env):
             raise no_env
         with contextlib.closing(make_env(EnvConfig(id=name))) as env:
-            policy = read_sb3(path, (env.observation_space, env.action_space))
-        return with_acting(policy, target_return=arguments.target_return), EnvConfig(id=name)
+            policy = read_model(path, (env.observation_space, env.action_space))
+        policy = with_acting(policy, target_return=arguments.target_return)
+        return policy, EnvConfig(id=name), "return"
     with policy_folder(arguments.policy, home) as folder:
-        stored = read_description(folder)["env"]
+        description = read_description(folder)
+        stored = description["env"]
         if stored is None and name is None:
             raise no_env
         if stored and name in (None, stored["id"]):
             config = stored_env(folder, home, trust)
         else:  # the policy still needs its own view
-            view = {key: stored[key] for key in ("frame_stack", "observe") if stored}
-            config = EnvConfig(id=name, **view)
+            view = {k: v for k, v in (stored or {}).items() if k in VIEW_SETTINGS}
+            masked = is_masked(space_from_json(description["observation_space"]))
+            config = EnvConfig(id=name, action_mask=masked, **view)
         assert config
         asked = arguments.target_return
-        return load_policy(folder, workspace=home.root, target_return=asked, trust=trust), config
+        policy = load_policy(folder, workspace=home.root, target_return=asked, trust=trust)
+        model = folder.parent.parent  # if it is an MLflow model's
+        scored = (model / "MLmodel").exists() and (model / "score.json").exists()
+        return policy, config, score_in(model)["score_name"] if scored else "return"
 
 
 def join(arguments: Namespace) -> None:

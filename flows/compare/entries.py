@@ -3,27 +3,52 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal, NamedTuple
+
+import numpy as np
 
 from ...artifacts.store.files import hash_json
-from ...artifacts.store.results import read_results
+from ...artifacts.store.results import (
+    Conditions,
+    ScoreRecord,
+    StoredVariant,
+    Variant,
+    read_results,
+)
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.documents import SUFFIXES
 
 
+class Model(NamedTuple):
+    score: ScoreRecord
+    uri: str | None = None
+    seed: int | None = None
+
+
 @dataclass
 class Entry:
-    """One model; or one way of training, with a score for each of its seeds."""
+    """One model; or one way of training, with a model for each of its seeds."""
 
     name: str
-    scores: list[dict[str, Any]] = field(default_factory=list)  # see records.score_record
-    failed_seeds: list[int] = field(default_factory=list)
+    models: list[Model] = field(default_factory=list)
     ranked: bool = True
+    # Of a row from an experiment:
+    policy: str | None = None
+    algo: str | None = None
+    variant: StoredVariant | None = None
+    failed_seeds: list[int] = field(default_factory=list)
 
     @property
-    def conditions(self) -> dict[str, Any]:
+    def scores(self) -> list[ScoreRecord]:
+        return [model.score for model in self.models]
+
+    @property
+    def conditions(self) -> Conditions:
         return self.scores[0]["conditions"]
+
+    def table(self, of: Literal["scores", "returns"] = "scores") -> np.ndarray:  # [seeds, episodes]
+        return np.array([score[of] for score in self.scores])
 
 
 def experiment_name(text: str) -> str:
@@ -60,7 +85,7 @@ def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
         else:
             from ...artifacts.tracking.registry import read_score
 
-            found = [Entry(subject, [read_score(subject, workspace)])]
+            found = [Entry(subject, [Model(*read_score(subject, workspace))])]
         for entry in found:
             first = entries.setdefault((entry.name, hash_json(entry.conditions)), entry)
             first.ranked |= entry.ranked
@@ -68,35 +93,38 @@ def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
 
 
 def experiment_entries(
-    variants: Sequence[dict[str, Any]], prefix: str = "", only: str = ""
+    variants: Sequence[StoredVariant], prefix: str = "", only: str = ""
 ) -> list[Entry]:
     """A sweep's variants share a row wherever they share the policy and its evaluation."""
     entries: dict[tuple[str, str], Entry] = {}
     for variant in variants:
         for record in variant["seeds"]:
+            algos = {stage["name"]: stage["algo"] for stage in record["stages"]}
             for score in record["scores"]:
                 if only not in ("", policy := score["policy"]):
                     continue
                 name = prefix + titled(variant, score["stage"], policy)
-                entry = entries.setdefault(
-                    (name, hash_json(score["conditions"])),
-                    Entry(name, ranked=bool(only) or policy != "random"),
-                )
+                if (row := (name, hash_json(score["conditions"]))) not in entries:
+                    ranked = bool(only) or policy != "random"
+                    failed = _seeds_without(variant, score["stage"])
+                    entries[row] = Entry(
+                        name, [], ranked, policy, algos.get(policy), variant, failed
+                    )
                 # A pinned or shared stage is one result, however many seeds used it.
-                if all(score["key"] != other["key"] for other in entry.scores):
-                    entry.scores.append(score | {"seed": record["seed"], "variant": variant["id"]})
-    by_id = {variant["id"]: variant for variant in variants}
-    for entry in entries.values():
-        first = entry.scores[0]
-        entry.failed_seeds = [
-            record["seed"]
-            for record in by_id[first["variant"]]["seeds"]
-            if all(score["stage"] != first["stage"] for score in record["scores"])
-        ]
+                if all(score["key"] != other["key"] for other in entries[row].scores):
+                    entries[row].models.append(Model(score, score["model_uri"], record["seed"]))
     return list(entries.values())
 
 
-def titled(variant: dict[str, Any], stage: str, name: str) -> str:
+def _seeds_without(variant: StoredVariant, evaluation: str) -> list[int]:
+    return [
+        record["seed"]
+        for record in variant["seeds"]
+        if all(score["stage"] != evaluation for score in record["scores"])
+    ]
+
+
+def titled(variant: Variant, stage: str, name: str) -> str:
     """The name, with the part of a sweep's grid that makes a difference to the stage."""
     label = variant["stage_labels"].get(stage, variant["label"])
     return f"{name} ({label})" if label else name

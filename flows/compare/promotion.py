@@ -9,60 +9,36 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypedDict
 
-import numpy as np
-
-from ...artifacts.loading import load_policy, policy_folder, stored_env
+from ...artifacts.loading import policy_folder
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.registry import find_version, open_registry, uri_of
-from ...artifacts.tracking.runs import flatten
+from ...artifacts.tracking.mlflow_client import writing
+from ...artifacts.tracking.registry import find_version, is_scored, open_registry, uri_of
 from ...rl_core.base import seeds
-from ...rl_core.base.comparison import difference
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
 from ...rl_core.play.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.playing import as_in_a_run
+from ..terminal.documents import Decision, PairedTest, Rollback
+from .paired_test import judge, play_both
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
 ALIAS = "champion"
-DEFAULT_MARGIN = 0.01  # of the champion's mean return
+UNSCORED = "It has no score, so nothing shows that it is any good"
 
 
-class NoContest(InputError):
-    """The two versions have no env in common to play in."""
+class Verdict(TypedDict):
+    """Stored in a tag of the candidate's."""
 
-
-def judge(
-    candidate: list[float], champion: list[float], config: PromotionConfig
-) -> tuple[bool, str, dict[str, Any]]:
-    """Whether the candidate's returns beat the champion's on the same episodes, and why."""
-    # The lower end of this two-sided interval is the one-sided bound.
-    gain, interval = difference(
-        np.array([candidate]), np.array([champion]), 2 * config.confidence - 1
-    )
-    assert interval
-    ours, theirs, least = float(np.mean(candidate)), float(np.mean(champion)), interval[0]
-    margin = DEFAULT_MARGIN * abs(theirs) if config.margin is None else config.margin
-    bound = f"at least {least:.4g} with {100 * config.confidence:g}% confidence"
-    if gain <= 0:
-        why = "no gain"
-    elif least <= 0:
-        why = f"a gain of {gain:.4g} that may be luck ({bound})"
-    else:
-        side = "is below" if gain < margin else "meets"
-        why = f"a gain of {gain:.4g} ({bound}), which {side} the margin of {margin:.4g}"
-    reason = f"It scored {ours:.4g} against {theirs:.4g} on {len(candidate)} fresh episodes: {why}."
-    test = {"candidate_return": ours, "champion_return": theirs, "gain": gain, "least_gain": least}
-    test |= {"margin": margin, "confidence": config.confidence, "episodes": len(candidate)}
-    return least > 0 and gain >= margin, reason, test
+    won: bool
+    reason: str
+    test: PairedTest | None
+    time: str
 
 
 @dataclass(frozen=True)
@@ -71,92 +47,83 @@ class Contest:
     config: PromotionConfig
     monitor: Monitor
     trust: bool = False
+    score: str | None = None  # the measure; by default, what the candidate was scored by
 
-    def promote(self, uri: str, *, by_hand: bool) -> dict[str, Any]:
+    def promote(self, uri: str, *, by_hand: bool) -> Decision:
         """A win that has since been undone counts again only `by_hand`."""
         client = open_registry(self.workspace)
         with _one_at_a_time(self.workspace, find_version(client, uri).name):
             candidate = find_version(client, uri)
             champion = _champion(client, candidate.name)
-            about = {"candidate": uri_of(candidate), "previous": champion and uri_of(champion)}
+            ours, theirs = uri_of(candidate), uri_of(champion) if champion else None
 
-            def outcome(promoted: bool, reason: str, test: Any = None) -> dict[str, Any]:
-                now = about["candidate" if promoted else "previous"]
-                return about | {
-                    "champion": now,
+            def outcome(promoted: bool, reason: str, test: PairedTest | None = None) -> Decision:
+                return {
+                    "candidate": ours,
+                    "previous": theirs,
+                    "champion": ours if promoted else theirs,
                     "promoted": promoted,
                     "reason": reason,
                     "test": test,
                 }
 
-            if champion and _identity(champion) == _identity(candidate):
+            if ours == theirs:
                 return outcome(False, "It is the champion already.")
+            if champion and _identity(champion) == _identity(candidate):
+                return outcome(False, "The champion has the same weights, and acts the same.")
             if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
                 return outcome(False, f"It was rolled back on {when[:10]}.")
+            if not by_hand and not is_scored(candidate):
+                return outcome(False, f"{UNSCORED}. To promote it anyway: demoflow promote {ours}")
 
-            tag = f"promotion.against.{_identity(champion) if champion else 'none'}"
+            measure = self.score or candidate.tags.get("score_name", "return")
+            tag = _verdict_tag(champion, measure)
             if tag in candidate.tags:
-                record = json.loads(candidate.tags[tag])
-                reason = f"This was decided on {record['time'][:10]}. {record['reason']}"
-                if not record["won"]:
-                    return outcome(False, reason, record["test"])
+                verdict = _stored(candidate.tags[tag])
+                reason = f"This was decided on {verdict['time'][:10]}. {verdict['reason']}"
+                if not verdict["won"]:
+                    return outcome(False, reason, verdict["test"])
                 if not by_hand:
                     return outcome(False, f"{reason} The alias has since been moved.")
                 self._check(candidate)
             else:
-                try:
-                    record = self._decide(candidate, champion)
-                except NoContest as error:
-                    if by_hand:
-                        raise
-                    return outcome(False, str(error))
-                reason = record["reason"]
+                verdict = self._decide(candidate, champion, measure)
+                reason = verdict["reason"]
 
-            if record["won"]:
+            if verdict["won"]:
                 _crown(client, candidate, champion)
             # After the move: a kill in between then costs a note, and not the promotion.
-            word = "Promoted" if record["won"] else "Not promoted"
+            word = "Promoted" if verdict["won"] else "Not promoted"
             rival = f" over version {champion.version}" if champion else ""
-            _set_tag(client, candidate, "promotion", f"{word}{rival}. {record['reason']}")
-            _set_tag(client, candidate, tag, json.dumps(record))
-            return outcome(record["won"], reason, record["test"])
+            _set_tag(client, candidate, "promotion", f"{word}{rival}. {verdict['reason']}")
+            _set_tag(client, candidate, tag, json.dumps(verdict))
+            return outcome(verdict["won"], reason, verdict["test"])
 
-    def _decide(self, candidate: "ModelVersion", champion: "ModelVersion | None") -> dict[str, Any]:
-        if champion is None:
-            self._check(candidate)
-            return {"won": True, "reason": "There was no champion.", "test": None, "time": _now()}
-        first_seed = _fresh_seed(candidate, champion, self.config.episodes)
-        won, reason, test = judge(*self._play(candidate, champion, first_seed), self.config)
-        return {"won": won, "reason": reason, "test": test | {"seed": first_seed}, "time": _now()}
+    def _decide(
+        self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
+    ) -> Verdict:
+        self._check(candidate)
+        reason = "There was no champion."
+        if champion:
+            episodes = self.config.episodes
+            first_seed = _fresh_seed(candidate, champion, episodes)
+            evaluation = EvaluationConfig(episodes=episodes, seed=first_seed, score=measure)
+            uris = uri_of(candidate), uri_of(champion)
+            if played := play_both(uris, evaluation, self.workspace, self.trust, self.monitor):
+                won, reason, test = judge(*played, first_seed, self.config)
+                return {"won": won, "reason": reason, "test": test, "time": _now()}
+            reason = "Neither it nor the champion has an env to be tested in."
+        if not is_scored(candidate):
+            reason += f" {UNSCORED}: it is promoted only because you asked."
+        return {"won": True, "reason": reason, "test": None, "time": _now()}
 
     def _check(self, version: "ModelVersion") -> None:
         """A damaged model must not become what is served."""
         with policy_folder(uri_of(version), self.workspace):
             pass
 
-    def _play(
-        self, candidate: "ModelVersion", champion: "ModelVersion", first_seed: int
-    ) -> tuple[list[float], list[float]]:
-        from ...rl_core.envs.pool import EnvPool
-        from ...rl_core.play.scoring import score
 
-        evaluation = EvaluationConfig(episodes=self.config.episodes, seed=first_seed)
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(as_in_a_run())
-            folders = [
-                stack.enter_context(policy_folder(uri_of(version), self.workspace))
-                for version in (candidate, champion)
-            ]
-            envs = _same_game(*(stored_env(f, self.workspace, self.trust) for f in folders))
-            returns = []
-            for folder, env in zip(folders, envs, strict=True):
-                policy = load_policy(folder, workspace=self.workspace.root, trust=self.trust)
-                with EnvPool(env) as pool:
-                    returns.append(score(pool, policy, evaluation, self.monitor)["returns"])
-        return returns[0], returns[1]
-
-
-def roll_back(model: str, workspace: Workspace) -> dict[str, Any]:
+def roll_back(model: str, workspace: Workspace) -> Rollback:
     """Undo the promotion that made the champion. `model` is a name, or the champion's URI."""
     client = open_registry(workspace)
     name = re.split("[/@]", model.removeprefix("models:/"))[0]
@@ -176,7 +143,8 @@ def roll_back(model: str, workspace: Workspace) -> dict[str, Any]:
             found = client.search_model_versions(f"name = '{name}' and tags.digest = '{replaced}'")
             if not found:
                 raise InputError(f"The champion before {uri_of(champion)} has been deleted.")
-            earlier = min(found, key=lambda version: int(version.version))
+            number = champion.tags.get("promotion.replaced_version")
+            earlier = min(found, key=lambda v: (str(v.version) != number, int(v.version)))
             with policy_folder(uri_of(earlier), workspace):  # which refuses a damaged one
                 pass
         _set_tag(client, champion, "promotion.rolled_back", _now())
@@ -184,11 +152,13 @@ def roll_back(model: str, workspace: Workspace) -> dict[str, Any]:
             client.set_registered_model_alias(name, ALIAS, earlier.version)
         else:
             client.delete_registered_model_alias(name, ALIAS)
-    return {"previous": uri_of(champion), "champion": earlier and uri_of(earlier)}
+    return {"previous": uri_of(champion), "champion": uri_of(earlier) if earlier else None}
 
 
 def _crown(client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None") -> None:
     _set_tag(client, winner, "promotion.replaced", loser.tags["digest"] if loser else "none")
+    if loser:  # several versions have one digest, if only their envs differ
+        _set_tag(client, winner, "promotion.replaced_version", str(loser.version))
     client.set_registered_model_alias(winner.name, ALIAS, winner.version)
     if "promotion.rolled_back" in winner.tags:
         client.delete_model_version_tag(winner.name, winner.version, "promotion.rolled_back")
@@ -221,27 +191,23 @@ def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: i
             return first
 
 
-def _same_game(candidate: EnvConfig | None, champion: EnvConfig | None) -> list[EnvConfig]:
-    """Both play in the candidate's env, whose code may be newer, each with its own view of it."""
-    if candidate is None or champion is None:
-        raise NoContest("A model with no env cannot be tested. Set the alias in MLflow.")
-    ours, theirs = (
-        flatten(env.model_dump(mode="json", exclude={*VIEW_SETTINGS}) | {"id": Path(env.id).name})
-        for env in (candidate, champion)
-    )
-    if changed := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        changes = "; ".join(f"env.{n} is {ours.get(n)}, not {theirs.get(n)}" for n in changed)
-        raise NoContest(
-            f"The candidate is for another env than the champion ({changes}). "
-            "Delete the champion alias in MLflow to start afresh."
-        )
-    view = {name: value for name, value in champion if name in VIEW_SETTINGS}
-    return [candidate, candidate.model_copy(update=view)]
+def _verdict_tag(champion: "ModelVersion | None", measure: str) -> str:
+    """A verdict holds for one champion, by one measure."""
+    rival = _identity(champion) if champion else "none"
+    return f"promotion.against.{rival}" + f".{hash_json(measure)[:8]}" * (measure != "return")
+
+
+def _stored(tag: str) -> Verdict:
+    verdict = json.loads(tag)
+    if (test := verdict["test"]) and "score_name" not in test:  # 0.1.0 went by the return
+        test |= {f"{side}_score": test[f"{side}_return"] for side in ("candidate", "champion")}
+        test["score_name"] = "return"
+    return verdict
 
 
 @contextlib.contextmanager
 def _one_at_a_time(workspace: Workspace, model: str) -> Iterator[None]:
-    with workspace.lock(f"promotion-{hash_json(model)[:16]}"):
+    with workspace.lock(f"promotion-{hash_json(model)[:16]}"), writing(workspace):
         yield
 
 

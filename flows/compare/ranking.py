@@ -5,12 +5,13 @@ import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from ...artifacts.store.files import hash_json
-from ...artifacts.tracking.runs import flatten
+from ...artifacts.store.results import anchors_of
+from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.text import flatten
 from ...rl_core.base.comparison import (
     difference,
     interquartile_mean,
@@ -18,14 +19,16 @@ from ...rl_core.base.comparison import (
     probability_of_improvement,
 )
 from ...rl_core.base.statistics import t_interval
+from ..terminal.documents import Comparison, Group, Pair, Summary
 from .entries import Entry
+from .more_seeds import advise
 
 ERROR_RATE = 0.05  # the chance of any wrong verdict among one protocol's pairs
 MAX_ENTRIES_FOR_ALL_PAIRS = 5
 
 
-def compare(entries: Sequence[Entry]) -> dict[str, Any]:
-    """The document that `--json` prints. Entries are ranked only within a group."""
+def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> Comparison:
+    """Entries are ranked only within a group. The commands that it advises are for `workspace`."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
         groups[hash_json(entry.conditions)].append(entry)
@@ -35,77 +38,94 @@ def compare(entries: Sequence[Entry]) -> dict[str, Any]:
         for name in dict.fromkeys(itertools.chain(*conditions))
         if len({json.dumps(one.get(name)) for one in conditions}) > 1
     ]
-    return {"groups": [_group(group) for group in groups.values()], "differences": differing}
+    home = workspace or Workspace.find()
+    return {"groups": [_group(group, home) for group in groups.values()], "differences": differing}
 
 
-def _group(entries: list[Entry]) -> dict[str, Any]:
-    entries = sorted(entries, key=lambda entry: -_returns(entry).mean())
+def _group(entries: list[Entry], workspace: Workspace) -> Group:
+    entries = sorted(entries, key=lambda entry: -entry.table().mean())
     ranked = [entry for entry in entries if entry.ranked]
     # Every pair counts, shown or not: which ones are shown depends on the scores.
     confidence = 1 - ERROR_RATE / max(1, math.comb(len(ranked), 2))
     if len(ranked) <= MAX_ENTRIES_FOR_ALL_PAIRS:
         pairs = list(itertools.combinations(ranked, 2))
     else:
-        best = next((e for e in ranked if e.scores[0].get("policy") != "expert"), ranked[0])
-        place = ranked.index(best)
+        place, best = next(
+            ((i, e) for i, e in enumerate(ranked) if e.policy != "expert"), (0, ranked[0])
+        )
         pairs = [(e, best) for e in ranked[:place]] + [(best, e) for e in ranked[place + 1 :]]
     return {
         "conditions": entries[0].conditions,
         "entries": [_summary(entry) for entry in entries],
         "pair_confidence": confidence,
-        "pairs": [_pair(first, second, confidence) for first, second in pairs],
+        "pairs": [_pair(first, second, confidence, workspace) for first, second in pairs],
     }
 
 
-def _returns(entry: Entry) -> np.ndarray:  # [seeds, episodes]
-    return np.array([score["returns"] for score in entry.scores])
+def _sample(table: np.ndarray) -> list[float]:
+    """The seeds' means, or one model's episodes."""
+    return (table.mean(1) if len(table) > 1 else table[0]).tolist()
 
 
-def _summary(entry: Entry) -> dict[str, Any]:
-    returns = _returns(entry)
-    sample = returns.mean(1) if len(returns) > 1 else returns[0]
-    mean, interval = float(sample.mean()), t_interval(sample.tolist())
-    iqm, iqm_interval = interquartile_mean(sample)
-    ends = [_mean_of(entry, f"{name}_return") for name in ("random", "expert")]
+def _summary(entry: Entry) -> Summary:
+    scores, returns = _sample(entry.table()), _sample(entry.table("returns"))
+    mean, interval, return_interval = (
+        float(np.mean(scores)),
+        t_interval(scores),
+        t_interval(returns),
+    )
+    iqm, iqm_interval = interquartile_mean(scores)
+    ends = [_mean_of(end) for end in zip(*map(anchors_of, entry.scores), strict=True)]
     scaled = normalized(mean, *ends)
     scaled_interval = None
     if scaled is not None and interval:
         scaled_interval = [normalized(end, *ends) for end in interval]
     return {
         "name": entry.name,
-        "seeds": len(returns),
-        "over": "seeds" if len(returns) > 1 else "episodes",
-        "mean_return": mean,
-        "interval": interval and list(interval),
+        "algo": entry.algo,
+        "seeds": len(entry.models),
+        "over": "seeds" if len(entry.models) > 1 else "episodes",
+        "score_name": entry.scores[0]["score_name"],
+        "mean_score": mean,
+        "score_interval": interval and list(interval),
+        "mean_return": float(np.mean(returns)),
+        "interval": return_interval and list(return_interval),
         "iqm": iqm,
         "iqm_interval": iqm_interval and list(iqm_interval),
         "normalized_score": scaled,
         "normalized_interval": scaled_interval,
-        "success_rate": _mean_of(entry, "success_rate"),
+        "success_rate": _mean_of([score["success_rate"] for score in entry.scores]),
         "models": [
-            {name: score.get(name) for name in ("seed", "mean_return", "model_uri")}
-            for score in entry.scores
+            {
+                "seed": seed,
+                "mean_score": score["mean_score"],
+                "mean_return": score["mean_return"],
+                "model_uri": uri,
+            }
+            for score, uri, seed in entry.models
         ],
         "failed_seeds": entry.failed_seeds,
     }
 
 
-def _mean_of(entry: Entry, name: str) -> float | None:
-    values = [score[name] for score in entry.scores if score.get(name) is not None]
-    return float(np.mean(values)) if values else None
+def _mean_of(values: Sequence[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return float(np.mean(known)) if known else None
 
 
-def _pair(first: Entry, second: Entry, confidence: float) -> dict[str, Any]:
+def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) -> Pair:
     """The first has the higher mean."""
-    ours, theirs = _returns(first), _returns(second)
+    ours, theirs = first.table(), second.table()
     gap, interval = difference(ours, theirs, confidence)
     single = len(ours) == len(theirs) == 1
     samples = (ours[0], theirs[0]) if single else (ours.mean(1), theirs.mean(1))
+    decided = interval is not None and interval[0] > 0
     return {
         "first": first.name,
         "second": second.name,
         "difference": gap,
         "interval": interval and list(interval),
         "probability_of_improvement": probability_of_improvement(*samples),
-        "verdict": "better" if interval and interval[0] > 0 else "cannot tell",
+        "verdict": "better" if decided else "cannot tell",
+        "advice": None if decided else advise(first, second, confidence, workspace),
     }

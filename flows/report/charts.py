@@ -14,6 +14,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
+from ..terminal.documents import Summary
+
 Curve = tuple[Sequence[float], Sequence[float]]
 BLUE, GREY = "#2563a8", "#8a929c"
 COLOURS = [BLUE, "#d9730d", "#1d8a63", "#b8467f", "#6f56b3", "#8a6d1f", "#2a9bb5", "#c23b32"]
@@ -35,31 +37,42 @@ LONGEST_FILM_SECONDS = 12
 
 
 class Chart:
-    axes: Axes
+    axes: Axes  # the first of `panels`
+    panels: list[Axes]
     uri: str
 
 
 @contextmanager
-def _chart(x: str, y: str, size: tuple[float, float] = (3.6, 2.5)) -> Iterator[Chart]:
+def _chart(
+    x: str, y: str, size: tuple[float, float] = (3.6, 2.5), panels: int = 1
+) -> Iterator[Chart]:
     with matplotlib.rc_context(STYLE), warnings.catch_warnings(action="ignore"):
         figure, chart, svg = Figure(size, layout="constrained"), Chart(), io.BytesIO()
-        chart.axes = figure.add_subplot(xlabel=x, ylabel=y)
+        chart.panels = list(figure.subplots(panels, sharex=True, squeeze=False)[:, 0])
+        chart.axes = chart.panels[0]
+        chart.axes.set_ylabel(_short(y, 40))
+        chart.panels[-1].set_xlabel(_short(x, 50))
         yield chart
         figure.savefig(svg, format="svg", bbox_inches="tight", metadata={"Date": None})
     chart.uri = _data_uri("image/svg+xml", svg.getvalue())
 
 
-def scores(entries: Sequence[Mapping[str, Any]]) -> str:
-    """Each mean with its interval, and a mark for each seed."""
-    with _chart("mean return", "", (9.5, 0.7 + 0.3 * len(entries))) as chart:
-        axes = chart.axes
+def scores(entries: Sequence[Summary], narrow: bool = False) -> str:
+    """Each mean with its interval, and a mark for each seed. If `narrow`, names go above them."""
+    size = (3.6, 0.7 + 0.45 * len(entries)) if narrow else (9.5, 0.7 + 0.3 * len(entries))
+    with _chart(f"mean {entries[0]['score_name']}", "", size) as chart:
+        axes, names = chart.axes, [_short(e["name"], 44 if narrow else 70) for e in entries]
         for row, entry in enumerate(entries):
-            seeds = [model["mean_return"] for model in entry["models"]]
-            axes.plot(entry["interval"] or [], [row] * len(entry["interval"] or []), color=BLUE)
+            seeds = [model["mean_score"] for model in entry["models"]]
+            interval = entry["score_interval"] or []
+            axes.plot(interval, [row] * len(interval), color=BLUE)
             axes.plot(seeds, [row] * len(seeds), "|", color=GREY, markersize=11)
-            axes.plot(entry["mean_return"], row, "o", color=BLUE)
-        axes.set_yticks(range(len(entries)), [_short(entry["name"], 70) for entry in entries])
-        axes.set_ylim(len(entries) - 0.5, -0.5)
+            axes.plot(entry["mean_score"], row, "o", color=BLUE)
+            if narrow:
+                axes.text(0.015, row - 0.26, names[row], transform=axes.get_yaxis_transform())
+        axes.set_yticks(range(len(entries)), [""] * len(names) if narrow else names)
+        axes.set_ylim(len(entries) - 0.5, -0.7 if narrow else -0.5)
+        axes.xaxis.set_major_locator(MaxNLocator(5 if narrow else 10))
     return chart.uri
 
 
@@ -102,6 +115,35 @@ def obedience(asked: Sequence[float], achieved: np.ndarray, seen: tuple[float, f
         axes.plot(np.repeat(asked, achieved.shape[1]), achieved.ravel(), ".", c=BLUE, alpha=0.25)
         axes.plot(asked, achieved.mean(1), "o-", color=BLUE, label="mean")
         axes.legend(fontsize=8)
+    return chart.uri
+
+
+def tracks(names: Sequence[str], demonstrated: np.ndarray, predicted: np.ndarray) -> str:
+    """A panel for each part of a continuous action. Both arrays are [steps, parts]."""
+    with _chart("step", "", (3.6, 0.9 + 1.1 * len(names)), len(names)) as chart:
+        marker = "." if len(predicted) < 15 else None
+        for part, (axes, name) in enumerate(zip(chart.panels, names, strict=True)):
+            axes.plot(demonstrated[:, part], c=GREY, lw=2, marker=marker, label="demonstrated")
+            axes.plot(predicted[:, part], c=BLUE, lw=1, marker=marker, label="predicted")
+            axes.set_ylabel(_short(name, 18))
+        chart.axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        chart.axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2, fontsize=8)
+    return chart.uri
+
+
+def confusion(options: Sequence[str], counts: np.ndarray) -> str:
+    """`counts` is [demonstrated, predicted]. A row's shades are its shares."""
+    with _chart("predicted", "demonstrated", (3.6, 3.0)) as chart:
+        axes, shares = chart.axes, counts / np.maximum(counts.sum(1, keepdims=True), 1)
+        edges = np.arange(len(options) + 1) - 0.5
+        axes.pcolormesh(edges, edges, shares, cmap="Blues", vmin=0, vmax=1)
+        for (row, column), count in np.ndenumerate(counts):
+            colour = "white" if shares[row, column] > 0.55 else "black"
+            axes.text(column, row, str(count or ""), ha="center", va="center", c=colour, size=8)
+        axes.set_xticks(range(len(options)), options)
+        axes.set_yticks(range(len(options)), options)
+        axes.invert_yaxis()
+        axes.grid(False)
     return chart.uri
 
 

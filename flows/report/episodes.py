@@ -1,11 +1,10 @@
 """The parts of a report for which a policy must play."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
-from ...artifacts.loading import load_policy, stored_env
+from ...artifacts.loading import stored_env
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.envs.pool import EnvPool
@@ -29,22 +28,18 @@ class Player:
         assert env and score
         self.made, self.env, self.score, self.monitor = made, env, score, monitor
         self.first_seed: int = score["conditions"]["evaluation"]["seed"]
-        self.policy: Any = load_policy(
-            output.path,
-            workspace=made.workspace.root,
-            trust=trust,
-            target_return=score.get("target_return"),
-            sample=made.stage["acting"].get("sample"),
-        )
+        self.policy = made.policy(trust)
 
     def best_and_worst(self) -> Iterator[Part]:
-        best, worst = (int(pick(self.score["returns"])) for pick in (np.argmax, np.argmin))
+        best, worst = (int(pick(self.score["scores"])) for pick in (np.argmax, np.argmin))
         episodes = {"best episode": best, "worst episode": worst}
         for words, index in (
             {"all episodes scored alike": 0} if best == worst else episodes
         ).items():
             self.monitor.progress(int(index != best), 2)
             shot = film(self.env, self.policy, self.first_seed + index)
+            measure, value = self.score["score_name"], number(self.score["scores"][index])
+            words += f", with {measure} {value}" * (measure != "return")
             caption = (
                 f"{self.made.caption}: {words}. Return {number(sum(shot.rewards))} in "
                 f"{len(shot.rewards):,} steps, from reset seed {self.first_seed + index}."

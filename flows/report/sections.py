@@ -8,28 +8,31 @@ from datetime import datetime
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from ...artifacts.store.journal import JournalReader
+from ...artifacts.store.results import StoredVariant
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import plain_failures, upload
+from ...artifacts.tracking.mlflow_adapter import upload
+from ...artifacts.tracking.mlflow_client import plain_failures
 from ...artifacts.tracking.registry import open_registry
-from ...artifacts.tracking.runs import as_params
+from ...artifacts.tracking.text import as_params
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks.runtime import Listener
 from ..compare import comparison_tables
 from ..compare.entries import experiment_entries, titled
 from ..compare.ranking import compare
 from ..terminal.playing import ListeningMonitor, as_in_a_run
-from ..terminal.tables import number
+from ..terminal.tables import not_imitating, number
 from . import charts as report_charts
 from .episodes import Player
-from .page import Part, Picture, Section, Table, render
+from .held_out import predictions
+from .page import Code, Part, Picture, Section, Table, render
 from .stages import StoredStage, stages_by_name
 
 CURVES = {
+    "validation_score": "validation score",
     "validation_return": "validation return",
     "loss": "loss",
     "held_out_loss": "held-out loss",
@@ -41,7 +44,7 @@ MAX_OPEN_ROWS = 20
 @dataclass(frozen=True)
 class Report:
     name: str
-    variants: list[dict[str, Any]]
+    variants: list[StoredVariant]
     workspace: Workspace
     episodes: int  # for each of a DT's targets; with 0, nothing is played
     trust: bool
@@ -53,6 +56,7 @@ class Report:
             Section("Scores", list(self._scores())),
             Section("Learning curves", _notes_first(list(self._curves()))),
             Section("Returns in the demos", _notes_first(list(self._demos()))),
+            Section("Predicted and demonstrated actions", _notes_first(self._predicted())),
             Section("Asked for and achieved", asked),
             Section("Best and worst episodes", _notes_first(episodes)),
             Section("Lineage", list(self._lineage())),
@@ -79,34 +83,43 @@ class Report:
         return run_id
 
     def _scores(self) -> Iterator[Part]:
-        comparison = compare(experiment_entries(self.variants))
+        comparison = compare(experiment_entries(self.variants), self.workspace)
         for group in comparison["groups"]:
             yield comparison_tables.heading(group, comparison["differences"])
             caption = "Means with their 95% intervals. Each grey mark is one seed."
-            yield Picture(report_charts.scores(group["entries"]), caption, "wide")
+            wide, narrow = (report_charts.scores(group["entries"], n) for n in (False, True))
+            yield Picture(wide, caption, "wide", narrow)
             for make in (comparison_tables.score_table, comparison_tables.pair_table):
                 headings, rows = make(group)
                 if rows:
                     numeric = [name for name in headings if name not in comparison_tables.WORDS]
                     yield Table(headings, rows, numeric)
         yield from comparison_tables.notes(comparison)
-        if not comparison["groups"] and (students := self._of_kind("student")):
-            yield "No policy was scored in an env. These figures are from held-out episodes."
-            names = sorted({n for m in students for n in m.stage["metrics"] if "held_out_" in n})
-            rows = [
-                [m.title, str(m.record["seed"])]
-                + [f"{m.stage['metrics'][n]:.4g}" if n in m.stage["metrics"] else "" for n in names]
-                for m in students
-            ]
-            headings = [
-                "seed",
-                *(name.removeprefix("held_out_").replace("_", " ") for name in names),
-            ]
-            yield Table(["policy", *headings], rows, headings)
+        for words, commands in comparison_tables.advice(comparison):
+            yield from [words, *map(Code, commands)]
+        if not comparison["groups"]:
+            yield from self._held_out_figures()
         for variant in self.variants:
             for record in variant["seeds"]:
                 for stage in record["failed"]:
                     yield f"Failed: {titled(variant, stage, stage)}, seed {record['seed']}."
+
+    def _held_out_figures(self) -> Iterator[Part]:
+        students = self._of_kind("student")
+        if imitators := [made for made in students if made.stage.get("imitates")]:
+            yield (
+                "No policy was scored in an env. These figures say how closely each copies the "
+                "held-out episodes."
+            )
+            names = sorted({n for m in imitators for n in m.stage["metrics"] if "held_out_" in n})
+            rows = [
+                [m.title, m.stage["algo"] or "", str(m.record["seed"])]
+                + [f"{m.stage['metrics'][n]:.4g}" if n in m.stage["metrics"] else "" for n in names]
+                for m in imitators
+            ]
+            numeric = ["seed", *(n.removeprefix("held_out_").replace("_", " ") for n in names)]
+            yield Table(["policy", "algo", *numeric], rows, numeric)
+        yield from not_imitating(m.stage["name"] for m in students if not m.stage.get("imitates"))
 
     def _curves(self) -> Iterator[Part]:
         for name, members in self._stages.items():
@@ -125,7 +138,7 @@ class Report:
                         line = [point.step for point in curve], [point.value for point in curve]
                         lines[metric][label].append(line)
             # An expert's loss says little about how well it plays.
-            for metric in ["validation_return"] if kind == "expert" else CURVES:
+            for metric in ["validation_score", "validation_return"] if kind == "expert" else CURVES:
                 if metric in lines:
                     unit = "env steps" if kind == "expert" else "updates"
                     uri = report_charts.curves(lines[metric], unit, CURVES[metric])
@@ -158,7 +171,7 @@ class Report:
             if made.score and self.episodes:
                 monitor = ListeningMonitor(self.listener, f"play:{made.stage['name']}")
                 try:
-                    with as_in_a_run():
+                    with as_in_a_run(made.title, monitor):
                         player = Player(made, self.trust, monitor)
                         episodes += player.best_and_worst()
                         asked += player.asked_and_achieved(self.episodes)
@@ -168,6 +181,18 @@ class Report:
                     self.listener.warning(note := f"{made.title} could not play. {error}")
                     episodes.append(note)
         return asked, episodes
+
+    def _predicted(self) -> list[Part]:
+        parts: list[Part] = []
+        for made, *_ in self._stages.values():
+            if made.stage["kind"] == "student" and self.episodes:
+                try:
+                    with as_in_a_run(made.title, ListeningMonitor(self.listener, made.title)):
+                        parts += predictions(made, self.trust)
+                except DemoflowError as error:
+                    self.listener.warning(note := f"{made.title} could not predict. {error}")
+                    parts.append(note)
+        return parts
 
     def _lineage(self) -> Iterator[Part]:
         rows = []

@@ -29,8 +29,9 @@ def close_abandoned(runtime: Runtime) -> None:
     for note in runtime.workspace.root.glob("running/*"):
         with contextlib.suppress(Timeout), runtime.workspace.lock(note.name).acquire(timeout=0):
             command, _, flow_run_id = note.name.partition("_")
-            _close_flow_run(flow_run_id)
-            if runtime.track(lambda tracker, dead=command: tracker.close_abandoned(dead) or True):
+            if flow_run_id != str(flow_run.id):  # a paused run starts again under its own id
+                _close_flow_run(flow_run_id)
+            if _close_runs(command, runtime):
                 note.unlink(missing_ok=True)
 
 
@@ -46,8 +47,12 @@ def command_in_progress(runtime: Runtime) -> Iterator[Command]:
         close_abandoned(runtime)
         yield command
         # Only after a clean end with MLflow in reach; otherwise the next command looks again.
-        if runtime.track(lambda _: True):
+        if _close_runs(command.id, runtime):
             note.unlink()
+
+
+def _close_runs(command: str, runtime: Runtime) -> bool:
+    return bool(runtime.mlflow.track(lambda tracker: tracker.close_abandoned(command) or True))
 
 
 def _close_flow_run(flow_run_id: str) -> None:
@@ -58,5 +63,7 @@ def _close_flow_run(flow_run_id: str) -> None:
         for task_run in client.read_task_runs(flow_run_filter=this_run):
             if not (task_run.state and task_run.state.is_final()):
                 client.set_task_run_state(task_run.id, died, force=True)
-        if not (run.state and run.state.is_final()):
+        state = run.state
+        waits = state and (state.is_paused() or state.is_scheduled() or state.is_pending())
+        if not (waits or (state and state.is_final())):
             client.set_flow_run_state(run.id, died, force=True)

@@ -1,31 +1,34 @@
-"""Carry experiments out: their MLflow runs, their stages, their models and their results."""
+"""Carry experiments out: their stages, their records, their results and their promotions."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...artifacts.store.files import read_json
-from ...artifacts.store.results import save_latest, save_seed
-from ...artifacts.tracking.registry import Candidate, register
-from ...artifacts.tracking.runs import Parent, Tracker
-from ...rl_core.base.comparison import normalized
-from ...rl_core.base.errors import DemoflowError, InputError, suggest
+from ...artifacts.interop.remote.urls import without_secrets
+from ...artifacts.store.results import Variant, save_latest, save_seed
+from ...artifacts.tracking.runs import Parent
+from ...rl_core.base.errors import DemoflowError, InputError, StageError, suggest
 from ...tasks.runtime import Runtime
 from ..compare.promotion import Contest
 from ..plan.chain import build_chain, stages_to_refresh
 from ..plan.forecast import remember
-from ..settings.experiment import Experiment
+from ..settings.experiment import Experiment, ExperimentSource
+from ..terminal.documents import Decision, RunResult
 from ..terminal.playing import ListeningMonitor
-from .command_log import Command, command_in_progress
-from .records import baselines, score_record, seed_record, variant_id
+from .command_log import command_in_progress
+from .naming import split_label
+from .recording import Recording
+from .records import invocation, score_result, seed_record, stage_result, variant_id
 from .stage_queue import Node, run_nodes
 
 
 class RunFailed(DemoflowError):
     """A stage failed. `result` holds what did finish."""
 
-    def __init__(self, result: dict[str, Any], exit_status: int = 1) -> None:
+    def __init__(self, result: Mapping[str, Any], exit_status: int = 1) -> None:
         super().__init__(result, exit_status)
-        self.result, self.exit_status = result, exit_status
+        self.result: Any = result
+        self.exit_status = exit_status
 
     def __str__(self) -> str:
         return "\n".join(self.result["errors"])
@@ -35,6 +38,8 @@ class Execution:
     """One experiment, as it runs.
 
     In a sweep, `label` names the variant, and `stage_labels` the part of it that each stage feels.
+    `source`, `overrides` and `grid` are as the command had them. With `until`, it is a trial: that
+    stage and those before it run, and nothing is registered, promoted or kept for `compare`.
     """
 
     def __init__(
@@ -43,78 +48,31 @@ class Execution:
         refresh: Sequence[str],
         label: str = "",
         stage_labels: Mapping[str, str] | None = None,
+        *,
+        source: ExperimentSource | None = None,
+        overrides: Sequence[str] = (),
+        grid: Sequence[str] = (),
+        until: str | None = None,
     ) -> None:
-        self.experiment, self.label, self.stage_labels = experiment, label, stage_labels or {}
-        self.parent: Parent | None = None
-        self.chains: dict[int, dict[str, Node]] = {}
-        self.model_uris: dict[Node, str | None] = {}  # by the node that made the policy
-        self.promotions: list[dict[str, Any]] = []
-        self._promotion_errors: dict[DemoflowError, str] = {}
-        for seed in experiment.seeds:
-            stages, chain = build_chain(experiment, seed), self.chains.setdefault(seed, {})
-            refreshed = stages_to_refresh(stages, refresh)
-            for stage in stages:
-                parts = [self.stage_labels.get(stage.name, label)]
-                parts += [f"seed {seed}"] if len(experiment.seeds) > 1 else []
-                suffix = ", ".join(filter(None, parts))
-                title = f"{stage.name} ({suffix})" if suffix else stage.name
-                chain[stage.name] = Node(stage, seed, title, None, stage.name in refreshed, chain)
+        self.experiment, self.label = experiment, without_secrets(label)
+        self.stage_labels: dict[str, str] = without_secrets(dict(stage_labels or {}))
+        self.is_trial, self.invocation = until is not None, invocation(source, overrides, grid)
+        self.chains = {seed: self._chain(seed, refresh, until) for seed in experiment.seeds}
         self.nodes = [node for chain in self.chains.values() for node in chain.values()]
+        changes = [*overrides, *split_label(label)]
+        self.recording = Recording(experiment, self.nodes, changes, models=not self.is_trial)
+        self.promotions: list[Decision] = []
+        self._undecided: dict[DemoflowError, str] = {}
         self._contenders = self._policies_to_promote()
 
-    def begin(self, runtime: Runtime, command: Command) -> None:
-        experiment, tags = self.experiment, {"prefect.flow_run_id": command.flow_run_id}
-        settings = experiment.model_dump(mode="json")
-        self.parent = runtime.track(
-            lambda t: t.start_parent(experiment.name, settings, command.id, tags, self.label)
-        )
-        for node in self.nodes:
-            node.parent = self.parent
+    @property
+    def parent(self) -> Parent | None:
+        return self.recording.parent
 
-    def stage_done(self, node: Node, runtime: Runtime) -> None:
-        assert node.output
-        # A sweep's variants must not pass for what the experiment itself last ran.
-        name = f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
-        remember(runtime.workspace, name, node.seed, node.stage.name, node.output)
-        self._register_ready(node.chain, runtime, wait=True)
-
-    def conclude(self, runtime: Runtime) -> dict[str, Any]:
-        """Once no stage is left to run. Returns this variant's entry in the workspace's results."""
-        experiment = self.experiment
-        first = self.chains[experiment.seeds[0]]
-        variant = variant_id(experiment, [node.stage for node in first.values()])
-        for seed, chain in self.chains.items():
-            self._register_ready(chain, runtime, wait=False)
-            record = seed_record(list(chain.values()), self.model_uris)
-            save_seed(runtime.workspace, experiment.name, variant, seed, record)
-        return {
-            "id": variant,
-            "label": self.label,
-            "stage_labels": dict(self.stage_labels),
-            "settings": experiment.model_dump(mode="json"),
-            "mlflow_run_id": self.parent and self.parent.run_id,
-        }
-
-    def promote(self, runtime: Runtime) -> None:
-        """Each policy's best seed meets its champion, on other episodes than it was picked by."""
-        for name in self._contenders:
-            nodes = [n for n in self.nodes if n.stage.name == name and self.model_uris.get(n)]
-            if nodes:
-                uri, title = str(self.model_uris[max(nodes, key=_mean_return)]), f"promote:{name}"
-                runtime.track(lambda _, uri=uri, title=title: self._challenge(uri, title, runtime))
-
-    def end(self, runtime: Runtime, status: str) -> None:
-        def close(tracker: Tracker) -> None:
-            if self.parent:
-                returns: dict[str, list[float]] = {}
-                for score in self.result()["scores"]:
-                    name = f"{score['policy']}.{score['protocol']}".removesuffix(".default")
-                    returns.setdefault(name, []).append(score["mean_return"])
-                means = {f"{name}.mean_return": sum(v) / len(v) for name, v in returns.items()}
-                tracker.log_metrics(self.parent.run_id, means)
-                tracker.client.set_terminated(self.parent.run_id, status)
-
-        runtime.track(close)
+    @property
+    def recorded(self) -> bool:
+        """Whether MLflow has everything, once it has run."""
+        return self.recording.whole and self.recording.closed
 
     @property
     def errors(self) -> dict[DemoflowError, str]:
@@ -123,63 +81,78 @@ class Execution:
         for node in self.nodes:
             if node.error:
                 errors.setdefault(node.error, node.title)
-        return errors | self._promotion_errors
+        return errors | self.recording.errors | self._undecided
 
-    def result(self) -> dict[str, Any]:
-        """The document that `--json` prints."""
-        stages, scores = [], []
-        for node in self.nodes:
-            if (output := node.output) is None:
-                continue
-            stages.append(
-                {
-                    "name": node.stage.name,
-                    "kind": node.stage.kind,
-                    "seed": node.seed,
-                    "cached": node.cached,
-                    "seconds": round(node.seconds, 3),
-                    "path": str(output.path),
-                    "digest": output.ref.digest,
-                    "mlflow_run_id": node.run_id,
-                    "metrics": output.metrics,
-                }
-                | ({"model_uri": self.model_uris[node]} if node in self.model_uris else {})
-            )
-            if node.stage.kind == "evaluation":
-                details, policy = node.stage.details, node.inputs.get("policy")
-                about = {"policy": details["policy"], "seed": node.seed}
-                uri = self.model_uris.get(policy) if policy else None
-                where = {"protocol": details["protocol"], "model_uri": uri}
-                scores.append(about | read_json(output.path / "score.json") | where)
-        result = {"name": self.experiment.name, "stages": stages, "scores": scores}
-        result["mlflow_run_id"] = self.parent and self.parent.run_id
+    def result(self) -> RunResult:
+        experiment, done = self.experiment, [node for node in self.nodes if node.output]
+        result: RunResult = {
+            "name": experiment.name,
+            "stages": [stage_result(node, experiment) for node in done],
+            "scores": [score_result(n, experiment) for n in done if n.stage.kind == "evaluation"],
+            "mlflow_run_id": self.parent and self.parent.run_id,
+        }
         if self._contenders:
             result["promotions"] = self.promotions
-        errors = [f"{title}: {error}" for error, title in self.errors.items()]
-        return result | ({"errors": errors} if errors else {})
+        if errors := [f"{title}: {error}" for error, title in self.errors.items()]:
+            result["errors"] = errors
+        return result
 
-    def _register_ready(self, chain: Mapping[str, Node], runtime: Runtime, wait: bool) -> None:
-        """A policy is registered with its default score, or at once if there is no env to score in.
+    def stage_done(self, node: Node, runtime: Runtime) -> None:
+        assert node.output
+        # A sweep's variants must not pass for what the experiment itself last ran.
+        name = f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
+        remember(runtime.workspace, name, node.seed, node.stage.name, node.output)
+        self.recording.stage_done(node, runtime)
 
-        The score is normalised by the random policy's and the expert's, which are worth a `wait`.
-        """
-        for node in chain.values():
-            if node.stage.details.get("protocol") == "default" and "policy" in node.inputs:
-                policy, scored = node.inputs["policy"], node
-                if wait and not all(other.output for other in baselines(node).values()):
-                    continue
-            elif node.stage.kind == "student" and self.experiment.env is None:
-                policy, scored = node, None
-            else:
+    def save(self, runtime: Runtime) -> Variant:
+        """Its seeds' results. Returns its entry among the experiment's latest."""
+        experiment, first = self.experiment, self.chains[self.experiment.seeds[0]]
+        variant: Variant = {
+            "id": variant_id(experiment, [node.stage for node in first.values()]),
+            "label": self.label,
+            "stage_labels": self.stage_labels,
+            "settings": experiment.model_dump(mode="json"),
+            "mlflow_run_id": self.parent and self.parent.run_id,
+        }
+        if self.invocation:
+            variant["invocation"] = self.invocation
+        for chain in self.chains.values():
+            record = seed_record(list(chain.values()), experiment)
+            save_seed(runtime.workspace, experiment.name, variant["id"], record)
+        return variant
+
+    def promote(self, runtime: Runtime) -> None:
+        """Each policy's best seed meets its champion, on other episodes than it was picked by."""
+        for name in self._contenders:
+            trained = [node for node in self.nodes if node.stage.name == name and node.output]
+            scores = {node: score for node in trained if (score := _score(node)) is not None}
+            if not scores:  # its stages' errors say why
                 continue
-            if node.output and policy not in self.model_uris:
-                candidate, name = _candidate(policy, scored), self.experiment.name
-                self.model_uris[policy] = candidate and runtime.track(
-                    lambda tracker, c=candidate, name=name: register(tracker, name, c)
-                )
+            monitor = ListeningMonitor(runtime.listener, f"promote:{name}")
+            try:
+                self._challenge(max(scores, key=scores.__getitem__), monitor, runtime)
+                monitor.end()
+            except DemoflowError as error:
+                monitor.end("failed")
+                self._undecided[StageError(f"Not decided. {error}")] = monitor.title
+
+    def _chain(self, seed: int, refresh: Sequence[str], until: str | None) -> dict[str, Node]:
+        stages, chain = build_chain(self.experiment, seed), dict[str, Node]()
+        refreshed = stages_to_refresh(stages, refresh)
+        for stage in stages:
+            parts = [self.stage_labels.get(stage.name, self.label)]
+            parts += [f"seed {seed}"] if len(self.experiment.seeds) > 1 else []
+            suffix = ", ".join(filter(None, parts))
+            title = f"{stage.name} ({suffix})" if suffix else stage.name
+            chain[stage.name] = Node(stage, seed, title, stage.name in refreshed, chain)
+        if until is not None:
+            needed = {until, *(node.stage.name for node in chain[until].ancestors)}
+            for name in chain.keys() - needed:
+                del chain[name]
+        return chain
 
     def _policies_to_promote(self) -> list[str]:
-        if (config := self.experiment.promotion) is None:
+        if (config := self.experiment.promotion) is None or self.is_trial:
             return []
         known = {n.stage.name: None for n in self.nodes if n.stage.kind in ("expert", "student")}
         for name in config.policies or ():
@@ -190,46 +163,19 @@ class Execution:
             return []
         return list(dict.fromkeys(config.policies or self.experiment.students or known))
 
-    def _challenge(self, uri: str, title: str, runtime: Runtime) -> None:
+    def _challenge(self, policy: Node, monitor: ListeningMonitor, runtime: Runtime) -> None:
         assert self.experiment.promotion
-        monitor = ListeningMonitor(runtime.listener, title)
-        contest = Contest(runtime.workspace, self.experiment.promotion, monitor)
-        try:
-            self.promotions.append(contest.promote(uri, by_hand=False))
-        except DemoflowError as error:
-            self._promotion_errors[error] = title
-        finally:
-            monitor.end("failed" if title in self._promotion_errors.values() else "done")
+        if (uri := policy.model_uri) is None:
+            raise StageError("Its model is not in MLflow's registry yet. Run again.")
+        score = self.experiment.evaluation.score
+        contest = Contest(runtime.workspace, self.experiment.promotion, monitor, score=score)
+        self.promotions.append(runtime.mlflow.insist(lambda _: contest.promote(uri, by_hand=False)))
 
 
-def _mean_return(policy: Node) -> float:
+def _score(policy: Node) -> float | None:
+    """None if its evaluation failed. With no env, all seeds are level."""
     evaluation = policy.chain.get(f"evaluate:{policy.stage.name}")
-    return evaluation.output.metrics["mean_return"] if evaluation and evaluation.output else 0.0
-
-
-def _candidate(policy: Node, evaluation: Node | None) -> Candidate | None:
-    """None if the policy has no MLflow run."""
-    assert policy.output
-    if policy.run_id is None:
-        return None
-    params, metrics, score = policy.stage.params, {}, None
-    lineage = {"algo": params["algo"], "seed": str(policy.stage.seed)}
-    for name, tag in (("demos", "dataset"), ("expert", "expert")):
-        source = policy.chain.get(name)
-        if policy.stage.kind == "student" and source and source.output:
-            lineage[f"{tag}_digest"] = source.output.ref.digest
-            lineage[f"{tag}_run_id"] = str(source.run_id)
-            params = params | {name: source.stage.settings.get(name, {})}
-    if evaluation and evaluation.output:
-        score = score_record(evaluation)
-        ends = score.get("random_return"), score.get("expert_return")
-        metrics = evaluation.output.metrics | {
-            "normalized_score": normalized(score["mean_return"], *ends)
-        }
-    acting = policy.stage.details.get("acting", {})
-    return Candidate(
-        policy.stage.name, policy.output, policy.run_id, params, lineage, acting, score, metrics
-    )
+    return evaluation.metrics.get("mean_score") if evaluation else 0.0
 
 
 def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> None:
@@ -238,23 +184,31 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
     with command_in_progress(runtime) as command:
         try:
             for execution in executions:
-                execution.begin(runtime, command)
+                execution.recording.begin(runtime, command)
             run_nodes(
                 list(owners), jobs, runtime, lambda node: owners[node].stage_done(node, runtime)
             )
-            variants: dict[str, list[dict[str, Any]]] = {}
-            for execution in executions:
-                variants.setdefault(execution.experiment.name, []).append(
-                    execution.conclude(runtime)
-                )
-            for name, latest in variants.items():
-                save_latest(runtime.workspace, name, latest)
+            _save(executions, runtime)  # first, as waiting for MLflow may be interrupted
+            if behind := [e for e in executions if not e.recording.whole]:
+                for execution in behind:
+                    execution.recording.complete(runtime)
+                _save(executions, runtime)
             for execution in executions:
                 execution.promote(runtime)
         except BaseException as error:
             runtime.workers.stop()
+            status = "FAILED" if isinstance(error, Exception) else "KILLED"
             for execution in executions:
-                execution.end(runtime, "FAILED" if isinstance(error, Exception) else "KILLED")
+                execution.recording.abort(runtime, status)
             raise
         for execution in executions:
-            execution.end(runtime, "FAILED" if execution.errors else "FINISHED")
+            execution.recording.end(runtime, "FAILED" if execution.errors else "FINISHED")
+
+
+def _save(executions: Sequence[Execution], runtime: Runtime) -> None:
+    latest: dict[str, list[Variant]] = defaultdict(list)
+    for execution in executions:
+        if not execution.is_trial:
+            latest[execution.experiment.name].append(execution.save(runtime))
+    for name, variants in latest.items():
+        save_latest(runtime.workspace, name, variants)

@@ -1,27 +1,54 @@
-"""What is kept of a run for `compare` and `report`: each seed's stages, and its scores."""
+"""What a run's stages come to: the records kept for `compare` and `report`, and its document."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ...artifacts.interop.remote.urls import without_secrets
 from ...artifacts.store.files import hash_json, read_json
+from ...artifacts.store.results import (
+    Conditions,
+    Invocation,
+    PolicyScore,
+    ScoreRecord,
+    SeedRecord,
+    StageEntry,
+    anchors_of,
+)
+from ...rl_core.base.comparison import normalized
 from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
-from ..settings.experiment import Experiment
-
-if TYPE_CHECKING:
-    from .stage_queue import Node
+from ..settings.experiment import Experiment, ExperimentSource, find_file
+from ..terminal.documents import ScoreResult, StageResult
+from .naming import NO_RESULT
+from .stage_queue import Node
 
 BASELINES = ("random", "expert")
 
 
 def variant_id(experiment: Experiment, chain: Sequence[Stage]) -> str:
-    """The same for runs that differ only in their seeds."""
-    no_result = {"name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion"}
+    """The same for runs that differ only in their seeds, or in how a score is normalised."""
+    ignored: Any = dict.fromkeys(NO_RESULT, True) | {"evaluation": {"reference"}}
     stages = [stage.identity({}) | {"seed": None} for stage in chain]
-    return hash_json([experiment.model_dump(mode="json", exclude=no_result), stages])[:16]
+    return hash_json([experiment.model_dump(mode="json", exclude=ignored), stages])[:16]
 
 
-def baselines(evaluation: "Node") -> "dict[str, Node]":
+def invocation(
+    source: ExperimentSource | None, overrides: Sequence[str], grid: Sequence[str]
+) -> Invocation | None:
+    """None for settings that were given as a dict."""
+    if source is None or isinstance(source, Mapping):
+        return None
+    path, is_recipe = find_file(source)
+    return {
+        "source": str(source) if is_recipe else os.path.abspath(path),
+        "folder": os.getcwd(),
+        "overrides": [without_secrets(override) for override in overrides],
+        "grid": [without_secrets(axis) for axis in grid],
+    }
+
+
+def baselines(evaluation: Node) -> dict[str, Node]:
     """The random policy's and the expert's evaluations under the same protocol, if any."""
     protocol = evaluation.stage.details["protocol"]
     return {
@@ -33,57 +60,110 @@ def baselines(evaluation: "Node") -> "dict[str, Node]":
     }
 
 
-def score_record(evaluation: "Node") -> dict[str, Any]:
-    """A score, with the `conditions` that another must share to be ranked against it."""
+def score_record(evaluation: Node, experiment: Experiment) -> ScoreRecord:
     assert evaluation.output
-    stage, references = evaluation.stage, baselines(evaluation)
     score = read_json(evaluation.output.path / "score.json")
     settings = evaluation.output.manifest["identity"]["settings"]
     # All the code of the user's that the random policy's evaluation runs is the env's.
-    random = evaluation.chain.get("evaluate:random")
-    code = random.stage.code if random else {}
-    conditions = {
-        "protocol": stage.details["protocol"],
-        "env": {k: v for k, v in settings["env"].items() if k not in VIEW_SETTINGS},
-        "env_code": {k: v for k, v in code.items() if not k.startswith("demoflow.")},
-        "env_details": {
-            k: v for k, v in (score.get("env_details") or {}).items() if k not in VIEW_SETTINGS
+    random = baselines(evaluation)["random"]
+    code = {k: v for k, v in random.stage.code.items() if not k.startswith("demoflow.")}
+    conditions: Conditions = {
+        "protocol": evaluation.stage.details["protocol"],
+        "env": _without_view(settings["env"]),
+        "env_code": code | (random.output.own_reads if random.output else {}),
+        "env_details": _without_view(score.get("env_details") or {}),
+        "evaluation": {
+            "episodes": score["episodes"],
+            "seed": settings["evaluation"]["seed"],
+            "score": score["score_name"],
         },
-        "evaluation": {name: settings["evaluation"][name] for name in ("episodes", "seed")},
     }
-    means = {
-        f"{name}_return": node.output.metrics["mean_return"]
-        for name, node in references.items()
-        if node.output
-    }
-    return score | means | {"key": evaluation.output.ref.key, "conditions": conditions}
+    for name, node in baselines(evaluation).items():
+        for measure in ("return", "score") if node.output else ():
+            score[f"{name}_{measure}"] = node.metrics[f"mean_{measure}"]
+    reference = experiment.evaluation.reference
+    about = {"key": evaluation.output.ref.key, "conditions": conditions}
+    return score | about | {"reference": reference and reference.model_dump()}
 
 
-def seed_record(chain: "Sequence[Node]", model_uris: "Mapping[Node, str | None]") -> dict[str, Any]:
-    stages, scores = [], []
+def normalized_score(score: ScoreRecord) -> float | None:
+    return normalized(score["mean_score"], *anchors_of(score))
+
+
+def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
+    stages: list[StageEntry] = []
+    scores: list[PolicyScore] = []
     for node in chain:
         if (output := node.output) is None:
             continue
         stage = node.stage
-        stages.append(
-            {
-                "name": stage.name,
-                "kind": stage.kind,
-                "key": output.ref.key,
-                "digest": output.ref.digest,
-                "inputs": sorted(set(stage.inputs.values())),
-                "algo": stage.params.get("algo"),
-                "acting": stage.details.get("acting", {}),
-                "metrics": output.metrics,
-                "mlflow_run_id": node.run_id,
-                "model_uri": model_uris.get(node),
-            }
-        )
+        entry: StageEntry = {
+            "name": stage.name,
+            "kind": stage.kind,
+            "key": output.ref.key,
+            "digest": output.ref.digest,
+            "inputs": sorted(set(stage.inputs.values())),
+            "algo": stage.params.get("algo"),
+            "acting": stage.details.get("acting", {}),
+            "metrics": output.metrics,
+            "mlflow_run_id": node.run_id,
+            "model_uri": node.model_uri,
+        }
+        if stage.kind == "student":
+            entry["imitates"] = stage.params["algo"] != "iql"
+        stages.append(entry)
         if stage.kind == "evaluation":
-            policy = node.inputs.get("policy")
-            about = {"stage": stage.name, "policy": stage.details["policy"]}
             scores.append(
-                score_record(node) | about | {"model_uri": policy and model_uris.get(policy)}
+                PolicyScore(
+                    **score_record(node, experiment),
+                    stage=stage.name,
+                    policy=stage.details["policy"],
+                    model_uri=_model_uri(node),
+                )
             )
     failed = [node.stage.name for node in chain if node.error]
-    return {"stages": stages, "scores": scores, "failed": failed}
+    return {"seed": chain[0].seed, "stages": stages, "scores": scores, "failed": failed}
+
+
+def stage_result(node: Node, experiment: Experiment) -> StageResult:
+    assert node.output
+    stage = node.stage
+    result: StageResult = {
+        "name": stage.name,
+        "kind": stage.kind,
+        "seed": node.seed,
+        "cached": node.cached,
+        "seconds": round(node.seconds, 3),
+        "path": str(node.output.path),
+        "digest": node.output.ref.digest,
+        "mlflow_run_id": node.run_id,
+        "metrics": node.output.metrics,
+    }
+    if stage.kind in ("expert", "student"):
+        result["algo"], result["model_uri"] = stage.params["algo"], node.model_uri
+    if stage.kind == "student":
+        result["imitates"] = stage.params["algo"] != "iql"
+    return result
+
+
+def score_result(evaluation: Node, experiment: Experiment) -> ScoreResult:
+    assert evaluation.output
+    details, record = evaluation.stage.details, score_record(evaluation, experiment)
+    return ScoreResult(
+        policy=details["policy"],
+        seed=evaluation.seed,
+        **read_json(evaluation.output.path / "score.json"),
+        normalized_score=normalized_score(record),
+        reference=record["reference"],
+        protocol=details["protocol"],
+        model_uri=_model_uri(evaluation),
+    )
+
+
+def _model_uri(evaluation: Node) -> str | None:
+    policy = evaluation.inputs.get("policy")
+    return policy and policy.model_uri
+
+
+def _without_view(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in VIEW_SETTINGS}

@@ -10,7 +10,8 @@ from prefect.artifacts import create_markdown_artifact
 
 from ...artifacts.store.journal import JournalReader
 from ...artifacts.store.workspace import Workspace
-from ...tasks.follower import markdown_text, on_page
+from ...artifacts.tracking.text import markdown_text
+from ...tasks.follower import on_page
 from ..servers.up_note import mlflow_link, mlflow_url
 from ..terminal.tables import score_rows
 from .curves import Curve, draw_curves
@@ -25,6 +26,12 @@ def publish_results(executions: Sequence[Execution], workspace: Workspace) -> No
         page = _page(execution, mlflow_url(workspace))
         about = markdown_text(f"{execution.experiment.name} {execution.label}")
         on_page(lambda p=page, a=about: create_markdown_artifact(p, key="results", description=a))
+    if parent := next((execution.parent for execution in executions if execution.parent), None):
+        page = f"experiments/{parent.experiment_id}/runs"
+        page += f"/{parent.run_id}" * (len(executions) == 1)
+        get_run_logger().info(
+            "The results are in MLflow: %s", mlflow_link(mlflow_url(workspace), page)
+        )
 
 
 def _page(execution: Execution, mlflow: str) -> str:
@@ -72,12 +79,14 @@ def _as_list(ids: Sequence[Any]) -> str:
 
 
 def _curves(execution: Execution) -> dict[str, list[Curve]]:
-    """A panel for each trained policy's return and loss, with a line for each seed."""
+    """A panel for each trained policy's score and loss, with a line for each seed."""
     panels: dict[str, list[Curve]] = {}
     for node in execution.nodes:
         if node.output and node.seed in execution.experiment.seeds[:MAX_LINES]:
             points, _ = JournalReader(node.output.folder).read()
-            names = ["validation_return"] + ["loss"] * (node.stage.kind == "student")
+            scored = any(point.name == "validation_score" for point in points)
+            names = ["validation_score" if scored else "validation_return"]
+            names += ["loss"] * (node.stage.kind == "student")
             for name in names:
                 if len(curve := [(p.step, p.value) for p in points if p.name == name]) > 1:
                     title = f"{node.stage.name}: {name.replace('_', ' ')}"

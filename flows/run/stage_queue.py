@@ -19,7 +19,7 @@ from ...rl_core.base.errors import DemoflowError, StageError
 from ...tasks.follower import warn
 from ...tasks.runtime import Runtime
 from ...tasks.stage import Stage
-from ...tasks.stage_task import Request, ensure_run, task_for
+from ...tasks.stage_task import Request, task_for
 from ...tasks.workers.process import explain
 from ..servers.up_note import mlflow_link, mlflow_url
 
@@ -34,14 +34,15 @@ class Node:
     stage: Stage
     seed: int
     title: str
-    parent: Parent | None
     refresh: bool
     chain: "dict[str, Node]" = field(repr=False)  # this seed's nodes, by name
 
     output: Output | None = None
     cached: bool = False
     seconds: float = 0.0
+    parent: Parent | None = None
     run_id: str | None = None
+    model_uri: str | None = None
     task_run_id: UUID | None = None
     error: DemoflowError | None = None
 
@@ -49,12 +50,24 @@ class Node:
     def inputs(self) -> "dict[str, Node]":
         return {role: self.chain[name] for role, name in self.stage.inputs.items()}
 
+    @property
+    def ancestors(self) -> "list[Node]":
+        """The nearest first."""
+        inputs = list(self.inputs.values())
+        return list(dict.fromkeys(inputs + [far for near in inputs for far in near.ancestors]))
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.output.metrics if self.output else {}
+
 
 def run_nodes(
     nodes: Sequence[Node], jobs: int, runtime: Runtime, done: Callable[[Node], None]
 ) -> None:
     """A failure is left on its node, and stops only what depends on it."""
-    for parent in dict.fromkeys(node.parent for node in nodes if node.parent):
+    for parent in {
+        node.parent.experiment_id: node.parent for node in nodes if node.parent
+    }.values():
         get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, runtime))
     pending = in_starting_order(nodes, jobs)
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
@@ -144,7 +157,6 @@ def _settle(node: Node, request: Request, future: PrefectFuture, runtime: Runtim
     node.cached = future.state.name == "Cached" or not result["computed"]
     if not node.cached:  # a resumed stage's has its earlier parts too
         node.seconds = max(node.seconds, node.output.manifest["seconds"])
-    node.run_id = ensure_run(request, node.output, runtime)
     if node.cached:
         get_run_logger().info("%s: cached", node.title)
     runtime.listener.ended(node.title, "cached" if node.cached else "done")

@@ -2,11 +2,15 @@
 
 import os
 import socket
+from contextlib import ExitStack
 from typing import Any
 
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import connect, tracking_uri
+from ...artifacts.tracking.mlflow_adapter import server_app
+from ...artifacts.tracking.mlflow_client import connect, tracking_uri, writing
 from .process import ServerProcess, serve
+
+_held = ExitStack()  # for as long as the server's process lives
 
 
 class MlflowServer(ServerProcess):
@@ -26,19 +30,12 @@ def mlflow_login() -> str | None:
 
 
 def _app(workspace: Workspace, listener: socket.socket) -> Any:
-    connect(workspace)  # creates the database, or mends its paths
-    from mlflow.server import constants, handlers
-
     from .guard import Guard
 
+    _held.enter_context(writing(workspace))
+    connect(workspace, rebuild=True)
     store, artifacts = tracking_uri(workspace), workspace.mlflow_artifacts.as_uri()
-    registry = os.environ.get("MLFLOW_REGISTRY_URI") or store
-    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = store
-    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = registry
-    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = artifacts
-    handlers.initialize_backend_stores(store, registry, artifacts)
-    from mlflow.server.fastapi_app import app
-
+    app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
     return Guard(app, listener, mlflow_login())
 
 

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
 from ...rl_core.base.monitor import Monitor
+from ...tasks.pace import Pace
 from ...tasks.runtime import Listener
 
 LINE_SECONDS = 15  # between progress lines, where there are no bars
@@ -52,12 +53,12 @@ class Display(Listener):
 class ProgressMonitor(Monitor):
     """Shows the progress of work that is done in this process."""
 
-    def __init__(self, display: Display, title: str) -> None:
-        self.display, self.title = display, title
+    def __init__(self, display: Display, title: str, unit: str = "") -> None:
+        self.display, self.title, self.pace = display, title, Pace(unit)
         display.started(title)
 
     def progress(self, done: int, total: int) -> None:
-        self.display.progress(self.title, done, total, "")
+        self.display.progress(self.title, done, total, self.pace.note(done, total))
 
 
 @contextmanager

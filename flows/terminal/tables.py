@@ -1,12 +1,17 @@
 """Results as tables on standard output. Every cell is plain text, whatever the user typed."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
+
+from ...rl_core.play.score_document import ScoreDocument
+from .documents import Decision, Rollback, RunResult, ScoreResult, StageResult
+
+WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers
 
 
 def print_table(
@@ -23,47 +28,69 @@ def print_table(
 
 
 def number(value: float | None) -> str:
-    return "" if value is None else f"{value:z.1f}" if abs(value) >= 10 else f"{value:z.2f}"
+    if value is None:
+        return ""
+    if (size := abs(value)) >= 1e9 or 1e-300 < size < 0.01:
+        return f"{value:.4g}" if size > 1 else f"{value:.2g}"
+    return f"{value:z.1f}" if size >= 10 else f"{value:z.2f}"
 
 
-def score_rows(result: dict[str, Any]) -> tuple[list[str], list[list[str]]]:
+def span(interval: Sequence[float] | None) -> str:
+    return " to ".join(map(number, interval or ()))
+
+
+def score_words(score: ScoreDocument) -> str:
+    """Such as "return 498.2 (495.1 to 501.3) over 100 episodes"."""
+    interval = f" ({span(score['score_interval'])})" if score["score_interval"] else ""
+    episodes = f"{score['episodes']:,} episode{'s' * (score['episodes'] != 1)}"
+    return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
+
+
+def score_rows(result: RunResult) -> tuple[list[str], list[list[str]]]:
     """A run's scores; or with no env to play in, how its students did on held-out episodes."""
     stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
-    rows = [_score_row(score, stages) for score in result["scores"]] or [
-        _held_out_row(stage) for stage in result["stages"] if stage["kind"] == "student"
-    ]
+    students = [stage for stage in result["stages"] if stage["kind"] == "student"]
+    rows = [_score_row(score, stages) for score in result["scores"]]
+    rows = rows or [_held_out_row(stage) for stage in students]
     headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     for name in ("seed", "protocol"):
         if name in headings and len({row[name] for row in rows}) == 1:
             headings.remove(name)
+    if "algo" in headings and all(stage.get("algo") == stage["name"] for stage in students):
+        headings.remove("algo")  # their names say it
     return headings, [[row[name] for name in headings] for row in rows]
 
 
-def _score_row(score: dict[str, Any], stages: dict[tuple[str, int], Any]) -> dict[str, str]:
+def _score_row(score: ScoreResult, stages: dict[tuple[str, int], StageResult]) -> dict[str, str]:
     """A policy's time is that of its training and its default evaluation."""
     policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
     names = [policy, f"evaluate:{policy}"]
     names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
     asked = f" (for {score['target_return']:.4g})" if "target_return" in score else ""
-    return {
+    trained, success = stages.get((policy, seed)), score["success_rate"]
+    row = {
         "policy": policy + asked,
+        "algo": trained.get("algo", "") if trained else "",
         "seed": str(seed),
         "protocol": protocol,
-        "return": number(score["mean_return"]),
-        "95% interval": " to ".join(map(number, score["interval"] or ())),
-        "success": "" if score["success_rate"] is None else f"{score['success_rate']:.1%}",
-        **_cost([stages[name, seed] for name in names if (name, seed) in stages]),
-        "model": score["model_uri"] or "",
+        score["score_name"]: number(score["mean_score"]),
+        "95% interval": span(score["score_interval"]),
+        "normalised": number(score.get("normalized_score")) if score.get("reference") else "",
     }
+    row.setdefault("return", number(score["mean_return"]))
+    row.setdefault("success", "" if success is None else f"{success:.1%}")
+    cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
+    return row | cost | {"model": score["model_uri"] or ""}
 
 
-def _held_out_row(stage: dict[str, Any]) -> dict[str, str]:
+def _held_out_row(stage: StageResult) -> dict[str, str]:
     def held_out(name: str, form: str) -> str:
-        value = stage["metrics"].get(f"held_out_{name}")
+        value = stage["metrics"].get(f"held_out_{name}") if stage.get("imitates") else None
         return "" if value is None else format(value, form)
 
     return {
         "policy": stage["name"],
+        "algo": stage.get("algo", ""),
         "seed": str(stage["seed"]),
         "held-out loss": held_out("loss", ".4g"),
         "accuracy": held_out("accuracy", ".1%"),
@@ -73,7 +100,16 @@ def _held_out_row(stage: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _cost(stages: list[dict[str, Any]]) -> dict[str, str]:
+def not_imitating(names: Iterable[str]) -> list[str]:
+    """Why these students have no held-out figures."""
+    return [
+        f"{name} aims to do better than the demos, so how closely it copies them is no measure "
+        "of it, and is left out."
+        for name in dict.fromkeys(names)
+    ]
+
+
+def _cost(stages: list[StageResult]) -> dict[str, str]:
     if not stages:
         return {"time": "", "cached": ""}
     cached = [stage["cached"] for stage in stages]
@@ -83,17 +119,19 @@ def _cost(stages: list[dict[str, Any]]) -> dict[str, str]:
     }
 
 
-def print_scores(result: dict[str, Any]) -> None:
+def print_scores(result: RunResult) -> None:
     headings, rows = score_rows(result)
     if rows:
-        text = ("policy", "protocol", "cached", "model")
-        print_table(headings, rows, numeric=[name for name in headings if name not in text])
+        print_table(headings, rows, numeric=[name for name in headings if name not in WORDS])
+    others = (stage["name"] for stage in result["stages"] if stage.get("imitates") is False)
+    if not result["scores"] and (notes := not_imitating(others)):
+        print("", *notes, sep="\n")
     for decision in result.get("promotions", ()):
         print()
         print_promotion(decision)
 
 
-def print_promotion(decision: dict[str, Any]) -> None:
+def print_promotion(decision: Decision) -> None:
     candidate, previous = decision["candidate"], decision["previous"]
     if decision["promoted"]:
         print(f"{candidate} is now the champion{f', in place of {previous}' if previous else ''}.")
@@ -105,7 +143,7 @@ def print_promotion(decision: dict[str, Any]) -> None:
     print(decision["reason"])
 
 
-def print_rollback(result: dict[str, Any]) -> None:
+def print_rollback(result: Rollback) -> None:
     now = f"{result['champion']} is the champion again" if result["champion"] else "There is none"
     print(f"{result['previous']} is no longer the champion. {now}.")
 

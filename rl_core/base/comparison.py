@@ -8,6 +8,8 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
+from .statistics import t_critical, unit_of
+
 Interval = tuple[float, float]
 
 
@@ -21,8 +23,8 @@ def interquartile_mean(
     mean, kept = float(middle.mean()), len(middle)
     if kept < 2:
         return mean, None
-    squares = len(ordered) * ordered.clip(middle[0], middle[-1]).var()  # of the winsorised values
-    error = math.sqrt(squares / (kept * (kept - 1)))
+    winsorised, unit = ordered.clip(middle[0], middle[-1]), unit_of(middle)
+    error = unit * math.sqrt(len(ordered) * (winsorised / unit).var() / (kept * (kept - 1)))
     half = t_critical(kept - 1, confidence) * error
     return mean, (mean - half, mean + half)
 
@@ -37,18 +39,55 @@ def difference(
     The luck of each side's training seeds and the luck of the episodes add up. With one model on
     each side this is the paired t-interval, and with no luck in the episodes it is Welch's.
     """
+    unit = unit_of(first, second)
+    first, second = first / unit, second / unit
     by_episode = first.mean(0) - second.mean(0)
-    mean = float(by_episode.mean())
+    mean = float(by_episode.mean()) * unit
     samples = [s for s in (first.mean(1), second.mean(1), by_episode) if len(s) > 1]
     if not samples:
         return mean, None
-    variances = np.array([sample.var(ddof=1) / len(sample) for sample in samples])
-    if not variances.any():
-        return mean, (mean, mean)
-    shares = variances / variances.sum()
-    freedom = 1 / sum(share**2 / (len(s) - 1) for share, s in zip(shares, samples, strict=True))
-    half = t_critical(freedom, confidence) * math.sqrt(variances.sum())
+    half = _half_width([(s.var(ddof=1), len(s)) for s in samples], confidence) * unit
     return mean, (mean - half, mean + half)
+
+
+def seeds_to_decide(
+    first: np.ndarray, second: np.ndarray, confidence: float, most: int
+) -> int | None:
+    """How many more seeds would lift `difference`'s interval above 0, were all else to stay.
+
+    Each side of several seeds gets that many. None if `most` would not do.
+    """
+    unit = unit_of(first, second)
+    sides = [side / unit for side in (first, second)]
+    by_episode = sides[0].mean(0) - sides[1].mean(0)
+    growing, episodes = [side for side in sides if len(side) > 1], len(by_episode)
+    # The episodes' luck has a part that averages out over seeds, and a part that stays.
+    noises = [(_residual_variance(side), len(side)) for side in growing if episodes > 1]
+    passing = sum(noise / seeds for noise, seeds in noises)
+    luck = by_episode.var(ddof=1) if episodes > 1 else 0.0
+    for more in range(1, most + 1) if growing else ():
+        parts = [(side.mean(1).var(ddof=1), len(side) + more) for side in growing]
+        left = sum(noise / (seeds + more) for noise, seeds in noises)
+        parts += [(max(luck - passing, 0) + left, episodes)] * (episodes > 1)
+        if _half_width(parts, confidence) < by_episode.mean():
+            return more
+    return None
+
+
+def _residual_variance(table: np.ndarray) -> float:
+    """Of what neither the seed nor the episode explains."""
+    residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
+    return float((residuals**2).sum() / ((table.shape[0] - 1) * (table.shape[1] - 1)))
+
+
+def _half_width(samples: list[tuple[float, int]], confidence: float) -> float:
+    """Of a sum of means, each given by its sample's variance and size (Welch–Satterthwaite)."""
+    variances = [variance / size for variance, size in samples]
+    if not (total := sum(variances)):
+        return 0.0
+    shares = zip(variances, samples, strict=True)
+    freedom = 1 / sum((variance / total) ** 2 / (size - 1) for variance, (_, size) in shares)
+    return t_critical(freedom, confidence) * math.sqrt(total)
 
 
 def probability_of_improvement(first: ArrayLike, second: ArrayLike) -> float:
@@ -63,9 +102,3 @@ def normalized(score: float, random: float | None, expert: float | None) -> floa
     if random is None or expert is None or expert <= random:
         return None
     return (score - random) / (expert - random)
-
-
-def t_critical(freedom: float, confidence: float) -> float:
-    from scipy.special import stdtrit  # slow to import, and a cached run needs no interval
-
-    return float(stdtrit(freedom, (1 + confidence) / 2))

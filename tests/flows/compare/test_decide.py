@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 from PIL import Image
 from projects import TINY, call, score, stage
+from registered import made_up
 from scipy import stats
 
 from demoflow.artifacts.store.results import read_results, save_latest, save_seed
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.flows.compare.entries import Entry
 from demoflow.flows.compare.ranking import compare
 from demoflow.flows.plan.grid import load_variants, stage_labels
 
@@ -192,11 +192,6 @@ def test_compare_refuses(finished, subject, message):
     assert (outcome.status, outcome.stdout) == (2, "") and message in outcome.stderr
 
 
-def made_up(name, returns):
-    ends = {"random_return": 0.0, "expert_return": 200.0, "conditions": {}}
-    return Entry(name, [{"returns": list(r), "mean_return": np.mean(r)} | ends for r in returns])
-
-
 def test_a_clear_gap_gets_a_verdict_and_equals_rarely_do():
     normal = np.random.default_rng(0).normal
 
@@ -221,7 +216,10 @@ def test_compare_reads_no_stage_and_no_database(finished, tmp_path):
     """Which is why it stays quick however much the workspace holds."""
     shutil.copytree(finished.workspace / "results", tmp_path / "results")
     printed = call("compare", "tiny", "--workspace", tmp_path).stdout
-    assert printed == finished.call("compare", "tiny").stdout and "one model" in printed
+    at_home = finished.call("compare", "tiny").stdout.replace(
+        " tiny.toml", f" {finished.folder}/tiny.toml"
+    )
+    assert printed.replace(f" --workspace {tmp_path}", "") == at_home and "one model" in printed
 
     (record,) = tmp_path.glob("results/*/*/0.json")
     record.write_text(record.read_text().replace('"episodes": 4', '"episodes": 5'))
@@ -234,8 +232,8 @@ def test_a_failed_seed_is_named(finished, tmp_path):
     (record,) = variant.pop("seeds")
     scores = [s for s in record["scores"] if s["policy"] != "bc"]
     home = Workspace(tmp_path)
-    save_seed(home, "tiny", variant["id"], 0, record)
-    save_seed(home, "tiny", variant["id"], 7, {"stages": [], "scores": scores, "failed": ["bc"]})
+    save_seed(home, "tiny", variant["id"], record)
+    save_seed(home, "tiny", variant["id"], record | {"seed": 7, "scores": scores, "failed": ["bc"]})
     save_latest(home, "tiny", [variant])
     printed = call("compare", "tiny", "--workspace", tmp_path).stdout
     assert "bc leaves out the seeds that failed: 7." in printed and "dt leaves" not in printed

@@ -6,10 +6,10 @@ import probe_envs
 import pytest
 import torch
 from projects import TINY, score
-from registered import files_of, flip_a_bit, publish
+from registered import files_of, flip_a_bit, publish, scored
 from scipy import stats
 
-from demoflow.flows.compare.promotion import judge
+from demoflow.flows.compare.paired_test import judge
 from demoflow.flows.settings.promotion_config import PromotionConfig
 from demoflow.rl_core.base import seeds
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
@@ -40,7 +40,7 @@ def arena(project):
     project.add = lambda name, env=LOTTERY: publish(project, "bet", always(name), env)
     project.promote = lambda *arguments: project.call("promote", *arguments, "--json").json
     project.base = project.add("base")
-    assert project.promote(project.base)["reason"] == "There was no champion."
+    assert project.promote(project.base)["reason"].startswith("There was no champion.")
     return project
 
 
@@ -114,7 +114,7 @@ def test_what_cannot_be_judged_leaves_the_champion(arena):
 def test_the_test_is_scipys_and_passes_equals_one_time_in_twenty():
     config, generator = PromotionConfig(margin=0), np.random.default_rng(0)
     ours, theirs = generator.normal(0, 50, (2000, 20)) + generator.normal(100, 5, (2, 2000, 20))
-    won = [judge(list(a), list(b), config)[0] for a, b in zip(ours, theirs, strict=True)]
+    won = [judge(scored(a), scored(b), 0, config)[0] for a, b in zip(ours, theirs, strict=True)]
     assert won == list(stats.ttest_rel(ours, theirs, axis=1, alternative="greater").pvalue < 0.05)
     assert np.mean(won) == pytest.approx(0.05, abs=0.015)
 

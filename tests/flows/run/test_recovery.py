@@ -52,6 +52,7 @@ def test_an_outage_loses_no_training_and_its_records_arrive_with_the_next_run(wa
         closed.bind(("127.0.0.1", 0))  # ours, and not listening
         patch.setenv("MLFLOW_TRACKING_URI", f"http://me:secret@127.0.0.1:{closed.getsockname()[1]}")
         patch.setenv("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        patch.setattr("demoflow.artifacts.tracking.session.PATIENCE_SECONDS", (0, 0))
         patch.setenv("no_proxy", "127.0.0.1")
         outcome = warm.call("run", "tiny.toml", "--json", *change)
         refusal = warm.call("promote", "models:/tiny-bc/1")

@@ -1,0 +1,166 @@
+"""All that reaches past MLflow's public client: its tables, stores, repositories and server.
+
+MLflow is held to one minor release for this file's sake. The tables are read with `sqlite3`, as
+importing MLflow takes longer than a cached run may.
+"""
+
+import json
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+# Tags that MLflow's UI reads.
+DESCRIPTION, PARENT_RUN = "mlflow.note.content", "mlflow.parentRunId"
+_VERSIONS_OF_MODEL = "mlflow.modelVersions"
+
+# Where MLflow keeps absolute paths.
+_PATH_COLUMNS = [
+    ("experiments", "artifact_location"),
+    ("runs", "artifact_uri"),
+    ("logged_models", "artifact_location"),
+    ("model_versions", "source"),
+    ("model_versions", "storage_location"),
+    ("datasets", "dataset_source"),
+]
+
+
+class Alias(NamedTuple):
+    model: str
+    alias: str
+    version: int
+    digest: str | None
+
+
+class VersionRow(NamedTuple):
+    source: str
+    run_id: str
+    tags: dict[str, str]
+
+
+class Tables:
+    """A SQLite database of MLflow's."""
+
+    def __init__(self, connection: sqlite3.Connection) -> None:
+        self.connection = connection
+
+    def revision(self) -> str | None:
+        rows = self._rows("SELECT version_num FROM alembic_version")
+        return rows[0][0] if rows else None
+
+    def artifact_root(self) -> str:
+        """Where the store was told to keep files, when it made its default experiment."""
+        rows = self._rows("SELECT artifact_location FROM experiments WHERE experiment_id = 0")
+        return rows[0][0].removesuffix("/0") if rows else ""
+
+    def replace_in_paths(self, old: str, new: str) -> None:
+        with self.connection:
+            for table, column in _PATH_COLUMNS:
+                self._rows(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", old, new)
+
+    def aliases(self) -> list[Alias]:
+        rows = self._rows(
+            "SELECT a.name, a.alias, a.version, t.value FROM registered_model_aliases a "
+            "LEFT JOIN model_version_tags t "
+            "ON (t.name, t.version, t.key) = (a.name, a.version, 'digest') ORDER BY 1, 2"
+        )
+        return [Alias(*row) for row in rows]
+
+    def finished_run(self, run_id: str) -> dict[str, str] | None:
+        """Its tags. None if it, or its experiment, is deleted."""
+        found = self._rows(
+            "SELECT 1 FROM runs r JOIN experiments e USING (experiment_id) WHERE run_uuid = ? AND "
+            "(r.status, r.lifecycle_stage, e.lifecycle_stage) = ('FINISHED', 'active', 'active')",
+            run_id,
+        )
+        tags = self._rows("SELECT key, value FROM tags WHERE run_uuid = ?", run_id)
+        return dict(tags) if found else None
+
+    def version(self, model: str, number: int) -> VersionRow | None:
+        which = "name = ? AND version = ?"
+        found = self._rows(
+            f"SELECT source, run_id FROM model_versions WHERE {which} "
+            "AND current_stage != 'Deleted_Internal'",
+            model,
+            number,
+        )
+        tags = self._rows(f"SELECT key, value FROM model_version_tags WHERE {which}", model, number)
+        return VersionRow(found[0][0], found[0][1], dict(tags)) if found else None
+
+    def _rows(self, sql: str, *values: object) -> list[Any]:
+        return self.connection.execute(sql, values).fetchall()
+
+
+@contextmanager
+def open_tables(database: Path) -> Iterator[Tables]:
+    """Never creates the file. Not read-only: a killed writer's journal must be played back."""
+    with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", 20, uri=True)) as connection:
+        yield Tables(connection)
+
+
+@cache
+def revisions() -> Sequence[str]:
+    """Of the schemas that the installed MLflow knows, the newest first."""
+    from mlflow.store.db import utils
+
+    config = utils._get_alembic_config(db_url="")
+    scripts = utils.ScriptDirectory.from_config(config)  # type: ignore[attr-defined]
+    return [script.revision for script in scripts.walk_revisions()]
+
+
+def create_schema(uri: str, artifacts: str) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    SqlAlchemyStore(uri, artifacts).engine.dispose()
+
+
+def upgrade_schema(uri: str) -> None:
+    from mlflow.store.db import utils
+
+    engine = utils.create_sqlalchemy_engine(uri)
+    try:
+        utils._upgrade_db(engine)
+    finally:
+        engine.dispose()
+
+
+def drop_connections() -> None:
+    """MLflow keeps them for the life of the process, though their file may have been deleted."""
+    from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore as Runs
+
+    for engine in [*Runs._engine_map.values(), *Registry._engine_map.values()]:
+        if engine.dialect.name == "sqlite":
+            engine.dispose()
+
+
+def upload(client: "MlflowClient", folder: Path, location: str) -> None:
+    """By location: the client remembers where it first found an id, though workspaces move."""
+    from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+    get_artifact_repository(location, client.tracking_uri).log_artifacts(str(folder))
+
+
+def show_version(client: "MlflowClient", model_id: str, name: str, number: str) -> None:
+    """On the logged model's page. Only `mlflow.register_model`, and a server, do this unasked."""
+    versions = json.dumps([{"name": name, "version": str(number)}])
+    client.set_logged_model_tags(model_id, {_VERSIONS_OF_MODEL: versions})
+
+
+def server_app(store: str, registry: str, artifacts: str) -> Any:
+    """MLflow's UI and API, as an ASGI app."""
+    from mlflow.server import constants, handlers
+
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = store
+    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = registry
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = artifacts
+    handlers.initialize_backend_stores(store, registry, artifacts)
+    from mlflow.server.fastapi_app import app
+
+    return app

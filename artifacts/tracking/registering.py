@@ -1,0 +1,242 @@
+"""Put a policy into MLflow's model registry, with its score and links to what it came from."""
+
+import contextlib
+import json
+import re
+import tempfile
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ...rl_core.base.errors import DamagedError, DemoflowError
+from ...rl_core.envs.config import EnvConfig
+from ..policies.description import copy_policy, read_description
+from ..store.files import hash_file, hash_json, write_sealed
+from ..store.outputs import Output
+from ..store.results import ScoreRecord
+from ..store.workspace import slug
+from .mlflow_adapter import show_version, upload
+from .registry import (
+    SCORE_VERSION,
+    is_scored,
+    local_path,
+    model_folder,
+    score_in,
+    uri_of,
+    verify_model,
+)
+from .runs import DATASET, Tracker, dataset_digest
+from .text import as_key, as_params, described, markdown_text, page_link
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+    from mlflow.entities.model_registry import ModelVersion
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A policy to register, with what is known about it."""
+
+    name: str  # "bc"
+    policy: Output
+    run_id: str  # of the stage that trained it
+    title: str = ""  # "bc (seed 0)"
+    params: Mapping[str, Any] = field(default_factory=dict)  # its own, and earlier stages'
+    lineage: Mapping[str, str] = field(default_factory=dict)  # tags: its algo, dataset and expert
+    acting: Mapping[str, Any] = field(default_factory=dict)  # how it acted in its evaluation
+    score: ScoreRecord | None = None  # None if there is no env
+    score_run_id: str | None = None
+    score_words: str = ""  # for people to read
+    metrics: Mapping[str, Any] = field(default_factory=dict)  # the score's numbers
+
+
+def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
+    """The URI of the version that is this policy, for this env. One is made if there is none."""
+    client, digest = tracker.client, candidate.policy.ref.digest
+    name = slug(f"{experiment}-{candidate.name}")
+    env = _env_digest(candidate.policy.path, candidate.policy.own_reads)
+    with tracker.workspace.lock(f"model-{name[:50]}"):
+        found = client.search_model_versions(f"name = '{name}' and tags.digest = '{digest}'")
+        found = sorted(found, key=lambda version: int(version.version))
+        version = next((v for v in found if _env_of(tracker, v) in (env, None)), None)
+        mended = version is not None and _mend(client, version, candidate)
+        version = version or _create_version(client, name, candidate, env)
+        # Everything below is done again if a run had to be made anew.
+        runs = [candidate.run_id, candidate.score_run_id, dict(candidate.lineage)]
+        state = hash_json([runs, candidate.score])[:16]
+        acts_so = json.loads(version.tags["acting"]) == candidate.acting
+        # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
+        if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
+            _record_metrics(tracker, version, candidate)
+            _record_score(client, version, candidate)
+            _record_links(tracker, version, candidate)
+            _set_tags(client, version, {"demoflow.env": env, "demoflow.recorded": state})
+    return uri_of(version)
+
+
+def version_link(uri: str) -> str:
+    name, _, number = uri.removeprefix("models:/").rpartition("/")
+    return page_link(uri, f"models/{name}/versions/{number}")
+
+
+def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:
+    """Equal weights for an edited env are another version, as `evaluate` plays a version's own."""
+    description = read_description(policy)
+    env = description["env"] and EnvConfig(**description["env"])
+    code = {name: file for name, file in description["files"].items() if name.startswith("code/")}
+    settings = env and env.model_dump(mode="json", exclude_defaults=True)
+    return hash_json([settings, code, reads])[:16]
+
+
+def _env_of(tracker: Tracker, version: "ModelVersion") -> str | None:
+    """None for a damaged version of 0.1.0's, which gave versions no such tag."""
+    if "demoflow.env" in version.tags:
+        return version.tags["demoflow.env"]
+    with (
+        contextlib.suppress(DamagedError),
+        model_folder(uri_of(version), tracker.workspace) as folder,
+    ):
+        return _env_digest(folder / "data" / "policy", {})
+    return None
+
+
+def _create_version(
+    client: "MlflowClient", name: str, candidate: Candidate, env: str
+) -> "ModelVersion":
+    from mlflow.entities import LoggedModelOutput
+    from mlflow.exceptions import MlflowException
+
+    run_id = candidate.run_id
+    tags = {
+        "digest": candidate.policy.ref.digest,
+        "acting": json.dumps(candidate.acting, sort_keys=True),
+        **candidate.lineage,
+    }
+    model = client.create_logged_model(
+        client.get_run(run_id).info.experiment_id,
+        re.sub(r"""[/:.%"']""", "_", candidate.title or candidate.name)[:250],  # which it refuses
+        source_run_id=run_id,
+        tags=tags,
+        params=as_params(candidate.params),
+    )
+    location = model.artifact_location
+    mlmodel = _upload(client, model.model_id, location, candidate.policy.path, candidate.acting)
+    client.finalize_logged_model(model.model_id, "READY")
+    client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
+    tags |= {"model_id": model.model_id, "demoflow.mlmodel": mlmodel, "demoflow.env": env}
+    # By location: MLflow would look a models:/ source up in the global tracking URI, not ours.
+    return client.create_model_version(name, location, run_id, tags, model_id=model.model_id)
+
+
+def _upload(
+    client: "MlflowClient", model_id: str, location: str, policy: Path, acting: Mapping[str, Any]
+) -> str:
+    """The model holds its own copy, so it outlives the stage's output. Gives MLmodel's hash."""
+    import mlflow.pyfunc
+    from mlflow.models import Model
+
+    with tempfile.TemporaryDirectory() as scratch:
+        copy, model = Path(scratch) / "policy", Path(scratch) / "model"
+        copy_policy(policy, copy, acting)
+        mlflow.pyfunc.save_model(
+            model,
+            loader_module="demoflow.artifacts.pyfunc",
+            data_path=str(copy),
+            mlflow_model=Model(model_id=model_id),
+            # Not demoflow itself: it is on no package index, where the name could be anyone's.
+            pip_requirements=[
+                f"{name}=={installed_version(name).split('+')[0]}"
+                for name in ("mlflow", "torch", "gymnasium", "numpy", "safetensors")
+            ],
+            metadata={"demoflow_version": installed_version("demoflow")},
+        )
+        upload(client, model, location)
+        return hash_file(model / "MLmodel")
+
+
+def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> bool:
+    """Put a local model's files back if they are gone or damaged."""
+    location, tags = str(version.source), version.tags
+    if (folder := local_path(location)) is None:
+        return False
+    with contextlib.suppress(DemoflowError, OSError):
+        verify_model(folder, version)
+        if is_scored(version):
+            score_in(folder)
+        if hash_file(folder / "MLmodel") == tags.get("demoflow.mlmodel"):
+            return False
+    acting = json.loads(tags["acting"])
+    mlmodel = _upload(client, tags["model_id"], location, candidate.policy.path, acting)
+    _set_tags(client, version, {"demoflow.mlmodel": mlmodel})
+    return True
+
+
+def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
+    """Give the run and the logged model the same names, so that MLflow can compare either."""
+    from mlflow.entities import Metric
+
+    client, run_id = tracker.client, candidate.run_id
+    known, now = client.get_run(run_id).data, int(time.time() * 1000)
+    # A logged model's page shows the datasets that its metrics name.
+    demos = candidate.lineage.get("dataset_digest")
+    dataset = (DATASET, dataset_digest(demos)) if demos else (None, None)
+    metrics = []
+    for given, value in {**candidate.policy.metrics, **candidate.metrics}.items():
+        final = as_key(f"final_{given}")
+        name = final if final in known.metrics else as_key(given)
+        if isinstance(value, int | float):
+            history = client.get_metric_history(run_id, name) if name in known.metrics else []
+            last = max(history, key=lambda metric: metric.step, default=None)
+            # A point that the run has already is stored once, and the model gets it too.
+            same = last is not None and last.value == value
+            when = (last.timestamp, last.step) if last and same else (now, len(history))
+            on = (None, None) if given in candidate.metrics else dataset
+            metrics.append(Metric(name, float(value), *when, version.tags["model_id"], *on))
+    # A param cannot change, and other settings upstream may have led to the very same demos.
+    params = {k: v for k, v in as_params(candidate.params).items() if k not in known.params}
+    tracker.send(run_id, metrics, params)
+
+
+def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
+    if (score := candidate.score) is None:
+        return
+    with tempfile.TemporaryDirectory() as scratch:
+        write_sealed(Path(scratch) / "score.json", "score", SCORE_VERSION, score)
+        upload(client, Path(scratch), str(version.source))
+    about = {
+        "env": score["conditions"]["env"]["id"],
+        "evaluation_seed": score["conditions"]["evaluation"]["seed"],
+        "evaluation_key": score["key"],
+    }
+    _set_tags(client, version, {**candidate.metrics, **about})
+
+
+def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
+    client, lineage = tracker.client, candidate.lineage
+    sources = [candidate.run_id, lineage.get("dataset_run_id"), lineage.get("expert_run_id")]
+    scored_in = f", in {tracker.link(candidate.score_run_id)}" if candidate.score_run_id else ""
+    score = {"Score": markdown_text(candidate.score_words) + scored_in}
+    origins = {"Made from": " · ".join(tracker.link(run_id) for run_id in sources if run_id)}
+    description = described(version.description, score | origins)
+    client.update_model_version(version.name, version.version, description)
+    _set_tags(client, version, lineage)
+    show_version(client, version.tags["model_id"], version.name, version.version)
+    registered = {f"Model {markdown_text(version.name)}": version_link(uri_of(version))}
+    tracker.describe(client.get_run(candidate.run_id), score | registered)
+
+
+def _set_tags(client: "MlflowClient", version: "ModelVersion", tags: Mapping[str, Any]) -> None:
+    """None takes a tag away."""
+    for name, value in tags.items():
+        if value is None and name in version.tags:
+            client.delete_model_version_tag(version.name, version.version, name)
+        elif value is not None and version.tags.get(name) != str(value):
+            client.set_model_version_tag(version.name, version.version, name, str(value))

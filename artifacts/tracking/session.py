@@ -1,0 +1,96 @@
+"""One command's use of MLflow, through outages.
+
+While stages run, nothing waits for MLflow: `track` tries once. At the end, whatever is still
+missing is put there with `insist`, which waits an outage out, and raises what lasts.
+"""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import TypeVar
+
+from ...rl_core.base.errors import DemoflowError
+from ..store.workspace import Workspace
+from .failures import Outage, Passing, failure_of
+from .mlflow_client import tracking_uri, writing
+from .runs import Tracker
+
+T = TypeVar("T")
+
+# From an outage's start: if MLflow has not answered this command at all, and if it has.
+PATIENCE_SECONDS = (30.0, 60.0)
+REST_SECONDS = 15.0  # the least between tries in an outage, while stages run
+PAUSE_SECONDS = 2.0  # between tries at the end
+
+
+class Session:
+    def __init__(self, workspace: Workspace, warn: Callable[[str], None]) -> None:
+        self.workspace, self.warn = workspace, warn
+        self._tracker: Tracker | None = None
+        self._opening, self._held = threading.Lock(), ExitStack()
+        self._answered = False
+        self._down_since: float | None = None
+        self._resting_until = 0.0
+        self._given_up: Outage | None = None
+        self._told: set[type] = set()
+
+    def track(self, action: Callable[[Tracker], T]) -> T | None:
+        """None if it failed, or was not tried. The first failure of each kind is a warning."""
+        if time.monotonic() < self._resting_until:
+            return None
+        try:
+            return self._try(action)
+        except DemoflowError as failure:
+            self._tell(failure, "The run goes on, and will try again at its end.")
+            return None
+
+    def insist(self, action: Callable[[Tracker], T]) -> T:
+        while self._given_up is None:
+            try:
+                return self._try(action)
+            except Passing as failure:
+                waited = time.monotonic() - (self._down_since or 0)
+                if waited < PATIENCE_SECONDS[self._answered]:
+                    self._tell(failure, "Waiting for it.")
+                    time.sleep(PAUSE_SECONDS)
+                elif isinstance(failure, Outage):
+                    self._tell(failure, "")
+                    self.warn(
+                        "MLflow is still away. The results are kept in the workspace, and the "
+                        "next run that reaches it will record them."
+                    )
+                    self._given_up = failure
+                else:
+                    raise
+        raise self._given_up
+
+    def close(self) -> None:
+        self._held.close()
+
+    def _try(self, action: Callable[[Tracker], T]) -> T:
+        started = time.monotonic()
+        try:
+            result = action(self._open())
+        except Exception as error:
+            failure, now = failure_of(error, tracking_uri(self.workspace)), time.monotonic()
+            if isinstance(failure, Passing):
+                self._down_since = self._down_since or started
+                self._resting_until = now + max(REST_SECONDS, 5 * (now - started))
+            raise failure from error.__cause__ if failure is error else error
+        self._answered, self._down_since, self._given_up, self._resting_until = True, None, None, 0
+        return result
+
+    def _open(self) -> Tracker:
+        with self._opening:
+            if self._tracker is None:
+                with ExitStack() as held:
+                    held.enter_context(writing(self.workspace))
+                    self._tracker = Tracker(self.workspace, self.warn)
+                    self._held = held.pop_all()
+            return self._tracker
+
+    def _tell(self, failure: DemoflowError, next_step: str) -> None:
+        if type(failure) not in self._told:
+            self._told.add(type(failure))
+            self.warn(f"{failure} {next_step}".strip())

@@ -1,0 +1,52 @@
+"""Users' text, as MLflow and its pages can take it."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+MAX_VALUE = 5000  # characters, in a tag or a description
+
+
+def flatten(settings: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Nested settings by their dotted names."""
+    flat = {}
+    for name, value in settings.items():
+        nested = isinstance(value, Mapping)
+        flat |= flatten(value, f"{prefix}{name}.") if nested else {f"{prefix}{name}": value}
+    return flat
+
+
+def as_key(name: str) -> str:
+    """Within what MLflow accepts as the name of a metric, param or tag."""
+    return re.sub(r"[^\w. -]|^\.+", "_", name)[:250] or "_"
+
+
+def as_params(settings: Mapping[str, Any]) -> dict[str, str]:
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(settings).items()}
+    return {as_key(name): text[:6000] for name, text in texts.items()}
+
+
+def markdown_text(text: str) -> str:
+    """So that a name which the user typed stays text. MLflow's pages know only some escapes."""
+    text = re.sub(r"[\\`*_\[\]|#~!]", lambda mark: f"\\{mark[0]}", " ".join(text.split()))
+    return re.sub(r"[<>&$]", lambda mark: f"&#{ord(mark[0])};", text)
+
+
+def page_link(words: str, page: str) -> str:
+    """From one page of MLflow's UI to another, at whatever address it is served."""
+    return f"[{markdown_text(words)}](#/{page}?workflowType=machine_learning)"
+
+
+def described(description: str | None, paragraphs: Mapping[str, str]) -> str:
+    """With these paragraphs, by their headings, in place of their earlier forms.
+
+    Whatever else somebody has written there stays.
+    """
+    ours = {f"**{heading}:** ": text for heading, text in paragraphs.items() if text}
+    kept = [paragraph for paragraph in (description or "").split("\n\n") if paragraph]
+    for heading, text in ours.items():
+        place = next((i for i, old in enumerate(kept) if old.startswith(heading)), len(kept))
+        kept[place : place + 1] = [heading + text]
+    whole = "\n\n".join(kept)
+    return whole if len(whole) <= MAX_VALUE else description or ""

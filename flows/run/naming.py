@@ -1,0 +1,58 @@
+"""Names that tell runs apart by their seeds and overrides."""
+
+import re
+from collections.abc import Sequence
+
+from ...artifacts.interop.remote.urls import without_secrets
+
+MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
+NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion")
+# The tables that come after each kind of stage, and so cannot change it.
+LATER = {
+    "expert": ("demos", "students", "evaluation"),
+    "demos": ("students", "evaluation"),
+    "student": ("evaluation",),
+}
+
+
+def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) -> str:
+    """Such as `cartpole (seeds 0,1; bc.lr=3e-4)`."""
+    changes = [f"{key.removeprefix('students.')}={value}" for key, value in _changes(overrides)]
+    label = _label(seeds, changes)
+    return f"{name} ({label})" if label else name
+
+
+def stage_label(name: str, kind: str, seed: int | None, overrides: Sequence[str]) -> str:
+    """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
+    policy = name.split(":")[1] if kind == "evaluation" else name
+    later = ("demos", "students") if name != policy and policy in ("random", "expert") else ()
+    own = f"students.{policy}."
+    changes = [
+        f"{key.removeprefix(own)}={value}"
+        for key, value in _changes(overrides)
+        if (table := key.partition(".")[0]) not in LATER.get(kind, later)
+        and (table != "students" or key.startswith(own))
+        and (table, policy) != ("expert", "random")
+    ]
+    return _label([] if seed is None else [seed], changes)
+
+
+def split_label(label: str) -> list[str]:
+    """A sweep variant's label, as the overrides that it lists."""
+    return [choice for choice in re.split(r", (?=[\w.-]+=)", label) if "=" in choice]
+
+
+def _changes(overrides: Sequence[str]) -> list[tuple[str, str]]:
+    parts = (override.partition("=") for override in overrides)
+    values = {key.strip(): " ".join(without_secrets(value).split()) for key, _, value in parts}
+    return [
+        (key, value if len(value) <= MAX_OVERRIDE else f"…{value[1 - MAX_OVERRIDE :]}")
+        for key, value in values.items()
+        if key.partition(".")[0] not in NO_RESULT
+    ]
+
+
+def _label(seeds: Sequence[int | str], changes: Sequence[str]) -> str:
+    listed = [*seeds[:2], "…", seeds[-1]] if len(seeds) > MAX_SEEDS else seeds
+    which = f"seed{'s' * (len(seeds) > 1)} {','.join(map(str, listed))}" if seeds else ""
+    return "; ".join(filter(None, [which, ", ".join(changes)]))

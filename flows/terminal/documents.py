@@ -1,0 +1,132 @@
+"""The shapes of the documents that `--json` prints. Fields are only ever added to them."""
+
+from typing import Any, Literal, NotRequired, TypedDict
+
+from ...artifacts.store.results import Anchors, Conditions
+from ...rl_core.play.score_document import ScoreDocument
+
+# run and evaluate
+
+
+class StageResult(TypedDict):
+    name: str
+    kind: str
+    seed: int
+    cached: bool
+    seconds: float
+    path: str
+    digest: str
+    mlflow_run_id: str | None
+    metrics: dict[str, Any]
+    algo: NotRequired[str]  # an expert's or a student's
+    imitates: NotRequired[bool]  # a student's
+    model_uri: NotRequired[str | None]
+
+
+class ScoreResult(ScoreDocument):
+    policy: str
+    seed: int
+    protocol: str
+    model_uri: str | None
+    normalized_score: NotRequired[float | None]
+    reference: NotRequired[Anchors | None]
+
+
+class PairedTest(TypedDict):
+    """The gains are in the score."""
+
+    score_name: str
+    candidate_score: float
+    champion_score: float
+    candidate_return: float
+    champion_return: float
+    gain: float
+    least_gain: float
+    margin: float
+    confidence: float
+    episodes: int
+    seed: int
+
+
+class Decision(TypedDict):
+    candidate: str
+    previous: str | None
+    champion: str | None
+    promoted: bool
+    reason: str
+    test: PairedTest | None
+
+
+class Rollback(TypedDict):
+    previous: str
+    champion: str | None
+
+
+class RunResult(TypedDict):
+    name: str
+    stages: list[StageResult]
+    scores: list[ScoreResult]
+    mlflow_run_id: str | None
+    promotions: NotRequired[list[Decision]]
+    errors: NotRequired[list[str]]
+
+
+# compare
+
+
+class ModelScore(TypedDict):
+    seed: int | None
+    mean_score: float
+    mean_return: float
+    model_uri: str | None
+
+
+class Summary(TypedDict):
+    """`interval` is the return's. The IQM and the normalised figures are the score's."""
+
+    name: str
+    algo: str | None
+    seeds: int
+    over: Literal["seeds", "episodes"]
+    score_name: str
+    mean_score: float
+    score_interval: list[float] | None
+    mean_return: float
+    interval: list[float] | None
+    iqm: float
+    iqm_interval: list[float] | None
+    normalized_score: float | None
+    normalized_interval: list[float | None] | None
+    success_rate: float | None
+    models: list[ModelScore]
+    failed_seeds: list[int]
+
+
+class Advice(TypedDict):
+    """What would settle a "cannot tell"."""
+
+    more_seeds: int | None  # None if no reasonable number would, or if it cannot be known yet
+    reason: str
+    commands: list[str]
+
+
+class Pair(TypedDict):
+    first: str
+    second: str
+    difference: float
+    interval: list[float] | None
+    probability_of_improvement: float
+    verdict: Literal["better", "cannot tell"]
+    advice: Advice | None
+
+
+class Group(TypedDict):
+    conditions: Conditions
+    entries: list[Summary]
+    pair_confidence: float
+    pairs: list[Pair]
+
+
+class Comparison(TypedDict):
+    groups: list[Group]
+    differences: list[str]

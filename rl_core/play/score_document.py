@@ -1,0 +1,20 @@
+"""A policy's score, as it is stored and printed. Imports nothing heavy."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class ScoreDocument(TypedDict):
+    """Older documents lack the four fields of the score, which there is the return."""
+
+    mean_return: float
+    interval: list[float] | None  # 95%, over episodes; None after one episode
+    returns: list[float]  # in the order of the seeds
+    score_name: str  # `evaluation.score`
+    mean_score: float
+    score_interval: list[float] | None
+    scores: list[float]
+    success_rate: float | None
+    mean_length: float
+    episodes: int
+    env_details: NotRequired[dict[str, Any]]  # such as Atari's protocol
+    target_return: NotRequired[float]  # what a Decision Transformer was asked for
