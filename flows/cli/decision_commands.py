@@ -174,8 +174,8 @@ def report(arguments: Namespace) -> None:
 
 def promote(arguments: Namespace) -> None:
     """Make a model version the champion, if it beats the present one on fresh episodes."""
+    from ...rl_core.base.parsing import parse
     from ...rl_core.play.evaluation_config import EvaluationConfig
-    from ..settings.parsing import parse
     from ..settings.promotion_config import PromotionConfig
 
     given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}

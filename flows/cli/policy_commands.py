@@ -50,9 +50,9 @@ def add_commands(commands: Any) -> None:
 
 def evaluate(arguments: Namespace) -> None:
     """Score a policy."""
+    from ...rl_core.base.parsing import parse
     from ...rl_core.play.evaluation_config import EvaluationConfig
     from ..settings.documents import setting_value
-    from ..settings.parsing import parse
 
     given = {name: getattr(arguments, name) for name in ("episodes", "seed", "num_envs", "score")}
     config = parse(EvaluationConfig, {k: v for k, v in given.items() if v is not None})

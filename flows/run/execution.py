@@ -13,7 +13,7 @@ from ..compare.promotion import Contest
 from ..plan.chain import build_chain, stages_to_refresh
 from ..plan.forecast import remember
 from ..settings.experiment import Experiment, ExperimentSource
-from ..terminal.documents import Decision, RunResult
+from ..terminal.documents import Decision, RunDocument
 from ..terminal.playing import ListeningMonitor
 from .command_log import command_in_progress
 from .naming import split_label
@@ -83,9 +83,9 @@ class Execution:
                 errors.setdefault(node.error, node.title)
         return errors | self.recording.errors | self._undecided
 
-    def result(self) -> RunResult:
+    def result(self) -> RunDocument:
         experiment, done = self.experiment, [node for node in self.nodes if node.output]
-        result: RunResult = {
+        result: RunDocument = {
             "name": experiment.name,
             "stages": [stage_result(node, experiment) for node in done],
             "scores": [score_result(n, experiment) for n in done if n.stage.kind == "evaluation"],

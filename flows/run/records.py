@@ -110,7 +110,7 @@ def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
             "model_uri": node.model_uri,
         }
         if stage.kind == "student":
-            entry["imitates"] = stage.params["algo"] != "iql"
+            entry["imitates"] = experiment.students[stage.name].imitates
         stages.append(entry)
         if stage.kind == "evaluation":
             scores.append(
@@ -142,7 +142,7 @@ def stage_result(node: Node, experiment: Experiment) -> StageResult:
     if stage.kind in ("expert", "student"):
         result["algo"], result["model_uri"] = stage.params["algo"], node.model_uri
     if stage.kind == "student":
-        result["imitates"] = stage.params["algo"] != "iql"
+        result["imitates"] = experiment.students[stage.name].imitates
     return result
 
 

@@ -62,7 +62,7 @@ class Rollback(TypedDict):
     champion: str | None
 
 
-class RunResult(TypedDict):
+class RunDocument(TypedDict):
     name: str
     stages: list[StageResult]
     scores: list[ScoreResult]

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...rl_core.play.score_document import ScoreDocument
-from .documents import Decision, Rollback, RunResult, ScoreResult, StageResult
+from .documents import Decision, Rollback, RunDocument, ScoreResult, StageResult
 
 WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers
 
@@ -46,7 +46,7 @@ def score_words(score: ScoreDocument) -> str:
     return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
 
 
-def score_rows(result: RunResult) -> tuple[list[str], list[list[str]]]:
+def score_rows(result: RunDocument) -> tuple[list[str], list[list[str]]]:
     """A run's scores; or with no env to play in, how its students did on held-out episodes."""
     stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
     students = [stage for stage in result["stages"] if stage["kind"] == "student"]
@@ -119,7 +119,7 @@ def _cost(stages: list[StageResult]) -> dict[str, str]:
     }
 
 
-def print_scores(result: RunResult) -> None:
+def print_scores(result: RunDocument) -> None:
     headings, rows = score_rows(result)
     if rows:
         print_table(headings, rows, numeric=[name for name in headings if name not in WORDS])
