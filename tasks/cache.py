@@ -16,6 +16,8 @@ from ..rl_core.usercode.sources import find_sources
 from .stage import Stage, fingerprint
 from .workers.job import Result
 
+CHANGING = "changing"  # a state that nothing is ever found in
+
 
 class Found(NamedTuple):
     slot: Slot  # empty, damaged, or with an output that counts
@@ -76,7 +78,7 @@ def keep(
                 "the result was not kept. Name a folder for your code to write in, in place of a "
                 "file, and list neither in `files`."
             )
-    # An output of native code looks like an input, and a launcher sets variables of its own.
+    # These may be no inputs: native code writes files unseen, and launchers set variables.
     unsure = [read for read in review.changed if read.kind in ("probe", "variable")]
     changed = [read.label for read in review.changed if read not in unsure]
     if changed := different or changed:
@@ -84,6 +86,11 @@ def keep(
             f"{', '.join(list(dict.fromkeys(changed))[:3])} changed while it ran, so the result "
             "was not kept. Run again."
         )
+    # So the result is kept, but is used again only if they change in its next computation too.
+    before = find_slot(slot.workspace, stage, inputs).changed if unsure else []
+    doubts = {read._replace(state=CHANGING) for read in unsure} - set(before)
+    names = {(read.kind, read.name) for read in unsure}
+    steady = [read for read in review.unchanged if (read.kind, read.name) not in names]
     cautions = review.seen.cautions + [
         f"The cache cannot tell whether {read.label} is an input, as it changes while your code "
         "runs. If a result depends on it, use --refresh."
@@ -96,7 +103,7 @@ def keep(
             "metrics": result.metrics,
             "failure": result.failure,
             "identity": stage.identity(inputs),
-            "reads": _beyond_the_key(review.unchanged, stage),
+            "reads": _beyond_the_key([*steady, *sorted(doubts)], stage),
             "cautions": sorted(set(cautions)),
             "created": time.time(),
             "seconds": seconds,

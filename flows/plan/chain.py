@@ -238,6 +238,8 @@ class Chain:
     ) -> Stage:
         experiment, folders = self.experiment, set[str]()
         references = (f"..tasks.stages.{module or kind}:compute", *code)
+        if self.source and self.source.acting and "expert" in (inputs or {}).values():
+            settings = settings | {"expert_acting": self.source.acting}
         if env:
             settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
             references += (*env_references(settings["env"]), *simulator_references(env))

@@ -21,6 +21,7 @@ class ExpertSource:
     code: tuple[str, ...] = ()  # what takes it in
     policy: tuple[str, ...] = ()  # what plays it
     files: tuple[str, ...] = ()
+    acting: dict[str, Any] = field(default_factory=dict)  # which its digest leaves out
 
 
 def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
@@ -44,7 +45,7 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
             k: v for k, v in description["acting"].items() if v is not None and v is not False
         }
         model = {"digest": description["digest"], "acting": acting}
-        return ExpertSource({"model": model}, policy=policy)
+        return ExpertSource({"model": model}, policy=policy, acting=acting)
     except InputError as error:
         message = str(error).replace("pass trust=True or --trust", "set expert.trust = true")
         raise InputError(f"expert.source: {message}") from error

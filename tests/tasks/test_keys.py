@@ -1,16 +1,26 @@
 """What a stage's key does and does not depend on."""
 
+import dataclasses
+import re
+import sys
+from pathlib import Path
+
 import pytest
 
+from demoflow.artifacts.interop import formats
+from demoflow.artifacts.policies.description import copy_policy
 from demoflow.artifacts.store.files import hash_json
 from demoflow.artifacts.store.outputs import Ref
 from demoflow.flows.plan.chain import build_chain
 from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
+from demoflow.rl_core.usercode.references import load_reference
 from demoflow.rl_core.usercode.sources import find_sources
+from demoflow.rl_core.usercode.syntax import parse_source
 
 EVALUATIONS = {f"evaluate:{policy}" for policy in ("random", "expert", "bc", "dt")}
-STUDENTS = {"bc", "dt", "evaluate:bc", "evaluate:dt"}
-TRAINED = STUDENTS | {"expert", "demos", "evaluate:expert"}
+LEARNED = {"bc", "dt", "evaluate:bc", "evaluate:dt"}
+TRAINED = LEARNED | {"expert", "demos", "evaluate:expert"}
 
 
 def keys(*changes, seed=0):
@@ -37,7 +47,7 @@ def keys(*changes, seed=0):
         ("students.bc.lr=3e-4", {"bc", "evaluate:bc"}),
         ("students.dt.target_return=100", {"evaluate:dt"}),
         ("students.dt.validation.target_return=100", {"dt", "evaluate:dt"}),
-        ("demos.steps=5", {"demos"} | STUDENTS),
+        ("demos.steps=5", {"demos"} | LEARNED),
         ("evaluation.episodes=5", EVALUATIONS),
         ("expert.gamma=0.5", TRAINED),
         ("threads=2", TRAINED),
@@ -55,13 +65,178 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
     assert shared == {"expert", "evaluate:expert", "evaluate:random"}
 
 
-def test_a_stage_is_keyed_by_its_own_algorithms_code_alone():
-    code = {stage.name: stage.code for stage in build_chain(load_experiment("cartpole"), 0)}
-    for name, module in [("expert", "experts.ppo"), ("bc", "students.bc"), ("dt", "students.dt")]:
-        assert [n for n in ("expert", "bc", "dt") if f"demoflow.rl_core.{module}" in code[n]] == [
-            name
-        ]
-    assert "demoflow.rl_core.nets.optimizer" in code["bc"]
+def chain_of(**settings):
+    experiment = load_experiment({"env": {"id": "CartPole-v1"}} | settings)
+    return {stage.name: stage for stage in build_chain(experiment, 0)}
+
+
+def files_of(algorithm):
+    """An algorithm's two modules, as keys name them."""
+    references = (algorithm.learner, algorithm.settings)
+    return {f"demoflow.rl_core{name.partition(':')[0]}" for name in references if name}
+
+
+ALGORITHMS = {name: files_of(algorithm) for name, algorithm in (EXPERTS | STUDENTS).items()}
+
+
+def algorithms_in(stage):
+    return {name for name, files in ALGORITHMS.items() if files & set(stage.code)}
+
+
+@pytest.mark.parametrize("expert", sorted(set(EXPERTS) - {"load"}))
+def test_editing_or_adding_one_algorithm_reruns_no_other(expert):
+    chain = chain_of(expert={"algo": expert}, students={name: {"algo": name} for name in STUDENTS})
+    expected = {"expert": {expert}, "demos": {expert}, "evaluate:expert": {expert}}
+    for name, student in STUDENTS.items():
+        expected[name] = {name, expert} if student.config.needs_expert else {name}
+        expected[f"evaluate:{name}"] = {name}
+    found = {name: algorithms_in(stage) for name, stage in chain.items()}
+    assert found == expected | {"evaluate:random": set()}
+    for name, own in expected.items():
+        assert set().union(*map(ALGORITHMS.get, own)) <= set(chain[name].code)
+    modules = {module for stage in chain.values() for module in stage.code}
+    assert not [m for m in modules if re.search(r"algorithms|interop|tracking|onnx|pyfunc", m)]
+
+
+def test_a_key_says_which_learner_its_algorithm_stands_for(monkeypatch):
+    before = keys()
+    other = dataclasses.replace(STUDENTS["bc"], learner=".students.bc:Other")
+    monkeypatch.setitem(STUDENTS, "bc", other)
+    assert {name for name, key in keys().items() if key != before[name]} == {"bc", "evaluate:bc"}
+
+
+def test_a_loaded_expert_is_keyed_by_its_own_kind_and_by_how_it_acts(tmp_path):
+    stored = Path(__file__).parents[1] / "fixtures" / "v1" / "policies" / "sac"
+    chains = []
+    for sample in (False, True):
+        copy_policy(stored, tmp_path / str(sample), {"sample": sample})
+        chains.append(chain_of(expert={"algo": "load", "source": str(tmp_path / str(sample))}))
+    for name in ("expert", "demos", "evaluate:expert"):
+        assert algorithms_in(chains[0][name]) == {"sac"}
+        assert chains[0][name].key({}) != chains[1][name].key({})
+
+
+def test_editing_one_reader_reruns_no_others_import():
+    references = set(map(formats.reader_of, formats.READERS))
+    readers = {f"demoflow.{reference.lstrip('.').partition(':')[0]}" for reference in references}
+    for reference in references:
+        code = find_sources(["..tasks.stages.imported_demos:compute", reference], Path()).hashes()
+        assert readers & set(code) == {f"demoflow.{reference.lstrip('.').partition(':')[0]}"}
+
+
+OWN_LEARNER = """
+from demoflow.rl_core import StudentConfig
+
+class Own:
+    class Config(StudentConfig):
+        nodes: int = 1
+        rendezvous: str = "here"
+        world_size: int = 1
+        encoder: str = "small"
+
+    update = state_dict = load_state_dict = None
+"""
+
+
+@pytest.mark.parametrize(
+    "setting", [{"nodes": 2}, {"rendezvous": "there"}, {"world_size": 2}, {"encoder": "a.py:b"}]
+)
+def test_a_setting_of_a_users_learner_is_theirs_whatever_its_name(tmp_path, monkeypatch, setting):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "own_learner.py").write_text(OWN_LEARNER)
+    plain, changed = (
+        chain_of(expert={}, students={"own": {"algo": "own_learner.py:Own"} | given})["own"]
+        for given in ({}, setting)
+    )
+    assert changed.settings["student"] == plain.settings["student"] | setting
+    assert (changed.runtime, changed.references) == (plain.runtime, plain.references)
+
+
+def test_another_score_keys_only_the_stages_that_go_by_it():
+    students = {"bc": {}, "plays": {"validation": {"episodes": 2}}}
+    chain = chain_of(expert={}, students=students, evaluation={"score": "success"})
+    assert {name for name in chain if "score" in chain[name].settings} == {"expert", "plays"}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from demoflow.rl_core import NetworkPolicy",
+        "from demoflow import rl_core",
+        "import demoflow.rl_core as core",
+    ],
+)
+def test_what_the_users_code_takes_from_ours_is_in_its_key(tmp_path, line):
+    (tmp_path / "mine.py").write_text(line)
+    code = find_sources(["mine.py:"], tmp_path).hashes()
+    assert "demoflow.rl_core.nets.network_policy" in code
+    assert ("demoflow.rl_core.envs.bit_flip" in code) == ("NetworkPolicy" not in line)
+
+
+SAMPLE = r'''
+"""A docstring."""
+import os.path as p
+from . import a, b
+
+@decorated(1_000, u"é\U0001FAE8", b"\0", 1e3, ..., None)
+class A(B, metaclass=M):
+    async def f(self, x, /, y: int = 0, *z, k, j=-1, **rest) -> "A":
+        try:
+            del x[1:, ::2]
+        except* (E, F) as error:
+            raise G from error
+        match y:
+            case [1, *_] | {"k": None, **more} | A(x=0) if (n := 2):
+                return {**k, 1: [i async for i in y if i]}, lambda: (yield)
+        return f"{x!r:>{y}.{j}f} a" "b" f"{{c}}{y = }" f"" f"{f'{x:}'}{x:{y}}"
+'''
+
+
+def test_a_hash_of_code_is_the_same_in_every_python():
+    assert parse_source(SAMPLE.encode()).hash == "c4e42e86122c2c27"
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("x = 1", "x = 1.0"),
+        ("x = 1", "x = True"),
+        ("x = 0", "x = None"),
+        ("f(a, [b])", "f([a], b)"),
+        ("x[1:]", "x[:1]"),
+        ("{**a, b: c}", "{b: a, **c}"),
+        ("f'{x}a'", "f'a{x}'"),
+        ("f'{x!r}'", "f'{x}'"),
+        ("if a:\n b\nc", "if a:\n b\n c"),
+        ("from . import a", "from .. import a"),
+        ("match a:\n case None: b", "match a:\n case False: b"),
+    ],
+)
+def test_code_that_means_something_else_has_another_hash(one, other):
+    assert parse_source(one.encode()).hash != parse_source(other.encode()).hash
+
+
+@pytest.mark.parametrize("sign", ["simulated-1.dist-info/RECORD", "simulated/fast.abi3.so"])
+def test_a_package_installed_on_the_path_is_a_library(tmp_path, monkeypatch, sign):
+    """As OpenCV does, this one imports itself again from a folder within."""
+    files = {
+        "simulated/__init__.py": "import sys\n"
+        "assert not hasattr(sys, 'simulating'), 'recursion is detected'\n"
+        "sys.simulating = sys.modules.pop('simulated')\n"
+        "sys.path.insert(0, __path__[0] + '/inner')\n"
+        "import simulated\n"
+        "del sys.simulating, sys.path[0]\n",
+        "simulated/inner/simulated.py": "Env = 7",
+        sign: "simulated/__init__.py,,",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    monkeypatch.syspath_prepend(tmp_path)
+    sources = find_sources(["simulated:Env"], Path())
+    assert (sources.libraries, sources.modules) == ({"simulated"}, {})
+    assert load_reference("simulated:Env") == 7
+    del sys.modules["simulated"]
 
 
 @pytest.mark.parametrize(

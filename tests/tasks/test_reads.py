@@ -228,6 +228,19 @@ def test_what_cannot_be_known_is_said_by_cached_outputs_too(project, pay, top, c
     assert not project.runner.computed and caution in project.cautions
 
 
+def test_a_file_that_native_code_writes_is_doubted_once_and_then_warned_of(project):
+    top = """
+def pay():
+    with sqlite3.connect("steps.db") as steps:
+        steps.executescript("create table if not exists t(a); insert into t values (1)")
+    return 1
+"""
+    project.env("pay()", top)
+    for computed in (STAGES, STAGES, set()):
+        project.pay()
+        assert project.runner.computed == computed and "steps.db is an input" in project.cautions
+
+
 def test_a_file_that_native_code_opens_counts_if_the_code_names_it(project):
     import numpy as np
     from safetensors.numpy import save_file
