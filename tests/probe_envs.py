@@ -2,7 +2,7 @@
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 
 class Cue(gym.Env):
@@ -118,7 +118,7 @@ class AnySpaces(gym.Env):
         return self.future.pop(), {}
 
     def step(self, action):
-        if not self.action_space.contains(np.asarray(action)):
+        if not self.action_space.contains(action):
             raise ValueError(f"{action!r} is not in {self.action_space}")
         observation = self.future.pop()
         return observation, float(self.np_random.random()), not self.future, False, {}
@@ -164,5 +164,120 @@ class Unseeded(Constant):
         return self.observation, 1.0, False, False, {}
 
 
-for env in (Cue, Constant, Counter, Tally, Lottery, AnySpaces, Faulty, Unseeded):
+class Reporting(Tally):
+    """Pays 1, 3 and 2. The last info is `infos[seed]`, with an entry that cannot be pickled."""
+
+    def __init__(self, infos):
+        self.infos = infos
+
+    def reset(self, *, seed=None, options=None):
+        self.info = self.infos[seed] | {"opaque": lambda: None}
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        ended = self.steps == 3
+        reward = [1, 3, 2][self.steps - 1]
+        return np.zeros(1, np.float32), reward, ended, False, self.info if ended else {}
+
+
+class Doors(gym.Env):
+    """Three steps. Each shows which of four doors is open, and pays 1 for it or 5 for any other.
+
+    The mask allows that door and the next, which pays 0. `place` says how the mask is given.
+    """
+
+    action_space = Discrete(4, start=1)
+
+    def __init__(self, place="info", mask=None):
+        parts = {"door": Discrete(4), "secret": Box(-1, 1, (1,))}
+        self.place, self.fixed = place, mask
+        self.observation_space = {
+            "observation": Dict(parts | {"action_mask": Box(0, 1, (4,), bool)}),
+            "dict": Dict(parts),
+        }.get(place, Discrete(4))
+        if place == "method":
+            self.action_masks = self.mask
+
+    def mask(self):
+        opened = np.isin(range(4), [self.door, (self.door + 1) % 4]) & (self.steps < 3)
+        return opened if self.fixed is None else self.fixed
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.look()
+
+    def step(self, action):
+        reward = [1.0, 0.0, 5.0, 5.0][(action - 1 - self.door) % 4]
+        self.steps += 1
+        observation, info = self.look()
+        return observation, reward, self.steps == 3, False, info
+
+    def look(self):
+        self.door = int(self.np_random.integers(4))
+        parts = {"door": self.door, "secret": np.zeros(1, np.float32), "action_mask": self.mask()}
+        space = self.observation_space
+        observation = {key: parts[key] for key in space} if isinstance(space, Dict) else self.door
+        return observation, {"action_mask": self.mask()} if self.place in ("info", "dict") else {}
+
+
+class Panel(gym.Env):
+    """Four steps with a mixed Dict action. Each part that matches the cue pays 1, so 16 is best.
+
+    The mask is in Gymnasium's form. It forbids the lever's last option, which raises.
+    """
+
+    observation_space = Box(-1, 1, (1,))
+    action_space = Dict(
+        dial=Box(-2, 2, (1,)),
+        lever=Discrete(3, start=1),
+        pad=MultiDiscrete([2, 3]),
+        switch=MultiBinary(1),
+    )
+    info = {  # noqa: RUF012
+        "action_mask": {
+            "dial": None,
+            "lever": np.array([1, 1, 0], np.int8),
+            "pad": (np.ones(2, np.int8), np.ones(3, np.int8)),
+            "switch": np.ones(2, np.int8),
+        }
+    }
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return self.look(), self.info
+
+    def step(self, action):
+        if not self.action_space.contains(action) or action["lever"] == 3:
+            raise ValueError(f"{action!r} is not allowed")
+        best = panel_expert(self.cue)
+        reward = sum(np.allclose(action[key], best[key], atol=0.5) for key in best)
+        self.steps += 1
+        return self.look(), reward, self.steps == 4, False, self.info
+
+    def look(self):
+        self.cue = self.np_random.choice([-1, 1], 1).astype(np.float32)
+        return self.cue
+
+
+def panel_expert(cue):
+    on = int(cue[0] > 0)
+    return {"dial": cue, "lever": 1 + on, "pad": [on, 2 * on], "switch": [on]}
+
+
+for env in (
+    Reporting,
+    Doors,
+    Panel,
+    Cue,
+    Constant,
+    Counter,
+    Tally,
+    Lottery,
+    AnySpaces,
+    Faulty,
+    Unseeded,
+):
     gym.register(f"{env.__name__}-v0", entry_point=env)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ...rl_core.base.errors import DamagedError, InputError
-from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.content_hashes import files_in
 from ..store.files import hash_json, read_json, write_atomically
@@ -87,7 +87,7 @@ class Bundle:
 
     def add_env(self, env: EnvConfig, written: Collection[str] = ()) -> dict[str, Any]:
         """`written` are the folders among its arguments that hold its output."""
-        stored = env.model_dump(mode="json", exclude={"subprocesses"})
+        stored = env.model_dump(mode="json", exclude=set(UNKEYED))
         if env_references(stored):
             folders = (
                 f

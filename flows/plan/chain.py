@@ -11,7 +11,7 @@ from ...rl_core.base.config import StageConfig
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.student_config import StudentConfig
-from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.play.demos_config import DemosConfig
@@ -241,13 +241,13 @@ class Chain:
         if self.source and self.source.acting and "expert" in (inputs or {}).values():
             settings = settings | {"expert_acting": self.source.acting}
         if env:
-            settings = settings | {"env": env.model_dump(mode="json", exclude={"subprocesses"})}
+            settings = settings | {"env": env.model_dump(mode="json", exclude=set(UNKEYED))}
             references += (*env_references(settings["env"]), *simulator_references(env))
             changes = {} if kind == "evaluation" else _env_changes(config)
             played = [env, *map(env.with_kwargs, (changes, settings.get("expert_env_kwargs", {})))]
             folders = {folder for each in played for folder in env_folders(each) if plays}
             files = (*files, *sorted({file for each in played for file in env_files(each)}))
-            details = details | {"env": env.model_dump(include={"subprocesses"})}
+            details = details | {"env": env.model_dump(include=set(UNKEYED))}
         notes = experiment.workspace.hashes
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)
         return Stage(

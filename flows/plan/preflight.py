@@ -12,6 +12,7 @@ from typing import Any
 from gymnasium import Space
 from gymnasium.spaces import Discrete
 
+from ...artifacts.interop.remote.sources import local_path
 from ...artifacts.interop.source_checks import check_sources
 from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.errors import InputError
@@ -21,6 +22,7 @@ from ...rl_core.base.spaces import is_image
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.goals import Goals
+from ...rl_core.envs.independence import refuse_running_statistics
 from ...rl_core.envs.making import frame_stack, make_env
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.usercode.references import load_reference, starting_from
@@ -56,7 +58,7 @@ def _check_demos(experiment: Experiment) -> None:
                 f"demos.{min(recording)}: this is for recording, not for demos.source."
             )
         with _about("demos.source"):
-            paths = [experiment.base / Path(source).expanduser() for source in demos.source]
+            paths = [local_path(s, experiment.base, experiment.workspace) for s in demos.source]
             check_sources(paths, demos.options)
     elif "options" in demos.model_fields_set:
         raise InputError("demos.options: these are for demos.source, which is not set.")
@@ -97,6 +99,7 @@ def _check_changes(place: str, env: EnvConfig, kwargs: Mapping[str, Any]) -> Non
 
 def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
     with contextlib.closing(make_env(config.for_student())) as env:
+        refuse_running_statistics(config, env)
         for name, student in experiment.students.items():
             _check_actions(f"students.{name}", student, env.action_space, config.id)
             _check_size(f"students.{name}", student, Packer(env.observation_space), 1)

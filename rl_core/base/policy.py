@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias, runtime_checkable
 import numpy as np
 from gymnasium import Space
 
-from .actions import random_action
+from .actions import ActionRules
 from .spaces import MASK_KEY, Tree, is_masked, stack, tree_length
 
 Envs: TypeAlias = Sequence[int] | None
@@ -72,6 +72,7 @@ class RandomPolicy:
     def __init__(self, observation_space: Space, action_space: Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self._generators = EpisodeGenerators(stream=1)
+        self._rules = ActionRules(action_space)
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._generators.reset(envs, seeds)
@@ -79,7 +80,7 @@ class RandomPolicy:
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
         masks = masks_in(observations, self.observation_space)
         rows = zip(self._generators.of(envs, len(masks)), masks, strict=True)
-        return stack([random_action(self.action_space, *row) for row in rows])
+        return stack([self._rules.random(*row) for row in rows])
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass

@@ -55,6 +55,11 @@ class EnvConfig(Config):
     """Files or folders that the env reads. Changing one, or a file that `kwargs` names, reruns."""
     subprocesses: Annotated[int, Field(ge=0, le=1024), _NUMBER] = 0
     """Step slow envs in this many processes. Not part of the cache key."""
+    timeout_seconds: Annotated[float, Field(gt=0, le=10**7), _NUMBER] = 120
+    """Give up on an env that takes this long to be made, reset or stepped once. Not part of the
+    cache key."""
+    allow_dependence: bool = False
+    """Play an env whose episodes depend on one another, with a warning, in place of refusing it."""
 
     _base: Path | None = PrivateAttr(default=None)
 
@@ -85,5 +90,7 @@ class EnvConfig(Config):
         return self
 
 
+# These change no result.
+UNKEYED = ("subprocesses", "timeout_seconds")
 # These change what a policy sees of the env, and not the game that it is scored in.
 VIEW_SETTINGS = ("observe", "frame_stack")

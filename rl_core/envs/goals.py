@@ -1,62 +1,181 @@
 """The goal interface that hindsight replay needs of an env. Imports no torch."""
 
+import copy
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict
 
+from ..base.actions import ActionRules
 from ..base.errors import InputError
 from ..base.packing import Packer
-from ..base.spaces import map_tree
+from ..base.spaces import MASK_KEY, is_masked, stack, take
 from ..usercode.references import user_line
+
+INFO_STEPS = 30  # played to see what a method does with `info`
+
+Method = Callable[[Any, Any, Any], Any]  # of the achieved goal, the desired one, and info
 
 
 class Goals:
-    """An env's goal interface, on packed observations. Refuses an env that lacks it."""
+    """An env's goal interface, on packed observations. Refuses an env that lacks it.
+
+    It may reset and step the env.
+    """
 
     def __init__(self, env: gym.Env) -> None:
         space, keys = env.observation_space, ("achieved_goal", "desired_goal")
         if not isinstance(space, Dict) or not all(key in space.spaces for key in keys):
             raise InputError("it needs Dict observations with achieved_goal and desired_goal.")
-        for method in ("compute_reward", "compute_terminated"):
-            if not env.has_wrapper_attr(method):
-                raise InputError(f"it needs an env with {method}(achieved, desired, info).")
-        self._reward = env.get_wrapper_attr("compute_reward")
-        self._terminated = env.get_wrapper_attr("compute_terminated")
-        self._space, self._packer, parts = (
-            space[keys[0]],
-            Packer(space[keys[0]]),
-            Packer(space).parts,
-        )
+        self._space, self._packer = space[keys[0]], Packer(space[keys[0]])
+        parts = Packer(space).parts
         self.achieved, self.desired = (
             slice(own[0].columns.start, own[-1].columns.stop)
             for own in ([part for part in parts if part.path[0] == key] for key in keys)
         )
         if self.desired.stop - self.desired.start != self._packer.size:
             raise InputError("it needs achieved_goal and desired_goal to have one shape.")
-        self._check_batches()
+
+        # highway-env ends an episode at `_is_success` or a crash, and adds a cost to a crash.
+        highway = type(env.unwrapped).__module__.startswith("highway_env.")
+        self._methods = [_method(env, "compute_reward"), _termination(env, highway)]
+        self._info = _Info()
+        try:
+            self._batched = self._try_batches()
+        except Exception as error:
+            if not self._info.was_read:
+                raise _raised(error) from error
+        self._has_more = highway or self._info.was_read  # than its goals, to a reward or an ending
+        if self._info.was_read:
+            self._take_info_from(env)
 
     def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Rewards [B] and terminations [B]."""
-        goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
-        infos = np.full(len(achieved), {})
-        rewards, terminated = self._reward(*goals, infos), self._terminated(*goals, infos)
-        return (
-            np.asarray(rewards, np.float32).reshape(len(achieved)),
-            # Envs that never terminate give one False for any batch.
-            np.broadcast_to(np.ravel(terminated).astype(bool), len(achieved)),
+        """Rewards [B] and terminations [B], as far as they come from the goals."""
+        rewards, terminated = (
+            self._together(method, achieved, desired)
+            if batched
+            else self._one_by_one(method, achieved, desired, self._info)
+            for method, batched in zip(self._methods, self._batched, strict=True)
         )
+        return rewards.astype(np.float32), terminated.astype(bool)
 
-    def _check_batches(self) -> None:
+    def relabel(
+        self, following: np.ndarray, goals: np.ndarray, rewards: np.ndarray, terminated: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """What steps would have paid, and whether they would have ended, with these new goals.
+
+        The other arguments are as they were played. What the old goal does not explain of a
+        reward or an ending, such as a crash, stays.
+        """
+        achieved = following[:, self.achieved]
+        paid, ends = self.judge(achieved, goals)
+        if not self._has_more:
+            return paid, ends
+        paid_before, ended_before = self.judge(achieved, following[:, self.desired])
+        return paid + (rewards - paid_before), ends | (terminated & ~ended_before)
+
+    def _together(self, method: Method, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+        goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
+        answers = method(*goals, np.full(len(achieved), self._info))
+        # Envs that never terminate give one False for any batch.
+        return np.broadcast_to(np.ravel(answers), len(achieved))
+
+    def _one_by_one(
+        self, method: Method, achieved: np.ndarray, desired: np.ndarray, info: Any
+    ) -> np.ndarray:
+        goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
+        answers = [method(*(take(g, row) for g in goals), info) for row in range(len(achieved))]
+        return np.array(answers).reshape(len(achieved))
+
+    def _try_batches(self) -> list[bool]:
         """A method written for one goal often runs on a batch, and gives one wrong answer."""
         self._space.seed(0)
-        samples = [self._space.sample() for _ in range(4)]
-        achieved = self._packer.pack(map_tree(lambda *parts: np.array(parts), *samples))
-        desired = achieved[[0, 2, 3, 1]]
-        need = "it needs compute_reward and compute_terminated to take batches of goals"
+        achieved = self._packer.pack(stack([self._space.sample() for _ in range(5)]))
+        desired, batched = achieved[[0, 2, 3, 1, 4]], []
+        for method in self._methods:
+            try:
+                alone = self._one_by_one(method, achieved, desired, self._info)
+            except Exception:  # it may take nothing but batches
+                rows = [(achieved[[i]], desired[[i]]) for i in range(len(achieved))]
+                alone = np.concatenate([self._together(method, *row) for row in rows])
+            try:
+                batched.append(np.allclose(self._together(method, achieved, desired), alone))
+            except Exception:
+                batched.append(False)
+        return batched
+
+    def _take_info_from(self, env: gym.Env) -> None:
+        """A replay keeps no infos. So the methods get one real step's, which is right only if
+        what a change of goal does is the same with any."""
+        steps = list(_random_steps(env))
+        # Not an episode's last step, whose info may end any episode.
+        self._info = _Info(next((info for _, info, ended in steps if not ended), steps[0][1]))
+        achieved, desired = (
+            self._packer.pack(stack([seen[key] for seen, _, _ in steps]))
+            for key in ("achieved_goal", "desired_goal")
+        )
         try:
-            together = self.judge(achieved, desired)
-            alone = [self.judge(achieved[[i]], desired[[i]]) for i in range(len(achieved))]
+            self._batched = self._try_batches()
+            effects = [self._effects(achieved, desired, info) for _, info, _ in steps]
         except Exception as error:
-            raise InputError(f"{need}, but they raised {error!r}{user_line(error)}.") from error
-        if not np.allclose(together, np.concatenate(alone, axis=1)):
-            raise InputError(f"{need}, but they answer differently for one goal at a time.")
+            raise _raised(error) from error
+        if not (effects[0].any() and np.allclose(effects, effects[0], atol=1e-5)):
+            raise InputError(
+                "it needs a compute_reward that tells from the two goals whether one is reached. "
+                "What it takes from `info` may only be added to that."
+            )
+
+    def _effects(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
+        """How much more these steps would pay if their goals were what they achieved."""
+        reached, missed = (
+            self._one_by_one(self._methods[0], achieved, goals, info).astype(float)
+            for goals in (achieved, desired)
+        )
+        return reached - missed
+
+
+class _Info(dict[str, Any]):
+    """Notes whether a method looks into it."""
+
+    was_read = False
+
+    def __getitem__(self, key: str) -> Any:
+        self.was_read = True
+        return super().__getitem__(key)
+
+    def __contains__(self, key: object) -> bool:
+        self.was_read = True
+        return super().__contains__(key)
+
+    def get(self, key: str, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _method(env: gym.Env, name: str) -> Method:
+    if not env.has_wrapper_attr(name):
+        raise InputError(f"it needs an env with {name}(achieved, desired, info).")
+    return env.get_wrapper_attr(name)
+
+
+def _termination(env: gym.Env, highway: bool) -> Method:
+    if highway and not env.has_wrapper_attr("compute_terminated"):
+        is_success = env.get_wrapper_attr("_is_success")
+        return lambda achieved, desired, info: is_success(achieved, desired)
+    return _method(env, "compute_terminated")
+
+
+def _random_steps(env: gym.Env) -> Iterator[tuple[Any, dict[str, Any], bool]]:
+    rules, generator = ActionRules(env.action_space), np.random.default_rng(0)
+    seen, _ = env.reset(seed=0)
+    for seed in range(1, INFO_STEPS):
+        mask = seen[MASK_KEY] if is_masked(env.observation_space) else None
+        seen, _, terminated, truncated, info = env.step(rules.random(generator, mask))
+        yield copy.deepcopy(seen), dict(info), bool(terminated)
+        if terminated or truncated:
+            seen, _ = env.reset(seed=seed)
+
+
+def _raised(error: Exception) -> InputError:
+    return InputError(f"compute_reward or compute_terminated raised {error!r}{user_line(error)}.")

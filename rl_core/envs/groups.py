@@ -1,23 +1,37 @@
 """Numbered envs that are made on demand: in this process, or spread over subprocesses."""
 
 import os
+import reprlib
+import select
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
+import numpy as np
 
 from ..base.errors import DemoflowError
 from ..usercode.references import user_line
 from .config import EnvConfig
-from .making import make_env
+from .generators import GlobalGenerators
+from .making import make_env, source_files
+from .masks import MaskError
+from .watchdog import COMPLAINT, Hung, Watchdog
 
-READ_INFO = ("is_success", "lives")
+RESULTS = {
+    "reset": "(observation, info)",
+    "step": "(observation, reward, terminated, truncated, info)",
+}
+START_SECONDS = 60  # that a subprocess may take to import what it needs
+
+# Each is called first in every subprocess. A stage's worker has it note what the envs read there.
+initializers: list[Callable[[], None]] = []
 
 
 class EnvFault(Exception):
@@ -25,46 +39,77 @@ class EnvFault(Exception):
 
 
 class LocalEnvs:
-    def __init__(self, config: EnvConfig, first: gym.Env | None = None) -> None:
-        self.config, self.envs = config, {} if first is None else {0: first}
+    """`stream` picks what an env draws from global generators, beside its episode's seed."""
+
+    def __init__(self, config: EnvConfig, stream: int = 0) -> None:
+        self.config, self._watchdog = config, Watchdog(config.id, config.timeout_seconds)
+        files = source_files(config)
+        self._generators = None if files is None else GlobalGenerators(files, stream)
+        self.envs: dict[int, gym.Env] = {}
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> list[Any]:
-        observations = []
-        for i, seed in zip(envs, seeds, strict=True):
-            if i not in self.envs:
-                self.envs[i] = make_env(self.config)
-            try:
-                result = self.envs[i].reset(seed=seed)
-            except Exception as error:
-                raise EnvFault(i, f"reset raised {error!r}{user_line(error)}") from error
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise EnvFault(i, "reset should return (observation, info)")
-            observations.append(result[0])
-        return observations
+        self.envs |= {i: self.make() for i in envs if i not in self.envs}
+        return self._each("reset", self._reset, envs, seeds)
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> list[Any]:
-        results = []
-        for i, action in zip(envs, actions, strict=True):
-            try:
-                observation, reward, terminated, truncated, info = self.envs[i].step(action)
-                results.append((observation, reward, bool(terminated), bool(truncated), info or {}))
-            except Exception as error:
-                what = f"step raised {error!r}{user_line(error)}"
-                if "values to unpack (expected 5" in what and not user_line(error):
-                    what = "step should return (observation, reward, terminated, truncated, info)"
-                raise EnvFault(i, what) from error
-        return results
+        return self._each("step", self._step, envs, actions)
 
     def close(self) -> None:
         for env in self.envs.values():
             env.close()
 
+    def make(self) -> gym.Env:
+        if not self._generators:
+            return make_env(self.config)
+        with self._generators:  # all are made alike, so it matters not which plays an episode
+            self._generators.seed(-1, 0)
+            return self._generators.call(-1, make_env, self.config)
+
+    def _each(
+        self, name: str, call: Callable[[int, Any], Any], envs: Sequence[int], values: Sequence[Any]
+    ) -> list[Any]:
+        results, watchdog, generators = [], self._watchdog, self._generators
+        try:
+            with generators or nullcontext(), watchdog:
+                for i, value in zip(envs, values, strict=True):
+                    watchdog.calls += 1
+                    results.append(call(i, value))
+        except (Exception, Hung) as error:
+            what = f"{name} raised {error!r}{user_line(error)}"
+            if isinstance(error, Hung):
+                what = f"{name} {COMPLAINT.format(watchdog.seconds, user_line(error))}"
+            elif isinstance(error, MaskError):
+                what = str(error)
+            elif isinstance(error, _WrongForm) or ("(expected 5" in what and not user_line(error)):
+                what = f"{name} should return {RESULTS[name]}"
+            raise EnvFault(envs[min(len(results), len(envs) - 1)], what) from error
+        return results
+
+    def _reset(self, i: int, seed: int) -> Any:
+        env, generators = self.envs[i], self._generators
+        if generators:
+            generators.seed(i, seed)
+        result = generators.call(i, env.reset, seed=seed) if generators else env.reset(seed=seed)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise _WrongForm
+        return result[0]
+
+    def _step(self, i: int, action: Any) -> Any:
+        env, generators = self.envs[i], self._generators
+        result = generators.call(i, env.step, action) if generators else env.step(action)
+        observation, reward, terminated, truncated, info = result
+        return observation, reward, bool(terminated), bool(truncated), info or {}
+
+
+class _WrongForm(Exception):
+    pass
+
 
 class SubprocessEnvs:
     """Env i lives in process `i % subprocesses`. Each process ends when its pipe closes."""
 
-    def __init__(self, config: EnvConfig) -> None:
-        self.config = config
+    def __init__(self, config: EnvConfig, stream: int = 0) -> None:
+        self.config, self.stream = config, stream
         self.children: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> list[Any]:
@@ -92,6 +137,7 @@ class SubprocessEnvs:
             for child, share in shares.items():
                 self._pipe(child).send((method, list(share), list(share.values())))
             for child, share in shares.items():
+                self._wait_for(child, list(share))
                 if isinstance(reply := self._pipe(child).recv(), Exception):
                     raise reply
                 results.update(zip(share, reply, strict=True))
@@ -100,6 +146,15 @@ class SubprocessEnvs:
             how = signal.Signals(-code).name if code < 0 else f"status {code}"
             raise EnvFault(min(shares[child]), f"its process ended with {how}") from None
         return [results[env] for env in envs]
+
+    def _wait_for(self, child: int, envs: list[int]) -> None:
+        """Its own watchdog says more, but cannot interrupt compiled code."""
+        process, pipe = self.children[child]
+        seconds, waiting = self.config.timeout_seconds * len(envs) + START_SECONDS, select.poll()
+        waiting.register(pipe, select.POLLIN)
+        if not waiting.poll(min(1000 * seconds, 2**31 - 1)):
+            process.kill()
+            raise EnvFault(envs[0], f"its process {COMPLAINT.format(seconds, '')}")
 
     def _pipe(self, child: int) -> Connection:
         if child not in self.children:
@@ -113,7 +168,7 @@ class SubprocessEnvs:
                     | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 )
             self.children[child] = process, ours
-            ours.send((self.config.model_dump(), self.config.base))
+            ours.send((self.config.model_dump(), self.config.base, self.stream, initializers))
         return self.children[child][1]
 
 
@@ -121,17 +176,37 @@ def serve() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
     pipe = Connection(os.dup(0))
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    settings, base = pipe.recv()
-    group = LocalEnvs(EnvConfig(**settings).within(Path(base)))
+    settings, base, stream, first_calls = pipe.recv()
+    for call in first_calls:
+        call()
+    group = LocalEnvs(EnvConfig(**settings).within(Path(base)), stream)
     try:
         while True:
             method, envs, values = pipe.recv()
             try:
                 reply = getattr(group, method)(envs, values)
-                if method == "step":  # the rest of an info may be large, or impossible to send
-                    reply = [(*r[:4], {k: r[4][k] for k in READ_INFO if k in r[4]}) for r in reply]
+                if method == "step":
+                    reply = [(*r[:4], _sendable(r[4], ended=r[2] or r[3])) for r in reply]
             except (EnvFault, DemoflowError) as error:
                 reply = error
             pipe.send(reply)
     except (EOFError, ConnectionError):
         group.close()
+
+
+def _sendable(info: Mapping[str, Any], ended: bool) -> dict[str, Any]:
+    """What is read of an info: `lives`, and scores at the end. Others may be large, or opaque."""
+    if not ended:
+        return {"lives": info["lives"]} if "lives" in info else {}
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Mapping):
+            return _sendable(value, ended)
+        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
+            return value
+        is_plain = (
+            value is None or type(value) in (bool, int, float) or isinstance(value, np.generic)
+        )
+        return value if is_plain else reprlib.repr(value)
+
+    return {str(key): plain(value) for key, value in info.items()}

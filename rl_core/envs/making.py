@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,10 +14,12 @@ from gymnasium import wrappers
 from ..base.errors import InputError, suggest
 from ..base.spaces import Tree, leaves
 from ..usercode.references import load_module, load_reference, starting_from, user_line
-from ..usercode.sources import is_reference
+from ..usercode.sources import find_sources, is_reference
 from .bit_flip import BitFlip
 from .config import EnvConfig, Wrapper
+from .masks import ReadMask, ShowMask
 from .simulators import find_spec, mend_robotics, simulator_of, unknown_env
+from .watchdog import COMPLAINT, Hung, Watchdog
 
 ATARI_FRAME_STACK = 4
 
@@ -28,21 +31,36 @@ def make_env(config: EnvConfig) -> gym.Env:
     try:
         with starting_from(config.base), _in_its_folder(config), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # older versions are a fair choice
-            env = _bare_env(config)
-            for wrapper in config.wrappers:
-                env = _wrapper(wrapper)(env, **wrapper.kwargs)
-        env = _with_view(env, config)
+            with Watchdog(config.id, config.timeout_seconds):
+                env = _wrapped_env(config)
+        reader = ReadMask(env) if config.action_mask else None
+        env = _with_view(reader or env, config)
+        _check_spaces(env)
         if frame_stack(config) > 1 and not is_atari(config):
             # The stack keeps references, and some envs write every observation into one buffer.
             env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
             env = wrappers.FrameStackObservation(env, frame_stack(config))
-        list(leaves(env.action_space))
-        list(leaves(env.observation_space))
+    except Hung as error:
+        cause = COMPLAINT.format(config.timeout_seconds, user_line(error))
+        raise InputError(f"env: cannot make '{config.id}': it {cause}.") from None
     except Exception as error:
         cause = str(error).split(" was raised from the environment creator")[0] or repr(error)
         line = "" if isinstance(error, InputError) else user_line(error)
         raise InputError(f"env: cannot make '{config.id}': {cause}{line}") from error
-    return env
+    return ShowMask(env, reader) if reader else env
+
+
+def layers(env: gym.Env) -> list[gym.Env]:
+    """The env's wrappers from the outside in, and then the env itself."""
+    return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def source_files(config: EnvConfig) -> list[Path] | None:
+    """The user's files behind the env. None if it is all Gymnasium's or a known simulator's."""
+    references = [name for name in (config.id, *(w.id for w in config.wrappers)) if ":" in name]
+    if not references:
+        return None
+    return list(find_sources(references, config.base).of_user().values())
 
 
 def select(tree: Tree, keys: Sequence[str]) -> Tree:
@@ -76,6 +94,13 @@ def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]
     """Its arguments may name files. A worker is there already."""
     here = config.base == Path.cwd() or not (config.kwargs or config.wrappers or ":" in config.id)
     return contextlib.nullcontext() if here else contextlib.chdir(config.base)
+
+
+def _wrapped_env(config: EnvConfig) -> gym.Env:
+    env = _bare_env(config)
+    for wrapper in config.wrappers:
+        env = _wrapper(wrapper)(env, **wrapper.kwargs)
+    return env
 
 
 def _bare_env(config: EnvConfig) -> gym.Env:
@@ -122,3 +147,24 @@ def _with_view(env: gym.Env, config: EnvConfig) -> gym.Env:
     if config.expert_observe:
         return wrappers.FilterObservation(env, keys)
     return wrappers.TransformObservation(env, lambda seen: select(seen, keys), select(space, keys))
+
+
+def _check_spaces(env: gym.Env) -> None:
+    list(leaves(env.action_space))
+    space = env.observation_space
+    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+    usable = [key for key in parts if _is_supported(parts[key])]
+    if 0 < len(usable) < len(parts):
+        key = next(key for key in parts if key not in usable)
+        raise InputError(
+            f"its observation '{key}' is a {type(parts[key]).__name__}, which a network cannot "
+            f"read. To leave it out, write under [env]: observe = {json.dumps(usable)}"
+        )
+    list(leaves(space))
+
+
+def _is_supported(space: gym.Space) -> bool:
+    with contextlib.suppress(InputError):
+        list(leaves(space))
+        return True
+    return False

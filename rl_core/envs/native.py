@@ -25,7 +25,9 @@ class NativeEnvs(Protocol):
 def native_form(env: gym.Env, config: EnvConfig) -> NativeEnvs | None:
     if type(env) is BitFlip:
         return BitFlipVector(1, env.n_bits)
-    changed = config.kwargs or config.wrappers or (config.frame_stack or 1) > 1
+    changed = (
+        config.kwargs or config.wrappers or config.action_mask or (config.frame_stack or 1) > 1
+    )
     if config.id in ("CartPole-v0", "CartPole-v1") and not changed:
         assert env.spec and env.spec.max_episode_steps and isinstance(env.unwrapped, CartPoleEnv)
         return CartPoles(env.unwrapped, env.spec.max_episode_steps)

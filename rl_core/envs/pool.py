@@ -9,16 +9,17 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
-import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import TimeLimit
 
+from ..base.actions import split_actions
 from ..base.errors import StageError
 from ..base.monitor import warn
 from ..base.spaces import SpaceCheck, Tree, TreePath, build_tree, leaf_at, leaves
 from .config import EnvConfig
 from .groups import EnvFault, LocalEnvs, SubprocessEnvs
-from .making import is_atari, make_env
+from .making import is_atari, layers
+from .masks import ShowMask
 from .native import native_form
 
 LONGEST_UNLIMITED_EPISODE = 10_000
@@ -35,16 +36,16 @@ class Step(NamedTuple):
 class EnvPool:
     """Env i is made when it is first reset. `env` is one of them, to be asked but not stepped."""
 
-    def __init__(self, config: EnvConfig) -> None:
-        self.config, self.env = config, make_env(config)
-        self.observation_space, self.action_space = (
-            self.env.observation_space,
-            self.env.action_space,
-        )
-        self._group = SubprocessEnvs(config) if config.subprocesses else LocalEnvs(config, self.env)
+    def __init__(self, config: EnvConfig, stream: int = 0) -> None:
+        self.config, self._local = config, LocalEnvs(config, stream)
+        self._group = SubprocessEnvs(config, stream) if config.subprocesses else self._local
+        self.env = env = self._local.envs[0] = self._local.make()
+        self.observation_space, self.action_space = env.observation_space, env.action_space
+        # As it is without `action_mask`.
+        self.own_space = env.own_space if isinstance(env, ShowMask) else env.observation_space
         self._native = native_form(self.env, config)
         self._checks = {path: SpaceCheck(leaf) for path, leaf in leaves(self.observation_space)}
-        self._limited = is_atari(config) or _has_time_limit(self.env)
+        self._limited = is_atari(config) or any(isinstance(x, TimeLimit) for x in layers(env))
         self._steps: dict[int, int] = {}
         self._seeds: dict[int, int] = {}
 
@@ -67,7 +68,7 @@ class EnvPool:
         except EnvFault as fault:
             raise self._failure(*fault.args) from fault
 
-    def step(self, envs: Sequence[int], actions: np.ndarray) -> Step:
+    def step(self, envs: Sequence[int], actions: Tree) -> Step:
         if self._native:
             batch, rewards, terminated, truncated, info = self._native.step_some(envs, actions)
             columns = [
@@ -77,10 +78,8 @@ class EnvPool:
             return Step(batch, rewards, terminated, terminated | truncated, infos)
         for i in envs:
             self._steps[i] += 1
-        # A copy, as some envs change the action they are given.
-        discrete = isinstance(self.action_space, gym.spaces.Discrete)
         try:
-            results = self._group.step(envs, actions.tolist() if discrete else list(actions.copy()))
+            results = self._group.step(envs, split_actions(self.action_space, actions))
         except EnvFault as fault:
             raise self._failure(*fault.args) from fault
         observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
@@ -143,9 +142,3 @@ class EnvPool:
 
 def _name(path: TreePath) -> str:
     return "the observation" + "".join(f"[{key!r}]" for key in path)
-
-
-def _has_time_limit(env: gym.Env) -> bool:
-    while isinstance(env, gym.Wrapper) and not isinstance(env, TimeLimit):
-        env = env.env
-    return isinstance(env, TimeLimit)

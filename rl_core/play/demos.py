@@ -2,33 +2,31 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box
 
 from ..base import seeds as reset_seeds
-from ..base.actions import into_box, random_action
+from ..base.actions import ActionRules
 from ..base.episode import Episode, stack_frames
-from ..base.policy import Envs, EpisodeGenerators, Policy
+from ..base.packing import Packer
+from ..base.policy import Envs, EpisodeGenerators, Policy, masks_in
 from ..base.spaces import (
     Tree,
     TreePath,
-    bounds,
     build_tree,
     concatenate,
     is_image,
     leaf_at,
     leaves,
+    stack,
     take,
-    unit_scale,
 )
 from ..base.state import Stateful
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
 from .demos_config import DemosConfig, Level
 from .rollouts import play
-from .views import expert_in, student_view
+from .views import expert_in, student_view, teaching
 
 
 class NoisyPolicy:
@@ -37,30 +35,33 @@ class NoisyPolicy:
     def __init__(self, teacher: Policy, noise: float) -> None:
         self.teacher, self.noise = teacher, noise
         self.observation_space, self.action_space = teacher.observation_space, teacher.action_space
-        self.intended = np.empty(0)
+        self.intended: Tree = np.empty(0)
         self._generators = EpisodeGenerators(stream=2)
+        self._rules, self._packer = ActionRules(self.action_space), Packer(self.action_space)
+
+    @property
+    def intended_column(self) -> np.ndarray:
+        """Dict and Tuple actions are stored flat, as a further column is one array."""
+        is_tree = isinstance(self.intended, dict | tuple)
+        return self._packer.pack(self.intended) if is_tree else self.intended
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self.teacher.reset(envs, seeds)
         self._generators.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> np.ndarray:
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
         self.intended = self.teacher.act(observations, envs)
         if not self.noise:
             return self.intended
-        space, generators = self.action_space, self._generators.of(envs, len(self.intended))
-        if isinstance(space, Box):
-            draws = np.stack([g.standard_normal(space.shape) for g in generators])
-            half_range = unit_scale(*bounds(space))[1]
-            return into_box(space, self.intended + self.noise * half_range * draws)
-        return np.stack(
+        masks = masks_in(observations, self.observation_space)
+        return stack(
             [
-                random_action(space, generator) if generator.random() < self.noise else action
-                for action, generator in zip(self.intended, generators, strict=True)
+                self._rules.noisy(take(self.intended, row), self.noise, generator, masks[row])
+                for row, generator in enumerate(self._generators.of(envs, len(masks)))
             ]
         )
 
-    def observe(self, actions: np.ndarray, rewards: np.ndarray, envs: Envs = None) -> None:
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         self.teacher.observe(actions, rewards, envs)
 
 
@@ -71,8 +72,8 @@ def record(
     extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
 ) -> list[Episode]:
     """One episode for each seed. `extras` gives further columns for the step just taken."""
-    space, stack = student_view(pool, pool.observation_space), frame_stack(pool.config)
-    stacked = {path: stack > 1 and is_image(leaf) for path, leaf in leaves(space)}
+    space, depth = student_view(pool, pool.observation_space), frame_stack(pool.config)
+    stacked = {path: depth > 1 and is_image(leaf) for path, leaf in leaves(space)}
 
     def kept(observations: Tree) -> dict[TreePath, np.ndarray]:
         """Of stacked images, only the newest frame: a wave of whole stacks takes gigabytes."""
@@ -94,7 +95,7 @@ def record(
         seen, actions, rewards, extra = take(columns, owner == i)
         seen = concatenate([seen, last[i]])
         observations = build_tree(
-            space, lambda path: stack_frames(seen[path], stack) if stacked[path] else seen[path]
+            space, lambda path: stack_frames(seen[path], depth) if stacked[path] else seen[path]
         )
         ending = "terminated" if terminated[i] else "truncated"
         return Episode(observations, actions, rewards, ending, int(seeds[i]), extra)
@@ -114,6 +115,14 @@ class Recorder(Stateful):
         self.generator = np.random.default_rng([seed, reset_seeds.DEMOS.start])
         self.steps = [0] * len(config.mix)
         self.episodes = [0] * len(config.mix)
+
+    @property
+    def total(self) -> int:
+        return self.config.steps
+
+    @property
+    def recorded(self) -> int:
+        return sum(self.steps)
 
     def waves(self) -> Iterator[list[Episode]]:
         shares = sum(level.share for level in self.config.mix)
@@ -136,13 +145,13 @@ class Recorder(Stateful):
         return min(self.config.num_envs, math.ceil((quota - self.steps[level]) / mean_length))
 
     def _record(self, policy: NoisyPolicy, count: int) -> list[Episode]:
-        # Logits and values are small, and recording them always keeps the demos' cache key free
-        # of which students there are.
-        teach: Any = getattr(policy.teacher, "teach", lambda observations: {})
         noisy = any(level.noise for level in self.config.mix)
 
         def extras(observations: Tree) -> dict[str, np.ndarray]:
-            return teach(observations) | ({"intended_actions": policy.intended} if noisy else {})
+            # Logits and values are small, and recording them always keeps the demos' cache key
+            # free of which students there are.
+            intended = {"intended_actions": policy.intended_column} if noisy else {}
+            return teaching(policy.teacher, observations) | intended
 
         seeds = self.generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
         return record(self.pool, policy, seeds.tolist(), extras)

@@ -26,7 +26,7 @@ class Level(Config):
     checkpoint: Fraction = 1.0
     """The expert's checkpoint nearest this far from its worst validation score to its best."""
     noise: Fraction = 0.0
-    """Discrete: the chance of a random action. Box: Gaussian deviation, in half ranges."""
+    """Choices: the chance of random ones. Box: Gaussian deviation, in half ranges."""
     sample: bool | None = None
     """Default: `demos.sample`."""
 
@@ -35,7 +35,8 @@ class DemosConfig(StageConfig):
     source: Texts = ()
     """Take the demos from this file or folder, or this list of them, in place of an expert."""
     replay: bool = False
-    """Take the episodes that the expert played while it trained, as D4RL's medium-replay does."""
+    """Take the episodes that the expert played while it trained, as D4RL's medium-replay does.
+    All of them, unless `steps` is set."""
     steps: Count = 10_000
     """Record whole episodes until there are at least this many steps."""
     sample: bool = False

@@ -7,8 +7,10 @@ import numpy as np
 
 from ..base.errors import StageError
 from ..base.policy import Policy
-from ..base.spaces import Tree, take
+from ..base.spaces import Tree, leaf_at, leaves, take
 from ..envs.pool import EnvPool, Step
+from .measures import final_values, successes_in
+from .views import seeing
 
 
 @dataclass(frozen=True)
@@ -17,18 +19,19 @@ class Moment:
 
     episodes: list[int]  # each row's position in `seeds`
     observations: Tree
-    actions: np.ndarray
+    actions: Tree
     result: Step
 
 
 def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Moment]:
     """Play one episode for each seed, side by side, each to its end."""
-    running = list(range(len(seeds)))
+    running, policy = list(range(len(seeds))), seeing(pool, policy)
+    floats = [path for path, leaf in leaves(pool.action_space) if np.dtype(leaf.dtype).kind == "f"]
     observations = pool.reset(running, seeds)
     policy.reset(None, seeds)
     while running:
         actions = policy.act(observations, running)
-        if actions.dtype.kind == "f" and not np.isfinite(actions).all():
+        if not all(np.isfinite(leaf_at(actions, path)).all() for path in floats):
             raise StageError("The policy chose a NaN action. If it was training, it diverged.")
         result = pool.step(running, actions)
         policy.observe(actions, result.rewards, running)
@@ -43,7 +46,7 @@ def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Moment
 class Outcomes:
     returns: list[float]
     lengths: list[int]
-    successes: list[bool]  # empty if the env reports no `is_success`
+    successes: list[bool]  # empty if the env reports none
     scores: list[float]  # by the measure that was asked for
 
     @property
@@ -74,9 +77,9 @@ def evaluate(
                 done += 1
                 last_infos[rows[row]] = moment.result.infos[row]
             progress(done)
-    reported = any("is_success" in info for info in last_infos)
-    successes = [bool(info.get("is_success")) for info in last_infos] if reported else []
+    env_id = pool.config.id
+    successes = successes_in(last_infos, env_id, required=score == "success")
     scores = {"return": returns, "max_reward": best_rewards, "success": successes}.get(score)
     if scores is None:
-        scores = [info[score.removeprefix("info.")] for info in last_infos]
+        scores = final_values(last_infos, seeds, env_id, score.removeprefix("info."))
     return Outcomes(returns.tolist(), lengths.tolist(), successes, list(map(float, scores)))

@@ -1,40 +1,49 @@
-"""A policy's score, as it is stored and printed."""
+"""Score a policy by the evaluation's protocol."""
 
 from typing import Any
 
 import numpy as np
+from gymnasium import Space
 
 from ..base.errors import InputError
 from ..base.monitor import Monitor
 from ..base.policy import Policy
-from ..base.spaces import bounds, leaves, shape_of
+from ..base.spaces import bounds, is_masked, leaves, shape_of
 from ..base.statistics import t_interval
+from ..envs.independence import check_independence
 from ..envs.making import env_details
 from ..envs.pool import EnvPool
 from .evaluation_config import EvaluationConfig
 from .rollouts import evaluate
+from .score_document import ScoreDocument
 
 
 def check_fit(policy: Policy, pool: EnvPool) -> None:
     """Observations need the same structure, and actions the same bounds as well."""
 
-    def layout(holder: Policy | EnvPool) -> Any:
-        observations = [(path, shape_of(leaf)) for path, leaf in leaves(holder.observation_space)]
-        ((_, actions),) = leaves(holder.action_space)
-        limits = [bound.astype(np.float32).tolist() for bound in bounds(actions)]
-        return observations, limits
+    def layout(observations: Space, actions: Space) -> Any:
+        shapes = [(path, shape_of(leaf)) for path, leaf in leaves(observations)]
+        limits = [
+            (path, [bound.astype(np.float32).tolist() for bound in bounds(leaf)])
+            for path, leaf in leaves(actions)
+        ]
+        return shapes, limits
 
-    if layout(policy) != layout(pool):
+    masked = is_masked(policy.observation_space)
+    shown = pool.observation_space if masked else pool.own_space
+    if layout(policy.observation_space, policy.action_space) != layout(shown, pool.action_space):
+        hint = " It needs env.action_mask = true." * (masked and not pool.config.action_mask)
         raise InputError(
             f"The policy does not fit '{pool.config.id}'. It maps {policy.observation_space} to "
-            f"{policy.action_space}; the env has {pool.observation_space} and {pool.action_space}."
+            f"{policy.action_space}; the env has {shown} and {pool.action_space}.{hint}"
         )
 
 
 def score(
     pool: EnvPool, policy: Policy, config: EvaluationConfig, monitor: Monitor
-) -> dict[str, Any]:
+) -> ScoreDocument:
     check_fit(policy, pool)
+    check_independence(pool.config)
     outcomes = evaluate(
         pool,
         policy,
@@ -45,10 +54,9 @@ def score(
     )
     score_interval = t_interval(outcomes.scores)
     interval = t_interval(outcomes.returns)
-    details, asked = env_details(pool.env), getattr(policy, "target_return", None)
-    return {
+    document: ScoreDocument = {
         "mean_return": float(np.mean(outcomes.returns)),
-        "interval": interval and list(interval),  # 95%, over episodes
+        "interval": interval and list(interval),
         "returns": outcomes.returns,
         "score_name": config.score,
         "mean_score": float(np.mean(outcomes.scores)),
@@ -57,6 +65,9 @@ def score(
         "success_rate": outcomes.success_rate,
         "mean_length": float(np.mean(outcomes.lengths)),
         "episodes": config.episodes,
-        **({"env_details": details} if details else {}),
-        **({} if asked is None else {"target_return": float(asked)}),
     }
+    if details := env_details(pool.env):
+        document["env_details"] = details
+    if (asked := getattr(policy, "target_return", None)) is not None:
+        document["target_return"] = float(asked)
+    return document

@@ -4,10 +4,11 @@ import numpy as np
 
 from ..base import seeds
 from ..base.policy import Policy
+from ..base.spaces import Tree, concatenate, take
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
 from ..play.rollouts import play
-from ..play.views import Viewing, expert_in, student_view
+from ..play.views import expert_in, student_in, student_view
 from .validation import eval_mode
 
 
@@ -17,10 +18,9 @@ class Coach:
 
     def correct(
         self, student: NetworkPolicy, steps: int, num_envs: int, generator: np.random.Generator
-    ) -> tuple[np.ndarray, np.ndarray]:
+    ) -> tuple[np.ndarray, Tree]:
         """So many packed observations that the student met, and the expert's actions for them."""
-        pool, config = self.pool, self.pool.config
-        player = Viewing(student, pool, config.observe) if config.expert_observe else student
+        pool, player = self.pool, student_in(self.pool, student)
         rows, labels, count = [], [], 0
         with eval_mode(student):
             while count < steps:
@@ -32,4 +32,4 @@ class Coach:
                     self.expert.observe(moment.actions, moment.result.rewards, moment.episodes)
                     if (count := count + len(moment.episodes)) >= steps:
                         break
-        return np.concatenate(rows)[:steps], np.concatenate(labels)[:steps]
+        return np.concatenate(rows)[:steps], take(concatenate(labels), slice(steps))

@@ -1,7 +1,10 @@
 """The demos stage: record the expert."""
 
+import shutil
 from pathlib import Path
 from typing import Any
+
+from safetensors.numpy import load_file
 
 from ...artifacts.datasets.info import counts
 from ...artifacts.datasets.reader import open_dataset
@@ -12,30 +15,29 @@ from ...artifacts.store.journal import Journal
 from ...artifacts.store.outputs import Output
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.policy import Policy
+from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.making import env_details, frame_stack
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.play.demos import Recorder, nearest_snapshot
 from ...rl_core.play.demos_config import DemosConfig, Level
+from ...rl_core.play.replaying import Replayer
 from ...rl_core.play.views import student_view
 from ..workers.job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
     settings, expert = job.stage.settings, job.input("expert")
-    config = DemosConfig(**settings["demos"])
-    env = job.env.with_kwargs(config.env_kwargs)
-
-    def teacher(level: Level) -> Policy:
-        sample = config.sample if level.sample is None else level.sample
-        return read_policy(_checkpoint(expert, level.checkpoint), job.device, sample=sample)
-
+    config = DemosConfig(**{k: v for k, v in settings["demos"].items() if v is not None})
+    env = job.env.with_kwargs(settings.get("expert_env_kwargs", config.env_kwargs))
+    if config.env_kwargs:  # otherwise it is the env that the expert or an evaluation checks
+        check_independence(env)
     provenance = settings | {
         "seed": job.seed,
         "expert_digest": expert.ref.digest,
         "libraries": job.stage.libraries,
     }
     with EnvPool(env) as pool:
-        recorder, details = Recorder(pool, teacher, config, job.seed), env_details(pool.env)
+        recorder, details = _recorder(job, pool, config), env_details(pool.env)
         writer = DatasetWriter(
             job.result_path,
             student_view(pool, pool.observation_space),
@@ -44,15 +46,30 @@ def compute(job: Job, journal: Journal) -> Result:
             provenance=provenance | ({"env_details": details} if details else {}),
         )
         resumed = _resume(journal, recorder, writer)
+        if not resumed:  # chunks of a run that was killed before its first checkpoint
+            shutil.rmtree(job.result_path, ignore_errors=True)
         for wave in recorder.waves():
             for episode in wave:
                 writer.add(episode)
-            journal.progress(min(sum(recorder.steps), config.steps), config.steps)
+            journal.progress(min(recorder.recorded, recorder.total), recorder.total)
             if journal.checkpoint_due():
                 state = {"recorder": recorder.state_dict(), "writer": writer.state_dict()}
                 journal.save_checkpoint(state)
         writer.close()
     return Result(writer.digest, counts(open_dataset(job.result_path)) | resumed)
+
+
+def _recorder(job: Job, pool: EnvPool, config: DemosConfig) -> Recorder | Replayer:
+    if config.replay:
+        played = load_file(job.input("snapshots").folder / "snapshots" / "played.safetensors")
+        return Replayer(pool, played, job.stage.settings["demos"]["steps"], config.num_envs)
+
+    def teacher(level: Level) -> Policy:
+        sample = config.sample if level.sample is None else level.sample
+        folder = _checkpoint(job.input("expert"), level.checkpoint)
+        return read_policy(folder, job.device, sample=sample)
+
+    return Recorder(pool, teacher, config, job.seed)
 
 
 def _checkpoint(expert: Output, checkpoint: float) -> Path:
@@ -64,7 +81,9 @@ def _checkpoint(expert: Output, checkpoint: float) -> Path:
     return expert.folder / "snapshots" / str(chosen["step"])
 
 
-def _resume(journal: Journal, recorder: Recorder, writer: DatasetWriter) -> dict[str, Any]:
+def _resume(
+    journal: Journal, recorder: Recorder | Replayer, writer: DatasetWriter
+) -> dict[str, Any]:
     if (state := journal.load_checkpoint()) is None:
         return {}
     try:
@@ -73,4 +92,4 @@ def _resume(journal: Journal, recorder: Recorder, writer: DatasetWriter) -> dict
         journal.start_again(error)
         return {}
     recorder.load_state_dict(state["recorder"])
-    return {"resumed_from": sum(recorder.steps)}
+    return {"resumed_from": recorder.recorded}

@@ -24,9 +24,10 @@ def compute(job: Job, journal: Journal) -> Result:
         result = score(pool, policy, config, journal)
     job.result_path.mkdir(exist_ok=True)
     (job.result_path / "score.json").write_text(json.dumps(result))
-    low, high = result["interval"] or (None, None)
     metrics = {name: value for name, value in result.items() if not isinstance(value, list | dict)}
-    metrics |= {"interval_low": low, "interval_high": high}
     for name in ("interval", "score_interval"):  # None after one episode
         metrics.pop(name, None)
-    return Result(hash_json(result["returns"]), metrics)
+    metrics["interval_low"], metrics["interval_high"] = result["interval"] or (None, None)
+    metrics["score_low"], metrics["score_high"] = result["score_interval"] or (None, None)
+    scores = [] if config.score == "return" else result["scores"]
+    return Result(hash_json(result["returns"] + scores), metrics)

@@ -5,8 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from ...artifacts.interop.sb3.files import is_sb3
-from ...artifacts.interop.sb3.model import read_sb3
+from ...artifacts.interop.models import is_foreign_model, read_model
 from ...artifacts.loading import policy_folder
 from ...artifacts.policies.description import read_description
 from ...artifacts.policies.storage import adopt_policy, read_policy
@@ -14,6 +13,8 @@ from ...artifacts.store.journal import Journal
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import StageError
 from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.spaces import space_to_json
+from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.play.function_policy import FunctionPolicy
 from ...rl_core.play.rollouts import evaluate
@@ -24,8 +25,14 @@ from ..workers.job import Job, Result
 def compute(job: Job, journal: Journal) -> Result:
     settings, started = job.stage.settings["expert"], time.perf_counter()
     config = ExpertConfig(**{k: v for k, v in settings.items() if k in ExpertConfig.model_fields})
-    episodes = max(config.validation.episodes, config.validation.confirm_episodes)
-    with EnvPool(job.env.with_kwargs(config.env_kwargs)) as pool:
+    score, validation = job.stage.settings.get("score", "return"), config.validation
+    targets = {name: settings.get(f"target_{name}") for name in ("return", "score")}
+    episodes = validation.episodes
+    if any(target is not None for target in targets.values()):
+        episodes = max(episodes, validation.confirm_episodes)
+    env = job.env.with_kwargs(config.env_kwargs)
+    check_independence(env)
+    with EnvPool(env) as pool:
         digest = _take_in(job, pool)
         policy = read_policy(job.result_path, job.device)
         check_fit(policy, pool)
@@ -34,17 +41,21 @@ def compute(job: Job, journal: Journal) -> Result:
             policy,
             seeds.VALIDATION[:episodes],
             progress=lambda done: journal.progress(done, episodes),
+            score=score,
         )
-    mean, failure = float(np.mean(outcomes.returns)), None
-    if config.target_return is not None and mean < config.target_return:
-        failure = (
-            f"The expert missed its target of {config.target_return:g}: it scores {mean:.2f} over "
-            f"{episodes} episodes. Load a better one, or lower expert.target_return."
-        )
+    means = {"return": float(np.mean(outcomes.returns)), "score": float(np.mean(outcomes.scores))}
+    failure = None
+    for name, target in targets.items():
+        if target is not None and means[name] < target:
+            failure = (
+                f"The expert missed its target of {target:g}: it scores {means[name]:.2f} over "
+                f"{episodes} episodes. Load a better one, or lower expert.target_{name}."
+            )
     metrics = {
         "env_steps": 0,
         "stop_reason": "loaded",
-        "validation_return": mean,
+        "validation_return": means["return"],
+        **({} if score == "return" else {"validation_score": means["score"]}),
         "validation_episodes": episodes,
         "train_seconds": time.perf_counter() - started,
     }
@@ -52,11 +63,13 @@ def compute(job: Job, journal: Journal) -> Result:
 
 
 def _take_in(job: Job, pool: EnvPool) -> str:
-    source, spaces = job.stage.details["source"], (pool.observation_space, pool.action_space)
-    if is_sb3(path := Path(source).expanduser()):
-        return job.save(read_sb3(path, spaces))
+    source = job.stage.details["source"]
+    if is_foreign_model(path := Path(source).expanduser()):
+        return job.save(read_model(path, (pool.own_space, pool.action_space)))
     if "source" in job.stage.settings["expert"]:
-        return job.save(FunctionPolicy(*spaces, source), job.stage.details["files"])
+        own_space = space_to_json(pool.own_space) if pool.config.action_mask else None
+        policy = FunctionPolicy(pool.observation_space, pool.action_space, source, own_space)
+        return job.save(policy, job.stage.details["files"])
     with policy_folder(source, job.home) as folder:
         if read_description(folder)["digest"] != job.stage.settings["expert"]["model"]["digest"]:
             raise StageError(f"{source} changed while the experiment ran. Run again.")

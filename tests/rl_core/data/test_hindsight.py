@@ -88,18 +88,9 @@ def test_only_hindsight_solves_ten_bits(her, low, high):
     assert low <= mean_return(env, expert.policy, 200) <= high
 
 
-class OneAtATime(BitFlip):
-    def compute_terminated(self, achieved, desired, info):
-        return np.array_equal(achieved, desired)
-
-
-@pytest.mark.parametrize(
-    ("env", "message"),
-    [(gym.make("CartPole-v1"), "achieved_goal"), (OneAtATime(8), "batches of goals")],
-)
-def test_an_env_without_the_goal_interface_is_refused(env, message):
-    with pytest.raises(InputError, match=message):
-        Goals(env)
+def test_an_env_without_the_goal_interface_is_refused():
+    with pytest.raises(InputError, match="achieved_goal"):
+        Goals(gym.make("CartPole-v1"))
 
 
 def test_bit_flip_keeps_its_rules():

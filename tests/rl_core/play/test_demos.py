@@ -1,14 +1,20 @@
+from itertools import chain
+
 import numpy as np
 import pytest
 from small_runs import probe, small
 
 from demoflow.rl_core.base import seeds
+from demoflow.rl_core.base.errors import StageError
+from demoflow.rl_core.base.packing import Packer
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.base.spaces import concatenate
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.actor_critic import ActorCritic
 from demoflow.rl_core.play.demos import Recorder, nearest_snapshot, record
 from demoflow.rl_core.play.demos_config import DemosConfig
+from demoflow.rl_core.play.replaying import Replayer
 from demoflow.rl_core.training.collector import Collector
 
 
@@ -111,3 +117,37 @@ def test_a_teachers_columns_belong_to_the_observation_it_acted_on():
 @pytest.mark.parametrize(("checkpoint", "index"), [(0, 1), (0.45, 2), (1, 0)])
 def test_a_checkpoint_is_a_share_of_the_way_from_worst_to_best(checkpoint, index):
     assert nearest_snapshot([-200, -1200, -700], -150, checkpoint) == index
+
+
+def played_at_random(pool, count):
+    policy = RandomPolicy(pool.observation_space, pool.action_space)
+    episodes = record(pool, policy, range(count))
+    return episodes, {
+        "seeds": np.arange(count),
+        "lengths": np.array([len(episode) for episode in episodes]),
+        "returns": np.array([episode.total_reward for episode in episodes]),
+        "actions": Packer(pool.action_space).pack(concatenate([e.actions for e in episodes])),
+    }
+
+
+@pytest.mark.parametrize(("steps", "count"), [(None, 5), (8, 2), (9, 3)])
+def test_a_replay_gives_the_first_episodes_as_they_were_played(steps, count):
+    with EnvPool(probe("Panel").model_copy(update={"action_mask": True})) as pool:
+        episodes, played = played_at_random(pool, 5)
+        again = list(chain(*Replayer(pool, played, steps, num_envs=2).waves()))
+    np.testing.assert_equal(list(map(vars, again)), list(map(vars, episodes[:count])))
+
+
+@pytest.mark.parametrize(
+    ("column", "change", "message"),
+    [
+        ("returns", 1, "seed 0 paid 7 in 3 steps, and now pays 6 in 3"),
+        ("seeds", 1, "goes on after"),
+    ],
+)
+def test_an_env_that_does_not_repeat_gives_no_replay(column, change, message):
+    with EnvPool(probe("Counter")) as pool:
+        played = played_at_random(pool, 2)[1]
+        played[column] += change
+        with pytest.raises(StageError, match=message):
+            list(Replayer(pool, played, None, 16).waves())

@@ -3,7 +3,7 @@ import pytest
 import torch
 from small_runs import probe
 
-from demoflow.rl_core.base.errors import StageError
+from demoflow.rl_core.base.errors import InputError, StageError
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.base.statistics import t_interval
 from demoflow.rl_core.envs.config import EnvConfig
@@ -68,3 +68,52 @@ def test_the_interval_is_students():
     half = 4.3027 * 2 / 3**0.5  # t with 2 degrees of freedom, times the standard error
     assert t_interval([8, 10, 12]) == pytest.approx((10 - half, 10 + half), abs=1e-3)
     assert t_interval([8]) is None
+
+
+def ending_with(*infos, score="return", subprocesses=0):
+    """Episode i pays 1, 3 and 2, and ends with `infos[i]`."""
+    env = probe("Reporting", infos=infos).model_copy(update={"subprocesses": subprocesses})
+    with EnvPool(env) as pool:
+        policy = RandomPolicy(pool.observation_space, pool.action_space)
+        return evaluate(pool, policy, range(len(infos)), score=score)
+
+
+@pytest.mark.parametrize(
+    ("score", "expected"),
+    [
+        ("return", [6, 6]),
+        ("max_reward", [3, 3]),
+        ("success", [1, 0]),
+        ("info.cover", [0.5, 2]),
+        ("info.arm.reach", [7, 8]),
+    ],
+)
+def test_each_measure_scores_an_episode(score, expected):
+    first = {"success": np.True_, "cover": np.array([0.5]), "arm": {"reach": 7}}
+    outcomes = ending_with(first, {"cover": np.int8(2), "arm": {"reach": 8}}, score=score)
+    assert (outcomes.scores, outcomes.success_rate) == (expected, 0.5)
+
+
+def test_a_subprocess_sends_the_score_and_nothing_opaque():
+    assert ending_with({"arm": {"reach": 7}}, score="info.arm.reach", subprocesses=1).scores == [7]
+
+
+@pytest.mark.parametrize(
+    ("info", "score", "message"),
+    [
+        ({"cover": 1}, "info.covr", r"seed 0.* no info\['covr'\]. Did you mean 'cover'"),
+        ({"cover": "1"}, "info.cover", "'1', which is not a finite number"),
+        ({"cover": np.nan}, "info.cover", "nan, which is not a finite number"),
+        ({}, "success", "gives neither"),
+        ({"is_success": np.nan}, "success", "should be true or false, and is nan"),
+    ],
+)
+def test_a_score_that_the_env_does_not_give_is_named(info, score, message):
+    with pytest.raises(InputError, match=message):
+        ending_with(info, score=score)
+
+
+@pytest.mark.parametrize("value", [np.nan, np.array([True, False]), "no", 0.3])
+def test_a_success_that_is_neither_true_nor_false_gives_no_rate(value):
+    with pytest.warns(UserWarning, match=r"info\['is_success'\] should be true or false"):
+        assert ending_with({"is_success": value}).success_rate is None

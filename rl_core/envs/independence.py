@@ -1,0 +1,165 @@
+"""Checks that an episode depends on its seed and its actions, and on nothing else.
+
+Episodes are played side by side, in envs that are used again, and are restored from their seeds.
+So one short episode is played at random, and then again: in a new env, after others, and beside
+another. It must go the same way each time.
+"""
+
+import contextlib
+import time
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Literal
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import wrappers
+
+from ..base.errors import DemoflowError, InputError
+from ..base.monitor import warn
+from ..base.policy import RandomPolicy
+from ..base.spaces import leaf_at, leaves
+from ..usercode.sources import is_reference
+from .config import EnvConfig
+from .making import layers, source_files
+from .pool import EnvPool
+
+MAX_STEPS = 200  # of one episode, and of those that are played in between
+SECONDS = 0.1  # for the first episode. It is cut there, though not before MIN_STEPS
+MIN_STEPS = 5
+SEED = 2**30 - 1  # the others count down from it
+
+Finding = Literal["global", "unseeded", "carried", "shared"]
+Trace = Iterable[list[np.ndarray]]  # for each step: the observation's parts, reward and ending
+
+WARNINGS = {
+    "global": "draws from a global random generator, and not from its seed. Here each episode's "
+    "seed seeds that generator. Draw from self.np_random, so that episodes repeat elsewhere too.",
+    "unseeded": "does not repeat an episode from its seed and actions. So scores will vary from "
+    "run to run, and a resume will not be exact. Call super().reset(seed=seed), and draw from "
+    "self.np_random.",
+}
+REFUSALS = {
+    "carried": "carries state from one episode to the next, so a score would depend on what was "
+    "played before. Have reset() set all that step() uses.",
+    "shared": "shares state between envs, as a class attribute or a global variable does, so a "
+    "score would depend on what is played beside it. Keep all state on self.",
+}
+WAY_ROUND = "To play it as it is, set env.allow_dependence = true."
+
+
+def refuse_running_statistics(config: EnvConfig, env: gym.Env) -> None:
+    """The commonest case, which is known without playing."""
+    for layer in () if config.allow_dependence else layers(env):
+        if isinstance(layer, wrappers.NormalizeObservation) and layer.update_running_mean:
+            way_on = "Leave it out: with `normalize = true`, an expert or student does that itself."
+        elif isinstance(layer, wrappers.NormalizeReward) and layer.update_running_mean:
+            way_on = "Leave it out, so that scores are in the env's own rewards."
+        else:
+            continue
+        raise InputError(
+            f"env: {type(layer).__name__} keeps statistics from one episode to the next, so a "
+            f"score would depend on what was played before. {way_on}"
+        )
+
+
+def check_independence(config: EnvConfig) -> None:
+    """Warns of an env that ignores its seed, and refuses one whose episodes affect each other."""
+    if config.allow_dependence:
+        warn(
+            f"Env '{config.id}' is played with allow_dependence, so its scores may depend on the "
+            "order of episodes, and on num_envs."
+        )
+        return
+    if source_files(config) is None and not (config.kwargs or config.wrappers):
+        return  # as Gymnasium or a known simulator ships it
+    if (finding := examine(config)) is None:
+        return
+    culprit, bare = _culprit(config)
+    if finding in WARNINGS:
+        warn(f"{culprit} {WARNINGS[finding]}")
+    elif bare and not is_reference(config.id):  # a simulator, which the user cannot mend
+        warn(f"{culprit} does not quite repeat an episode in an env that has been used before.")
+    else:
+        raise InputError(f"{culprit} {REFUSALS[finding]} {WAY_ROUND}")
+
+
+def examine(config: EnvConfig) -> Finding | None:
+    finding = _replay(config)
+    return "unseeded" if finding in REFUSALS and _differs_by_chance(config) else finding
+
+
+def _replay(config: EnvConfig) -> Finding | None:
+    # Env i lives in process `i % subprocesses`, and these must be neighbours.
+    config = config.model_copy(update={"subprocesses": min(config.subprocesses, 1)})
+    with EnvPool(config) as pool, EnvPool(config, stream=1) as other_stream:
+        refuse_running_statistics(config, pool.env)
+        first = list(_for_a_while(_episode(pool, 0, SEED), MIN_STEPS, SECONDS))
+        draws_globally = not _repeats(first, _episode(other_stream, 0, SEED))
+        if draws_globally and not _repeats(first, _episode(pool, 1, SEED)):
+            return "shared"
+        for _ in _for_a_while(islice(_others(pool, 0), MAX_STEPS), len(first), SECONDS):
+            pass
+        if not _repeats(first, _episode(pool, 0, SEED)):
+            return "carried" if _repeats(first, _episode(pool, 2, SEED)) else "shared"
+        beside = zip(_episode(pool, 0, SEED), _others(pool, 1), strict=False)
+        if not _repeats(first, (step for step, _ in beside)):
+            return "shared"
+    return "global" if draws_globally else None
+
+
+def _differs_by_chance(config: EnvConfig) -> bool:
+    """Two new processes have the same past, so whatever they share or carry is the same."""
+    with EnvPool(config.model_copy(update={"subprocesses": 2})) as pool:
+        steps = _for_a_while(islice(_others(pool, 0), 5 * MAX_STEPS), 4 * MIN_STEPS, 30 * SECONDS)
+        return not _repeats(steps, _others(pool, 1))
+
+
+def _culprit(config: EnvConfig) -> tuple[str, bool]:
+    """The first wrapper with which the env misbehaves, or the env. True if it is the env."""
+    for count in reversed(range(len(config.wrappers))):
+        # An inner layer may need those above it, such as one that drops a text observation.
+        with contextlib.suppress(DemoflowError):
+            if _replay(config.model_copy(update={"wrappers": config.wrappers[:count]})):
+                continue
+            return f"The wrapper '{config.wrappers[count].id}' of '{config.id}'", False
+        return f"Env '{config.id}', with its wrappers,", False
+    return f"Env '{config.id}'", True
+
+
+def _episode(pool: EnvPool, env: int, seed: int) -> Iterator[list[np.ndarray]]:
+    policy = RandomPolicy(pool.observation_space, pool.action_space)
+    policy.reset([env], [seed])
+    paths = [path for path, _ in leaves(pool.observation_space)]
+    observations = pool.reset([env], [seed])
+    yield [leaf_at(observations, path) for path in paths]
+    for _ in range(MAX_STEPS):
+        step = pool.step([env], policy.act(observations, [env]))
+        observations = step.observations
+        yield [*(leaf_at(observations, path) for path in paths), step.rewards, step.ended]
+        if step.ended[0]:
+            return
+
+
+def _others(pool: EnvPool, env: int) -> Iterator[list[np.ndarray]]:
+    for seed in reversed(range(SEED)):
+        yield from _episode(pool, env, seed)
+
+
+def _repeats(first: Trace, again: Trace) -> bool:
+    """To within rounding error, which a simulator that runs on several threads may have."""
+    return all(
+        np.allclose(ours, theirs, rtol=1e-5, atol=1e-7)
+        for step, same_step in zip(first, again, strict=False)
+        for ours, theirs in zip(step, same_step, strict=True)
+    )
+
+
+def _for_a_while(steps: Trace, least: int, seconds: float) -> Iterator[list[np.ndarray]]:
+    """The time counts from the first step, as the env may have to be made for that."""
+    started = 0.0
+    for count, step in enumerate(steps):
+        yield step
+        started = started or time.monotonic()
+        if count >= least and time.monotonic() - started > seconds:
+            return

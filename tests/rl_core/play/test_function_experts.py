@@ -1,0 +1,112 @@
+"""A user's expert has a memory and random draws of its own in each episode."""
+
+from itertools import chain
+
+import numpy as np
+import pytest
+from small_runs import probe
+
+from demoflow.rl_core import StageError
+from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.play.demos import Recorder
+from demoflow.rl_core.play.demos_config import DemosConfig
+from demoflow.rl_core.play.function_policy import FunctionPolicy
+from demoflow.rl_core.play.rollouts import evaluate
+
+# Each answers 1 at an episode's third step alone, which Tally pays 1 for.
+COUNTERS = {
+    "global": "n = 0\ndef act(o):\n  global n\n  n += 1\n  return n == 3",
+    "closure": "def make():\n  n = 0\n  def act(o):\n    nonlocal n\n    n += 1\n"
+    "    return n == 3\n  return act\nact = make()",
+    "default": "def act(o, seen=[]):\n  seen.append(o)\n  return len(seen) == 3",
+    "array": "import numpy\nn = numpy.zeros(1)\ndef act(o):\n  n[0] += 1\n  return n[0] == 3",
+    "large array": "import numpy\nn = numpy.zeros(10**5)\n"
+    "def act(o):\n  n[-1] += 1\n  return n[-1] == 3",
+    "tensor": "import torch\nn = torch.zeros(1)\ndef act(o):\n  return n.add_(1).item() == 3",
+    "iterator": "import itertools\nn = itertools.count(1)\ndef act(o):\n  return next(n) == 3",
+    "helper": "from notes import seen\ndef act(o):\n  seen.append(o)\n  return len(seen) == 3",
+    "late import": "def act(o):\n  from notes import seen\n"
+    "  seen.append(o)\n  return len(seen) == 3",
+    "object": "class A:\n  n = 0\n  def __call__(self, o):\n    self.n += 1\n"
+    "    return self.n == 3\nact = A()",
+    "method": "class A:\n  def reset(self):\n    self.n = 0\n"
+    "  def act(self, o):\n    self.n += 1\n    return self.n == 3\nact = A().act",
+    "class": "class act:\n  def reset(self):\n    self.n = 0\n"
+    "  def act(self, o):\n    self.n += 1\n    return self.n == 3",
+    "class attribute": "class act:\n  seen = []\n"
+    "  def __call__(self, o):\n    self.seen.append(o)\n    return len(self.seen) == 3",
+}
+DRAWS = {
+    "numpy": "import numpy as np\nact = lambda o: np.random.randint(2)",
+    "random": "from random import choice\nact = lambda o: choice([0, 1])",
+    "torch": "import torch\nact = lambda o: torch.randint(2, ()).item()",
+    "its own": "import numpy as np\ng = np.random.default_rng(0)\nact = lambda o: g.integers(2)",
+    "a space's": "import gymnasium\ns = gymnasium.spaces.Discrete(2)\nact = lambda o: s.sample()",
+    "an instance's": "import random\nclass act:\n  def __init__(self):\n"
+    "    self.rng = random.Random()\n  def act(self, o):\n    return self.rng.randrange(2)",
+}
+
+
+@pytest.fixture
+def expert(tmp_path):
+    def load(pool, source):
+        (tmp_path / "notes.py").write_text("seen = []")
+        (tmp_path / "mine.py").write_text(source)
+        return FunctionPolicy(pool.observation_space, pool.action_space, f"{tmp_path}/mine.py:act")
+
+    return load
+
+
+@pytest.mark.parametrize("form", COUNTERS)
+def test_each_episode_has_a_memory_of_its_own(expert, form):
+    with EnvPool(probe("Tally")) as pool:
+        for num_envs in (2, 1):  # the second is loaded after the first has played
+            policy = expert(pool, COUNTERS[form])
+            assert evaluate(pool, policy, range(5), num_envs).returns == [1] * 5
+
+
+def test_a_controller_that_keeps_its_last_observation_balances_the_pole(expert):
+    source = (
+        "last = None\ndef act(now):\n  global last\n"
+        "  speed, last = (now - (now if last is None else last)) / 0.02, now\n"
+        "  return int(0.1 * now[0] + 0.5 * speed[0] + 10 * now[2] + 2 * speed[2] > 0)"
+    )
+    with EnvPool(EnvConfig(id="CartPole-v1")) as pool:
+        assert evaluate(pool, expert(pool, source), range(6), 4).returns == [500] * 6
+
+
+@pytest.mark.parametrize(
+    "tail", ["act = lambda o: 1", COUNTERS["global"] + "\nact.stateless = True"]
+)
+def test_an_expert_without_memory_is_loaded_once(expert, capsys, tail):
+    with EnvPool(probe("Tally")) as pool:
+        source = f"import torch\nnet = torch.nn.Linear(2, 2)\nprint('loading')\n{tail}"
+        evaluate(pool, expert(pool, source), range(5), 2)
+    assert capsys.readouterr().out == "loading\n"
+
+
+def test_memory_that_begins_late_in_an_episode_is_still_its_own(expert):
+    source = "late = []\ndef act(o):\n  if o[0] == 2: late.append(o)\n  return 1 + len(late)"
+    with EnvPool(probe("Counter", lengths=(4,))) as pool:
+        policy = expert(pool, source)
+        config = DemosConfig(steps=40)
+        episodes = list(chain(*Recorder(pool, lambda _: policy, config, 0).waves()))
+        assert evaluate(pool, expert(pool, source), range(3)).lengths == [4] * 3
+    assert {tuple(episode.actions) for episode in episodes} == {(1, 1, 2, 2)}
+
+
+def test_a_late_change_to_a_large_shared_array_is_refused(expert):
+    source = "import numpy\nn = numpy.zeros(20_000)\ndef act(o):\n  n[0] += o[0] > 20\n  return 1"
+    pool = EnvPool(probe("Counter", lengths=(100,)))
+    with pool, pytest.raises(StageError, match="Make it a class"):
+        evaluate(pool, expert(pool, source), [0])
+
+
+@pytest.mark.parametrize("form", DRAWS)
+def test_random_draws_depend_on_the_episodes_seed_alone(expert, form):
+    with EnvPool(probe("Tally")) as pool:
+        together = evaluate(pool, expert(pool, DRAWS[form]), range(12), 5).returns
+        np.random.rand()
+        later = evaluate(pool, expert(pool, DRAWS[form]), range(6, 12), 1).returns
+    assert later == together[6:] and len(set(together)) > 2
