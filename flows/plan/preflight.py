@@ -9,9 +9,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from gymnasium import Space
-from gymnasium.spaces import Discrete
-
 from ...artifacts.interop.remote.sources import local_path
 from ...artifacts.interop.source_checks import check_sources
 from ...rl_core.algorithms import EXPERTS, STUDENTS
@@ -25,9 +22,12 @@ from ...rl_core.envs.goals import Goals
 from ...rl_core.envs.independence import refuse_running_statistics
 from ...rl_core.envs.making import frame_stack, make_env
 from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.experts.replay_config import ReplayConfig
+from ...rl_core.students.supervised_config import SupervisedConfig
 from ...rl_core.usercode.references import load_reference, starting_from
 from ...rl_core.usercode.sources import is_reference, locate
 from ..settings.experiment import RECORDING, Experiment
+from .suitability import check_actions, columns_for
 
 
 def check_experiment(experiment: Experiment) -> None:
@@ -62,6 +62,12 @@ def _check_demos(experiment: Experiment) -> None:
             check_sources(paths, demos.options)
     elif "options" in demos.model_fields_set:
         raise InputError("demos.options: these are for demos.source, which is not set.")
+    elif demos.replay and isinstance(expert, LoadConfig):
+        raise InputError("demos.replay: a loaded expert has no training episodes. Use demos.mix.")
+    elif demos.replay and (others := demos.model_fields_set & {"mix", "sample", "env_kwargs"}):
+        raise InputError(
+            f"demos.{min(others)}: with demos.replay, the episodes are as the expert played them."
+        )
     elif isinstance(expert, LoadConfig) and any(level.checkpoint < 1 for level in demos.mix):
         raise InputError("demos.mix: a loaded expert has no earlier checkpoint. Use noise.")
 
@@ -72,13 +78,16 @@ def _check_student(place: str, config: StudentConfig, experiment: Experiment) ->
         raise InputError(f"{place}.validation: playing episodes needs an [env].")
     if config.needs_expert and experiment.expert is None:
         raise InputError(f"{place}.algo: '{config.algo}' needs an [expert] to ask.")
-    if encoder := getattr(config, "encoder", None):
-        with _about(f"{place}.encoder"):
-            _check_reference(encoder, experiment.base)
-    if "logits" in config.needs or config.labels == "probabilities":
-        expert = experiment.expert
+    encoder = config.encoder if isinstance(config, SupervisedConfig) else None
+    for reference in config.code_references():
+        with _about(f"{place}.encoder" if reference == encoder else place):
+            _check_reference(reference, experiment.base)
+    if "logits" in columns_for(config) and not experiment.demos.source:
+        expert, need = experiment.expert, f"{place}: it needs an expert's logits"
         if isinstance(expert, LoadConfig) and is_reference(expert.source):
-            raise InputError(f"{place}: it needs an expert's logits, and a function gives none.")
+            raise InputError(f"{need}, and a function gives none.")
+        if experiment.demos.replay:
+            raise InputError(f"{need}, and demos.replay records none.")
 
 
 def _check_reference(reference: str, base: Path) -> None:
@@ -101,7 +110,7 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
     with contextlib.closing(make_env(config.for_student())) as env:
         refuse_running_statistics(config, env)
         for name, student in experiment.students.items():
-            _check_actions(f"students.{name}", student, env.action_space, config.id)
+            check_actions(f"students.{name}", student, env.action_space, config.id)
             _check_size(f"students.{name}", student, Packer(env.observation_space), 1)
             _check_changes(f"students.{name}.validation", config, student.validation.env_kwargs)
     _check_changes("demos", config, experiment.demos.env_kwargs)
@@ -112,29 +121,12 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
         with _about("expert.source"):
             _check_reference(expert.source, experiment.base)
     with contextlib.closing(make_env(config.for_expert())) as env:
-        _check_actions("expert", expert, env.action_space, config.id)
+        check_actions("expert", expert, env.action_space, config.id)
         stack = frame_stack(config) if is_image(env.observation_space) else 1
         _check_size("expert", expert, Packer(env.observation_space), stack)
-        if getattr(expert, "her", None):
+        if isinstance(expert, ReplayConfig) and expert.her:
             with _about("expert.her"):
                 Goals(env)
-
-
-def _check_actions(
-    place: str, config: ExpertConfig | StudentConfig, space: Space, env: str
-) -> None:
-    kind = "discrete" if isinstance(space, Discrete) else "continuous"
-    if not getattr(config, kind):
-        algorithms = EXPERTS if isinstance(config, ExpertConfig) else STUDENTS
-        suited = [
-            n for n, other in algorithms.items() if other.learner and getattr(other.config, kind)
-        ]
-        raise InputError(
-            f"{place}.algo: '{config.algo}' does not suit the {kind} actions of {env}. "
-            f"These do: {', '.join(suited)}."
-        )
-    if kind == "continuous" and getattr(config, "labels", None) == "probabilities":
-        raise InputError(f"{place}.labels: 'probabilities' needs discrete actions.")
 
 
 def _check_size(

@@ -26,23 +26,25 @@ class Viewing:
         self.policy.reset(envs, seeds)
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        apart = {"mask": observations[MASK_KEY]} if self._mask_apart else {}
-        return self.policy.act(self._shown(observations), envs, **apart)
+        return self.policy.act(self._shown(observations), envs, **self._mask(observations))
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         self.policy.observe(actions, rewards, envs)
 
     def teach(self, observations: Tree) -> dict[str, np.ndarray]:
-        return teaching(self.policy, self._shown(observations))
+        return teaching(self.policy, self._shown(observations), **self._mask(observations))
+
+    def _mask(self, observations: Tree) -> dict[str, np.ndarray]:
+        return {"mask": observations[MASK_KEY]} if self._mask_apart else {}
 
     def _shown(self, observations: Tree) -> Tree:
         seen = _view(self.pool, observations, self.keys)
         return without_mask(seen, self.policy.observation_space) if self._mask_apart else seen
 
 
-def teaching(policy: Any, observations: Tree) -> dict[str, np.ndarray]:
+def teaching(policy: Any, observations: Tree, **mask: np.ndarray) -> dict[str, np.ndarray]:
     """Its logits and values, if it is a policy that has any."""
-    return policy.teach(observations) if hasattr(policy, "teach") else {}
+    return policy.teach(observations, **mask) if hasattr(policy, "teach") else {}
 
 
 def seeing(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:

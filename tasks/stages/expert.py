@@ -9,6 +9,7 @@ from ...artifacts.policies.storage import save_policy
 from ...artifacts.store.files import hash_file, hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import expert_algorithm, learner_of
+from ...rl_core.envs.independence import check_independence
 from ...rl_core.training.online import TrainedExpert, target_of, train_expert
 from ..workers.job import Job, Result
 
@@ -17,6 +18,7 @@ def compute(job: Job, journal: Journal) -> Result:
     settings = job.stage.settings
     config = expert_algorithm(settings["expert"]["algo"]).config(**settings["expert"])
     score = settings.get("score", "return")
+    check_independence(job.env.with_kwargs(config.env_kwargs))
     expert = train_expert(learner_of(config), config, job.env, job.seed, job.device, journal, score)
     digest = job.save(expert.policy)
 
