@@ -10,9 +10,9 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from demoflow.flows.settings.experiment import Experiment
-from demoflow.flows.settings.parsing import nested_models
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.expert_config import ExpertConfig
+from demoflow.rl_core.base.parsing import nested_models
 from demoflow.rl_core.base.student_config import StudentConfig
 
 INTRODUCTION = """\

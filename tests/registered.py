@@ -22,7 +22,7 @@ def publish(project, name, policy, env=None, experiment="made"):
     with tempfile.TemporaryDirectory() as scratch:
         digest = save_policy(policy, Path(scratch) / "policy", env and EnvConfig(**env))
         about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
-        output = Output(Path(scratch), about | {"metrics": {}})
+        output = Output(Path(scratch), about | {"metrics": {}, "reads": []})
         return register(tracker, experiment, Candidate(name, output, run_id))
 
 

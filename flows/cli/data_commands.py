@@ -87,7 +87,7 @@ def import_(arguments: Namespace) -> None:
     from ...artifacts.interop.source_checks import check_sources, whole_source
     from ...artifacts.store.new_folder import check_free, new_folder
     from ...artifacts.store.workspace import Workspace
-    from ..settings.parsing import parse
+    from ...rl_core.base.parsing import parse
 
     given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
     if given["observation_keys"] is not None:
@@ -193,10 +193,10 @@ def _open(text: str) -> "Dataset":
 
 def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":
     """What --env names, with the settings that the data was recorded under if it is that env."""
+    from ...rl_core.base.parsing import parse
     from ...rl_core.envs.config import EnvConfig
     from ...rl_core.usercode.sources import is_reference
     from ..settings.documents import setting_value
-    from ..settings.parsing import parse
 
     if arguments.env is None:
         if arguments.env_kwarg:

@@ -17,6 +17,7 @@ from ...rl_core.algorithms import STUDENTS, Algorithm, expert_algorithm, student
 from ...rl_core.base.config import Config, Device, NonNegative, Seed, Size
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.parsing import parse
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.play.demos_config import DemosConfig
@@ -26,19 +27,13 @@ from ...rl_core.usercode.references import starting_from
 from .documents import plain, read_document, setting_value
 from .env_defaults import with_env_defaults
 from .jobs import MAX_JOBS
-from .parsing import parse
 from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
-RECORDING = (
-    "replay",
-    "steps",
-    "sample",
-    "mix",
-    "env_kwargs",
-)  # the settings of [demos] that need an expert
+# The settings of [demos] that need an expert.
+RECORDING = ("replay", "steps", "sample", "mix", "env_kwargs")
 
 # Students' names that would be taken for a method, though it is not one of our students.
 OTHER_METHODS = """

@@ -14,7 +14,7 @@ class PromotionConfig(Config):
     episodes: Annotated[Episodes, Field(ge=2)] = 100
     """Fresh episodes that the candidate and the champion both play."""
     margin: NonNegative | None = None
-    """The least gain in mean return. Default: 1% of the size of the champion's mean return."""
+    """The least gain in mean score. Default: 1% of the size of the champion's mean score."""
     confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95
     """Of the one-sided paired t-test that the gain is above 0."""
 
