@@ -33,13 +33,19 @@ def prefect_server(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def new_project(tmp_path_factory, prefect_server):
-    """Makes projects. They share one Prefect server, and start from a copy of an empty database."""
+def empty_workspace(tmp_path_factory):
+    """One to copy, as making MLflow's tables takes seconds."""
     from demoflow.artifacts.tracking.mlflow_client import connect
 
     empty = Workspace(tmp_path_factory.mktemp("empty"))
     connect(empty)
-    return lambda: Project(tmp_path_factory.mktemp("project"), prefect_server, empty.root)
+    return empty.root
+
+
+@pytest.fixture(scope="session")
+def new_project(tmp_path_factory, prefect_server, empty_workspace):
+    """Makes projects. They share one Prefect server, and start from a copy of an empty database."""
+    return lambda: Project(tmp_path_factory.mktemp("project"), prefect_server, empty_workspace)
 
 
 @pytest.fixture
