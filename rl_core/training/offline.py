@@ -24,7 +24,7 @@ from ..nets.network_policy import NetworkPolicy
 from .averaging import WeightAverage
 from .coach import Coach
 from .devices import resolve_precision
-from .randomness import TorchGenerator
+from .randomness import DefaultGenerators
 from .ranks import Ranks
 from .validation import Target, Validator, eval_mode
 
@@ -60,7 +60,7 @@ def train_student(
     if env is None and (plays_episodes(config) or expert):
         raise InputError("A student that plays episodes while it trains needs an [env].")
     with ExitStack() as stack:
-        generator = stack.enter_context(TorchGenerator(seed))
+        generator = stack.enter_context(DefaultGenerators(seed))
         coach = Coach(stack.enter_context(EnvPool(env)), expert) if env and expert else None
         data = TrainingData(demos, config, seed, device, coach)
         learner = build(config, data)
@@ -104,7 +104,7 @@ class OfflineLoop(Stateful):
         learner: Learner,
         data: TrainingData,
         validator: Validator | None,
-        generator: TorchGenerator,
+        generator: DefaultGenerators,
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
         self.validator, self.generator = validator, generator

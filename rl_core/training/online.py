@@ -17,7 +17,7 @@ from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
 from .collector import Collector
-from .randomness import TorchGenerator
+from .randomness import DefaultGenerators
 from .validation import Target, Validator, Weights, copy_weights
 
 LOG_POINTS = 100
@@ -57,7 +57,11 @@ def train_expert(
 ) -> TrainedExpert:
     """Train until the target is confirmed or the budget is spent."""
     env = env.for_expert().with_kwargs(config.env_kwargs)
-    with EnvPool(env) as pool, EnvPool(env) as validation_pool, TorchGenerator(seed) as generator:
+    with (
+        EnvPool(env) as pool,
+        EnvPool(env) as validation_pool,
+        DefaultGenerators(seed) as generator,
+    ):
         spaces = pool.observation_space, pool.action_space
         task = Task(*spaces, seed, torch.device(device), pool.env, frame_stack(env))
         learner = build(config, task)
@@ -84,7 +88,7 @@ class OnlineLoop(Stateful):
         pool: EnvPool,
         validation_pool: EnvPool,
         seed: int,
-        generator: TorchGenerator,
+        generator: DefaultGenerators,
         score: str,
     ) -> None:
         self.config, self.learner, self.generator = config, learner, generator
