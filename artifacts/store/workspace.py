@@ -8,6 +8,7 @@ import tempfile
 import threading
 from dataclasses import dataclass
 from pathlib import Path
+from shlex import quote
 
 from filelock import BaseFileLock, FileLock
 
@@ -51,16 +52,30 @@ class Workspace:
 
     def create(self) -> None:
         try:
-            self.root.mkdir(parents=True, exist_ok=True)
+            self._make_root()
             self.share()
-            with tempfile.TemporaryFile(dir=self.root, buffering=0) as probe:
-                probe.write(b"\0")
+            for folder in filter(Path.is_dir, (self.root, self.root / "locks", self.stages)):
+                with tempfile.TemporaryFile(dir=folder, buffering=0) as probe:
+                    probe.write(b"\0")
             if not (ignore := self.root / ".gitignore").exists() and self.root.name == ".demoflow":
                 ignore.write_text("*\n")
         except OSError as error:
-            raise StageError(
-                f"Cannot write to the workspace {self.root}: {error.strerror}."
-            ) from error
+            message = f"Cannot write to the workspace {self.root}: {error.strerror}."
+            if isinstance(error, PermissionError) and self._is_anothers():
+                message += f" To share it, its owner runs: chmod -R g+rwX {quote(str(self.root))}"
+            raise StageError(message) from error
+
+    def _make_root(self) -> None:
+        """In a folder that a group shares, it is shared too. A sticky one, like /tmp, is not so."""
+        if not self.root.is_dir():
+            self.root.mkdir(parents=True, exist_ok=True)
+            if self.root.parent.stat().st_mode & (stat.S_IWGRP | stat.S_ISVTX) == stat.S_IWGRP:
+                with contextlib.suppress(PermissionError):  # another user was quicker
+                    self.root.chmod(self.root.stat().st_mode | stat.S_IRWXG)
+
+    def _is_anothers(self) -> bool:
+        places = (self.root, self.root / "locks", self.stages)
+        return any(os.path.isdir(p) and p.stat().st_uid != os.geteuid() for p in places)
 
     def lock(self, name: str) -> BaseFileLock:
         """An OS lock, so it is free again as soon as its holder dies."""

@@ -5,7 +5,9 @@ import resource
 import signal
 import sqlite3
 import stat
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -92,3 +94,47 @@ def test_what_is_made_in_a_group_writable_workspace_is_group_writable(tmp_path, 
     finally:
         os.umask(umask)
     assert writable == {mode == 0o775}
+
+
+@pytest.fixture
+def open_folder():
+    """pytest's own folders are closed to other users."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield Path(folder)
+
+
+def as_user(user, work):
+    """What `work` says, in a process of a member of group 4000 whose umask is 022."""
+    reading, writing = os.pipe()
+    if (child := os.fork()) == 0:
+        try:
+            os.setgroups([4000]), os.setgid(user), os.setuid(user), os.umask(0o022)
+            os.write(writing, work().encode())
+        except Exception as error:
+            os.write(writing, str(error).encode())
+        finally:
+            os._exit(0)
+    os.close(writing)
+    os.waitpid(child, 0)
+    with os.fdopen(reading) as said:
+        return said.read()
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can act as two users")
+@pytest.mark.parametrize("shared", [True, False])
+def test_a_second_user_takes_up_a_stage_or_is_told_how_to_share(open_folder, shared):
+    os.chown(open_folder, 4001, 4000)
+    open_folder.chmod(0o2775 if shared else 0o755)
+
+    def work():
+        (workspace := Workspace(open_folder / ".demoflow")).create()
+        slot = Slot(workspace, "demos", "0" * 32)
+        with pinning(workspace) as pin, slot.lock():
+            pin(slot.key)
+            computation = slot.begin()
+            Journal(slot.partial, 0).save_checkpoint({})
+        return computation
+
+    first, second = as_user(4001, work), as_user(4002, work)
+    assert len(first) == 32, first
+    assert second == first if shared else "its owner runs: chmod -R g+rwX" in second
