@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..rl_core.envs.config import EnvConfig
-from .interop.sb3.files import is_sb3
+from .interop.models import is_foreign_model, read_model
 from .policies.bundles import env_references, policy_references, require_trust
 from .policies.description import Description, read_description
 from .store.workspace import Workspace
@@ -58,12 +58,11 @@ def load_policy(
     the code that a model from elsewhere bundles to run.
     """
     home = Workspace.find(workspace)
-    if is_sb3(path := Path(uri_or_path).expanduser()):
-        from .interop.sb3.model import read_sb3
+    if is_foreign_model(path := Path(uri_or_path).expanduser()):
         from .policies.storage import with_acting
 
         return with_acting(
-            read_sb3(path, None).to(device), target_return=target_return, sample=sample
+            read_model(path, None).to(device), target_return=target_return, sample=sample
         )
     with policy_folder(uri_or_path, home) as folder:
         description = read_description(folder)

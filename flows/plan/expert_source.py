@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.interop.sb3.files import is_sb3, sb3_files
+from ...artifacts.interop.models import is_foreign_model, model_files
 from ...artifacts.loading import policy_folder
 from ...artifacts.policies.bundles import policy_references, require_trust
 from ...artifacts.policies.description import Description, read_description
@@ -28,9 +28,9 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
     source, home = config.source, experiment.workspace
     path = experiment.base / Path(source).expanduser()
     try:
-        if is_sb3(path):
+        if is_foreign_model(path):
             return ExpertSource(
-                policy=(POLICIES["imported-mlp"],), files=tuple(map(str, sb3_files(path)))
+                policy=(POLICIES["imported-mlp"],), files=tuple(map(str, model_files(path)))
             )
         if is_reference(source) and not path.exists():
             settings = {"source": source} | ({"files": list(config.files)} if config.files else {})
