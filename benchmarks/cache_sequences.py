@@ -1,7 +1,7 @@
 """Play random sequences of edits, runs, kills, refreshes and `gc`, and count the wrong ones.
 
 The sequences are those of tests/cache_model.py. `--sabotage` breaks the cache, to show that they
-can tell.
+can tell, and stops at the first that does.
 """
 
 import argparse
@@ -38,21 +38,22 @@ def main():
     arguments = parser.parse_args()
     if arguments.sabotage:
         mock.patch(*SABOTAGES[arguments.sabotage]).start()
-    wrong = 0
+    played = wrong = 0
     with tempfile.TemporaryDirectory() as folder:
         runner = Runner(Path(folder).resolve())
         model = Model(runner, Path(folder).resolve())
         for seed in range(arguments.seed, arguments.seed + arguments.sequences):
+            played += 1
             try:
                 model.play(seed)
             except AssertionError as error:
                 print(error, file=sys.stderr)
                 wrong += 1
+                if arguments.sabotage:
+                    break
         runner.close()
     print_heading("Sequences", "Wrong", "In them")
-    print_row(
-        arguments.sequences, wrong, ", ".join(f"{n} {what}" for what, n in model.counts.items())
-    )
+    print_row(played, wrong, ", ".join(f"{n} {what}" for what, n in model.counts.items()))
     sys.exit(bool(wrong))
 
 

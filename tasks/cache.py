@@ -9,9 +9,10 @@ from typing import NamedTuple
 
 from ..artifacts.store.content_hashes import LITTER
 from ..artifacts.store.outputs import Output, Ref, Slot, open_output
-from ..artifacts.store.reads import ABSENT, Present, Read, Seen, is_within
+from ..artifacts.store.reads import ABSENT, Present, Read, Seen, is_within, writes_to_input
 from ..artifacts.store.workspace import Workspace
 from ..rl_core.base.errors import DamagedError, StageError
+from ..rl_core.usercode.memo import looking_once
 from ..rl_core.usercode.sources import find_sources
 from .stage import Stage, fingerprint
 from .workers.job import Result
@@ -63,6 +64,7 @@ def drop_if_spoiled(slot: Slot, stage: Stage) -> list[Read]:
     return spoiled if resumes else []
 
 
+@looking_once()
 def keep(
     slot: Slot, stage: Stage, inputs: Mapping[str, Ref], result: Result, seconds: float
 ) -> Output:
@@ -73,11 +75,7 @@ def keep(
     different = differences(stage, slot.workspace)
     for name in different:
         if name in stage.files and review.seen.wrote(Read("folder", name, ""), stage.base):
-            raise StageError(
-                f"It writes to {name}, which counts as an input since the settings name it, so "
-                "the result was not kept. Name a folder for your code to write in, in place of a "
-                "file, and list neither in `files`."
-            )
+            raise writes_to_input(name)
     # These may be no inputs: native code writes files unseen, and launchers set variables.
     unsure = [read for read in review.changed if read.kind in ("probe", "variable")]
     changed = [read.label for read in review.changed if read not in unsure]

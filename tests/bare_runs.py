@@ -21,12 +21,19 @@ from demoflow.tasks.workers.job import Job, Result
 
 # Not a file, which would count as the user's code and be on the stack of all that a stage reads.
 FORKING = """
-import json, os, signal, sys
+import gc, json, os, signal, sys
 from demoflow.tasks.workers import process
 process.warm_up()
 import scipy.special
 from demoflow.artifacts.store.journal import Journal
 from demoflow.tasks.stages import demos, evaluation, expert, loaded_expert, student
+from demoflow.rl_core.experts import ppo
+from demoflow.rl_core.students import bc
+from demoflow.rl_core.nets import recording
+from demoflow.rl_core.usercode.references import start_afresh
+from demoflow.artifacts.store.reads import state_of
+start_afresh(), state_of("library", "gymnasium", None)  # each is slow the first time
+gc.freeze()
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)
 os.dup2(2, 1)
@@ -48,7 +55,12 @@ while variables := ask({"idle": True}):
         os.environ.update(variables)
         job = ask({"ready": True})
         while job:
-            job = ask(process.answer(job))
+            ran = set()
+            if "TRACED" in variables:
+                sys.settrace(lambda frame, *_: ran.add(frame.f_code))
+            reply = process.answer(job)
+            sys.settrace(None)
+            job = ask(reply | {"ran": list({code.co_filename for code in ran})})
         os._exit(0)
     os.wait()
 """
@@ -83,12 +95,13 @@ class Runner:
     def run(self, file, *overrides, workspace=None, refresh=(), at_checkpoint=None):
         """Each stage's output by its name, and as `self.computed` the names of those not cached.
 
+        If the variable TRACED is set, `self.ran` has the files whose code each stage ran.
         `at_checkpoint(stage)` is called after each one. If it returns True, the worker is killed.
         """
         experiment = _load(file, overrides, workspace)
         home, chain = experiment.workspace, build_chain(experiment, 0)
         refreshed, outputs = stages_to_refresh(chain, refresh), {}
-        self.computed, self.restarted = set(), set()
+        self.computed, self.restarted, self.ran = set(), set(), {}
         home.create()
         try:
             with pinning(home) as pin:
@@ -119,6 +132,7 @@ class Runner:
             raise Killed(stage.name)
         if "error" in self.reply:
             raise StageError(f"{stage.name}: {self.reply['message']}\n{self.reply['traceback']}")
+        self.ran[stage.name] = self.reply["ran"]
         keep(slot, stage, inputs, Result(**self.reply["result"]), seconds=0)
 
     def _send(self, message):

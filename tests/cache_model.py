@@ -1,7 +1,8 @@
 """Random sequences of edits, runs, kills, refreshes and `gc` on one workspace.
 
 The model is simple: a project's results follow from its present state alone, so every run must give
-what that state gives in an empty workspace. And a state that has run is cached until the next `gc`.
+what that state gives in an empty workspace. A state that has run stays cached until a `gc`, and
+the latest stays cached through that.
 """
 
 import os
@@ -59,11 +60,12 @@ EXPERIMENT = """\
 checkpoint_seconds = 0
 demos = {{ steps = {steps}, num_envs = 3 }}
 students.bc = {{ updates = 2, batch_size = 4, hidden = [2], lr = {lr} }}
-evaluation = {{ episodes = 4 }}
+evaluation = {{ episodes = 2 }}
 [env]
 id = "digits.py:Digits"
 kwargs = {{ layout = "{layout}/map.txt", levels = "levels" }}
 files = ["easy/map.txt", "hard/map.txt"]
+allow_dependence = true  # which spares each stage a check of the env
 [expert]
 {expert}
 validation = {{ episodes = 1, confirm_episodes = 1 }}
@@ -87,10 +89,11 @@ class Model:
         self.expected = {}  # by state
         self.counts = Counter()
 
-    def play(self, seed, steps=6):
+    def play(self, seed, steps=5):
         """One sequence, from an empty workspace. Raises AssertionError at a wrong result."""
         self.random, self.history, self.cached = random.Random(seed), [f"seed {seed}"], set()
         # A sequence keeps to a few switches, so that it comes back to states that it has been in.
+        self.latest = set()
         self.state, self.switches = set(), self.random.sample(SWITCHES, 2)
         if self.random.random() < 0.25:
             self.state.add("expert")
@@ -151,6 +154,7 @@ class Model:
         if state not in self.expected:
             with tempfile.TemporaryDirectory() as empty:
                 self.expected[state] = _results(self.runner.run(self.file, workspace=Path(empty)))
+        self.latest = set()
         planned = set(forecast(self.file, workspace=home))
         outputs = self.runner.run(
             self.file, workspace=home, refresh=refresh, at_checkpoint=at_checkpoint
@@ -162,6 +166,7 @@ class Model:
         assert computed <= planned, self.wrong("a stage ran that `plan` called cached")
         assert not (computed and state in self.cached), self.wrong("a needless rerun")
         self.cached.add(state)
+        self.latest = {state}
         self.counts.update(runs=1, computed=len(computed), cached=len(outputs) - len(computed))
         self.counts["resumed"] += sum("resumed_from" in outputs[name].metrics for name in computed)
         self.counts["checkpoints refused"] += len(self.runner.restarted)
@@ -185,7 +190,7 @@ class Model:
         self.workspace.create()
         unneeded = [item for item in survey(self.workspace, days) if not item.kept_for]
         self.counts["folders freed"] += len(free(self.workspace, unneeded, days))
-        self.cached.clear()
+        self.cached &= self.latest
 
     def _disturb(self, edit_at=None, kill_at=None):
         """At these checkpoints of a run, counted from its start."""

@@ -1,6 +1,7 @@
 """The user's own code inside a policy folder, under `code/`; and whether it may be run."""
 
 import contextlib
+import itertools
 import json
 import os
 import shutil
@@ -65,12 +66,15 @@ class Bundle:
     def __init__(self, folder: Path, keep: Collection[str] = (), base: Path | None = None) -> None:
         self.folder, self.base, self.keep = folder / "code", base or Path.cwd(), keep
         self.origins: dict[str, Path] = {}
+        self.roots: set[Path] = set()  # the folders that its modules came from
+        self._data: list[Path] = []
 
     def add(self, reference: str) -> str:
         """The reference as it reads from inside the bundle."""
         module = locate(reference, self.base) if is_reference(reference) else None
         if module is None or module.ours:
             return reference
+        self.roots.add(module.root)
         for name, file in find_sources([reference], self.base, ours=False).of_user().items():
             self._copy(name, file)
         return f"{module.name}:{reference.rpartition(':')[2]}"
@@ -82,8 +86,16 @@ class Bundle:
                 [path / name for name in sorted(files_in(path))] if path.is_dir() else [path]
             ):
                 fits = file.is_file() and file.stat().st_size <= MAX_BUNDLED_BYTES
+                self._data += [file] * fits
                 if fits and file.is_relative_to(self.base):
                     self._copy(file.relative_to(self.base).as_posix(), file)
+
+    def place_beside_modules(self) -> None:
+        """Modules from any folder lie at the top here, and may find their data by `__file__`."""
+        for root, file in itertools.product(sorted(self.roots), self._data):
+            name = file.is_relative_to(root) and file.relative_to(root).as_posix()
+            if name and not (self.folder / name).exists():
+                self._copy(name, file)
 
     def add_env(self, env: EnvConfig, written: Collection[str] = ()) -> dict[str, Any]:
         """`written` are the folders among its arguments that hold its output."""

@@ -37,12 +37,14 @@ def save_policy(
     base: Path | None = None,
     depends: Sequence[str] = (),
     written: Sequence[str] = (),
+    scripts: Sequence[str] = (),
 ) -> str:
     """Returns the policy's digest. `env` is where `demoflow evaluate` plays it by default.
 
     The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
     References start from `base`, or the current folder. Whatever `folder` held is replaced.
     `depends` go into the digest. `written` are folders that the env writes in, and are not bundled.
+    `scripts` are Python files that the user's code runs by their paths.
     """
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir(parents=True)
@@ -67,6 +69,8 @@ def save_policy(
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
+    bundle.add_files(scripts if bundle.roots else ())
+    bundle.place_beside_modules()
     description = Description(
         **architecture,
         digest=digest.hexdigest(),
@@ -134,7 +138,9 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
         shutil.copyfile(source / name, folder / name)
     own = find_sources(policy_references(description), code, ours=False).of_user()
     bundle = Bundle(folder, keep=own)
-    description |= {"env": bundle.add_env(env), "files": list_files(folder)}
+    description["env"] = bundle.add_env(env)
+    bundle.place_beside_modules()
+    description["files"] = list_files(folder)
     write_description(folder, description)
     remember_as_own(description, workspace, bundle.origins.values())
     return description["digest"]

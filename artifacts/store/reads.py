@@ -11,9 +11,9 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from ...rl_core.base.errors import InputError
+from ...rl_core.base.errors import InputError, StageError
 from ...rl_core.usercode.libraries import own_version, place_of
-from ...rl_core.usercode.syntax import parse
+from ...rl_core.usercode.syntax import parse_source
 from .content_hashes import LITTER, hash_content
 from .files import hash_json
 
@@ -81,8 +81,8 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
     if kind != "folder" and os.path.isdir(place):
         return "a folder"
     if kind == "code":
-        with contextlib.suppress(InputError):
-            return parse(Path(place)).hash
+        with contextlib.suppress(SyntaxError, ValueError):
+            return parse_source(Path(place).read_bytes()).hash
     return hash_content(Path(place), notes)
 
 
@@ -115,6 +115,7 @@ class Seen:
     """What all the processes of a stage have noted, in every try."""
 
     reads: list[Read] = field(default_factory=list)  # one for each state that a thing was read in
+    by_expert: set[Read] = field(default_factory=set)  # those that a function expert made
     written: set[str] = field(default_factory=set)  # absolute paths, and variables' names
     cautions: list[str] = field(default_factory=list)
 
@@ -127,6 +128,8 @@ class Seen:
                     match json.loads(line):
                         case {"read": read}:
                             seen.reads.append(Read(*read))
+                        case {"by_expert": read}:
+                            seen.by_expert.add(Read(*read))
                         case {"written": place}:
                             seen.written.add(place)
                         case {"caution": message}:
@@ -157,7 +160,9 @@ class ReadLog:
         self.file.parent.mkdir(exist_ok=True)
         self._lines: set[str] = set()
 
-    def add(self, what: Literal["read", "written", "caution"], value: Read | str) -> None:
+    def add(
+        self, what: Literal["read", "by_expert", "written", "caution"], value: Read | str
+    ) -> None:
         if (line := json.dumps({what: value})) not in self._lines:
             with self.file.open("a") as file:
                 file.write(line + "\n")
@@ -166,3 +171,11 @@ class ReadLog:
 
 def is_within(path: str, folder: str) -> bool:
     return path == folder or path.startswith(folder.rstrip("/") + "/")
+
+
+def writes_to_input(name: str) -> StageError:
+    return StageError(
+        f"It writes to {name}, which counts as an input since the settings name it, so the result "
+        "was not kept. Name a folder for your code to write in, in place of a file, and list "
+        "neither in `files`."
+    )

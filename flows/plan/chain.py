@@ -18,6 +18,7 @@ from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import Protocol
 from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import resolve_device, resolve_precision
+from ...rl_core.usercode.memo import looking_once
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
 from .expert_source import expert_source
@@ -26,6 +27,7 @@ from .expert_source import expert_source
 PLACEMENT = ("world_size", "nodes", "rendezvous")
 
 
+@looking_once()
 def build_chain(experiment: Experiment, seed: int) -> list[Stage]:
     """One seed's stages, each after those that it needs."""
     return list(Chain(experiment, seed).stages())
@@ -137,6 +139,7 @@ class Chain:
             seed=config.seed or 0,
             labels={"options": "demos.options"},
             details=NO_DETAILS | {"sources": sources},
+            plays=False,
         )
 
     def _student(self, name: str, config: StudentConfig) -> Stage:
@@ -245,7 +248,7 @@ class Chain:
             references += (*env_references(settings["env"]), *simulator_references(env))
             changes = {} if kind == "evaluation" else _env_changes(config)
             played = [env, *map(env.with_kwargs, (changes, settings.get("expert_env_kwargs", {})))]
-            folders = {folder for each in played for folder in env_folders(each) if plays}
+            folders = {folder for each in played for folder in env_folders(each)}
             files = (*files, *sorted({file for each in played for file in env_files(each)}))
             details = details | {"env": env.model_dump(include=set(UNKEYED))}
         notes = experiment.workspace.hashes

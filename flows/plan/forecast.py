@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from ...artifacts.store.files import hash_json, read_json, write_atomically
-from ...artifacts.store.outputs import Identity, Output, Ref
+from ...artifacts.store.outputs import Identity, Output, Ref, Slot
 from ...artifacts.store.pins import pinning
 from ...artifacts.store.reads import Present
 from ...artifacts.store.workspace import Workspace, slug
 from ...artifacts.tracking.runs import flatten
 from ...rl_core.base.errors import DamagedError
+from ...rl_core.usercode.memo import looking_once
 from ...tasks.cache import Found, find_slot, spoiled_by
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment
@@ -75,6 +76,7 @@ def cached_outputs(
         yield find(pin)
 
 
+@looking_once()
 def plan(
     experiment: Experiment, workspace: Workspace, refresh: Sequence[str] = ()
 ) -> dict[str, Any]:
@@ -91,6 +93,12 @@ def plan(
             if output is None and not reasons:
                 last = _last_run_file(workspace, experiment.name, seed, stage.name)
                 reasons = _changes(stage, stage.identity(inputs), last)
+                if stage.kind == "expert" and (kept := _upgraded_expert(stage, last, workspace)):
+                    cautions.add(
+                        "The expert will be trained again, as demoflow or a library has changed. "
+                        f'To keep it, replace [expert] by algo = "load" and source = "{kept}", or '
+                        "its models:/ URI."
+                    )
                 reasons += [f"waits for {name}" for name in waiting]
                 reasons = reasons or ["its output is gone"]
             if output is not None and not output.manifest["failure"]:
@@ -116,6 +124,25 @@ def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | 
         return None, ["resumes from its checkpoint"]
     labels = list(dict.fromkeys(read.label for read in found.changed))
     return None, [f"{label} changed" for label in labels[:3]]
+
+
+def _upgraded_expert(stage: Stage, last_run: Path, workspace: Workspace) -> Path | None:
+    """The expert that was last trained, if only an upgrade keeps it from being used."""
+
+    def users_part(identity: Identity) -> tuple[Any, ...]:
+        code = {k: v for k, v in identity["code"].items() if not k.startswith("demoflow.")}
+        return identity["seed"], code
+
+    now = stage.identity({})
+    try:
+        made = Slot(workspace, "expert", read_json(last_run)["key"]).read()
+    except (DamagedError, KeyError):
+        return None
+    before = made.manifest["identity"]
+    old, new = flatten(before["settings"]), flatten(now["settings"])  # a release may add settings
+    same = users_part(before) == users_part(now) and all(new.get(k, v) == v for k, v in old.items())
+    upgraded = (before["code"], before["libraries"]) != (now["code"], now["libraries"])
+    return made.path if same and upgraded and new["expert.algo"] != "load" else None
 
 
 def _changes(stage: Stage, now: Identity, last_run: Path) -> list[str]:

@@ -169,3 +169,5 @@ def print_plan(plan: dict[str, Any]) -> None:
         for s in plan["stages"]
     ]
     print_table(["stage", "seed", "status", "why"], rows, numeric=("seed",))
+    for warning in plan.get("warnings", ()):
+        print(f"\nWarning: {warning}")

@@ -3,10 +3,12 @@
 import os
 import sys
 import sysconfig
-from functools import cache, lru_cache
+from functools import cache
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+
+from .memo import remembered
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -39,9 +41,11 @@ def is_installed(place: Path | str) -> bool:
     return False
 
 
+@remembered
 def library_version(module: str) -> str:
-    names = [module] if own_version(module) else _distributions(tuple(sys.path)).get(module, [])
-    return " ".join(own_version(name) for name in sorted(set(names))) or "absent"
+    if version := own_version(module):
+        return version
+    return " ".join(map(own_version, _distributions(module, tuple(sys.path)))) or "absent"
 
 
 def own_version(name: str) -> str:
@@ -52,9 +56,17 @@ def own_version(name: str) -> str:
     return (text or "").partition("\nVersion:")[2].partition("\n")[0].strip()
 
 
-@lru_cache(maxsize=1)
-def _distributions(path: tuple[str, ...]) -> dict[str, list[str]]:
-    return dict(metadata.packages_distributions())
+@cache
+def _distributions(module: str, path: tuple[str, ...]) -> list[str]:
+    """Those that installed it. `metadata.packages_distributions` would take a second."""
+
+    def provides(found: metadata.Distribution) -> bool:
+        if names := found.read_text("top_level.txt"):
+            return module in names.split()
+        files = f"\n{found.read_text('RECORD')}"
+        return f"\n{module}/" in files or f"\n{module}." in files
+
+    return sorted({found.name for found in metadata.distributions() if provides(found)})
 
 
 def _real(root: str) -> str:

@@ -24,6 +24,7 @@ from .sources import Module, find_sources, is_ours, locate
 RUNS_SOURCE = "demoflow.runs_source"  # an audit event, with a file's path and the bytes that run
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
+_not_users: set[str] = set()  # modules, of which a worker has thousands
 
 
 @contextmanager
@@ -75,10 +76,13 @@ def start_afresh() -> None:
     """For a stage: the user's modules run anew, each as its file was when it was first needed."""
     with _finder.lock:
         _finder.held = {}
-        for name, module in list(sys.modules.items()):
+        for name in sys.modules.keys() - _not_users:
+            module = sys.modules.get(name)
             file = vars(module).get("__file__") if type(module) is ModuleType else None
             if name != "__main__" and isinstance(file, str) and is_users(file):
                 del sys.modules[name]
+            elif file:
+                _not_users.add(name)
         _finder.forget()
 
 
@@ -132,8 +136,11 @@ class _Finder:
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
     def _source(self, file: Path) -> bytes:
-        source = file.read_bytes()
-        return source if self.held is None else self.held.setdefault(file, source)
+        if self.held is None:
+            return file.read_bytes()
+        if file not in self.held:
+            self.held[file] = file.read_bytes()
+        return self.held[file]
 
     def _is_current(self, name: str, file: Path, source: bytes) -> bool:
         loaded = getattr(sys.modules.get(name), "__file__", None)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from ..base.errors import InputError
 from .libraries import is_installed, place_of
+from .memo import remembered
 from .syntax import modules_in_strings, parse
 
 PROJECT = Path(__file__).resolve().parents[2]
@@ -78,6 +79,7 @@ def is_reference(text: str) -> bool:
     return ":" in text and not text.startswith("models:/")
 
 
+@remembered
 def locate(reference: str, base: Path) -> Module | None:
     """The reference's module, or None if that is an installed library's."""
     target = reference.rpartition(":")[0]
@@ -105,6 +107,11 @@ def find_sources(references: list[str], base: Path, ours: bool = True) -> Source
 
     Without `ours`, only the user's.
     """
+    return _follow(tuple(references), base, ours)
+
+
+@remembered
+def _follow(references: tuple[str, ...], base: Path, ours: bool) -> Sources:
     sources, pending, seen = Sources(), [], set[Module]()
     for reference in references:
         if module := locate(reference, base):
@@ -125,7 +132,9 @@ def find_sources(references: list[str], base: Path, ours: bool = True) -> Source
         if file := module.file:
             sources.modules[module] = file
             pending += _relative_imports(module, file)
-            pending += _absolute_imports(module, file, base, sources.imported)
+            modules, libraries = _absolute_imports(module, file, base)
+            pending += modules
+            sources.imported |= libraries
     return sources
 
 
@@ -142,13 +151,11 @@ def _relative_imports(module: Module, file: Path) -> Iterator[Module]:
             yield Module(module.root, ".".join([*parents, name]).strip("."))
 
 
-def _absolute_imports(
-    module: Module, file: Path, base: Path, libraries: set[str]
-) -> Iterator[Module]:
-    """Those of a module of the user's. The libraries among them are added to `libraries`."""
-    for name in modules_in_strings(file.read_bytes()):
-        if Module(module.root, name).file:
-            yield Module(module.root, name)
+@remembered
+def _absolute_imports(module: Module, file: Path, base: Path) -> tuple[list[Module], set[str]]:
+    """Those of a module of the user's: other modules, and libraries."""
+    named = (Module(module.root, name) for name in modules_in_strings(file.read_bytes()))
+    modules, libraries, base = [other for other in named if other.file], set[str](), base.resolve()
     for level, name, whole in parse(file).imports:
         top = name.partition(".")[0]
         if level or top in sys.stdlib_module_names:
@@ -157,11 +164,12 @@ def _absolute_imports(
             taken = name.removesuffix(".*")
             for export, home in _exports().items():
                 if export == name or (whole and export.rpartition(".")[0] == taken):
-                    yield home
-        if found := _find(name, module.root) or _find(name, base.resolve()):
-            yield found
+                    modules.append(home)
+        if found := _find(name, module.root) or _find(name, base):
+            modules.append(found)
         else:
             libraries.add(top)
+    return modules, libraries
 
 
 @cache
@@ -176,6 +184,7 @@ def _exports() -> dict[str, Module]:
     }
 
 
+@remembered
 def _find(name: str, root: Path) -> Module | None:
     """Beside the importer, in demoflow, or in a project on the path that is not installed."""
     top = name.partition(".")[0]

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError
+from .memo import remembered
 
 # They follow from the rest of the tree, or say only how it was spelled.
 _LEFT_OUT = {"ctx", "kind", "type_comment", "type_ignores"}
@@ -25,6 +26,7 @@ class Syntax(NamedTuple):
     imports: list[Import]
 
 
+@remembered
 def parse(file: Path) -> Syntax:
     try:
         return parse_source(file.read_bytes())
@@ -43,6 +45,9 @@ def parse_source(source: bytes) -> Syntax:
             names = (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
             imports += [Import(node.level, name, whole=True) for name in names]
     _spell(tree, words)
+    if b"__doc__" in source or b"getdoc" in source:  # so a docstring may be data, such as a map
+        texts = (node.value for node in _statements(tree) if type(node) is ast.Expr)
+        words += [ascii(text.value) for text in texts if type(text) is ast.Constant]
     return Syntax(hashlib.sha256(" ".join(words).encode()).hexdigest()[:16], imports)
 
 

@@ -43,6 +43,8 @@ def compute(job: Job, journal: Journal) -> Result:
             progress=lambda done: journal.progress(done, episodes),
             score=score,
         )
+        if "source" in settings:  # a function's digest also holds what it read as it played
+            digest = _take_in(job, pool)
     means = {"return": float(np.mean(outcomes.returns)), "score": float(np.mean(outcomes.scores))}
     failure = None
     for name, target in targets.items():

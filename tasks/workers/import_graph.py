@@ -64,7 +64,10 @@ class ImportGraph:
         importer = _node(module)
         if module in LOADERS or self._is_users(frame.f_code.co_filename):
             self.reach(_node(name))
-        elif importer != "gymnasium":  # which imports OpenCV, JAX and more for single wrappers
+        elif importer == "gymnasium":  # it imports OpenCV, JAX and more for single wrappers
+            if frame.f_code.co_name != "<module>":  # and this one is in use
+                self.reach(_node(name))
+        else:
             self._imports[importer].add(_node(name))
             if importer in self._reached:
                 self.reach(_node(name))

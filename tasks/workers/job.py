@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from ...artifacts.policies.bundles import env_references
 from ...artifacts.store.content_hashes import hash_content
 from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
-from ...artifacts.store.reads import Seen
+from ...artifacts.store.reads import ABSENT, Read, Seen, is_within
 from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.monitor import warn
 from ...rl_core.envs.config import EnvConfig
+from ...rl_core.usercode.sources import find_sources
 from ..stage import Stage
 from .watching import watch_stage
 
@@ -70,27 +73,50 @@ class Job:
         from ...artifacts.policies.storage import save_policy
 
         env = self.env.for_student() if "env" in self.stage.settings else None
-        seen = Seen.load(Path(self.folder))
-        folders = [
-            r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, self.stage.base)
-        ]
-        return save_policy(
+        seen, base = Seen.load(Path(self.folder)), self.stage.base
+        inputs = [r for r in seen.reads if r.state != ABSENT and not seen.wrote(r, base)]
+        function = policy.settings.get("function")
+        digest = save_policy(
             policy,
             self.result_path,
             env,
             self.home,
             files,
-            depends=self._dependencies(seen, files) if "function" in policy.settings else (),
-            written=folders,
+            depends=self._dependencies(function, seen, files) if function else (),
+            written=[r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, base)],
+            scripts=[r.name for r in inputs if r.kind == "code" and not self._is_keyed(r)],
         )
+        if env_references(self.stage.settings.get("env")):
+            self._warn_of_unbundled([read for read in inputs if read not in seen.by_expert])
+        return digest
 
-    def _dependencies(self, seen: Seen, files: Sequence[str]) -> list[str]:
+    def _dependencies(self, function: str, seen: Seen, files: Sequence[str]) -> list[str]:
         """Hashes and versions of what a function reads and imports, as it has no weights."""
-        reads = (read for read in seen.reads if read.kind in ("file", "code", "library"))
-        unkeyed = {r.state for r in reads if not seen.wrote(r, self.stage.base)}
-        unkeyed -= set(self.stage.code.values())
-        listed = [hash_content(Path(name), self.home.hashes) for name in files]
-        return [*listed, *sorted(unkeyed), *self.stage.libraries.values()]
+        reads = seen.by_expert | {read for read in seen.reads if read.kind == "library"}
+        unkeyed = (r for r in reads if not (seen.wrote(r, self.stage.base) or self._is_keyed(r)))
+        return [
+            *(hash_content(Path(name), self.home.hashes) for name in files),
+            *sorted({f"{read.label} {read.state}" for read in unkeyed}),
+            *sorted(find_sources([function], Path(self.stage.base)).hashes().values()),
+            *self.stage.libraries.values(),
+        ]
+
+    def _is_keyed(self, read: Read) -> bool:
+        return read.kind == "code" and read.state in self.stage.code.values()
+
+    def _warn_of_unbundled(self, reads: list[Read]) -> None:
+        named = [os.path.normpath(Path(self.stage.base, f)) for f in self.stage.files]
+        named += [os.path.normpath(Path(self.stage.base, f)) for f in self.stage.folders]
+        for read in reads:
+            path = read.path(self.stage.base)
+            near = read.kind == "file" and is_within(path, self.stage.base)
+            if near and not any(is_within(path, place) for place in named):
+                warn(
+                    f"Your code reads {read.name}, of which its models hold no copy. If the env "
+                    "needs it, list it in env.files, so that `evaluate` and `promote` play the env "
+                    "that was scored."
+                )
+                return
 
 
 @dataclass(frozen=True)

@@ -23,6 +23,7 @@ from ...artifacts.store.files import NO_ROOM
 from ...artifacts.store.journal import Journal
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.monitor import warnings_to
+from ...rl_core.usercode.memo import looking_once
 from ...rl_core.usercode.references import is_users
 from .job import Job
 from .watcher import watcher
@@ -90,6 +91,7 @@ def describe_failure(error: BaseException) -> Failure:
     }
 
 
+@looking_once()
 def compute(job: Job) -> dict[str, Any]:
     # A stage's first reference is the module that computes it.
     module = importlib.import_module(job.stage.references[0].partition(":")[0], "demoflow.rl_core")

@@ -2,6 +2,7 @@
 
 import sys
 import sysconfig
+from collections.abc import Iterator
 from functools import lru_cache
 from types import FrameType
 from typing import Literal, TypeAlias
@@ -14,6 +15,7 @@ Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demof
 Reader: TypeAlias = Literal["user", "env", "import", "demoflow", "thread"]
 
 _PYTHON = sysconfig.get_path("stdlib")
+_CALLS_EXPERT = f"{PROJECT}/rl_core/play/expert_copies.py"
 
 
 @lru_cache(maxsize=2**14)
@@ -27,19 +29,18 @@ def owner_of(file: str) -> Owner:
     return "library" if is_installed(file) else "user"
 
 
-def stack() -> list[FrameType]:
+def stack() -> Iterator[FrameType]:
     """From the innermost frame that is not of this package's watching, outwards."""
-    frames, frame = [], sys._getframe().f_back
+    frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__") != f"{__package__}.watcher":
-            frames.append(frame)
+        if frame.f_globals.get("__name__") not in (__name__, f"{__package__}.watcher"):
+            yield frame
         frame = frame.f_back
-    return frames
 
 
-def reader_of(frames: list[FrameType]) -> Reader:
+def reader() -> Reader:
     passed: set[Owner] = set()
-    for frame in frames:
+    for frame in stack():
         owner = owner_of(frame.f_code.co_filename)
         if owner in ("user", "import"):  # what a library reads as it is imported is its own affair
             return owner
@@ -49,13 +50,17 @@ def reader_of(frames: list[FrameType]) -> Reader:
     return "demoflow" if passed & {"demoflow", "envs"} else "thread"
 
 
-def in_env(frames: list[FrameType]) -> bool:
-    return any(owner_of(frame.f_code.co_filename) == "envs" for frame in frames)
+def in_env() -> bool:
+    return any(owner_of(frame.f_code.co_filename) == "envs" for frame in stack())
 
 
-def in_glob(frames: list[FrameType]) -> bool:
+def in_expert() -> bool:
+    return any(frame.f_code.co_filename == _CALLS_EXPERT for frame in stack())
+
+
+def in_glob() -> bool:
     """A glob looks at every name in a folder, but its result holds only those that match."""
-    codes = (frame.f_code for frame in frames)
+    codes = (frame.f_code for frame in stack())
     return any(
         owner_of(code.co_filename) == "python"
         and (code.co_filename.endswith("/glob.py") or code.co_name in ("glob", "rglob"))

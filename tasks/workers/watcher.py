@@ -10,12 +10,23 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.store.reads import Kind, Read, ReadLog, is_within, state_of
+from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES
+from ...artifacts.store.reads import (
+    ABSENT,
+    Kind,
+    Read,
+    ReadLog,
+    is_within,
+    state_of,
+    writes_to_input,
+)
+from ...rl_core.base.errors import InputError
 from ...rl_core.usercode.libraries import is_installed, place_of
 from ...rl_core.usercode.references import RUNS_SOURCE
 from ...rl_core.usercode.syntax import parse_source
 from .import_graph import ImportGraph
-from .readers import in_env, in_glob, owner_of, reader_of, stack
+from .native_reads import parts_of_model
+from .readers import in_env, in_expert, in_glob, owner_of, reader, stack
 
 SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/", "/System/")
 # Set for each process by whatever starts it.
@@ -36,6 +47,8 @@ class Watch:
     # What it is taken to read in any case. Paths are from `base`.
     libraries: tuple[str, ...] = ()
     unseen: tuple[tuple[Kind, str], ...] = ()
+    listed: tuple[str, ...] = ()  # the files and folders in its key
+    roots: tuple[str, ...] = ()  # the folders that the user's modules are imported from
 
 
 class Watcher:
@@ -68,9 +81,10 @@ class Watcher:
         self.watch = None
         self.log = ReadLog(Path(watch.partial))
         self._notes = Path(watch.workspace) / "hashes"
-        self._looked: dict[tuple[Kind, str], Any] = {}  # with the file's times when it was
+        self._looked: dict[tuple[Kind, str, bool], Any] = {}  # with the file's times when it was
         self._own: set[str] = set()  # the files that it wrote, and the folders that it made
         self._copying: set[Any] = set()  # the lines that go through all variables
+        self._listed = {name: self._state_of_listed(watch, name) for name in watch.listed}
         for name in self._variables_set:
             self.log.add("written", name)
         for read in self._envs_read.setdefault((watch.base, watch.env), set()):
@@ -112,6 +126,8 @@ class Watcher:
                 if event == "open" and self.watch and _is_users_bytecode(arguments[0]):
                     raise FileNotFoundError  # so that the source is run, which may be newer
                 self._guarded(handlers[event], *arguments)
+                if self.fault and event == "open" and self._is_checkpoint(arguments[0]):
+                    raise self.fault  # rather than at the end of a long training
 
         # Python has no audit event for these two.
         def stat(path: Any, **options: Any) -> os.stat_result:
@@ -152,48 +168,86 @@ class Watcher:
             self._read("file", path)
         if flags & WRITING:
             self._wrote(path)
-            if (_absolute(path) or "").startswith(f"{self.watch.partial}/checkpoint/."):
+            if self._is_checkpoint(path):
                 self._look_at_unseen()  # a checkpoint must know all that went into it
+                self._check_listed(self.watch)
+
+    def _is_checkpoint(self, path: Any) -> bool:
+        sealing = self.watch and f"{self.watch.partial}/checkpoint/.checkpoint.json"
+        return bool(sealing and (_absolute(path) or "").startswith(sealing))
+
+    def _check_listed(self, watch: Watch) -> None:
+        for name, state in self._listed.items():
+            place = os.path.normpath(os.path.join(watch.base, name))
+            written = any(is_within(path, place) for path in self._own)
+            if written and self._state_of_listed(watch, name) != state:
+                raise writes_to_input(name)
+
+    def _state_of_listed(self, watch: Watch, name: str) -> str:
+        return state_of("folder", os.path.join(watch.base, name), self._notes)
 
     def _read(self, kind: Kind, given: Any) -> None:
         assert self.watch
         path, workspace = _absolute(given), self.watch.workspace
-        if not path or is_within(path, f"{workspace}/stages") or "/__pycache__" in path:
+        if not path or "/__pycache__" in path:
+            return
+        if is_within(path, f"{workspace}/stages"):
+            self._check_bundled(self.watch, kind, path)
             return
         at_home = is_within(path, self.watch.base)
         if owner_of(path) != "user" or (path.startswith(SYSTEM) and not at_home):
             return
-        frames = stack()
-        reader, source = reader_of(frames), path.endswith(".py") and kind in ("file", "probe")
-        if reader == "import":  # by Python's own loader: ours says which bytes it runs
-            counts = source and frames[0].f_code.co_name == "get_data"
+        who, source = reader(), path.endswith(".py") and kind in ("file", "probe")
+        if who == "import":  # by Python's own loader: ours says which bytes it runs
+            counts = source and next(stack()).f_code.co_name == "get_data"
         else:
-            counts = reader in ("user", "env") or (reader == "thread" and at_home)
-        if not counts or (kind in ("listing", "probe") and in_glob(frames)):
+            counts = who in ("user", "env") or (who == "thread" and at_home)
+        if not counts or (kind in ("listing", "probe") and in_glob()):
             return
-        if kind == "probe" and not self.watch.plays and in_env(frames):
-            return  # such as a log, which only the stages that play write
+        if kind == "probe" and not self.watch.plays and in_env():
+            return  # such as a log, which it may not play long enough to write
         if self._is_stored(path):
-            if reader == "user" and kind == "file":
+            if who == "user" and kind == "file":
                 self._caution("reads the workspace")
             return
         read = self._note("code" if source else kind, path, os.path.isabs(given))
-        if read and reader == "env":
+        if read and who == "env":
             self._envs_read[self.watch.base, self.watch.env].add(read)
+        if read and kind == "probe":
+            for part in parts_of_model(path):
+                self._note("probe", part, os.path.isabs(given))
+
+    def _check_bundled(self, watch: Watch, kind: Kind, path: str) -> None:
+        """A function expert runs from a copy, and must not miss what lies beside the original."""
+        name = path.removeprefix(f"{watch.partial}/policy/code/")
+        if name == path or state_of(kind, path, self._notes) != ABSENT or reader() != "user":
+            return
+        for original in (os.path.join(root, name) for root in watch.roots):
+            if original not in self._own and state_of(kind, original, self._notes) != ABSENT:
+                raise InputError(
+                    f"The expert looks for {os.path.relpath(original, watch.base)} beside its own "
+                    "file, but it runs from a copy that holds only its imports and expert.files. "
+                    f"List that there. A file of over {MAX_BUNDLED_BYTES // 2**20} MiB is not "
+                    "copied: open it by its path from the experiment's folder."
+                )
 
     def _note(self, kind: Kind, path: str, absolute: bool, state: str | None = None) -> Read | None:
         assert self.watch
         if self._own and not self._own.isdisjoint(map(str, (path, *Path(path).parents))):
             return None
         if state is None and kind not in ("glob", "folder"):
-            times = _times(path)
-            if self._looked.get((kind, path)) == times:
+            times, look = _times(path), (kind, path, in_expert())
+            if self._looked.get(look) == times:
                 return None
-            self._looked[kind, path] = times
+            self._looked[look] = times
         base = glob.escape(self.watch.base) if kind == "glob" else self.watch.base
         state = state or state_of(kind, path, self._notes)
-        read = Read(kind, os.path.relpath(path, base), state, path if absolute else "")
+        return self._add(Read(kind, os.path.relpath(path, base), state, path if absolute else ""))
+
+    def _add(self, read: Read) -> Read:
         self.log.add("read", read)
+        if in_expert():
+            self.log.add("by_expert", read)
         return read
 
     def _look_at_unseen(self) -> None:
@@ -244,7 +298,7 @@ class Watcher:
         if name is None:
             self._copying.add(line)
         elif line not in self._copying and not PER_PROCESS.fullmatch(name):
-            self.log.add("read", Read("variable", name, state_of("variable", name, None)))
+            self._add(Read("variable", name, state_of("variable", name, None)))
 
     def _library(self, name: str) -> None:
         assert self.watch
@@ -260,10 +314,10 @@ class Watcher:
         self.log.add("read", self._libraries[name])
 
     def _caution(self, what: str) -> None:
-        if (reader := reader_of(stack())) in ("user", "env"):
+        if (who := reader()) in ("user", "env"):
             self.log.add(
                 "caution",
-                f"{'Your code' if reader == 'user' else 'The env'} {what}, and the cache cannot "
+                f"{'Your code' if who == 'user' else 'The env'} {what}, and the cache cannot "
                 "tell when that gives something else. When it does, use --refresh.",
             )
 

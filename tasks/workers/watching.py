@@ -1,9 +1,11 @@
 """Set a process up so that all that a stage reads in it is seen, or else is owned up to."""
 
+import contextlib
 import os
 import sys
 import warnings
 from functools import partial
+from itertools import islice
 from pathlib import Path
 
 import gymnasium
@@ -11,20 +13,21 @@ import gymnasium
 from ...artifacts.policies.bundles import env_references
 from ...artifacts.store.reads import Kind
 from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.errors import DemoflowError
+from ...rl_core.base.monitor import Monitor, warnings_to
+from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs import groups
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.pool import EnvPool
+from ...rl_core.play.rollouts import play
 from ...rl_core.usercode.references import start_afresh
-from ...rl_core.usercode.sources import Sources, find_sources
-from ...rl_core.usercode.syntax import file_names_in
-from ..stage import LIBRARIES, Stage
+from ...rl_core.usercode.sources import find_sources
+from ..stage import Stage
+from .native_reads import named_files, native_readers, parts_of_model
 from .readers import owner_of
 from .watcher import Watch, watcher
 
-# These open files in compiled code, which no audit hook hears of.
-NATIVE_READERS = {
-    *("mujoco", "dm_control", "pybullet", "h5py", "tables", "netCDF4"),
-    *("pyarrow", "polars", "duckdb", "onnxruntime", "safetensors"),
-}
-TEXT = (".py", ".txt", ".log", ".csv", ".json", ".jsonl", ".toml", ".yaml")  # opened by Python
+TRIAL_STEPS = 1000
 
 
 def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
@@ -33,8 +36,10 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     sources = find_sources(
         [r for r in stage.references if r not in idle], Path(stage.base), ours=False
     )
+    named = named_files(sources, stage.base)
+    models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
+    named += [os.path.relpath(part, stage.base) for m in models for part in parts_of_model(m)]
     unseen: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
-    unseen += [("probe", file) for file in _named_files(sources, stage.base)]
     _begin(
         Watch(
             partial=str(folder),
@@ -43,16 +48,30 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
             env=env["id"] if env else "",
             plays=stage.plays,
             libraries=tuple(stage.libraries),
-            unseen=tuple(unseen),
+            unseen=(*unseen, *(("probe", name) for name in named)),
+            listed=stage.files,
+            roots=tuple({str(module.root) for module in sources.modules}),
         )
     )
-    native = sorted(NATIVE_READERS & sources.imported)
+    native = native_readers(sources)
     if native and not (stage.files or stage.folders):
         watcher.log.add(
             "caution",
             f"Your code imports {native[0]}, and the cache cannot see which files that opens. List "
             "them in env.files or expert.files, so that changing one reruns what depends on it.",
         )
+    if env and not stage.plays and (idle or stage.folders):
+        _try_env(EnvConfig(**env, **stage.details["env"] | {"subprocesses": 0}))
+
+
+def _try_env(env: EnvConfig) -> None:
+    """A model holds its env. So a stage that does not play must still see what that reads, and
+    which of the folders in its arguments it only writes in."""
+    # The stages that play it report its faults.
+    with contextlib.suppress(DemoflowError), warnings_to(Monitor()), EnvPool(env) as pool:
+        policy = RandomPolicy(pool.observation_space, pool.action_space)
+        for _ in islice(play(pool, policy, [0]), TRIAL_STEPS):
+            pass
 
 
 def _begin(watch: Watch) -> None:
@@ -60,20 +79,6 @@ def _begin(watch: Watch) -> None:
     _forget_users_code()
     watcher.begin(watch)
     groups.initializers = [partial(_begin, watch)]
-
-
-def _named_files(sources: Sources, base: str) -> list[str]:
-    """The files that the user's code names, if it imports a library that may open them unseen."""
-    if sources.imported <= set(LIBRARIES):
-        return []
-    paths = {
-        os.path.join(folder, name)
-        for file in sources.of_user().values()
-        for name in file_names_in(file.read_bytes())
-        for folder in ("", os.path.relpath(file.parent, base))
-        if not name.endswith(TEXT)
-    }
-    return sorted(path for path in paths if os.path.isfile(os.path.join(base, path)))
 
 
 def _forget_users_code() -> None:

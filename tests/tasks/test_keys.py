@@ -3,19 +3,23 @@
 import dataclasses
 import re
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from bare_runs import forecast
 
 from demoflow.artifacts.interop import formats
 from demoflow.artifacts.policies.description import copy_policy
 from demoflow.artifacts.store.files import hash_json
 from demoflow.artifacts.store.outputs import Ref
 from demoflow.flows.plan.chain import build_chain
+from demoflow.flows.plan.forecast import plan
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
+from demoflow.rl_core.usercode.libraries import library_version
 from demoflow.rl_core.usercode.references import load_reference
-from demoflow.rl_core.usercode.sources import find_sources
+from demoflow.rl_core.usercode.sources import LAYERS, PROJECT, UNKEYED, find_sources
 from demoflow.rl_core.usercode.syntax import parse_source
 
 EVALUATIONS = {f"evaluate:{policy}" for policy in ("random", "expert", "bc", "dt")}
@@ -96,6 +100,67 @@ def test_editing_or_adding_one_algorithm_reruns_no_other(expert):
         assert set().union(*map(ALGORITHMS.get, own)) <= set(chain[name].code)
     modules = {module for stage in chain.values() for module in stage.code}
     assert not [m for m in modules if re.search(r"algorithms|interop|tracking|onnx|pyfunc", m)]
+
+
+TINY = """
+env = {{ id = "{env}", max_episode_steps = 3 }}
+demos.steps = 12
+evaluation.episodes = 1
+[expert]
+algo = "{expert}"
+max_steps = 8
+num_envs = 1
+validation = {{ episodes = 1, confirm_episodes = 1 }}
+"""
+
+
+FEW = {"updates": 2, "batch_size": 2, "rounds": 1, "labels_per_round": 2, "warmup_steps": 4}
+FEW |= {"steps_per_round": 4, "updates_per_round": 1, "epochs": 1}
+
+
+def few_of(algorithm):
+    return "".join(f"{k} = {v}\n" for k, v in FEW.items() if k in algorithm.config.model_fields)
+
+
+def tiny(folder, expert, students=()):
+    """An experiment's file, on an env whose actions the expert takes."""
+    env = "CartPole-v1" if EXPERTS[expert].config.discrete else "Pendulum-v1"
+    text = TINY.format(env=env, expert=expert) + few_of(EXPERTS[expert])
+    text += "".join(f"[students.{name}]\n{few_of(STUDENTS[name])}" for name in students)
+    (folder / "tiny.toml").write_text(text)
+    return folder / "tiny.toml"
+
+
+@pytest.mark.parametrize("expert", sorted(set(EXPERTS) - {"load"}))
+def test_all_of_our_code_that_a_stage_runs_is_in_its_key(runner, tmp_path, monkeypatch, expert):
+    teachers = {name: "ppo" if s.config.discrete else "sac" for name, s in STUDENTS.items()}
+    monkeypatch.setenv("TRACED", "1")
+    outputs = runner.run(tiny(tmp_path, expert, [n for n in teachers if teachers[n] == expert]))
+    watching = find_sources([f"..tasks.workers.{m}:" for m in ("process", "native_reads")], PROJECT)
+    unkeyed = {*UNKEYED, *(m.name for m in watching.modules if m.name.startswith("tasks."))}
+    for name, output in outputs.items():
+        files = (Path(file) for file in runner.ran[name] if not file.endswith("__init__.py"))
+        paths = (file.relative_to(PROJECT) for file in files if file.is_relative_to(PROJECT))
+        ran = {".".join(path.with_suffix("").parts) for path in paths if path.parts[0] in LAYERS}
+        keyed = {name.removeprefix("demoflow.") for name in output.manifest["identity"]["code"]}
+        assert "rl_core.base.spaces" in ran and ran - keyed - unkeyed == set(), name
+
+
+def test_an_upgrade_is_told_with_the_way_to_keep_the_expert(runner, tmp_path, monkeypatch):
+    file = tiny(tmp_path, "ppo")
+    trained = runner.run(file)
+    monkeypatch.setattr("demoflow.tasks.stage.library_version", lambda name: "99")
+
+    def warnings(*changes):
+        experiment = load_experiment(file, changes, None, tmp_path / ".demoflow")
+        return plan(experiment, experiment.workspace).get("warnings", [])
+
+    assert "→ 99" in forecast(file)["expert"][0] and not warnings("expert.gamma=0.5")
+    way = re.search(r'(algo = ".*") and (source = ".*")', warnings()[0])
+    file.write_text(file.read_text().partition("algo")[0] + "\n".join(way.groups()))
+    kept = runner.run(file)
+    assert kept["expert"].metrics["env_steps"] == 0
+    assert [o.ref.digest for o in kept.values()] == [o.ref.digest for o in trained.values()]
 
 
 def test_a_key_says_which_learner_its_algorithm_stands_for(monkeypatch):
@@ -200,6 +265,7 @@ def test_a_hash_of_code_is_the_same_in_every_python():
     ("one", "other"),
     [
         ("x = 1", "x = 1.0"),
+        ("'..#'\nmaze = __doc__", "'.#.'\nmaze = __doc__"),
         ("x = 1", "x = True"),
         ("x = 0", "x = None"),
         ("f(a, [b])", "f([a], b)"),
@@ -252,3 +318,8 @@ def test_code_counts_as_syntax_through_its_imports(tmp_path, helper, same):
     before = find_sources(["env.py:make"], tmp_path).hashes()
     (tmp_path / "helper.py").write_text(helper)
     assert (find_sources(["env.py:make"], tmp_path).hashes() == before) == same
+
+
+def test_a_library_is_keyed_by_the_version_of_whatever_installed_it():
+    assert library_version("yaml") == metadata.version("PyYAML")
+    assert library_version("never_installed") == "absent"

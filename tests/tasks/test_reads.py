@@ -1,6 +1,7 @@
 """An output counts only while all that its stage read is as it was."""
 
 import os
+import re
 import shutil
 import textwrap
 import uuid
@@ -9,6 +10,7 @@ import pytest
 from bare_runs import Killed, forecast
 
 from demoflow.artifacts import open_dataset
+from demoflow.artifacts.store.journal import JournalReader
 from demoflow.rl_core import StageError
 
 ENV = """\
@@ -35,7 +37,7 @@ class Paying(gym.Env):
 """
 EXPERIMENT = """\
 checkpoint_seconds = 0
-env = { id = "paying.py:Paying" }
+env = { id = "paying.py:Paying", allow_dependence = true }
 demos = { steps = 6, num_envs = 2 }
 evaluation = { episodes = 1 }
 [expert]
@@ -71,6 +73,10 @@ class Project:
         paid = {episode.total_reward for episode in open_dataset(self.outputs["demos"].path)}
         (pay,) = paid | {self.outputs["evaluate:expert"].metrics["mean_return"]}
         return pay
+
+    def bundled(self, stage):
+        code = self.outputs[stage].path / "code"
+        return {str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()}
 
     @property
     def cautions(self):
@@ -181,22 +187,34 @@ def test_a_folder_in_the_arguments_counts_though_no_reading_is_seen(project, set
     assert set(forecast(project.file, given)) == rerun
 
 
-def test_a_model_holds_the_folder_that_its_env_reads_and_not_the_one_that_it_writes(project):
+@pytest.mark.parametrize("plays", [True, False])
+def test_a_model_holds_the_folder_that_its_env_reads_and_not_the_one_that_it_writes(project, plays):
     project.env("open('logs/steps', 'a').write('.')")
     project.write({"levels/a": "", "logs/steps": ""})
     settings = ('env.kwargs.given=["levels", "logs"]', "students.bc.updates=2")
-    settings += ("students.bc.validation.episodes=1",)
+    settings += ("students.bc.validation.episodes=1",) * plays
     assert project.pay(*settings) == 1 and not project.cautions
     assert forecast(project.file, *settings) == {}
-    code = project.outputs["bc"].path / "code"
-    assert {path.name for path in code.iterdir()} == {"paying.py", "levels"}
+    project.write({"levels/b": ""})  # which changes no demo
+    project.pay(*settings)
+    assert project.bundled("bc") == {"paying.py", "levels/a", "levels/b"}
 
 
-def test_an_env_that_appends_to_a_file_of_its_arguments_is_told_the_way_out(project):
-    project.env("open(self.given, 'a').write('.')")
+def test_a_model_holds_the_code_that_its_env_runs_by_path_and_names_the_data_it_lacks(project):
+    project.env("rules.PAY * float(open('rate').read())", BY_PATH)
+    project.write({"rules.py": "PAY = 1", "rate": "1"})
+    project.pay("students.bc.updates=2")
+    assert project.bundled("bc") == {"paying.py", "rules.py"}
+    _, warnings = JournalReader(project.outputs["bc"].folder).read()
+    assert "reads rate, of which its models hold no copy" in " ".join(warnings)
+
+
+@pytest.mark.parametrize("stage", ["expert", "demos"], ids=["at its end", "at its checkpoint"])
+def test_an_env_that_appends_to_a_file_of_its_arguments_is_told_the_way_out(project, stage):
+    project.env("open(self.given, 'a').write('.') if self.given else 1")
     project.write({"steps.log": ""})
     with pytest.raises(StageError, match=r"It writes to steps\.log.*Name a folder"):
-        project.pay("env.kwargs.given=steps.log")
+        project.pay(f"{stage}.env_kwargs.given=steps.log", at_checkpoint=pytest.fail)
 
 
 def test_a_log_or_a_scratch_file_of_its_own_reruns_nothing(project):
@@ -249,6 +267,38 @@ def test_a_file_that_native_code_opens_counts_if_the_code_names_it(project):
     for pay in (1, 2):
         save_file({"pay": np.array([pay])}, project.folder / "pay.weights")
         assert project.pay() == pay
+
+
+@pytest.mark.parametrize("named", ["in its code", "in its arguments"])
+def test_what_a_mujoco_model_includes_counts(project, named):
+    project.env("os.path.exists('arm/arm.xml')" if named == "in its code" else "1")
+    project.write(
+        {
+            "arm/arm.xml": "<compiler meshdir='../meshes'/><include file='parts/hand.xml'/>",
+            "arm/parts/hand.xml": '<mesh file="palm.stl"/><include file="../arm.xml"/>',
+            "meshes/palm.stl": "",
+        }
+    )
+    settings = ["env.kwargs.given=arm/arm.xml"] * (named == "in its arguments")
+    project.pay(*settings)
+    project.write({"meshes/other.stl": ""})
+    assert forecast(project.file, *settings) == {}
+    project.write({"meshes/palm.stl": "solid"})
+    assert forecast(project.file, *settings)["expert"] == ["meshes/palm.stl changed"]
+
+
+def test_a_library_that_a_wrapper_of_gymnasiums_uses_counts(project):
+    pytest.importorskip("cv2")
+    picture = "self.observation_space = gym.spaces.Box(0, 255, (4, 4), np.uint8)"
+    text = ENV.format(top="", pay=1).replace("self.given = given", picture)
+    project.write({"paying.py": re.sub(r"np.float32\(...\)", "np.ones((4, 4), np.uint8)", text)})
+    small = (
+        "import gymnasium\nsmall = lambda env: gymnasium.wrappers.ResizeObservation(env, (2, 2))"
+    )
+    project.write({"small.py": small})
+    project.pay("env.wrappers=['small.py:small']")
+    for output in project.outputs.values():
+        assert "cv2" in {read.name for read in output.manifest["reads"]}
 
 
 @pytest.fixture
@@ -314,6 +364,43 @@ def test_a_function_experts_digest_holds_a_file_outside_its_folder(project, tmp_
     assert len(digests) == 2
 
 
+@pytest.mark.parametrize(
+    ("action", "after"),
+    [
+        ("open('a').read() > open('b').read()", {"a": "1", "b": "0"}),
+        ("os.path.exists('c')", {"c": ""}),
+        ("os.getenv('CHOICE', 0)", {}),
+    ],
+)
+def test_a_function_experts_digest_holds_what_it_reads_as_it_plays(
+    project, monkeypatch, action, after
+):
+    project.env("1")
+    project.write(
+        {"teacher.py": f"import os\nact = lambda seen: int({action})", "a": "0", "b": "1"}
+    )
+    assert project.pay() == 1
+    first = project.outputs["expert"].ref.digest
+    project.write(after)
+    monkeypatch.setenv("CHOICE", "1")
+    assert project.pay() == 2 and project.outputs["expert"].ref.digest != first
+
+
+def test_a_function_expert_finds_what_lies_beside_it_or_is_told_to_list_it(project):
+    teacher = """
+    import pathlib
+    def act(seen):
+        choice = pathlib.Path(__file__).with_name("choice")
+        return int(choice.read_text()) if choice.exists() else 0
+    """
+    project.env("1")
+    project.write({"experts/teacher.py": teacher, "experts/choice": "1"})
+    source = "expert.source=experts/teacher.py:act"
+    with pytest.raises(StageError, match=r"looks for experts/choice beside.*expert\.files"):
+        project.pay(source)
+    assert project.pay(source, "expert.files=experts/choice") == 2
+
+
 def editing(project, files, kill_at=None):
     """Edits at the demos' first checkpoint."""
     checkpoints = []
@@ -345,6 +432,37 @@ def test_an_edit_of_the_code_reaches_no_running_stage_so_undoing_it_resumes(proj
         project.pay(mix, at_checkpoint=editing(project, edit, kill_at=2))
     project.env("1")
     assert project.pay(mix) == 1 and project.outputs["demos"].metrics["resumed_from"] > 0
+
+
+DRAWING = """
+import random
+import numpy as np
+from demoflow.rl_core.students.bc import BC
+from demoflow.rl_core.students.bc_config import BCConfig
+
+def act(seen):
+    return int(np.random.rand() + random.random() > 1)
+
+class Shaken(BC):
+    Config = BCConfig
+
+    def update(self, batch):
+        next(self.policy.parameters()).data += np.random.rand() + random.random()
+        return super().update(batch)
+"""
+
+
+def test_code_that_draws_from_global_generators_resumes_to_the_same_digests(project, tmp_path):
+    project.env("np.random.rand()")
+    project.write({"teacher.py": DRAWING})
+    settings = ("students.own.algo=teacher.py:Shaken", "students.own.updates=3", "demos.steps=12")
+    unbroken = project.runner.run(project.file, *settings, workspace=tmp_path / "unbroken")
+    for name in ("demos", "own"):
+        with pytest.raises(Killed):
+            project.runner.run(project.file, *settings, at_checkpoint=lambda s, n=name: s.name == n)
+    for name, output in project.runner.run(project.file, *settings).items():
+        assert output.ref.digest == unbroken[name].ref.digest
+        assert ("resumed_from" in output.metrics) == (name in ("demos", "own"))
 
 
 def test_a_stage_whose_input_changes_as_it_runs_is_not_kept(project):
