@@ -9,8 +9,19 @@ from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from mlflow.exceptions import MlflowException
 
+from ..rl_core.base.actions import option_counts
 from ..rl_core.base.errors import InputError
-from ..rl_core.base.spaces import Leaf, SpaceCheck, Tree, build_tree, leaves, shape_of, tree_length
+from ..rl_core.base.spaces import (
+    MASK_KEY,
+    Leaf,
+    SpaceCheck,
+    Tree,
+    build_tree,
+    is_masked,
+    leaves,
+    shape_of,
+    tree_length,
+)
 from ..rl_core.nets.memory import MemoryPolicy, has_memory
 from .loading import load_policy
 from .policies.storage import with_acting
@@ -36,7 +47,7 @@ class PyfuncPolicy:
         try:
             if has_memory(policy):
                 return _by_name(_next_actions(policy, model_input))
-            return _by_name(policy.act(_observations(model_input, policy.observation_space)))
+            return _by_name(policy.act(_observations(model_input, policy)))
         except InputError as error:
             raise RefusedInput.invalid_parameter_value(str(error)) from None
 
@@ -63,17 +74,21 @@ def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
         policy = copy.copy(policy)  # a server may be answering other requests meanwhile
         target = float(_batch("target_return", [episode["target_return"]], NUMBER)[0])
         with_acting(policy, target_return=target)
-    return policy.act_after(
-        _observations(episode["observations"], policy.observation_space), **given
-    )
+    return policy.act_after(_observations(episode["observations"], policy), **given)
 
 
-def _observations(data: Any, space: Space) -> Tree:
+def _observations(data: Any, policy: Any) -> Tree:
+    space = policy.observation_space
     if hasattr(data, "to_numpy"):  # a DataFrame
         data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
         data = np.ravel(data) if isinstance(space, Discrete) else data
     if not tree_length(observations := _tree("observations", data, space)):
         raise InputError("There are no observations.")
+    if is_masked(space):
+        counts = option_counts(policy.action_space)
+        allowed = np.add.reduceat(observations[MASK_KEY] != 0, np.cumsum(counts) - counts, axis=1)
+        if len(stuck := np.flatnonzero(~allowed.all(axis=1))):
+            raise InputError(f"{MASK_KEY}: row {stuck[0]} allows no action.")
     return observations
 
 

@@ -1,5 +1,6 @@
 """Write small files as other tools do, and import them as a user does."""
 
+import dataclasses
 import gzip
 import warnings
 
@@ -128,7 +129,7 @@ def diffusion_policy(path, lengths=(3, 2), settings=None, **changes):
     return path
 
 
-def minari_dataset(path, observation_space, action_space, lengths=(3, 2), **settings):
+def minari_dataset(path, observation_space, action_space, lengths=(3, 2), played=None, **settings):
     """By Minari's own writer. Returns the episodes that it was given."""
     from gymnasium.vector.utils import batch_space
     from minari.data_collector import EpisodeBuffer
@@ -151,6 +152,7 @@ def minari_dataset(path, observation_space, action_space, lengths=(3, 2), **sett
         )
         for i, length in enumerate(lengths)
     ]
+    episodes = [dataclasses.replace(episode, **played or {}) for episode in episodes]
     path.mkdir()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

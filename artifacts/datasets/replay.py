@@ -26,8 +26,11 @@ from .warnings import Strays
 TOLERANCE = 1e-5  # relative, and absolute near 0: float32, and other machines' rounding
 
 
-def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
-    """How many episodes had a seed. The first difference raises DamagedError."""
+def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> tuple[int, bool]:
+    """How many episodes had a seed, and whether the values lie in the env's spaces.
+
+    The first difference raises DamagedError.
+    """
     guessed = "action" in dataset.provenance.get("guessed_spaces", ())
     actions = dataset.action_space, pool.action_space
     if _shapes(dataset.observation_space) != _shapes(pool.observation_space) or not (
@@ -40,11 +43,14 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
     parts, lossy = dict(leaves(dataset.observation_space)), _was_lossy(dataset.provenance)
     compared = [place for place, leaf in parts.items() if not (lossy and is_image(leaf))]
     if len(compared) < len(parts):
-        monitor.warn("The frames were once JPEG or were resized, so they are not compared.")
-    strays = Strays(pool.observation_space)
+        monitor.warn(
+            "The frames were once JPEG or video, or were resized, so they are not compared."
+        )
+    seen, played = Strays(pool.observation_space), Strays(pool.action_space, "actions")
     replayed = 0
     for index, episode in enumerate(dataset):
-        strays.add(episode.observations)
+        seen.add(episode.observations)
+        played.add(episode.actions)
         if episode.seed is not None:
             if difference := _first_difference(episode, pool, compared):
                 raise DamagedError(
@@ -53,9 +59,10 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
                 )
             replayed += 1
         monitor.progress(index + 1, len(dataset))
-    for warning in strays.warnings(f"'{pool.config.id}'"):
+    warnings = [text for part in (seen, played) for text in part.warnings(f"'{pool.config.id}'")]
+    for warning in warnings:
         monitor.warn(warning)
-    return replayed
+    return replayed, not warnings
 
 
 def _shapes(space: Space) -> dict[TreePath, tuple[int, ...]]:
@@ -66,7 +73,9 @@ def _was_lossy(provenance: dict[str, Any]) -> bool:
     if isinstance(options := provenance.get("options"), dict) and options.get("resize"):
         return True
     sources = [source for source in provenance.get("sources", ()) if isinstance(source, dict)]
-    return any(s.get("jpeg") or _was_lossy(s.get("provenance", {})) for s in sources)
+    return any(
+        s.get("jpeg") or s.get("video") or _was_lossy(s.get("provenance", {})) for s in sources
+    )
 
 
 def _first_difference(

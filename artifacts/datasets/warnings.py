@@ -99,9 +99,10 @@ class Saturation:
 
 
 class Strays:
-    """Counts the observations that lie outside a space's bounds, column by column."""
+    """Counts the values that lie outside a space's bounds, column by column."""
 
-    def __init__(self, space: Space) -> None:
+    def __init__(self, space: Space, name: str = "observations") -> None:
+        self._name = name
         self._checks = {place: SpaceCheck(leaf) for place, leaf in leaves(space)}
         self._counts = {place: np.zeros(c.shape, np.int64) for place, c in self._checks.items()}
         self._rows = 0
@@ -120,7 +121,7 @@ class Strays:
         for place, counts in self._counts.items():
             shares = counts.ravel() / max(1, self._rows)
             if len(columns := np.flatnonzero(shares >= STRAY_SHARE)):
-                name = "observations" + "".join(f"[{key!r}]" for key in place)
+                name = self._name + "".join(f"[{key!r}]" for key in place)
                 listed = _listed([f"{shares[i]:.0%} of column {i}" for i in columns])
                 found.append(
                     f"In {name}, {listed} lie outside the space of {owner}. They may be in other "

@@ -3,10 +3,12 @@
 No reader is imported here, so that an import is keyed by its own reader and by no other.
 """
 
+import re
 import zipfile
 from pathlib import Path
 
 from ...rl_core.base.errors import DamagedError, InputError
+from ..store.content_hashes import files_in
 
 # Each format, and its module in `readers`.
 READERS = {
@@ -17,6 +19,7 @@ READERS = {
     "diffusion-policy": "diffusion_policy",
     "dqn-replay": "dqn_replay",
     "imitation": "imitation",
+    "imitation-arrow": "imitation_arrow",
     "minari": "minari",
     "stable-baselines": "stable_baselines",
 }
@@ -24,8 +27,9 @@ KNOWN = (
     "demoflow reads its own datasets, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, "
     "diffusion-policy Zarr, DI-engine HDF5 and DQN Replay."
 )
+TABLE_SUFFIXES = ((".parquet", ".pq"), (".csv", ".tsv", ".csv.gz", ".tsv.gz"))
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
-EPISODE_ENDS = "meta/episode_ends/.zarray"
+EPISODE_ENDS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")  # Zarr 2, and 3
 
 
 def reader_of(format: str) -> str:
@@ -81,16 +85,14 @@ def _folder_layout(path: Path) -> str:
         root.is_file() and b"demoflow-dataset" in root.read_bytes()
     ):
         return "demoflow"
-    if (path / EPISODE_ENDS).is_file() or (path / "data" / ".zgroup").is_file():
+    if any((path / name).is_file() for name in (*EPISODE_ENDS, "data/.zgroup", "data/zarr.json")):
         return "diffusion-policy"
     if minari_folder(path):
         return "minari"
     if replay_folder(path):
         return "dqn-replay"
     if (path / "dataset_info.json").is_file() and (path / "state.json").is_file():
-        raise InputError(
-            f"{path} was saved by Hugging Face datasets, which demoflow does not read. {KNOWN}"
-        )
+        return "imitation-arrow"
     raise InputError(f"{path} is a folder in no known format. {KNOWN}")
 
 
@@ -138,3 +140,17 @@ def _hdf5_format(path: Path) -> str:
         return "d4rl"
     listed = ", ".join(sorted(names)[:20]) or "nothing"
     raise InputError(f"{path} is an HDF5 file in no known format: it holds {listed}. {KNOWN}")
+
+
+def table_files(path: Path) -> list[Path]:
+    """The file itself, or a folder's shards, with the numbers in their names in order."""
+    if path.is_file():
+        return [path]
+    names = [n for n in files_in(path) if not re.search(r"(^|/)[._]", n)]  # such as `_SUCCESS`
+    kinds = ([name for name in names if name.lower().endswith(ends)] for ends in TABLE_SUFFIXES)
+    shards = next(filter(None, kinds), [])
+    return [path / name for name in sorted(shards, key=_by_numbers)]
+
+
+def _by_numbers(name: str) -> list[str | int]:
+    return [int(part) if i % 2 else part for i, part in enumerate(re.split(r"([0-9]+)", name))]

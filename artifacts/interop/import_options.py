@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, field_validator
 
-from ...rl_core.base.config import Config, Count, Size, Texts
+from ...rl_core.base.config import Config, Count, Positive, Size, Texts
 
 Keys = str | tuple[str, ...] | None
 
@@ -29,6 +29,34 @@ class ImportOptions(Config):
     """Those that hold the action; several are joined. Default: the format's own."""
     reward_key: Keys = None
     """Those that hold the reward; several are summed. Default: the format's own, or none."""
+    next_observation_keys: Annotated[Texts, Field(min_length=1)] | None = None
+    """A table's columns that hold the observation after the step, in the same order."""
+    episode_key: Keys = None
+    """A table's columns that tell its episodes or units apart. Their rows may be interleaved."""
+    time_key: Keys = None
+    """A table's column of numbers or dates that puts rows in order; a date and a time of day may
+    be two. Default: the file's order."""
+    terminated_key: Keys = None
+    """A table's flag for a step that ends the task. With `max_episode_steps`, it may be set at
+    time-outs too."""
+    truncated_key: Keys = None
+    """A table's flag for a step after which the episode was cut off."""
+    max_gap: Positive | None = None
+    """Start a new episode where a table's time moves on by more than this; for dates, in seconds.
+    Default: told from the usual step."""
+    missing: Literal["refuse", "drop", "previous"] = "refuse"
+    """For a table's missing values. `drop` leaves the row out and cuts the episode there.
+    `previous` holds the last value of an observation or action, and drops what that cannot mend."""
+    category_keys: Texts = ()
+    """A table's columns to take as categories, though they hold numbers."""
+    date_format: str | None = None
+    """How a table writes its dates, such as `%d/%m/%Y %H:%M`. Default: told from them."""
+    decimal: Literal[".", ","] | None = None
+    """A table's decimal mark. Default: told from its numbers."""
+    filter_key: str | None = None
+    """Take only the demos that this mask of a robomimic file lists, such as `train`."""
+    skip_missing: bool = False
+    """Go on without the cameras and episodes that a robot dataset lists and lacks."""
     action_kind: Literal["discrete", "continuous"] | None = None
     """What the actions are, where neither the env nor the file says. Default: a guess."""
     clip_actions: bool = False
@@ -39,8 +67,8 @@ class ImportOptions(Config):
     """Read a diffusion-policy store's missing chunks as its fill value, in place of refusing it."""
     max_episode_steps: Count | None = None
     """The step limit that the data was recorded under. It tells time-outs from terminations where
-    the file has one flag for both, and cuts a D4RL file without `timeouts` (default for that: the
-    env's limit)."""
+    the file has one flag for both, and cuts a table's series or a D4RL file without `timeouts`
+    (default for those: the env's limit)."""
     steps: Count | None = None
     """Take whole episodes from each source until there are this many steps: drawn across the
     buffers of DQN Replay, and otherwise the first ones. Default: all."""
@@ -51,7 +79,7 @@ class ImportOptions(Config):
         sides = re.split(r"[,x×]", str(size)) if isinstance(size, str | int) else size
         return sides * 2 if isinstance(sides, list) and len(sides) == 1 else sides
 
-    @field_validator("observation_keys")
+    @field_validator("observation_keys", "next_observation_keys")
     @classmethod
     def _keys_differ(cls, keys: tuple[str, ...] | None) -> tuple[str, ...] | None:
         if keys and len(set(keys)) < len(keys):

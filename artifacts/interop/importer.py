@@ -13,7 +13,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete
 
 from ...rl_core.base.episode import Episode
-from ...rl_core.base.errors import DamagedError
+from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.spaces import is_masked
 from ...rl_core.envs.config import EnvConfig
@@ -101,6 +101,8 @@ def _spaces_of(
     )
     if observations is None:
         observations = guessed["observation"] = guess_observation_space(feeds[0].sample())
+    if actions is None and options.clip_actions:
+        raise InputError("clip_actions: there are no bounds to clip to. Give the env.")
     if actions is None:
         blocks = (block for feed in feeds for block in feed.actions())
         actions = guessed["action"] = guess_action_space(blocks, options.action_kind)

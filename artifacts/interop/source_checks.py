@@ -12,8 +12,9 @@ NAMED = {"diffusion-policy"}  # the formats whose actions and rewards go by any 
 TAKEN_BY = {
     "action_key": NAMED,
     "reward_key": NAMED,
+    "terminated_key": {"d4rl"},
     "fill_missing_chunks": {"diffusion-policy"},
-    "max_episode_steps": {"d4rl", "di-engine", "imitation", "stable-baselines"},
+    "max_episode_steps": {"d4rl", "di-engine", "imitation", "imitation-arrow", "stable-baselines"},
 }
 
 
@@ -29,7 +30,7 @@ def check_sources(paths: Sequence[Path], options: ImportOptions) -> None:
     for path in paths:
         if whole_source(path) != path:  # a cache key must cover its metadata too
             raise InputError(f"{path} is one file of a Minari dataset. Give its folder.")
-    given = [name for name in TAKEN_BY if getattr(options, name) not in (None, False)]
+    given = [name for name in TAKEN_BY if name in options.model_dump(exclude_defaults=True)]
     formats = {format_of(path) for path in paths} if given else layouts
     for name in given:
         if not formats & TAKEN_BY[name]:

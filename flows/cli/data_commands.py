@@ -15,6 +15,37 @@ if TYPE_CHECKING:
     from ...rl_core.base.monitor import Monitor
     from ...rl_core.envs.config import EnvConfig
 
+# One for each of ImportOptions. Those with no metavar are switches.
+IMPORT_FLAGS = {
+    "what to take (KEYS are names or * patterns, such as 'temp_*,pixels=img,pos=state[0:2]')": (
+        ("--observation-keys", "KEYS", "what makes up the observation"),
+        ("--action-key", "KEYS", "what holds the action; several are joined"),
+        ("--reward-key", "KEYS", "what holds the reward; several are summed"),
+        ("--action-kind", "KIND", "discrete or continuous; default: a guess"),
+        ("--clip-actions", "", "clip the actions into the env's bounds"),
+        ("--resize", "H,W", "resize all pictures"),
+        ("--max-episode-steps", "N", "the data's step limit; a table's series is cut there"),
+        ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
+    ),
+    "tables": (
+        ("--episode-key", "KEYS", "what tells episodes or units apart"),
+        ("--time-key", "KEYS", "what puts rows in order; default: the file's order"),
+        ("--terminated-key", "KEYS", "the flag of a step that ends the task"),
+        ("--truncated-key", "KEYS", "the flag of a step that was cut off"),
+        ("--next-observation-keys", "KEYS", "the observation after the step"),
+        ("--max-gap", "SECONDS", "start a new episode where time moves on by more"),
+        ("--missing", "WHAT", "for missing values: refuse (default), drop or previous"),
+        ("--category-keys", "KEYS", "columns of numbers to take as categories"),
+        ("--date-format", "FORMAT", "such as '%%d/%%m/%%Y %%H:%%M'; default: told from the dates"),
+        ("--decimal", "MARK", ". or , (default: told from the numbers)"),
+    ),
+    "other formats": (
+        ("--skip-missing", "", "robot data: go on without absent cameras and episodes"),
+        ("--filter-key", "MASK", "robomimic: take only the demos that this mask lists"),
+        ("--fill-missing-chunks", "", "diffusion-policy: read missing chunks as the fill value"),
+    ),
+}
+
 
 def add_commands(commands: Any) -> None:
     data = commands.add_parser("data", help="Import, inspect and export datasets.")
@@ -25,27 +56,17 @@ def add_commands(commands: Any) -> None:
         "sources",
         metavar="SOURCE",
         nargs="+",
-        help="Minari, D4RL, d3rlpy, imitation or Stable Baselines .npz, diffusion-policy Zarr, "
-        "DI-engine HDF5, DQN Replay, or a demoflow dataset; several are joined",
+        help="a file, folder or URL: a table (CSV, Parquet, .npz), LeRobot, robomimic, ALOHA, "
+        "Minari, D4RL, d3rlpy, imitation, Stable Baselines, diffusion-policy, DI-engine, DQN "
+        "Replay, or a demoflow dataset; several are joined",
     )
     parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
     _add_env(parser, "the env whose spaces the data must fit")
-    for flag, metavar, text in (
-        ("--observation-keys", "A,B", "the keys that make up the observation; default: all others"),
-        ("--action-key", "KEY", "diffusion-policy: the actions' key; default: action"),
-        ("--reward-key", "KEY", "diffusion-policy: the rewards' key; default: there are none"),
-        ("--max-episode-steps", "N", "the step limit that the data was recorded under"),
-        ("--action-kind", "KIND", "discrete or continuous; default: a guess"),
-        ("--resize", "H,W", "resize all pictures"),
-        ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
-    ):
-        parser.add_argument(flag, metavar=metavar, help=text)
-    parser.add_argument("--clip-actions", action="store_true", help="clip actions into the bounds")
-    parser.add_argument(
-        "--fill-missing-chunks",
-        action="store_true",
-        help="diffusion-policy: read missing chunks as the fill value",
-    )
+    for title, flags in IMPORT_FLAGS.items():
+        group = parser.add_argument_group(title)
+        for flag, metavar, text in flags:
+            kind: dict[str, Any] = {"metavar": metavar} if metavar else {"action": "store_true"}
+            group.add_argument(flag, help=text, **kind)
     parser.add_argument(
         "--seed", type=int, default=0, metavar="S", help="DQN Replay: fixes what --steps draws"
     )
@@ -90,9 +111,8 @@ def import_(arguments: Namespace) -> None:
     from ...rl_core.base.parsing import parse
 
     given = {name: getattr(arguments, name) for name in ImportOptions.model_fields}
-    if given["observation_keys"] is not None:
-        given["observation_keys"] = split_keys(given["observation_keys"])
-    options = parse(ImportOptions, given)
+    given |= {n: split_keys(text) for n, text in given.items() if text and n.endswith("_keys")}
+    options = parse(ImportOptions, {name: v for name, v in given.items() if v is not None})
     if arguments.seed < 0:
         raise InputError(f"--seed must not be negative, and is {arguments.seed}.")
     if is_url(arguments.destination):
@@ -146,13 +166,14 @@ def verify(arguments: Namespace) -> None:
     from ...rl_core.envs.pool import EnvPool
 
     with _progress("replay") as monitor, EnvPool(env) as pool:
-        replayed = replay_episodes(dataset, pool, monitor)
+        replayed, fits = replay_episodes(dataset, pool, monitor)
     print(whole)
     if replayed:
         rest = "" if replayed == len(dataset) else "; the others have no reset seed"
         print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
     else:
-        print(f"Its spaces fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+        verdict = "Its spaces fit" if fits else "Many of its values lie outside the spaces of"
+        print(f"{verdict} {arguments.env}. Nothing was replayed: no episode has a reset seed.")
 
 
 def export(arguments: Namespace) -> None:

@@ -1,12 +1,12 @@
 """Read TOML, YAML or JSON as people really save it, within limits."""
 
-import codecs
 import json
 import re
 import tomllib
 from pathlib import Path
 from typing import Any
 
+from ...artifacts.interop.text import decoded
 from ...rl_core.base.errors import InputError
 
 MAX_BYTES = 2**18
@@ -24,7 +24,7 @@ def read_document(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise ValueError(f"it is larger than the limit of {MAX_BYTES // 1024} KiB")
-        text = _decode(data)
+        text = _tidied(str(decoded(data)))
         document = {".toml": _toml, ".json": _json}.get(suffix, _yaml)(text)
         if not isinstance(document, dict):
             raise ValueError("it should hold a table of settings, such as [env]")
@@ -33,7 +33,7 @@ def read_document(path: Path) -> dict[str, Any]:
         raise InputError(f"{path}: {error.strerror}.") from error
     except RecursionError:
         raise InputError(f"{path}: it is nested deeper than {MAX_DEPTH} levels.") from None
-    except ValueError as error:
+    except (ValueError, InputError) as error:
         raise InputError(f"{path}: {str(error).rstrip('.')}.") from error
 
 
@@ -61,18 +61,7 @@ def setting_value(text: str) -> Any:
         return text
 
 
-def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-        text = data.decode("utf-32")
-    elif data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-be" if data[0] == 0 else "utf-16-le")
-    else:
-        try:
-            text = data.decode("utf-8-sig")
-        except UnicodeDecodeError:
-            text = data.decode("cp1252")  # what Windows editors call ANSI
+def _tidied(text: str) -> str:
     text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
     # Text pasted from a web page is often indented or padded with no-break spaces.
     return re.sub(r"(?m)^[ \xa0]+|[ \xa0]+$", lambda spaces: " " * len(spaces[0]), text)

@@ -12,15 +12,17 @@ import httpx
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 from projects import wait_for
 from registered import files_of, publish, small_dt
 
 from demoflow.rl_core import InputError, fit
+from demoflow.rl_core.base.spaces import ActionMask
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 NESTED = Dict(goal=Discrete(3), arm=Tuple([Box(-1, 1, (2,)), Box(0, 255, (8, 8), np.uint8)]))
 TORQUE = Box(-9, 9, (2,))
+MASKED = Dict(observation=Box(-9, 9, (3,)), action_mask=ActionMask(5))
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.normal(size=(6, 3))
 PARTS = {"goal": np.arange(6) % 3, "arm": (VECTORS[:, :2], RANDOM.integers(256, size=(6, 8, 8)))}
@@ -49,6 +51,7 @@ def served(new_project):
         "nested": MLPPolicy(NESTED, TORQUE, [8]),
         "dt": small_dt(NESTED, TORQUE),
         "mixed": small_dt(TORQUE, Dict(arm=TORQUE, grip=Tuple([Discrete(2)]))),
+        "masked": MLPPolicy(MASKED, MultiDiscrete([2, 3]), [8]),
         "flow": fit("flow-matching", {"observations": VECTORS, "actions": VECTORS}, updates=1),
     }
     project.models, project.apps = {}, {}
@@ -161,6 +164,18 @@ def test_actions_with_parts_are_taken_and_given_by_name(served):
     wanted = served.policies["mixed"].act_after(np.array([[1, 2], [3, 4]]), played, np.ones(1))
     np.testing.assert_allclose(second["arm"], wanted["arm"], atol=1e-5)
     assert second["grip"] == {"0": wanted["grip"][0].tolist()}
+
+
+def test_a_masked_policy_plays_only_what_each_request_allows(served):
+    def ask(**parts):
+        inputs = {"observation": VECTORS[:2].tolist(), **parts}
+        return served.apps["masked"].post("/invocations", json={"inputs": inputs}).json()
+
+    allowed = [[1, 0, 0, 0, 1], [0, 1, 0, 1, 0]]
+    assert ask(action_mask=allowed)["predictions"] == [[0, 2], [1, 1]]
+    assert ask(action_mask=np.array(allowed, bool).tolist())["predictions"] == [[0, 2], [1, 1]]
+    assert "['action_mask'] is missing" in ask()["message"]
+    assert "mask" in ask(action_mask=[[0] * 5] * 2)["message"]
 
 
 def test_callers_of_a_chunked_policy_do_not_share_a_history(served):

@@ -121,7 +121,9 @@ def _env_spec(env: dict[str, Any]) -> dict[str, str]:
     spec = gym.registry.get(env.get("id", ""))
     if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
         return {}
-    if env.get("frame_stack") not in (None, 1) or env.get("wrappers") or env.get("observe"):
+    if env.get("frame_stack") not in (None, 1) or any(
+        env.get(name) for name in ("wrappers", "observe", "action_mask")
+    ):
         return {}
     kwargs = spec.kwargs | env.get("kwargs", {})
     limit = env.get("max_episode_steps") or spec.max_episode_steps

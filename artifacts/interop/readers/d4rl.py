@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from ....rl_core.base.episode import Ending, Episode
+from ..import_options import option
 from ..reading import hdf5
 from ..reading.arrays import (
     Array,
@@ -21,11 +22,23 @@ from ..reading.arrays import (
     split,
     with_last_end,
 )
+from ..reading.features import choose
 from ..reading.source import Request, Source, damage
+
+_STAYS_SET = "`terminals` stays set from step to step, as it does at AntMaze's goal"
+NO_RESET = (
+    f"{_STAYS_SET}, so episodes are cut only at time-outs. If the env was reset at each of those "
+    f"steps, set {option('terminated_key')} to terminals."
+)
+UNCUT = (
+    f"{_STAYS_SET}, which makes episodes of one step. If the env was not reset there, give its "
+    f"step limit as {option('max_episode_steps')}."
+)
 
 
 def read(path: Path, request: Request) -> Source:
-    file = hdf5.open_file(path, request)
+    file, options = hdf5.open_file(path, request), request.options
+    choose(["terminals"], options.terminated_key or (), "terminated_key")
     timeouts_name = next((name for name in ("timeouts", "episode_terminals") if name in file), None)
     names = ["observations", "actions", "rewards"]
     if "next_observations" in file:
@@ -37,20 +50,25 @@ def read(path: Path, request: Request) -> Source:
     ends = with_last_end(np.concatenate([flag.rows for flag in flags.values()]) + 1, steps)
     check_rows(columns | flag_columns, ends)
 
-    limit = None if timeouts_name else request.step_limit
-    if "next_observations" in columns:
-        jumps = np.setdiff1d(
-            _jumps(columns["observations"], columns["next_observations"]), ends - 1
-        )
-        if len(jumps) and timeouts_name:
-            what = "next_observations is not the next row of observations, yet no flag is set"
-            raise damage(*locate(int(jumps[0]), ends), what)
-        ends = np.union1d(ends, jumps + 1)
-    elif not timeouts_name and limit is None:
+    timeouts = flags[timeouts_name].rows if timeouts_name else np.empty(0, np.int64)
+    limit = request.step_limit if not timeouts_name else None
+    resets = True  # at each row of `terminals`
+    if _marks_a_goal(flags["terminals"].rows, timeouts, steps) and not options.terminated_key:
+        limit = None if len(timeouts) else request.step_limit
+        resets = not (len(timeouts) or limit)
+        request.warn(UNCUT if resets else NO_RESET)
+    elif not (timeouts_name or limit or "next_observations" in columns):
         request.warn(
             "it has no `timeouts`, so episodes are cut only where they terminate. If they had a "
             "step limit, give the env or max_episode_steps."
         )
+    flagged, ends = ends, ends if resets else with_last_end(timeouts + 1, steps)
+    if "next_observations" in columns:
+        jumps = _jumps(columns["observations"], columns["next_observations"])
+        if len(unflagged := np.setdiff1d(jumps, flagged - 1)) and timeouts_name and not limit:
+            what = "next_observations is not the next row of observations, yet no flag is set"
+            raise damage(*locate(int(unflagged[0]), ends), what)
+        ends = np.union1d(ends, jumps + 1)
     if limit:
         cuts = [np.arange(start + limit, stop, limit) for start, stop in pairwise([0, *ends])]
         ends = np.union1d(ends, np.concatenate(cuts))
@@ -58,9 +76,9 @@ def read(path: Path, request: Request) -> Source:
         flag.check(ends)
 
     def ending(last_row: int, length: int) -> Ending:
-        if last_row in flags["terminals"]:
+        timed_out = length == limit or bool(timeouts_name and last_row in flags[timeouts_name])
+        if last_row in flags["terminals"] and (resets or not timed_out):
             return "terminated"
-        timed_out = last_row in flags[timeouts_name] if timeouts_name else length == limit
         return "truncated" if timed_out else "unknown"
 
     def episodes() -> Iterator[Episode]:
@@ -69,7 +87,9 @@ def read(path: Path, request: Request) -> Source:
             if "next_observations" in part:
                 observations = np.concatenate([observations, part["next_observations"][-1:]])
             rewards = one_per_row("rewards", part["rewards"])
-            yield Episode(observations, actions, rewards, ending(end - 1, len(actions)))
+            rows = np.arange(end - len(actions), end)
+            extras = {} if resets else {"at_goal": np.isin(rows, flags["terminals"].rows)}
+            yield Episode(observations, actions, rewards, ending(end - 1, len(rows)), None, extras)
 
     if ending(steps - 1, int(np.diff(ends, prepend=0)[-1])) == "unknown":
         request.warn(
@@ -77,6 +97,12 @@ def read(path: Path, request: Request) -> Source:
         )
     name = "d3rlpy" if "discrete_action" in file or "episode_terminals" in file else "d4rl"
     return Source(name, episodes, steps, actions=lambda: blocks(columns["actions"]))
+
+
+def _marks_a_goal(terminals: np.ndarray, timeouts: np.ndarray, steps: int) -> bool:
+    """Whether most of these flags follow another, and would end an episode at its first step."""
+    repeats = np.isin(terminals - 1, np.setdiff1d(terminals, timeouts)).sum()
+    return bool(len(terminals) < 2 * repeats and len(terminals) < steps)  # not a bandit's log
 
 
 def _jumps(observations: Array, following: Array) -> np.ndarray:

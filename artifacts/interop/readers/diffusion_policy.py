@@ -1,5 +1,6 @@
 """diffusion-policy's Zarr store: flat arrays with free names, and the rows where episodes end."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,26 +12,20 @@ from ..reading.arrays import check_ends, check_rows, locate, read_whole, split
 from ..reading.features import as_action, as_reward, choose
 from ..reading.limits import MAX_PARTS, check_limit
 from ..reading.source import Request, Source, damage
-from ..reading.zarr_store import Store, ZarrArray
+from ..reading.zarr_store import Store
 
 LIKELY_NOT_OBSERVED = {"reward", "rewards", "done", "dones", "terminal", "terminals", "success"}
 
 
 def read(path: Path, request: Request) -> Source:
     options, store = request.options, Store(path, request.files)
-    present = {
-        name.removeprefix("data/").removesuffix("/.zarray"): name.removesuffix("/.zarray")
-        for name in sorted(store.sizes)
-        if name.startswith("data/") and name.endswith("/.zarray")
-    }
+    present = {n.removeprefix("data/"): n for n in store.arrays() if n.startswith("data/")}
     for name in store.sizes:  # else the key would drop out of the observation in silence
-        folder, _, chunk = name.rpartition("/")
-        if (
-            chunk[:1].isdigit()
-            and folder.count("/") == 1
-            and f"{folder}/.zarray" not in store.sizes
-        ):
-            raise DamagedError(f"{folder}/.zarray is missing.")
+        chunk = re.fullmatch(r"data/([^/]+)/(c[./])?\d[\d./]*", name)
+        if chunk and chunk[1] not in present:
+            raise DamagedError(
+                f"data/{chunk[1]}/{'zarr.json' if chunk[2] else '.zarray'} is missing."
+            )
     action = choose(present, options.action_key or "action", "action_key")
     reward = choose(present, options.reward_key or (), "reward_key")
     others = [feature.key for feature in (*action, *reward)]
@@ -43,9 +38,9 @@ def read(path: Path, request: Request) -> Source:
             f"'{odd[0]}' is taken as part of the observation. If it is not, set observation_keys "
             "or reward_key."
         )
-    columns = {key: ZarrArray(store, present[key]) for key in (*others, *keys)}
+    columns = {key: store.array(present[key]) for key in (*others, *keys)}
 
-    stored_ends = ZarrArray(store, "meta/episode_ends")
+    stored_ends = store.array("meta/episode_ends")
     if missing := stored_ends.first_missing_chunk():
         raise DamagedError(f"{missing[1]} is missing.")
     ends = check_ends("episode_ends", read_whole("episode_ends", stored_ends))

@@ -79,8 +79,8 @@ class Buffer:
                 )
         if added < 0:
             raise DamagedError(f"The add_count of buffer {number} is {added}.")
-        self.rows, self.wrapped = min(added, self.capacity), added > self.capacity
-        self.oldest = added % self.capacity if self.wrapped else 0
+        self.rows = min(added, self.capacity)
+        self.oldest = added % self.capacity if added > self.capacity else 0
 
     def column(self, name: str, rows: int) -> np.ndarray:
         values = one_per_row(name, self._whole(f"$store$_{name}"))
@@ -109,8 +109,8 @@ class Buffer:
                 check_limit(where, (stop - padding) * row_bytes(stored), MAX_EPISODE_BYTES, "bytes")
                 frames = self._frames(stored, padding, stop)
                 if start >= stop or frames[: STACK - 1].any():
-                    at_edge = padding == 0 and self.wrapped
-                    if at_edge or not fresh[max(0, padding - 1) : start].all():
+                    # A run's last buffer is saved as if unfilled, yet starts in mid-episode too.
+                    if padding == 0 or not fresh[max(0, padding - 1) : start].all():
                         continue
                     raise DamagedError(f"{where} does not start with {STACK - 1} rows of zeros.")
                 yield Episode(

@@ -18,6 +18,7 @@ from ....rl_core.base.errors import DamagedError, InputError, StageError
 from ...store.content_hashes import hash_content
 from ...store.files import inside, write_atomically
 from ...store.workspace import Workspace
+from ..formats import EPISODE_ENDS
 
 MAX_MEMBERS = 10**6
 
@@ -43,7 +44,7 @@ def is_archive(path: Path) -> bool:
         # In a zip that is cut short, zipfile may find the index of another zip inside it.
         whole = min((entry.header_offset for entry in zipped.infolist()), default=1) == 0
         names = zipped.namelist()
-        stores = sum(name.endswith("meta/episode_ends/.zarray") for name in names)
+        stores = sum(name.endswith(EPISODE_ENDS) for name in names)
         arrays = all(name.endswith(".npy") for name in names)
         return whole and not (stores == 1 or arrays or {"policy.pth", "parameters"} & set(names))
     return False  # its reader says what is wrong with it

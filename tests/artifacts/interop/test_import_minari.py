@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium
 import h5py
 import numpy as np
 import pytest
@@ -11,8 +12,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Te
 from gymnasium.utils.env_checker import data_equivalence
 from projects import call
 
-from demoflow.artifacts import DatasetWriter
+from demoflow.artifacts import DatasetWriter, open_dataset
+from demoflow.artifacts.interop.import_options import ImportOptions
+from demoflow.artifacts.interop.importer import import_data
 from demoflow.rl_core.base.episode import Episode
+from demoflow.rl_core.base.monitor import Monitor
+from demoflow.rl_core.base.spaces import is_masked
+from demoflow.rl_core.envs.config import EnvConfig
 
 minari = pytest.importorskip("minari")
 
@@ -176,6 +182,53 @@ def test_minari_reads_an_export_back_equal(tmp_path, monkeypatch):
     assert flags[:2] == [([False, False], [False, True]), ([False, True], [False, False])]
     assert next(iter(theirs.storage.get_episode_metadata([3])))["seed"] == 2**63 + 3
     assert imported(destination).digest == ours.digest
+
+
+@pytest.mark.parametrize("storage", STORAGES[:2])
+@pytest.mark.parametrize(
+    "actions",
+    [MultiDiscrete([2, 5]), MultiBinary(3), Dict(arm=Box(-1, 1, (2,)), grip=Tuple([CHOICE]))],
+    ids=["multi-discrete", "multi-binary", "mixed"],
+)
+def test_actions_with_parts_go_in_and_out(tmp_path, storage, actions):
+    written = minari_dataset(tmp_path / "a", VECTOR, actions, data_format=storage)
+    ours = imported(tmp_path / "a")
+    assert_same(ours, written)
+    call("data", "export", ours.path, tmp_path / "b", "--format", "minari")
+    theirs = minari.MinariDataset(tmp_path / "b" / "data")
+    assert_same(list(theirs), written)
+    assert ours.action_space == theirs.action_space == actions
+
+
+@pytest.mark.parametrize("storage", STORAGES[:2])
+def test_masks_come_in_from_infos_and_go_out_again(tmp_path, storage):
+    name = next(name for name in gymnasium.registry if name.startswith("Taxi"))
+    env = gymnasium.make(name)
+    env.action_space.seed(0)
+    state, info = env.reset(seed=0)
+    states, masks, actions = [state], [info["action_mask"]], []
+    for _ in range(6):
+        actions.append(env.action_space.sample(masks[-1]))
+        state, *_, info = env.step(actions[-1])
+        states, masks = [*states, state], [*masks, info["action_mask"]]
+    played = {"observations": states, "actions": actions, "infos": {"action_mask": np.array(masks)}}
+    spaces = env.observation_space, env.action_space
+    minari_dataset(tmp_path / "taxi-v0", *spaces, [6], played, data_format=storage)
+    config = EnvConfig(id=name, action_mask=True)
+    digest = import_data(
+        [tmp_path / "taxi-v0"], tmp_path / "a", ImportOptions(), config, 0, Monitor()
+    )
+    ours = open_dataset(tmp_path / "a")
+    assert is_masked(ours.observation_space)
+    assert np.array_equal(ours[0].observations["action_mask"], masks)
+
+    call("data", "export", ours.path, tmp_path / "b", "--format", "minari")
+    theirs = minari.MinariDataset(tmp_path / "b" / "data")
+    assert np.array_equal(theirs[0].observations["action_mask"], masks)
+    assert "env_spec" not in theirs.storage.metadata  # that env's observations have no mask
+    assert imported(tmp_path / "b").digest == digest
+    plain = imported(tmp_path / "b", "--env", name)
+    assert plain.digest == imported(tmp_path / "taxi-v0").digest
 
 
 def test_an_export_keeps_its_env_and_extras(tmp_path):

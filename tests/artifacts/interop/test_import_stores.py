@@ -134,6 +134,12 @@ def test_dqn_replay_follows_the_circle_and_drops_what_straddles_it(tmp_path):
     assert numbers(imported(source)) == [2, 3, 6, 7, 8, 10, 11]
 
 
+def test_dqn_replays_last_buffer_starts_in_mid_episode(tmp_path):
+    source = dqn_replay(tmp_path / "a", [5] * 12, 30, [30, 54])
+    save_gzipped(source / "add_count_ckpt.1.gz", np.array(24))  # Dopamine saves its cursor there
+    assert numbers(imported(source)) == [2, 3, 5, 6]
+
+
 def test_dqn_replay_is_drawn_ten_episodes_at_a_time(tmp_path, monkeypatch):
     source = dqn_replay(tmp_path / "a", [2] * 200, 250, [250, 500, 750, 1000])
     monkeypatch.setattr(reader, "ROWS_DRAWN_FROM", 105)  # episodes 2 to 21 of each buffer's 50
