@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
 import tempfile
@@ -17,23 +18,7 @@ from measuring import DEMOFLOW, print_heading, print_row, run
 from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off
 from demoflow.flows.servers.prefect_server import TemporaryServer
 
-EMPTY_FLOW = """
-import sys
-from mlflow import MlflowClient
-from prefect import flow, task
-
-@task
-def step(number):
-    return number
-
-@flow
-def empty():
-    for number in range(4):
-        step(number)
-    MlflowClient(sys.argv[1]).search_experiments()
-
-empty()
-"""
+IMPORT_TORCH = (sys.executable, "-c", "import torch")
 
 
 def seconds(*command, env=None, status=0):
@@ -46,30 +31,76 @@ def seconds(*command, env=None, status=0):
 def starts(workspace, turns):
     for command, status in [("--help", 0), ("recipes", 0), ("run cartpole --set lr=1", 2)]:
         took = median(seconds(DEMOFLOW, *command.split(), status=status) for _ in range(turns))
-        print_row(f"`demoflow {command}`", f"{took:.2f} s", "under 1 s")
+        print_row(f"`demoflow {command}`", f"{took:.2f} s")
+
+
+def timeline(*arguments, workspace, env=None):
+    """Seconds until a command first shows anything, until it prints, and until it ends; and that.
+
+    None of its processes may outlive it.
+    """
+    variables = os.environ | {"DEMOFLOW_WORKSPACE": str(workspace)} | (env or {})
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    started = time.perf_counter()
+    with subprocess.Popen([DEMOFLOW, *arguments], env=variables, **pipes) as command:
+        select.select([command.stdout, command.stderr], [], [])
+        shown = time.perf_counter() - started
+        select.select([command.stdout], [], [])
+        printed = time.perf_counter() - started
+        output, errors = command.communicate()
+    ended = time.perf_counter() - started
+    assert command.returncode == 0, errors
+    for process in psutil.process_iter(["environ", "cmdline"]):
+        is_ours = (process.info["environ"] or {}).get("DEMOFLOW_WORKSPACE") == str(workspace)
+        assert not is_ours, f"left behind: {process.info['cmdline']}"
+    return shown, printed, ended, output
+
+
+def print_in_imports(title, pairs):
+    """Each pair is seconds, and those of an `import torch` that was timed beside them."""
+    ours, torch = map(median, zip(*pairs, strict=True))
+    ratio = median(a / b for a, b in pairs)
+    print_row(title, f"{ratio:.2f} torch imports ({ours:.1f} s against {torch:.1f} s)")
+
+
+def first(workspace, turns):
+    """Recording the demos and playing the evaluations count as overhead here."""
+    shown, pairs = [], []
+    for turn in range(turns):
+        start, _, ended, output = timeline(
+            "run", "cartpole", "--json", workspace=workspace / str(turn)
+        )
+        stages = json.loads(output)["stages"]
+        training = sum(stage["metrics"].get("train_seconds", 0) for stage in stages)
+        shown.append(start)
+        pairs.append((ended - training, seconds(*IMPORT_TORCH)))
+    print_row("A first `run cartpole`, until its first line", f"{median(shown):.2f} s")
+    print_in_imports("All of it but its `train_seconds`", pairs)
 
 
 def cached(workspace, turns):
+    def compare(title, moment, env=None):
+        arguments = {"workspace": workspace, "env": env}
+        pairs = [
+            (timeline("run", "cartpole", **arguments)[moment], seconds(*IMPORT_TORCH))
+            for _ in range(turns)
+        ]
+        print_in_imports(title, pairs)
+
     run("cartpole", workspace=workspace)
-    own = {"DEMOFLOW_WORKSPACE": str(workspace), "PREFECT_HOME": str(workspace / "theirs")}
-    took = median(seconds(DEMOFLOW, "plan", "cartpole", env=own) for _ in range(turns))
-    print_row("`demoflow plan cartpole`", f"{took:.2f} s", "under 2.5 s")
-
-    def compare(title, env):
-        ours = (DEMOFLOW, "run", "cartpole")
-        empty = (sys.executable, "-c", EMPTY_FLOW, f"sqlite:///{workspace}/mlflow.db")
-        seconds(*empty, env=env)  # makes its database
-        pairs = [(seconds(*ours, env=env), seconds(*empty, env=env)) for _ in range(turns)]
-        a, b = map(median, zip(*pairs, strict=True))
-        ratio = median(ours / theirs for ours, theirs in pairs)
-        print_row(title, f"{ratio:.2f}× ({a:.1f} s against {b:.1f} s)", "at most 1.3×")
-
-    compare("A cached `run` against an empty flow, with no server", own)
+    own = {"DEMOFLOW_WORKSPACE": str(workspace)}
+    plans = [
+        (seconds(DEMOFLOW, "plan", "cartpole", env=own), seconds(*IMPORT_TORCH))
+        for _ in range(turns)
+    ]
+    print_in_imports("`plan cartpole`", plans)
+    compare("A cached `run cartpole`, until it ends", 2)
     server = TemporaryServer(Workspace(workspace))
     try:
         server.wait()
         api = {"PREFECT_API_URL": server.url, "PREFECT_API_AUTH_STRING": server.auth}
-        compare("The same with a server", own | api)
+        compare("With a server up, until its table", 1, api)
+        compare("With a server up, until it ends", 2, api)
     finally:
         server.stop()
 
@@ -91,7 +122,7 @@ def tracking(workspace, turns):
         command.terminate()
         command.wait()
     share = (sum(used) - max(used)) / max(used)
-    print_row("The command and its server, beside a stage that trains", f"{share:.1%}", "under 5%")
+    print_row("The command and its server, beside a stage that trains", f"{share:.1%}")
 
 
 def checkpoints(workspace, turns):
@@ -116,7 +147,7 @@ def checkpoints(workspace, turns):
         train_expert(
             learner_of(experiment.expert), experiment.expert, experiment.env, 0, monitor=journal
         )
-    print_row("Checkpoints of a filling pixel replay", f"{median(costs) / 15:.1%}", "under 3%")
+    print_row("Checkpoints of a filling pixel replay", f"{median(costs) / 15:.1%}")
 
 
 def jobs(workspace, turns):
@@ -124,7 +155,7 @@ def jobs(workspace, turns):
     same = all(one.digests(seed) == two.digests(seed) for seed in range(4))
     times = f"{one.seconds / two.seconds:.2f}× ({two.seconds:.0f} s against {one.seconds:.0f} s)"
     digests = "the same" if same else "OTHER"
-    print_row("`--jobs 2` on four seeds of `pendulum`", f"{times}, {digests} digests", "1.7×")
+    print_row("`--jobs 2` on four seeds of `pendulum`", f"{times}, {digests} digests")
 
 
 def growth(workspace, turns):
@@ -155,7 +186,7 @@ def growth(workspace, turns):
 
     titles = ("Collecting", "Opening, and sampling an epoch of")
     for title, small, large in zip(titles, costs(100_000), costs(1_000_000), strict=True):
-        print_row(f"{title} 1,000,000 steps against 100,000", f"{large / small:.1f}×", "about 10×")
+        print_row(f"{title} 1,000,000 steps against 100,000", f"{large / small:.1f}×")
 
 
 def crowded(workspace, turns):
@@ -172,17 +203,19 @@ def crowded(workspace, turns):
         subprocess.run(["cp", "-r", original, original.with_name(f"{number:032x}")], check=True)
     for command, alone in zip(commands, before, strict=True):
         ratio = median(seconds(*command) for _ in range(turns)) / alone
-        print_row(f"`{command[3]}` among 1,000 more stage folders", f"{ratio:.2f}×", "about 1×")
+        print_row(f"`{command[3]}` among 1,000 more stage folders", f"{ratio:.2f}×")
 
 
 def main():
-    parts = {f.__name__: f for f in (starts, cached, tracking, checkpoints, jobs, growth, crowded)}
+    parts = {
+        f.__name__: f for f in (starts, first, cached, tracking, checkpoints, jobs, growth, crowded)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(parts), help=", ".join(parts))
     parser.add_argument("--turns", type=int, default=5)
     arguments = parser.parse_args()
     turn_telemetry_off()
-    print_heading("What", "Measured", "Mark")
+    print_heading("What", "Measured")
     for name in arguments.parts:
         with tempfile.TemporaryDirectory() as folder:
             parts[name](Path(folder), arguments.turns)

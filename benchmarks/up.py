@@ -82,14 +82,14 @@ def main():
                 ready = (
                     f"{time.perf_counter() - started:.1f} s ({cpu_seconds(process):.1f} s of CPU)"
                 )
-                rows.append((f"Ready, on a {workspace} workspace", ready, "30 s"))
+                rows.append((f"Ready, on a {workspace} workspace", ready))
                 if workspace == "used":
                     start, cancel = start_and_cancel(process, api)
                     memory = memory_of(process) / 1e9
-                    rows.append(("From Submit to Running", f"{start:.1f} s", "none"))
-                    rows.append(("Cancel during training", f"{cancel:.1f} s", "10 s"))
-                    rows.append(("Memory, idle after that run", f"{memory:.2f} GB", "1.2 GB"))
-    print_heading("What", "Measured", "Target")
+                    rows.append(("From Submit to Running", f"{start:.1f} s"))
+                    rows.append(("Cancel during training", f"{cancel:.1f} s"))
+                    rows.append(("Memory, idle after that run", f"{memory:.2f} GB"))
+    print_heading("What", "Measured")
     for row in rows:
         print_row(*row)
     print(f"\n{os.cpu_count()} cores, with a load average of {load:.1f} beforehand.")

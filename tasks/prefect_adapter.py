@@ -164,12 +164,15 @@ def server_app(ui: bool) -> Any:
     """Prefect's API as an ASGI app; with `ui`, also its pages and its scheduler."""
     from prefect.server import api
     from prefect.server.api import server
+    from prefect.settings import Settings
 
     # A router is built when a request first passes it, which for all of them takes two seconds.
     busy = (api.root, api.admin, api.csrf_token, api.flows, api.flow_runs, api.logs, api.events)
     first = [module.router for module in (*busy, api.artifacts, api.task_runs)]
     others = [router for router in server.API_ROUTERS if not any(router is r for r in first)]
     server.API_ROUTERS = (*first, *others)  # pyright: ignore[reportAttributeAccessIssue]
+    # It keys a cache of apps, of which there is one here, and takes half a second each time.
+    Settings.hash_key = lambda self: ""
     return server.create_app(ephemeral=not ui, final=True)
 
 

@@ -5,12 +5,13 @@ import socket
 import threading
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from filelock import Timeout
 
 from ..artifacts.store.workspace import Workspace
+from ..rl_core.training.devices import Hardware, hardware
 from .runtime import Listener, Origin, Runtime
 
 NEWS_SECONDS = 0.5
@@ -65,18 +66,29 @@ def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
         return _runtimes[origin.name]
 
 
-def survey(root: Path, lock: str, api: str) -> dict[str, Any]:
-    """What a Dask worker can see of the flow that would use it."""
+@dataclass(frozen=True)
+class Survey:
+    """What a Dask worker has, and can see of the flow that would use it."""
+
+    machine: str
+    shares_workspace: bool
+    reaches_prefect: bool
+    hardware: Hardware
+
+
+def survey(root: Path, lock: str, api: str, with_hardware: bool) -> Survey:
+    """The hardware only if asked, as finding a GPU imports torch."""
     import httpx
 
     reaches_prefect = False
     with suppress(httpx.HTTPError):
         reaches_prefect = httpx.get(f"{api.rstrip('/')}/health", timeout=10) is not None
-    return {
-        "machine": socket.gethostname(),
-        "shares_workspace": os.access(root, os.W_OK) and _is_held(Workspace(root), lock),
-        "reaches_prefect": reaches_prefect,
-    }
+    return Survey(
+        socket.gethostname(),
+        os.access(root, os.W_OK) and _is_held(Workspace(root), lock),
+        reaches_prefect,
+        hardware() if with_hardware else Hardware(),
+    )
 
 
 def _is_held(workspace: Workspace, lock: str) -> bool:

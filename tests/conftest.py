@@ -45,7 +45,9 @@ def empty_workspace(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_project(tmp_path_factory, prefect_server, empty_workspace):
     """Makes projects. They share one Prefect server, and start from a copy of an empty database."""
-    return lambda: Project(tmp_path_factory.mktemp("project"), prefect_server, empty_workspace)
+    return lambda name="project": Project(
+        tmp_path_factory.mktemp(name), prefect_server, empty_workspace
+    )
 
 
 @pytest.fixture

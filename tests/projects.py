@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import ClassVar
 from unittest import mock
 
+from demoflow.artifacts.tracking.mlflow_client import sqlite_uri
 from demoflow.tasks.workers.pool import Workers
 
 DEMOFLOW = str(Path(sys.executable).with_name("demoflow"))
@@ -56,7 +57,11 @@ class Outcome:
 
     @property
     def json(self):
-        return json.loads(self.stdout)
+        return json.loads(self.stdout, parse_constant=not_json)
+
+
+def not_json(word):
+    raise AssertionError(f"{word} is not JSON")
 
 
 def call(*arguments):
@@ -140,7 +145,7 @@ class Project:
     def mlflow(self):
         from mlflow import MlflowClient
 
-        uri = f"sqlite:///{self.workspace}/mlflow.db"
+        uri = sqlite_uri(self.workspace / "mlflow.db")
         return MlflowClient(uri, uri)
 
     def runs(self, query=""):

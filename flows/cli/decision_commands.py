@@ -94,10 +94,11 @@ def sweep(arguments: Namespace) -> None:
             raise InputError(f"With {variant.label}: {error}") from None
 
     from ...artifacts.store.workspace import Workspace
-    from ..servers.prefect_api import quiet_prefect_api
+    from ..run.head_start import head_start
 
     workspace = Workspace.find(arguments.workspace)
-    with quiet_prefect_api(workspace):
+    base = variants[0].experiment
+    with head_start(workspace, arguments.jobs or base.jobs or 1, base.name):
         from ..run.execution import RunFailed
         from ..run.sweep_flow import run_sweep
 
@@ -106,7 +107,7 @@ def sweep(arguments: Namespace) -> None:
                 arguments.experiment,
                 arguments.grid,
                 overrides=arguments.set,
-                seeds=list(variants[0].experiment.seeds),
+                seeds=list(base.seeds),
                 refresh=arguments.refresh,
                 jobs=arguments.jobs,
                 workspace=str(workspace.root),

@@ -1,11 +1,15 @@
 """`demoflow run`, `plan` and `recipes`."""
 
+import contextlib
+import io
+import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.jobs import check_jobs
 from ..settings.recipe_book import recipe_files, summary
+from ..terminal.json_values import valid_json
 from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
@@ -28,7 +32,7 @@ def add_commands(commands: Any) -> None:
     )
 
 
-def add_experiment_arguments(parser: Parser) -> None:
+def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
     parser.add_argument("experiment", metavar="EXPERIMENT", help="a recipe's name, or a file")
     parser.add_argument(
         "--set",
@@ -40,6 +44,8 @@ def add_experiment_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--seeds", type=lambda text: text.split(","), metavar="0,1,2", help="in place of the file's"
     )
+    if not refresh:
+        return
     parser.add_argument(
         "--refresh",
         action="append",
@@ -50,19 +56,25 @@ def add_experiment_arguments(parser: Parser) -> None:
 
 
 def checked_experiment(arguments: Namespace) -> "Experiment":
-    """Wrong input is refused here, before any server starts."""
+    """With `check_stages`, this refuses wrong input before any server starts."""
     from ..settings.experiment import load_experiment
 
     experiment = load_experiment(
         arguments.experiment, arguments.set, arguments.seeds, arguments.workspace
     )
 
-    from ..plan.chain import build_chain, stages_to_refresh
     from ..plan.preflight import check_experiment
 
     check_experiment(experiment)
-    stages_to_refresh(build_chain(experiment, experiment.seeds[0]), arguments.refresh)
     return experiment
+
+
+def check_stages(experiment: "Experiment", refresh: list[str], cluster: str | None = None) -> None:
+    from ..plan.chain import build_chain, stages_to_refresh
+    from ..run.cluster import before_asking
+
+    with before_asking(cluster):
+        stages_to_refresh(build_chain(experiment, experiment.seeds[0]), refresh)
 
 
 def run(arguments: Namespace) -> None:
@@ -70,15 +82,38 @@ def run(arguments: Namespace) -> None:
     experiment = checked_experiment(arguments)
     check_jobs(arguments.jobs)
 
-    from ...artifacts.store.workspace import Workspace
-    from ..run.cluster import check_address
-    from ..servers.prefect_api import quiet_prefect_api
+    from ..servers.prefect_api import is_watched
+
+    workspace = experiment.workspace
+    watched = is_watched(workspace)
+    if is_first := not watched and not workspace.stages.is_dir():  # which has the longest wait
+        print(f"{experiment.name}: starting", file=sys.stderr)
+    check_stages(experiment, arguments.refresh, arguments.cluster)
+
+    from ..run.head_start import head_start
+    from ..run.receipts import Outlook, look_ahead
+    from ..terminal.display import progress_display
     from ..terminal.tables import print_scores
 
-    check_address(arguments.cluster)
     show = print_json if arguments.json else print_scores
-    workspace = Workspace.find(arguments.workspace)
-    with quiet_prefect_api(workspace):
+    if arguments.refresh or arguments.cluster:
+        outlook = Outlook(computes=not arguments.cluster)
+    else:
+        # A watched run's JSON must name the new run in MLflow, so it waits for the flow.
+        with progress_display() as display:
+            listener = None if watched and arguments.json else display
+            outlook = look_ahead(experiment, arguments.experiment, arguments.set, listener)
+    with contextlib.ExitStack() as stack:
+        if outlook.result:
+            show(outlook.result)
+            if not watched:
+                return
+            sys.stdout.flush()
+        workers = (arguments.jobs or experiment.jobs or 1) if outlook.computes else 0
+        stack.enter_context(head_start(workspace, workers, None if is_first else experiment.name))
+        if outlook.result:  # the flow runs only so that it shows in Prefect and MLflow
+            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
+
         from ..run.execution import RunFailed
         from ..run.experiment_flow import run_experiment
 
@@ -95,12 +130,15 @@ def run(arguments: Namespace) -> None:
         except RunFailed as failure:
             show(failure.result)
             raise
-        show(result)
+        if not outlook.result or result["scores"] != valid_json(outlook.result["scores"]):
+            show(result)
+        sys.stdout.flush()  # stopping the server takes a moment
 
 
 def plan(arguments: Namespace) -> None:
     """Say what a run would compute, what is cached, and what has changed."""
     experiment = checked_experiment(arguments)
+    check_stages(experiment, arguments.refresh)
 
     from ...artifacts.store.workspace import Workspace
     from ..plan.forecast import plan as make_plan

@@ -4,9 +4,10 @@ import errno
 import os
 import signal
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 
-from ...rl_core.base.errors import DemoflowError
+from ...rl_core.base.errors import DemoflowError, InputError, StageError
 from . import (
     data_commands,
     decision_commands,
@@ -14,6 +15,7 @@ from . import (
     gc_command,
     policy_commands,
     server_commands,
+    tune_command,
 )
 from .arguments import Parser, Version
 
@@ -21,6 +23,7 @@ COMMAND_GROUPS = (
     experiment_commands,
     policy_commands,
     data_commands,
+    tune_command,
     decision_commands,
     server_commands,
     gc_command,
@@ -47,7 +50,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         arguments = build_parser().parse_args(argv)
-        arguments.handler(arguments)
+        _handle(arguments)
         sys.stdout.flush()
     except DemoflowError as error:
         print(f"Error: {error}", file=sys.stderr)
@@ -59,7 +62,25 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        cause = "The disk is full" if error.errno == errno.ENOSPC else error.strerror or error
+        cause = (
+            "The disk is full"
+            if error.errno in (errno.ENOSPC, errno.EDQUOT)
+            else error.strerror or error
+        )
         print(f"Error: {cause}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)
         return 1
     return 0
+
+
+def _handle(arguments: Namespace) -> None:
+    try:
+        arguments.handler(arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        from ...artifacts.store.workspace import Workspace
+        from ..run.full_disk import full_disk_message
+
+        if message := full_disk_message(error, Workspace.find(arguments.workspace)):
+            raise StageError(message) from error
+        raise

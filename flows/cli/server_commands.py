@@ -19,9 +19,8 @@ def add_commands(commands: Any) -> None:
         parser.add_argument(
             f"--{server}-port",
             type=int,
-            default=port,
             metavar="PORT",
-            help=f"default: {port}; 0 takes any free one",
+            help=f"default: {port}, or the next that is free; 0 takes any",
         )
     parser.add_argument(
         "--host",

@@ -62,9 +62,11 @@ def load_variants(
     return list(variants.values())
 
 
-def _parse_axis(axis: str) -> tuple[str, list[str]]:
-    """Commas inside brackets or quotes belong to a value, as in `hidden=[64,64],[128]`."""
-    key, _, text = (part.strip() for part in axis.partition("="))
+def split_values(text: str) -> list[str]:
+    """Commas inside brackets or quotes belong to a value, as in `[64,64],[128]`.
+
+    Empty if a bracket is left open or a value is missing.
+    """
     values, depth = [""], 0
     for piece in re.findall(r""""(?:\\.|[^"\\])*"|'[^']*'|.""", text, re.DOTALL):
         depth += (piece in ("[", "{")) - (piece in ("]", "}"))
@@ -73,7 +75,12 @@ def _parse_axis(axis: str) -> tuple[str, list[str]]:
         else:
             values[-1] += piece
     values = [value.strip() for value in values]
-    if not key or depth or not all(values):
+    return values if all(values) and not depth else []
+
+
+def _parse_axis(axis: str) -> tuple[str, list[str]]:
+    key, _, text = (part.strip() for part in axis.partition("="))
+    if not key or not (values := split_values(text)):
         raise InputError(
             f"--grid takes KEY=A,B,…, such as students.bc.lr=1e-3,3e-4, not '{axis[:200]}'."
         )

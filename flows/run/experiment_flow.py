@@ -1,43 +1,51 @@
 """The flow: env → expert → demos → students → evaluation → registry."""
 
-import inspect
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from prefect import Flow
-from prefect.runtime import flow_run
-from prefect.task_runners import ThreadPoolTaskRunner
+from prefect.context import FlowRunContext
 
 from ...artifacts.store.workspace import Workspace
 from ...tasks.runtime import Listener, open_runtime
+from ...tasks.workers.pool import started_early
 from ..plan.preflight import check_experiment
-from ..servers.prefect_api import prefect_api
+from ..servers.prefect_api import is_watched
 from ..settings.experiment import load_experiment
 from ..settings.jobs import MAX_JOBS, check_jobs
 from ..terminal.display import progress_display
+from ..terminal.documents import RunDocument
+from ..terminal.json_values import valid_json
 from .cluster import computing_on
 from .execution import Execution, RunFailed, execute
+from .receipts import keep_receipt, look_ahead
 from .run_page import publish_results
+from .run_result import RunResult
+from .workspace_flow import WorkspaceFlow
 
-TASK_RUNNER: Any = ThreadPoolTaskRunner(max_workers=MAX_JOBS)  # a thread only watches a worker
 
-
-class WorkspaceFlow(Flow):
-    """A flow that, called with no Prefect server configured, uses its `workspace`'s own."""
+class ExperimentFlow(WorkspaceFlow):
+    """With no server that is watched, a run that has a receipt needs no flow."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        given = inspect.signature(self.fn).bind_partial(
-            *args, **{k: v for k, v in kwargs.items() if k not in ("return_state", "wait_for")}
-        )
-        with prefect_api(Workspace.find(given.arguments.get("workspace"))):
-            return super().__call__(*args, **kwargs)
-
-
-def _run_name() -> str:
-    experiment = flow_run.parameters.get("experiment")
-    is_table = isinstance(experiment, dict)
-    return str(experiment.get("name", "experiment")) if is_table else Path(str(experiment)).stem
+        given, result, workers = self.given(args, kwargs), None, 0
+        is_plain = not ({"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get())
+        home = Workspace.find(given.get("workspace"))
+        if is_plain and not given.get("cluster") and not is_watched(home):
+            given = self.validate_parameters(given)
+            check_jobs(given.get("jobs"))
+            source, overrides = given["experiment"], given.get("overrides") or ()
+            loaded = load_experiment(source, overrides, given.get("seeds"), home.root)
+            check_experiment(loaded)
+            workers = 1
+            if not given.get("refresh"):
+                with progress_display() as display:
+                    outlook = look_ahead(loaded, source, overrides, display)
+                result, workers = outlook.result, int(outlook.computes)
+        if result is None:
+            with started_early(workers):
+                result = super().__call__(*args, **kwargs)
+        return RunResult(valid_json(result)) if isinstance(result, dict) else result
 
 
 def _run_experiment(
@@ -49,7 +57,7 @@ def _run_experiment(
     jobs: int | None = None,
     workspace: str | Path | None = None,
     cluster: str | None = None,
-) -> dict[str, Any]:
+) -> RunDocument:
     """Run a recipe, an experiment file or a dict of settings. Returns what `--json` prints.
 
     Args:
@@ -74,26 +82,21 @@ def carry_out(
     listener: Listener,
     workspace: str | Path | None = None,
     cluster: str | None = None,
-) -> dict[str, Any]:
+) -> RunDocument:
     """Call from inside a flow."""
     check_jobs(jobs)
     loaded = load_experiment(experiment, overrides or (), seeds, workspace)
     check_experiment(loaded)
-    execution, home = Execution(loaded, refresh or ()), Workspace.find(workspace)
+    home, overrides = loaded.workspace, overrides or ()
     home.create()
-    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime) as places:
+    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime, loaded) as places:
+        execution = Execution(loaded, refresh or (), overrides=overrides, source=experiment)
         execute([execution], jobs or loaded.jobs or min(places, MAX_JOBS), runtime)
         publish_results([execution], home)
     if execution.errors:
         raise RunFailed(execution.result(), min(error.exit_status for error in execution.errors))
+    keep_receipt(execution, experiment, overrides)
     return execution.result()
 
 
-_run_experiment.__name__ = _run_experiment.__qualname__ = "run_experiment"  # its entrypoint
-run_experiment = WorkspaceFlow(
-    _run_experiment,
-    name="demoflow",
-    flow_run_name=_run_name,
-    task_runner=TASK_RUNNER,
-    persist_result=False,
-)
+run_experiment = ExperimentFlow.of(_run_experiment, "demoflow")

@@ -1,13 +1,7 @@
 """The flow that runs a grid of variants of one experiment."""
 
-import contextlib
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
-
-from prefect.runtime import flow_run
-from prefect.task_runners import ThreadPoolTaskRunner
 
 from ...artifacts.store.results import read_results
 from ...artifacts.store.workspace import Workspace
@@ -15,18 +9,10 @@ from ...tasks.runtime import open_runtime
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
 from ..plan.grid import load_variants, stage_labels
+from ..settings.jobs import MAX_JOBS, usable_cores
 from ..terminal.display import progress_display
 from .execution import Execution, RunFailed, execute
-from .experiment_flow import MAX_JOBS, WorkspaceFlow
-
-
-def usable_cores() -> int:
-    """Those that this process may run on, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores or 1, quota // period)
-    return cores or 1
+from .workspace_flow import WorkspaceFlow
 
 
 def jobs_that_fit(jobs: int, executions: Sequence[Execution], cores: int) -> int:
@@ -46,8 +32,9 @@ def _run_sweep(
 ) -> dict[str, Any]:
     """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
     variants = load_variants(experiment, grid, overrides or (), seeds, workspace)
+    asked: dict[str, Any] = {"source": experiment, "overrides": overrides or (), "grid": grid}
     executions = [
-        Execution(variant.experiment, refresh or (), variant.label, labels)
+        Execution(variant.experiment, refresh or (), variant.label, labels, **asked)
         for variant, labels in zip(variants, stage_labels(variants), strict=True)
     ]
     home, cores = Workspace.find(workspace), usable_cores()
@@ -66,7 +53,7 @@ def _run_sweep(
     ]
     name = variants[0].experiment.name
     result: dict[str, Any] = {"name": name, "jobs": fitting, "runs": runs}
-    result["comparison"] = compare(experiment_entries(read_results(home, name)))
+    result["comparison"] = compare(experiment_entries(read_results(home, name)), home)
     # Variants that share a stage share its error.
     if errors := {error: title for e in executions for error, title in e.errors.items()}:
         result["errors"] = [f"{title}: {error}" for error, title in errors.items()]
@@ -74,11 +61,4 @@ def _run_sweep(
     return result
 
 
-_run_sweep.__name__ = _run_sweep.__qualname__ = "run_sweep"  # its entrypoint
-run_sweep = WorkspaceFlow(
-    _run_sweep,
-    name="demoflow-sweep",
-    flow_run_name=lambda: Path(flow_run.parameters["experiment"]).stem,
-    task_runner=ThreadPoolTaskRunner(max_workers=MAX_JOBS),
-    persist_result=False,
-)
+run_sweep = WorkspaceFlow.of(_run_sweep, "demoflow-sweep")

@@ -84,7 +84,8 @@ def using(url: str, auth: str | None) -> Iterator[None]:
     """A server of our own, whatever Prefect's settings say."""
     from prefect.settings import temporary_settings
 
-    ours = {"api.url": url, "api.auth_string": auth, "client.server_version_check_enabled": False}
+    ours: Any = {"api.url": url, "api.auth_string": auth}
+    ours["client.server_version_check_enabled"] = False
     with temporary_settings(ours), _talking_to(url, "Run the command again."):
         yield
 

@@ -27,7 +27,7 @@ from ...rl_core.base.errors import InputError
 from ...tasks.runtime import Listener, Runtime
 from ..run.command_log import close_abandoned
 from ..servers.process import ServerProcess
-from .deployments import Deployment
+from .deployments import Deployment, Owner
 from .served_run import GRACE_SECONDS
 
 
@@ -58,13 +58,17 @@ class Runner:
     ) -> None:
         self.workspace, self.deployments, self.limit = workspace, deployments, limit
         self.cluster, self.servers = cluster, servers
+        self.owner = Owner.of(workspace, any(server.name == "Prefect" for server in servers))
         self.children: dict[UUID, Child] = {}
         self.reachable = True
 
     def __enter__(self) -> Self:
         self.client = get_client(sync_client=True).__enter__()
         for deployment in self.deployments:
-            deployment.apply(self.client)
+            deployment.serve(self.client, self.owner)
+        for deployment in self.deployments:  # another `up` may have made it at the same moment
+            if not self.owner.owns(self.client.read_deployment(deployment.id)):
+                deployment.serve(self.client, self.owner)
         close_abandoned(Runtime(self.workspace, Listener()))
         return self
 
@@ -75,9 +79,9 @@ class Runner:
             time.sleep(0.05)
         with temporary_settings({"client.max_retries": 0}), contextlib.suppress(httpx.HTTPError):
             self._watch()
-            for deployment in self.deployments:  # or a shared server would go on scheduling it
+            for deployment in self.deployments:
                 with contextlib.suppress(ObjectNotFound):
-                    self.client.pause_deployment(deployment.id)
+                    deployment.rest(self.client)
         self.client.__exit__(None, None, None)
 
     def poll(self) -> None:
@@ -103,11 +107,11 @@ class Runner:
             if ended:
                 self._record_end(child, state)
                 del self.children[run_id]
-            elif state is None or state.is_cancelling() or state.is_cancelled():
+            elif not state or state.is_cancelling() or state.is_cancelled() or _is_set_aside(state):
                 child.stop()
 
     def _record_end(self, child: Child, state: Any) -> None:
-        if state and not state.is_final():
+        if state and not state.is_final() and not _is_set_aside(state):
             state = (
                 Cancelled()
                 if child.stopped_at or state.is_cancelling()
@@ -122,32 +126,29 @@ class Runner:
         for deployment in self.deployments:
             try:
                 if deployment.reread():
-                    deployment.apply(self.client)
+                    deployment.serve(self.client, self.owner)
                     _say(f"{deployment.title}: its file has changed")
             except InputError as error:
                 _say(f"Warning: {error}")
 
     def _start_due(self) -> None:
-        names = {deployment.id: deployment.name for deployment in self.deployments}
-        due = self.client.get_scheduled_flow_runs_for_deployments(list(names), datetime.now(UTC))
+        served = {deployment.id: deployment for deployment in self.deployments}
+        due = self.client.get_scheduled_flow_runs_for_deployments(list(served), datetime.now(UTC))
         due = [run for run in due if run.id not in self.children]
-        newest = {run.deployment_id: run for run in due if run.auto_scheduled}
+        newest = {_schedule_of(run): run for run in due}
         for run in due:
             with contextlib.suppress(ObjectNotFound):
                 # A schedule has one run going at most, and one waiting: more would do the same.
-                if run.auto_scheduled and run is not newest[run.deployment_id]:
+                if run.auto_scheduled and run is not newest[_schedule_of(run)]:
                     skipped = Cancelled(name="Skipped", message="A later run was already due.")
                     self.client.set_flow_run_state(run.id, skipped)
                 elif self._has_room_for(run):
                     assert run.deployment_id
-                    self._start(run, f"{names[run.deployment_id]}, run {run.name}")
+                    self._start(run, served[run.deployment_id].name_of_run(run))
 
     def _has_room_for(self, run: Any) -> bool:
-        going = [child.run for child in self.children.values()]
-        scheduled = [other.deployment_id for other in going if other.auto_scheduled]
-        return len(going) < self.limit and not (
-            run.auto_scheduled and run.deployment_id in scheduled
-        )
+        going = [_schedule_of(child.run) for child in self.children.values()]
+        return len(going) < self.limit and not (run.auto_scheduled and _schedule_of(run) in going)
 
     def _start(self, run: Any, title: str) -> None:
         if self.client.set_flow_run_state(run.id, Pending()).status != SetStateStatus.ACCEPT:
@@ -163,9 +164,19 @@ class Runner:
             env=os.environ | {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
         )
         self.children[run.id] = Child(run, title, process)
-        # Without this, the UI has no Cancel button for it.
-        self.client.update_flow_run(run.id, infrastructure_pid=str(process.pid))
+        # Without a pid, the UI has no Cancel button for it.
+        self.client.update_flow_run(run.id, name=title, infrastructure_pid=str(process.pid))
         _say(f"{title}: started")
+
+
+def _is_set_aside(state: Any) -> bool:
+    """It was paused in the UI. Resume schedules it again, perhaps before its process has ended."""
+    return state.is_paused() or state.is_scheduled()
+
+
+def _schedule_of(run: Any) -> tuple[UUID, UUID | None] | None:
+    """A deployment may have several, if some were added in the UI."""
+    return (run.deployment_id, run.created_by and run.created_by.id) if run.auto_scheduled else None
 
 
 def _say(text: str) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import re
 import signal
 import sys
 import threading
@@ -10,18 +9,24 @@ import time
 from typing import Any
 from uuid import UUID
 
-from prefect import flow, get_run_logger
-from prefect.flow_engine import load_flow_run, run_flow
+from prefect import flow, get_client, get_run_logger
+from prefect.exceptions import Pause
+from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
-from prefect.utilities.callables import get_call_parameters
 
 from ...artifacts.store.workspace import Workspace
-from ...rl_core.base.errors import DemoflowError, InputError, suggest
+from ...rl_core.base.errors import DemoflowError, InputError
+from ...tasks import prefect_adapter
 from ...tasks.runtime import Listener
-from ..run.experiment_flow import TASK_RUNNER, carry_out
+from ..run.experiment_flow import carry_out
+from ..run.full_disk import full_disk_message
+from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
+from .form import Form
 
 GRACE_SECONDS = 5.0  # from being asked to stop to being killed
+# An open page fetches a run's logs every 5 s, and only while it sees the run Running.
+SHOWN_SECONDS = 7.0
 
 # Not the form's to choose. Nor a ContextVar: Dask pickles the flow with the globals that it uses.
 _cluster: str | None = None
@@ -33,47 +38,50 @@ class RunLog(Listener):
 
 
 class Stop(BaseException):
-    """The run was cancelled, or `demoflow up` is stopping."""
+    """The run was cancelled or paused, or `demoflow up` is stopping."""
 
 
 @flow(name="demoflow", task_runner=TASK_RUNNER, persist_result=False, validate_parameters=False)
-def run_deployment(
-    experiment: Any = None,
-    seeds: Any = None,
-    overrides: Any = None,
-    refresh: Any = None,
-    jobs: Any = None,
-    **unknown: Any,
-) -> Any:
-    """Run an experiment as its form was filled. The UI sends text; a script may send lists."""
+def run_deployment(**parameters: Any) -> Any:
+    """Run an experiment as its form was filled."""
     try:
-        if unknown:
-            name, known = next(iter(unknown)), ("seeds", "overrides", "refresh", "jobs")
-            raise InputError(f"There is no parameter '{name}'. {suggest(name, known)}")
-        if not isinstance(experiment, str):
-            raise InputError("experiment: should be a recipe's name, or a file's path.")
-        if jobs not in (None, "") and not re.fullmatch(r"-?[0-9]{1,9}", str(jobs).strip()):
-            raise InputError(f"jobs: should be a whole number, not {jobs!r:.100}.")
-        carry_out(
-            experiment.strip(),
-            _items(overrides, r"[\r\n]"),
-            _items(seeds, r"[\s,\[\]]"),
-            _items(refresh, r"[\s,]"),
-            None if jobs in (None, "") else int(jobs),
-            RunLog(),
-            cluster=_cluster,
-        )
-    except DemoflowError as error:
-        get_run_logger().error(str(error))
-        return Failed(message=str(error))
+        if (reason := _failure_of(parameters)) is None:
+            return None
+        get_run_logger().error(reason)
+        prefect_adapter.drain()
+        time.sleep(SHOWN_SECONDS)
+        return Failed(message=reason)
     except Stop:
+        with get_client(sync_client=True) as client:
+            state = client.read_flow_run(UUID(flow_run.id)).state
+        if state and (state.is_paused() or state.is_scheduled()):  # scheduled: resumed already
+            get_run_logger().info("Paused. Resume goes on from the last checkpoint.")
+            raise Pause(state=state) from None
         return Cancelled(message="Running it again resumes from the last checkpoint.")
 
 
-def _items(value: Any, separator: str) -> list[str]:
-    if value is not None and not isinstance(value, list):
-        value = re.split(separator, str(value))
-    return [text for item in value or () if (text := str(item).strip())]
+def _failure_of(parameters: dict[str, Any]) -> str | None:
+    """Carry the run out. None if it succeeds."""
+    form = None
+    try:
+        form = Form.read(parameters)
+        carry_out(
+            form.experiment,
+            form.overrides,
+            form.seeds,
+            form.refresh,
+            form.jobs,
+            RunLog(),
+            cluster=_cluster,
+        )
+    except InputError as error:
+        return form.reword(str(error)) if form else str(error)
+    except Exception as error:
+        message = full_disk_message(error, Workspace.find())
+        if not (message or isinstance(error, DemoflowError)):
+            raise
+        return message or str(error)
+    return None
 
 
 def _stop_with_runner() -> None:
@@ -96,9 +104,8 @@ def main() -> None:
     with contextlib.suppress(Stop, DemoflowError):
         threading.Thread(target=_stop_with_runner, daemon=True).start()
         with quiet_prefect_api(Workspace.find()):
-            run = load_flow_run(UUID(sys.argv[1]))
-            form = get_call_parameters(run_deployment.fn, (), run.parameters)
-            run_flow(run_deployment, flow_run=run, parameters=form, return_type="state")
+            with contextlib.suppress(Pause):
+                prefect_adapter.carry_out_run(run_deployment, UUID(sys.argv[1]))
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         os._exit(0)  # all is sent, and tearing the interpreter down takes a second
     os._exit(1)

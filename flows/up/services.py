@@ -12,10 +12,18 @@ from urllib.parse import urlsplit
 
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import InputError
+from ...tasks.prefect_adapter import silence_console
 from ..servers.mlflow_server import MlflowServer, mlflow_login
-from ..servers.prefect_api import bypass_proxy, import_prefect, quiet_prefect_api
+from ..servers.ports import PORTS
+from ..servers.prefect_api import (
+    bypass_proxy,
+    configured_api,
+    import_prefect,
+    quiet_prefect_api,
+    using,
+)
 from ..servers.prefect_server import PrefectServer
-from ..servers.process import ServerProcess, listen
+from ..servers.process import ServerProcess, listen, listen_near
 from ..servers.up_note import LOCAL_HOSTS, only_up, write_note
 from .deployments import Deployment
 
@@ -37,8 +45,14 @@ def serve_workspace(
 
         for server in servers:
             server.wait()
-        stack.enter_context(quiet_prefect_api(workspace))
-        write_note(workspace, api=os.environ["PREFECT_API_URL"], **urls)
+        if any(isinstance(server, PrefectServer) for server in servers):
+            api = os.environ["PREFECT_API_URL"]
+            stack.enter_context(using(api, os.environ.get("PREFECT_API_AUTH_STRING")))
+            silence_console()
+        else:
+            api = str(configured_api())
+            stack.enter_context(quiet_prefect_api(workspace))
+        write_note(workspace, api=api, **urls)
         stopping = stack.enter_context(_stop_signals())
         runner = stack.enter_context(
             Runner(workspace, deployments, options.limit, options.cluster, servers)
@@ -81,20 +95,21 @@ def _start_servers(
 ) -> tuple[list[ServerProcess], dict[str, str]]:
     """Those that the user has not got already, and both UIs' URLs. Points this process at them."""
     host: str = options.host
-    variables = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+    configured = {"prefect": configured_api(), "mlflow": os.environ.get("MLFLOW_TRACKING_URI")}
     listeners: dict[str, socket.socket] = {}
     urls: dict[str, str] = {}
-    for name, variable in variables.items():
-        port, given = getattr(options, f"{name}_port"), os.environ.get(variable, "")
+    for name, default in PORTS.items():
+        asked, given = getattr(options, f"{name}_port"), configured[name] or ""
+        port = default if asked is None else asked
         is_web = given.startswith(("http://", "https://"))
         if is_web and not _means_ours(given, host, port):
             parts = urlsplit(given)
             urls[name] = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
             urls[name] = urls[name].rstrip("/").removesuffix("/api")
             continue
-        if is_web:
-            del os.environ[variable]
-        listeners[name] = stack.enter_context(listen(host, port, f"--{name}-port"))
+        if is_web and name == "mlflow":
+            del os.environ["MLFLOW_TRACKING_URI"]
+        listeners[name] = stack.enter_context(_listen(name, host, asked))
         urls[name] = _url(socket.gethostname() if host in EVERY_ADDRESS else host, listeners[name])
 
     if "prefect" in listeners:
@@ -112,8 +127,18 @@ def _start_servers(
     return servers, urls
 
 
+def _listen(server: str, host: str, asked: int | None) -> socket.socket:
+    """A port that the user named must be had. A default one may be left for another."""
+    if asked is not None:
+        return listen(host, asked, f"--{server}-port")
+    listener = listen_near(host, PORTS[server])
+    if (port := listener.getsockname()[1]) != PORTS[server]:
+        print(f"Port {PORTS[server]} is taken, so {port} is used in its place.", file=sys.stderr)
+    return listener
+
+
 def _means_ours(url: str, host: str, port: int) -> bool:
-    """Whether a variable names the very server that `up` was asked to start, and none is there."""
+    """Whether a setting names the very server that `up` was asked to start, and none is there."""
     names = (*LOCAL_HOSTS, host, socket.gethostname().lower())
     try:
         if urlsplit(url).hostname not in names or urlsplit(url).port != port:

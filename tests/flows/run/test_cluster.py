@@ -22,6 +22,10 @@ from troubles import (
     victims,
 )
 
+from demoflow.rl_core import InputError
+from demoflow.rl_core.training import devices
+from demoflow.rl_core.training.devices import Hardware
+
 pytest.importorskip("prefect_dask")
 
 
@@ -81,6 +85,27 @@ def test_up_sends_its_runs_to_the_cluster(project, cluster):
         call_off(project)
         assert up.final_state(run_id)["type"] == "COMPLETED"
     assert project.versions() == [("tiny-expert", 1)]
+
+
+@pytest.mark.slow
+def test_tuning_asks_the_workers_which_device_auto_means(warm, cluster, monkeypatch):
+    """This machine pretends to have a GPU. The workers have none, so the expert is still cached."""
+    monkeypatch.setattr(devices, "_this_machine", lambda: Hardware(cuda=True))
+    options = ("--param", "students.bc.lr=log:1e-4:1e-2", "--trials", 2, "--set", "device=auto")
+    outcome = warm.call("tune", "tiny.toml", *options, "--cluster", cluster, "--json")
+    assert outcome.status == 0, outcome.stderr
+    assert all(trial["score"] and not trial["cached"] for trial in outcome.json["trials"])
+    assert stage(outcome.json["run"], "expert")["cached"]
+
+
+def test_workers_must_agree_on_having_a_gpu():
+    from demoflow.flows.run.cluster import common_hardware
+
+    ampere, older = Hardware(cuda=True, bfloat16=True), Hardware(cuda=True)
+    assert common_hardware({"a": ampere, "b": ampere}) == ampere
+    assert common_hardware({"a": ampere, "b": older}) == older
+    with pytest.raises(InputError, match="worker a has a GPU and b has none"):
+        common_hardware({"a": ampere, "b": Hardware()})
 
 
 @pytest.mark.slow

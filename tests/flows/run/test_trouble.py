@@ -1,11 +1,14 @@
 """Each kind of trouble gives one clear message, and keeps the work that was finished."""
 
+import math
 import os
 import resource
+import shutil
 import socket
+import subprocess
 
 import pytest
-from projects import call, computed, digests, finish, stage
+from projects import DEMOFLOW, Outcome, call, computed, digests, finish, stage
 from troubles import (
     FINDS_THE_ENV,
     TROUBLED,
@@ -83,6 +86,39 @@ def test_a_prefect_server_that_is_down_or_refuses_is_named(project):
             assert f"server at {url} cannot be reached" in the_error(call("run", "tiny.toml"))
         with temporary_settings({"api.auth_string": "demoflow:wrong"}):
             assert "Set PREFECT_API_AUTH_STRING" in the_error(call("run", "tiny.toml"))
+
+
+def test_a_server_that_a_profile_names_is_used_and_said(project):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{deaf.getsockname()[1]}/api"
+        profiles = f'active = "team"\n[profiles.team]\nPREFECT_API_URL = "{url}"\n'
+        env = {"PREFECT_HOME": str(project.write("home/profiles.toml", profiles).parent)}
+        outcome = finish(project.start("run", "tiny.toml", own_server=True, env=env))
+    assert f"Using Prefect's server at {url}, as Prefect's own settings say." in outcome.stderr
+    assert "`prefect config unset PREFECT_API_URL`" in the_error(outcome)
+
+
+def test_json_has_null_for_what_is_not_a_number(capsys):
+    from demoflow.flows.cli.arguments import print_json
+
+    print_json({"interval": (-math.inf, math.inf), "scores": [{"std": math.nan, "mean": 1e200}]})
+    wanted = '{"interval": [null, null], "scores": [{"std": null, "mean": 1e+200}]}\n'
+    assert capsys.readouterr().out == wanted
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kilobytes", [200, 2200, 4000])
+def test_a_disk_that_fills_gets_one_message(project, kilobytes):
+    """Before the databases are made, as the flow begins, and among its stages."""
+    small = f'mount -t tmpfs -o size={kilobytes}k none .demoflow && exec "$@"'
+    private = ["unshare", "--map-root-user", "--mount", "sh", "-c", small, "-"]
+    if not shutil.which("unshare") or subprocess.call([*private, "true"], cwd=project.folder):
+        pytest.skip("a small file system cannot be mounted here")
+    command = [*private, DEMOFLOW, "run", "tiny.toml"]
+    done = subprocess.run(command, cwd=project.folder, capture_output=True, text=True, timeout=300)
+    assert "The disk is full" in the_error(Outcome(done.returncode, done.stdout, done.stderr))
+    assert "Prefect" not in done.stderr and len(done.stderr.splitlines()) < 25
 
 
 @pytest.mark.slow

@@ -19,13 +19,17 @@ EXPERT_ONLY = TROUBLED.partition("[students")[0] + "[evaluation]\nepisodes = 4\n
 
 @pytest.fixture(scope="module")
 def shared_up(new_project):
-    """Its project has run once before, with no server, and has the result as `first`."""
-    project = new_project()
+    """Its project has run once before, with no server, and has the result as `first`.
+
+    Its folder's name means something in a URL, and its prefect.db began as a damaged one.
+    """
+    project = new_project("why? My%20Project")
+    project.write(".demoflow/prefect/prefect.db", "SQLite format 3\0")
     for name in ("troubled", "nightly"):
         project.write(f"{name}.toml", EXPERT_ONLY)
     outcome = finish(project.start("run", "tiny.toml", "--json", own_server=True))
     assert outcome.status == 0, outcome.stderr
-    project.first = outcome.json
+    project.first, project.warned = outcome.json, outcome.stderr
     up = Up(project, "tiny.toml", "troubled.toml", "nightly.toml")
     yield up
     up.close()
@@ -80,11 +84,21 @@ def test_every_recipe_and_file_is_a_deployment(up):
 
 def test_an_earlier_run_is_visible_in_both(up):
     earlier = up.runs()[0]
-    assert (earlier["name"], earlier["state_name"]) == ("tiny", "Completed")
+    assert (earlier["name"], earlier["state_name"]) == ("tiny (seed 0)", "Completed")
     assert up.tasks(earlier["id"]) == dict.fromkeys(STAGES, "Completed")
     query = {"run_id": up.project.first["mlflow_run_id"]}
     run = up.http.get(f"{up.mlflow}/api/2.0/mlflow/runs/get", params=query).json()["run"]
     assert {"key": "prefect.flow_run_id", "value": earlier["id"]} in run["data"]["tags"]
+
+
+def test_its_databases_are_in_the_workspace_and_the_damaged_one_was_set_aside(up):
+    home = up.project.workspace / "prefect"
+    (aside,) = home.glob("prefect.db.damaged-*")
+    assert f"set aside as {aside}" in up.project.warned
+    assert (home / "prefect.db").stat().st_size > 10**5
+    assert not any(
+        up.project.folder.with_name(name).exists() for name in ("why", "why? My Project0")
+    )
 
 
 def test_the_run_command_uses_its_server(up):
@@ -144,13 +158,18 @@ def test_requests_that_meet_in_the_database_all_succeed(up):
     }
 
 
-def test_a_wrong_value_in_the_form_fails_with_the_commands_message(up):
-    typo = "students.bc.updatse=5"
-    state = up.final_state(up.submit("tiny", overrides=f"evaluation.episodes=2\n{typo}"))
-    assert state["type"] == "FAILED" and "updates" in state["message"]
-    assert up.project.call("plan", "tiny.toml", "--set", typo).stderr == (
-        f"Error: {state['message'].replace(f'{up.project.folder}/', '')}\n"
-    )
+def test_in_a_browser_a_wrong_override_is_explained_without_a_reload(browser, up):
+    from playwright.sync_api import expect
+
+    page = new_page(browser, up.prefect)
+    deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
+    run_id = submit_form(page, deployment, Overrides="evaluation.episodes=2\nstudents.bc.updatse=5")
+    state = up.final_state(run_id)
+    assert state["type"] == "FAILED"
+    assert re.match(r"Overrides: students.bc.updatse: .* Did you mean 'updates'", state["message"])
+    expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
+    expect(page.get_by_text(state["message"]).first).to_be_visible()
+    expect(page.get_by_text("tiny (seed 0; evaluation.episodes=2, bc.updatse=5)")).to_be_visible()
 
 
 def test_a_cron_schedule_reaches_prefect_with_its_time_zone(up):
@@ -199,6 +218,25 @@ def test_cancel_stops_training_and_caches_nothing(up):
     assert len(up.project.runs("status = 'KILLED' and params.seed = '1'")) == 1
     assert before and stored() == before
     call_off(up.project)
+
+
+def test_pause_stops_training_and_resume_goes_on_with_it(up):
+    order(up.project, "stall")
+    run_id = up.submit("troubled", seeds="3", overrides="checkpoint_seconds=0")
+    worker = stalled_worker(up.project, up.process)
+    family = [worker, worker.parent()]
+    as_the_ui = {"type": "PAUSED", "name": "Suspended", "state_details": {"pause_reschedule": True}}
+    up.post(f"flow_runs/{run_id}/set_state", state=as_the_ui, force=True)
+    all_end(family)
+    up.until(lambda: not up.project.runs("status = 'RUNNING'"))
+    assert up.get(f"flow_runs/{run_id}")["state_name"] == "Suspended"
+
+    call_off(up.project)
+    up.post(f"flow_runs/{run_id}/resume")
+    assert up.final_state(run_id)["type"] == "COMPLETED"
+    (expert,) = up.project.runs("tags.`demoflow.kind` = 'expert' and params.seed = '3'")
+    assert expert.data.metrics["resumed_from"] > 0
+    assert up.get(f"flow_runs/{run_id}")["name"].count("troubled (seed 3)") == 1
 
 
 def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser, up):

@@ -1,0 +1,106 @@
+"""`demoflow tune`."""
+
+import importlib.util
+import shlex
+from argparse import Namespace
+from typing import Any
+
+from ...rl_core.base.errors import InputError, missing_extra
+from ..settings.jobs import MAX_JOBS, check_jobs
+from .arguments import add_command, print_json
+from .experiment_commands import add_experiment_arguments, check_stages
+
+SHOWN_TRIALS = 10
+
+
+def add_commands(commands: Any) -> None:
+    parser = add_command(commands, "tune", tune)
+    add_experiment_arguments(parser, refresh=False)
+    parser.add_argument(
+        "--param",
+        action="append",
+        required=True,
+        metavar="KEY=RANGE",
+        help="a setting to tune, as log:1e-4:1e-2, uniform:0:1, int:1:8, logint:8:512 or a list "
+        "such as 64,128; may be repeated",
+    )
+    parser.add_argument("--trials", type=int, default=20, metavar="N", help="default: 20")
+    parser.add_argument(
+        "--policy", metavar="NAME", help="whose score counts; default: the one that is tuned"
+    )
+    parser.add_argument(
+        "--batch", type=int, default=4, metavar="N", help="trials chosen at a time; default: 4"
+    )
+    parser.add_argument("--sampler", choices=["tpe", "random"], default="tpe", help="default: tpe")
+    parser.add_argument(
+        "--search-seed", type=int, default=0, metavar="N", help="of the sampler; default: 0"
+    )
+    parser.add_argument("--jobs", type=int, metavar="N", help="stages computed at once")
+    parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
+
+
+def tune(arguments: Namespace) -> None:
+    """Search for the settings that give a policy its best validation score."""
+    from ..plan.study import MAX_TRIALS, load_study
+    from ..run.head_start import head_start
+
+    check_jobs(arguments.jobs)
+    limits = {"trials": (1, MAX_TRIALS), "batch": (1, MAX_JOBS), "search_seed": (0, 2**32 - 1)}
+    for name, (least, most) in limits.items():
+        if not least <= (value := vars(arguments)[name]) <= most:
+            flag = name.replace("_", "-")
+            raise InputError(f"--{flag} must be from {least} to {most:,}, not {value}.")
+    if importlib.util.find_spec("optuna") is None:
+        raise missing_extra("`tune`", "tune")
+    base = load_study(
+        arguments.experiment,
+        arguments.param,
+        arguments.policy,
+        arguments.set,
+        arguments.seeds,
+        arguments.workspace,
+    ).base
+    check_stages(base, [], arguments.cluster)
+
+    workers = 0 if arguments.cluster else arguments.jobs or base.jobs or 1
+    with head_start(base.workspace, workers, base.name):
+        from ..run.execution import RunFailed
+        from ..run.tune_flow import run_tuning
+
+        passed_on = ("policy", "batch", "sampler", "search_seed", "jobs", "cluster")
+        try:
+            result = run_tuning(
+                arguments.experiment,
+                arguments.param,
+                arguments.trials,
+                overrides=arguments.set,
+                seeds=list(base.seeds),
+                workspace=str(base.workspace.root),
+                **{name: vars(arguments)[name] for name in passed_on},
+            )
+        except RunFailed as failure:
+            _show(failure.result, arguments)
+            raise
+        _show(result, arguments)
+
+
+def _show(result: dict[str, Any], arguments: Namespace) -> None:
+    from ..terminal.tables import number, print_scores, print_table
+
+    if arguments.json:
+        return print_json(result)
+    if not (best := result["best"]):
+        return
+    scored = [trial for trial in result["trials"] if trial["score"] is not None]
+    rows = [
+        [str(trial["number"]), number(trial["score"]), *map(str, trial["params"].values())]
+        for trial in sorted(scored, key=lambda trial: -trial["score"])[:SHOWN_TRIALS]
+    ]
+    headings = ["trial", f"validation {result['score_name']}", *best["params"]]
+    print_table(headings, rows, numeric=headings)
+    failed = len(result["trials"]) - len(scored)
+    count = f"{len(result['trials'])}" + (f" ({failed} failed)" if failed else "")
+    print(f"\nThe best of {count} is trial {best['number']}. On the evaluation's episodes:\n")
+    print_scores(result["run"])
+    seeds = f" --seeds {shlex.quote(','.join(arguments.seeds))}" if arguments.seeds else ""
+    print(f"\ndemoflow run {shlex.quote(arguments.experiment)}{seeds} {best['set']}")

@@ -1,0 +1,34 @@
+"""Start the slow things side by side: workers, Prefect's server, and MLflow's database."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+
+from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.mlflow_client import connect
+from ...tasks.workers.pool import started_early
+from ..servers.prefect_api import quiet_prefect_api
+from ..settings.jobs import usable_cores
+
+
+@contextlib.contextmanager
+def head_start(workspace: Workspace, workers: int, name: str | None) -> Iterator[None]:
+    """For a command, before it imports a flow.
+
+    `workers` are those that it is sure to need. If there are any, it says that `name` is starting.
+    """
+    workspace.create()
+    if "prefect.task_engine" in sys.modules:  # there is no wait for them to use
+        workers = 0
+    if workers and name:
+        print(f"{name}: starting", file=sys.stderr)
+    with (
+        started_early(min(workers, usable_cores())),
+        quiet_prefect_api(workspace, lambda: open_mlflow(workspace)),
+    ):
+        yield
+
+
+def open_mlflow(workspace: Workspace) -> None:
+    with contextlib.suppress(Exception):  # the run will meet the same fault, and report it
+        connect(workspace)

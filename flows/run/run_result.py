@@ -1,0 +1,38 @@
+"""What `run_experiment` returns."""
+
+from html import escape
+from typing import TYPE_CHECKING, Any, cast
+
+from ..terminal.documents import RunDocument
+from ..terminal.tables import score_rows
+
+if TYPE_CHECKING:
+    import pandas
+
+
+class RunResult(dict[str, Any]):
+    """The dict that `demoflow run --json` prints. A notebook shows it as the table of scores."""
+
+    def to_dataframe(self) -> "pandas.DataFrame":
+        """A row for each of `scores`; or with no env, for each student, with its metrics."""
+        import pandas
+
+        students = [
+            {"policy": stage["name"], "seed": stage["seed"], "model_uri": stage.get("model_uri")}
+            | stage["metrics"]
+            for stage in self["stages"]
+            if stage["kind"] == "student"
+        ]
+        table = pandas.DataFrame(self["scores"] or students)
+        first = [name for name in ("policy", "seed", "protocol", "mean_return") if name in table]
+        return table.reindex(columns=[*first, *table.columns.drop(first)])
+
+    def _repr_html_(self) -> str | None:
+        headings, rows = score_rows(cast(RunDocument, self))
+
+        def line(cells: list[str], tag: str) -> str:
+            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
+
+        body = "".join(line(row, "td") for row in rows)
+        table = f"<table><thead>{line(headings, 'th')}</thead><tbody>{body}</tbody></table>"
+        return table if rows else None

@@ -1,0 +1,162 @@
+"""The flow that searches for a policy's best settings.
+
+Trials run in batches of a fixed size, so `jobs` changes no result. A study keeps no state of its
+own: run again, it makes the same suggestions, and finds their stages in the cache.
+"""
+
+import math
+import shlex
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from prefect import get_run_logger
+
+from ...rl_core.base.errors import InputError
+from ...tasks.runtime import Runtime, open_runtime
+from ..plan.search import Search
+from ..plan.study import Study, load_study
+from ..settings.documents import setting_value
+from ..settings.jobs import MAX_JOBS
+from ..terminal.display import progress_display
+from .cluster import computing_on
+from .execution import Execution, RunFailed, execute
+from .run_page import publish_results
+from .workspace_flow import WorkspaceFlow
+
+
+@dataclass
+class Trial:
+    number: int
+    values: Mapping[str, str]
+    score: float | None = None
+    error: str | None = None
+    cached: bool = False
+    mlflow_run_id: str | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        params = {key: setting_value(value) for key, value in self.values.items()}
+        about = {"cached": self.cached, "mlflow_run_id": self.mlflow_run_id, "error": self.error}
+        return {"number": self.number, "params": params, "score": self.score} | about
+
+
+def _run_tuning(
+    experiment: str,
+    params: list[str],
+    trials: int,
+    *,
+    policy: str | None = None,
+    batch: int = 4,
+    sampler: str = "tpe",
+    search_seed: int = 0,
+    overrides: list[str] | None = None,
+    seeds: list[int] | None = None,
+    jobs: int | None = None,
+    workspace: str | None = None,
+    cluster: str | None = None,
+) -> dict[str, Any]:
+    """Search `params`, whose entries are like `students.bc.lr=log:1e-4:1e-2`."""
+    study = load_study(experiment, params, policy, overrides or (), seeds, workspace)
+    search, base = Search(study.params, search_seed, sampler), study.base
+    done: list[Trial] = []
+    base.workspace.create()
+    with (
+        progress_display() as display,
+        open_runtime(base.workspace, display) as runtime,
+        computing_on(cluster, runtime, base) as places,
+    ):
+        jobs = jobs or base.jobs or min(places, MAX_JOBS)
+        if jobs > (most := batch * len(base.seeds)):
+            display.warning(f"Only {most} trainings run at once. Raise --batch to use {jobs}.")
+        errors: list[str] = []
+        while len(done) < trials and not errors:
+            asked = [Trial(*search.ask()) for _ in range(min(batch, trials - len(done)))]
+            errors = _run_batch(study, asked, jobs, runtime)
+            for trial in asked:
+                search.tell(trial.number, trial.score)
+            done += asked
+        scored = [trial for trial in done if trial.score is not None]
+        best = max(scored, key=lambda trial: trial.score or 0.0, default=None)  # first of equals
+        result: dict[str, Any] = {
+            "name": base.name,
+            "policy": study.policy,
+            "score_name": base.evaluation.score,
+            "trials": [trial.as_json() for trial in done],
+            "best": None,
+        }
+        if errors or best is None:
+            errors = errors or [f"Every trial failed. The first: {done[0].error}"]
+            raise RunFailed(result | {"errors": errors})
+        return _run_the_best(study, best, result, jobs, runtime)
+
+
+def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtime) -> list[str]:
+    """Score them. Gives the errors of stages that all trials share, which end the study."""
+    executions: dict[int, Execution] = {}
+    for trial in trials:
+        try:
+            executions[trial.number] = _execution(study, trial, until=study.policy)
+        except InputError as error:  # values that are each allowed, but not together
+            trial.error = str(error)
+    if executions:
+        execute(list(executions.values()), jobs, runtime)
+    for trial in trials:
+        if execution := executions.get(trial.number):
+            _read_score(trial, execution, study.policy)
+        outcome = trial.error or f"{trial.score:.4g}"
+        said = f"trial {trial.number} ({', '.join(study.settings(trial.values))})"
+        runtime.listener.ended(said, outcome)
+        get_run_logger().info("%s: %s", said, outcome)
+    shared = {
+        f"{node.title}: {node.error}": None
+        for execution in executions.values()
+        for node in execution.nodes
+        if node.error and node.stage.name not in study.tuned_stages
+    }
+    return list(shared)
+
+
+def _execution(study: Study, trial: Trial, until: str | None) -> Execution:
+    label = ", ".join(study.settings(trial.values))
+    names = ["expert", "demos", study.policy]
+    stage_labels = {name: label if name in study.tuned_stages else "" for name in names}
+    experiment = study.experiment(trial.values)
+    asked: dict[str, Any] = {"source": study.source, "overrides": study.overrides, "until": until}
+    return Execution(experiment, (), label, stage_labels, **asked)
+
+
+def _read_score(trial: Trial, execution: Execution, policy: str) -> None:
+    """The mean over seeds, of the kept weights' score on the validation episodes."""
+    nodes = [node for node in execution.nodes if node.stage.name == policy]
+    trial.mlflow_run_id = execution.parent and execution.parent.run_id
+    trial.cached = all(node.cached for node in nodes)
+    if errors := [node.error for node in execution.nodes if node.error]:
+        trial.error = str(errors[0])
+        return
+    metrics = [node.output.metrics for node in nodes if node.output]
+    scores = [each.get("validation_score", each.get("validation_return")) for each in metrics]
+    if all(score is not None and math.isfinite(score) for score in scores):
+        trial.score = fmean(scores)
+    else:
+        trial.error = "It has no validation score."
+
+
+def _run_the_best(
+    study: Study, best: Trial, result: dict[str, Any], jobs: int, runtime: Runtime
+) -> dict[str, Any]:
+    """The whole experiment, as `run` would with the winner's settings, but with no promotion."""
+    winner = _execution(study, best, until=None)
+    execute([winner], jobs, runtime)
+    publish_results([winner], runtime.workspace)
+    overrides = [*study.overrides, *study.settings(best.values)]
+    line = shlex.join(word for override in overrides for word in ("--set", override))
+    result["best"] = best.as_json() | {"overrides": overrides, "set": line}
+    result["run"] = winner.result()
+    if winner.errors:
+        status = min(error.exit_status for error in winner.errors)
+        raise RunFailed(result | {"errors": result["run"]["errors"]}, status)
+    return result
+
+
+run_tuning = WorkspaceFlow.of(_run_tuning, "demoflow-tune")
