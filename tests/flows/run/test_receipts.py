@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from projects import call, computed, stage
 
+from demoflow.artifacts.tracking.mlflow_adapter import drop_connections
 from demoflow.flows.run.receipts import look_ahead
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.tasks.runtime import Listener
@@ -33,10 +34,7 @@ def rerun(shared):
     """Its files are put back afterwards, in place, as a receipt is for one folder."""
     project, saved = shared
     yield project
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    for engine in SqlAlchemyStore._engine_map.values():  # or they would go on with the old file
-        engine.dispose()
+    drop_connections()
     shutil.rmtree(project.folder)
     shutil.copytree(saved, project.folder)
 
