@@ -17,6 +17,7 @@ from ...artifacts.store.files import hash_json, read_sealed, write_sealed
 from ...artifacts.store.results import Variant, read_results, save_latest
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mirror import mirror_state
+from ...artifacts.tracking.mlflow_adapter import open_tables
 from ...rl_core.base.errors import DemoflowError
 from ...tasks.runtime import Listener
 from ..plan.forecast import cached_outputs, remember
@@ -123,7 +124,11 @@ def _records(experiment: Experiment) -> str:
 def _mirror(workspace: Workspace, result: RunDocument) -> str | None:
     runs = [result["mlflow_run_id"], *(stage["mlflow_run_id"] for stage in result["stages"])]
     models = [stage["model_uri"] for stage in result["stages"] if "model_uri" in stage]
-    return mirror_state(workspace, runs, models) if all(runs) and all(models) else None
+    state = mirror_state(workspace, runs, models) if all(runs) and all(models) else None
+    if state and "promotions" in result:  # they were decided against the champions of that time
+        with open_tables(workspace.mlflow_database) as tables:
+            return hash_json([state, tables.aliases()])
+    return state
 
 
 def _has_abandoned_runs(workspace: Workspace) -> bool:

@@ -73,7 +73,8 @@ def test_a_diverged_student_is_not_retried_or_registered(warm):
     assert the_error(outcome).startswith("Error: bc: Training diverged")
     assert outcome.stderr.count("bc: started") == 1 and warm.versions() == versions
     assert [score["policy"] for score in outcome.json["scores"]] == ["random", "expert", "dt"]
-    assert sorted(run.info.run_name for run in warm.runs("status = 'FAILED'")) == ["bc", "tiny"]
+    failed = sorted(run.info.run_name for run in warm.runs("status = 'FAILED'"))
+    assert failed == ["bc (seed 0; lr=1e30)", "tiny (seed 0; bc.lr=1e30)"]
 
 
 def test_a_prefect_server_that_is_down_or_refuses_is_named(project):
