@@ -104,7 +104,7 @@ class StudentConfig(StageConfig):
     def choose_episodes(
         self, lengths: Sequence[int], returns: Sequence[float] | None
     ) -> Sequence[int]:
-        """Those of the demos that it learns from, or is validated on."""
+        """Those that it learns from, of the episodes that are not held out."""
         return range(len(lengths))
 
     def assumed_ending(self) -> Literal["terminated", "truncated"] | None:

@@ -61,14 +61,15 @@ class TrainingData:
         self.endings = self._endings()
         self.columns = {name: self._make_column(name) for name in ("actions", *needs)}
 
-        returns = table.returns()
-        chosen = config.choose_episodes(
-            self.lengths.tolist(), None if returns is None else returns.tolist()
-        )
-        episodes = np.random.default_rng([seed, 0]).permutation(np.array(chosen))
-        fraction = config.validation.fraction
+        # Every student, whatever its seed and its choice of episodes, has the same ones held out.
+        episodes = np.random.default_rng([0, 0]).permutation(len(self.lengths))
+        fraction, returns = config.validation.fraction, table.returns()
         held = min(len(episodes) - 1, max(1, round(fraction * len(episodes)))) if fraction else 0
-        self.held_out_episodes, self.training_episodes = episodes[:held], episodes[held:]
+        rest = np.sort(episodes[held:])
+        chosen = config.choose_episodes(
+            self.lengths[rest].tolist(), None if returns is None else returns[rest].tolist()
+        )
+        self.held_out_episodes, self.training_episodes = episodes[:held], rest[list(chosen)]
         self.training_steps = self._steps_of(self.training_episodes)
         self.held_out_steps = self._steps_of(self.held_out_episodes)
         if not len(self.training_steps):

@@ -41,8 +41,7 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy]):
         return super().update(self._mixed(batch) if len(self.corrections) else batch)
 
     def summary(self) -> dict[str, int]:
-        demos = len(self.data.training_steps) + len(self.data.held_out_steps)
-        return {"labels": demos + len(self.corrections)}
+        return {"labels": len(self.data.training_steps) + len(self.corrections)}
 
     def _play_a_round(self) -> None:
         assert self.data.coach

@@ -61,6 +61,14 @@ def test_whole_episodes_are_held_out(episodes, fraction, held):
     assert not {number // 1000 for number in trained} & {number // 1000 for number in held_out}
 
 
+def test_all_students_have_the_same_episodes_held_out():
+    demos = numbered_demos([[reward] for reward in range(20)])
+    students = [(small("bc"), 0), (small("dt"), 7), (small("bc", top_fraction=0.2), 1)]
+    splits = [TrainingData(demos, config, seed) for config, seed in students]
+    (held,) = {tuple(data.held_out_episodes) for data in splits}
+    assert splits[2].training_episodes.tolist() == sorted({*range(20)} - {*held})[-3:]
+
+
 def test_normalisers_and_the_default_target_come_from_the_training_part():
     config = small("dt", validation={"fraction": 0.5}, return_scale=None)
     data = TrainingData(numbered_demos([[7], [900]]), config, 0)
