@@ -147,10 +147,10 @@ def upload(client: "MlflowClient", folder: Path, location: str) -> None:
     get_artifact_repository(location, client.tracking_uri).log_artifacts(str(folder))
 
 
-def show_version(client: "MlflowClient", model_id: str, name: str, number: str) -> None:
+def show_version(client: "MlflowClient", model_id: str, name: str, number: str, note: str) -> None:
     """On the logged model's page. Only `mlflow.register_model`, and a server, do this unasked."""
     versions = json.dumps([{"name": name, "version": str(number)}])
-    client.set_logged_model_tags(model_id, {_VERSIONS_OF_MODEL: versions})
+    client.set_logged_model_tags(model_id, {_VERSIONS_OF_MODEL: versions, DESCRIPTION: note})
 
 
 def server_app(store: str, registry: str, artifacts: str) -> Any:

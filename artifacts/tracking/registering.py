@@ -18,7 +18,7 @@ from ..store.files import hash_file, hash_json, write_sealed
 from ..store.outputs import Output
 from ..store.results import ScoreRecord
 from ..store.workspace import slug
-from .mlflow_adapter import show_version, upload
+from .mlflow_adapter import DESCRIPTION, show_version, upload
 from .registry import (
     SCORE_VERSION,
     is_scored,
@@ -189,7 +189,12 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
     demos = candidate.lineage.get("dataset_digest")
     dataset = (DATASET, dataset_digest(demos)) if demos else (None, None)
     metrics = []
-    for given, value in {**candidate.policy.metrics, **candidate.metrics}.items():
+    values = {**candidate.policy.metrics, **candidate.metrics}
+    # A logged model's page keeps this order.
+    for given in sorted(
+        values, key=lambda name: (name != "mean_score", name not in candidate.metrics)
+    ):
+        value = values[given]
         final = as_key(f"final_{given}")
         name = final if final in known.metrics else as_key(given)
         if isinstance(value, int | float):
@@ -228,7 +233,9 @@ def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidat
     description = described(version.description, score | origins)
     client.update_model_version(version.name, version.version, description)
     _set_tags(client, version, lineage)
-    show_version(client, version.tags["model_id"], version.name, version.version)
+    model = client.get_logged_model(version.tags["model_id"])
+    note = described(model.tags.get(DESCRIPTION), score | origins)
+    show_version(client, model.model_id, version.name, version.version, note)
     registered = {f"Model {markdown_text(version.name)}": version_link(uri_of(version))}
     tracker.describe(client.get_run(candidate.run_id), score | registered)
 

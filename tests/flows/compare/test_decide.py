@@ -11,9 +11,10 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from browsing import chromium
 from PIL import Image
 from projects import TINY, call, score, stage
-from registered import made_up
+from registered import made_up, small_dt
 from scipy import stats
 
 from demoflow.artifacts.store.results import read_results, save_latest, save_seed
@@ -279,6 +280,8 @@ def test_the_report_is_one_page_with_everything_and_is_logged(swept):
     assert page.picture(f"demos: {episodes} episodes of 2 seeds")
     assert b"return achieved" in page.picture("dt, seed", "2 episodes for each target")
 
+    assert b"demonstrated" in page.picture("dt, seed", "the same action in", "held-out steps")
+
     best = max((s for s in run["scores"] if s["policy"] == "dt"), key=lambda s: s["mean_return"])
     for words, pick in (("best episode", max), ("worst episode", min)):
         steps = int(pick(best["returns"]))  # CartPole pays 1 a step
@@ -290,12 +293,38 @@ def test_the_report_is_one_page_with_everything_and_is_logged(swept):
     assert logged.read_bytes() == Path(result["path"]).read_bytes()
 
 
+def test_on_a_phone_the_report_hides_nothing_and_its_plot_is_drawn_to_fit(swept, tmp_path):
+    path = tmp_path / "page.html"
+    assert swept.call("report", "tiny.toml", "--episodes", 0, "--output", path).status == 0
+    with chromium() as browser:
+        page = browser.new_page(viewport={"width": 390, "height": 800})
+        page.set_content(path.read_text("utf-8"))
+        beyond = "cells => cells.filter(cell => cell.getBoundingClientRect().right > 390).length"
+        assert page.locator("td:visible, img, p, pre").evaluate_all(beyond) == 0
+        assert page.locator("figure.wide img").evaluate("i => i.width / i.naturalWidth") > 0.9
+
+
 def test_a_report_says_what_is_gone(warm):
     shutil.rmtree(warm.workspace / "stages" / "student")
     warm.workspace.joinpath("mlflow.db").unlink()
     outcome = warm.call("report", "tiny", "--output", "new/page.html", "--episodes", 0)
     assert outcome.status == 0 and "not logged to MLflow" in outcome.stderr
     assert "The files of bc, seed 0 are gone" in Page(warm.folder / "new/page.html").text
+
+
+def test_predictions_follow_the_demonstrated_episode_not_the_policys_own():
+    from gymnasium.spaces import Box
+
+    from demoflow.flows.report.held_out import replay
+    from demoflow.rl_core.base.episode import Episode
+
+    generator = np.random.default_rng(0)
+    observations, actions = (generator.uniform(-1, 1, (n, 2)).astype("f") for n in (7, 6))
+    policy, rewards = small_dt(Box(-1, 1, (2,)), Box(-1, 1, (2,))), np.arange(6.0)
+    demonstrated, predicted = replay(policy, Episode(observations, actions, rewards))
+    wanted = [policy.act_after(observations[: t + 1], actions[:t], rewards[:t]) for t in range(6)]
+    assert (demonstrated == actions).all()
+    assert predicted == pytest.approx(np.concatenate(wanted), abs=1e-5)
 
 
 def test_names_in_charts_stay_text():

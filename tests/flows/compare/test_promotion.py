@@ -149,3 +149,47 @@ def test_a_file_promotes_once_and_respects_a_rollback(warm):
     assert "promote:" not in nightly.stderr  # nothing was played
     assert [d["promoted"] for d in nightly.json["promotions"]] == [False, False]
     assert "rolled back" in nightly.stdout and champion(warm, "tiny-dt") is None
+
+
+def test_a_policy_that_raises_leaves_the_promotion_undecided_and_fails_the_run(warm):
+    cartpole = gym.make("CartPole-v1")
+    broken = MLPPolicy(gym.spaces.Box(-1, 1, (3,)), cartpole.action_space, [])
+    env = {"id": "CartPole-v1", "max_episode_steps": 30}
+    earlier = publish(warm, "bc", broken, env, experiment="tiny")
+    assert warm.call("promote", earlier).status == 0
+    outcome = warm.call("run", "tiny.toml", "--set", "promotion.episodes=2", "--json")
+    assert outcome.status == 1 and "promote:bc: Not decided." in outcome.stderr
+    assert (champion(warm, "tiny-bc"), champion(warm, "tiny-dt")) == (earlier, "models:/tiny-dt/1")
+
+
+def test_the_chosen_score_decides_and_each_score_has_its_own_verdict(project):
+    env = {"id": "Cue-v0", "kwargs": {"continuous": True}}
+
+    def answering(value):
+        made = gym.make(env["id"], **env["kwargs"])
+        policy = MLPPolicy(made.observation_space, made.action_space, [])
+        torch.nn.init.zeros_(policy.network.linears[0].weight)
+        torch.nn.init.constant_(policy.network.linears[0].bias, (value - 4) / 2)
+        return publish(project, "cue", policy, env)
+
+    # Halfway earns 0.5 and never succeeds. Just past one answer earns less, and succeeds by turns.
+    assert project.call("promote", answering(4)).status == 0
+    bold = answering(5.2)
+    assert not project.call("promote", bold, "--json").json["promoted"]
+    decision = project.call("promote", bold, "--score", "success", "--json").json
+    test = decision["test"]
+    assert decision["promoted"] and (test["score_name"], test["champion_score"]) == ("success", 0)
+    assert test["candidate_return"] < test["champion_return"] == pytest.approx(0.5)
+
+
+def test_an_unscored_model_is_crowned_only_by_hand_which_says_so(project):
+    from demoflow.artifacts.store.workspace import Workspace
+    from demoflow.flows.compare.promotion import Contest
+    from demoflow.rl_core.base.monitor import Monitor
+
+    uri = publish(project, "bet", always("base"))
+    contest = Contest(Workspace(project.workspace), PromotionConfig(), Monitor())
+    assert f"demoflow promote {uri}" in contest.promote(uri, by_hand=False)["reason"]
+    assert champion(project) is None
+    assert "promoted only because you asked" in project.call("promote", uri).stdout
+    assert champion(project) == uri

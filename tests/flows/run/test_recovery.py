@@ -1,6 +1,7 @@
 """MLflow mirrors the workspace: whatever it misses or loses is put back, with no training."""
 
 import contextlib
+import os
 import shutil
 import socket
 
@@ -81,9 +82,13 @@ def test_deleted_runs_versions_models_and_experiments_are_put_back(warm):
     assert warm.versions() == versions and len(warm.runs("tags.`demoflow.stage` = 'bc'")) == 1
 
 
-def test_a_deleted_database_is_put_back(warm):
-    (warm.workspace / "mlflow.db").unlink()
-    assert_whole(warm, warm.run())
+@pytest.mark.parametrize("lose", [os.unlink, lambda file: os.truncate(file, 100_000)])
+def test_a_deleted_or_cut_database_is_put_back_and_its_lost_aliases_are_named(warm, lose):
+    assert warm.call("promote", "models:/tiny-bc/1").status == 0
+    lose(warm.workspace / "mlflow.db")
+    outcome = warm.call("run", "tiny.toml", "--json")
+    assert outcome.status == 0 and "aliases are lost: tiny-bc@champion" in outcome.stderr
+    assert_whole(warm, outcome.json)
     assert warm.versions() == [(name, 1) for name in MODELS]
 
 
