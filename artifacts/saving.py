@@ -39,6 +39,9 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
             base=code,
         )
         acting = {name: getattr(policy, name) for name in ACTING if hasattr(policy, name)}
+        description = read_description(partial)
         # A NumPy number, such as a mean of returns, is no JSON.
-        acting = {k: v.item() if hasattr(v, "item") else v for k, v in acting.items()}
-        write_description(partial, read_description(partial) | {"acting": acting})
+        description["acting"] = {
+            k: v.item() if hasattr(v, "item") else v for k, v in acting.items()
+        }
+        write_description(partial, description)

@@ -48,4 +48,5 @@ def copy_policy(source: Path, destination: Path, acting: Mapping[str, Any]) -> N
     """A copy that acts with these settings unless told otherwise. Its digest is the same."""
     description = read_description(source)
     shutil.copytree(source, destination, dirs_exist_ok=True)
-    write_description(destination, description | {"acting": dict(acting)})
+    description["acting"] = dict(acting)
+    write_description(destination, description)

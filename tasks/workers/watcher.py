@@ -32,6 +32,8 @@ SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib
 # Set for each process by whatever starts it.
 PER_PROCESS = re.compile(r"PYTHON\w+|\w+_NUM_THREADS|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 STORED = ("stages/", "hashes/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
+# These raise no event of their own, but open a pipe to the process. A forked one is watched.
+SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 WRITING = os.O_WRONLY | os.O_RDWR
 
 
@@ -117,6 +119,7 @@ class Watcher:
             "os.rename": lambda old, new, *_: (self._wrote(old), self._wrote(new))[0],
             "os.putenv": lambda name, _: self._set(os.fsdecode(name)),
             "subprocess.Popen": lambda program, *_: self._caution(f"runs {os.fsdecode(program)}"),
+            "os.posix_spawn": lambda program, *_: self._caution(f"runs {os.fsdecode(program)}"),
             "os.system": lambda _: self._caution("runs a shell command"),
             "socket.connect": lambda *_: self._caution("talks to a server"),
         }
@@ -164,6 +167,8 @@ class Watcher:
 
     def _opened(self, path: Any, mode: str | None, flags: int) -> None:
         assert self.watch
+        if isinstance(path, int) and next(stack()).f_globals.get("__name__") in SPAWNERS:
+            self._caution("starts a new Python")
         if not flags & WRITING or (flags & os.O_RDWR and not flags & (os.O_TRUNC | os.O_EXCL)):
             self._read("file", path)
         if flags & WRITING:

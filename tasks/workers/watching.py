@@ -40,6 +40,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
     named += [os.path.relpath(part, stage.base) for m in models for part in parts_of_model(m)]
     unseen: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
+    unseen += [("probe", name) for name in named]
     _begin(
         Watch(
             partial=str(folder),
@@ -48,7 +49,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
             env=env["id"] if env else "",
             plays=stage.plays,
             libraries=tuple(stage.libraries),
-            unseen=(*unseen, *(("probe", name) for name in named)),
+            unseen=tuple(unseen),
             listed=stage.files,
             roots=tuple({str(module.root) for module in sources.modules}),
         )
@@ -61,7 +62,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
             "them in env.files or expert.files, so that changing one reruns what depends on it.",
         )
     if env and not stage.plays and (idle or stage.folders):
-        _try_env(EnvConfig(**env, **stage.details["env"] | {"subprocesses": 0}))
+        _try_env(EnvConfig.model_validate(env | stage.details["env"] | {"subprocesses": 0}))
 
 
 def _try_env(env: EnvConfig) -> None:

@@ -51,6 +51,7 @@ spec = importlib.util.spec_from_file_location("rules", HERE / "rules.py")
 rules = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(rules)
 """
+SPAWNS = "import multiprocessing\nmultiprocessing.get_context('spawn').Process().start()"
 KEPT = "@functools.cache\ndef kept():\n    return open('pay.txt').read()"
 
 
@@ -234,6 +235,7 @@ def pay():
     ("pay", "top", "caution"),
     [
         ("subprocess.check_output(['echo', '1'])", "", "Your code runs echo"),
+        ("1", SPAWNS, "Your code starts a new Python"),
         ("1", "import safetensors", "imports safetensors, and the cache cannot see"),
         ("1", "print(len(open('n').read()), file=open('n', 'a'), flush=True)", "whether n is an"),
     ],
