@@ -32,6 +32,7 @@ class Details(TypedDict):
     source: str  # a loaded expert's
     files: list[str]  # those that it reads
     sources: list[str]  # of imported demos
+    processes: int | None  # those that record demos
     acting: dict[str, Any]  # how a student acts
     nodes: int  # those that its ranks are spread over
     rendezvous: str | None
@@ -44,6 +45,7 @@ NO_DETAILS = Details(
     source="",
     files=[],
     sources=[],
+    processes=None,
     acting={},
     nodes=1,
     rendezvous=None,

@@ -108,7 +108,7 @@ class Chain:
         config, inputs = self.experiment.demos, {"expert": "expert"}
         if config.replay or any(level.checkpoint < 1 for level in config.mix):
             inputs["snapshots"] = "expert"
-        settings: dict[str, Any] = {"demos": _own(config, "source", "options")}
+        settings: dict[str, Any] = {"demos": _own(config, "source", "options", "processes")}
         if config.replay and (expert := self.experiment.expert):
             settings["expert_env_kwargs"] = _own(expert)["env_kwargs"]
             if "steps" not in config.model_fields_set:  # all that the expert played
@@ -122,6 +122,7 @@ class Chain:
             code=self._code(self.experiment.expert),
             seed=self._seed(config),
             inputs=inputs,
+            details=NO_DETAILS | {"processes": config.processes},
         )
 
     def _imported_demos(self) -> Stage:

@@ -1,7 +1,6 @@
 """Refuse, before any training, an experiment that cannot work in its env."""
 
 import contextlib
-import os
 import re
 import sys
 from collections.abc import Iterator, Mapping
@@ -14,15 +13,21 @@ from ...artifacts.interop.source_checks import check_sources
 from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.machine import usable_memory
+from ...rl_core.base.monitor import Monitor, warnings_to
 from ...rl_core.base.packing import Packer
+from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.base.spaces import is_image
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.goals import Goals
-from ...rl_core.envs.independence import refuse_running_statistics
+from ...rl_core.envs.independence import check_independence, refuse_running_statistics
 from ...rl_core.envs.making import frame_stack, make_env
+from ...rl_core.envs.pool import EnvPool
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.replay_config import ReplayConfig
+from ...rl_core.play.evaluation_config import EvaluationConfig
+from ...rl_core.play.rollouts import evaluate
 from ...rl_core.students.supervised_config import SupervisedConfig
 from ...rl_core.usercode.references import load_reference, starting_from
 from ...rl_core.usercode.sources import is_reference, locate
@@ -115,6 +120,7 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
             _check_changes(f"students.{name}.validation", config, student.validation.env_kwargs)
     _check_changes("demos", config, experiment.demos.env_kwargs)
     if (expert := experiment.expert) is None:
+        _check_by_playing(config.for_student(), experiment.evaluation)
         return
     _check_changes("expert", config.for_expert(), expert.env_kwargs)
     if isinstance(expert, LoadConfig) and is_reference(expert.source):
@@ -127,6 +133,16 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
         if isinstance(expert, ReplayConfig) and expert.her:
             with _about("expert.her"):
                 Goals(env)
+
+
+def _check_by_playing(config: EnvConfig, evaluation: EvaluationConfig) -> None:
+    """What an expert's stage finds at once. With none, it would be found after the students."""
+    with warnings_to(Monitor()), contextlib.chdir(config.base):  # the evaluations will warn
+        check_independence(config)
+        if evaluation.score not in ("return", "max_reward"):
+            with EnvPool(config) as pool:
+                policy = RandomPolicy(pool.observation_space, pool.action_space)
+                evaluate(pool, policy, [evaluation.seed], score=evaluation.score)
 
 
 def _check_size(
@@ -146,7 +162,7 @@ def _check_size(
         "steps_per_round": settings.get("steps_per_round", 0) * 2 * row,
         "batch_size": batch * settings.get("updates_per_round", 1) * (row + 120 * blocks * width),
     }
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    memory = usable_memory()
     for key, size in needs.items():
         if size > memory:
             raise InputError(

@@ -12,6 +12,7 @@ from ...tasks.runtime import Runtime
 from ..compare.promotion import Contest
 from ..plan.chain import build_chain, stages_to_refresh
 from ..plan.forecast import remember
+from ..plan.suitability import check_demos
 from ..settings.experiment import Experiment, ExperimentSource
 from ..terminal.documents import Decision, RunDocument
 from ..terminal.playing import ListeningMonitor
@@ -103,6 +104,8 @@ class Execution:
         name = f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
         remember(runtime.workspace, name, node.seed, node.stage.name, node.output)
         self.recording.stage_done(node, runtime)
+        if node.stage.kind == "demos":
+            check_demos(self.experiment, node.output.path)
 
     def save(self, runtime: Runtime) -> Variant:
         """Its seeds' results. Returns its entry among the experiment's latest."""

@@ -6,9 +6,9 @@ from collections.abc import Iterator
 
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import connect
+from ...rl_core.base.machine import usable_cores
 from ...tasks.workers.pool import started_early
 from ..servers.prefect_api import quiet_prefect_api
-from ..settings.jobs import usable_cores
 
 
 @contextlib.contextmanager

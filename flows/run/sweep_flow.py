@@ -5,11 +5,12 @@ from typing import Any
 
 from ...artifacts.store.results import read_results
 from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.machine import usable_cores
 from ...tasks.runtime import open_runtime
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
 from ..plan.grid import load_variants, stage_labels
-from ..settings.jobs import MAX_JOBS, usable_cores
+from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
 from .execution import Execution, RunFailed, execute
 from .workspace_flow import WorkspaceFlow

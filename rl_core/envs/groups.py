@@ -6,12 +6,11 @@ import select
 import signal
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import nullcontext
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
@@ -105,12 +104,53 @@ class _WrongForm(Exception):
     pass
 
 
+class Child(NamedTuple):
+    """A process that runs a module's `serve()`, and ends when its pipe closes."""
+
+    process: subprocess.Popen[bytes]
+    pipe: Connection
+
+    @classmethod
+    def start(cls, module: str) -> "Child":
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"import {module} as m; m.serve()"],
+                stdin=theirs.fileno(),
+                stdout=2,  # whatever the env prints stays clear of the results
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+            )
+        ours.send(initializers)
+        return cls(process, ours)
+
+
+def pipe_to_parent() -> Connection:
+    """The first thing that a child's `serve()` calls."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
+    pipe = Connection(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    for call in pipe.recv():
+        call()
+    return pipe
+
+
+def end_children(children: Collection[Child]) -> None:
+    for child in children:
+        child.pipe.close()
+    for child in children:
+        try:
+            child.process.wait(5)
+        except subprocess.TimeoutExpired:
+            child.process.kill()
+            child.process.wait()
+
+
 class SubprocessEnvs:
-    """Env i lives in process `i % subprocesses`. Each process ends when its pipe closes."""
+    """Env i lives in process `i % subprocesses`."""
 
     def __init__(self, config: EnvConfig, stream: int = 0) -> None:
         self.config, self.stream = config, stream
-        self.children: dict[int, tuple[subprocess.Popen[bytes], Connection]] = {}
+        self.children: dict[int, Child] = {}
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> list[Any]:
         return self._ask("reset", envs, seeds)
@@ -119,14 +159,7 @@ class SubprocessEnvs:
         return self._ask("step", envs, actions)
 
     def close(self) -> None:
-        for _, pipe in self.children.values():
-            pipe.close()
-        for process, _ in self.children.values():
-            try:
-                process.wait(5)
-            except subprocess.TimeoutExpired:
-                process.kill()
-                process.wait()
+        end_children(self.children.values())
 
     def _ask(self, method: str, envs: Sequence[int], values: Sequence[Any]) -> list[Any]:
         shares: dict[int, dict[int, Any]] = {}
@@ -142,7 +175,7 @@ class SubprocessEnvs:
                     raise reply
                 results.update(zip(share, reply, strict=True))
         except (EOFError, ConnectionError):
-            code = self.children[child][0].wait()
+            code = self.children[child].process.wait()
             how = signal.Signals(-code).name if code < 0 else f"status {code}"
             raise EnvFault(min(shares[child]), f"its process ended with {how}") from None
         return [results[env] for env in envs]
@@ -158,28 +191,14 @@ class SubprocessEnvs:
 
     def _pipe(self, child: int) -> Connection:
         if child not in self.children:
-            ours, theirs = Pipe()
-            with theirs:
-                process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", f"import {__name__} as m; m.serve()"],
-                    stdin=theirs.fileno(),
-                    stdout=2,  # whatever the env prints stays clear of the results
-                    env=os.environ
-                    | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                )
-            self.children[child] = process, ours
-            ours.send((self.config.model_dump(), self.config.base, self.stream, initializers))
-        return self.children[child][1]
+            self.children[child] = Child.start(__name__)
+            self.children[child].pipe.send((self.config, self.stream))
+        return self.children[child].pipe
 
 
 def serve() -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides when to stop
-    pipe = Connection(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    settings, base, stream, first_calls = pipe.recv()
-    for call in first_calls:
-        call()
-    group = LocalEnvs(EnvConfig(**settings).within(Path(base)), stream)
+    pipe = pipe_to_parent()
+    group = LocalEnvs(*pipe.recv())
     try:
         while True:
             method, envs, values = pipe.recv()

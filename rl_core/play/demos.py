@@ -1,9 +1,13 @@
 """Record demonstrations, at the levels of quality that a mix asks for."""
 
+import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 
 from ..base import seeds as reset_seeds
 from ..base.actions import ActionRules
@@ -24,6 +28,7 @@ from ..base.spaces import (
 from ..base.state import Stateful
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
+from .crew import Crew
 from .demos_config import DemosConfig, Level
 from .rollouts import play
 from .views import expert_in, student_view, teaching
@@ -72,15 +77,26 @@ def record(
     extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
 ) -> list[Episode]:
     """One episode for each seed. `extras` gives further columns for the step just taken."""
-    space, depth = student_view(pool, pool.observation_space), frame_stack(pool.config)
-    stacked = {path: depth > 1 and is_image(leaf) for path, leaf in leaves(space)}
+    return [with_stacks(pool, e) for e in record_frames(pool, policy, seeds, extras)]
 
-    def kept(observations: Tree) -> dict[TreePath, np.ndarray]:
-        """Of stacked images, only the newest frame: a wave of whole stacks takes gigabytes."""
-        seen = {path: leaf_at(student_view(pool, observations), path) for path in stacked}
-        return {path: v[:, -1].copy() if stacked[path] else v for path, v in seen.items()}
 
-    rows, steps, terminated, last = [], [], {}, {}
+def record_frames(
+    pool: EnvPool,
+    policy: Policy,
+    seeds: Sequence[int],
+    extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
+    progress: Callable[[int], None] = lambda steps: None,
+) -> list[Episode]:
+    """Of stacked images, it keeps only the newest frame: a wave of whole stacks takes gigabytes."""
+    space, stacked = _stacked_parts(pool)
+
+    def kept(observations: Tree) -> Tree:
+        seen = student_view(pool, observations)
+        return build_tree(
+            space, lambda p: leaf_at(seen, p)[:, -1].copy() if p in stacked else leaf_at(seen, p)
+        )
+
+    rows, steps, terminated, last, count = [], [], {}, {}, 0
     for moment in play(pool, policy, seeds):
         rows.append(moment.episodes)
         result, seen = moment.result, moment.observations
@@ -88,19 +104,65 @@ def record(
         for row in np.flatnonzero(result.ended):
             terminated[moment.episodes[row]] = result.terminated[row]
             last[moment.episodes[row]] = kept(take(result.observations, [row]))
+        progress(count := count + len(moment.episodes))
     owner, columns = np.concatenate(rows), concatenate(steps)
     steps.clear()
 
     def episode(i: int) -> Episode:
         seen, actions, rewards, extra = take(columns, owner == i)
-        seen = concatenate([seen, last[i]])
-        observations = build_tree(
-            space, lambda path: stack_frames(seen[path], depth) if stacked[path] else seen[path]
-        )
         ending = "terminated" if terminated[i] else "truncated"
-        return Episode(observations, actions, rewards, ending, int(seeds[i]), extra)
+        return Episode(concatenate([seen, last[i]]), actions, rewards, ending, int(seeds[i]), extra)
 
     return [episode(i) for i in range(len(seeds))]
+
+
+def with_stacks(pool: EnvPool, episode: Episode) -> Episode:
+    """An episode of `record_frames`, as the env showed it."""
+    (space, stacked), depth = _stacked_parts(pool), frame_stack(pool.config)
+
+    def part(path: TreePath) -> np.ndarray:
+        frames = leaf_at(episode.observations, path)
+        return stack_frames(frames, depth) if path in stacked else frames
+
+    return replace(episode, observations=build_tree(space, part)) if stacked else episode
+
+
+def _stacked_parts(pool: EnvPool) -> tuple[Space, set[TreePath]]:
+    """What demos record, and the stacked images in it."""
+    space = student_view(pool, pool.observation_space)
+    images = {path for path, leaf in leaves(space) if is_image(leaf)}
+    return space, images if images and frame_stack(pool.config) > 1 else set()
+
+
+class Wave(NamedTuple):
+    level: int
+    seeds: list[int]
+
+
+class LevelPlayer:
+    """Plays a wave with its level's teacher."""
+
+    def __init__(self, teacher: Callable[[Level], Policy], mix: Sequence[Level]) -> None:
+        self.teacher, self.mix = teacher, mix
+        self._loaded: dict[int, NoisyPolicy] = {}  # the latest level's
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return LevelPlayer, (self.teacher, self.mix)
+
+    def __call__(self, pool: EnvPool, wave: Wave, progress: Callable[[int], None]) -> list[Episode]:
+        if wave.level not in self._loaded:
+            level = self.mix[wave.level]
+            teacher = expert_in(pool, self.teacher(level))
+            self._loaded = {wave.level: NoisyPolicy(teacher, level.noise)}
+        policy, noisy = self._loaded[wave.level], any(level.noise for level in self.mix)
+
+        def extras(observations: Tree) -> dict[str, np.ndarray]:
+            # Logits and values are small, and recording them always keeps the demos' cache key
+            # free of which students there are.
+            intended = {"intended_actions": policy.intended_column} if noisy else {}
+            return teaching(policy.teacher, observations) | intended
+
+        return record_frames(pool, policy, wave.seeds, extras, progress)
 
 
 class Recorder(Stateful):
@@ -111,7 +173,7 @@ class Recorder(Stateful):
     def __init__(
         self, pool: EnvPool, teacher: Callable[[Level], Policy], config: DemosConfig, seed: int
     ) -> None:
-        self.pool, self.teacher, self.config = pool, teacher, config
+        self.pool, self.config, self.player = pool, config, LevelPlayer(teacher, config.mix)
         self.generator = np.random.default_rng([seed, reset_seeds.DEMOS.start])
         self.steps = [0] * len(config.mix)
         self.episodes = [0] * len(config.mix)
@@ -124,37 +186,33 @@ class Recorder(Stateful):
     def recorded(self) -> int:
         return sum(self.steps)
 
-    def waves(self) -> Iterator[list[Episode]]:
-        shares = sum(level.share for level in self.config.mix)
+    def waves(
+        self, crew: Crew | None = None, progress: Callable[[int], None] = lambda steps: None
+    ) -> Iterator[list[Episode]]:
+        """`progress` is told the steps of the wave that is being played."""
+        crew = crew or Crew(self.pool, self.player)
+        shares, most = sum(level.share for level in self.config.mix), self.config.num_envs
         for i, level in enumerate(self.config.mix):
             quota = math.ceil(self.config.steps * level.share / shares)
-            policy = NoisyPolicy(expert_in(self.pool, self.teacher(level)), level.noise)
-            while self.steps[i] < quota:
-                wave = []
-                for episode in self._record(policy, self._wave_size(i, quota)):
+            while (missing := quota - self.steps[i]) > 0:
+                # The first episode is played alone, to learn how long they are.
+                mean_length = self.steps[i] / self.episodes[i] if self.episodes[i] else missing
+                wanted = math.ceil(missing / mean_length)
+                wave = _draw(self.generator, i, min(most, wanted))
+                left, generator = max(0, wanted // most - 1), copy.deepcopy(self.generator)
+                coming = (_draw(generator, i, most) for _ in range(left))
+                kept = []
+                for episode in crew.play(wave, coming, left, lambda n: progress(min(n, missing))):
                     if self.steps[i] < quota:
-                        wave.append(episode)
+                        kept.append(with_stacks(self.pool, episode))
                         self.steps[i] += len(episode)
                         self.episodes[i] += 1
-                yield wave
+                yield kept
 
-    def _wave_size(self, level: int, quota: int) -> int:
-        if not self.episodes[level]:
-            return 1  # to learn how long episodes are
-        mean_length = self.steps[level] / self.episodes[level]
-        return min(self.config.num_envs, math.ceil((quota - self.steps[level]) / mean_length))
 
-    def _record(self, policy: NoisyPolicy, count: int) -> list[Episode]:
-        noisy = any(level.noise for level in self.config.mix)
-
-        def extras(observations: Tree) -> dict[str, np.ndarray]:
-            # Logits and values are small, and recording them always keeps the demos' cache key
-            # free of which students there are.
-            intended = {"intended_actions": policy.intended_column} if noisy else {}
-            return teaching(policy.teacher, observations) | intended
-
-        seeds = self.generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
-        return record(self.pool, policy, seeds.tolist(), extras)
+def _draw(generator: np.random.Generator, level: int, count: int) -> Wave:
+    seeds = generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
+    return Wave(level, seeds.tolist())
 
 
 def nearest_snapshot(returns: Sequence[float], best_return: float, checkpoint: float) -> int:

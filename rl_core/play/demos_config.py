@@ -36,7 +36,7 @@ class DemosConfig(StageConfig):
     """Take the demos from this file or folder, or this list of them, in place of an expert."""
     replay: bool = False
     """Take the episodes that the expert played while it trained, as D4RL's medium-replay does.
-    All of them, unless `steps` is set."""
+    All of them, up to its last 2,000,000 steps, or with `steps` the first."""
     steps: Count = 10_000
     """Record whole episodes until there are at least this many steps."""
     sample: bool = False
@@ -45,5 +45,8 @@ class DemosConfig(StageConfig):
     """Levels of quality, such as `[{}, {checkpoint = 0.3}, {noise = 0.5, share = 2}]`."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 16
     """Episodes recorded side by side."""
+    processes: Annotated[int, Field(ge=1, le=256), _NUMBER] | None = None
+    """Record in this many processes. Default: one, or for a long recording one for each core. Not
+    part of the cache key."""
     env_kwargs: Mapping[str, Any] = {}
     """Changes to `env.kwargs` while recording."""

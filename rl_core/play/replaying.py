@@ -1,6 +1,7 @@
 """Demos from the expert's own training episodes, which are played again from their seeds."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -11,7 +12,8 @@ from ..base.policy import Envs
 from ..base.spaces import Tree
 from ..base.state import Stateful
 from ..envs.pool import EnvPool
-from .demos import record
+from .crew import Crew
+from .demos import record_frames, with_stacks
 
 
 class Script:
@@ -37,49 +39,65 @@ class Script:
         pass
 
 
-class Replayer(Stateful):
-    """Records in waves of episodes, as a Recorder does. With `steps`, only the first episodes.
+class ReplayPlayer:
+    """Plays a range of the episodes again, and checks that they go as they went.
 
     `played` has `seeds`, `lengths` and `returns` [E], and the packed `actions` of all their steps.
     """
+
+    def __init__(self, played: Mapping[str, np.ndarray]) -> None:
+        self.played = played
+        self.offsets = np.concatenate([[0], np.cumsum(played["lengths"], dtype=np.int64)])
+
+    def __call__(
+        self, pool: EnvPool, numbers: range, progress: Callable[[int], None]
+    ) -> list[Episode]:
+        played, offsets = self.played, self.offsets
+        script = Script(pool, [played["actions"][offsets[i] : offsets[i + 1]] for i in numbers])
+        wave = record_frames(pool, script, played["seeds"][numbers].tolist(), progress=progress)
+        for i, episode in zip(numbers, wave, strict=True):
+            length, paid, now = played["lengths"][i], played["returns"][i], episode.total_reward
+            if len(episode) != length or not np.isclose(now or 0.0, paid, rtol=1e-6, atol=1e-6):
+                raise _did_not_repeat(
+                    pool.config.id,
+                    f"the one with seed {episode.seed} paid {paid:g} in {length:,} steps, and now "
+                    f"pays {now:g} in {len(episode):,}",
+                )
+        return wave
+
+
+class Replayer(Stateful):
+    """Records in waves of episodes, as a Recorder does. With `steps`, only the first episodes."""
 
     saved = ("episodes",)
 
     def __init__(
         self, pool: EnvPool, played: Mapping[str, np.ndarray], steps: int | None, num_envs: int
     ) -> None:
-        self.pool, self.played, self.num_envs = pool, played, num_envs
-        self.offsets = np.concatenate([[0], np.cumsum(played["lengths"], dtype=np.int64)])
-        if len(self.offsets) == 1:
-            raise InputError("demos.replay: the expert finished no episode while it trained.")
-        self.count = int((self.offsets[:-1] < (steps or np.inf)).sum())
-        self.total = int(self.offsets[self.count])
+        if not played:
+            raise InputError(
+                "demos.replay: the expert finished no episode while it trained. Raise "
+                "expert.max_steps, or lower expert.num_envs."
+            )
+        self.pool, self.player, self.num_envs = pool, ReplayPlayer(played), num_envs
+        self.count = int((self.player.offsets[:-1] < (steps or np.inf)).sum())
+        self.total = int(self.player.offsets[self.count])
         self.episodes = 0
 
     @property
     def recorded(self) -> int:
-        return int(self.offsets[self.episodes])
+        return int(self.player.offsets[self.episodes])
 
-    def waves(self) -> Iterator[list[Episode]]:
-        played, offsets = self.played, self.offsets
-        while numbers := range(self.episodes, min(self.episodes + self.num_envs, self.count)):
-            script = Script(
-                self.pool, [played["actions"][slice(*offsets[i : i + 2])] for i in numbers]
-            )
-            wave = record(self.pool, script, played["seeds"][numbers].tolist())
-            for i, episode in zip(numbers, wave, strict=True):
-                self._check(episode, played["lengths"][i], played["returns"][i])
-            self.episodes = numbers.stop
-            yield wave
-
-    def _check(self, episode: Episode, length: int, paid: float) -> None:
-        now = episode.total_reward or 0.0
-        if len(episode) != length or not np.isclose(now, paid, rtol=1e-6, atol=1e-6):
-            raise _did_not_repeat(
-                self.pool.config.id,
-                f"the one with seed {episode.seed} paid {paid:g} in {length:,} steps, and now "
-                f"pays {now:g} in {len(episode):,}",
-            )
+    def waves(
+        self, crew: Crew | None = None, progress: Callable[[int], None] = lambda steps: None
+    ) -> Iterator[list[Episode]]:
+        crew, numbers = crew or Crew(self.pool, self.player), range(self.episodes, self.count)
+        waves = deque(numbers[i : i + self.num_envs] for i in range(0, len(numbers), self.num_envs))
+        while waves:
+            wave = waves.popleft()
+            episodes = crew.play(wave, waves, len(waves), progress)
+            self.episodes = wave.stop
+            yield [with_stacks(self.pool, episode) for episode in episodes]
 
 
 def _did_not_repeat(env_id: str, how: str) -> StageError:

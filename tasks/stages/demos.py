@@ -1,9 +1,11 @@
 """The demos stage: record the expert."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.numpy import load_file
 
 from ...artifacts.datasets.info import counts
@@ -18,6 +20,7 @@ from ...rl_core.base.policy import Policy
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.making import env_details, frame_stack
 from ...rl_core.envs.pool import EnvPool
+from ...rl_core.play.crew import Crew
 from ...rl_core.play.demos import Recorder, nearest_snapshot
 from ...rl_core.play.demos_config import DemosConfig, Level
 from ...rl_core.play.replaying import Replayer
@@ -48,28 +51,43 @@ def compute(job: Job, journal: Journal) -> Result:
         resumed = _resume(journal, recorder, writer)
         if not resumed:  # chunks of a run that was killed before its first checkpoint
             shutil.rmtree(job.result_path, ignore_errors=True)
-        for wave in recorder.waves():
-            for episode in wave:
-                writer.add(episode)
-            journal.progress(min(recorder.recorded, recorder.total), recorder.total)
-            if journal.checkpoint_due():
-                state = {"recorder": recorder.state_dict(), "writer": writer.state_dict()}
-                journal.save_checkpoint(state)
+        # Other processes would not share a GPU's rounding, nor the past of a dependent env.
+        alone = job.device != "cpu" or env.allow_dependence
+        processes = 1 if alone else job.stage.details["processes"]
+        with Crew(pool, recorder.player, processes, job.stage.runtime["threads"]) as crew:
+            _record(recorder, crew, writer, journal)
         writer.close()
     return Result(writer.digest, counts(open_dataset(job.result_path)) | resumed)
+
+
+def _record(
+    recorder: Recorder | Replayer, crew: Crew, writer: DatasetWriter, journal: Journal
+) -> None:
+    def progress(playing: int) -> None:
+        journal.progress(min(recorder.recorded + playing, recorder.total), recorder.total)
+
+    for wave in recorder.waves(crew, progress):
+        for episode in wave:
+            writer.add(episode)
+        wave.clear()  # its frames need not stay while the next is played
+        progress(0)
+        if journal.checkpoint_due():
+            state = {"recorder": recorder.state_dict(), "writer": writer.state_dict()}
+            journal.save_checkpoint(state)
 
 
 def _recorder(job: Job, pool: EnvPool, config: DemosConfig) -> Recorder | Replayer:
     if config.replay:
         played = load_file(job.input("snapshots").folder / "snapshots" / "played.safetensors")
         return Replayer(pool, played, job.stage.settings["demos"]["steps"], config.num_envs)
+    return Recorder(pool, partial(_teacher, job, config.sample), config, job.seed)
 
-    def teacher(level: Level) -> Policy:
-        sample = config.sample if level.sample is None else level.sample
-        folder = _checkpoint(job.input("expert"), level.checkpoint)
-        return read_policy(folder, job.device, sample=sample)
 
-    return Recorder(pool, teacher, config, job.seed)
+def _teacher(job: Job, sample: bool, level: Level) -> Policy:
+    """It may be called in another process, which must round as this one does."""
+    torch.set_num_threads(job.stage.runtime["threads"])
+    folder = _checkpoint(job.input("expert"), level.checkpoint)
+    return read_policy(folder, job.device, sample=sample if level.sample is None else level.sample)
 
 
 def _checkpoint(expert: Output, checkpoint: float) -> Path:

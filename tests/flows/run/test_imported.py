@@ -39,9 +39,10 @@ def test_with_no_env_students_are_judged_on_held_out_episodes(project):
     assert "guessed from the data" in outcome.stderr
     assert stage(outcome.json, "bc")["metrics"]["held_out_loss"] > 0
 
-    outcome = project.call("run", "tiny.toml", "--set", "students.dt.updates=10")
-    assert outcome.status != 0
-    assert "'dt' needs rewards" in outcome.stderr
+    changes = "--set", "students.bc.updates=11", "--set", "students.dt.updates=10"
+    outcome = project.call("run", "tiny.toml", *changes)
+    assert outcome.status == 2
+    assert "'dt' needs rewards" in outcome.stderr and "bc: started" not in outcome.stderr
 
 
 def test_an_sb3_zip_is_an_expert(project, shared_data):

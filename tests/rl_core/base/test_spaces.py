@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -47,6 +48,12 @@ ACTIONS = {
     "scalar": Box(-1, 3, ()),
     "whole": Box(-2, 5, (2,), np.int64),
 }
+COMPOSITE = {
+    "grid": MultiDiscrete([[2, 3], [4, 5]], start=[[1, 1], [-2, 0]]),
+    "flags": MultiBinary((2, 2)),
+    "pair": Tuple([Discrete(2), Discrete(3, start=5)]),
+    "boxes": Dict(left=ACTIONS["infinite"], right=ACTIONS["whole"]),
+}
 TINY = {
     "dqn": {"max_steps": 24, "warmup_steps": 8, "updates_per_round": 1},
     "sac": {"max_steps": 24, "warmup_steps": 8, "updates_per_round": 1},
@@ -81,6 +88,11 @@ def test_every_observation_space_goes_through_experts_and_students(name):
 def test_every_action_space_goes_through_experts_and_students(name):
     experts = ["dqn" if isinstance(ACTIONS[name], Discrete) else "sac", "ppo"]
     assert_they_play(probe("AnySpaces", action_space=ACTIONS[name]), experts)
+
+
+@pytest.mark.parametrize("name", COMPOSITE)
+def test_every_composite_action_space_goes_through_ppo_and_students(name):
+    assert_they_play(probe("AnySpaces", action_space=COMPOSITE[name]), ["ppo"])
 
 
 @pytest.mark.parametrize("space", [*OBSERVATIONS.values(), *ACTIONS.values()])
@@ -132,6 +144,16 @@ def test_scaled_actions_map_onto_the_bounds_and_back():
     policy = MLPPolicy(Discrete(2), Box(np.float32([2, -8]), np.float32([6, 0])))
     assert policy.to_env(np.array([[-1, 0.5], [0, 9]])).tolist() == [[2, -2], [4, 0]]
     assert policy.from_env(torch.tensor([[2.0, -2.0]])).tolist() == [[-1, 0.5]]
+
+
+def test_actions_that_use_little_of_their_box_are_cloned_as_well_as_in_a_tight_one():
+    demos = random_demos(probe("AnySpaces", action_space=Box(-1, 1, (2,))), 40)
+    seen = np.delete(demos.observations, demos.observation_offsets[1:] - 1, axis=0)
+    errors = []
+    for limit in (1, 100, 10_000):
+        wide = replace(demos, actions=seen, action_space=Box(-limit, limit, (2,)))
+        errors.append(abs(train_student(small("bc"), wide, 0).policy.act(seen) - seen).mean())
+    assert max(errors) < min(1.5 * errors[0], 0.05)
 
 
 def test_a_student_takes_the_scale_of_unbounded_actions_from_the_demos():

@@ -5,7 +5,7 @@ from itertools import chain
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from small_runs import probe, random_demos
+from small_runs import probe, random_demos, small
 
 from demoflow.rl_core import InputError, StageError
 from demoflow.rl_core.base.packing import Packer
@@ -13,12 +13,14 @@ from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.base.spaces import ActionMask, space_to_json, take
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.experts.dqn import DQN
 from demoflow.rl_core.play.demos import Recorder
 from demoflow.rl_core.play.demos_config import DemosConfig
 from demoflow.rl_core.play.function_policy import FunctionPolicy
 from demoflow.rl_core.play.rollouts import evaluate
 from demoflow.rl_core.play.scoring import check_fit
 from demoflow.rl_core.play.views import student_view
+from demoflow.rl_core.training import online
 
 PLACES = ["info", "method", "observation", "dict"]
 
@@ -110,6 +112,23 @@ def test_an_expert_without_masks_gets_its_own_view_and_the_mask_beside_it(tmp_pa
     with EnvPool(env.for_expert()) as pool:
         check_fit(teacher, pool)
         assert evaluate(pool, teacher, [0]).returns == [3]
+
+
+def test_dqns_targets_count_only_the_next_actions_that_are_allowed():
+    """With the last door barred, each step can pay 5, so no value reaches 5 / (1 - 0.5). That door
+    is made to look worth 50, which would show in every value if a target could choose it."""
+
+    def build(config, task):
+        learner = DQN(config, task)
+        for network in (learner.policy, learner.target):
+            network.advantage.linears[-1].bias.data[3] = 50
+        return learner
+
+    config = small("dqn", max_steps=1600, dueling=False, gap=0, gamma=0.5, lr=3e-3)
+    policy = online.train_expert(build, config, masked("Doors", mask=[1, 1, 1, 0]), 0).policy
+    values = policy.teach({"observation": np.arange(4), "action_mask": [[1, 1, 1, 0]] * 4})
+    assert values["logits"].argmax(1).tolist() == [3] * 4
+    assert 5 < values["values"].min() <= values["values"].max() < 10
 
 
 def test_noise_on_a_tree_keeps_the_mask_and_what_was_intended():
