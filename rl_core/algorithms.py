@@ -46,6 +46,8 @@ STUDENTS: dict[str, Algorithm[StudentConfig]] = {
     "dt": _ours(".students.dt", "DT"),
     "flow-matching": _ours(".students.flow_matching", "FlowMatching"),
     "iql": _ours(".students.iql", "IQL"),
+    "td3bc": _ours(".students.td3bc", "TD3BC"),
+    "cql": _ours(".students.cql", "CQL"),
     "dagger": _ours(".students.dagger", "DAgger"),
 }
 

@@ -13,24 +13,22 @@ from .nets.network_policy import NetworkPolicy
 class Standalone(nn.Module):
     """Takes each part of the observation, in the packer's order, and gives each part of the action.
 
-    These are batches. A policy with memory takes one episode so far, as its `recall` does.
+    These are batches. A policy with memory takes one episode so far, as its `recall` does: after
+    the observations come each part of the actions, the rewards and the noise, where it reads them.
     """
 
     def __init__(self, policy: NetworkPolicy) -> None:
         super().__init__()
         self.policy = policy
 
-    def forward(
-        self,
-        observations: list[Tensor],
-        actions: list[Tensor],  # empty unless the policy `plays_back`
-        rewards: list[Tensor],  # likewise, or one
-        noise: list[Tensor],  # one if it has a `noise_shape`
-    ) -> list[Tensor]:
-        policy, codec = self.policy, self.policy.action_codec
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
+        policy, codec, count = self.policy, self.policy.action_codec, len(self.policy.packer.parts)
+        observations, rest, episode = inputs[:count], inputs[count:], {}
         if has_memory(policy):
-            episode = {"actions": codec.join(actions), "rewards": rewards[0]} if actions else {}
-            episode |= {"noise": noise[0]} if noise else {}
+            if policy.noise_shape:
+                episode["noise"] = rest.pop()
+            if policy.plays_back:
+                episode |= {"actions": codec.join(rest[:-1]), "rewards": rest[-1]}
             outputs = policy.recall(observations, **episode)
             outputs = codec.perturb(outputs, self._noise(outputs)) if policy.sample else outputs
         else:

@@ -71,6 +71,8 @@ SETTINGS = {
     "bc": {**_STUDENT, "hidden": (32,), "loss": "l1", "squash": False},
     "dagger": {**_STUDENT, "hidden": (32,), "loss": "l1", "squash": False},
     "iql": {**_STUDENT, "hidden": (32,), "gamma": 0.9, "expectile": 0.8, "beta": 3, "tau": 0.1},
+    "td3bc": {**_STUDENT, "hidden": (32,), "gamma": 0.9, "alpha": 2.5, "tau": 0.1},
+    "cql": {**_STUDENT, "hidden": (32,), "gamma": 0.9, "alpha": 0.1, "tau": 0.1, "actor_lr": 1e-2},
     "flow-matching": {**_STUDENT, "width": 32, "blocks": 1, "history": 2, "horizon": 2},
     "distill": {**_STUDENT, "hidden": (32,), "head_hidden": (), "value_weight": 1},
     "dt": {

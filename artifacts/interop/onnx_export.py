@@ -84,18 +84,14 @@ def _convert(policy: NetworkPolicy) -> bytes:
         torch.export.Dim("steps"),
     )
     lengths = {"observations": {0: rows}, "actions": {0: steps}, "rewards": {0: steps}, "noise": {}}
-    inputs = {
-        kind: [torch.from_numpy(feed[name]) for name in feed if name.partition(".")[0] == kind]
-        for kind in lengths
-    }
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
                 Standalone(policy).eval(),
-                tuple(inputs.values()),
+                ([torch.from_numpy(values) for values in feed.values()],),
                 input_names=list(feed),
                 output_names=[_name("action", part) for part in parts],
-                dynamic_shapes=tuple([lengths[kind]] * len(inputs[kind]) for kind in inputs),
+                dynamic_shapes=([lengths[name.partition(".")[0]] for name in feed],),
                 opset_version=OPSET,
                 dynamo=True,
                 verbose=False,

@@ -37,9 +37,9 @@ RECORDING = ("replay", "steps", "sample", "mix", "env_kwargs")
 
 # Students' names that would be taken for a method, though it is not one of our students.
 OTHER_METHODS = """
-    a2c act airl awac awr bcq bear bet cal-ql cql crr ddpg decision-transformer diffusion
+    a2c act airl awac awr bcq bear bet cal-ql crr ddpg decision-transformer diffusion
     distillation dqn edac flow gail gcbc gmm ibc iq-learn lstm marwil mopo ppo rebrac rnn rvs
-    sac sqil td3 td3bc transformer trpo vla vq-bet
+    sac sqil td3 transformer trpo vla vq-bet
 """.split()  # noqa: SIM905
 
 

@@ -67,8 +67,9 @@ class ResidualMLP(nn.Module):
 class TwinMLP(nn.Module):
     """Two independent ReLU networks with one output each, run as one batched product."""
 
-    def __init__(self, inputs: int, hidden: Sequence[int]) -> None:
+    def __init__(self, inputs: int, hidden: Sequence[int], layer_norm: bool = False) -> None:
         super().__init__()
+        self.layer_norm = layer_norm
         self._steps: list[tuple[Tensor, Tensor]] = []
         for i, (a, b) in enumerate(pairwise([inputs, *hidden, 1])):
             limit = 1 / math.sqrt(a)  # as nn.Linear starts
@@ -78,11 +79,14 @@ class TwinMLP(nn.Module):
             self.register_parameter(f"bias{i}", bias)
             self._steps.append((weight, bias))
 
-    def forward(self, x: Tensor) -> Tensor:  # [B, inputs] -> [2, B]
-        x = x.expand(2, -1, -1)
-        for weight, bias in self._steps[:-1]:
-            x = torch.baddbmm(bias, x, weight).relu_()
-        weight, bias = self._steps[-1]
+    def forward(self, x: Tensor, members: int = 2) -> Tensor:  # [B, inputs] -> [members, B]
+        *hidden, (weight, bias) = (
+            self._steps if members == 2 else [(w[:members], b[:members]) for w, b in self._steps]
+        )
+        x = x.expand(members, -1, -1)
+        for hidden_weight, hidden_bias in hidden:
+            x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()
+            x = F.layer_norm(x, x.shape[2:]) if self.layer_norm else x
         return (x * weight.mT).sum(2) + bias.squeeze(2)  # a batched product is slow for one column
 
 

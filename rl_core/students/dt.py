@@ -4,6 +4,9 @@ observations and earlier actions.
 Unlike the paper, by default: the model is much smaller; LayerNorm comes before each sublayer; each
 token has a position in its window, and the window one embedding for its start, as in the paper's
 Atari code; returns are scaled by their root mean square; and the loss on continuous actions is L1.
+And as in Reinformer (Zhuang et al., 2024), it learns an upper expectile of returns-to-go, so that
+it can ask for the best that the demos show from where it is: one fixed target is out of reach from
+a poor start, and too modest from a good one.
 """
 
 from collections.abc import Sequence
@@ -21,7 +24,7 @@ from ..base.spaces import Tree
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import MemoryPolicy, rows_at
-from ..nets.networks import dropout_mask
+from ..nets.networks import MLP, dropout_mask
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
@@ -73,7 +76,10 @@ class Block(nn.Module):
 
 
 class DecisionTransformer(MemoryPolicy):
-    """Asked for `target_return`, which can be changed between episodes without retraining."""
+    """Asked for `target_return`, which can be changed between episodes without retraining.
+
+    While that is left at its default, one with a `longest` asks for no more than `best_returns`.
+    """
 
     plays_back = True
 
@@ -91,6 +97,7 @@ class DecisionTransformer(MemoryPolicy):
         times: int,  # window starts with an embedding of their own; later ones share the last
         return_scale: float,
         default_return: float,
+        longest: int | None = None,  # episode of the demos, in steps
         **encoding: Any,
     ) -> None:
         super().__init__(
@@ -105,6 +112,7 @@ class DecisionTransformer(MemoryPolicy):
             times=times,
             return_scale=return_scale,
             default_return=default_return,
+            **({"longest": longest} if longest else {}),
             **encoding,
         )
         self.context, self.return_scale, self.target_return = context, return_scale, default_return
@@ -117,7 +125,26 @@ class DecisionTransformer(MemoryPolicy):
         self.blocks = nn.ModuleList(Block(width, heads, dropout, norm_first) for _ in range(blocks))
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.action_size, bias=not self.discrete)
+        self.longest = longest
+        self.best_return = MLP(width + 1, (64, 64), 1) if longest else None
         self.remember(context)
+
+    @property
+    def asks_for_the_best(self) -> bool:
+        return bool(self.longest) and self.target_return == self.settings["default_return"]
+
+    def best_returns(self, observed: Tensor, steps: Tensor) -> Tensor:  # [..., W], [...] -> [...]
+        """The highest returns-to-go that the demos show, from these observations' tokens."""
+        assert self.best_return and self.longest
+        elapsed = (steps / self.longest).clamp(max=1)[..., None].to(observed)
+        inputs = torch.cat([observed.detach(), 4 * elapsed - 2], dim=-1)
+        return self.best_return(inputs).squeeze(-1) * self.return_scale
+
+    def asked(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
+        remaining = (self.target_return - earned).float()
+        if self.asks_for_the_best:
+            return remaining.minimum(self.best_returns(observed, steps).float())
+        return remaining
 
     def return_tokens(self, returns_to_go: Tensor) -> Tensor:  # [...] -> [..., W]
         return self.embed_return(returns_to_go[..., None] / self.return_scale).tanh()
@@ -148,11 +175,12 @@ class DecisionTransformer(MemoryPolicy):
     def forward(  # type: ignore[override]
         self, returns_to_go: Tensor, rows: Tensor, actions: Tensor, start: Tensor
     ) -> Tensor:  # windows [B, K, ...] -> [B, K, action_size]
-        tokens = [
-            self.return_tokens(returns_to_go),
-            self.observation_tokens(rows),
-            self.action_tokens(actions),
-        ]
+        return self.from_tokens(returns_to_go, rows, self.observation_tokens(rows), actions, start)
+
+    def from_tokens(
+        self, returns_to_go: Tensor, rows: Tensor, observed: Tensor, actions: Tensor, start: Tensor
+    ) -> Tensor:
+        tokens = [self.return_tokens(returns_to_go), observed, self.action_tokens(actions)]
         steps = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[0], -1)
         return self.apply_mask(self.predict(torch.stack(tokens, dim=2), start, steps), rows)
 
@@ -168,9 +196,10 @@ class DecisionTransformer(MemoryPolicy):
                 "or reset() for a new episode."
             )
         history.awaiting[ids] = True
-        remaining = rows.new_tensor(self.target_return - history.earned[ids], dtype=torch.float32)
         observed = self.observation_tokens(rows).float()
-        history.put("return", ids, self.return_tokens(remaining).float())
+        earned, now = (torch.from_numpy(x[ids]) for x in (history.earned, history.steps))
+        asked = self.asked(earned.to(observed), observed, now.to(rows.device))
+        history.put("return", ids, self.return_tokens(asked).float())
         history.put("observation", ids, observed)
         history.put("action", ids, observed)  # not known yet, and seen by nothing before it
 
@@ -203,9 +232,10 @@ class DecisionTransformer(MemoryPolicy):
         rows = rows_at(parts, now - steps)
         # The newest action is unknown. Nothing before it can see its token, so any value serves.
         unknown = self.action_centre.reshape(1, *self.action_codec.shape).to(actions.dtype)
+        observed = self.observation_tokens(rows)
         tokens = [
-            self.return_tokens((self.target_return - earned[steps]).float()),
-            self.observation_tokens(rows),
+            self.return_tokens(self.asked(earned[steps], observed, steps)),
+            observed,
             self.action_tokens(torch.cat([actions, unknown])[steps]),
         ]
         outputs = self.predict(torch.stack(tokens, dim=1)[None], start, (now - start)[None])
@@ -219,7 +249,8 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
     def __init__(self, config: DTConfig, data: TrainingData) -> None:
         returns, typical = data.episode_returns(), np.square(data.column("returns_to_go")).mean()
         assert returns is not None  # or there would be no returns-to-go
-        last_start = max(0, int(data.column("timesteps").max()) + 1 - config.context)
+        longest = int(data.column("timesteps").max()) + 1
+        last_start = max(0, longest - config.context)
         policy = DecisionTransformer(
             data.observation_space,
             data.action_space,
@@ -231,7 +262,8 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
             norm_first=config.norm_first,
             times=min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
             return_scale=config.return_scale or float(np.sqrt(typical)) or 1.0,
-            default_return=float(np.quantile(returns, 0.9)),
+            default_return=float(np.quantile(returns, 1 if config.best_return else 0.9)),
+            longest=longest if config.best_return else None,
             **config.encoding,
         )
         if config.validation.target_return is not None:
@@ -251,10 +283,14 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        outputs = self.policy(
-            batch["returns_to_go"],
-            batch["observations"],
-            batch["played_actions"],
-            batch["timesteps"][:, 0],
-        )
-        return imitation_metrics(self.policy, outputs, batch, self.config.loss)
+        config, policy = self.config, self.policy
+        rows, returns, steps = batch["observations"], batch["returns_to_go"], batch["timesteps"]
+        observed = policy.observation_tokens(rows)
+        outputs = policy.from_tokens(returns, rows, observed, batch["played_actions"], steps[:, 0])
+        metrics = imitation_metrics(policy, outputs, batch, config.loss)
+        if config.best_return and torch.is_grad_enabled():
+            errors = (returns - policy.best_returns(observed, steps)) / policy.return_scale
+            sides = torch.where(errors > 0, config.expectile, 1 - config.expectile)
+            metrics["return_loss"] = (sides * errors.square() * batch["weights"]).sum()
+            metrics["loss"] = metrics["loss"] + metrics["return_loss"]
+        return metrics

@@ -9,6 +9,7 @@ from .supervised_config import ParallelConfig
 
 
 class DTConfig(ParallelConfig):
+    imitates: ClassVar[bool] = False  # it acts on other returns than it is validated on
     needs: ClassVar[tuple[str, ...]] = ("returns_to_go", "timesteps", "played_actions")
     acting: ClassVar[tuple[str, ...]] = ("sample", "target_return")
 
@@ -37,7 +38,13 @@ class DTConfig(ParallelConfig):
     return_scale: Positive | None = None
     """Divides returns-to-go. Default: their root mean square in the training episodes."""
     target_return: Number | None = None
-    """The return asked for when acting. Default: the 90th percentile of the demos' returns."""
+    """The return asked for when acting. Default: the demos' highest, of which each step asks for
+    only as much as the demos show from its state; or without `best_return`, their 90th
+    percentile."""
+    best_return: bool = True
+    """Also learn the best return-to-go that the demos show from each state."""
+    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.99
+    """How near that is to the very best; 0.5 is the mean."""
 
     @property
     def window(self) -> int:

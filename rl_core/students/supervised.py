@@ -87,10 +87,14 @@ class Supervised(Stateful, Generic[C, P]):
         raise NotImplementedError
 
     @property
+    def updates_done(self) -> int:
+        return self.optimizer.steps
+
+    @property
     def lr(self) -> float:
         config = self.config
         return config.lr * scheduled(
-            self.optimizer.steps, config.updates, config.warmup_updates, config.schedule == "cosine"
+            self.updates_done, config.updates, config.warmup_updates, config.schedule == "cosine"
         )
 
     def update(self, batch: Batch) -> Metrics:

@@ -4,6 +4,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 from small_runs import cue_demos, numbered_demos, probe, small, train_student
 
+from demoflow.rl_core.base.episode import Episode, EpisodeTable
 from demoflow.rl_core.base.errors import InputError
 from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.envs.pool import EnvPool
@@ -19,7 +20,7 @@ both_action_spaces = pytest.mark.parametrize(
 )
 
 
-def random_dt(action_space, norm_first=True):
+def random_dt(action_space, norm_first=True, longest=None):
     """With weights under which every input, slot and time matters, and no action is clipped."""
     policy = DecisionTransformer(
         Box(0, 1000, (1,)),
@@ -33,6 +34,7 @@ def random_dt(action_space, norm_first=True):
         times=5,
         return_scale=20,
         default_return=TARGET,
+        longest=longest,
     )
     with torch.no_grad():
         policy.slot_embedding.normal_(std=0.5)
@@ -51,7 +53,7 @@ def played(policy, seeds, lengths=(1, 12, 3, 7)):
 
 
 def test_returns_to_go_are_the_same_in_a_batch_and_in_a_rollout():
-    config = small("dt", context=5, return_scale=1)
+    config = small("dt", context=5, return_scale=1, best_return=False)
     data = TrainingData(numbered_demos([[1, 2, 3, 4, 5]]), config, 0)
     learner, seen = DT(config, data), []
     learner.policy.embed_return.register_forward_pre_hook(lambda _, x: seen.append(x[0].flatten()))
@@ -122,9 +124,10 @@ def test_acting_equals_the_training_pass_beyond_the_context(actions, norm_first)
         np.testing.assert_allclose(output, expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("longest", [None, 8])
 @both_action_spaces
-def test_act_after_repeats_each_action_from_the_episode_so_far(actions):
-    policy = random_dt(actions)
+def test_act_after_repeats_each_action_from_the_episode_so_far(actions, longest):
+    policy = random_dt(actions, longest=longest)
     episode = played(policy, range(4))[1]
     for t, action in enumerate(episode.actions):
         so_far = episode.observations[: t + 1], episode.actions[:t], episode.rewards[:t]
@@ -177,3 +180,24 @@ def test_dropout_drops_its_share_and_keeps_the_mean(chance):
     assert mask.shape == (999, 333)
     assert (mask == 0).float().mean() == pytest.approx(chance, abs=0.005)
     assert mask.unique().tolist() == pytest.approx([0, 1 / (1 - chance)])
+
+
+def test_it_asks_for_the_best_from_its_start_unless_it_is_given_a_target():
+    """From 0, action 1 pays 10 and action 0 pays 8. From 1, they pay 0 and 2."""
+    episodes = [
+        Episode(np.full((2, 1), start, np.float32), np.array([action]), np.array([paid]))
+        for start, action, paid in [(0, 1, 10.0), (0, 0, 8.0), (1, 1, 0.0), (1, 0, 2.0)]
+    ]
+    demos = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
+    config = small("dt", context=1, updates=300, validation={"fraction": 0})
+    policy, asked = train_student(config, demos, 0).policy, []
+    policy.embed_return.register_forward_pre_hook(lambda _, x: asked.append(x[0].flatten()))
+
+    def act():
+        policy.reset()
+        actions = policy.act(np.array([[0.0], [1.0]], np.float32)).tolist()
+        return actions, (asked.pop() * policy.return_scale).tolist()
+
+    assert act() == ([1, 0], pytest.approx([10, 2], abs=0.2))
+    policy.target_return = 8
+    assert act()[0][0] == 0 and act()[1] == pytest.approx([8, 8])

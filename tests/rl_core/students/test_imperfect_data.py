@@ -37,6 +37,8 @@ def test_cloning_weights_are_capped_and_free_of_the_rewards_scale():
     [
         ("iql", {}, True),  # the reward comes a step late, so it must bootstrap
         ("iql", {"beta": 0}, False),
+        ("cql", {}, True),
+        ("cql", {"alpha": 100}, False),
         ("bc", {"top_fraction": 0.1}, True),
         ("bc", {}, False),
     ],

@@ -158,3 +158,11 @@ def test_flow_matching_resumes_with_its_noise_and_its_averaged_weights():
     config = small("flow-matching", updates=30, average_weights=0.1, validation={"episodes": 2})
     demos, env = cue_demos(continuous=True), probe("Cue", continuous=True)
     assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, monitor=m), 17)
+
+
+@pytest.mark.parametrize(
+    ("algo", "continuous"), [("iql", True), ("td3bc", True), ("cql", True), ("cql", False)]
+)
+def test_a_learner_of_values_resumes_exactly(algo, continuous):
+    config, demos = small(algo, updates=30), cue_demos(continuous)
+    assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)

@@ -1,0 +1,120 @@
+"""CQL (Kumar et al., 2020): Q-learning that pushes down the values of actions that the demos lack.
+
+Discrete actions use double DQN, and the policy is the Q network. Continuous ones use SAC.
+
+Unlike the paper: alpha is fixed, and rewards are scaled by their root mean square, so that one
+alpha suits many envs; values start at the logged behaviour's; fewer actions are drawn; the actor's
+deviation does not depend on the state; and the backup has no entropy term, as in the paper's code.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from ..data.learner import Batch, Metrics
+from ..data.training_data import TrainingData
+from ..nets.networks import polyak_update, target_copy
+from ..nets.optimizer import Optimizer
+from .cql_config import CQLConfig
+from .values import TwinCritic, ValueLearner
+
+
+def conservative_penalty(
+    q: Tensor,  # [..., B, N] of all actions, or of drawn ones less their log densities
+    logged_q: Tensor,  # [..., B]
+) -> Tensor:
+    return (q.logsumexp(-1) - logged_q).mean()
+
+
+def squashed_draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+    """Actions [..., A] of a Gaussian passed through tanh, and their log densities [...]."""
+    raw = mean + log_std.exp() * noise
+    log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), but stable
+    log_normal = -0.5 * (noise.square() + math.log(2 * math.pi))
+    return raw.tanh(), (log_normal - log_std - log_slope).sum(-1)
+
+
+class DiscreteCQL(ValueLearner[CQLConfig]):
+    saved = (*ValueLearner.saved, "target")
+
+    def __init__(self, config: CQLConfig, data: TrainingData) -> None:
+        super().__init__(config, data)
+        self.target = target_copy(self.policy)
+
+    def update(self, batch: Batch) -> Metrics:
+        metrics = super().update(batch)
+        polyak_update(self.target, self.policy, self.config.tau)
+        return metrics
+
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        policy, rows, next_rows = self.policy, batch["observations"], batch["next_observations"]
+        with torch.no_grad():
+            best = policy.apply_mask(policy(next_rows), next_rows).argmax(1, keepdim=True)
+            next_q = self.target(next_rows).gather(1, best).squeeze(1) + self.mean_value
+        q = policy(rows) + self.mean_value  # [B, A]
+        logged_q = q.gather(1, policy.from_env(batch["played_actions"])[:, None]).squeeze(1)
+        q_loss = (logged_q - self.backup(batch, next_q)).square().mean()
+        penalty = conservative_penalty(policy.apply_mask(q, rows), logged_q)
+        return {"loss": q_loss + self.config.alpha * penalty, "q_loss": q_loss, "penalty": penalty}
+
+
+class ContinuousCQL(ValueLearner[CQLConfig]):
+    saved = (
+        *ValueLearner.saved,
+        *("critic", "target", "log_std", "log_temperature", "critic_optimizer"),
+    )
+
+    def __init__(self, config: CQLConfig, data: TrainingData) -> None:
+        super().__init__(config.model_copy(update={"squash": True}), data)
+        self.critic = TwinCritic(config, data, self.mean_value).to(data.device)
+        self.target = target_copy(self.critic)
+        self.log_std = torch.full_like(self.policy.action_scale, -1).requires_grad_()
+        self.log_temperature = self.log_std.new_tensor(-2.0).requires_grad_()
+        actor = [*self.policy.parameters(), self.log_std, self.log_temperature]
+        self.optimizer = Optimizer(actor, config.actor_lr, taped=config.tapeable)
+        self.critic_optimizer = Optimizer(
+            self.critic.parameters(), config.lr, taped=config.tapeable
+        )
+
+    def draw(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:  # [B, count, A], [B, count]
+        mean = self.policy.network(self.policy.encoder(rows))[:, None].expand(-1, count, -1)
+        return squashed_draw(mean, self.log_std, torch.randn_like(mean))
+
+    def update(self, batch: Batch) -> Metrics:
+        config = self.config
+        self.critic_optimizer.lr, self.optimizer.lr = self.lr, self.lr * config.actor_lr / config.lr
+        critic = self.critic_optimizer.minimize(self.critic_losses, batch)
+        polyak_update(self.target, self.critic, config.tau)
+        return critic | self.optimizer.minimize(self.actor_losses, batch)
+
+    def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
+        critic, target, draws = self.critic, self.target, self.config.draws
+        rows, next_rows = batch["observations"], batch["next_observations"]
+        with torch.no_grad():
+            (now, log_now), (later, log_later) = self.draw(rows, draws), self.draw(next_rows, draws)
+            backup = self.backup(batch, target(target.encoder(next_rows), later[:, 0]).amin(0))
+            uniform = 2 * torch.rand_like(now) - 1
+            log_uniform = torch.full_like(log_now, -now.shape[2] * math.log(2))
+            logged = self.policy.from_env(batch["played_actions"])[:, None]
+            actions = torch.cat([logged, uniform, now, later], dim=1)  # [B, 1 + 3 draws, A]
+            log_densities = torch.cat([log_uniform, log_now, log_later], dim=1)
+
+        features = critic.encoder(rows)[:, None].expand(-1, actions.shape[1], -1)
+        q = critic(features.flatten(0, 1), actions.flatten(0, 1)).view(2, *actions.shape[:2])
+        q_loss = (q[..., 0] - backup).square().mean()
+        penalty = conservative_penalty(q[..., 1:] - log_densities, q[..., 0])
+        return {"loss": q_loss + self.config.alpha * penalty, "q_loss": q_loss, "penalty": penalty}
+
+    def actor_losses(self, batch: Batch) -> dict[str, Tensor]:
+        actions, log_density = self.draw(batch["observations"], 1)
+        q = self.critic(self.critic.encoder(batch["observations"]), actions[:, 0]).amin(0)
+        entropy, temperature = -log_density.mean(), self.log_temperature.detach().exp()
+        # The temperature rises while the entropy is below minus the number of action dimensions.
+        tuning = self.log_temperature * (entropy.detach() + actions.shape[2])
+        return {"loss": tuning - q.mean() - temperature * entropy, "entropy": entropy}
+
+
+def CQL(config: CQLConfig, data: TrainingData) -> DiscreteCQL | ContinuousCQL:
+    return (DiscreteCQL if data.action_codec.logits else ContinuousCQL)(config, data)

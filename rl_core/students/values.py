@@ -1,0 +1,72 @@
+"""What the students that learn values from rewards share."""
+
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.learner import Batch, Metrics
+from ..data.training_data import TrainingData
+from ..nets.encoders import make_encoder
+from ..nets.mlp_policy import MLPPolicy
+from ..nets.networks import TwinMLP
+from ..nets.pictures import load_backbones
+from .supervised import Supervised, imitation_metrics
+from .value_config import ValueConfig
+
+C = TypeVar("C", bound=ValueConfig)
+
+
+class TwinCritic(nn.Module):
+    """Two estimates of Q(s, a), which start at `offset`."""
+
+    def __init__(
+        self, config: ValueConfig, data: TrainingData, offset: float, layer_norm: bool = False
+    ) -> None:
+        super().__init__()
+        self.encoder, self.offset = make_encoder(data.observation_space, config.encoding), offset
+        if config.normalize:
+            self.encoder.fit(data.observation_moments)
+        load_backbones(self.encoder)
+        self.q = TwinMLP(self.encoder.size + data.action_codec.size, config.hidden, layer_norm)
+
+    def forward(self, features: Tensor, actions: Tensor) -> Tensor:  # [2, B]
+        return self.q(torch.cat([features, actions], dim=1)) + self.offset
+
+    def first(self, features: Tensor, actions: Tensor) -> Tensor:  # [B], at half the cost
+        return self.q(torch.cat([features, actions], dim=1), members=1)[0] + self.offset
+
+
+class ValueLearner(Supervised[C, MLPPolicy]):
+    """Rewards are scaled to a root mean square of `reward_size`, so that settings suit any env."""
+
+    def __init__(self, config: C, data: TrainingData, reward_size: float = 1.0) -> None:
+        policy = MLPPolicy(data.observation_space, data.action_space, **config.network)
+        data.fit(policy, config.normalize)
+        if policy.squash:
+            _reach_all_actions(policy, data)
+        super().__init__(config, policy, taped=config.tapeable)
+        rewards = data.column("rewards").astype(np.float64)
+        self.reward_scale = reward_size / (float(np.sqrt(np.square(rewards).mean())) or 1.0)
+        # Of the logged behaviour. From 0, values would take hundreds of backups to get there.
+        lasts = 1 / (1 - config.gamma * (1 - float(data.column("terminated").mean())))
+        self.mean_value = self.reward_scale * float(rewards.mean()) * lasts
+
+    def backup(self, batch: Batch, next_values: Tensor) -> Tensor:  # [B] -> [B]
+        """A time limit is no ending: the value goes on."""
+        future = self.config.gamma * next_values * ~batch["terminated"]
+        return self.reward_scale * batch["rewards"] + future
+
+    def validate(self, batch: Batch) -> Metrics:
+        """How far it is from the demos, which it is not meant to copy."""
+        outputs = self.policy.apply_mask(self.policy(batch["observations"]), batch["observations"])
+        return imitation_metrics(self.policy, outputs, batch, self.config.loss)
+
+
+def _reach_all_actions(policy: MLPPolicy, data: TrainingData) -> None:
+    """Where the env gives tanh no bounds to end at, it ends at the demos' extremes."""
+    actions = torch.from_numpy(data.column("actions")).to(data.device)
+    low, high, free = actions.amin(0), actions.amax(0), ~policy.action_codec.bounded
+    policy.action_centre[free] = ((high + low) / 2)[free]
+    policy.action_scale[free] = ((high - low) / 2 + 1e-6)[free]
