@@ -108,7 +108,8 @@ class Chain:
         config, inputs = self.experiment.demos, {"expert": "expert"}
         if config.replay or any(level.checkpoint < 1 for level in config.mix):
             inputs["snapshots"] = "expert"
-        settings: dict[str, Any] = {"demos": _own(config, "source", "options", "processes")}
+        unkeyed = ("source", "where_from", "options", "processes")
+        settings: dict[str, Any] = {"demos": _own(config, *unkeyed)}
         if config.replay and (expert := self.experiment.expert):
             settings["expert_env_kwargs"] = _own(expert)["env_kwargs"]
             if "steps" not in config.model_fields_set:  # all that the expert played

@@ -64,6 +64,8 @@ def _check_demos(experiment: Experiment) -> None:
             )
         with _about("demos.source"):
             paths = [local_path(s, experiment.base, experiment.workspace) for s in demos.source]
+            if demos.where_from and (missing := [path for path in paths if not path.exists()]):
+                raise InputError(f"There is no {missing[0]}. {demos.where_from}")
             check_sources(paths, demos.options)
     elif "options" in demos.model_fields_set:
         raise InputError("demos.options: these are for demos.source, which is not set.")

@@ -44,6 +44,8 @@ OTHER_METHODS = """
 
 
 class Demos(DemosConfig):
+    where_from: str | None = None
+    """How to get `source`, which is said to whoever runs the experiment without it."""
     options: ImportOptions = ImportOptions()
 
 
