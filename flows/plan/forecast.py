@@ -105,6 +105,7 @@ def plan(
                 known[stage.name] = output.ref
                 cautions.update(output.cautions)
             entry = {"name": stage.name, "kind": stage.kind, "seed": seed, "cached": bool(output)}
+            entry |= {name: stage.runtime[name] for name in ("device", "threads", "world_size")}
             entries.append(entry | {"key": found and found.slot.key, "reasons": reasons})
     warnings = {"warnings": sorted(cautions)} if cautions else {}
     return {"name": experiment.name, "stages": entries} | warnings

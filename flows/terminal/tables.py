@@ -164,10 +164,11 @@ def print_plan(plan: dict[str, Any]) -> None:
             s["name"],
             str(s["seed"]),
             "cached" if s["cached"] else "will run",
+            s["device"] + (f", {s['world_size']} ranks" if s["world_size"] > 1 else ""),
             "; ".join(s["reasons"]),
         ]
         for s in plan["stages"]
     ]
-    print_table(["stage", "seed", "status", "why"], rows, numeric=("seed",))
+    print_table(["stage", "seed", "status", "on", "why"], rows, numeric=("seed",))
     for warning in plan.get("warnings", ()):
         print(f"\nWarning: {warning}")
