@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from ..rl_core.envs.config import EnvConfig
 from .interop.models import is_foreign_model, read_model
-from .policies.bundles import env_references, policy_references, require_trust
+from .policies.bundles import env_references, references_to_trust, require_trust
 from .policies.description import Description, read_description
 from .store.workspace import Workspace
 
@@ -66,7 +66,7 @@ def load_policy(
         )
     with policy_folder(uri_or_path, home) as folder:
         description = read_description(folder)
-        if references := policy_references(description):
+        if references := references_to_trust(description):
             require_trust(references, folder, home, trust)
             folder = _lasting_copy(folder, description)
         from .policies.storage import read_policy

@@ -63,6 +63,8 @@ POLICIES: dict[str, str] = {
     "imported-mlp": ".nets.imported_mlp:ImportedMLP",
     "function": ".play.function_policy:FunctionPolicy",
 }
+# A stored policy may name these as its `feature_function` without asking for trust.
+FEATURE_FUNCTIONS = ("demoflow.flows.recipes.pusht_features:corners",)
 
 
 def expert_algorithm(algo: str) -> Algorithm[ExpertConfig]:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from ...rl_core.algorithms import FEATURE_FUNCTIONS
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
@@ -33,6 +34,14 @@ def env_references(env: Mapping[str, Any] | None) -> list[str]:
 def policy_references(architecture: Mapping[str, Any]) -> list[str]:
     names = [architecture["kind"], *map(architecture["settings"].get, CODE_SETTINGS)]
     return [name for name in names if isinstance(name, str) and is_reference(name)]
+
+
+def references_to_trust(architecture: Mapping[str, Any]) -> list[str]:
+    """All but a recipe's feature function: our other functions are not meant to be named."""
+    settings = dict(architecture["settings"])
+    if settings.get("feature_function") in FEATURE_FUNCTIONS:
+        del settings["feature_function"]
+    return policy_references({**architecture, "settings": settings})
 
 
 def env_files(env: EnvConfig) -> list[str]:

@@ -20,7 +20,14 @@ from ...rl_core.usercode.references import is_users, load_reference, starting_fr
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
-from .bundles import CODE_SETTINGS, Bundle, env_references, policy_references, remember_as_own
+from .bundles import (
+    CODE_SETTINGS,
+    Bundle,
+    env_references,
+    policy_references,
+    references_to_trust,
+    remember_as_own,
+)
 from .description import Architecture, Description, read_description, write_description
 
 # Where the code of each policy that was read lies, so that it can be saved again.
@@ -79,7 +86,7 @@ def save_policy(
         files=list_files(folder),
     )
     write_description(folder, description)
-    if workspace and (policy_references(description) or env_references(description["env"])):
+    if workspace and (references_to_trust(description) or env_references(description["env"])):
         remember_as_own(description, workspace, bundle.origins.values())
     return digest.hexdigest()
 
@@ -112,7 +119,7 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
                 "on to NetworkPolicy.__init__."
             ) from error
-    if policy_references(description):
+    if references_to_trust(description):
         bundled_in[policy] = code
     return with_acting(with_acting(policy, **description["acting"]), **acting)
 
@@ -131,7 +138,7 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     description, code = read_description(source), source / "code"
     shutil.rmtree(folder, ignore_errors=True)
     kept = set(description["files"])
-    if not policy_references(description):  # any code is its former env's
+    if not references_to_trust(description):  # any code is its former env's
         kept = {"weights.safetensors"}
     for name in kept:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

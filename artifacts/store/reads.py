@@ -24,6 +24,7 @@ Kind: TypeAlias = Literal[
     "folder",  # all that is in it
     "listing",  # the names in a folder
     "glob",  # the names that match a pattern
+    "link",  # where a symbolic link leads
     "library",
     "variable",  # of the environment
 ]
@@ -68,6 +69,8 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
     if kind == "library":
         found = place_of(place)
         return hash_json([own_version(place), hash_content(found, notes)]) if found else ABSENT
+    if kind == "link":
+        return hash_json(os.readlink(place))
     if kind == "listing":
         return hash_json(sorted(name for name in os.listdir(place) if not LITTER.fullmatch(name)))
     if kind == "glob":

@@ -6,7 +6,7 @@ from typing import Any
 
 from ...artifacts.interop.models import is_foreign_model, model_files
 from ...artifacts.loading import policy_folder
-from ...artifacts.policies.bundles import policy_references, require_trust
+from ...artifacts.policies.bundles import policy_references, references_to_trust, require_trust
 from ...artifacts.policies.description import Description, read_description
 from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
@@ -39,7 +39,7 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
             raise InputError(f"name the function too, as in {source}:act.")
         with policy_folder(source if source.startswith("models:/") else path, home) as folder:
             description = read_description(folder)
-            require_trust(policy_references(description), folder, home, config.trust)
+            require_trust(references_to_trust(description), folder, home, config.trust)
             policy = _ours_in(description, folder)
         acting = {
             k: v for k, v in description["acting"].items() if v is not None and v is not False

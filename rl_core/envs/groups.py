@@ -30,7 +30,7 @@ RESULTS = {
 START_SECONDS = 60  # that a subprocess may take to import what it needs
 
 # Each is called first in every subprocess. A stage's worker has it note what the envs read there.
-initializers: list[Callable[[], None]] = []
+initializers: list[Callable[[], object]] = []
 
 
 class EnvFault(Exception):

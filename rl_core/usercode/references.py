@@ -19,7 +19,7 @@ from typing import Any
 
 from ..base.errors import DemoflowError, InputError, suggest
 from .libraries import is_installed
-from .sources import Module, find_sources, is_ours, locate
+from .sources import Module, find_sources, is_ours, is_reference, locate
 
 RUNS_SOURCE = "demoflow.runs_source"  # an audit event, with a file's path and the bytes that run
 
@@ -46,6 +46,8 @@ def load_reference(reference: str) -> Any:
 
 
 def load_module(reference: str) -> ModuleType:
+    if not is_reference(reference):  # and so nobody was asked to trust it
+        raise InputError(f"'{reference}' names no code. Write it as my_file.py:name.")
     target, base = reference.rpartition(":")[0], _base.get() or Path.cwd()
     if target.startswith(".") and not target.endswith(".py"):
         return importlib.import_module(target, "demoflow.rl_core")

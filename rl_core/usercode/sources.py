@@ -21,7 +21,12 @@ PROJECT = Path(__file__).resolve().parents[2]
 LAYERS = ("flows", "tasks", "artifacts", "rl_core")
 # These cannot change a result, so neither they nor what they import are in any key. The registry
 # holds only names, and a stage is keyed by those that it uses.
-UNKEYED = ("rl_core.algorithms", "tasks.stage", "tasks.workers.watching")
+UNKEYED = (
+    "rl_core.algorithms",
+    "tasks.stage",
+    "tasks.watching.stage_setup",
+    "tasks.watching.hooks",
+)
 _OUR_FOLDERS = tuple(f"{PROJECT / layer}{os.sep}" for layer in LAYERS)
 
 
@@ -76,7 +81,7 @@ class Sources:
 
 
 def is_reference(text: str) -> bool:
-    return ":" in text and not text.startswith("models:/")
+    return ":" in text.removeprefix("models:/")
 
 
 @remembered

@@ -18,7 +18,7 @@ from ...rl_core.base.monitor import warn
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.sources import find_sources
 from ..stage import Stage
-from .watching import watch_stage
+from ..watching.stage_setup import watch_stage
 
 
 @dataclass(frozen=True)

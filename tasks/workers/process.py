@@ -25,8 +25,8 @@ from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.monitor import warnings_to
 from ...rl_core.usercode.memo import looking_once
 from ...rl_core.usercode.references import is_users
+from ..watching.hooks import hooks
 from .job import Job
-from .watcher import watcher
 
 # Faults of the machine that may have passed by the next try.
 TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
@@ -59,7 +59,7 @@ def main() -> None:
 
 def warm_up() -> None:
     """Import what every stage needs, while the first job may still be on its way."""
-    watcher.install()
+    hooks.follow_imports()
     gc.disable()  # it would go through torch's modules again and again as they load
     with contextlib.suppress(Exception):  # the job meets it again, and reports it
         importlib.import_module("torch")
@@ -101,7 +101,7 @@ def compute(job: Job) -> dict[str, Any]:
         with warnings_to(journal):
             return asdict(module.compute(job, journal))
     finally:
-        watcher.end()
+        hooks.end()
 
 
 def explain(error: BaseException) -> str:

@@ -136,8 +136,8 @@ def test_all_of_our_code_that_a_stage_runs_is_in_its_key(runner, tmp_path, monke
     teachers = {name: "ppo" if s.config.discrete else "sac" for name, s in STUDENTS.items()}
     monkeypatch.setenv("TRACED", "1")
     outputs = runner.run(tiny(tmp_path, expert, [n for n in teachers if teachers[n] == expert]))
-    watching = find_sources([f"..tasks.workers.{m}:" for m in ("process", "native_reads")], PROJECT)
-    unkeyed = {*UNKEYED, *(m.name for m in watching.modules if m.name.startswith("tasks."))}
+    watching = (f"tasks.watching.{file.stem}" for file in PROJECT.glob("tasks/watching/*.py"))
+    unkeyed = {*UNKEYED, *watching, "tasks.workers.process"}
     for name, output in outputs.items():
         files = (Path(file) for file in runner.ran[name] if not file.endswith("__init__.py"))
         paths = (file.relative_to(PROJECT) for file in files if file.is_relative_to(PROJECT))

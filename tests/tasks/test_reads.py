@@ -99,6 +99,7 @@ def project(tmp_path, runner):
         ("rules.PAY", BY_PATH, {"rules.py": "PAY = 1"}, {"rules.py": "PAY = 2"}, "rules.py"),
         ("runpy.run_path('r.py')['P']", "", {"r.py": "P = 1"}, {"r.py": "P = 2"}, "r.py"),
         ("1 + os.path.exists('bonus')", "", {}, {"bonus": ""}, "bonus"),
+        ("1 + os.access('bonus', os.R_OK)", "", {}, {"bonus": ""}, "bonus"),
         (
             "sum(n[0] != '.' for n in os.listdir('maps'))",
             "",
@@ -129,10 +130,20 @@ def test_undoing_an_edit_brings_the_earlier_outputs_back(project):
         assert project.pay() == pay and project.runner.computed == computed
 
 
-def test_a_variable_of_the_environment_counts_but_a_copy_of_all_does_not(project, monkeypatch):
-    project.env("os.getenv('PAY', 1)", "ALL = dict(os.environ), os.environ.copy()")
+def test_where_a_link_leads_counts(project):
+    project.env("(pathlib.Path('current').resolve() / 'pay').read_text()")
+    project.write({"1/pay": "1", "2/pay": "2"})
+    for pay in (1, 2):
+        (project.folder / "current").unlink(missing_ok=True)
+        (project.folder / "current").symlink_to(str(pay))
+        assert project.pay() == pay
+
+
+@pytest.mark.parametrize("pay", ["os.getenv('PAY', 1)", "os.path.expandvars('$PAY') != '2' or 2"])
+def test_a_variable_of_the_environment_counts_but_a_copy_of_all_does_not(project, monkeypatch, pay):
+    project.env(pay, "ALL = dict(os.environ), os.environ.copy()")
     monkeypatch.setenv("OTHER", "a")
-    assert project.pay() == 1
+    assert project.pay() == 1 and "all of os.environ" in project.cautions
     monkeypatch.setenv("OTHER", "b")
     assert forecast(project.file) == {}
     monkeypatch.setenv("PAY", "2")
@@ -352,6 +363,26 @@ def test_an_installed_envs_simulator_counts(project):
     for output in outputs.values():
         assert {"Box2D", "gymnasium"} <= {read.name for read in output.manifest["reads"]}
         assert not output.cautions and not output.own_reads
+
+
+def test_what_an_installed_env_or_expert_reads_counts(project, monkeypatch):
+    env, expert = (f"{name}_{uuid.uuid4().hex[:8]}" for name in ("env", "expert"))
+    top = f"RATE = int(os.getenv('RATE', 1))\n{KEPT}"
+    project.write(
+        {
+            project.runner.site / f"{env}.py": ENV.format(top=top, pay="RATE * int(kept())"),
+            project.runner.site / f"{expert}.py": "act = lambda seen: int(open('choice').read())",
+        }
+    )
+    settings = (f"env.id={env}:Paying", f"expert.source={expert}:act")
+    project.write({"pay.txt": "1", "choice": "0"})
+    assert project.pay(*settings) == 1
+    project.write({"pay.txt": "2"})
+    assert project.pay(*settings) == 2 and project.runner.computed == STAGES
+    monkeypatch.setenv("RATE", "2")
+    assert project.pay(*settings) == 4 and project.runner.computed == STAGES
+    project.write({"choice": "1"})
+    assert project.pay(*settings) == 5 and project.runner.computed == STAGES - {"evaluate:random"}
 
 
 @pytest.mark.parametrize("listed", [True, False])

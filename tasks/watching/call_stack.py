@@ -11,10 +11,11 @@ from ...rl_core.usercode.libraries import is_installed
 from ...rl_core.usercode.sources import PROJECT, is_ours
 
 Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demoflow"]
-# "env" is an installed one. "thread" has neither the user's code nor ours above it.
-Reader: TypeAlias = Literal["user", "env", "import", "demoflow", "thread"]
+# "env" and "expert" are installed ones. "thread" has neither the user's code nor ours above it.
+Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thread"]
 
 _PYTHON = sysconfig.get_path("stdlib")
+_PASS_VARIABLES_ON = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
 _CALLS_EXPERT = f"{PROJECT}/rl_core/play/expert_copies.py"
 
 
@@ -30,10 +31,10 @@ def owner_of(file: str) -> Owner:
 
 
 def stack() -> Iterator[FrameType]:
-    """From the innermost frame that is not of this package's watching, outwards."""
+    """From the innermost frame that is not of this package, outwards."""
     frame: FrameType | None = sys._getframe()
     while frame:
-        if frame.f_globals.get("__name__") not in (__name__, f"{__package__}.watcher"):
+        if not module_of(frame).startswith(f"{__package__}."):
             yield frame
         frame = frame.f_back
 
@@ -46,8 +47,18 @@ def reader() -> Reader:
             return owner
         if owner == "envs" and "library" in passed:
             return "env"
+        if frame.f_code.co_filename == _CALLS_EXPERT and "library" in passed:
+            return "expert"
         passed.add(owner)
     return "demoflow" if passed & {"demoflow", "envs"} else "thread"
+
+
+def module_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__"))
+
+
+def asking_for_variable() -> FrameType | None:
+    return next((frame for frame in stack() if module_of(frame) not in _PASS_VARIABLES_ON), None)
 
 
 def in_env() -> bool:

@@ -8,9 +8,11 @@ import builtins
 import importlib
 import sys
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import FrameType, ModuleType
 from typing import Any
+
+from .call_stack import module_of, owner_of
 
 # Keyed by their versions, with all that they import.
 KEYED = {"demoflow", "torch", "numpy", *sys.stdlib_module_names}
@@ -19,9 +21,9 @@ LOADERS = {"gymnasium.envs.registration", "demoflow.rl_core.usercode.references"
 
 
 class ImportGraph:
-    def __init__(self, is_users: Callable[[str], bool], found: Callable[[str], None]) -> None:
+    def __init__(self, found: Callable[[str], None]) -> None:
         """`found` is told the top-level name of each module that is reached."""
-        self._is_users, self._found = is_users, found
+        self._found = found
         self._imports: dict[str, set[str]] = defaultdict(set)
         self._reached: set[str] = set()
 
@@ -44,15 +46,18 @@ class ImportGraph:
 
         builtins.__import__, importlib.import_module = __import__, import_module
 
-    def forget_reached(self) -> None:
+    def begin(self, libraries: Iterable[str]) -> None:
+        """For a new stage, which reaches these in any case."""
         self._reached = set()
+        for name in libraries:
+            self._reach(name)
 
-    def reach(self, node: str) -> None:
+    def _reach(self, node: str) -> None:
         if node not in self._reached and node not in KEYED:
             self._reached.add(node)
             self._found(node.partition(".")[0])
             for other in list(self._imports[node]):
-                self.reach(other)
+                self._reach(other)
 
     def _note(self, frame: FrameType | None, name: str) -> None:
         # A compiled module's imports are made under Python's own import machinery.
@@ -60,17 +65,17 @@ class ImportGraph:
             frame = frame.f_back
         if frame is None:
             return
-        module = str(frame.f_globals.get("__name__"))
+        module = module_of(frame)
         importer = _node(module)
-        if module in LOADERS or self._is_users(frame.f_code.co_filename):
-            self.reach(_node(name))
+        if module in LOADERS or owner_of(frame.f_code.co_filename) == "user":
+            self._reach(_node(name))
         elif importer == "gymnasium":  # it imports OpenCV, JAX and more for single wrappers
             if frame.f_code.co_name != "<module>":  # and this one is in use
-                self.reach(_node(name))
+                self._reach(_node(name))
         else:
             self._imports[importer].add(_node(name))
             if importer in self._reached:
-                self.reach(_node(name))
+                self._reach(_node(name))
 
 
 def _node(module: str) -> str:

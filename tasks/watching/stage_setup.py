@@ -22,32 +22,34 @@ from ...rl_core.envs.pool import EnvPool
 from ...rl_core.play.rollouts import play
 from ...rl_core.usercode.references import start_afresh
 from ...rl_core.usercode.sources import find_sources
-from ..stage import Stage
+from ..stage import LIBRARIES, Stage
+from .call_stack import owner_of
+from .hooks import hooks
 from .native_reads import named_files, native_readers, parts_of_model
-from .readers import owner_of
-from .watcher import Watch, watcher
+from .watcher import WatchedStage, Watcher
 
 TRIAL_STEPS = 1000
 
 
 def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
-    env = stage.settings.get("env")
+    env, base = stage.settings.get("env"), Path(stage.base)
     idle = [] if stage.plays else env_references(env)
-    sources = find_sources(
-        [r for r in stage.references if r not in idle], Path(stage.base), ours=False
-    )
+    sources = find_sources([r for r in stage.references if r not in idle], base, ours=False)
+    # A reference with nothing after its colon only puts a library's version in the key.
+    packages = find_sources([r for r in stage.references if r[-1] != ":"], base, ours=False)
     named = named_files(sources, stage.base)
     models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
     named += [os.path.relpath(part, stage.base) for m in models for part in parts_of_model(m)]
     unseen: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
     unseen += [("probe", name) for name in named]
-    _begin(
-        Watch(
+    watcher = _begin(
+        WatchedStage(
             partial=str(folder),
             base=stage.base,
             workspace=str(workspace.root),
             env=env["id"] if env else "",
             plays=stage.plays,
+            packages=tuple(packages.named - set(LIBRARIES)),
             libraries=tuple(stage.libraries),
             unseen=tuple(unseen),
             listed=stage.files,
@@ -75,11 +77,11 @@ def _try_env(env: EnvConfig) -> None:
             pass
 
 
-def _begin(watch: Watch) -> None:
+def _begin(stage: WatchedStage) -> Watcher:
     """In this process, and in those that it starts for its envs."""
     _forget_users_code()
-    watcher.begin(watch)
-    groups.initializers = [partial(_begin, watch)]
+    groups.initializers = [partial(_begin, stage)]
+    return hooks.begin(stage)
 
 
 def _forget_users_code() -> None:

@@ -1,0 +1,280 @@
+"""Decide which of the things that a stage reads and writes are its own, and note those."""
+
+import glob
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES
+from ...artifacts.store.reads import (
+    ABSENT,
+    Kind,
+    Read,
+    ReadLog,
+    is_within,
+    state_of,
+    writes_to_input,
+)
+from ...rl_core.base.errors import InputError
+from ...rl_core.usercode.libraries import is_installed, place_of
+from ...rl_core.usercode.syntax import parse_source
+from .call_stack import (
+    Reader,
+    asking_for_variable,
+    in_env,
+    in_expert,
+    in_glob,
+    module_of,
+    owner_of,
+    reader,
+    stack,
+)
+from .native_reads import parts_of_model
+
+SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/", "/System/")
+# Set for each process by whatever starts it.
+PER_PROCESS = re.compile(r"PYTHON\w+|\w+_NUM_THREADS|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
+STORED = ("stages/", "hashes/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
+# These raise no event of their own, but open a pipe to the process. A forked one is watched.
+SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
+# The readers whose reading counts, as messages call them.
+WATCHED: dict[Reader, str] = {"user": "Your code", "env": "The env", "expert": "The expert"}
+
+
+@dataclass(frozen=True)
+class WatchedStage:
+    """What a process must know of the stage that it works for."""
+
+    partial: str
+    base: str
+    workspace: str
+    env: str  # its id
+    plays: bool
+    packages: tuple[str, ...]  # the installed ones that its settings name as an env or an expert
+    # What it is taken to read in any case. Paths are from `base`.
+    libraries: tuple[str, ...]
+    unseen: tuple[tuple[Kind, str], ...]
+    listed: tuple[str, ...]  # the files and folders in its key
+    roots: tuple[str, ...]  # the folders that the user's modules are imported from
+
+
+@dataclass
+class ProcessState:
+    """What earlier stages have left in a process, and so goes into later ones."""
+
+    path: set[str]  # `sys.path`, before the user's code could change it
+    libraries: dict[str, Read] = field(default_factory=dict)  # as they were when imported
+    variables_set: set[str] = field(default_factory=set)
+    # An installed env may keep what it read, and read nothing again. By folder and id.
+    read_by_env: dict[tuple[str, str], set[Read]] = field(default_factory=dict)
+
+
+class Watcher:
+    """One stage's, in one process. Paths come as the code gave them."""
+
+    def __init__(self, stage: WatchedStage, process: ProcessState) -> None:
+        self.stage, self.process, self.log = stage, process, ReadLog(Path(stage.partial))
+        self._notes = Path(stage.workspace) / "hashes"
+        self._looked: dict[tuple[Kind, str, bool], Any] = {}  # with the file's times when it was
+        self._own: set[str] = set()  # the files that it wrote, and the folders that it made
+        self._copying: set[tuple[CodeType, int]] = set()  # the lines that go through all variables
+        self._listed = {name: self._state_of_listed(name) for name in stage.listed}
+        self._read_by_env = process.read_by_env.setdefault((stage.base, stage.env), set())
+        for name in process.variables_set:
+            self.log.add("written", name)
+        for read in self._read_by_env:
+            self.log.add("read", read)
+        self._look_at_unseen()
+
+    def opened(self, path: Any, mode: str | None, flags: int) -> None:
+        if isinstance(path, int) and module_of(next(stack())) in SPAWNERS:
+            self.caution("starts a new Python")
+        if not flags & os.O_WRONLY and not (flags & os.O_RDWR and flags & (os.O_TRUNC | os.O_EXCL)):
+            self.read("file", path)
+        if flags & (os.O_WRONLY | os.O_RDWR):
+            self.wrote(path)
+            if self.is_checkpoint(path):
+                self._look_at_unseen()  # a checkpoint must know all that went into it
+                self._check_listed()
+
+    def read(self, kind: Kind, given: Any) -> None:
+        if not (path := _absolute(given)):
+            return
+        if is_within(path, f"{self.stage.workspace}/stages"):
+            self._check_bundled(kind, path)
+            return
+        source = path.endswith(".py") and kind in ("file", "probe")
+        if not (who := self._counted_reader(kind, path, source)):
+            return
+        if self._is_stored(path):
+            if who == "user" and kind == "file":
+                self.caution("reads the workspace")
+            return
+        read = self._note("code" if source else kind, path, os.path.isabs(given))
+        if read and who == "env":
+            self._read_by_env.add(read)
+        if read and kind == "probe":
+            for part in parts_of_model(path):
+                self._note("probe", part, os.path.isabs(given))
+
+    def globbed(self, root: Any, pattern: Any) -> None:
+        given = os.path.join(glob.escape(os.fsdecode(root)), os.fsdecode(pattern))
+        if not os.path.isabs(given) and glob.has_magic(os.getcwd()):
+            given = os.path.join(glob.escape(os.getcwd()), given)
+        self.read("glob", given)
+
+    def ran(self, path: str, source: bytes) -> None:
+        if not self._is_stored(path):  # a bundle is part of an input
+            self._note("code", path, False, parse_source(source).hash)
+
+    def imported(self, name: str) -> None:
+        if name not in self.process.libraries:
+            place = place_of(name)
+            if place is None or not (is_installed(place) or place.suffix == ".so"):
+                return
+            if str(place.parent) in self.process.path:
+                read = Read("library", name, state_of("library", name, self._notes))
+            else:  # the user's code put its folder on the path
+                state = state_of("folder", str(place), self._notes)
+                read = Read("folder", os.path.relpath(place, self.stage.base), state, str(place))
+            self.process.libraries[name] = read
+        self.log.add("read", self.process.libraries[name])
+
+    def wrote(self, *given: Any, own: bool = True) -> None:
+        for path in filter(None, map(_absolute, given)):
+            if not self._is_stored(path):
+                self.log.add("written", path)
+                self._own.update([path] * own)
+
+    def made_folder(self, path: Any, mode: int, dir_fd: int) -> None:
+        if dir_fd < 0:
+            self.wrote(path, own=not os.path.isdir(path))
+
+    def read_variable(self, name: str) -> None:
+        frame = asking_for_variable()
+        if not frame or PER_PROCESS.fullmatch(name) or _line(frame) in self._copying:
+            return
+        installed = module_of(frame).partition(".")[0] in self.stage.packages
+        if installed or owner_of(frame.f_code.co_filename) == "user":
+            read = self._add(Read("variable", name, state_of("variable", name, None)))
+            if installed and in_env():
+                self._read_by_env.add(read)
+
+    def listed_variables(self) -> None:
+        """To count them all would rerun the stage in every new shell."""
+        if frame := asking_for_variable():
+            self._copying.add(_line(frame))
+            if owner_of(frame.f_code.co_filename) == "user":
+                self.caution("copies or goes through all of os.environ")
+
+    def set_variable(self, name: str) -> None:
+        self.process.variables_set.add(name)
+        self.log.add("written", name)
+
+    def started(self, program: Any, *_: Any) -> None:
+        self.caution(f"runs {os.fsdecode(program)}")
+
+    def caution(self, what: str) -> None:
+        if who := WATCHED.get(reader()):
+            self.log.add(
+                "caution",
+                f"{who} {what}, and the cache cannot tell when that gives something else. When it "
+                "does, use --refresh.",
+            )
+
+    def is_checkpoint(self, path: Any) -> bool:
+        """Whether it is the file that makes a checkpoint count, as that is being written."""
+        sealing = f"{self.stage.partial}/checkpoint/.checkpoint.json"
+        return (_absolute(path) or "").startswith(sealing)
+
+    def _counted_reader(self, kind: Kind, path: str, source: bool) -> Reader | None:
+        """None unless this reading may go into the stage's result."""
+        at_home = is_within(path, self.stage.base)
+        if owner_of(path) != "user" or (path.startswith(SYSTEM) and not at_home):
+            return None
+        who = reader()
+        if who == "import":  # by Python's own loader: ours says which bytes it runs
+            return who if source and next(stack()).f_code.co_name == "get_data" else None
+        if kind in ("listing", "probe") and in_glob():
+            return None
+        if kind == "probe" and not self.stage.plays and in_env():
+            return None  # such as a log, which it may not play long enough to write
+        return who if who in WATCHED or (who == "thread" and at_home) else None
+
+    def _note(self, kind: Kind, path: str, absolute: bool, state: str | None = None) -> Read | None:
+        """None if it is the stage's own work, or was noted already as it is now."""
+        if self._own and not self._own.isdisjoint(map(str, (path, *Path(path).parents))):
+            return None
+        if state is None and kind not in ("glob", "folder"):
+            times, look = _times(path), (kind, path, in_expert())
+            if self._looked.get(look) == times:
+                return None
+            self._looked[look] = times
+        base = glob.escape(self.stage.base) if kind == "glob" else self.stage.base
+        state = state or state_of(kind, path, self._notes)
+        return self._add(Read(kind, os.path.relpath(path, base), state, path if absolute else ""))
+
+    def _add(self, read: Read) -> Read:
+        self.log.add("read", read)
+        if in_expert():
+            self.log.add("by_expert", read)
+        return read
+
+    def _look_at_unseen(self) -> None:
+        for kind, name in self.stage.unseen:
+            self._note(kind, self._from_base(name), os.path.isabs(name))
+
+    def _check_listed(self) -> None:
+        for name, state in self._listed.items():
+            written = any(is_within(path, self._from_base(name)) for path in self._own)
+            if written and self._state_of_listed(name) != state:
+                raise writes_to_input(name)
+
+    def _check_bundled(self, kind: Kind, path: str) -> None:
+        """A function expert runs from a copy, and must not miss what lies beside the original."""
+        name = path.removeprefix(f"{self.stage.partial}/policy/code/")
+        if name == path or state_of(kind, path, self._notes) != ABSENT or reader() != "user":
+            return
+        for original in (os.path.join(root, name) for root in self.stage.roots):
+            if original not in self._own and state_of(kind, original, self._notes) != ABSENT:
+                raise InputError(
+                    f"The expert looks for {os.path.relpath(original, self.stage.base)} beside its "
+                    "own file, but it runs from a copy that holds only its imports and "
+                    f"expert.files. List that there. A file of over {MAX_BUNDLED_BYTES // 2**20} "
+                    "MiB is not copied: open it by its path from the experiment's folder."
+                )
+
+    def _state_of_listed(self, name: str) -> str:
+        return state_of("folder", self._from_base(name), self._notes)
+
+    def _from_base(self, name: str) -> str:
+        return os.path.normpath(os.path.join(self.stage.base, name))
+
+    def _is_stored(self, path: str) -> bool:
+        """The user's own files may lie in the workspace's folder too."""
+        root = self.stage.workspace
+        shared = is_within(self.stage.base, root)
+        return path.startswith(tuple(f"{root}/{name}" for name in STORED) if shared else f"{root}/")
+
+
+def _absolute(path: Any) -> str | None:
+    """None for a file descriptor, and for bytecode."""
+    if not isinstance(path, str | bytes | os.PathLike):
+        return None
+    absolute = os.path.abspath(os.fsdecode(path))
+    return None if "/__pycache__" in absolute else absolute
+
+
+def _times(path: str) -> tuple[int, ...]:
+    try:
+        status = os.stat(path)
+    except (OSError, ValueError):
+        return ()
+    return status.st_ino, status.st_size, status.st_ctime_ns
+
+
+def _line(frame: FrameType) -> tuple[CodeType, int]:
+    return frame.f_code, frame.f_lineno
