@@ -21,7 +21,11 @@ from .runtime import Runtime
 # time so far, within these bounds.
 BATCH_SECONDS = (3.0, 15.0)
 LOG_SECONDS = 15.0
-UNITS = {"student": "updates", "evaluation": "episodes"}  # the others count steps
+UNITS = {
+    "student": "updates",
+    "evaluation": "episodes",
+    "estimate": "backups",
+}  # the others count steps
 SHOWN = ("validation_score", "validation_return", "loss")  # the first that there is
 
 T = TypeVar("T")
@@ -57,9 +61,7 @@ class Follower:
         runtime.mlflow.track(self._open)
         resumes = (folder / "checkpoint" / "checkpoint.json").exists()
         get_run_logger().info("%s: %s", title, "resuming" if resumes else "started")
-        if (
-            record.kind != "evaluation"
-        ):  # which is mostly over in a moment, and would crowd the page
+        if record.kind != "evaluation":  # mostly over in a moment, and would crowd the page
             self._show(0, "")
         self.started_at = self.sent_at = self.logged_at = time.monotonic()
 

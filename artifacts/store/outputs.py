@@ -33,6 +33,7 @@ RESULT_NAMES = {
     "student": "policy",
     "demos": "demos.zarr",
     "evaluation": "score",
+    "estimate": "estimate",
 }
 SCRATCH_FILES, SCRATCH_FOLDERS = ("id", "progress", "seconds"), ("checkpoint", "ranks", "reads")
 

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import DamagedError, InputError, suggest
+from ...rl_core.estimation.config import Estimate
 from ...rl_core.play.score_document import ScoreDocument
 from .files import hash_json, read_sealed, write_sealed
 from .workspace import Workspace, slug
@@ -61,6 +62,21 @@ class PolicyScore(ScoreRecord):
     model_uri: str | None
 
 
+class EstimateRecord(Estimate):
+    """Also a registered model's `estimate.json`."""
+
+    key: str  # of its stage
+    demos_key: str
+    demos_digest: str  # two estimates are ranked only if they share this and the settings
+    settings: dict[str, Any]
+
+
+class PolicyEstimate(EstimateRecord):
+    stage: str
+    policy: str
+    model_uri: str | None
+
+
 class StageEntry(TypedDict):
     name: str
     kind: str
@@ -79,6 +95,7 @@ class SeedRecord(TypedDict):
     seed: int
     stages: list[StageEntry]
     scores: list[PolicyScore]
+    estimates: NotRequired[list[PolicyEstimate]]
     failed: list[str]  # names of stages
 
 

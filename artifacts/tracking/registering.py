@@ -16,11 +16,13 @@ from ...rl_core.envs.config import EnvConfig
 from ..policies.description import copy_policy, read_description
 from ..store.files import hash_file, hash_json, write_sealed
 from ..store.outputs import Output
-from ..store.results import ScoreRecord
+from ..store.results import EstimateRecord, ScoreRecord
 from ..store.workspace import slug
 from .mlflow_adapter import DESCRIPTION, show_version, upload
 from .registry import (
     SCORE_VERSION,
+    estimate_in,
+    is_estimated,
     is_scored,
     local_path,
     model_folder,
@@ -48,6 +50,7 @@ class Candidate:
     lineage: Mapping[str, str] = field(default_factory=dict)  # tags: its algo, dataset and expert
     acting: Mapping[str, Any] = field(default_factory=dict)  # how it acted in its evaluation
     score: ScoreRecord | None = None  # None if there is no env
+    estimate: EstimateRecord | None = None  # only if there is none
     score_run_id: str | None = None
     score_words: str = ""  # for people to read
     metrics: Mapping[str, Any] = field(default_factory=dict)  # the score's numbers
@@ -66,12 +69,13 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
         runs = [candidate.run_id, candidate.score_run_id, dict(candidate.lineage)]
-        state = hash_json([runs, candidate.score])[:16]
+        state = hash_json([runs, candidate.score or candidate.estimate])[:16]
         acts_so = json.loads(version.tags["acting"]) == candidate.acting
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
         if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
             _record_score(client, version, candidate)
+            _record_estimate(client, version, candidate)
             _record_links(tracker, version, candidate)
             _set_tags(client, version, {"demoflow.env": env, "demoflow.recorded": state})
     return uri_of(version)
@@ -171,6 +175,8 @@ def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate)
         verify_model(folder, version)
         if is_scored(version):
             score_in(folder)
+        if is_estimated(version):
+            estimate_in(folder)
         if hash_file(folder / "MLmodel") == tags.get("demoflow.mlmodel"):
             return False
     acting = json.loads(tags["acting"])
@@ -213,15 +219,25 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
 def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
     if (score := candidate.score) is None:
         return
-    with tempfile.TemporaryDirectory() as scratch:
-        write_sealed(Path(scratch) / "score.json", "score", SCORE_VERSION, score)
-        upload(client, Path(scratch), str(version.source))
+    _add_file(client, version, "score", score)
     about = {
         "env": score["conditions"]["env"]["id"],
         "evaluation_seed": score["conditions"]["evaluation"]["seed"],
         "evaluation_key": score["key"],
     }
     _set_tags(client, version, {**candidate.metrics, **about})
+
+
+def _record_estimate(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
+    if estimate := candidate.estimate:
+        _add_file(client, version, "estimate", estimate)
+        _set_tags(client, version, {**candidate.metrics, "estimate_key": estimate["key"]})
+
+
+def _add_file(client: "MlflowClient", version: "ModelVersion", name: str, record: Any) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        write_sealed(Path(scratch) / f"{name}.json", name, SCORE_VERSION, record)
+        upload(client, Path(scratch), str(version.source))
 
 
 def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:

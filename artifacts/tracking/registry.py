@@ -11,7 +11,7 @@ from urllib.parse import unquote, urlparse
 from ...rl_core.base.errors import DamagedError, DemoflowError, InputError, suggest
 from ..policies.description import read_description
 from ..store.files import read_sealed
-from ..store.results import ScoreRecord, up_to_date
+from ..store.results import EstimateRecord, ScoreRecord, up_to_date
 from ..store.workspace import Workspace
 from .mlflow_client import chosen_uri, connect, plain_failures
 
@@ -30,18 +30,28 @@ def is_scored(version: "ModelVersion") -> bool:
     return "evaluation_key" in version.tags
 
 
+def is_estimated(version: "ModelVersion") -> bool:
+    return "estimate_key" in version.tags
+
+
+def estimate_in(model: Path) -> EstimateRecord:
+    return cast(EstimateRecord, read_sealed(model / "estimate.json", "estimate", SCORE_VERSION))
+
+
 def score_in(model: Path) -> ScoreRecord:
     return up_to_date(cast(ScoreRecord, read_sealed(model / "score.json", "score", SCORE_VERSION)))
 
 
-def read_score(uri: str, workspace: Workspace) -> tuple[ScoreRecord, str]:
-    """A version's latest score, and its numbered URI."""
+def read_score(uri: str, workspace: Workspace) -> tuple[ScoreRecord | EstimateRecord, str]:
+    """A version's latest score, or else its estimate; and its numbered URI."""
     with plain_failures(workspace):
         version = find_version(open_registry(workspace), uri)
     with model_folder(uri_of(version), workspace) as folder:
-        if not is_scored(version):
-            raise InputError(f"{uri} has no score: it was not evaluated in an env by demoflow.")
-        return score_in(folder), uri_of(version)
+        if not (is_scored(version) or is_estimated(version)):
+            raise InputError(
+                f"{uri} has no score: demoflow neither played it in an env nor estimated it."
+            )
+        return (score_in if is_scored(version) else estimate_in)(folder), uri_of(version)
 
 
 def local_path(uri: str) -> Path | None:

@@ -124,9 +124,9 @@ def _show_sweep(result: dict[str, Any], as_json: bool) -> None:
 
     if as_json:
         print_json(result)
-    elif result["comparison"]["groups"]:
+    elif result["comparison"]["groups"] or result["comparison"]["estimates"]:
         print_comparison(result["comparison"])
-    else:  # there is no env to score in
+    else:  # there is no env to score in, and no reward
         for run in result["runs"]:
             print(f"\n{', '.join(run['overrides'])}")
             print_scores(run)

@@ -96,11 +96,14 @@ def _show(result: dict[str, Any], arguments: Namespace) -> None:
         [str(trial["number"]), number(trial["score"]), *map(str, trial["params"].values())]
         for trial in sorted(scored, key=lambda trial: -trial["score"])[:SHOWN_TRIALS]
     ]
-    headings = ["trial", f"validation {result['score_name']}", *best["params"]]
+    headings = ["trial", f"{result['judged_by']} {result['score_name']}", *best["params"]]
     print_table(headings, rows, numeric=headings)
     failed = len(result["trials"]) - len(scored)
     count = f"{len(result['trials'])}" + (f" ({failed} failed)" if failed else "")
-    print(f"\nThe best of {count} is trial {best['number']}. On the evaluation's episodes:\n")
+    then = "On the evaluation's episodes:"
+    if result["judged_by"] == "estimated":
+        then = "Its estimate was chosen as the highest, so is likely too high:"
+    print(f"\nThe best of {count} is trial {best['number']}. {then}\n")
     print_scores(result["run"])
     seeds = f" --seeds {shlex.quote(','.join(arguments.seeds))}" if arguments.seeds else ""
     print(f"\ndemoflow run {shlex.quote(arguments.experiment)}{seeds} {best['set']}")

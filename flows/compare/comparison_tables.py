@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 
 from ...artifacts.tracking.text import flatten
-from ..terminal.documents import Comparison, Group, Summary
-from ..terminal.tables import number, print_table, span
+from ..terminal.documents import Comparison, EstimateGroup, Group, Summary
+from ..terminal.tables import about_estimates, number, print_table, span
 
 Table = tuple[list[str], list[list[str]]]
 WORDS = ("policy", "algo", "against", "verdict", "best model")  # the other columns are numbers
@@ -59,9 +59,8 @@ def score_table(group: Group) -> Table:
 
 
 def pair_table(group: Group) -> Table:
-    confidence = f"{100 * group['pair_confidence']:.6g}"
-    short = confidence[: max(4, len(confidence) - len(confidence.lstrip("9.")) + 1)]
-    headings = ["policy", "against", "difference", f"{short}% interval", "P(better)", "verdict"]
+    interval = _interval_heading(group["pair_confidence"])
+    headings = ["policy", "against", "difference", interval, "P(better)", "verdict"]
     return headings, [
         [
             pair["first"],
@@ -72,6 +71,40 @@ def pair_table(group: Group) -> Table:
             pair["verdict"],
         ]
         for pair in group["pairs"]
+    ]
+
+
+def _interval_heading(level: float) -> str:
+    confidence = f"{100 * level:.6g}"
+    return f"{confidence[: max(4, len(confidence) - len(confidence.lstrip('9.')) + 1)]}% interval"
+
+
+def estimate_heading(group: EstimateGroup) -> str:
+    return f"Estimates from the demos {group['demos_digest'][:8]}"
+
+
+def estimate_tables(group: EstimateGroup) -> list[Table]:
+    rows = [
+        [
+            entry["name"],
+            entry["algo"] or "",
+            str(entry["seeds"]) if entry["straying"] is not None else "",
+            number(entry["value"]),
+            span([entry["low"], entry["high"]]),
+            "" if entry["straying"] is None else f"{entry['straying']:.0%}",
+            entry["model_uri"] or "",
+        ]
+        for entry in group["entries"]
+    ]
+    pairs = [
+        [p["first"], p["second"], number(p["difference"]), span(p["interval"]), p["verdict"]]
+        for p in group["pairs"]
+    ]
+    headings = ["policy", "algo", "seeds", "estimated return", "95% interval", "straying"]
+    interval = _interval_heading(group["pair_confidence"])
+    return [
+        ([*headings, "best model"], rows),
+        (["policy", "against", "estimated difference", interval, "verdict"], pairs),
     ]
 
 
@@ -91,6 +124,11 @@ def notes(comparison: Comparison) -> list[str]:
             "A row with one seed is one model. Its intervals are over episodes, and say nothing "
             "of training it again."
         )
+    if len(comparison["estimates"]) + bool(entries) > 1:
+        found.append("Estimates are ranked only against those from the same demos and settings.")
+    for group in comparison["estimates"]:
+        strayings = [(entry["name"], entry["straying"] or 0) for entry in group["entries"]]
+        found += [n for n in about_estimates(group["horizon"], strayings) if n not in found]
     failures = {e["name"]: e["failed_seeds"] for e in entries if e["failed_seeds"]}
     return found + [
         f"{name} leaves out the seeds that failed: {', '.join(map(str, seeds))}."
@@ -112,9 +150,14 @@ def advice(comparison: Comparison) -> list[tuple[str, tuple[str, ...]]]:
 
 
 def print_comparison(comparison: Comparison) -> None:
-    for index, group in enumerate(comparison["groups"]):
-        print("\n" * (index > 0) + heading(group, comparison["differences"]))
-        for headings, rows in (score_table(group), pair_table(group)):
+    parts = [
+        (heading(group, comparison["differences"]), [score_table(group), pair_table(group)])
+        for group in comparison["groups"]
+    ]
+    parts += [(estimate_heading(g), estimate_tables(g)) for g in comparison["estimates"]]
+    for index, (title, tables) in enumerate(parts):
+        print("\n" * (index > 0) + title)
+        for headings, rows in tables:
             if rows:
                 print()
                 print_table(headings, rows, [name for name in headings if name not in WORDS])

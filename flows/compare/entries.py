@@ -10,6 +10,7 @@ import numpy as np
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import (
     Conditions,
+    EstimateRecord,
     ScoreRecord,
     StoredVariant,
     Variant,
@@ -51,6 +52,28 @@ class Entry:
         return np.array([score[of] for score in self.scores])
 
 
+@dataclass
+class EstimatedEntry:
+    """Likewise for policies with no env. All its estimates are from the same logs and settings."""
+
+    name: str
+    algo: str | None = None
+    models: list[tuple[EstimateRecord, str | None]] = field(default_factory=list)  # with URIs
+    ranked: bool = True
+
+    @property
+    def estimates(self) -> list[EstimateRecord]:
+        return [estimate for estimate, _ in self.models]
+
+    @property
+    def conditions(self) -> list[object]:
+        return estimate_conditions(self.estimates[0])
+
+
+def estimate_conditions(estimate: EstimateRecord) -> list[object]:
+    return [estimate["demos_digest"], estimate["settings"]]
+
+
 def experiment_name(text: str) -> str:
     """An experiment's file stands for its name."""
     if Path(text).suffix.lower() in SUFFIXES and Path(text).expanduser().is_file():
@@ -60,7 +83,7 @@ def experiment_name(text: str) -> str:
     return text
 
 
-def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
+def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry | EstimatedEntry]:
     """Each subject is a model's URI, an experiment, or `EXPERIMENT/POLICY`."""
     named = {
         subject: experiment_name(subject).partition("/")
@@ -68,24 +91,31 @@ def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
         if not subject.startswith("models:")
     }
     several = len({experiment for experiment, _, _ in named.values()}) > 1
-    entries: dict[tuple[str, str], Entry] = {}
+    entries: dict[tuple[str, str], Entry | EstimatedEntry] = {}
     for subject in subjects:
         if subject in named:
             experiment, _, policy = named[subject]
             variants = read_results(workspace, experiment)
             found = experiment_entries(variants, f"{experiment}/" * several, policy)
             if not found and policy:
-                known = {s["policy"] for v in variants for r in v["seeds"] for s in r["scores"]}
+                records = [record for variant in variants for record in variant["seeds"]]
+                known = {s["policy"] for r in records for s in r["scores"] + r.get("estimates", [])}
                 hint = suggest(policy, sorted(known))
                 raise InputError(f"'{experiment}' has no scores for '{policy}'. {hint}".strip())
             if not found:
                 raise InputError(
-                    f"'{experiment}' has no scores: it has no env, or its evaluations failed."
+                    f"'{experiment}' has no scores: it has no env and no estimates, or its "
+                    "evaluations failed."
                 )
         else:
             from ...artifacts.tracking.registry import read_score
 
-            found = [Entry(subject, [Model(*read_score(subject, workspace))])]
+            record, uri = read_score(subject, workspace)
+            found = [
+                Entry(subject, [Model(record, uri)])
+                if "conditions" in record
+                else EstimatedEntry(subject, None, [(record, uri)])
+            ]
         for entry in found:
             first = entries.setdefault((entry.name, hash_json(entry.conditions)), entry)
             first.ranked |= entry.ranked
@@ -94,8 +124,26 @@ def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
 
 def experiment_entries(
     variants: Sequence[StoredVariant], prefix: str = "", only: str = ""
-) -> list[Entry]:
+) -> list[Entry | EstimatedEntry]:
     """A sweep's variants share a row wherever they share the policy and its evaluation."""
+    return [*_scored(variants, prefix, only), *_estimated(variants, prefix, only)]
+
+
+def _estimated(variants: Sequence[StoredVariant], prefix: str, only: str) -> list[EstimatedEntry]:
+    entries: dict[tuple[str, str], EstimatedEntry] = {}
+    for variant, record in ((v, record) for v in variants for record in v["seeds"]):
+        algos = {stage["name"]: stage["algo"] for stage in record["stages"]}
+        for estimate in record.get("estimates", ()):
+            if only in ("", policy := estimate["policy"]):
+                name = prefix + titled(variant, estimate["stage"], policy)
+                row = name, hash_json(estimate_conditions(estimate))
+                entry = entries.setdefault(row, EstimatedEntry(name, algos[policy]))
+                if all(estimate["key"] != other["key"] for other in entry.estimates):
+                    entry.models.append((estimate, estimate["model_uri"]))
+    return list(entries.values())
+
+
+def _scored(variants: Sequence[StoredVariant], prefix: str, only: str) -> list[Entry]:
     entries: dict[tuple[str, str], Entry] = {}
     for variant in variants:
         for record in variant["seeds"]:

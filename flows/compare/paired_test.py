@@ -44,6 +44,10 @@ def play_both(
     return scores[0], scores[1]
 
 
+def least_gain_wanted(champion_score: float, config: PromotionConfig) -> float:
+    return DEFAULT_MARGIN * abs(champion_score) if config.margin is None else config.margin
+
+
 def judge(
     candidate: ScoreDocument, champion: ScoreDocument, first_seed: int, config: PromotionConfig
 ) -> tuple[bool, str, PairedTest]:
@@ -54,7 +58,7 @@ def judge(
     )
     assert interval
     ours, theirs, least = candidate["mean_score"], champion["mean_score"], interval[0]
-    margin = DEFAULT_MARGIN * abs(theirs) if config.margin is None else config.margin
+    margin = least_gain_wanted(theirs, config)
     bound = f"at least {least:.4g} with {100 * config.confidence:g}% confidence"
     if gain <= 0:
         why = "no gain"

@@ -13,15 +13,28 @@ from typing import TYPE_CHECKING, TypedDict
 
 from ...artifacts.loading import policy_folder
 from ...artifacts.store.files import hash_json
+from ...artifacts.store.results import EstimateRecord
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import writing
-from ...artifacts.tracking.registry import find_version, is_scored, open_registry, uri_of
+from ...artifacts.tracking.registry import (
+    estimate_in,
+    find_version,
+    is_estimated,
+    is_scored,
+    model_folder,
+    open_registry,
+    uri_of,
+)
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
+from ...rl_core.estimation.config import MAX_STRAYING
 from ...rl_core.play.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
+from ..terminal.tables import estimate_words
+from .entries import estimate_conditions
+from .estimated_test import estimate_like, judge_estimates
 from .paired_test import judge, play_both
 
 if TYPE_CHECKING:
@@ -30,6 +43,7 @@ if TYPE_CHECKING:
 
 ALIAS = "champion"
 UNSCORED = "It has no score, so nothing shows that it is any good"
+STRAYS = "It strays so far from the logs that its estimate cannot tell whether it is any good"
 
 
 class Verdict(TypedDict):
@@ -73,11 +87,11 @@ class Contest:
                 return outcome(False, "The champion has the same weights, and acts the same.")
             if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
                 return outcome(False, f"It was rolled back on {when[:10]}.")
-            if not by_hand and not is_scored(candidate):
-                return outcome(False, f"{UNSCORED}. To promote it anyway: demoflow promote {ours}")
+            if not by_hand and (doubt := _doubt(candidate)):
+                return outcome(False, f"{doubt}. To promote it anyway: demoflow promote {ours}")
 
             measure = self.score or candidate.tags.get("score_name", "return")
-            tag = _verdict_tag(champion, measure)
+            tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
             if tag in candidate.tags:
                 verdict = _stored(candidate.tags[tag])
                 reason = f"This was decided on {verdict['time'][:10]}. {verdict['reason']}"
@@ -113,9 +127,24 @@ class Contest:
                 won, reason, test = judge(*played, first_seed, self.config)
                 return {"won": won, "reason": reason, "test": test, "time": _now()}
             reason = "Neither it nor the champion has an env to be tested in."
-        if not is_scored(candidate):
-            reason += f" {UNSCORED}: it is promoted only because you asked."
+        if doubt := _doubt(candidate):
+            reason += f" {doubt}: it is promoted only because you asked."
+        elif ours := self._estimate(candidate):
+            if champion:
+                won, reason = self._against(ours, champion)
+                return {"won": won, "reason": reason, "test": None, "time": _now()}
+            reason += f" Its score is {estimate_words(ours)}."
         return {"won": True, "reason": reason, "test": None, "time": _now()}
+
+    def _against(self, ours: EstimateRecord, champion: "ModelVersion") -> tuple[bool, str]:
+        theirs = self._estimate(champion)
+        if not theirs or estimate_conditions(theirs) != estimate_conditions(ours):
+            theirs = estimate_like(ours, uri_of(champion), self.workspace, self.trust, self.monitor)
+        return judge_estimates(ours, theirs, self.config)
+
+    def _estimate(self, version: "ModelVersion") -> EstimateRecord | None:
+        with model_folder(uri_of(version), self.workspace) as folder:
+            return estimate_in(folder) if is_estimated(version) else None
 
     def _check(self, version: "ModelVersion") -> None:
         """A damaged model must not become what is served."""
@@ -155,6 +184,13 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
     return {"previous": uri_of(champion), "champion": uri_of(earlier) if earlier else None}
 
 
+def _doubt(version: "ModelVersion") -> str | None:
+    """Why only a person may promote it."""
+    if not is_estimated(version):
+        return None if is_scored(version) else UNSCORED
+    return STRAYS if float(version.tags["straying"]) > MAX_STRAYING else None
+
+
 def _crown(client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None") -> None:
     _set_tag(client, winner, "promotion.replaced", loser.tags["digest"] if loser else "none")
     if loser:  # several versions have one digest, if only their envs differ
@@ -192,7 +228,7 @@ def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: i
 
 
 def _verdict_tag(champion: "ModelVersion | None", measure: str) -> str:
-    """A verdict holds for one champion, by one measure."""
+    """A verdict holds for one champion, by one measure or one estimate."""
     rival = _identity(champion) if champion else "none"
     return f"promotion.against.{rival}" + f".{hash_json(measure)[:8]}" * (measure != "return")
 

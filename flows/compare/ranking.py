@@ -20,18 +20,21 @@ from ...rl_core.base.comparison import (
 )
 from ...rl_core.base.statistics import t_interval
 from ..terminal.documents import Comparison, Group, Pair, Summary
-from .entries import Entry
+from .entries import Entry, EstimatedEntry
+from .estimates import MAX_ENTRIES_FOR_ALL_PAIRS, compare_estimates
 from .more_seeds import advise
 
 ERROR_RATE = 0.05  # the chance of any wrong verdict among one protocol's pairs
-MAX_ENTRIES_FOR_ALL_PAIRS = 5
 
 
-def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> Comparison:
+def compare(
+    entries: Sequence[Entry | EstimatedEntry], workspace: Workspace | None = None
+) -> Comparison:
     """Entries are ranked only within a group. The commands that it advises are for `workspace`."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        groups[hash_json(entry.conditions)].append(entry)
+        if isinstance(entry, Entry):
+            groups[hash_json(entry.conditions)].append(entry)
     conditions = [flatten(group[0].conditions) for group in groups.values()]
     differing = [
         name
@@ -39,7 +42,12 @@ def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> Com
         if len({json.dumps(one.get(name)) for one in conditions}) > 1
     ]
     home = workspace or Workspace.find()
-    return {"groups": [_group(group, home) for group in groups.values()], "differences": differing}
+    estimated = [entry for entry in entries if isinstance(entry, EstimatedEntry)]
+    return {
+        "groups": [_group(group, home) for group in groups.values()],
+        "estimates": compare_estimates(estimated, ERROR_RATE),
+        "differences": differing,
+    }
 
 
 def _group(entries: list[Entry], workspace: Workspace) -> Group:

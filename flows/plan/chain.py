@@ -73,6 +73,8 @@ class Chain:
         for protocol, changes in protocols.items():
             for policy, config in {**policies, **experiment.students}.items():
                 yield self._evaluation(policy, config, protocol, changes)
+        if not self.env and experiment.estimate.enabled:
+            yield from (self._estimate(*student) for student in experiment.students.items())
 
     def _expert(self, config: ExpertConfig) -> Stage:
         assert self.env
@@ -199,6 +201,22 @@ class Chain:
             inputs={"policy": policy} if config else {},
             labels={"acting": f"students.{policy}"},
             details=NO_DETAILS | {"policy": policy, "protocol": protocol},
+        )
+
+    def _estimate(self, policy: str, config: StudentConfig) -> Stage:
+        settings = self.experiment.estimate.model_dump(mode="json", exclude={"enabled"})
+        return self._stage(
+            name=f"estimate:{policy}",
+            kind="estimate",
+            config=None,
+            env=None,
+            settings={"estimate": settings, "acting": _acting(config)},
+            code=code_of(config),
+            seed=None,
+            inputs={"policy": policy, "demos": "demos"},
+            labels={"acting": f"students.{policy}"},
+            details=NO_DETAILS | {"policy": policy},
+            plays=False,
         )
 
     def _runtime(self, config: StageConfig | None) -> Compute:

@@ -22,7 +22,7 @@ JUDGING = re.compile(
 class Study:
     source: str
     params: tuple[Param, ...]
-    policy: str  # whose validation score is sought
+    policy: str  # whose validation score or estimate is sought
     overrides: tuple[str, ...]  # of every trial
     base: Experiment  # with those overrides
 
@@ -34,11 +34,15 @@ class Study:
         return load_experiment(self.source, overrides, self.base.seeds, self.base.workspace.root)
 
     @property
+    def judged_stage(self) -> str:
+        return self.policy if self.base.env else f"estimate:{self.policy}"
+
+    @property
     def tuned_stages(self) -> list[str]:
         """Those that differ between trials."""
         sections = {param.key.split(".")[0] for param in self.params}
         first = 0 if "expert" in sections else 1 if "demos" in sections else 2
-        return ["expert", "demos", self.policy][first:]
+        return ["expert", "demos", self.policy, self.judged_stage][first:]
 
 
 def load_study(
@@ -54,15 +58,14 @@ def load_study(
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"--param {twice[0]} is given twice.")
     base = load_experiment(source, overrides, seeds, workspace)
-    if base.env is None:
+    if base.env is None and not base.estimate.enabled:
         raise InputError(
-            "`tune` judges trials by validation episodes, and this experiment has no [env] to play "
-            "them in. Add one, or use `sweep` and compare the held-out losses."
+            "With no [env], `tune` judges trials by their estimates, and estimate.enabled is false."
         )
     policy = _policy_to_judge(base, keys, policy)
     for key in keys:
         _check_key(key, base, policy)
-    if policy != "expert":
+    if policy != "expert" and base.env:
         validation = base.students[policy].validation
         if not validation.episodes and validation.stop_return is None:
             overrides = [*overrides, f"students.{policy}.validation.episodes={VALIDATION_EPISODES}"]
@@ -116,6 +119,8 @@ def _check_key(key: str, experiment: Experiment, policy: str) -> None:
         why = f"is not among the settings that train {policy}"
     elif key.startswith(own) and JUDGING.match(setting):
         why = "changes how a trial is judged, so scores could not be compared"
+    elif key.startswith("demos.") and experiment.env is None:
+        why = "changes the logs that a trial is judged by, so estimates could not be compared"
     elif policy != "expert" and setting in experiment.students[policy].acting:
         why = "matters only when the policy is evaluated. Use `sweep`"
     else:

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
-from ..terminal.documents import Summary
+from ..terminal.documents import EstimateSummary, Summary
 
 Curve = tuple[Sequence[float], Sequence[float]]
 BLUE, GREY = "#2563a8", "#8a929c"
@@ -58,16 +58,34 @@ def _chart(
 
 
 def scores(entries: Sequence[Summary], narrow: bool = False) -> str:
+    rows = [
+        (
+            e["name"],
+            e["mean_score"],
+            e["score_interval"] or [],
+            [m["mean_score"] for m in e["models"]],
+        )
+        for e in entries
+    ]
+    return _intervals(rows, f"mean {entries[0]['score_name']}", narrow)
+
+
+def estimates(entries: Sequence[EstimateSummary], narrow: bool = False) -> str:
+    rows = [(e["name"], e["value"], [e["low"], e["high"]], []) for e in entries]
+    return _intervals(rows, "estimated return", narrow)
+
+
+def _intervals(
+    entries: Sequence[tuple[str, float, list[float], list[float]]], measure: str, narrow: bool
+) -> str:
     """Each mean with its interval, and a mark for each seed. If `narrow`, names go above them."""
     size = (3.6, 0.7 + 0.45 * len(entries)) if narrow else (9.5, 0.7 + 0.3 * len(entries))
-    with _chart(f"mean {entries[0]['score_name']}", "", size) as chart:
-        axes, names = chart.axes, [_short(e["name"], 44 if narrow else 70) for e in entries]
-        for row, entry in enumerate(entries):
-            seeds = [model["mean_score"] for model in entry["models"]]
-            interval = entry["score_interval"] or []
+    with _chart(measure, "", size) as chart:
+        axes, names = chart.axes, [_short(name, 44 if narrow else 70) for name, *_ in entries]
+        for row, (_, mean, interval, seeds) in enumerate(entries):
             axes.plot(interval, [row] * len(interval), color=BLUE)
             axes.plot(seeds, [row] * len(seeds), "|", color=GREY, markersize=11)
-            axes.plot(entry["mean_score"], row, "o", color=BLUE)
+            axes.plot(mean, row, "o", color=BLUE)
             if narrow:
                 axes.text(0.015, row - 0.26, names[row], transform=axes.get_yaxis_transform())
         axes.set_yticks(range(len(entries)), [""] * len(names) if narrow else names)

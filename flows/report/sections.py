@@ -89,11 +89,14 @@ class Report:
             caption = "Means with their 95% intervals. Each grey mark is one seed."
             wide, narrow = (report_charts.scores(group["entries"], n) for n in (False, True))
             yield Picture(wide, caption, "wide", narrow)
-            for make in (comparison_tables.score_table, comparison_tables.pair_table):
-                headings, rows = make(group)
-                if rows:
-                    numeric = [name for name in headings if name not in comparison_tables.WORDS]
-                    yield Table(headings, rows, numeric)
+            yield from _tables(
+                [comparison_tables.score_table(group), comparison_tables.pair_table(group)]
+            )
+        for estimated in comparison["estimates"]:
+            yield comparison_tables.estimate_heading(estimated)
+            wide, narrow = (report_charts.estimates(estimated["entries"], n) for n in (False, True))
+            yield Picture(wide, "Estimates with their 95% intervals.", "wide", narrow)
+            yield from _tables(comparison_tables.estimate_tables(estimated))
         yield from comparison_tables.notes(comparison)
         for words, commands in comparison_tables.advice(comparison):
             yield from [words, *map(Code, commands)]
@@ -219,6 +222,12 @@ class Report:
 
     def _of_kind(self, *kinds: str) -> list[StoredStage]:
         return [m for members in self._stages.values() for m in members if m.stage["kind"] in kinds]
+
+
+def _tables(tables: list[comparison_tables.Table]) -> Iterator[Table]:
+    for headings, rows in tables:
+        if rows:
+            yield Table(headings, rows, [n for n in headings if n not in comparison_tables.WORDS])
 
 
 def _first_variants(members: list[StoredStage]) -> tuple[list[StoredStage], str]:

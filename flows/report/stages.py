@@ -78,7 +78,7 @@ def stages_by_name(
     for variant in variants:
         for record in variant["seeds"]:
             for stage in record["stages"]:
-                if stage["kind"] != "evaluation":
+                if stage["kind"] not in ("evaluation", "estimate"):
                     made = StoredStage(stage, record, variant, workspace)
                     first = groups[stage["name"]].setdefault(stage["key"], made)
                     if made.mean_score > first.mean_score:  # a DT asked for another return

@@ -19,7 +19,14 @@ from ..terminal.playing import ListeningMonitor
 from .command_log import command_in_progress
 from .naming import split_label
 from .recording import Recording
-from .records import invocation, score_result, seed_record, stage_result, variant_id
+from .records import (
+    estimate_results,
+    invocation,
+    score_result,
+    seed_record,
+    stage_result,
+    variant_id,
+)
 from .stage_queue import Node, run_nodes
 
 
@@ -92,6 +99,8 @@ class Execution:
             "scores": [score_result(n, experiment) for n in done if n.stage.kind == "evaluation"],
             "mlflow_run_id": self.parent and self.parent.run_id,
         }
+        if experiment.env is None:
+            result["estimates"] = estimate_results(done)
         if self._contenders:
             result["promotions"] = self.promotions
         if errors := [f"{title}: {error}" for error, title in self.errors.items()]:
@@ -176,9 +185,12 @@ class Execution:
 
 
 def _score(policy: Node) -> float | None:
-    """None if its evaluation failed. With no env, all seeds are level."""
-    evaluation = policy.chain.get(f"evaluate:{policy.stage.name}")
-    return evaluation.metrics.get("mean_score") if evaluation else 0.0
+    """None if its evaluation or estimate failed. With neither, all seeds are level."""
+    if (judge := policy.judge) is None:
+        return 0.0
+    return judge.output and judge.metrics.get(
+        "mean_score", judge.metrics.get("estimated_return", 0)
+    )
 
 
 def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> None:

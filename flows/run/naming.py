@@ -10,8 +10,8 @@ NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promoti
 # The tables that come after each kind of stage, and so cannot change it.
 LATER = {
     "expert": ("demos", "students", "evaluation"),
-    "demos": ("students", "evaluation"),
-    "student": ("evaluation",),
+    "demos": ("students", "evaluation", "estimate"),
+    "student": ("evaluation", "estimate"),
 }
 
 
@@ -24,7 +24,7 @@ def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) ->
 
 def stage_label(name: str, kind: str, seed: int | None, overrides: Sequence[str]) -> str:
     """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
-    policy = name.split(":")[1] if kind == "evaluation" else name
+    policy = name.split(":")[1] if kind in ("evaluation", "estimate") else name
     later = ("demos", "students") if name != policy and policy in ("random", "expert") else ()
     own = f"students.{policy}."
     changes = [

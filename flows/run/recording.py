@@ -13,10 +13,10 @@ from ...artifacts.tracking.text import markdown_text
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...tasks.runtime import Runtime
 from ..settings.experiment import Experiment
-from ..terminal.tables import number, score_words
+from ..terminal.tables import estimate_words, number, score_words
 from .command_log import Command
 from .naming import run_name, stage_label
-from .records import baselines, normalized_score, score_record
+from .records import baselines, estimate_record, normalized_score, score_record
 from .stage_queue import Node
 
 MAX_LINKS = 12  # of each sort, in a parent's description
@@ -47,11 +47,11 @@ class Recording:
         track = runtime.mlflow.track
         if self.parent or track(self._open_parent):
             track(partial(self._record_stage, node))
-        for policy, evaluation in self._unregistered(list(node.chain.values())):
+        for policy in self._unregistered(list(node.chain.values())):
             needed = [policy, *policy.ancestors]
-            needed += [evaluation, *baselines(evaluation).values()] if evaluation else []
+            needed += [judge, *baselines(judge).values()] if (judge := policy.judge) else []
             if all(other.run_id for other in needed):
-                track(partial(self._register, policy, evaluation))
+                track(partial(self._register, policy))
 
     @property
     def whole(self) -> bool:
@@ -98,9 +98,9 @@ class Recording:
         for node in self.nodes if self.parent else ():
             if node.output and node.run_id is None:
                 yield f"track:{node.title}", partial(self._record_stage, node)
-        for policy, evaluation in self._unregistered(self.nodes):
+        for policy in self._unregistered(self.nodes):
             if policy.run_id:
-                yield f"register:{policy.title}", partial(self._register, policy, evaluation)
+                yield f"register:{policy.title}", partial(self._register, policy)
 
     def _open_parent(self, tracker: Tracker) -> Parent:
         assert self._command
@@ -131,15 +131,14 @@ class Recording:
         with tracker.workspace.lock(key):  # another command may be at it
             node.run_id = tracker.ensure_stage(record, output)
 
-    def _unregistered(self, nodes: Sequence[Node]) -> Iterator[tuple[Node, Node | None]]:
-        """Policies with their default evaluations; or alone, if there is no env to score in."""
+    def _unregistered(self, nodes: Sequence[Node]) -> Iterator[Node]:
+        """Policies whose default evaluations or estimates, if they have any, are done."""
         for node in nodes if self.models else ():
-            if node.stage.kind in ("expert", "student") and node.output and not node.model_uri:
-                evaluation = node.chain.get(f"evaluate:{node.stage.name}")
-                if evaluation is None or evaluation.output:
-                    yield node, evaluation
+            waiting = node.stage.kind in ("expert", "student") and not node.model_uri
+            if waiting and node.output and (node.judge is None or node.judge.output):
+                yield node
 
-    def _register(self, policy: Node, evaluation: Node | None, tracker: Tracker) -> None:
+    def _register(self, policy: Node, tracker: Tracker) -> None:
         assert policy.output and policy.run_id
         stage, params = policy.stage, policy.stage.params
         lineage = {"algo": params["algo"], "seed": str(stage.seed)}
@@ -160,24 +159,34 @@ class Recording:
             acting=stage.details.get("acting", {}),
             score_words="none, as there is no env to play in",
         )
-        if evaluation:
-            score = score_record(evaluation, self.experiment)
+        if (judge := policy.judge) and judge.stage.kind == "evaluation":
+            score = score_record(judge, self.experiment)
             candidate = replace(
                 candidate,
                 score=score,
-                score_run_id=evaluation.run_id,
+                score_run_id=judge.run_id,
                 score_words=score_words(score),
-                metrics=evaluation.metrics | {"normalized_score": normalized_score(score)},
+                metrics=judge.metrics | {"normalized_score": normalized_score(score)},
+            )
+        elif judge and (estimate := estimate_record(judge)):
+            candidate = replace(
+                candidate,
+                estimate=estimate,
+                score_run_id=judge.run_id,
+                score_words=estimate_words(estimate),
+                metrics=judge.metrics,
             )
         policy.model_uri = register(tracker, self.experiment.name, candidate)
 
     def _means(self) -> dict[str, float]:
-        """Over the seeds: each policy's scores, or with no evaluations its validations."""
+        """Over the seeds: each policy's scores, or else its estimates and validations."""
         values: dict[str, list[float]] = defaultdict(list)
         scored = [node for node in self.nodes if node.stage.kind == "evaluation"]
         for node in scored or self.nodes:
-            name = node.stage.name.removeprefix("evaluate:").replace(":", ".")
-            wanted = ("mean_score", "mean_return") if scored else ("validation_", "held_out_")
+            name = node.stage.name.removeprefix("evaluate:").removeprefix("estimate:")
+            name = name.replace(":", ".")
+            unscored = ("estimated_", "validation_", "held_out_")
+            wanted = ("mean_score", "mean_return") if scored else unscored
             for metric, value in node.metrics.items():
                 if metric.startswith(wanted) and value is not None:
                     values[f"{name}.{metric}"].append(value)

@@ -8,7 +8,9 @@ from ...artifacts.interop.remote.urls import without_secrets
 from ...artifacts.store.files import hash_json, read_json
 from ...artifacts.store.results import (
     Conditions,
+    EstimateRecord,
     Invocation,
+    PolicyEstimate,
     PolicyScore,
     ScoreRecord,
     SeedRecord,
@@ -19,7 +21,7 @@ from ...rl_core.base.comparison import normalized
 from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment, ExperimentSource, find_file
-from ..terminal.documents import ScoreResult, StageResult
+from ..terminal.documents import EstimateResult, ScoreResult, StageResult
 from .naming import NO_RESULT
 from .stage_queue import Node
 
@@ -86,6 +88,33 @@ def score_record(evaluation: Node, experiment: Experiment) -> ScoreRecord:
     return score | about | {"reference": reference and reference.model_dump()}
 
 
+def estimate_record(node: Node) -> EstimateRecord | None:
+    """None for another kind of stage, and for demos that allow no estimate."""
+    if not (estimate := _estimate(node)):
+        return None
+    assert node.output and (demos := node.inputs["demos"].output)
+    about = {"key": node.output.ref.key, "settings": node.stage.settings["estimate"]}
+    return estimate | about | {"demos_key": demos.ref.key, "demos_digest": demos.ref.digest}
+
+
+def estimate_results(nodes: Sequence[Node]) -> list[EstimateResult]:
+    return [
+        EstimateResult(
+            policy=node.stage.details["policy"],
+            seed=node.seed,
+            **estimate,
+            model_uri=_model_uri(node),
+        )
+        for node in nodes
+        if (estimate := _estimate(node))
+    ]
+
+
+def _estimate(node: Node) -> Any:
+    output = node.output if node.stage.kind == "estimate" else None
+    return output and read_json(output.path / "estimate.json")
+
+
 def normalized_score(score: ScoreRecord) -> float | None:
     return normalized(score["mean_score"], *anchors_of(score))
 
@@ -122,7 +151,19 @@ def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
                 )
             )
     failed = [node.stage.name for node in chain if node.error]
-    return {"seed": chain[0].seed, "stages": stages, "scores": scores, "failed": failed}
+    estimates = [
+        PolicyEstimate(
+            **estimate,
+            stage=node.stage.name,
+            policy=node.stage.details["policy"],
+            model_uri=_model_uri(node),
+        )
+        for node in chain
+        if (estimate := estimate_record(node))
+    ]
+    return SeedRecord(
+        seed=chain[0].seed, stages=stages, scores=scores, estimates=estimates, failed=failed
+    )
 
 
 def stage_result(node: Node, experiment: Experiment) -> StageResult:

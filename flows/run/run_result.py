@@ -14,7 +14,7 @@ class RunResult(dict[str, Any]):
     """The dict that `demoflow run --json` prints. A notebook shows it as the table of scores."""
 
     def to_dataframe(self) -> "pandas.DataFrame":
-        """A row for each of `scores`; or with no env, for each student, with its metrics."""
+        """A row for each of `scores` or `estimates`; or else for each student, with its metrics."""
         import pandas
 
         students = [
@@ -23,7 +23,7 @@ class RunResult(dict[str, Any]):
             for stage in self["stages"]
             if stage["kind"] == "student"
         ]
-        table = pandas.DataFrame(self["scores"] or students)
+        table = pandas.DataFrame(self["scores"] or self.get("estimates") or students)
         first = [name for name in ("policy", "seed", "protocol", "mean_return") if name in table]
         return table.reindex(columns=[*first, *table.columns.drop(first)])
 

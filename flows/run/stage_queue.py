@@ -24,7 +24,7 @@ from ...tasks.workers.process import explain
 from ..servers.up_note import mlflow_link, mlflow_url
 
 # Chains by which each kind lags, for each further job. Short evaluations fill the gaps at the end.
-LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5}
+LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5, "estimate": 1}
 
 
 @dataclass(eq=False)
@@ -55,6 +55,12 @@ class Node:
         """The nearest first."""
         inputs = list(self.inputs.values())
         return list(dict.fromkeys(inputs + [far for near in inputs for far in near.ancestors]))
+
+    @property
+    def judge(self) -> "Node | None":
+        """A policy's default evaluation, or with no env its estimate."""
+        name = self.stage.name
+        return self.chain.get(f"evaluate:{name}") or self.chain.get(f"estimate:{name}")
 
     @property
     def metrics(self) -> dict[str, Any]:

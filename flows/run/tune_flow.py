@@ -14,6 +14,7 @@ from typing import Any
 from prefect import get_run_logger
 
 from ...rl_core.base.errors import InputError
+from ...rl_core.estimation.config import MAX_STRAYING
 from ...tasks.runtime import Runtime, open_runtime
 from ..plan.search import Search
 from ..plan.study import Study, load_study
@@ -82,6 +83,7 @@ def _run_tuning(
             "name": base.name,
             "policy": study.policy,
             "score_name": base.evaluation.score,
+            "judged_by": "validation" if base.env else "estimated",
             "trials": [trial.as_json() for trial in done],
             "best": None,
         }
@@ -96,14 +98,14 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
     executions: dict[int, Execution] = {}
     for trial in trials:
         try:
-            executions[trial.number] = _execution(study, trial, until=study.policy)
+            executions[trial.number] = _execution(study, trial, until=study.judged_stage)
         except InputError as error:  # values that are each allowed, but not together
             trial.error = str(error)
     if executions:
         execute(list(executions.values()), jobs, runtime)
     for trial in trials:
         if execution := executions.get(trial.number):
-            _read_score(trial, execution, study.policy)
+            _read_score(trial, execution, study.judged_stage)
         outcome = trial.error or f"{trial.score:.4g}"
         said = f"trial {trial.number} ({', '.join(study.settings(trial.values))})"
         runtime.listener.ended(said, outcome)
@@ -119,27 +121,30 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
 
 def _execution(study: Study, trial: Trial, until: str | None) -> Execution:
     label = ", ".join(study.settings(trial.values))
-    names = ["expert", "demos", study.policy]
+    names = ["expert", "demos", study.policy, study.judged_stage]
     stage_labels = {name: label if name in study.tuned_stages else "" for name in names}
     experiment = study.experiment(trial.values)
     asked: dict[str, Any] = {"source": study.source, "overrides": study.overrides, "until": until}
     return Execution(experiment, (), label, stage_labels, **asked)
 
 
-def _read_score(trial: Trial, execution: Execution, policy: str) -> None:
-    """The mean over seeds, of the kept weights' score on the validation episodes."""
-    nodes = [node for node in execution.nodes if node.stage.name == policy]
+def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
+    """The mean over seeds, of the kept weights' validation score or estimate."""
+    nodes = [node for node in execution.nodes if node.stage.name == stage]
     trial.mlflow_run_id = execution.parent and execution.parent.run_id
     trial.cached = all(node.cached for node in nodes)
     if errors := [node.error for node in execution.nodes if node.error]:
         trial.error = str(errors[0])
         return
     metrics = [node.output.metrics for node in nodes if node.output]
-    scores = [each.get("validation_score", each.get("validation_return")) for each in metrics]
-    if all(score is not None and math.isfinite(score) for score in scores):
+    names = ("validation_score", "validation_return", "estimated_return")
+    scores = [next((each[name] for name in names if name in each), math.nan) for each in metrics]
+    if any(each.get("straying", 0) > MAX_STRAYING for each in metrics):
+        trial.error = "It strays too far from the logs for its estimate to be trusted."
+    elif all(score is not None and math.isfinite(score) for score in scores):
         trial.score = fmean(scores)
     else:
-        trial.error = "It has no validation score."
+        trial.error = "It has no validation score, and no estimate: that needs logged rewards."
 
 
 def _run_the_best(

@@ -20,6 +20,7 @@ from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.parsing import parse
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
+from ...rl_core.estimation.config import EstimateConfig
 from ...rl_core.play.demos_config import DemosConfig
 from ...rl_core.play.evaluation_config import EvaluationConfig
 from ...rl_core.students.chunk_config import ChunkConfig
@@ -68,6 +69,7 @@ class Experiment(Config):
     demos: Demos = Demos()
     students: Mapping[str, SerializeAsAny[StudentConfig]] = {}
     evaluation: EvaluationConfig = EvaluationConfig()
+    estimate: EstimateConfig = EstimateConfig()
     schedule: ScheduleConfig | None = None
     promotion: PromotionConfig | None = None
 
@@ -162,7 +164,8 @@ def _drop_recording(data: dict[str, Any]) -> None:
         return
     data["demos"] = {key: value for key, value in demos.items() if key not in RECORDING}
     algos = [_table(s, f"students.{name}").get("algo", name) for name, s in students.items()]
-    if "dagger" not in [str(algo).lower() for algo in algos]:
+    ours = [STUDENTS[name] for algo in algos if (name := str(algo).lower()) in STUDENTS]
+    if not any(algorithm.config.needs_expert for algorithm in ours):
         data.pop("expert", None)
 
 
@@ -211,6 +214,8 @@ def _parse_experiment(data: dict[str, Any]) -> Experiment:
         for name, settings in students.items()
     }
     experiment = parse(Experiment, data)
+    if experiment.env and "estimate" in data and experiment.estimate.enabled:
+        raise InputError("estimate: this is for experiments with no [env] to play in.")
     for name, student in experiment.students.items():
         blind = isinstance(student, ChunkConfig) and student.executed > 1
         if blind and experiment.env and experiment.env.action_mask:

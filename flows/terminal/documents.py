@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from ...artifacts.store.results import Anchors, Conditions
+from ...rl_core.estimation.config import Estimate
 from ...rl_core.play.score_document import ScoreDocument
 
 # run and evaluate
@@ -30,6 +31,12 @@ class ScoreResult(ScoreDocument):
     model_uri: str | None
     normalized_score: NotRequired[float | None]
     reference: NotRequired[Anchors | None]
+
+
+class EstimateResult(Estimate):
+    policy: str
+    seed: int
+    model_uri: str | None
 
 
 class PairedTest(TypedDict):
@@ -67,6 +74,7 @@ class RunDocument(TypedDict):
     stages: list[StageResult]
     scores: list[ScoreResult]
     mlflow_run_id: str | None
+    estimates: NotRequired[list[EstimateResult]]  # with no env
     promotions: NotRequired[list[Decision]]
     errors: NotRequired[list[str]]
 
@@ -127,6 +135,36 @@ class Group(TypedDict):
     pairs: list[Pair]
 
 
+class EstimateSummary(TypedDict):
+    """The mean of a row's estimates; or for the logs' row, what they really earned."""
+
+    name: str
+    algo: str | None
+    seeds: int
+    value: float
+    low: float
+    high: float
+    straying: float | None
+    model_uri: str | None  # of the seed with the highest estimate
+
+
+class EstimatePair(TypedDict):
+    first: str
+    second: str
+    difference: float
+    interval: list[float]
+    verdict: Literal["better", "cannot tell"]
+
+
+class EstimateGroup(TypedDict):
+    demos_digest: str
+    horizon: int
+    entries: list[EstimateSummary]
+    pair_confidence: float
+    pairs: list[EstimatePair]
+
+
 class Comparison(TypedDict):
     groups: list[Group]
+    estimates: list[EstimateGroup]  # of policies that have no env
     differences: list[str]

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from ...rl_core.estimation.config import MAX_STRAYING, Estimate
 from ...rl_core.play.score_document import ScoreDocument
 from .documents import Decision, Rollback, RunDocument, ScoreResult, StageResult
 
@@ -46,11 +47,30 @@ def score_words(score: ScoreDocument) -> str:
     return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
 
 
+def estimate_words(estimate: Estimate) -> str:
+    return (
+        f"an estimate, not played: return {number(estimate['value'])} "
+        f"({span([estimate['low'], estimate['high']])}) over {estimate['horizon']:,} steps, "
+        f"where the logs earned {number(estimate['logged'])}"
+    )
+
+
+def about_estimates(horizon: int, strayings: Iterable[tuple[str, float]]) -> list[str]:
+    """What a reader must know before trusting a table of them."""
+    far = dict.fromkeys(name for name, straying in strayings if straying > MAX_STRAYING)
+    return [
+        f"Nothing was played: returns over {horizon:,} steps are estimated from the logs. "
+        "Straying is the share of states in which a policy acts as the logs do not.",
+        *(f"{name} strays too far from the logs for its estimate to be trusted." for name in far),
+    ]
+
+
 def score_rows(result: RunDocument) -> tuple[list[str], list[list[str]]]:
-    """A run's scores; or with no env to play in, how its students did on held-out episodes."""
+    """A run's scores; or with no env, its estimates, or else its figures on held-out episodes."""
     stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
     students = [stage for stage in result["stages"] if stage["kind"] == "student"]
     rows = [_score_row(score, stages) for score in result["scores"]]
+    rows = rows or _estimate_rows(result, stages)
     rows = rows or [_held_out_row(stage) for stage in students]
     headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
     for name in ("seed", "protocol"):
@@ -81,6 +101,26 @@ def _score_row(score: ScoreResult, stages: dict[tuple[str, int], StageResult]) -
     row.setdefault("success", "" if success is None else f"{success:.1%}")
     cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
     return row | cost | {"model": score["model_uri"] or ""}
+
+
+def _estimate_rows(
+    result: RunDocument, stages: dict[tuple[str, int], StageResult]
+) -> list[dict[str, str]]:
+    rows = []
+    for estimate in result.get("estimates", ()):
+        policy, seed = estimate["policy"], estimate["seed"]
+        row = {
+            "policy": policy,
+            "algo": stages[policy, seed].get("algo", ""),
+            "seed": str(seed),
+            "estimated return": number(estimate["value"]),
+            "95% interval": span([estimate["low"], estimate["high"]]),
+            "the logs'": number(estimate["logged"]),
+            "straying": f"{estimate['straying']:.0%}",
+        }
+        cost = _cost([stages[policy, seed], stages[f"estimate:{policy}", seed]])
+        rows.append(row | cost | {"model": estimate["model_uri"] or ""})
+    return rows
 
 
 def _held_out_row(stage: StageResult) -> dict[str, str]:
@@ -124,7 +164,10 @@ def print_scores(result: RunDocument) -> None:
     if rows:
         print_table(headings, rows, numeric=[name for name in headings if name not in WORDS])
     others = (stage["name"] for stage in result["stages"] if stage.get("imitates") is False)
-    if not result["scores"] and (notes := not_imitating(others)):
+    if estimates := result.get("estimates"):
+        strayings = [(estimate["policy"], estimate["straying"]) for estimate in estimates]
+        print("", *about_estimates(estimates[0]["horizon"], strayings), sep="\n")
+    elif not result["scores"] and (notes := not_imitating(others)):
         print("", *notes, sep="\n")
     for decision in result.get("promotions", ()):
         print()
