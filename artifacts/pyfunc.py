@@ -23,6 +23,8 @@ from ..rl_core.base.spaces import (
     tree_length,
 )
 from ..rl_core.nets.memory import MemoryPolicy, has_memory
+from .datasets.legend import Legend, from_frame, to_columns
+from .interop.reading.fitting import fitted
 from .loading import load_policy
 from .policies.storage import with_acting
 
@@ -45,11 +47,33 @@ class PyfuncPolicy:
         """
         policy = self.policy
         try:
+            if has_memory(policy) and (legend := _legend_for(model_input, policy)):
+                return _next_rows(policy, model_input, legend)
             if has_memory(policy):
                 return _by_name(_next_actions(policy, model_input))
-            return _by_name(policy.act(_observations(model_input, policy)))
+            actions = policy.act(_observations(model_input, policy))
+            if legend := _legend_for(model_input, policy):
+                return type(model_input)(to_columns(legend["actions"], actions), model_input.index)
+            return _by_name(actions)
         except InputError as error:
             raise RefusedInput.invalid_parameter_value(str(error)) from None
+
+
+def _legend_for(data: Any, policy: Any) -> Legend | None:
+    """For a DataFrame with named columns, given to a policy that learned from a table."""
+    named = hasattr(data, "columns") and any(isinstance(name, str) for name in data.columns)
+    return getattr(policy, "legend", None) if named else None
+
+
+def _next_rows(policy: MemoryPolicy, frame: Any, legend: Legend) -> Any:
+    """The frame holds one unit's latest rows."""
+    if policy.plays_back:
+        raise InputError(
+            "This policy takes the episode so far: a dict of T + 1 'observations', which may be a "
+            "DataFrame, T 'actions' and T 'rewards'."
+        )
+    actions = _next_actions(policy, {"observations": frame})
+    return type(frame)(to_columns(legend["actions"], actions))
 
 
 def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
@@ -79,7 +103,9 @@ def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
 
 def _observations(data: Any, policy: Any) -> Tree:
     space = policy.observation_space
-    if hasattr(data, "to_numpy"):  # a DataFrame
+    if legend := _legend_for(data, policy):
+        data = fitted(from_frame(legend["observations"], data), space) if len(data) else []
+    elif hasattr(data, "to_numpy"):  # a DataFrame
         data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
         data = np.ravel(data) if isinstance(space, Discrete) else data
     if not tree_length(observations := _tree("observations", data, space)):

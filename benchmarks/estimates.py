@@ -74,7 +74,7 @@ def prepare(name, seed):
     generator, env = np.random.default_rng(seed), gym.make(name)
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
     operators = [operate(name, d, EXPLORATION, STEPS, generator) for d in DISTORTIONS]
-    logs, narrow = sum(operators, []), operate(name, 0, 0, 2 * STEPS, generator)
+    logs, narrow = list(itertools.chain(*operators)), operate(name, 0, 0, 2 * STEPS, generator)
 
     def train(algo, episodes, **settings):
         return fit(algo, episodes, progress=False, seed=seed, lr=3e-3, **spaces, **settings)

@@ -3,6 +3,7 @@
 from typing import Any, NotRequired, TypedDict
 
 from ..store.files import FileList
+from .legend import Legend
 
 VERSION = 2  # only for Dict or Tuple actions and action masks, which version 1 did not have
 
@@ -23,6 +24,7 @@ class Attributes(TypedDict):
     action_space: dict[str, Any]
     observation_arrays: list[ObservationArray]
     action_arrays: NotRequired[list[ActionArray]]  # without it, the one array `actions`
+    legend: NotRequired[Legend]  # if it was imported from a table
     extras: list[str]
     has_rewards: bool
     digest: str

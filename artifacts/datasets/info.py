@@ -31,6 +31,7 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "max_length": int(dataset.lengths.max()),
         "observation_space": " ".join(str(dataset.observation_space).split()),
         "action_space": " ".join(str(dataset.action_space).split()),
+        "columns": dataset.legend,
         "extras": dataset.extras,
         "bytes": dataset.stored_bytes,
         "digest": dataset.digest,

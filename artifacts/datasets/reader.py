@@ -71,6 +71,7 @@ class Dataset(Sequence[Episode]):
         self.provenance: dict[str, Any] = self._attributes["provenance"]
         self.observation_space = space_from_json(self._attributes["observation_space"])
         self.action_space = space_from_json(self._attributes["action_space"])
+        self.legend = self._attributes.get("legend")
         self.extras: list[str] = self._attributes["extras"]
         self.has_rewards: bool = self._attributes["has_rewards"]
         self._parts = {tuple(p["path"]): p for p in self._attributes["observation_arrays"]}

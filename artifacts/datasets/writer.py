@@ -29,6 +29,7 @@ from ...rl_core.base.state import State
 from ..store.files import FileList, hash_json, list_files, seal, verify_files
 from .attributes import VERSION, ActionArray, Attributes, ObservationArray
 from .column import Column
+from .legend import Legend
 from .reader import ENDINGS
 from .stream import Stream, Values, blocks_of
 
@@ -51,8 +52,9 @@ class DatasetWriter:
         *,
         frame_stack: int = 1,
         provenance: Mapping[str, Any] | None = None,
+        legend: Legend | None = None,
     ) -> None:
-        self.path, self.provenance = Path(path), dict(provenance or {})
+        self.path, self.provenance, self._legend = Path(path), dict(provenance or {}), legend
         self._spaces = space_to_json(observation_space), space_to_json(action_space)
         observed, acted = list(leaves(observation_space)), list(leaves(action_space))
         self._observations = [
@@ -79,6 +81,7 @@ class DatasetWriter:
         # Chained through the episodes.
         self.digest = hash_json(
             {"observation_space": self._spaces[0], "action_space": self._spaces[1]}
+            | ({"legend": legend} if legend else {})
         )
 
     def __enter__(self) -> Self:
@@ -135,6 +138,8 @@ class DatasetWriter:
         )
         if self._actions[0]["path"]:
             attributes["action_arrays"] = self._actions
+        if self._legend:
+            attributes["legend"] = self._legend
         group.attrs.put(seal(attributes))
 
     def state_dict(self) -> State:

@@ -12,6 +12,7 @@ from ..store.content_hashes import files_in
 
 # Each format, and its module in `readers`.
 READERS = {
+    "aloha": "aloha",
     "d3rlpy": "d3rlpy",
     "d4rl": "d4rl",
     "demoflow": "own",
@@ -20,12 +21,16 @@ READERS = {
     "dqn-replay": "dqn_replay",
     "imitation": "imitation",
     "imitation-arrow": "imitation_arrow",
+    "lerobot": "lerobot",
     "minari": "minari",
+    "robomimic": "robomimic",
     "stable-baselines": "stable_baselines",
+    "table": "table",
 }
 KNOWN = (
-    "demoflow reads its own datasets, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, "
-    "diffusion-policy Zarr, DI-engine HDF5 and DQN Replay."
+    "demoflow reads its own datasets, tables (CSV, TSV, Parquet and .npz), LeRobot, robomimic, "
+    "ALOHA, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, diffusion-policy Zarr, "
+    "DI-engine HDF5 and DQN Replay."
 )
 TABLE_SUFFIXES = ((".parquet", ".pq"), (".csv", ".tsv", ".csv.gz", ".tsv.gz"))
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
@@ -63,6 +68,9 @@ def layout_of(path: Path) -> str:
         )
     if start.startswith(b"\x1f\x8b") and "_ckpt." in path.name:
         raise InputError(f"{path} is one file of DQN Replay. Give its folder.")
+    suffixes = (*TABLE_SUFFIXES[0], *TABLE_SUFFIXES[1], ".txt", ".tab", ".dat", ".log")
+    if start.startswith(b"PAR1") or (start and path.name.lower().endswith(suffixes)):
+        return "table"
     raise InputError(f"{path} is {'in no known format' if start else 'empty'}. {KNOWN}")
 
 
@@ -79,6 +87,11 @@ def replay_folder(path: Path) -> Path | None:
     return next((folder for folder in folders if any(folder.glob("$store$_*_ckpt.*.gz"))), None)
 
 
+def aloha_files(path: Path) -> dict[int, Path]:
+    names = (re.fullmatch(r"episode_(\d+)\.(hdf5|h5)", file.name) for file in path.iterdir())
+    return dict(sorted((int(name[1]), path / name[0]) for name in names if name))
+
+
 def _folder_layout(path: Path) -> str:
     root = path / "zarr.json"
     if (path / "episodes" / "step_offsets").is_dir() or (
@@ -87,12 +100,22 @@ def _folder_layout(path: Path) -> str:
         return "demoflow"
     if any((path / name).is_file() for name in (*EPISODE_ENDS, "data/.zgroup", "data/zarr.json")):
         return "diffusion-policy"
+    if (path / "meta/info.json").is_file():
+        return "lerobot"
     if minari_folder(path):
         return "minari"
     if replay_folder(path):
         return "dqn-replay"
     if (path / "dataset_info.json").is_file() and (path / "state.json").is_file():
         return "imitation-arrow"
+    if aloha_files(path):
+        return "aloha"
+    if inner := next(path.glob("*/meta/info.json"), None):
+        raise InputError(
+            f"{path} holds a LeRobot dataset. Give its own folder, {inner.parents[1]}."
+        )
+    if table_files(path):
+        return "table"
     raise InputError(f"{path} is a folder in no known format. {KNOWN}")
 
 
@@ -110,8 +133,10 @@ def _zip_layout(path: Path) -> str:
         return "imitation"
     if "obs.npy" in names and {"episode_starts.npy", "episode_returns.npy"} & set(names):
         return "stable-baselines"
-    if "obs.npy" in names:
-        raise InputError(f"The arrays of {path} fit no format. {KNOWN}")
+    if names and all(name.endswith(".npy") for name in names):
+        return "table"
+    if "xl/workbook.xml" in names:
+        raise InputError(f"{path} is an Excel workbook. Save its sheet as CSV, and import that.")
     if "policy.pth" in names:
         raise InputError(
             f"{path} is a Stable-Baselines3 model, not data. Use it as `expert.source`, or with "
@@ -138,6 +163,10 @@ def _hdf5_format(path: Path) -> str:
         return "di-engine"
     if "observations" in names and names & {"terminals", "timeouts"}:
         return "d4rl"
+    if "data" in names:
+        return "robomimic"
+    if {"action", "observations"} <= names:
+        return "aloha"
     listed = ", ".join(sorted(names)[:20]) or "nothing"
     raise InputError(f"{path} is an HDF5 file in no known format: it holds {listed}. {KNOWN}")
 

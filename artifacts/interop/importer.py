@@ -18,10 +18,11 @@ from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.spaces import is_masked
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
+from ..datasets.legend import Legend
 from ..datasets.writer import DatasetWriter
 from .feed import Feed
 from .import_options import ImportOptions, option
-from .reading.fitting import guess_action_space, guess_observation_space
+from .reading.fitting import fitted, guess_action_space, guess_observation_space
 from .reading.source import Request
 from .source_checks import check_sources
 
@@ -60,7 +61,11 @@ def import_data(
 
         stack = stacks.pop() if len(stacks) == 1 else 1
         with DatasetWriter(
-            destination, *spaces, frame_stack=stack, provenance=provenance
+            destination,
+            *spaces,
+            frame_stack=stack,
+            provenance=provenance,
+            legend=_legend(feeds, spaces),
         ) as writer:
             for feed in feeds:
                 episodes_before, steps_before = writer.episodes, done
@@ -115,6 +120,19 @@ def _spaces_of(
             * unsure
         )
     return (observations, actions), list(guessed)
+
+
+def _legend(feeds: list[Feed], spaces: tuple[Space, Space]) -> Legend | None:
+    """None if the env rearranges the columns, as a stack of frames does."""
+    tables = [feed for feed in feeds if feed.source.legend]
+    for feed in tables[1:]:
+        if feed.source.legend != tables[0].source.legend:
+            raise InputError(
+                f"{tables[0].path} and {feed.path} differ in their columns or categories. Put them "
+                "in one folder, which is read as one table."
+            )
+    plain = tables and fitted(tables[0].first.observations, spaces[0]) is not None
+    return tables[0].source.legend if plain else None
 
 
 def _shared_columns(feeds: list[Feed], monitor: Monitor) -> Callable[[Episode], Episode]:

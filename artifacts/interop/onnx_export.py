@@ -107,6 +107,8 @@ def _convert(policy: NetworkPolicy) -> bytes:
         "action_space": space_to_json(policy.action_space),
         "sample": policy.sample,
     }
+    if legend := getattr(policy, "legend", None):
+        about["columns"] = legend
     program.model.metadata_props["demoflow"] = json.dumps(about | _memory(policy))
     return program.model_proto.SerializeToString()
 

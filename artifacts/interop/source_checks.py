@@ -7,15 +7,23 @@ from ...rl_core.base.errors import InputError
 from .formats import format_of, layout_of, reader_of
 from .import_options import ImportOptions
 
-NAMED = {"diffusion-policy"}  # the formats whose actions and rewards go by any name
+# The formats whose actions and rewards go by any name.
+NAMED = {"aloha", "diffusion-policy", "lerobot", "robomimic", "table"}
+ONE_FLAG = {"d4rl", "di-engine", "imitation", "imitation-arrow", "stable-baselines"}
+FOR_TABLES = (
+    *("episode_key", "time_key", "truncated_key", "next_observation_keys", "max_gap"),
+    *("missing", "category_keys", "date_format", "decimal"),
+)
 # The options that mean nothing for some formats, and the formats that take them.
 TAKEN_BY = {
     "action_key": NAMED,
     "reward_key": NAMED,
-    "terminated_key": {"d4rl"},
+    "terminated_key": {"d4rl", "table"},
     "fill_missing_chunks": {"diffusion-policy"},
-    "max_episode_steps": {"d4rl", "di-engine", "imitation", "imitation-arrow", "stable-baselines"},
-}
+    "filter_key": {"robomimic"},
+    "skip_missing": {"aloha", "lerobot", "robomimic"},
+    "max_episode_steps": {*ONE_FLAG, "table"},
+} | {name: {"table"} for name in FOR_TABLES}
 
 
 def whole_source(path: Path) -> Path:

@@ -3,10 +3,11 @@
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import is_masked, space_from_json
+from ..datasets.legend import Legend
 from ..store.files import FileList, read_sealed, verify_files, write_sealed
 
 VERSION = 2  # written only for a policy with an action mask, which version 1 would ignore
@@ -25,6 +26,7 @@ class Description(Architecture):
     digest: str
     env: dict[str, Any] | None  # the `[env]` that it was trained for
     acting: dict[str, Any]  # attributes to set, such as `target_return`
+    legend: NotRequired[Legend]  # the columns of the table that it learned from
     files: FileList
 
 

@@ -73,6 +73,8 @@ def save_policy(
     }
     code = find_sources(policy_references(architecture), bundle.folder, ours=False).hashes()
     digest = hashlib.sha256(hash_json([architecture, code, data, *depends]).encode())
+    if legend := getattr(policy, "legend", None):
+        digest.update(hash_json(legend).encode())
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
@@ -85,6 +87,8 @@ def save_policy(
         acting={},
         files=list_files(folder),
     )
+    if legend:
+        description["legend"] = legend
     write_description(folder, description)
     if workspace and (references_to_trust(description) or env_references(description["env"])):
         remember_as_own(description, workspace, bundle.origins.values())
@@ -119,6 +123,8 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
                 "on to NetworkPolicy.__init__."
             ) from error
+    if "legend" in description:
+        policy.legend = description["legend"]
     if references_to_trust(description):
         bundled_in[policy] = code
     return with_acting(with_acting(policy, **description["acting"]), **acting)

@@ -81,12 +81,14 @@ def add_commands(commands: Any) -> None:
     parser = add_command(actions, "export", export, json=False)
     parser.add_argument("path", metavar="PATH")
     parser.add_argument("destination", metavar="DEST", help="the new dataset's folder")
-    parser.add_argument("--format", choices=["minari"], required=True)
+    parser.add_argument("--format", choices=["lerobot", "minari"], required=True)
     parser.add_argument(
         "--drop-last-step",
         action="store_true",
-        help="where an episode's last observation is unknown, export it one step shorter",
+        help="Minari: where an episode's last observation is unknown, export it one step shorter",
     )
+    parser.add_argument("--fps", type=int, metavar="N", help="LeRobot: steps a second")
+    parser.add_argument("--lossless", action="store_true", help="LeRobot: PNGs in place of video")
 
 
 def _add_env(parser: Parser, text: str) -> None:
@@ -178,21 +180,30 @@ def verify(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a dataset in another tool's format."""
-    from ...artifacts.interop.exports.minari import export_minari
     from ...artifacts.interop.remote.uploads import uploading
     from ...artifacts.interop.remote.urls import is_url, parse_url
 
+    if arguments.fps is not None and not 0 < arguments.fps <= 10_000:
+        raise InputError(f"--fps must be from 1 to 10,000, not {arguments.fps}.")
     dataset, target = _open(arguments.path), arguments.destination
     with _progress("export") as monitor, contextlib.ExitStack() as stack:
         if is_url(target):
             destination = stack.enter_context(uploading(parse_url(target), monitor))
         else:
             destination = Path(target).expanduser()
-        written = export_minari(dataset, destination, arguments.drop_last_step, monitor)
-    print(
-        f"Wrote {target}: Minari dataset {written['dataset_id']}, "
-        f"{written['episodes']:,} episodes, {written['steps']:,} steps."
-    )
+        if arguments.format == "minari":
+            from ...artifacts.interop.exports.minari import export_minari
+
+            written = export_minari(dataset, destination, arguments.drop_last_step, monitor)
+            what = f"Minari dataset {written['dataset_id']}"
+        else:
+            from ...artifacts.interop.exports.lerobot import export_lerobot
+
+            written = export_lerobot(
+                dataset, destination, arguments.fps, arguments.lossless, monitor
+            )
+            what = "LeRobot v3 dataset"
+    print(f"Wrote {target}: {what}, {written['episodes']:,} episodes, {written['steps']:,} steps.")
 
 
 def _open(text: str) -> "Dataset":

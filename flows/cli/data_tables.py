@@ -32,6 +32,7 @@ def print_description(about: dict[str, Any]) -> None:
         "return": f"mean {mean}, from {low} to {high}" if mean else "unknown: there are no rewards",
         "observations": about["observation_space"] + " (guessed)" * ("observation" in guessed),
         "actions": about["action_space"] + " (guessed)" * ("action" in guessed),
+        **{f"{kind[:-1]} columns": _columns(of) for kind, of in (about["columns"] or {}).items()},
         "extras": ", ".join(about["extras"]),
         "size": decimal(about["bytes"]),
         "digest": about["digest"],
@@ -45,6 +46,13 @@ def print_description(about: dict[str, Any]) -> None:
         _print_pairs(list(_flattened(about["provenance"])))
     if about["warnings"]:
         print("", *(f"Warning: {warning}" for warning in about["warnings"]), sep="\n")
+
+
+def _columns(entries: list[dict[str, Any]]) -> str:
+    return ", ".join(
+        entry["name"] + (f" ({' | '.join(entry['categories'])})" if "categories" in entry else "")
+        for entry in entries
+    )
 
 
 def _print_pairs(pairs: list[tuple[str, str]]) -> None:

@@ -92,7 +92,8 @@ def estimate_record(node: Node) -> EstimateRecord | None:
     """None for another kind of stage, and for demos that allow no estimate."""
     if not (estimate := _estimate(node)):
         return None
-    assert node.output and (demos := node.inputs["demos"].output)
+    demos = node.inputs["demos"].output
+    assert node.output and demos
     about = {"key": node.output.ref.key, "settings": node.stage.settings["estimate"]}
     return estimate | about | {"demos_key": demos.ref.key, "demos_digest": demos.ref.digest}
 

@@ -22,12 +22,14 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
     config = student_algorithm(settings["algo"]).config(**settings)
     env = job.env if "env" in job.stage.settings else None
-    demos = open_dataset(job.input("demos").path).table(scratch=Path(job.folder))
+    dataset = open_dataset(job.input("demos").path)
+    demos = dataset.table(scratch=Path(job.folder))
     expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
     score = job.stage.settings.get("score", "return")
     student = train_student(
         learner_of(config), config, demos, job.seed, env, job.device, monitor, expert, score
     )
+    student.policy.legend = dataset.legend  # type: ignore[attr-defined]
     if Ranks().leads:  # for the report
         held_out = {"episodes": student.held_out_episodes}
         (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))

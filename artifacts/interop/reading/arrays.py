@@ -148,12 +148,12 @@ def split(columns: Mapping[str, Array], ends: np.ndarray) -> Iterator[dict[str, 
 class NpyArray:
     """A `.npy` inside a zip or gzip stream. Reading forwards is cheap; going back starts again."""
 
-    def __init__(self, name: str, file: IO[bytes] | Any) -> None:
+    def __init__(self, name: str, file: IO[bytes] | Any, kinds: str = "biuf") -> None:
         self.name, self._file, self._whole = name, file, None
         older = np.lib.format.read_magic(file) == (1, 0)
         read = np.lib.format.read_array_header_1_0 if older else np.lib.format.read_array_header_2_0
         self.shape, self._fortran, self.dtype = read(file)
-        if self.dtype.kind not in "biuf":
+        if self.dtype.kind not in kinds:
             held = {"O": "pickled objects", "U": "text", "S": "text"}.get(self.dtype.kind)
             raise DamagedError(f"{name} holds {held or self.dtype}, not plain numbers.")
         check_shape(name, self.shape)

@@ -1,12 +1,16 @@
 """Open the members of an HDF5 file, refusing those whose data is absent or lies elsewhere."""
 
+import itertools
 import math
 from pathlib import Path
 
 import h5py
+import numpy as np
 
 from ....rl_core.base.errors import DamagedError
-from .limits import MAX_EPISODE_BYTES, check_limit, check_shape
+from ...datasets.stream import Stream, Values
+from .arrays import blocks
+from .limits import MAX_DEPTH, MAX_EPISODE_BYTES, check_limit, check_shape
 from .source import Request
 
 
@@ -23,6 +27,35 @@ def member(group: h5py.Group, name: str) -> h5py.Group | h5py.Dataset:
     if not isinstance(found, h5py.Group | h5py.Dataset):
         raise DamagedError(f"{_full_name(group, name)} is not data.")
     return found
+
+
+def group(parent: h5py.Group, name: str) -> h5py.Group:
+    if not isinstance(found := member(parent, name), h5py.Group):
+        raise DamagedError(f"{_full_name(parent, name)} is not a group.")
+    return found
+
+
+def arrays_in(parent: h5py.Group, depth: int = 0) -> dict[str, h5py.Dataset]:
+    """Those of numbers, at any depth, by their paths."""
+    check_limit(str(parent.name), depth, MAX_DEPTH, "levels")
+    found = {}
+    for name in map(str, parent):
+        if isinstance(part := member(parent, name), h5py.Group):
+            found |= {f"{name}/{key}": inner for key, inner in arrays_in(part, depth + 1).items()}
+        elif part.shape and part.dtype.kind in "biuf":
+            found[name] = part
+    return found
+
+
+def rows_of(dataset: h5py.Dataset, last: np.ndarray | None = None) -> Values:
+    """Pictures as a stream, and the rest at once. `last` is a row to add."""
+    checked(dataset)
+    more = [] if last is None else [last[None]]
+    if dataset.ndim < 4:
+        check_limit(str(dataset.name), dataset.nbytes, MAX_EPISODE_BYTES, "bytes")
+        return np.concatenate([dataset[()], *more])
+    shape = (len(dataset) + len(more), *dataset.shape[1:])
+    return Stream(shape, dataset.dtype, lambda: itertools.chain(blocks(dataset), more))
 
 
 def array(group: h5py.Group, name: str) -> h5py.Dataset:

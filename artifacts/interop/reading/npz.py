@@ -1,5 +1,6 @@
 """The arrays of an `.npz` file, read as streams. Its pickled arrays are never opened."""
 
+import contextlib
 import zipfile
 from pathlib import Path
 
@@ -23,6 +24,15 @@ class Npz:
         if array.file_bytes != entry.file_size:
             raise DamagedError(f"{name} does not hold the shape that it states, {array.shape}.")
         return array
+
+    def readable(self) -> dict[str, NpyArray]:
+        """Those of numbers, text or dates, in the file's order."""
+        found = {}
+        for entry in self._archive.infolist():
+            name, stream = entry.filename[:-4], self._files.enter_context(self._archive.open(entry))
+            with contextlib.suppress(DamagedError):
+                found[name] = NpyArray(name, stream, kinds="biufUM")
+        return found
 
     def columns(self, *names: str) -> dict[str, NpyArray]:
         return {name: self[name] for name in names}

@@ -1,7 +1,14 @@
-"""Turn pictures that were stored as floats into bytes, and resize pictures."""
+"""Decode pictures, turn those that were stored as floats into bytes, and resize them."""
+
+import io
+from collections.abc import Callable
 
 import numpy as np
 from PIL import Image
+
+from ....rl_core.base.errors import DamagedError
+from ...datasets.stream import Stream
+from .limits import check_shape
 
 MAX_CHANNELS = 4
 MIN_COLOUR_SIDE, MIN_GREY_SIDE = 8, 32  # anything smaller is more likely a table of numbers
@@ -50,3 +57,19 @@ def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
         image = Image.fromarray(np.ascontiguousarray(planes[index]))
         result[index] = image.resize(size[::-1], Image.Resampling.BILINEAR)
     return np.moveaxis(result, (-2, -1), axes)
+
+
+def decoded_pictures(name: str, count: int, encoded: Callable[[int], bytes]) -> Stream:
+    """Rows of JPEG or PNG bytes, as RGB."""
+
+    def picture(row: int) -> np.ndarray:
+        try:
+            image = Image.open(io.BytesIO(encoded(row)), formats=["JPEG", "PNG"])
+            check_shape(name, (count, image.height, image.width, 3))
+            deep = image.mode in ("I", "I;16", "F")  # depth, which RGB would clip
+            return np.asarray(image if deep else image.convert("RGB"))[None]
+        except (OSError, Image.DecompressionBombError) as error:
+            raise DamagedError(f"{name} has a damaged picture at step {row}.") from error
+
+    first = picture(0)
+    return Stream((count, *first.shape[1:]), first.dtype, lambda: map(picture, range(count)))

@@ -17,6 +17,7 @@ from gymnasium import Space
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.spaces import MASK_KEY, Tree
+from ...datasets.legend import Legend
 from ..import_options import ImportOptions
 from .features import choose
 
@@ -53,6 +54,7 @@ class Source:
     actions: Callable[[], Iterable[Tree]] | None = None
     frame_stack: int = 1  # image observations are known to be stacks of the last so many frames
     chosen: bool = False  # the reader has applied `observation_keys` itself
+    legend: Legend | None = None  # a table's columns
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
 
 

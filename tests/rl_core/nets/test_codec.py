@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import tensor
 from torch.distributions import Categorical, Normal
 
-from demoflow.rl_core.base.actions import is_allowed, random_action
+from demoflow.rl_core.base.actions import ActionRules, random_action
 from demoflow.rl_core.base.spaces import ActionMask, stack, take
 from demoflow.rl_core.nets.codec import make_codec
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
@@ -76,4 +76,4 @@ def test_a_forbidden_option_is_never_chosen(space, own, sample):
         if own
         else policy.act(seen, mask=masks)
     )
-    assert all(is_allowed(space, take(actions, row), masks[row]) for row in range(60))
+    assert all(ActionRules(space).allows(take(actions, row), masks[row]) for row in range(60))

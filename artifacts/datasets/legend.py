@@ -1,0 +1,90 @@
+"""Which columns of a table the observations and actions were made from. Datasets and models keep
+this, so that a model can take the table's own rows."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.spaces import Tree
+
+
+class Entry(TypedDict):
+    name: str
+    part: str  # of the Dict; the columns of one part lie side by side
+    categories: NotRequired[list[str]]  # a cell is stored as its index here
+    span: NotRequired[list[int]]  # for a column of lists, the start and stop of what is taken
+
+
+class Legend(TypedDict):
+    observations: list[Entry]
+    actions: list[Entry]
+
+
+def assemble(entries: Sequence[Entry], columns: Sequence[np.ndarray]) -> Tree:
+    """From [B] or [B, length] numbers for each entry. One part alone is no Dict."""
+    parts: dict[str, Any] = {}
+    for entry, values in zip(entries, columns, strict=True):
+        if "categories" in entry:
+            parts[entry["part"]] = values.astype(np.int64)
+        else:
+            taken = values[:, slice(*entry["span"])] if "span" in entry else values[:, None]
+            parts.setdefault(entry["part"], []).append(taken)
+    for name, part in parts.items():
+        parts[name] = np.hstack(part, dtype=np.float32) if isinstance(part, list) else part
+    return parts if len(parts) > 1 else next(iter(parts.values()))
+
+
+def category_text(value: Any) -> str:
+    """A DataFrame may hold the category "3" as 3.0."""
+    whole = isinstance(value, float) and value.is_integer()
+    return str(int(value) if whole else value).strip()
+
+
+def from_frame(entries: Sequence[Entry], frame: Any) -> Tree:
+    """Columns are found by name, in any order and letter case, and others are ignored."""
+    names = {str(name).strip().lower(): name for name in frame.columns}
+    columns = []
+    for entry in entries:
+        name = entry["name"]
+        if name not in frame.columns and name.lower() not in names:
+            wanted = ", ".join(dict.fromkeys(entry["name"] for entry in entries))
+            raise InputError(f"The column '{name}' is missing. This policy takes: {wanted}.")
+        cells = frame[name if name in frame.columns else names[name.lower()]]
+        if cells.isna().any():
+            raise InputError(f"'{name}' has no value in row {int(np.argmax(cells.isna()))}.")
+        columns.append(_numbers(entry, cells.tolist()))
+    return assemble(entries, columns)
+
+
+def _numbers(entry: Entry, cells: list[Any]) -> np.ndarray:
+    if categories := entry.get("categories"):
+        codes = {text.lower(): code for code, text in enumerate(categories)}
+        texts = [category_text(cell) for cell in cells]
+        if unknown := [text for text in texts if text.lower() not in codes]:
+            known = ", ".join(categories[:30])
+            raise InputError(f"'{entry['name']}' holds '{unknown[0]}'. The logs had only: {known}.")
+        return np.array([codes[text.lower()] for text in texts])
+    try:
+        values = np.array(cells, np.float64)
+    except (TypeError, ValueError):
+        values = np.empty(())
+    if values.ndim != 1 + ("span" in entry):
+        raise InputError(f"'{entry['name']}' must hold {'lists of ' * ('span' in entry)}numbers.")
+    return values
+
+
+def to_columns(entries: Sequence[Entry], values: Tree) -> Mapping[str, Any]:
+    """The reverse of `assemble`, with categories as their text."""
+    columns, used = {}, dict.fromkeys((entry["part"] for entry in entries), 0)
+    for entry in entries:
+        part = np.asarray(values[entry["part"]] if isinstance(values, dict) else values)
+        start, stop = entry.get("span", (0, 1))
+        taken = part.reshape(len(part), -1)[:, used[entry["part"]] :][:, : stop - start]
+        used[entry["part"]] += stop - start
+        if categories := entry.get("categories"):
+            columns[entry["name"]] = [categories[int(code)] for code in taken[:, 0]]
+        else:
+            columns[entry["name"]] = taken.tolist() if "span" in entry else taken[:, 0]
+    return columns
