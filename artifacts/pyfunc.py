@@ -111,7 +111,7 @@ def _observations(data: Any, policy: Any) -> Tree:
     if not tree_length(observations := _tree("observations", data, space)):
         raise InputError("There are no observations.")
     if is_masked(space):
-        counts = option_counts(policy.action_space)
+        counts = np.array(option_counts(policy.action_space))
         allowed = np.add.reduceat(observations[MASK_KEY] != 0, np.cumsum(counts) - counts, axis=1)
         if len(stuck := np.flatnonzero(~allowed.all(axis=1))):
             raise InputError(f"{MASK_KEY}: row {stuck[0]} allows no action.")

@@ -149,9 +149,9 @@ class Feed:
                 raise damage(index, problem[0], f"{name} {problem[1]}{hint * bool(clippable)}")
             parts[place] = values
         actions = build_tree(spaces[1], parts.__getitem__)
-        masks = observations[MASK_KEY] if is_masked(spaces[0]) else ()
-        if len(masks) >= len(episode) and len(bad := forbidden_steps(spaces[1], actions, masks)):
-            raise damage(index, int(bad[0]), "its own mask forbids the action")
+        if is_masked(spaces[0]) and len(masks := observations[MASK_KEY]) >= len(episode):
+            for step in forbidden_steps(spaces[1], actions, masks)[:1]:
+                raise damage(index, int(step), "its own mask forbids the action")
         return replace(episode, observations=observations, actions=actions)
 
     def _picked(self, observations: Tree) -> Tree:

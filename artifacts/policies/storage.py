@@ -16,6 +16,7 @@ from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
+from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.usercode.references import is_users, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
@@ -123,7 +124,7 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
                 "on to NetworkPolicy.__init__."
             ) from error
-    if "legend" in description:
+    if "legend" in description and isinstance(policy, NetworkPolicy):
         policy.legend = description["legend"]
     if references_to_trust(description):
         bundled_in[policy] = code

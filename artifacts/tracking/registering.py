@@ -89,7 +89,7 @@ def version_link(uri: str) -> str:
 def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:
     """Equal weights for an edited env are another version, as `evaluate` plays a version's own."""
     description = read_description(policy)
-    env = description["env"] and EnvConfig(**description["env"])
+    env = EnvConfig(**description["env"]) if description["env"] else None
     code = {name: file for name, file in description["files"].items() if name.startswith("code/")}
     settings = env and env.model_dump(mode="json", exclude_defaults=True)
     return hash_json([settings, code, reads])[:16]

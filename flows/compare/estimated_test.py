@@ -35,10 +35,10 @@ def estimate_like(
         sees_alike = space_to_json(policy.observation_space) == space_to_json(
             demos.observation_space
         )
-        same_kind = type(policy.action_space) is type(demos.action_space)
-        if not (
-            sees_alike and same_kind and policy.action_size == make_codec(demos.action_space).size
-        ):
+        ours, theirs = (
+            (type(s), make_codec(s).size) for s in (policy.action_space, demos.action_space)
+        )
+        if not sees_alike or ours != theirs:
             raise InputError(
                 f"{uri} has other observations or actions than the candidate's demos, so the two "
                 "cannot be compared. Set the alias in MLflow."

@@ -103,7 +103,7 @@ class Chain:
             code=[*source.policy, *source.code],
             files=source.files,
             seed=0,
-            details=NO_DETAILS | {"source": config.source, "files": list(config.files)},
+            details={**NO_DETAILS, "source": config.source, "files": list(config.files)},
         )
 
     def _demos(self) -> Stage:
@@ -125,7 +125,7 @@ class Chain:
             code=self._code(self.experiment.expert),
             seed=self._seed(config),
             inputs=inputs,
-            details=NO_DETAILS | {"processes": config.processes},
+            details={**NO_DETAILS, "processes": config.processes},
         )
 
     def _imported_demos(self) -> Stage:
@@ -142,7 +142,7 @@ class Chain:
             files=sources,
             seed=config.seed or 0,
             labels={"options": "demos.options"},
-            details=NO_DETAILS | {"sources": sources},
+            details={**NO_DETAILS, "sources": sources},
             plays=False,
         )
 
@@ -152,11 +152,11 @@ class Chain:
             inputs, code = inputs | {"expert": "expert"}, code + self._code(self.experiment.expert)
         elif env:
             env = env.for_student()
-        details = NO_DETAILS | {"acting": _acting(config)}
+        details: Details = {**NO_DETAILS, "acting": _acting(config)}
         elsewhere, ranks = ("precision", *config.acting), 1
         if isinstance(config, ParallelConfig):
             elsewhere, ranks = (*elsewhere, *PLACEMENT), config.world_size
-            details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
+            details = {**details, "nodes": config.nodes, "rendezvous": config.rendezvous}
         plays = config.validation.episodes or config.validation.stop_return is not None
         runtime = self._runtime(config)
         precision = resolve_precision(config.precision, runtime["device"])
@@ -169,7 +169,7 @@ class Chain:
             settings={"student": _own(config, *elsewhere)} | (self._score() if plays else {}),
             code=code,
             seed=self._seed(config),
-            runtime=runtime | {"precision": precision, "world_size": ranks},
+            runtime={**runtime, "precision": precision, "world_size": ranks},
             inputs=inputs,
             labels={"student": f"students.{name}"},
             details=details,
@@ -200,7 +200,7 @@ class Chain:
             seed=None,
             inputs={"policy": policy} if config else {},
             labels={"acting": f"students.{policy}"},
-            details=NO_DETAILS | {"policy": policy, "protocol": protocol},
+            details={**NO_DETAILS, "policy": policy, "protocol": protocol},
         )
 
     def _estimate(self, policy: str, config: StudentConfig) -> Stage:
@@ -215,7 +215,7 @@ class Chain:
             seed=None,
             inputs={"policy": policy, "demos": "demos"},
             labels={"acting": f"students.{policy}"},
-            details=NO_DETAILS | {"policy": policy},
+            details={**NO_DETAILS, "policy": policy},
             plays=False,
         )
 
@@ -223,7 +223,8 @@ class Chain:
         plain = Compute(device="cpu", threads=1, precision="float32", world_size=1)
         if config is None:
             return plain
-        return plain | {
+        return {
+            **plain,
             "device": resolve_device(config.device or self.experiment.device),
             "threads": config.threads or self.experiment.threads,
         }
@@ -270,7 +271,7 @@ class Chain:
             played = [env, *map(env.with_kwargs, (changes, settings.get("expert_env_kwargs", {})))]
             folders = {folder for each in played for folder in env_folders(each)}
             files = (*files, *sorted({file for each in played for file in env_files(each)}))
-            details = details | {"env": env.model_dump(include=set(UNKEYED))}
+            details = {**details, "env": env.model_dump(include=set(UNKEYED))}
         notes = experiment.workspace.hashes
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)
         return Stage(

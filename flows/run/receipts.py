@@ -124,7 +124,9 @@ def _records(experiment: Experiment) -> str:
 def _mirror(workspace: Workspace, result: RunDocument) -> str | None:
     runs = [result["mlflow_run_id"], *(stage["mlflow_run_id"] for stage in result["stages"])]
     models = [stage["model_uri"] for stage in result["stages"] if "model_uri" in stage]
-    state = mirror_state(workspace, runs, models) if all(runs) and all(models) else None
+    if not all(runs) or not all(models):
+        return None
+    state = mirror_state(workspace, list(filter(None, runs)), list(filter(None, models)))
     if state and "promotions" in result:  # they were decided against the champions of that time
         with open_tables(workspace.mlflow_database) as tables:
             return hash_json([state, tables.aliases()])

@@ -107,4 +107,4 @@ def split_actions(space: Space, actions: Tree) -> list[Tree]:
 
 
 def _one_of(options: Sequence[int], generator: np.random.Generator) -> int:
-    return options[generator.integers(len(options))]
+    return options[int(generator.integers(len(options)))]

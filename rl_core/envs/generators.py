@@ -15,6 +15,8 @@ import numpy as np
 
 T = TypeVar("T")
 
+NUMPY: Any = np.random  # its stubs leave out the two functions that swap its generator
+
 
 class _Generator(NamedTuple):
     get: Callable[[], Any]
@@ -30,7 +32,7 @@ class GlobalGenerators:
         # call, so that is done only for code whose files import them, or that has no files.
         text = b"\n".join(file.read_bytes() for file in files) or b"import random, torch"
         self._generators = [
-            _Generator(np.random.get_bit_generator, np.random.set_bit_generator, np.random.seed)
+            _Generator(NUMPY.get_bit_generator, NUMPY.set_bit_generator, np.random.seed)
         ]
         if re.search(rb"\bimport .*\brandom\b|\bfrom random ", text):
             self._generators.append(_Generator(random.getstate, random.setstate, random.seed))
@@ -48,7 +50,7 @@ class GlobalGenerators:
         self._set(self._outer)
 
     def seed(self, env: int, seed: int) -> None:
-        np.random.set_bit_generator(
+        NUMPY.set_bit_generator(
             self._states[env][0] if env in self._states else np.random.MT19937(0)
         )
         for generator in self._generators:

@@ -16,7 +16,7 @@ from ..usercode.references import user_line
 
 INFO_STEPS = 30  # played to see what a method does with `info`
 
-Method = Callable[[Any, Any, Any], Any]  # of the achieved goal, the desired one, and info
+Method = Callable[..., Any]  # of the achieved goal, the desired one, and info
 
 
 class Goals:

@@ -154,7 +154,8 @@ def _state_features(packer: Packer, observations: Tree) -> Tensor:  # [B, F]
 def _thumbnails(pictures: Tensor) -> Tensor:
     """Each axis is averaged down to 8, so channels are kept wherever they lie."""
     cubes = pictures.reshape(len(pictures), -1, *pictures.shape[-2:])
-    return F.adaptive_avg_pool3d(cubes[:, None], [min(n, 8) for n in cubes.shape[1:]]).flatten(1)
+    depth, height, width = (min(n, 8) for n in cubes.shape[1:])
+    return F.adaptive_avg_pool3d(cubes[:, None], (depth, height, width)).flatten(1)
 
 
 def _action_features(space: Space, actions: Tree) -> Tensor:  # [B, A]

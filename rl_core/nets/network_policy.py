@@ -30,6 +30,7 @@ class NetworkPolicy(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.settings = settings
         self.sample = False
+        self.legend: Any = None  # its demos' column names and categories, if they had any
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
         self.packer = Packer(observation_space)

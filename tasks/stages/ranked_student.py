@@ -56,7 +56,7 @@ def launch(file: Path, node: int) -> tuple[int, str]:
     stage = Job.from_json(read_json(file)).stage
     nodes, place = stage.details["nodes"], ["--standalone", "--local-addr=127.0.0.1"]
     if nodes > 1:
-        host, _, port = stage.details["rendezvous"].rpartition(":")
+        host, _, port = str(stage.details["rendezvous"]).rpartition(":")
         place = [f"--nnodes={nodes}", f"--node-rank={node}"]
         place += [f"--master-addr={host}", f"--master-port={port}"]
     ranks = f"--nproc-per-node={stage.runtime['world_size'] // nodes}"

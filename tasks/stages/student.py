@@ -29,7 +29,7 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     student = train_student(
         learner_of(config), config, demos, job.seed, env, job.device, monitor, expert, score
     )
-    student.policy.legend = dataset.legend  # type: ignore[attr-defined]
+    student.policy.legend = dataset.legend
     if Ranks().leads:  # for the report
         held_out = {"episodes": student.held_out_episodes}
         (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))

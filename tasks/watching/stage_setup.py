@@ -41,7 +41,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
     named += [os.path.relpath(part, stage.base) for m in models for part in parts_of_model(m)]
     unseen: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
-    unseen += [("probe", name) for name in named]
+    unseen.extend(("probe", name) for name in named)
     watcher = _begin(
         WatchedStage(
             partial=str(folder),

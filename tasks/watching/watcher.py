@@ -78,7 +78,7 @@ class Watcher:
     def __init__(self, stage: WatchedStage, process: ProcessState) -> None:
         self.stage, self.process, self.log = stage, process, ReadLog(Path(stage.partial))
         self._notes = Path(stage.workspace) / "hashes"
-        self._looked: dict[tuple[Kind, str, bool], Any] = {}  # with the file's times when it was
+        self._looked: dict[tuple[str, str, bool], Any] = {}  # with the file's times when it was
         self._own: set[str] = set()  # the files that it wrote, and the folders that it made
         self._copying: set[tuple[CodeType, int]] = set()  # the lines that go through all variables
         self._listed = {name: self._state_of_listed(name) for name in stage.listed}

@@ -111,6 +111,7 @@ def _columns(
     for name in STEP_COLUMNS:
         if not isinstance(first if name == "actions" else columns[name], Column):
             raise damage(index, None, f"{name} is not an array of numbers")
+    assert isinstance(first, Column)
     steps = first.rows
     for (name, *place), column in tree_leaves(columns):
         shown = str(name) + "".join(f"[{key!r}]" for key in place)

@@ -19,7 +19,9 @@ from ..reading.source import Request, Source
 def read(path: Path, request: Request) -> Source:
     file, options = hdf5.open_file(path, request), request.options
     data = hdf5.group(file, "data")
-    demos = {n: hdf5.group(data, name) for name in data if (n := _number(name)) is not None}
+    demos = {
+        n: hdf5.group(data, name) for name in map(str, data) if (n := _number(name)) is not None
+    }
     if not demos:
         raise DamagedError("It holds no demos.")
     chosen = _mask(file, options.filter_key) if options.filter_key else set(demos)

@@ -78,8 +78,9 @@ class Hdf5Storage:
         columns = {name: node(hdf5.member(group, name), 0) for name in names}
         seed = group.attrs.get("seed")  # older versions wrote "None"
         infos = hdf5.member(group, "infos") if "infos" in group else None
-        masked = isinstance(infos, h5py.Group) and MASK_KEY in infos
-        mask = node(hdf5.member(infos, MASK_KEY), 0) if masked else None
+        mask = None
+        if isinstance(infos, h5py.Group) and MASK_KEY in infos:
+            mask = node(hdf5.member(infos, MASK_KEY), 0)
         return StoredEpisode(columns, int(seed) if isinstance(seed, np.integer) else None, mask)
 
 

@@ -55,7 +55,7 @@ def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     result = np.empty((*planes.shape[:-2], *size), rows.dtype)
     for index in np.ndindex(planes.shape[:-2]):
         image = Image.fromarray(np.ascontiguousarray(planes[index]))
-        result[index] = image.resize(size[::-1], Image.Resampling.BILINEAR)
+        result[index] = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
     return np.moveaxis(result, (-2, -1), axes)
 
 

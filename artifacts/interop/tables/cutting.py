@@ -69,8 +69,8 @@ class Cutter:
                     observations = concatenate([observations, take(following, slice(end - 1, end))])
                 ending: Ending = "truncated"
                 if stop == last:
-                    flags = (flag[last - 1 : end].any() for flag in (terminated, truncated))
-                    ending = self._ending(*flags, steps=stop - start)
+                    ended, cut = (bool(f[last - 1 : end].any()) for f in (terminated, truncated))
+                    ending = self._ending(ended, cut, steps=stop - start)
                 paid = rewards[start:stop] if columns["rewards"] else None
                 yield Episode(observations, take(actions, slice(start, stop)), paid, ending)
 
@@ -137,7 +137,7 @@ class Cutter:
 
 
 def _missing(values: np.ndarray) -> np.ndarray:  # [T] or [T, length] -> [T]
-    return np.isnan(values).reshape(len(values), -1).any(axis=1)
+    return np.isnan(values).reshape(len(values), -1).sum(axis=1) > 0
 
 
 def _is_set(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
