@@ -14,9 +14,10 @@ from .base.errors import InputError
 from .base.monitor import Monitor
 from .base.parsing import parse
 from .base.policy import Policy
+from .base.spaces import is_image, leaves
 from .data.arrays import as_table
 from .envs.config import EnvConfig
-from .training.devices import resolve_device
+from .training.devices import is_large, resolve_device
 from .training.offline import train_student
 from .training.randomness import torch_threads
 
@@ -60,6 +61,7 @@ def fit(
         raise InputError(
             f"'{algo}' does not take {kind} actions, such as {table.action_space}. 'bc' does."
         )
+    pictures = any(is_image(leaf) for _, leaf in leaves(table.observation_space))
     bars = Progress(console=Console(stderr=True), disable=not progress)
     with bars, torch_threads(config.threads or 1):
         policy = train_student(
@@ -68,9 +70,10 @@ def fit(
             table,
             config.seed or 0,
             EnvConfig(id=env) if env else None,
-            resolve_device(device),
+            resolve_device(device, lambda: pictures or is_large(config)),
             ProgressBar(bars, algo.replace("[", "\\[")),
         ).policy
+    policy.legend = getattr(episodes, "legend", None)
     for name in config.acting:
         if (value := getattr(config, name)) is not None:
             setattr(policy, name, value)

@@ -16,9 +16,15 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 from projects import Project  # noqa: E402
 
 from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off  # noqa: E402
+from demoflow.rl_core.training.devices import hardware  # noqa: E402
 from demoflow.tasks.prefect_adapter import drain  # noqa: E402
 
 turn_telemetry_off()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not hardware().cuda:
+        pytest.skip("there is no GPU")
 
 
 @pytest.fixture(scope="session")

@@ -1,10 +1,13 @@
 """Settings and shortcuts for training on probe envs. They lean on no default that may be tuned."""
 
+import copy
+
 import numpy as np
 from gymnasium.spaces import Box, Discrete
 
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS, learner_of
 from demoflow.rl_core.base.episode import Episode, EpisodeTable
+from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
@@ -161,3 +164,29 @@ def numbered_demos(rewards, ending="terminated"):
         for e, paid in enumerate(rewards)
     ]
     return EpisodeTable.of(episodes, Box(0, np.inf, (1,)), Discrete(3))
+
+
+class Checkpoints(Monitor):
+    """Copies the state at step `save_at`, or starts from `state`."""
+
+    def __init__(self, save_at=None, state=None):
+        self.save_at, self.state = save_at, state
+        self.points, self.warnings = [], []
+
+    def progress(self, done, total):
+        self.done = done
+
+    def log(self, step, metrics):
+        self.points += [(step, name, value) for name, value in metrics.items()]
+
+    def warn(self, message):
+        self.warnings.append(message)
+
+    def checkpoint_due(self):
+        return self.done == self.save_at
+
+    def save_checkpoint(self, state):
+        self.state = copy.deepcopy(state)
+
+    def load_checkpoint(self):
+        return self.state

@@ -9,7 +9,7 @@ from typing import Any, cast, overload
 import numpy as np
 import zarr
 
-from ...rl_core.base.episode import Ending, Episode, EpisodeTable, stack_frames
+from ...rl_core.base.episode import Ending, Episode, EpisodeTable, StackedFrames, stack_frames
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.spaces import Tree, build_tree, space_from_json
 from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
@@ -30,17 +30,6 @@ def is_dataset(path: Path) -> bool:
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
     """Open a dataset for reading. Damage raises DamagedError, here or when it is read."""
     return Dataset(Path(path))
-
-
-class StackedFrames:
-    """Single frames that read as stacks. An episode's first frame fills its first stacks."""
-
-    def __init__(self, frames: Any, offsets: np.ndarray, stack: int) -> None:
-        self.frames, self.offsets, self.back = frames, offsets, np.arange(1 - stack, 1)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:  # [B] -> [B, stack, ...]
-        first = self.offsets[np.searchsorted(self.offsets, rows, side="right") - 1]
-        return self.frames[np.maximum(rows[:, None] + self.back, first[:, None])]
 
 
 class Dataset(Sequence[Episode]):

@@ -22,6 +22,7 @@ from ...rl_core.usercode.memo import looking_once
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
 from .expert_source import expert_source
+from .placement import worth_a_gpu
 
 # Settings that say where ranks run. Those that change the result are in `Stage.runtime`.
 PLACEMENT = ("world_size", "nodes", "rendezvous")
@@ -223,9 +224,10 @@ class Chain:
         plain = Compute(device="cpu", threads=1, precision="float32", world_size=1)
         if config is None:
             return plain
+        asked = config.device or self.experiment.device
         return {
             **plain,
-            "device": resolve_device(config.device or self.experiment.device),
+            "device": resolve_device(asked, lambda: worth_a_gpu(config, self.experiment)),
             "threads": config.threads or self.experiment.threads,
         }
 

@@ -58,7 +58,8 @@ class Experiment(Config):
     threads: Annotated[Size, Field(le=1024)] = 1
     """Torch threads for each stage. Part of the cache key, as it changes rounding."""
     device: Device = "cpu"
-    """Where networks run. `auto` is CUDA where there is one."""
+    """Where networks run. `auto` is CUDA, where there is one, for pictures and large networks.
+    `mps` is untested."""
     jobs: Annotated[Size, Field(le=MAX_JOBS)] | None = None
     """Stages computed at once, unless `--jobs` says otherwise. Changes no result. Default: 1, or
     as many as a cluster has threads."""

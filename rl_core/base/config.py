@@ -3,6 +3,8 @@
 The string under a field is its entry in docs/config.md.
 """
 
+from collections.abc import Sequence
+from itertools import pairwise
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 from pydantic import (
@@ -44,7 +46,7 @@ Texts = Annotated[tuple[str, ...], Field(max_length=1000), _ONE_OR_MANY]
 Channels = tuple[Size, Size, Size]
 Activation = Literal["relu", "tanh", "gelu"]
 Score = Annotated[str, Field(pattern=r"^(return|success|max_reward|info\..+)$")]
-Device = Literal["cpu", "cuda", "auto"]
+Device = Literal["cpu", "cuda", "mps", "auto"]
 
 
 class Config(BaseModel):
@@ -70,3 +72,12 @@ class StageConfig(Config):
     """Torch threads. Default: the top-level `threads`."""
     device: Device | None = None
     """Default: the top-level `device`."""
+
+    def products_per_update(self) -> int | None:
+        """Roughly, in a forward pass over a batch. It decides what `device = "auto"` means."""
+        return None
+
+
+def mlp_products(*layers: Sequence[int]) -> int:
+    """For one sample, between hidden layers of these widths."""
+    return sum(a * b for a, b in pairwise(width for widths in layers for width in widths))

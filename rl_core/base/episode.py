@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -16,6 +16,20 @@ def stack_frames(frames: np.ndarray, stack: int) -> np.ndarray:  # [T, ...] -> [
     """One episode's stacks, as a read-only view. Its first frame fills the first stacks."""
     padded = np.concatenate([frames[:1].repeat(stack - 1, axis=0), frames])
     return np.moveaxis(np.lib.stride_tricks.sliding_window_view(padded, stack, axis=0), -1, 1)
+
+
+class StackedFrames:
+    """Many episodes' single frames, which read as stacks."""
+
+    def __init__(self, frames: Any, offsets: np.ndarray, stack: int) -> None:
+        self.frames, self.offsets, self.back = frames, offsets, np.arange(1 - stack, 1)
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:  # [B] -> [B, stack, ...]
+        return self.frames[self.frames_of(rows)]
+
+    def frames_of(self, rows: np.ndarray) -> np.ndarray:  # [B] -> [B, stack]
+        first = self.offsets[np.searchsorted(self.offsets, rows, side="right") - 1]
+        return np.maximum(rows[:, None] + self.back, first[:, None])
 
 
 @dataclass(frozen=True, eq=False)

@@ -18,6 +18,7 @@ from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 from ..nets.pictures import load_backbones
 from .learner import Batch
+from .resident import resident_if_it_fits, send
 
 MAX_HELD_OUT_STEPS = 20_000  # scored at each validation
 GATHERED_VALUES = 2**16  # small batches are made many at a time, which costs little more than one
@@ -75,6 +76,7 @@ class TrainingData:
         if not len(self.training_steps):
             raise InputError("No step of the demos has all that this student needs.")
         self._order = (-1, self.training_steps)
+        self.resident = resident_if_it_fits(table, self.device)
 
     def column(self, name: str) -> np.ndarray:
         """The training part of `actions`, or of a column that the config `needs`."""
@@ -94,7 +96,7 @@ class TrainingData:
         size, moments = max(1, self.packers[name].size), Moments()
         steps = spread(self.training_steps, max(1000, MAX_FITTED_VALUES // size))
         for piece in np.array_split(steps, min(len(steps), 1 + len(steps) * size // 2**22)):
-            moments.add(self._observations(name, piece))
+            moments.add(self._values(name, piece))
         return moments
 
     def fit(self, policy: NetworkPolicy, normalize: bool = True) -> None:
@@ -168,13 +170,14 @@ class TrainingData:
     def _gather(self, steps: np.ndarray, share: slice) -> Batch:  # [batches, B]
         windows = {window: self._window(steps, window) for window in {None, *self.windows.values()}}
         real = windows[self.windows.get("actions")][1].astype(np.float32)
-        batch = {"weights": (real / real.sum(tuple(range(1, real.ndim)), keepdims=True))[:, share]}
+        weights = real / real.sum(tuple(range(1, real.ndim)), keepdims=True)
+        batch = {"weights": send(weights[:, share], self.device)}
         for name in (*self.packers, *self.columns):
             rows, real = windows[window := self.windows.get(name)]
-            batch[name] = self._values(name, rows[:, share])
+            batch[name] = self._on_device(name, rows[:, share])
             if window and window.edges == "pad":
-                batch[f"{name}_mask"] = real[:, share]
-        return {name: self._on_device(torch.from_numpy(values)) for name, values in batch.items()}
+                batch[f"{name}_mask"] = send(real[:, share], self.device)
+        return batch
 
     def _window(self, steps: np.ndarray, window: Window | None) -> tuple[np.ndarray, np.ndarray]:
         """The steps [..., K] that stand in each one's window, and which of them are no padding."""
@@ -190,16 +193,26 @@ class TrainingData:
         return inside, (inside == wanted) | (window.edges == "repeat")
 
     def _values(self, name: str, steps: np.ndarray) -> np.ndarray:
-        if name in self.packers:
-            return self._observations(name, steps)
-        values = self.columns[name][steps]
-        successors = name == "next_observations"
-        return self._observations("observations", steps, values) if successors else values
+        if not (observed := self._observed(name, steps)):
+            return self.columns[name][steps]
+        packer, rows = observed
+        return packer.pack_rows(self.table.observations, rows).reshape(*steps.shape, packer.size)
 
-    def _on_device(self, values: torch.Tensor) -> torch.Tensor:
-        if self.device.type == "cpu":
-            return values
-        return values.pin_memory().to(self.device, non_blocking=True)
+    def _on_device(self, name: str, steps: np.ndarray) -> torch.Tensor:
+        if self.resident and (observed := self._observed(name, steps)):
+            return self.resident.pack_rows(*observed).unflatten(0, steps.shape)
+        return send(self._values(name, steps), self.device)
+
+    def _observed(self, name: str, steps: np.ndarray) -> tuple[Packer, np.ndarray] | None:
+        """For a column of observations: its packer, and the table's rows for these steps."""
+        successors = name == "next_observations"
+        if not (successors or name in self.packers):
+            return None
+        table, episodes = self.table, self.episode_of[steps]
+        rows = steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
+        if successors:
+            return self.packers["observations"], (rows + self.columns[name][steps]).ravel()
+        return self.packers[name], rows.ravel()
 
     def _endings(self) -> np.ndarray:
         endings, config = self.table.endings, self.config
@@ -212,13 +225,6 @@ class TrainingData:
                 "record." + can_assume * " Set its unknown_endings to 'terminated' or 'truncated'."
             )
         return endings
-
-    def _observations(
-        self, name: str, steps: np.ndarray, ahead: np.ndarray | int = 0
-    ) -> np.ndarray:
-        table, episodes, packer = self.table, self.episode_of[steps], self.packers[name]
-        rows = steps - table.step_offsets[episodes] + table.observation_offsets[episodes] + ahead
-        return packer.pack_rows(table.observations, rows.ravel()).reshape(*steps.shape, packer.size)
 
     def _steps_of(self, episodes: np.ndarray) -> np.ndarray:
         chosen = np.isin(self.episode_of, episodes)

@@ -4,7 +4,17 @@ from typing import ClassVar
 
 from pydantic import model_validator
 
-from ..base.config import Activation, Channels, Count, Fraction, Layers, NonNegative, Positive, Size
+from ..base.config import (
+    Activation,
+    Channels,
+    Count,
+    Fraction,
+    Layers,
+    NonNegative,
+    Positive,
+    Size,
+    mlp_products,
+)
 from ..base.expert_config import ExpertConfig
 
 
@@ -47,6 +57,9 @@ class ClippedConfig(ExpertConfig):
     """Standardise observations."""
     normalize_advantages: bool = True
     """Standardise advantages, so that one rate suits any env's rewards."""
+
+    def products_per_update(self) -> int:
+        return self.batch_size * mlp_products(self.hidden, self.head_hidden)
 
     @model_validator(mode="after")
     def _a_round_fits(self) -> "ClippedConfig":

@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import field_validator
 
-from ..base.config import Count, Fraction, Layers, Number, Positive, Size, Whole
+from ..base.config import Count, Fraction, Layers, Number, Positive, Size, Whole, mlp_products
 from ..base.expert_config import ExpertConfig
 from ..data.hindsight_config import Hindsight
 
@@ -42,6 +42,9 @@ class ReplayConfig(ExpertConfig):
     """Hindsight replay, for envs with goals: `true`, a strategy's name, or a table."""
     normalize: bool = True
     """Scale observations by their bounds, or where they have none, by the warm-up's spread."""
+
+    def products_per_update(self) -> int:
+        return self.batch_size * mlp_products(self.hidden)
 
     @field_validator("her", mode="before")
     @classmethod

@@ -1,7 +1,7 @@
 """Record a function's kernels once, then replay them into the same buffers.
 
 A small network spends most of its time outside its kernels: in modules, autograd, views and
-allocation. A replay has none of these, as a CUDA graph has none on a GPU.
+allocation. A replay has none of these. On a GPU, the recording is a CUDA graph.
 
 Python does not run in a replay, so **every Python value is frozen** as it was when recorded. The
 function must do the same for all inputs of one shape, and may change no state: a schedule or a
@@ -16,6 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 from torch import Tensor
+
+from .cuda_graph import capture
 
 MAX_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
 CHECK_EVERY = 200  # calls
@@ -46,9 +48,9 @@ class Tape:
         return recording.replay(inputs) if recording else self.function(batch)
 
     def _agrees(self, recording: Replayable, batch: Any) -> bool:
-        results = []
+        results, gpus = [], {x.device for x in _named(batch).values() if x.is_cuda}
         for run in (lambda: self.function(batch), lambda: recording.replay(_named(batch))):
-            with torch.random.fork_rng(devices=[]):
+            with torch.random.fork_rng(devices=gpus):
                 results.append(run().values())
         return all(map(partial(torch.allclose, rtol=1e-4, atol=1e-6), *results))
 
@@ -75,6 +77,12 @@ def _named(batch: Any) -> Tensors:
 def _record(function: Callable[[Any], Tensors], batch: Any) -> Replayable | None:
     """A dry run, so that the first call, and the first after a resume, is like any other."""
     inputs = _named(batch)
+
+    def of_copies(copies: Tensors) -> Tensors:
+        return function(type(batch)(**copies))
+
+    if all(tensor.is_cuda for tensor in inputs.values()):
+        return capture(of_copies, inputs)
     on_cpu = all(tensor.is_cpu for tensor in inputs.values())
     small = 8 * sum(tensor.nbytes for tensor in inputs.values()) < MAX_BYTES
     if not (on_cpu and small) or torch.is_autocast_enabled("cpu"):
@@ -82,6 +90,6 @@ def _record(function: Callable[[Any], Tensors], batch: Any) -> Replayable | None
     try:
         from .recording import record
 
-        return record(lambda copies: function(type(batch)(**copies)), inputs, MAX_BYTES)
+        return record(of_copies, inputs, MAX_BYTES)
     except (ImportError, AttributeError):  # it uses private parts of torch, which may change
         return None

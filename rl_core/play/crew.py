@@ -23,7 +23,7 @@ MAX_PROCESSES = 16  # one process writes all the demos, and cannot keep up with 
 PATIENCE = 20  # with another process, in times as long as a wave has taken here
 
 # Plays a wave, and tells how many steps it has taken so far. It and its waves can be pickled.
-Player = Callable[[EnvPool, Any, Callable[[int], None]], list[Episode]]
+Player = Callable[[EnvPool, Any, Callable[[int], None]], Any]
 
 
 class Crew:

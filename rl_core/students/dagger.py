@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..data.learner import Batch, Metrics
 from ..data.replay import Ring
+from ..data.resident import send
 from ..data.training_data import TrainingData
 from ..nets.mlp_policy import MLPPolicy
 from .dagger_config import DAggerConfig
@@ -62,6 +63,6 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy]):
         )
         batch = dict(demos)
         for name in ("observations", "actions"):
-            corrected = torch.from_numpy(self.corrections.get(name, rows)).to(demos[name])
+            corrected = send(self.corrections.get(name, rows), self.data.device).to(demos[name])
             batch[name] = torch.cat([corrected, demos[name][len(rows) :]])
         return batch

@@ -50,6 +50,9 @@ class DTConfig(ParallelConfig):
     def window(self) -> int:
         return self.context
 
+    def products_per_update(self) -> int:
+        return self.batch_size * 3 * self.context * self.blocks * 12 * self.width**2
+
     @model_validator(mode="after")
     def _heads_divide_width(self) -> "DTConfig":
         if self.width % self.heads:

@@ -55,7 +55,8 @@ class FlowPolicy(ChunkPolicy):
         self.network = ResidualMLP(self.encoder.size + size + 2 * FREQUENCIES, width, blocks, size)
 
     def velocity(self, features: Tensor, points: Tensor, times: Tensor) -> Tensor:  # [B, H, A]
-        phases = times[:, None] * (math.pi / 2) * torch.arange(1, FREQUENCIES + 1).to(times)
+        multiples = torch.arange(1, FREQUENCIES + 1, device=times.device).to(times)
+        phases = times[:, None] * (math.pi / 2) * multiples
         inputs = torch.cat([features, points.flatten(1), phases.sin(), phases.cos()], dim=1)
         return self.network(inputs).view_as(points)
 

@@ -30,6 +30,9 @@ class FlowMatchingConfig(ChunkConfig):
     """When acting, the deviation of the noise. Less gives more typical actions, but near 0 they
     may lie between the demonstrated ways."""
 
+    def products_per_update(self) -> int:
+        return self.batch_size * self.draws * self.blocks * 2 * self.width**2
+
     @property
     def executed(self) -> int:
         return self.execute or max(1, self.horizon // 2)

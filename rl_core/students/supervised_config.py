@@ -4,7 +4,16 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from ..base.config import Activation, Channels, Fraction, Layers, NonNegative, Size, Whole
+from ..base.config import (
+    Activation,
+    Channels,
+    Fraction,
+    Layers,
+    NonNegative,
+    Size,
+    Whole,
+    mlp_products,
+)
 from ..base.student_config import StudentConfig
 
 
@@ -102,6 +111,9 @@ class MLPConfig(SupervisedConfig):
     """For continuous actions. Discrete ones use cross-entropy."""
     squash: bool = False
     """End continuous actions in tanh, in place of clipping them to their bounds."""
+
+    def products_per_update(self) -> int:
+        return self.batch_size * mlp_products(self.hidden)
 
     @property
     def network(self) -> dict[str, Any]:

@@ -1,13 +1,17 @@
 """Which device a setting means. The answer is part of the cache key, so it must be quick."""
 
 import ctypes
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import cache
 
+from ..base.config import StageConfig
 from ..base.errors import InputError
+
+# Of an update's forward pass. `cartpole`'s DT has 10**8, and is quicker on one core than on an H200.
+FEWEST_PRODUCTS = 2**28
 
 
 @dataclass(frozen=True)
@@ -33,18 +37,36 @@ def assuming(other: Hardware) -> Iterator[None]:
         _assumed.reset(token)
 
 
-def resolve_device(device: str) -> str:
+def resolve_device(device: str, worth_a_gpu: Callable[[], bool] = lambda: True) -> str:
+    if device == "mps":
+        return _apple_gpu()
     if device == "cuda" and not hardware().cuda:
         raise InputError(
             "device: 'cuda' was asked for, but torch finds no GPU. Use 'auto' or 'cpu'."
         )
-    return "cuda" if device != "cpu" and hardware().cuda else "cpu"
+    if device == "auto":
+        return "cuda" if hardware().cuda and worth_a_gpu() else "cpu"
+    return device
+
+
+def is_large(config: StageConfig) -> bool:
+    """Whether its updates are quicker on a GPU, even without pictures."""
+    products = config.products_per_update()
+    return products is None or products >= FEWEST_PRODUCTS
 
 
 def resolve_precision(precision: str, device: str) -> str:
     if precision != "auto":
         return precision
     return "bfloat16" if device == "cuda" and hardware().bfloat16 else "float32"
+
+
+def _apple_gpu() -> str:
+    import torch
+
+    if not torch.backends.mps.is_available():
+        raise InputError("device: 'mps' was asked for, but torch finds no Apple GPU. Use 'cpu'.")
+    return "mps"
 
 
 @cache

@@ -26,7 +26,8 @@ from .coach import Coach
 from .devices import resolve_precision
 from .randomness import DefaultGenerators
 from .ranks import Ranks
-from .validation import Target, Validator, eval_mode
+from .validation import Target, Validator, copy_weights, eval_mode
+from .validation_queue import ValidationQueue, helpers_for
 
 LOG_POINTS = 100
 
@@ -66,7 +67,7 @@ def train_student(
         learner = build(config, data)
         if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
             raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
-        validator = None
+        queue = None
         if env and plays_episodes(config) and Ranks().leads:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
@@ -75,7 +76,9 @@ def train_student(
             target = None if validation.stop_return is None else Target(validation.stop_return)
             episodes = validation.episodes or 20
             validator = Validator(pool, learner.policy, target, episodes, score=score)
-        return OfflineLoop(config, learner, data, validator, generator).run(monitor or Monitor())
+            helpers = 0 if env.allow_dependence else helpers_for(device)
+            queue = stack.enter_context(ValidationQueue(validator, helpers))
+        return OfflineLoop(config, learner, data, queue, generator).run(monitor or Monitor())
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -90,7 +93,7 @@ def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
 class OfflineLoop(Stateful):
     saved = (
         "learner",
-        "validator",
+        "queue",
         "generator",
         "averages",
         "weight_average",
@@ -103,11 +106,11 @@ class OfflineLoop(Stateful):
         config: StudentConfig,
         learner: Learner,
         data: TrainingData,
-        validator: Validator | None,
+        queue: ValidationQueue | None,
         generator: DefaultGenerators,
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
-        self.validator, self.generator = validator, generator
+        self.queue, self.generator = queue, generator
         self.ranks = Ranks()
         self.averages = Averages()
         self.weight_average = WeightAverage(learner.policy, config.averaging_rate())
@@ -123,13 +126,13 @@ class OfflineLoop(Stateful):
         started = time.perf_counter() - self.seconds
         validate_every = config.validation.every or max(1, config.updates // 10)
         log_every = max(1, config.updates // LOG_POINTS)
-        averages, reached, device = self.averages, False, self.data.device.type
+        averages, reached_at, device = self.averages, None, self.data.device.type
         mixed = resolve_precision(config.precision, device) == "bfloat16"
         # Its cache would keep old weights for a learner that takes several steps in an update.
         precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
         batches = self.data.batches(range(self.updates, config.updates), ranks.rows)
 
-        for batch in read_ahead(batches) if device == "cuda" else batches:
+        for batch in batches if device == "cpu" or self.data.resident else read_ahead(batches):
             ranks.reseed(self.data.seed, self.updates)
             with precision if mixed else nullcontext():
                 averages.add(ranks.sum(learner.update(batch)))
@@ -139,28 +142,37 @@ class OfflineLoop(Stateful):
             validating = self.updates % validate_every == 0 or self.updates == config.updates
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
-            if validating:
-                with self.weight_average.applied():
-                    played, reached = self.validator.validate() if self.validator else ({}, False)
-                    monitor.log(self.updates, self._held_out() | played)
-                if ranks.share(reached):
-                    break
+            if validating and (reached_at := ranks.share(self._validate(monitor))):
+                break
             if monitor.checkpoint_due():
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
         self.weight_average.swap()
-        if self.validator:
-            metrics |= self.validator.keep_best()
+        if self.queue:
+            metrics |= self.queue.validator.keep_best()
         if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
             raise StageError("Training diverged: the last weights hold NaN. Try a lower lr.")
         metrics |= self._held_out() | getattr(learner, "summary", dict)()
         metrics |= {
-            "updates": self.updates,
-            "stop_reason": "target" if reached else "budget",
+            "updates": reached_at or self.updates,
+            "stop_reason": "target" if reached_at else "budget",
             "train_seconds": time.perf_counter() - started,
         }
         return TrainedStudent(learner.policy.eval(), metrics, self.data.held_out_episodes.tolist())
+
+    def _validate(self, monitor: Monitor) -> int | None:
+        """The update whose weights reached the target, if any has."""
+        with self.weight_average.applied():
+            monitor.log(self.updates, self._held_out())
+            if not self.queue:
+                return None
+            self.queue.add(self.updates, copy_weights(self.learner.policy))
+        for verdict in self.queue.verdicts(finish=self.updates == self.config.updates):
+            monitor.log(verdict.update, verdict.metrics)
+            if verdict.reached:
+                return verdict.update
+        return None
 
     def _held_out(self) -> dict[str, float]:
         """The learner's `validate` metrics, as means over the held-out steps."""

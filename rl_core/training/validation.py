@@ -73,9 +73,12 @@ class Validator(Stateful):
         self.best_returns: list[float] = []
         self.best_scores: list[float] = []
 
-    def validate(self) -> tuple[dict[str, float], bool]:
-        """The present weights' metrics, and whether they confirm the target."""
-        played = self._play(Played([], []), self.episodes)
+    def validate(self, played: Played | None = None) -> tuple[dict[str, float], bool]:
+        """The present weights' metrics, and whether they confirm the target.
+
+        `played` is their first episodes, if those were played elsewhere.
+        """
+        played = self._play(played or Played([], []), self.episodes)
         while (count := len(played.scores)) < self.confirm_episodes and (
             self._clears(played, margin=-1)
             or (count < len(self.best_scores) and self._leads(played))

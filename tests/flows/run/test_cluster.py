@@ -92,6 +92,7 @@ def test_tuning_asks_the_workers_which_device_auto_means(warm, cluster, monkeypa
     """This machine pretends to have a GPU. The workers have none, so the expert is still cached."""
     monkeypatch.setattr(devices, "_this_machine", lambda: Hardware(cuda=True))
     options = ("--param", "students.bc.lr=log:1e-4:1e-2", "--trials", 2, "--set", "device=auto")
+    monkeypatch.setattr(devices, "FEWEST_PRODUCTS", 0)
     outcome = warm.call("tune", "tiny.toml", *options, "--cluster", cluster, "--json")
     assert outcome.status == 0, outcome.stderr
     assert all(trial["score"] and not trial["cached"] for trial in outcome.json["trials"])

@@ -6,6 +6,7 @@ import torch
 from small_runs import (
     EXPERT_CASES,
     STUDENT_CASES,
+    Checkpoints,
     cue_demos,
     probe,
     small,
@@ -13,38 +14,11 @@ from small_runs import (
     train_student,
 )
 
-from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.play.demos import Recorder
 from demoflow.rl_core.play.demos_config import DemosConfig
-
-
-class Checkpoints(Monitor):
-    """Copies the state at step `save_at`, or starts from `state`."""
-
-    def __init__(self, save_at=None, state=None):
-        self.save_at, self.state = save_at, state
-        self.points, self.warnings = [], []
-
-    def progress(self, done, total):
-        self.done = done
-
-    def log(self, step, metrics):
-        self.points += [(step, name, value) for name, value in metrics.items()]
-
-    def warn(self, message):
-        self.warnings.append(message)
-
-    def checkpoint_due(self):
-        return self.done == self.save_at
-
-    def save_checkpoint(self, state):
-        self.state = copy.deepcopy(state)
-
-    def load_checkpoint(self):
-        return self.state
 
 
 def assert_resumes_exactly(train, step):

@@ -1,0 +1,109 @@
+"""Every GPU measurement in one command: the CUDA tests, `pong-dt`'s speed beside a plain torch
+loop, `cartpole` on each device, and with --full, `pong-dt` to its end."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from large_data import write
+from measuring import numbers, print_heading, print_row, run
+from torch.utils.flop_counter import FlopCounterMode
+
+from demoflow.artifacts import open_dataset
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core import TrainingData
+from demoflow.rl_core.students.dt import DT
+
+WARMUP = 5
+
+
+def updates_per_second(update, batches, device):
+    """Sampling included."""
+    for done, batch in enumerate(batches):
+        if done == WARMUP:
+            torch.get_device_module(device).synchronize()
+            started = time.perf_counter()
+        with torch.autocast(device, torch.bfloat16, enabled=device == "cuda", cache_enabled=False):
+            update(batch)
+    torch.get_device_module(device).synchronize()
+    return (done + 1 - WARMUP) / (time.perf_counter() - started)
+
+
+def plain_update(learner, device):
+    """The same network and loss, with batches stacked on the host, and torch's own AdamW."""
+    parameters = list(learner.policy.parameters())
+    optimizer = torch.optim.AdamW(parameters, learner.config.lr)
+
+    def update(batch):
+        optimizer.zero_grad()
+        learner.losses({name: x.to(device) for name, x in batch.items()})["loss"].backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1)
+        optimizer.step()
+
+    return update
+
+
+def bfloat16_rate(device):
+    """FLOP a second in a large matrix product: what this card gives at best."""
+    side = 8192 if device == "cuda" else 256
+    x = torch.randn(side, side, dtype=torch.bfloat16, device=device)
+    return 2 * side**3 * updates_per_second(lambda _: x @ x, range(WARMUP + 50), device)
+
+
+def speed(table, config, device, updates):
+    data, host = TrainingData(table, config, 0, device), TrainingData(table, config, 0)
+    with FlopCounterMode(display=False) as counter:
+        DT(config, data).losses(data.batch(0))["loss"].backward()
+    best, turns = bfloat16_rate(device), range(WARMUP + updates)
+    loops = {
+        "demoflow": (DT(config, data).update, data.batches(turns)),
+        "plain torch": (plain_update(DT(config, data), device), host.batches(turns)),
+    }
+    print_heading("Loop", "Updates a second", "Share of the measured bfloat16 rate")
+    for name, (update, batches) in loops.items():
+        rate = updates_per_second(update, batches, device)
+        print_row(name, f"{rate:.1f}", f"{rate * counter.get_total_flops() / best:.1%}")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cuda", help="cpu only shows that this script runs")
+    parser.add_argument("--steps", type=int, default=500_000, help="frames of noise to train on")
+    parser.add_argument("--updates", type=int, default=300)
+    parser.add_argument("--set", action="append", default=[], help="changes to pong-dt")
+    parser.add_argument("--full", action="store_true")
+    given = parser.parse_args()
+    if given.device == "cuda":
+        print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+        subprocess.run(
+            [sys.executable, "-m", "pytest", "-qm", "cuda"], cwd=Path(__file__).parents[1]
+        )
+
+    with tempfile.TemporaryDirectory() as folder:
+        write(Path(folder) / "demos", given.steps)
+        table = open_dataset(Path(folder) / "demos").table(scratch=Path(folder))
+        config = load_experiment("pong-dt", given.set).students["dt"]
+        speed(table, config, given.device, given.updates)
+
+    print_heading("cartpole on", "Seconds for its expert, BC and DT")
+    for device in dict.fromkeys(["cpu", given.device]):
+        result = run("cartpole", "--set", f"device={device}")
+        seconds = [result.metrics(name, "train_seconds") for name in ("expert", "bc", "dt")]
+        print_row(device, numbers(np.ravel(seconds), 1))
+
+    if given.full:
+        result = run("pong-dt", *(f"--set={change}" for change in given.set))
+        scores = [result.scores("dt", protocol=name)[0] for name in ("default", "sticky")]
+        updates, seconds = (result.metrics("dt", name)[0] for name in ("updates", "train_seconds"))
+        print_heading("Score, and with sticky actions", "Updates", "A second", "Whole run")
+        rate, minutes = f"{updates / seconds:.0f}", f"{result.seconds / 60:.0f} min"
+        print_row(numbers(scores, 1), f"{updates:,}", rate, minutes)
+
+
+if __name__ == "__main__":
+    main()

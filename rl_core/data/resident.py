@@ -1,0 +1,79 @@
+"""Demos' observations kept on a GPU, so that only indices and small columns travel there."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..base.episode import EpisodeTable, StackedFrames
+from ..base.packing import Packer
+from ..base.spaces import TreePath, is_image, leaf_at, leaves
+
+MEMORY_SHARE = 0.5  # of what the GPU has free. The rest is for the network's work
+PIECE_BYTES = 2**25  # sent at a time, as the column may not fit the host's memory
+
+
+def send(values: np.ndarray, device: torch.device) -> Tensor:
+    """Without waiting for the work that the device has queued."""
+    tensor = torch.from_numpy(values)
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def free_bytes(device: torch.device) -> int:
+    """0 for a device that shares the host's memory, where a second copy would gain nothing."""
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
+def resident_if_it_fits(table: EpisodeTable, device: torch.device) -> "Resident | None":
+    row_bytes = sum(_read(table, path, np.arange(1)).nbytes for path in _paths(table))
+    fits = row_bytes * int(table.observation_offsets[-1]) <= MEMORY_SHARE * free_bytes(device)
+    return Resident(table, device) if fits else None
+
+
+class Resident:
+    """Pictures stay bytes, and stacks stay single frames."""
+
+    def __init__(self, table: EpisodeTable, device: torch.device) -> None:
+        self.table, self.device = table, device
+        self.columns = {path: self._upload(path) for path in _paths(table)}
+
+    def pack_rows(self, packer: Packer, rows: np.ndarray) -> Tensor:  # [B] -> [B, size]
+        """What `packer.pack_rows` gives on the host."""
+        dtype = torch.uint8 if packer.dtype == np.uint8 else torch.float32
+        parts = [self._take(part.path, rows).to(dtype) for part in packer.parts]
+        if not parts:
+            return torch.zeros(len(rows), 0, dtype=dtype, device=self.device)
+        return parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+
+    def _take(self, path: TreePath, rows: np.ndarray) -> Tensor:
+        column = leaf_at(self.table.observations, path)
+        wanted = column.frames_of(rows).ravel() if isinstance(column, StackedFrames) else rows
+        values = self.columns[path]
+        size = values.shape[1] * (len(column.back) if isinstance(column, StackedFrames) else 1)
+        return values.index_select(0, send(wanted, self.device)).view(len(rows), size)
+
+    def _upload(self, path: TreePath) -> Tensor:
+        count, first = (
+            int(self.table.observation_offsets[-1]),
+            _read(self.table, path, np.arange(1)),
+        )
+        column = torch.from_numpy(first).to(self.device).new_empty(count, first.shape[1])
+        together = max(1, PIECE_BYTES // max(1, first.nbytes))
+        for start in range(0, count, together):
+            piece = _read(self.table, path, np.arange(start, min(start + together, count)))
+            column[start : start + len(piece)] = torch.from_numpy(piece)
+        return column
+
+
+def _paths(table: EpisodeTable) -> dict[TreePath, Any]:
+    return dict(leaves(table.observation_space))
+
+
+def _read(table: EpisodeTable, path: TreePath, rows: np.ndarray) -> np.ndarray:  # [B, values]
+    column = leaf_at(table.observations, path)
+    values = (column.frames if isinstance(column, StackedFrames) else column)[rows]
+    dtype = np.uint8 if is_image(_paths(table)[path]) else np.float32
+    return values.astype(dtype, copy=False).reshape(len(rows), -1)

@@ -1,0 +1,215 @@
+"""What a GPU relies on. The tests marked `cuda` need one; the others show it on a CPU."""
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from gymnasium.spaces import Box, Dict, Discrete
+from small_runs import (
+    EXPERT_CASES,
+    Checkpoints,
+    cue_demos,
+    mean_return,
+    probe,
+    random_demos,
+    small,
+    train_expert,
+    train_student,
+)
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from demoflow.artifacts import DatasetWriter, load_policy, open_dataset, save_policy
+from demoflow.rl_core.algorithms import learner_of
+from demoflow.rl_core.base.episode import Episode, stack_frames
+from demoflow.rl_core.data import resident
+from demoflow.rl_core.data.training_data import TrainingData
+from demoflow.rl_core.nets.cuda_graph import CudaGraph, waits_refused
+from demoflow.rl_core.nets.tape import Tape
+from demoflow.rl_core.training import offline
+from demoflow.rl_core.training.validation_queue import ValidationQueue
+
+DISCRETE, CONTINUOUS = ("bc", "distill", "dt", "iql", "cql"), ("bc", "dt", "iql", "cql", "td3bc")
+STUDENTS = [(algo, False) for algo in DISCRETE] + [(algo, True) for algo in CONTINUOUS]
+STUDENTS += [("flow-matching", True)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+def camera_demos(path, with_state):
+    """Stacks of three frames, which the dataset stores singly."""
+    generator, camera = np.random.default_rng(0), Box(0, 255, (3, 12, 12), np.uint8)
+    space = Dict(camera=camera, mode=Discrete(4), state=Box(-9, 9, (2,))) if with_state else camera
+    with DatasetWriter(path, space, Box(-1, 1, (2,)), frame_stack=3) as writer:
+        for steps in (1, 7, 2, 12, 5):
+            seen = stack_frames(generator.integers(256, size=(steps + 1, 12, 12), dtype="u1"), 3)
+            if with_state:
+                state = generator.random((steps + 1, 2), np.float32)
+                seen = {"camera": seen, "mode": np.arange(steps + 1) % 4, "state": state}
+            actions, rewards = generator.random((steps, 2), np.float32), generator.random(steps)
+            writer.add(Episode(seen, actions, rewards, "truncated"))
+    return open_dataset(path).table()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("with_state", [False, True])
+@pytest.mark.parametrize("algo", ["dt", "iql", "flow-matching"])
+def test_resident_demos_give_the_batches_that_streamed_ones_do(
+    algo, with_state, device, tmp_path, monkeypatch
+):
+    table, config = camera_demos(tmp_path / "demos", with_state), small(algo)
+    streamed = TrainingData(table, config, 3)
+    monkeypatch.setattr(resident, "free_bytes", lambda device: 10**9)
+    monkeypatch.setattr(resident, "PIECE_BYTES", 1000)
+    kept = TrainingData(table, config, 3, device)
+    assert kept.resident and not streamed.resident
+    frames = next(iter(kept.resident.columns.values()))
+    assert (frames.shape, frames.dtype) == ((32, 12 * 12), torch.uint8)
+    ours, theirs = (
+        [*data.batches(range(5), slice(1, None, 2)), *data.held_out_batches()]
+        for data in (kept, streamed)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_device=False)
+
+
+@pytest.mark.parametrize(("free", "fits"), [(2 * 32 * 144, True), (2 * 32 * 144 - 1, False)])
+def test_demos_stay_on_the_device_if_they_take_half_of_what_is_free(
+    free, fits, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(resident, "free_bytes", lambda device: free)
+    data = TrainingData(camera_demos(tmp_path / "demos", False), small("bc"), 0)
+    assert bool(data.resident) == fits
+
+
+class HostTensors(TorchDispatchMode):
+    """Notes the kernels that take an array from the host, which a GPU would wait for."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
+        self.seen += [op for tensor in tensors if tensor.is_cpu and tensor.dim()]
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize(("algo", "continuous"), STUDENTS)
+def test_an_update_takes_nothing_from_the_host_and_reads_no_value(algo, continuous, monkeypatch):
+    """Meta tensors have no values, so to read one raises."""
+    config = small(algo)
+    data = TrainingData(cue_demos(continuous), config, 0)
+    batch = {name: column.to("meta") for name, column in data.batch(0).items()}
+    learner = learner_of(config)(config, data)
+    for part in vars(learner).values():
+        _to_meta(part)
+    with HostTensors() as host:
+        for _ in range(2):  # TD3+BC's actor moves at every second update
+            metrics = learner.update(batch)
+    assert not host.seen
+    assert all(value.is_meta for value in metrics.values() if isinstance(value, torch.Tensor))
+
+
+def _to_meta(part):
+    """In place, as optimisers and networks hold the same parameters."""
+    owners = list(part.modules()) if isinstance(part, torch.nn.Module) else []
+    tensors = [x for m in owners for x in (*m.parameters(False), *m.buffers(False))]
+    tensors += [x for x in tree_leaves(getattr(part, "__dict__", part)) if torch.is_tensor(x)]
+    for tensor in tensors:
+        if not tensor.is_meta:
+            twin = torch.empty_like(tensor, device="meta")
+            twin = type(tensor)(twin) if isinstance(tensor, torch.nn.Parameter) else twin
+            torch.utils.swap_tensors(tensor, twin.requires_grad_(tensor.requires_grad))
+
+
+def validated(helpers, monkeypatch, monitor, **validation):
+    queues = []
+
+    def queue(validator, _):
+        queues.append(ValidationQueue(validator, helpers))
+        return queues[0]
+
+    monkeypatch.setattr(offline, "ValidationQueue", queue)
+    validation = {"every": 4, "episodes": 20} | validation
+    config = small("dt", updates=40, lr=3e-3, average_weights=0.3, validation=validation)
+    student = train_student(config, cue_demos(), 0, probe("Cue"), monitor=monitor)
+    return student, queues[0].helped
+
+
+@pytest.mark.parametrize("stops", [False, True])
+def test_validation_in_other_processes_keeps_the_same_weights(stops, monkeypatch):
+    before, here, apart = psutil.Process().children(), Checkpoints(), Checkpoints(save_at=6)
+    best = validated(0, monkeypatch, here)[0].metrics["validation_return"]
+    validation = {"stop_return": best} if stops else {}
+    alone, _ = validated(0, monkeypatch, here := Checkpoints(), **validation)
+    helped, rounds = validated(2, monkeypatch, apart, **validation)
+    assert rounds == alone.metrics["updates"] // 4
+    assert (alone.metrics["updates"] < 40) == stops
+    assert [round_["update"] for round_ in apart.state["queue"]["waiting"]] == [4]
+    resumed, _ = validated(0, monkeypatch, Checkpoints(state=apart.state), **validation)
+    for other in (helped, resumed):
+        torch.testing.assert_close(other.policy.state_dict(), alone.policy.state_dict())
+        assert (
+            other.metrics.items()
+            >= (alone.metrics | {"train_seconds": other.metrics["train_seconds"]}).items()
+        )
+    curves = [[p for p in m.points if p[1] == "validation_return"] for m in (here, apart)]
+    assert curves[0] == curves[1]
+    assert psutil.Process().children() == before
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("algo", "continuous"), [*STUDENTS, ("dagger", False)])
+def test_each_student_learns_on_a_gpu_and_loads_on_a_cpu(algo, continuous, tmp_path):
+    env, demos = probe("Cue", continuous=continuous), cue_demos(continuous)
+    teacher = train_student(small("bc"), demos, 0).policy
+    expert = teacher if algo == "dagger" else None
+    config = small(algo, updates=400, **({"labels_per_round": 20} if expert else {}))
+    policy = train_student(config, demos, 0, env, "cuda", expert=expert).policy
+    save_policy(policy, tmp_path / "policy")
+    loaded = load_policy(tmp_path / "policy")
+    assert loaded.action_scale.is_cpu and policy.action_scale.is_cuda
+    halfway = (random_demos(env, 40).returns().mean() + mean_return(env, teacher)) / 2
+    assert min(mean_return(env, policy), mean_return(env, loaded)) > halfway
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("algo", "continuous"), EXPERT_CASES)
+def test_each_expert_learns_on_a_gpu(algo, continuous):
+    env, config = probe("Cue", continuous=continuous), small(algo, max_steps=3000)
+    on_cpu, on_gpu = (
+        mean_return(env, train_expert(config, env, 0, d).policy) for d in ("cpu", "cuda")
+    )
+    assert on_gpu > (random_demos(env, 40).returns().mean() + on_cpu) / 2
+
+
+@pytest.mark.cuda
+def test_a_student_resumes_on_a_gpu():
+    config, first = small("dt", dropout=0.1, precision="float32"), Checkpoints(save_at=37)
+    unbroken = train_student(config, cue_demos(), 0, device="cuda", monitor=first)
+    second = Checkpoints(state=first.state)
+    resumed = train_student(config, cue_demos(), 0, device="cuda", monitor=second)
+    assert resumed.metrics["resumed_from"] == 37
+    weights = resumed.policy.state_dict(), unbroken.policy.state_dict()
+    torch.testing.assert_close(*weights, rtol=0.05, atol=0.01)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(("algo", "continuous"), STUDENTS)
+def test_an_update_never_waits_for_the_gpu(algo, continuous):
+    config = small(algo)
+    data = TrainingData(cue_demos(continuous), config, 0, "cuda")
+    learner = learner_of(config)(config, data)
+    for batch in data.batches(range(4)):
+        learner.update(batch)
+    with waits_refused():
+        metrics = [learner.update(batch) for batch in data.batches(range(4, 8))]
+    assert all(np.isfinite(float(value)) for value in metrics[-1].values())
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("waits", [False, True])
+def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits):
+    tape = Tape(lambda batch: {"y": batch["x"] * (batch["x"].item() if waits else batch["x"])})
+    squares = [tape({"x": torch.tensor([x], device="cuda")})["y"].item() for x in (2.0, 3.0)]
+    assert squares == [4, 9]
+    assert [isinstance(r, CudaGraph) for r in tape._recordings.values()] == [not waits]
