@@ -12,6 +12,8 @@ import numpy as np
 from measuring import DEMOFLOW, print_heading, print_row
 
 LENGTH = 1000
+COLUMNS = ["--episode-key=unit", "--time-key=time", "--observation-keys=x*"]
+COLUMNS += ["--action-key=action", "--reward-key=reward"]
 
 
 def d4rl(path, steps):
@@ -55,11 +57,41 @@ def dqn_replay(path, steps):
                 file.write(piece.tobytes())
 
 
+def table(path, steps):
+    """A CSV of 100 units' interleaved rows."""
+    import duckdb
+
+    names = ("x1", "x2", "x3", "x4", "action", "reward")
+    values = ", ".join(f"round(random(), 4) AS {name}" for name in names)
+    rows = duckdb.sql(
+        f"SELECT i // 100 AS time, i % 100 AS unit, {values} FROM range({steps}) t(i)"
+    )
+    rows.write_csv(str(path))
+
+
+def lerobot(path, steps):
+    """One episode, so one video."""
+    from gymnasium.spaces import Box
+
+    from demoflow.artifacts import DatasetWriter
+    from demoflow.rl_core import Episode
+
+    frame = np.zeros((96, 96, 3), np.uint8)
+    frames = np.stack([frame + step % 200 for step in range(steps)])
+    spaces = Box(0, 255, frame.shape, np.uint8), Box(-1, 1, (2,))
+    with DatasetWriter(path.with_name("own"), *spaces) as writer:
+        writer.add(Episode(frames, np.sin(np.arange(2 * steps, dtype="f")).reshape(steps, 2)))
+    export = ["data", "export", path.with_name("own"), path, "--format=lerobot", "--fps=30"]
+    subprocess.run([DEMOFLOW, *export], check=True, capture_output=True)
+
+
 def main():
     print_heading("Source", "Steps", "CPU seconds", "Peak memory")
     for write, name, sizes in (
         (d4rl, "D4RL, 17 observed numbers", (100_000, 1_000_000, 3_000_000)),
         (dqn_replay, "DQN Replay, 84×84 frames", (100_000, 1_000_000)),
+        (table, "CSV, 8 columns", (1_000_000, 10_000_000)),
+        (lerobot, "LeRobot, one 96×96 video", (2_000, 20_000)),
     ):
         for steps in sizes:
             with tempfile.TemporaryDirectory() as folder:
@@ -69,6 +101,7 @@ def main():
                 writer.start()
                 writer.join()
                 command = [DEMOFLOW, "data", "import", source, Path(folder) / "dataset"]
+                command += COLUMNS if write is table else []
                 quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
                 _, status, usage = os.wait4(subprocess.Popen(command, **quiet).pid, 0)
                 assert status == 0

@@ -19,19 +19,21 @@ class Work(NamedTuple):
     title: str
     unit: str
     count: int  # units in a turn; 0 for a race to a target, whose turns are seeds
-    mark: float
 
 
 WORKS = {
-    "dqn": Work("DQN, CartPole", "updates", 4_000, 2.5),
-    "sac": Work("SAC, Pendulum", "updates", 2_000, 2.5),
-    "ppo": Work("PPO, CartPole", "steps", 61_440, 3),
-    "bc": Work("BC", "updates", 2_000, 3),
-    "dt_vectors": Work("DT, vectors", "updates", 20, 1.3),
-    "dt_pong": Work("DT, Pong", "updates", 1, 2),
-    "dt_acting": Work("DT acting on Pong", "steps", 300, 2.5),
-    "dqn_race": Work("DQN to 475 on CartPole", "s", 0, 3),
-    "sac_race": Work("SAC to −200 on Pendulum", "s", 0, 4),
+    "dqn": Work("DQN, Acrobot", "updates", 4_000),
+    "sac": Work("SAC, Pendulum", "updates", 2_000),
+    "ppo": Work("PPO, Pendulum", "steps", 40_960),
+    "bc": Work("BC", "updates", 2_000),
+    "iql": Work("IQL", "updates", 500),
+    "td3bc": Work("TD3+BC", "updates", 500),
+    "cql": Work("CQL", "updates", 100),
+    "dt_vectors": Work("DT, vectors", "updates", 20),
+    "dt_pong": Work("DT, Pong", "updates", 1),
+    "dt_acting": Work("DT acting on Pong", "steps", 300),
+    "dqn_race": Work("DQN to 475 on CartPole", "s", 0),
+    "sac_race": Work("SAC to −200 on Pendulum", "s", 0),
 }
 
 
@@ -91,7 +93,6 @@ def compare_rates(name, work, ours, theirs, turns, precision="float32"):
         *(f"{figure(rate)} {work.unit}/s" for rate in rates),
         f"**{median(ratios):.1f}×**",
         f"{min(ratios):.1f}–{max(ratios):.1f}",
-        f"{work.mark:g}×",
         share,
     )
 
@@ -102,9 +103,7 @@ def compare_times(name, work, ours, theirs, seeds):
     own, peer = zip(*times, strict=True)
     cells = [f"{figure(median(s))} s ({figure(min(s))}–{figure(max(s))})" for s in (own, peer)]
     ratio = f"**{median(peer) / median(own):.1f}×**"
-    print_row(
-        work.title, *(c.replace("inf", "never") for c in cells), ratio, "", f"{work.mark}×", ""
-    )
+    print_row(work.title, *(c.replace("inf", "never") for c in cells), ratio, "", "")
 
 
 def main():
@@ -120,7 +119,7 @@ def main():
     ours, theirs = Side(sys.executable, "peers_ours.py"), Side(python, "peers_theirs.py")
 
     print(theirs("versions"))
-    print_heading("Work", "demoflow", "Peer", "Ratio", "Spread", "Mark", "Of the matrix rate")
+    print_heading("Work", "demoflow", "Peer", "Ratio", "Spread", "Of the matrix rate")
     for name in arguments.works:
         if not (work := WORKS[name]).count:
             compare_times(name, work, ours, theirs, range(arguments.turns))

@@ -19,6 +19,8 @@ FRAMES = Box(0, 255, (4, 84, 84), "uint8")
 # The peers validate nothing while they are timed. We cannot do less than this.
 LEAST_VALIDATION = {"every": 10**9, "episodes": 1, "confirm_episodes": 1}
 PONG_DT = {"context": 30, "blocks": 6, "heads": 8, "width": 128, "dropout": 0.1, "normalize": False}
+PLAIN_DT = {"best_return": False}  # the peer has no such head
+OFFLINE = {"hidden": [128, 128], "batch_size": 256}
 
 
 def journaled(train, *arguments):
@@ -31,6 +33,7 @@ def journaled(train, *arguments):
 
 
 def expert(algo, env, **settings):
+    """Not on CartPole, which we alone step as arrays."""
     config = EXPERTS[algo].config(**settings, validation=LEAST_VALIDATION, anneal=False)
     return journaled(train_expert, learner_of(config), config, EnvConfig(id=env), 0)[0]
 
@@ -39,7 +42,7 @@ def dqn(count):
     plain = {"double": False, "dueling": False, "gap": 0, "n_step": 1, "loss": "huber"}
     rhythm = {"warmup_steps": 64, "steps_per_round": 8, "updates_per_round": 5, "batch_size": 64}
     steps = 64 + count * 8 // 5
-    return expert("dqn", "CartPole-v1", hidden=[128, 128, 64], max_steps=steps, **plain, **rhythm)
+    return expert("dqn", "Acrobot-v1", hidden=[128, 128, 64], max_steps=steps, **plain, **rhythm)
 
 
 def sac(count):
@@ -49,11 +52,14 @@ def sac(count):
 
 def ppo(count):
     rhythm = {"num_envs": 8, "steps_per_round": 1024, "epochs": 4, "batch_size": 256}
-    return expert("ppo", "CartPole-v1", hidden=[64, 64], max_steps=count, **rhythm)
+    return expert("ppo", "Pendulum-v1", hidden=[64, 64], max_steps=count, **rhythm)
 
 
 def vector_table(continuous):
-    episodes = [Episode(*parts) for parts in zip(*common.vector_demos(continuous), strict=True)]
+    episodes = [
+        Episode(*parts, ending="truncated")
+        for parts in zip(*common.vector_demos(continuous), strict=True)
+    ]
     return EpisodeTable.of(episodes, Box(-9, 9, (4,)), Box(-1, 1) if continuous else Discrete(2))
 
 
@@ -75,19 +81,31 @@ def bc(count):
     return student("bc", vector_table(False), updates=count, **settings)[0]
 
 
+def iql(count):
+    return student("iql", vector_table(True), updates=count, **OFFLINE)[0]
+
+
+def td3bc(count):
+    return student("td3bc", vector_table(True), updates=count, **OFFLINE)[0]
+
+
+def cql(count):
+    return student("cql", vector_table(True), updates=count, draws=4, **OFFLINE)[0]
+
+
 def dt_vectors(count, precision="float32"):
     shape = {"context": 20, "blocks": 3, "heads": 1, "width": 128, "dropout": 0.1}
     rest = {"updates": count, "batch_size": 64, "precision": precision}
-    return student("dt", vector_table(True), **shape, **rest)[0]
+    return student("dt", vector_table(True), **PLAIN_DT, **shape, **rest)[0]
 
 
 def dt_pong(count, precision="float32"):
     rest = {"updates": count, "batch_size": 128, "precision": precision}
-    return student("dt", frame_table(), **PONG_DT, **rest)[0]
+    return student("dt", frame_table(), **PLAIN_DT, **PONG_DT, **rest)[0]
 
 
 def dt_acting(count):
-    policy = student("dt", frame_table(), updates=1, batch_size=1, **PONG_DT)[1].policy
+    policy = student("dt", frame_table(), updates=1, batch_size=1, **PLAIN_DT, **PONG_DT)[1].policy
     frames, _, rewards = common.frame_demos()
     stacks = stack_frames(frames[0], 4)
 

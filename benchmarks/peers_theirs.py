@@ -32,7 +32,7 @@ def sb3(algorithm, env, envs, layers, steps, **settings):
 
 def dqn(count):
     rhythm = {"learning_starts": 64, "train_freq": 1, "gradient_steps": 5, "batch_size": 64}
-    return sb3(DQN, "CartPole-v1", 8, [128, 128, 64], 64 + count * 8 // 5, **rhythm)
+    return sb3(DQN, "Acrobot-v1", 8, [128, 128, 64], 64 + count * 8 // 5, **rhythm)
 
 
 def sac(count):
@@ -40,7 +40,7 @@ def sac(count):
 
 
 def ppo(count):
-    return sb3(PPO, "CartPole-v1", 8, [64, 64], count, n_steps=128, n_epochs=4, batch_size=256)
+    return sb3(PPO, "Pendulum-v1", 8, [64, 64], count, n_steps=128, n_epochs=4, batch_size=256)
 
 
 def buffer(observations, actions, rewards, **settings):
@@ -62,6 +62,26 @@ def bc(count):
     encoder = d3rlpy.models.VectorEncoderFactory([128, 128, 64])
     config = d3rlpy.algos.DiscreteBCConfig(batch_size=64, encoder_factory=encoder)
     return fit(config, buffer(*common.vector_demos(False)), count)[0]
+
+
+def offline(kind, count, parts=("actor", "critic"), **settings):
+    encoder = d3rlpy.models.VectorEncoderFactory([128, 128])
+    encoders = {f"{part}_encoder_factory": encoder for part in parts}
+    config = kind(batch_size=256, **encoders, **settings)
+    return fit(config, buffer(*common.vector_demos(True)), count)[0]
+
+
+def iql(count):
+    return offline(d3rlpy.algos.IQLConfig, count, ("actor", "critic", "value"))
+
+
+def td3bc(count):
+    return offline(d3rlpy.algos.TD3PlusBCConfig, count)
+
+
+def cql(count):
+    """With a fixed alpha, as ours has: learning it would compute the penalty twice."""
+    return offline(d3rlpy.algos.CQLConfig, count, n_action_samples=4, alpha_learning_rate=0)
 
 
 def dt_vectors(count):
