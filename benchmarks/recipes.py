@@ -9,18 +9,18 @@ BASIC = ["cartpole", "cartpole-dqn", "cartpole-distill", "cartpole-mixed", "pend
 
 
 def print_recipe(recipe, runs):
-    scores = {(s["policy"], s["protocol"]): s for run in runs for s in run.result["scores"]}
-    minutes = numbers([run.seconds / 60 for run in runs], 1)
-    costs = [minutes, f"{max(run.gigabytes for run in runs):.1f} GB"]
+    scores = {(s["policy"], s["protocol"]): s for each in runs for s in each.result["scores"]}
+    minutes = numbers([each.seconds / 60 for each in runs], 1)
+    costs = [minutes, f"{max(each.gigabytes for each in runs):.1f} GB"]
     for (policy, protocol), score in scores.items():
-        values = [value for run in runs for value in run.scores(policy, "mean_score", protocol)]
+        values = [value for each in runs for value in each.scores(policy, "mean_score", protocol)]
         digits = {"return": 0 if abs(fmean(values)) > 25 else 1}.get(score["score_name"], 3)
         name = policy + f" ({protocol})" * (protocol != "default")
         cells = numbers(values, digits), numbers([fmean(values)], digits)
         if policy != "random":
             print_row(f"`{recipe}`", name, *cells, *costs)
             costs = ["", ""]
-    for error in (error for run in runs for error in run.result.get("errors", ())):
+    for error in (error for each in runs for error in each.result.get("errors", ())):
         print_row(f"`{recipe}`", "failed", error, "", "", "")
 
 

@@ -1,0 +1,105 @@
+"""From a plant's log to a chosen policy, with no env: the example in examples/plant, made small."""
+
+import json
+import runpy
+import shutil
+from pathlib import Path
+
+import mlflow
+import onnx
+import pandas as pd
+import pytest
+from projects import computed, stage
+
+from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.registry import model_folder
+
+EXAMPLE = Path(__file__).parents[3] / "examples" / "plant"
+SMALL = """
+[students.untrained]
+updates = 1
+
+[estimate]
+horizon = 10
+members = 3
+hidden = [32]
+"""
+FEWER = "--set", "students.bc.updates=300", "--set", "students.iql.updates=600"
+
+
+@pytest.fixture(scope="module")
+def plant(new_project):
+    project = new_project()
+    runpy.run_path(shutil.copy(EXAMPLE / "make_log.py", project.folder))
+    project.write("plant.toml", (EXAMPLE / "plant.toml").read_text() + SMALL)
+    project.first = project.run(*FEWER, experiment="plant.toml")
+    return project
+
+
+@pytest.fixture
+def copy(new_project, plant):
+    return new_project().copy_from(plant)
+
+
+def values(result):
+    return {estimate["policy"]: estimate["value"] for estimate in result["estimates"]}
+
+
+def test_the_learner_that_beats_the_logs_is_ranked_first(plant):
+    assert stage(plant.first, "demos")["metrics"]["episodes"] == 150
+    assert plant.first["scores"] == []
+    found = values(plant.first)
+    assert found["iql"] > found["bc"] > found["untrained"]
+    assert all(e["low"] < e["value"] < e["high"] for e in plant.first["estimates"])
+
+
+def test_every_table_says_that_it_is_an_estimate(copy):
+    run = copy.call("run", "plant.toml", *FEWER)
+    assert "estimated return" in run.stdout and "held-out loss" not in run.stdout
+    comparison = copy.call("compare", "plant")
+    assert "Nothing was played" in comparison.stdout and "the logs" in comparison.stdout
+    assert copy.call("report", "plant").status == 0
+    assert "Nothing was played" in (copy.folder / "plant-report.html").read_text()
+
+
+def test_a_change_to_the_estimator_trains_nothing_and_gc_frees_the_old_ones(copy):
+    result = copy.run(*FEWER, "--set", "estimate.horizon=3", experiment="plant.toml")
+    assert computed(result) == {f"estimate:{name}" for name in values(result)}
+    assert copy.call("gc", "--yes").status == 0
+    assert len(list((copy.workspace / "stages" / "estimate").iterdir())) == 3
+
+
+@pytest.mark.parametrize(("first", "second", "promoted"), [(1, 600, True), (600, 1, False)])
+def test_promotion_goes_by_the_estimate(copy, first, second, promoted):
+    copy.run(*FEWER, "--set", "students.iql.updates=1", experiment="plant.toml")
+    uris = {600: "models:/plant-iql/1", 1: "models:/plant-iql/2"}
+    assert copy.call("promote", uris[first], "--json").json["promoted"]
+    decision = copy.call("promote", uris[second], "--json").json
+    assert decision["promoted"] == promoted
+    assert "estimated from the logs" in decision["reason"]
+
+
+def test_tuning_goes_by_the_estimate(copy):
+    search = "--param", "students.iql.updates=1,600", "--trials", "4"
+    result = copy.call("tune", "plant.toml", *FEWER, *search, "--json").json
+    assert (result["judged_by"], result["best"]["score"]) == (
+        "estimated",
+        values(copy.first)["iql"],
+    )
+
+
+def test_the_model_takes_and_gives_the_tables_own_columns(plant):
+    with model_folder("models:/plant-iql/1", Workspace(plant.workspace)) as folder:
+        model = mlflow.pyfunc.load_model(str(folder))
+    rows = pd.DataFrame({"Temperature": [65, 65], "Product": ["syrup", "sauce"], "Tank": "T0"})
+    too_hot, too_cold = model.predict(rows)["Heater"]
+    assert 0 <= too_hot < too_cold <= 100
+    with pytest.raises(mlflow.MlflowException, match="The logs had only: sauce, syrup"):
+        model.predict(rows.assign(Product="soup"))
+
+
+@pytest.mark.slow
+def test_the_export_names_the_columns(copy):
+    path = copy.call("export", "models:/plant-iql/1", "--format", "onnx", "--json").json["path"]
+    about = {entry.key: entry.value for entry in onnx.load(copy.folder / path).metadata_props}
+    assert json.loads(about["demoflow"])["columns"]["actions"][0]["name"] == "Heater"

@@ -1,0 +1,39 @@
+"""An expert's defaults follow the kind of env, and never overrule what the file says."""
+
+import pytest
+
+from demoflow.flows.settings.experiment import load_experiment
+from demoflow.rl_core import InputError
+
+
+def expert(env, **settings):
+    return load_experiment({"env": {"id": env}, "expert": settings}).expert
+
+
+@pytest.mark.parametrize(
+    ("env", "algo", "gamma"),
+    [
+        ("Acrobot-v1", "ppo", 0.98),
+        ("LunarLander-v3", "ppo", 0.995),
+        ("Acrobot-v1", "dqn", 0.98),
+        ("Taxi-v4", "dqn", 0.99),
+        ("Hopper-v5", "sac", 0.99),
+        ("FetchReach-v4", "sac", 0.95),
+    ],
+)
+def test_the_discount_follows_the_env(env, algo, gamma):
+    assert expert(env, algo=algo).gamma == gamma
+
+
+def test_the_file_wins():
+    config = expert("LunarLander-v3", algo="ppo", gamma=0.9)
+    assert (config.gamma, config.steps_per_round) == (0.9, 2048)
+
+
+def test_a_default_gives_way_to_a_budget_that_it_does_not_fit():
+    assert expert("LunarLander-v3", algo="ppo", max_steps=1500).steps_per_round == 1024
+
+
+def test_a_student_named_as_one_algorithm_cannot_be_another():
+    with pytest.raises(InputError, match="cql"):
+        load_experiment("cartpole", ["students.cql.algo=bc"])
