@@ -24,7 +24,8 @@ class Algorithm(Generic[C]):
 
     @property
     def config(self) -> type[C]:
-        return load_reference(self.settings) if isinstance(self.settings, str) else self.settings
+        settings: Any = self.settings
+        return load_reference(settings) if isinstance(settings, str) else settings
 
 
 def _ours(module: str, learner: str) -> Algorithm[Any]:

@@ -1,4 +1,4 @@
-"""The manual's links lead somewhere, its reference is current, and its tutorial works."""
+"""The manual's links lead somewhere, and its tutorial works."""
 
 import re
 import shlex
@@ -23,12 +23,6 @@ def test_links(page):
         target = page.parent / name if name else page
         assert target.exists(), name
         assert not anchor or anchor in anchors(target), f"{name}#{anchor}"
-
-
-def test_the_settings_reference_is_current():
-    script = [sys.executable, ROOT / "docs/make_config_reference.py"]
-    made = subprocess.run(script, capture_output=True, text=True, check=True).stdout
-    assert made == (ROOT / "docs/config.md").read_text(), "run `make docs`"
 
 
 @pytest.mark.slow

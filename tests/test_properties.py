@@ -125,6 +125,7 @@ def other_values(value):
     if isinstance(value, list):
         return [[size + 1 for size in value] or [3]]
     words = "gelu mse l1 huber sgd constant intended life bfloat16 truncated final"
+    words += " spatial-softmax"
     return [3, [-1, 1], *(word for word in words.split() if word != value)]
 
 

@@ -86,7 +86,8 @@ def run(arguments: Namespace) -> None:
 
     workspace = experiment.workspace
     watched = is_watched(workspace)
-    if is_first := not watched and not workspace.stages.is_dir():  # which has the longest wait
+    # A first run has the longest wait. A wrong `refresh` is found only later, and gets one line.
+    if is_first := not (watched or workspace.stages.is_dir() or arguments.refresh):
         print(f"{experiment.name}: starting", file=sys.stderr)
     check_stages(experiment, arguments.refresh, arguments.cluster)
 

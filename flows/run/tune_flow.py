@@ -160,7 +160,7 @@ def _run_the_best(
     result["run"] = winner.result()
     if winner.errors:
         status = min(error.exit_status for error in winner.errors)
-        raise RunFailed(result | {"errors": result["run"]["errors"]}, status)
+        raise RunFailed(result | {"errors": result["run"].get("errors")}, status)
     return result
 
 

@@ -36,7 +36,7 @@ def as_table(
             observation_space=observation_space or table.observation_space,
             action_space=action_space or table.action_space,
         )
-    episodes = _split(demos) if hasattr(demos, "keys") else list(demos)
+    episodes: list[Any] = _split(demos) if hasattr(demos, "keys") else list(demos)
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
     episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]

@@ -111,7 +111,7 @@ class ChunkPolicy(MemoryPolicy):
             outputs = self.action_codec.perturb(outputs, self._noise(envs, len(ids)))
         if mask is not None:
             outputs = self.action_codec.masked(outputs, outputs.new_tensor(mask))
-        return self.choose(outputs)
+        return self.best_actions(outputs)
 
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None

@@ -127,7 +127,7 @@ class MemoryPolicy(NetworkPolicy):
         if self.sample:
             draws = self.action_codec.noise(np.random.default_rng(), len(outputs))
             outputs = self.action_codec.perturb(outputs, outputs.new_tensor(draws))
-        return self.choose(outputs)
+        return self.best_actions(outputs)
 
 
 def has_memory(policy: object) -> TypeGuard[MemoryPolicy]:

@@ -33,6 +33,7 @@ class NetworkPolicy(nn.Module):
         self.legend: Any = None  # its demos' column names and categories, if they had any
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
+        self.bounded_actions = codec.bounded
         self.packer = Packer(observation_space)
         self.encoder = self.build_encoder()
         masks = (part for part in self.packer.parts if isinstance(part.space, ActionMask))
@@ -81,13 +82,18 @@ class NetworkPolicy(nn.Module):
     def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
         rows = self.to_rows(observations)
         outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)
-        return self.choose(self.apply_mask(outputs, rows, mask))
+        return self.best_actions(self.apply_mask(outputs, rows, mask))
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass
 
-    def choose(self, outputs: Tensor) -> Tree:
-        """The env's actions for the network's outputs."""
+    def choose(self, outputs: Tensor, envs: Envs = None) -> Tree:
+        """For a subclass's own `act`: the env's actions, drawn if it samples discrete ones."""
+        if self.sample and self.discrete:
+            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(outputs)))
+        return self.best_actions(outputs)
+
+    def best_actions(self, outputs: Tensor) -> Tree:
         return self.to_env(self.action_codec.best(outputs.float().cpu().numpy()))
 
     def _noise(self, envs: Envs, count: int) -> Tensor:  # [count, action_size]

@@ -70,19 +70,16 @@ class TwinMLP(nn.Module):
     def __init__(self, inputs: int, hidden: Sequence[int], layer_norm: bool = False) -> None:
         super().__init__()
         self.layer_norm = layer_norm
-        self._steps: list[tuple[Tensor, Tensor]] = []
         for i, (a, b) in enumerate(pairwise([inputs, *hidden, 1])):
             limit = 1 / math.sqrt(a)  # as nn.Linear starts
             weight = nn.Parameter(torch.empty(2, a, b).uniform_(-limit, limit))
             bias = nn.Parameter(torch.empty(2, 1, b).uniform_(-limit, limit))
             self.register_parameter(f"weight{i}", weight)
             self.register_parameter(f"bias{i}", bias)
-            self._steps.append((weight, bias))
 
     def forward(self, x: Tensor, members: int = 2) -> Tensor:  # [B, inputs] -> [members, B]
-        *hidden, (weight, bias) = (
-            self._steps if members == 2 else [(w[:members], b[:members]) for w, b in self._steps]
-        )
+        own = [p if members == 2 else p[:members] for p in self.parameters(recurse=False)]
+        *hidden, (weight, bias) = zip(own[::2], own[1::2], strict=True)
         x = x.expand(members, -1, -1)
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()

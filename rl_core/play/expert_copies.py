@@ -91,13 +91,14 @@ class ExpertCopies:
             variables = Variables([entry, *modules.values()], self._specs)
         if seed is not None and variables.generators:
             variables.seed([seed, 0])
+        function: Any
         if inspect.isclass(entry):
             entry, generators = entry(), variables.generators
             variables = Variables([entry], ())
             variables.generators = generators + [
                 found for found in variables.generators if found not in generators
             ]
-            function = entry.act if hasattr(type(entry), "act") else entry
+            function = getattr(entry, "act") if hasattr(type(entry), "act") else entry  # noqa: B009
         else:
             function = _acting_part(entry)
         if reset := _reset_of(entry):

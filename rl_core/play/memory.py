@@ -112,7 +112,7 @@ def _reader(holder: Any) -> Callable[[Any], int] | None:
     if isinstance(holder, bytearray) or (isinstance(holder, np.ndarray) and holder.flags.writeable):
         return lambda array: zlib.crc32(np.ascontiguousarray(array).data)
     torch = sys.modules.get("torch")
-    if torch and isinstance(holder, torch.Tensor) and not holder.is_inference():
+    if torch and isinstance(holder, torch.Tensor) and not torch.is_inference(holder):
         return lambda tensor: tensor._version
     return None
 

@@ -211,7 +211,7 @@ class DecisionTransformer(MemoryPolicy):
         outputs = self.predict(tokens, start, newest[:, None])[:, 0]
         if self.sample:
             outputs = self.action_codec.perturb(outputs, self._noise(envs, len(rows)))
-        return self.choose(self.apply_mask(outputs, rows, mask))
+        return self.best_actions(self.apply_mask(outputs, rows, mask))
 
     @torch.inference_mode()
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:

@@ -66,7 +66,8 @@ class ValueLearner(Supervised[C, MLPPolicy]):
 
 def _reach_all_actions(policy: MLPPolicy, data: TrainingData) -> None:
     """Where the env gives tanh no bounds to end at, it ends at the demos' extremes."""
-    actions = torch.from_numpy(data.column("actions")).to(data.device)
-    low, high, free = actions.amin(0), actions.amax(0), ~policy.action_codec.bounded
-    policy.action_centre[free] = ((high + low) / 2)[free]
-    policy.action_scale[free] = ((high - low) / 2 + 1e-6)[free]
+    actions, codec = data.column("actions"), policy.action_codec
+    low, high = actions.min(0).ravel(), actions.max(0).ravel()
+    for place in np.flatnonzero(~codec.bounded).tolist():
+        policy.action_centre[place] = float(high[place] + low[place]) / 2
+        policy.action_scale[place] = float(high[place] - low[place]) / 2 + 1e-6

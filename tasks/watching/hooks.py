@@ -110,15 +110,17 @@ class Hooks:
         tell = self._tell
 
         class Environ(type(os.environ)):
-            def __getitem__(self, name: str) -> str:
-                tell(Watcher.read_variable, name)
+            def __getitem__(self, name: Any) -> Any:
+                tell(Watcher.read_variable, os.fsdecode(name))
                 return super().__getitem__(name)
 
             def __iter__(self) -> Iterator[str]:
                 tell(Watcher.listed_variables)
                 return super().__iter__()
 
-        os.environ.__class__ = Environ
+        variables: list[Any] = [os.environ, os.environb]
+        for mapping in variables:
+            mapping.__class__ = Environ
 
 
 hooks = Hooks()

@@ -34,7 +34,8 @@ from .call_stack import (
 )
 from .native_reads import parts_of_model
 
-SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/run/", "/usr/share/", "/usr/lib/", "/System/")
+# People keep data in /dev/shm, and their drives are mounted in /run/media.
+SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|run(?!/media/)|usr/share|usr/lib|System)/")
 # Set for each process by whatever starts it.
 PER_PROCESS = re.compile(r"PYTHON\w+|\w+_NUM_THREADS|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 STORED = ("stages/", "hashes/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
@@ -193,7 +194,7 @@ class Watcher:
     def _counted_reader(self, kind: Kind, path: str, source: bool) -> Reader | None:
         """None unless this reading may go into the stage's result."""
         at_home = is_within(path, self.stage.base)
-        if owner_of(path) != "user" or (path.startswith(SYSTEM) and not at_home):
+        if owner_of(path) != "user" or (SYSTEM.match(path) and not at_home):
             return None
         who = reader()
         if who == "import":  # by Python's own loader: ours says which bytes it runs

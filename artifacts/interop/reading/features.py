@@ -99,8 +99,8 @@ def as_observation(features: Sequence[Feature], parts: Mapping[str, Any]) -> dic
 
 
 def as_action(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray:
-    values = tuple(feature.of(parts) for feature in features)
-    return np.asarray(joined(values) if len(values) > 1 else values[0])
+    values = [feature.of(parts) for feature in features]
+    return np.asarray(joined(tuple(values)) if len(values) > 1 else values[0])
 
 
 def as_reward(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray | None:

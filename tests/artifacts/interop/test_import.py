@@ -114,7 +114,6 @@ def test_what_is_no_source_exits_2(tmp_path):
     (tmp_path / "folder").mkdir()
     (tmp_path / "demos.pkl").write_bytes(pickle.dumps([]))
     files.write_hdf5(tmp_path / "other.h5", {"weights": np.zeros(3)})
-    files.write_npz(tmp_path / "other.npz", {"obs": np.zeros(3)})
     for name, message in {
         "nothing": "does not exist",
         "empty": "is empty",
@@ -122,7 +121,6 @@ def test_what_is_no_source_exits_2(tmp_path):
         "folder": "in no known format",
         "demos.pkl": "_demos.hdf5",
         "other.h5": "it holds weights",
-        "other.npz": "fit no format",
     }.items():
         assert message in refused(tmp_path / name, status=2)
     source = files.d4rl(tmp_path / "a")

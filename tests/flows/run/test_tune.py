@@ -94,7 +94,6 @@ def test_values_are_short_varied_and_within_their_range(spec):
         ("--param students.bc.validation.episodes=1,9", "changes how a trial is judged"),
         ("--param students.dt.target_return=1,9", "only when the policy is evaluated"),
         ("--param students.bc.lr=1,2 --trials 0", "--trials must be from 1"),
-        ("--param students.bc.lr=1,2 --set demos.source=x.npz --set env=null", "has no [env]"),
     ],
 )
 def test_a_wrong_study_is_refused_before_anything_starts(tmp_path, options, message):

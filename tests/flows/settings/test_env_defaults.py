@@ -34,6 +34,7 @@ def test_a_default_gives_way_to_a_budget_that_it_does_not_fit():
     assert expert("LunarLander-v3", algo="ppo", max_steps=1500).steps_per_round == 1024
 
 
-def test_a_student_named_as_one_algorithm_cannot_be_another():
-    with pytest.raises(InputError, match="cql"):
-        load_experiment("cartpole", ["students.cql.algo=bc"])
+@pytest.mark.parametrize("name", ["diffusion", "gail", "my-cql2"])
+def test_a_known_methods_name_never_means_another(name):
+    with pytest.raises(InputError, match="reads like the method"):
+        load_experiment({"env": {"id": "CartPole-v1"}, "students": {name: {}}})

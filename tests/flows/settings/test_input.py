@@ -11,6 +11,7 @@ from projects import call
 from demoflow.flows.plan.preflight import check_experiment
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.flows.settings.recipe_book import recipe_files
+from demoflow.rl_core import InputError
 
 ROOT = Path(__file__).parents[3]
 
@@ -157,6 +158,10 @@ def test_a_wrong_file_is_refused(name, text, message):
 def test_a_printed_recipe_is_the_recipe(name):
     assert f"\n{name} " in "\n" + call("recipes").stdout
     Path(f"{name}.toml").write_text(call("recipes", name).stdout)
+    if name.startswith("pusht"):
+        with pytest.raises(InputError, match=r"Download and unzip https://.* --set demos.source="):
+            load_experiment(f"{name}.toml")
+        return
     assert load_experiment(f"{name}.toml").model_dump() == load_experiment(name).model_dump()
     check_experiment(load_experiment(name))
 

@@ -169,7 +169,8 @@ def test_in_a_browser_a_wrong_override_is_explained_without_a_reload(browser, up
     assert re.match(r"Overrides: students.bc.updatse: .* Did you mean 'updates'", state["message"])
     expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
     expect(page.get_by_text(state["message"]).first).to_be_visible()
-    expect(page.get_by_text("tiny (seed 0; evaluation.episodes=2, bc.updatse=5)")).to_be_visible()
+    name = "tiny (seed 0; evaluation.episodes=2, bc.updatse=5)"
+    expect(page.get_by_text(name).first).to_be_visible()
 
 
 def test_a_cron_schedule_reaches_prefect_with_its_time_zone(up):
@@ -261,7 +262,9 @@ def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser
 
     page.goto(page.get_by_role("link", name="compare the students").get_attribute("href"))
     expect(page.get_by_role("heading", name="Comparing 2 Runs")).to_be_visible()
-    expect(page.get_by_role("row", name="Run Name: bc dt")).to_be_visible()
+    expect(
+        page.get_by_role("row", name="Run Name: bc (seed 0; lr=3e-4) dt (seed 0)")
+    ).to_be_visible()
     expect(page.get_by_role("row", name="lr 0.0003")).to_be_attached()
     expect(page.get_by_role("link", name="mean_return", exact=True)).to_be_attached()
 

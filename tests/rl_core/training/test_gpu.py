@@ -94,31 +94,18 @@ class HostTensors(TorchDispatchMode):
 
 
 @pytest.mark.parametrize(("algo", "continuous"), STUDENTS)
-def test_an_update_takes_nothing_from_the_host_and_reads_no_value(algo, continuous, monkeypatch):
+def test_an_update_takes_nothing_from_the_host_and_reads_no_value(algo, continuous):
     """Meta tensors have no values, so to read one raises."""
     config = small(algo)
     data = TrainingData(cue_demos(continuous), config, 0)
     batch = {name: column.to("meta") for name, column in data.batch(0).items()}
+    data.device = torch.device("meta")
     learner = learner_of(config)(config, data)
-    for part in vars(learner).values():
-        _to_meta(part)
     with HostTensors() as host:
         for _ in range(2):  # TD3+BC's actor moves at every second update
             metrics = learner.update(batch)
     assert not host.seen
     assert all(value.is_meta for value in metrics.values() if isinstance(value, torch.Tensor))
-
-
-def _to_meta(part):
-    """In place, as optimisers and networks hold the same parameters."""
-    owners = list(part.modules()) if isinstance(part, torch.nn.Module) else []
-    tensors = [x for m in owners for x in (*m.parameters(False), *m.buffers(False))]
-    tensors += [x for x in tree_leaves(getattr(part, "__dict__", part)) if torch.is_tensor(x)]
-    for tensor in tensors:
-        if not tensor.is_meta:
-            twin = torch.empty_like(tensor, device="meta")
-            twin = type(tensor)(twin) if isinstance(tensor, torch.nn.Parameter) else twin
-            torch.utils.swap_tensors(tensor, twin.requires_grad_(tensor.requires_grad))
 
 
 def validated(helpers, monkeypatch, monitor, **validation):
