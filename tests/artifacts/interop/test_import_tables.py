@@ -162,7 +162,7 @@ def test_a_series_is_cut_at_gaps_and_at_a_length(tmp_path):
     assert len(imported(source, *XU, "--time-key", "t", "--max-gap", 2)) == 1
     short = imported(source, *XU, "--time-key", "t", "--max-episode-steps", 4)
     assert seen(short) == [[0, 1, 2, 3, 4], [4, 5, 6], [8, 9, 10, 11, 12], [12]]
-    assert short.endings.tolist() == ["truncated", "unknown"] * 2
+    assert short.endings.tolist() == ["truncated"] * 3 + ["unknown"]
 
 
 def test_a_long_series_is_never_held_whole(tmp_path, monkeypatch):
