@@ -123,10 +123,10 @@ def other_values(value):
     if isinstance(value, int | float):
         return [value * 2 or 1, value / 2 or 0.5]
     if isinstance(value, list):
-        return [[size + 1 for size in value] or [3]]
-    words = "gelu mse l1 huber sgd constant intended life bfloat16 truncated final"
-    words += " spatial-softmax"
-    return [3, [-1, 1], *(word for word in words.split() if word != value)]
+        return [[size + 1 for size in value] or [3], ["[0]"]]
+    words = "[0] demoflow.flows.recipes.pusht_features:corners resnet18 gelu mse l1"
+    words += " huber sgd constant intended life bfloat16 truncated final spatial-softmax"
+    return [3, 1, [-1, 1], *(word for word in words.split() if word != value)]
 
 
 def settings_in(table, place=()):
@@ -144,7 +144,8 @@ def test_every_setting_of_every_algorithm_changes_a_key():
         before = keys(CARTPOLE, chosen)
         defaults = (EXPERTS | STUDENTS)[algo].config().model_dump(mode="json")
         for place, value in settings_in(defaults):
-            if place[0] in elsewhere:
+            has_one_value = place == ("labels",) and algo in ("iql", "td3bc", "cql")
+            if place[0] in elsewhere or has_one_value:
                 continue
             for other in other_values(value):
                 try:

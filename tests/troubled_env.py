@@ -20,8 +20,12 @@ ORDER, MET = Path("/proc/self/cwd/trouble.json"), Path("/proc/self/cwd/trouble.l
 class TroubledCartPole(CartPoleEnv):
     steps = 0  # of all envs in this process
 
+    def reset(self, *, seed=None, options=None):
+        self.counts = not 0 < 2**30 - (seed or 0) < 1000  # those check for independence
+        return super().reset(seed=seed, options=options)
+
     def step(self, action):
-        TroubledCartPole.steps += 1
+        TroubledCartPole.steps += self.counts
         if (order := _order()) and self.steps >= order["after"]:
             with MET.open("a") as log:
                 print(os.getpid(), file=log)

@@ -158,12 +158,12 @@ def test_a_wrong_file_is_refused(name, text, message):
 def test_a_printed_recipe_is_the_recipe(name):
     assert f"\n{name} " in "\n" + call("recipes").stdout
     Path(f"{name}.toml").write_text(call("recipes", name).stdout)
+    assert load_experiment(f"{name}.toml").model_dump() == load_experiment(name).model_dump()
     if name.startswith("pusht"):
         with pytest.raises(InputError, match=r"Download and unzip https://.* --set demos.source="):
-            load_experiment(f"{name}.toml")
-        return
-    assert load_experiment(f"{name}.toml").model_dump() == load_experiment(name).model_dump()
-    check_experiment(load_experiment(name))
+            check_experiment(load_experiment(name))
+    else:
+        check_experiment(load_experiment(name))
 
 
 @pytest.mark.parametrize(
