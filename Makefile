@@ -1,11 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CORE := .venv/core-installed
 INSTALLED := .venv/installed
 PYTEST := $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-slow lint docs
 
-demo: $(INSTALLED)
+demo: $(CORE)
 	$(BIN)/demoflow run cartpole
 
 test: $(INSTALLED)
@@ -23,8 +24,12 @@ lint: $(INSTALLED)
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_config_reference.py > docs/config.md
 
-$(INSTALLED): pyproject.toml constraints.txt
+$(CORE): pyproject.toml constraints.txt
 	$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "demoflow needs Python 3.11 or newer: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e .
+	touch $@
+
+$(INSTALLED): $(CORE)
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
