@@ -62,7 +62,8 @@ def fit(
             f"'{algo}' does not take {kind} actions, such as {table.action_space}. 'bc' does."
         )
     pictures = any(is_image(leaf) for _, leaf in leaves(table.observation_space))
-    bars = Progress(console=Console(stderr=True), disable=not progress)
+    console = Console(stderr=True, force_jupyter=False)  # a notebook's own bar needs ipywidgets
+    bars = Progress(console=console, redirect_stdout=False, disable=not progress)
     with bars, torch_threads(config.threads or 1):
         policy = train_student(
             learner_of(config),

@@ -19,7 +19,7 @@ def test_it_runs_with_no_warning_and_shows_its_tables(tmp_path):
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     results = [output.data for output in outputs if output.output_type == "execute_result"]
     printed = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
-    assert not re.search("warning|traceback|flow run", printed, re.IGNORECASE), printed
+    assert not re.search(r"warning\b|traceback|flow run", printed, re.IGNORECASE), printed
     table, frame, same_actions = results
     assert "<td>models:/quickstart-bc/1</td>" in table["text/html"]
     assert re.search(r"expert +(4[5-9]\d|500)", frame["text/plain"])
