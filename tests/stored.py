@@ -8,7 +8,7 @@ from demoflow.rl_core.base.spaces import bounds, build_tree
 
 def behaviour(policy):
     """Its network's outputs along one made-up episode. Actions alone would hide small changes."""
-    outputs, choose = [], policy.choose
+    outputs, choose = [], policy.best_actions
 
     def noting(values):
         outputs.append(values.flatten().tolist())
@@ -20,7 +20,7 @@ def behaviour(policy):
         scale = 0.01 if part.space.dtype == np.float32 else 1
         return ((low + share * (high - low)) * scale).astype(part.space.dtype)[None]
 
-    policy.choose = noting
+    policy.best_actions = noting
     with torch.no_grad():
         for step in range(4):
             parts = {part.path: made_up(part, step) for part in policy.packer.parts}

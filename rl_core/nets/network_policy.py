@@ -81,14 +81,15 @@ class NetworkPolicy(nn.Module):
     @torch.no_grad()
     def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
         rows = self.to_rows(observations)
-        outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)
-        return self.best_actions(self.apply_mask(outputs, rows, mask))
+        drawn = self.sample and not self.discrete
+        outputs = self.perturbed(rows, self._noise(envs, len(rows))) if drawn else self(rows)
+        return self.choose(self.apply_mask(outputs, rows, mask), envs)
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass
 
     def choose(self, outputs: Tensor, envs: Envs = None) -> Tree:
-        """For a subclass's own `act`: the env's actions, drawn if it samples discrete ones."""
+        """The env's actions for the network's outputs. If it samples, discrete ones are drawn."""
         if self.sample and self.discrete:
             outputs = self.action_codec.perturb(outputs, self._noise(envs, len(outputs)))
         return self.best_actions(outputs)

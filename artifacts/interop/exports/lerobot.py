@@ -181,11 +181,12 @@ class Writer:
         file = self._file(VIDEO_PATH.format(video_key=name, **_place("", episode)))
         with file.open("wb") as opened, av.open(opened, "w", "mp4") as container:
             video: Any = container.add_stream("libx264", Fraction(self.fps), CODEC)
-            video.height, video.width, video.pix_fmt = *frames.shape[1:3], "yuv420p"
+            codec = video.codec_context
+            codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
             for frame in frames:
                 container.mux(video.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
             container.mux(video.encode())
-        about = {"height": video.height, "width": video.width, "codec": "h264", "channels": 3}
+        about = {"height": codec.height, "width": codec.width, "codec": "h264", "channels": 3}
         about |= {"pix_fmt": "yuv420p", "is_depth_map": False, "fps": self.fps}
         self.features[name]["info"] = {f"video.{key}": value for key, value in about.items()}
         span = {"from_timestamp": 0.0, "to_timestamp": len(frames) / self.fps}
