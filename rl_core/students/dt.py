@@ -4,9 +4,12 @@ observations and earlier actions.
 Unlike the paper, by default: the model is much smaller; LayerNorm comes before each sublayer; each
 token has a position in its window, and the window one embedding for its start, as in the paper's
 Atari code; returns are scaled by their root mean square; and the loss on continuous actions is L1.
-And as in Reinformer (Zhuang et al., 2024), it learns an upper expectile of returns-to-go, so that
-it can ask for the best that the demos show from where it is: one fixed target is out of reach from
-a poor start, and too modest from a good one.
+
+One fixed target is out of reach from a poor start, and too modest from a good one. So with
+`best_return`, as in Reinformer (Zhuang et al., 2024), it learns an upper expectile of what the
+demos earn from each state, and asks for that. Ours is of the pace, the return-to-go for each step
+that is left, which tells good play from poor at any time. Steps that keep the best pace weigh most
+in the loss, and the pace gates the observation's token, as attention alone is slow to learn it.
 """
 
 from collections.abc import Sequence
@@ -29,6 +32,8 @@ from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
 TOKENS = ("return", "observation", "action")  # a step's, in their order
+# A step whose pace is this far below the best, in `return_scale`s, weighs 1 / e; and at least:
+PACE_TEMPERATURE, LEAST_WEIGHT = 0.25, 0.03
 MAX_TIMES = 4096  # so that the model does not grow with the longest episode
 CACHED_VALUES = 2**17  # tokens × width. A CPU works faster on pieces of a batch that fit its cache
 
@@ -78,7 +83,7 @@ class Block(nn.Module):
 class DecisionTransformer(MemoryPolicy):
     """Asked for `target_return`, which can be changed between episodes without retraining.
 
-    While that is left at its default, one with a `longest` asks for no more than `best_returns`.
+    While that is left at its default, one with a `longest` asks for no more than the best pace.
     """
 
     plays_back = True
@@ -126,24 +131,27 @@ class DecisionTransformer(MemoryPolicy):
         self.norm = nn.LayerNorm(width)
         self.head = nn.Linear(width, self.action_size, bias=not self.discrete)
         self.longest = longest
-        self.best_return = MLP(width + 1, (64, 64), 1) if longest else None
+        self.pace_head = MLP(width, (64, 64), 1) if longest else None
+        self.gate = nn.Linear(2, 2 * width) if longest else None
         self.remember(context)
 
     @property
     def asks_for_the_best(self) -> bool:
         return bool(self.longest) and self.target_return == self.settings["default_return"]
 
-    def best_returns(self, observed: Tensor, steps: Tensor) -> Tensor:  # [..., W], [...] -> [...]
-        """The highest returns-to-go that the demos show, from these observations' tokens."""
-        assert self.best_return and self.longest
-        elapsed = (steps / self.longest).clamp(max=1)[..., None].to(observed)
-        inputs = torch.cat([observed.detach(), 4 * elapsed - 2], dim=-1)
-        return self.best_return(inputs).squeeze(-1) * self.return_scale
+    def pace_unit(self, steps: Tensor) -> Tensor:  # [...] -> [...]
+        """The return-to-go of a pace of 1: `return_scale` over the whole of the longest episode."""
+        assert self.longest
+        return (self.longest - steps).clamp(min=1) * (self.return_scale / self.longest)
+
+    def best_pace(self, observed: Tensor) -> Tensor:  # [..., W] -> [...]
+        assert self.pace_head
+        return self.pace_head(observed.detach()).squeeze(-1).float()
 
     def asked(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
         remaining = (self.target_return - earned).float()
         if self.asks_for_the_best:
-            return remaining.minimum(self.best_returns(observed, steps).float())
+            return remaining.minimum(self.best_pace(observed) * self.pace_unit(steps))
         return remaining
 
     def return_tokens(self, returns_to_go: Tensor) -> Tensor:  # [...] -> [..., W]
@@ -152,6 +160,14 @@ class DecisionTransformer(MemoryPolicy):
     def observation_tokens(self, rows: Tensor) -> Tensor:  # [..., row size] -> [..., W]
         tokens = self.embed_observation(self.encoder(rows.flatten(0, -2))).tanh()
         return tokens.unflatten(0, rows.shape[:-1])
+
+    def told(self, observed: Tensor, returns_to_go: Tensor, steps: Tensor) -> Tensor:  # [..., W]
+        """Observations' tokens, scaled and shifted by what is asked of the steps that are left."""
+        if not self.gate:
+            return observed
+        wanted = [returns_to_go / self.return_scale, returns_to_go / self.pace_unit(steps)]
+        scale, shift = self.gate(torch.stack(wanted, dim=-1)).tanh().chunk(2, dim=-1)
+        return torch.addcmul(observed + shift, observed, scale)
 
     def action_tokens(self, actions: Tensor) -> Tensor:
         return self.embed_action(self.from_env(actions)).tanh()
@@ -180,8 +196,9 @@ class DecisionTransformer(MemoryPolicy):
     def from_tokens(
         self, returns_to_go: Tensor, rows: Tensor, observed: Tensor, actions: Tensor, start: Tensor
     ) -> Tensor:
-        tokens = [self.return_tokens(returns_to_go), observed, self.action_tokens(actions)]
         steps = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[0], -1)
+        observed = self.told(observed, returns_to_go, start[:, None] + steps)
+        tokens = [self.return_tokens(returns_to_go), observed, self.action_tokens(actions)]
         return self.apply_mask(self.predict(torch.stack(tokens, dim=2), start, steps), rows)
 
     # Acting. Each observation is encoded once, and its token kept.
@@ -198,7 +215,9 @@ class DecisionTransformer(MemoryPolicy):
         history.awaiting[ids] = True
         observed = self.observation_tokens(rows).float()
         earned, now = (torch.from_numpy(x[ids]) for x in (history.earned, history.steps))
-        asked = self.asked(earned.to(observed), observed, now.to(rows.device))
+        now = now.to(rows.device)
+        asked = self.asked(earned.to(observed), observed, now)
+        observed = self.told(observed, asked, now).float()
         history.put("return", ids, self.return_tokens(asked).float())
         history.put("observation", ids, observed)
         history.put("action", ids, observed)  # not known yet, and seen by nothing before it
@@ -233,9 +252,10 @@ class DecisionTransformer(MemoryPolicy):
         # The newest action is unknown. Nothing before it can see its token, so any value serves.
         unknown = self.action_centre.reshape(1, *self.action_codec.shape).to(actions.dtype)
         observed = self.observation_tokens(rows)
+        asked = self.asked(earned[steps], observed, steps)
         tokens = [
-            self.return_tokens(self.asked(earned[steps], observed, steps)),
-            observed,
+            self.return_tokens(asked),
+            self.told(observed, asked, steps),
             self.action_tokens(torch.cat([actions, unknown])[steps]),
         ]
         outputs = self.predict(torch.stack(tokens, dim=1)[None], start, (now - start)[None])
@@ -269,6 +289,7 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         if config.validation.target_return is not None:
             policy.target_return = config.validation.target_return
         data.fit(policy, config.normalize)
+        self.highest = float(data.column("returns_to_go").max())
         super().__init__(config, policy, taped=config.tapeable, betas=(0.9, 0.95))
 
     def update(self, batch: Batch) -> Metrics:
@@ -287,10 +308,17 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         rows, returns, steps = batch["observations"], batch["returns_to_go"], batch["timesteps"]
         observed = policy.observation_tokens(rows)
         outputs = policy.from_tokens(returns, rows, observed, batch["played_actions"], steps[:, 0])
-        metrics = imitation_metrics(policy, outputs, batch, config.loss)
-        if config.best_return and torch.is_grad_enabled():
-            errors = (returns - policy.best_returns(observed, steps)) / policy.return_scale
-            sides = torch.where(errors > 0, config.expectile, 1 - config.expectile)
-            metrics["return_loss"] = (sides * errors.square() * batch["weights"]).sum()
-            metrics["loss"] = metrics["loss"] + metrics["return_loss"]
-        return metrics
+        if not (config.best_return and torch.is_grad_enabled()):
+            return imitation_metrics(policy, outputs, batch, config.loss)
+
+        unit, best, weights = policy.pace_unit(steps), policy.best_pace(observed), batch["weights"]
+        errors = returns / unit - best
+        sides = torch.where(errors > 0, config.expectile, 1 - config.expectile)
+        pace_loss = (sides * errors.square() * weights).sum()
+        # A prize at the end is no better for coming late, when fewer steps are left.
+        behind = (errors.detach().maximum((returns - self.highest) / unit)).clamp(max=0)
+        weights = weights * (LEAST_WEIGHT + (behind / PACE_TEMPERATURE).exp())
+        loss = imitation_metrics(policy, outputs, {**batch, "weights": weights}, config.loss)[
+            "loss"
+        ]
+        return {"loss": loss + pace_loss, "pace_loss": pace_loss}

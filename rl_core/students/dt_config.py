@@ -42,8 +42,9 @@ class DTConfig(ParallelConfig):
     only as much as the demos show from its state; or without `best_return`, their 90th
     percentile."""
     best_return: bool = True
-    """Also learn the best return-to-go that the demos show from each state."""
-    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.99
+    """Also learn the best return that the demos show from each state, and learn most from the steps
+    that earn it. Off is the paper's model."""
+    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.999
     """How near that is to the very best; 0.5 is the mean."""
 
     @property

@@ -201,3 +201,18 @@ def test_it_asks_for_the_best_from_its_start_unless_it_is_given_a_target():
     assert act() == ([1, 0], pytest.approx([10, 2], abs=0.2))
     policy.target_return = 8
     assert act()[0][0] == 0 and act()[1] == pytest.approx([8, 8])
+
+
+def test_it_asks_for_the_best_that_its_start_allows():
+    """A start pays 0 or 10 a step, and the better action 1 more. One in four episodes takes it."""
+    episodes = [
+        Episode(np.full((5, 1), rich, "f"), np.full(4, better), np.full(4, 10.0 * rich + better))
+        for rich in (0, 1)
+        for better in (0, 0, 0, 1) * 5
+    ]
+    table = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
+    policy = train_student(small("dt", updates=400, context=2), table, 0).policy
+    starts = torch.tensor([[0.0], [1.0]])
+    asked = policy.asked(torch.zeros(2), policy.observation_tokens(starts), torch.zeros(2))
+    assert asked.tolist() == pytest.approx([4, 44], abs=1.5)
+    assert policy.act(starts.numpy()).tolist() == [1, 1]
