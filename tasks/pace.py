@@ -16,6 +16,8 @@ class Pace:
 
     def note(self, done: int, total: int) -> str:
         """Such as "1,200 steps/s, 3 min left". Empty until there is something to go by."""
+        if self.unit == "episodes":  # side by side, they end in bunches, which foretell nothing
+            return ""
         now, seen = time.monotonic(), self._seen
         if seen and done < seen[-1][1]:  # it has gone back to a checkpoint
             seen.clear()

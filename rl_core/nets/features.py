@@ -28,6 +28,7 @@ class HistoryEncoder(nn.Module):
     def __init__(self, space: Space, settings: Mapping[str, Any]) -> None:
         super().__init__()
         self.space, self.differences = space, settings["differences"]
+        self.jitter = settings.get("jitter", 0)
         self.vectors, self.pictures = Packer(space, "vectors"), Packer(space, "pictures")
         self.angles = [i for name in settings["angles"] for i in self.vectors.columns_of(name)]
         choices = [p for p in self.vectors.parts if isinstance(p.space, Discrete | MultiDiscrete)]
@@ -81,6 +82,8 @@ class HistoryEncoder(nn.Module):
         features = []
         if self.vectors.size:
             standard = (self.features(vectors) - self.mean) * self.scale
+            if self.training and self.jitter:
+                standard = standard + self.jitter * torch.randn_like(standard)
             features.append(standard.clamp(-self.limit, self.limit))
         for camera, part in zip(self._cameras, self.pictures.parts, strict=True):
             features.append(camera(pictures[:, :, part.columns].flatten(1)))

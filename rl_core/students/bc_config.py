@@ -25,7 +25,7 @@ class BCConfig(MLPConfig, ChunkConfig):
         from ..base.spaces import is_image, leaves  # Gymnasium is slow to import
 
         mixed = len({is_image(leaf) for _, leaf in leaves(observation_space)}) > 1
-        featured = self.relative_to or self.angles or self.feature_function
+        featured = self.relative_to or self.angles or self.feature_function or self.jitter
         plain = self.history == self.horizon == 1 and not featured and not mixed
         return {} if plain else super().column_windows(observation_space)
 

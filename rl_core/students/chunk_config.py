@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field, model_validator
 
-from ..base.config import Size, Texts
+from ..base.config import NonNegative, Size, Texts
 from ..base.student_config import Window
 from .supervised_config import ParallelConfig
 
@@ -37,6 +37,9 @@ class ChunkConfig(ParallelConfig):
     tensors, without pictures, and gives [batch, features]."""
     differences: bool = False
     """See older observations as their differences from the newest."""
+    jitter: NonNegative = 0.0
+    """While training, add noise of this deviation to the standardised features, such as 0.1, so
+    that few demos are not learned by heart."""
 
     @property
     def executed(self) -> int:
@@ -47,7 +50,7 @@ class ChunkConfig(ParallelConfig):
         """The settings that a ChunkPolicy is built from."""
         names = {"history", "horizon", "relative_to", "angles", "feature_function", "differences"}
         steps = {"picture_history": self.picture_history or self.history, "execute": self.executed}
-        return self.model_dump(include=names) | steps | self.encoding
+        return self.model_dump(include=names | {"jitter"}) | steps | self.encoding
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         chunk = Window(after=self.horizon - 1, edges=self.past_the_end)
@@ -67,9 +70,10 @@ class ChunkConfig(ParallelConfig):
             raise ValueError(f"execute ({self.execute}) must be at most horizon ({self.horizon})")
         if (self.picture_history or 1) > self.history:
             raise ValueError(f"picture_history must be at most history ({self.history})")
-        if self.encoder and (self.picture_history or self.angles or self.feature_function):
+        ours = self.picture_history, self.angles, self.feature_function, self.jitter
+        if self.encoder and any(ours):
             raise ValueError(
-                "`encoder` gets whole raw observations, so it takes no picture_history, angles or "
-                "feature_function"
+                "`encoder` gets whole raw observations, so it takes no picture_history, angles, "
+                "feature_function or jitter"
             )
         return self

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
-from small_runs import numbered_demos, small, train_student
+from small_runs import cue_demos, numbered_demos, small, train_student
 from torch import tensor
 
 from demoflow.rl_core import Episode, InputError, TrainingData, fit
@@ -163,3 +163,12 @@ def test_a_timm_backbone_is_trained_from_its_pretrained_weights():
     ours, theirs = camera.convolutions.network, timm.create_model(name, pretrained=True)
     assert 0 < (ours.conv1.weight - theirs.conv1.weight).abs().max() < 1e-3
     assert torch.equal(ours.bn1.running_mean, theirs.bn1.running_mean)
+
+
+def test_jitter_moves_the_features_only_while_training():
+    config = small("bc", jitter=0.5, updates=1)
+    encoder = train_student(config, cue_demos(continuous=True), 0).policy.encoder
+    seen = torch.zeros(2000, 1, encoder.vectors.size), torch.zeros(2000, 1, 0)
+    noise = encoder.train()(*seen) - encoder.eval()(*seen)
+    assert float(noise.std()) == pytest.approx(0.5, abs=0.05)
+    assert torch.equal(encoder(*seen), encoder(*seen))
