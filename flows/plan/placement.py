@@ -18,7 +18,8 @@ def worth_a_gpu(config: StageConfig, experiment: Experiment) -> bool:
     if isinstance(config, StudentConfig):
         pictures = _shows_pictures(env.for_student()) if env else _may_hold_pictures(experiment)
         return pictures or is_large(config) or bool(config.code_references())
-    assert env and (expert := experiment.expert)
+    expert = experiment.expert
+    assert env and expert
     trained = not isinstance(expert, LoadConfig)
     return _shows_pictures(env.for_expert()) or (trained and is_large(expert))
 

@@ -70,7 +70,7 @@ class Cutter:
                 ending: Ending = "truncated"
                 if stop == last:
                     ended, cut = (bool(f[last - 1 : end].any()) for f in (terminated, truncated))
-                    cut |= bool(gap[end - 1]) and end < count  # the series goes on later
+                    cut |= bool(gap[end - 1] and end < count)  # the series goes on later
                     ending = self._ending(ended, cut, steps=stop - start)
                 paid = rewards[start:stop] if columns["rewards"] else None
                 yield Episode(observations, take(actions, slice(start, stop)), paid, ending)
