@@ -188,6 +188,8 @@ def _apply(data: dict[str, Any], override: str) -> None:
         if not isinstance(data := data[parent], dict):
             raise InputError(f"--set {key}: '{parent}' is not a table.")
     data[last] = setting_value(text)
+    if parents == ["students"] and data[last] is None:  # in a file, that is one with no settings
+        del data[last]
 
 
 def _parse_experiment(data: dict[str, Any]) -> Experiment:

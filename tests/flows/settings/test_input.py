@@ -189,3 +189,7 @@ def test_planning_imports_no_heavy_library():
 def test_the_settings_reference_is_up_to_date():
     made = subprocess.check_output([sys.executable, ROOT / "docs" / "make_config_reference.py"])
     assert made == (ROOT / "docs" / "config.md").read_bytes(), "run `make docs`"
+
+
+def test_a_student_that_is_set_to_null_is_left_out():
+    assert list(load_experiment("cartpole", ["students.dt=null"]).students) == ["bc"]
