@@ -16,7 +16,7 @@ from .replay_config import ReplayConfig
 class DQNConfig(ReplayConfig):
     continuous: ClassVar[bool] = False
 
-    defaults_by_env: ClassVar = {"small": {"gamma": 0.98, "updates_per_round": 16}}
+    defaults_by_env: ClassVar = {"small": {"gamma": 0.98}}
 
     algo: str = "dqn"
     channels: Channels = (32, 64, 64)
