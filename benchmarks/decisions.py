@@ -22,7 +22,8 @@ SPACES = {
 def milliseconds(recipe):
     """The weights do not matter, so it trains for one update, on noise."""
     space, config = SPACES[recipe], load_experiment(recipe).students["flow"]
-    episode = Episode(*(stack([each.sample() for _ in range(200)]) for each in (space, POSITION)))
+    observations, actions = (stack([s.sample() for _ in range(200)]) for s in (space, POSITION))
+    episode = Episode(observations, actions, None)
     settings = config.model_dump(exclude_unset=True, exclude={"algo"})
     settings |= {"updates": 1, "execute": 1, "validation": {"fraction": 0}}
     spaces = {"observation_space": space, "action_space": POSITION}
