@@ -23,6 +23,7 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
         "pong",
         *("expert.max_steps=64", "expert.warmup_steps=32", "expert.batch_size=8"),
         *("expert.validation={episodes=1, confirm_episodes=1}", "demos.steps=120"),
+        "expert.target_return=null",
         *("students.bc.updates=2", "students.bc.validation.max_episode_steps=5"),
     )
     demos = open_dataset(stage(result, "demos")["path"])
