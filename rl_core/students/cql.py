@@ -5,6 +5,8 @@ Discrete actions use double DQN, and the policy is the Q network. Continuous one
 Unlike the paper: alpha is fixed, and rewards are scaled by their root mean square, so that one
 alpha suits many envs; values start at the logged behaviour's; fewer actions are drawn; the actor's
 deviation does not depend on the state; and the backup has no entropy term, as in the paper's code.
+The penalty's gradient flows through one drawn action, picked by its weight in the soft maximum.
+That has the same mean as the gradient through all of them, for under half of the arithmetic.
 """
 
 import math
@@ -26,6 +28,12 @@ def conservative_penalty(
     logged_q: Tensor,  # [..., B]
 ) -> Tensor:
     return (q.logsumexp(-1) - logged_q).mean()
+
+
+def pick_by_softmax(q: Tensor) -> Tensor:  # [..., N] -> [...] indices
+    """The gradient of a soft maximum is the mean of the gradients of these picks."""
+    gumbel = -(-torch.rand_like(q).log()).log()
+    return (q + gumbel).argmax(-1)
 
 
 def squashed_draw(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
@@ -92,19 +100,25 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         critic, target, draws = self.critic, self.target, self.config.draws
         rows, next_rows = batch["observations"], batch["next_observations"]
+        features = critic.encoder(rows)
         with torch.no_grad():
             (now, log_now), (later, log_later) = self.draw(rows, draws), self.draw(next_rows, draws)
             backup = self.backup(batch, target(target.encoder(next_rows), later[:, 0]).amin(0))
             uniform = 2 * torch.rand_like(now) - 1
             log_uniform = torch.full_like(log_now, -now.shape[2] * math.log(2))
-            logged = self.policy.from_env(batch["played_actions"])[:, None]
-            actions = torch.cat([logged, uniform, now, later], dim=1)  # [B, 1 + 3 draws, A]
+            drawn = torch.cat([uniform, now, later], dim=1)  # [B, N, A]
             log_densities = torch.cat([log_uniform, log_now, log_later], dim=1)
+            repeated = features[:, None].expand(-1, drawn.shape[1], -1).flatten(0, 1)
+            drawn_q = critic(repeated, drawn.flatten(0, 1)).view(2, -1, 3 * draws) - log_densities
+            picks = pick_by_softmax(drawn_q).T[:, :, None].expand(-1, -1, drawn.shape[2])
+            picked = drawn.gather(1, picks).transpose(0, 1)  # [2, B, A], as each critic has its own
+            logged = self.policy.from_env(batch["played_actions"]).expand(2, -1, -1)
 
-        features = critic.encoder(rows)[:, None].expand(-1, actions.shape[1], -1)
-        q = critic(features.flatten(0, 1), actions.flatten(0, 1)).view(2, *actions.shape[:2])
-        q_loss = (q[..., 0] - backup).square().mean()
-        penalty = conservative_penalty(q[..., 1:] - log_densities, q[..., 0])
+        logged_q, picked_q = critic(features.repeat(2, 2, 1), torch.cat([logged, picked], 1)).chunk(
+            2, 1
+        )
+        q_loss = (logged_q - backup).square().mean()
+        penalty = conservative_penalty(drawn_q, logged_q) + (picked_q - picked_q.detach()).mean()
         return {"loss": q_loss + self.config.alpha * penalty, "q_loss": q_loss, "penalty": penalty}
 
     def actor_losses(self, batch: Batch) -> dict[str, Tensor]:

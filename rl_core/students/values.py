@@ -32,7 +32,8 @@ class TwinCritic(nn.Module):
         self.q = TwinMLP(self.encoder.size + data.action_codec.size, config.hidden, layer_norm)
 
     def forward(self, features: Tensor, actions: Tensor) -> Tensor:  # [2, B]
-        return self.q(torch.cat([features, actions], dim=1)) + self.offset
+        """The inputs are [B, ...] for both estimates, or [2, B, ...] for each its own."""
+        return self.q(torch.cat([features, actions], dim=-1)) + self.offset
 
     def first(self, features: Tensor, actions: Tensor) -> Tensor:  # [B], at half the cost
         return self.q(torch.cat([features, actions], dim=1), members=1)[0] + self.offset

@@ -130,6 +130,19 @@ def test_continuous_cql_corrects_drawn_values_by_their_densities():
     assert losses["penalty"].item() == pytest.approx(math.log(3 * 2000 * 2), abs=0.05)
 
 
+def test_picked_actions_give_the_soft_maximums_gradient():
+    config = small("cql", draws=300, **WHOLE)
+    data = TrainingData(continuous(numbered_demos([[3, 3]]), [-1, 1]), config, 0)
+    torch.manual_seed(0)
+    learner, slopes = CQL(config, data), torch.tensor([2.0, -1.0], requires_grad=True)
+    learner.log_std.data.zero_()  # so that its draws reach the edges
+    learner.critic.forward = lambda _, actions: slopes[:, None] * actions[..., 0]
+    learner.critic_losses(data.gather(np.arange(2000) % 2))["penalty"].backward()
+    # With Q = ka on [-1, 1], the soft maximum's slope in k is coth(k) - 1/k. The logs' mean is 0.
+    exact = [1 / math.tanh(k) - 1 / k for k in slopes.tolist()]
+    assert (2 * slopes.grad).tolist() == pytest.approx(exact, abs=0.05)
+
+
 @pytest.mark.parametrize(("algo", "build"), [("td3bc", TD3BC), ("cql", CQL)])
 def test_tanh_reaches_every_logged_action_that_has_no_bounds(algo, build):
     config = small(algo, **WHOLE)
