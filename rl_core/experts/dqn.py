@@ -118,8 +118,10 @@ class DQN(ReplayLearner[DQNConfig]):
             random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
             return random if mask else self.hold(random)  # a held action may become forbidden
-        greedy = self.action_values(observations).argmax(1)
-        return np.where(self.generator.random(len(random)) < self.epsilon, random, greedy)
+        q = self.action_values(observations)
+        if temperature := self.config.temperature:  # the highest is then a draw from the softmax
+            q = q + self.generator.gumbel(scale=temperature, size=q.shape)
+        return np.where(self.generator.random(len(random)) < self.epsilon, random, q.argmax(1))
 
     def learn(self, transitions: Transitions) -> Metrics:
         metrics = super().learn(transitions)

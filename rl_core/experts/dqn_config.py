@@ -47,3 +47,6 @@ class DQNConfig(ReplayConfig):
     """The chance that it decays to."""
     epsilon_decay_steps: Count = 5_000
     """The time constant of that exponential decay."""
+    temperature: NonNegative = 0.0
+    """Otherwise, explore by a softmax of the action values over this; 0 takes the best. It wanders
+    where all actions look alike, as in a position that seems lost, and costs little elsewhere."""

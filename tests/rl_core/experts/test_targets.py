@@ -47,6 +47,16 @@ def test_dqns_weight_decay_shrinks_what_has_no_gradient_and_the_target_follows()
     torch.testing.assert_close(learner.target.state_dict(), learner.policy.state_dict())
 
 
+@pytest.mark.parametrize(("temperature", "shares"), [(0, [0, 1, 0]), (0.5, [0.25, 0.75, 0])])
+def test_dqn_explores_by_the_softmax_of_its_values(temperature, shares):
+    plain = {"hidden": (), "dueling": False, "epsilon_start": 0, "epsilon_end": 0}
+    learner = DQN(small("dqn", temperature=temperature, **plain), Task(OBSERVATIONS, Discrete(3)))
+    learner.policy.advantage.linears[0].bias.data.copy_(tensor([0, 0.5 * np.log(3), -9]))
+    learner.updates = 1
+    actions = learner.explore(np.zeros((4000, 3), np.float32))
+    assert np.bincount(actions, minlength=3) / 4000 == pytest.approx(shares, abs=0.03)
+
+
 def test_dueling_centres_the_advantages():
     policy = QPolicy(OBSERVATIONS, Discrete(2), (), (), dueling=True)
     policy.advantage.linears[0].bias.data.copy_(tensor([100.0, 104.0]))
