@@ -1,6 +1,6 @@
 """`tune`'s search against random search, with the same number of trials.
 
-Each trial trains BC on Pendulum for a few updates, and is judged by validation episodes. The winner
+Each trial trains BC on Pendulum for 1,000 updates, and is judged by validation episodes. The winner
 then plays other episodes. The search and the training loop are those of `demoflow tune`, called in
 one process, so that there is time to repeat each study.
 """
@@ -23,7 +23,7 @@ from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.play.rollouts import evaluate
 
-ENV, UPDATES, BATCH = "Pendulum-v1", 100, 4
+ENV, UPDATES, BATCH = "Pendulum-v1", 1_000, 4
 SPACE = ["lr=log:1e-5:1", "batch_size=logint:4:256", "hidden=[8],[32],[32,32],[64,64]"]
 
 

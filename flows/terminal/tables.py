@@ -86,7 +86,8 @@ def _score_row(score: ScoreResult, stages: dict[tuple[str, int], StageResult]) -
     policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
     names = [policy, f"evaluate:{policy}"]
     names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
-    asked = f" (for {score['target_return']:.4g})" if "target_return" in score else ""
+    target = None if score.get("asks_for_the_best") else score.get("target_return")
+    asked = "" if target is None else f" (for {target:.4g})"
     trained, success = stages.get((policy, seed)), score["success_rate"]
     row = {
         "policy": policy + asked,

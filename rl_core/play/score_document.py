@@ -18,3 +18,4 @@ class ScoreDocument(TypedDict):
     episodes: int
     env_details: NotRequired[dict[str, Any]]  # such as Atari's protocol
     target_return: NotRequired[float]  # what a Decision Transformer was asked for
+    asks_for_the_best: NotRequired[bool]  # of each state, with `target_return` as the most

@@ -70,4 +70,6 @@ def score(
         document["env_details"] = details
     if (asked := getattr(policy, "target_return", None)) is not None:
         document["target_return"] = float(asked)
+    if getattr(policy, "asks_for_the_best", False):
+        document["asks_for_the_best"] = True
     return document

@@ -94,6 +94,10 @@ def test_a_dts_target_reruns_only_its_evaluation(warm):
     versions = warm.versions()
     result = warm.run("--set", "students.dt.target_return=7")
     assert computed(result) == {"evaluate:dt"} and score(result, "dt")["target_return"] == 7
+    assert (
+        "dt (for 7)" in warm.call("run", "tiny.toml", "--set", "students.dt.target_return=7").stdout
+    )
+    assert "(for" not in warm.call("run", "tiny.toml").stdout  # it asks for each state's best
     assert warm.versions() == versions
 
 
