@@ -24,7 +24,11 @@ SETTINGS = (
 
 def assert_alike(first, second, name, tolerance):
     weights = [load_policy(stage(result, name)["path"]).state_dict() for result in (first, second)]
-    torch.testing.assert_close(*weights, rtol=0, atol=tolerance)
+    # Rounding can put one input on the other side of a ReLU's kink. Only the pace head has ReLUs.
+    for key, value in weights[0].items():
+        allowed = 1e-3 if key.startswith("pace_head") else tolerance
+        torch.testing.assert_close(value, weights[1][key], rtol=0, atol=allowed, msg=key)
+    assert weights[0].keys() == weights[1].keys()
 
 
 @pytest.fixture(scope="module")
