@@ -1,8 +1,8 @@
 """IQL (Kostrikov et al., 2021): value only demonstrated actions, and clone the better ones more.
 
 Unlike the paper: advantages are divided by their root mean square, and rewards by theirs, so that
-one beta suits any env; values start at the logged behaviour's; the actor is deterministic, and its
-weights are normalised in each batch; and it takes discrete actions too.
+one beta suits any env; the actor is deterministic, and its weights are normalised in each batch;
+and it takes discrete actions too.
 """
 
 import numpy as np
@@ -34,7 +34,7 @@ class IQL(ValueLearner[IQLConfig]):
     def __init__(self, config: IQLConfig, data: TrainingData) -> None:
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
         super().__init__(config, data, reward_size=(1 - config.gamma) ** 0.5)
-        self.critic = TwinCritic(config, data, self.mean_value).to(data.device)
+        self.critic = TwinCritic(config, data, offset=0.0).to(data.device)
         self.value = MLP(self.critic.encoder.size, config.hidden, 1).to(data.device)
         self.target = target_copy(self.critic)
         self.critic_optimizer = Optimizer(
@@ -42,7 +42,7 @@ class IQL(ValueLearner[IQLConfig]):
         )
 
     def state_values(self, features: Tensor) -> Tensor:  # [B]
-        return self.value(features).squeeze(1) + self.mean_value
+        return self.value(features).squeeze(1)
 
     def update(self, batch: Batch) -> Metrics:
         self.critic_optimizer.lr = self.optimizer.lr = self.lr
