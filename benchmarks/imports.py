@@ -1,5 +1,6 @@
 """Time `demoflow data import` on made-up files of growing size."""
 
+import argparse
 import gzip
 import multiprocessing
 import os
@@ -80,12 +81,15 @@ def lerobot(path, steps):
     frames = np.stack([frame + step % 200 for step in range(steps)])
     spaces = Box(0, 255, frame.shape, np.uint8), Box(-1, 1, (2,))
     with DatasetWriter(path.with_name("own"), *spaces) as writer:
-        writer.add(Episode(frames, np.sin(np.arange(2 * steps, dtype="f")).reshape(steps, 2)))
+        writer.add(Episode(frames, np.sin(np.arange(2 * steps, dtype="f")).reshape(steps, 2), None))
     export = ["data", "export", path.with_name("own"), path, "--format=lerobot", "--fps=30"]
     subprocess.run([DEMOFLOW, *export], check=True, capture_output=True)
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("formats", nargs="*", help="of d4rl, dqn_replay, table and lerobot; or all")
+    formats = parser.parse_args().formats
     print_heading("Source", "Steps", "CPU seconds", "Peak memory")
     for write, name, sizes in (
         (d4rl, "D4RL, 17 observed numbers", (100_000, 1_000_000, 3_000_000)),
@@ -93,9 +97,11 @@ def main():
         (table, "CSV, 8 columns", (1_000_000, 10_000_000)),
         (lerobot, "LeRobot, one 96×96 video", (2_000, 20_000)),
     ):
+        if formats and write.__name__ not in formats:
+            continue
         for steps in sizes:
             with tempfile.TemporaryDirectory() as folder:
-                source = Path(folder) / "source"
+                source = Path(folder) / ("source.csv" if write is table else "source")
                 # Written elsewhere, as a child's peak memory starts from its parent's.
                 writer = multiprocessing.Process(target=write, args=(source, steps))
                 writer.start()
