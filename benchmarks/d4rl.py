@@ -34,13 +34,21 @@ def students(task):
     cloning = wide | {"algo": "bc", "loss": "mse", "updates": 20_000}
     actor, critic, actions = PENALTIES[task]
     rebrac = {"alpha": 1 / (actor * actions), "critic_penalty": critic, "layer_norm": True}
+    if task == "halfcheetah":  # so weak a penalty leaves it far more to learn
+        rebrac |= {
+            "updates": 125_000,
+            "tau": 0.005,
+            "schedule": "constant",
+            "average_weights": 5e-4,
+        }
     return {
         "bc": cloning,
         "top-bc": cloning | {"top_fraction": 0.1},
         "dt": {"updates": 10_000, "batch_size": 64, "context": 3, "lr": 2e-3, "loss": "mse"},
-        "iql": wide | {"updates": 30_000, "gamma": 0.99, "expectile": 0.7, "loss": "mse"},
+        "iql": wide
+        | {"updates": 50_000, "gamma": 0.99, "expectile": 0.7, "beta": 1, "loss": "mse"},
         "td3bc": {},
-        "rebrac": rebrac | {"algo": "td3bc", "updates": 60_000},
+        "rebrac": {"algo": "td3bc", "updates": 60_000} | rebrac,
     }
 
 
