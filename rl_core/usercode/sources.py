@@ -15,7 +15,7 @@ from pathlib import Path
 from ..base.errors import InputError
 from .libraries import is_installed, place_of
 from .memo import remembered
-from .syntax import modules_in_strings, parse
+from .syntax import modules_in_strings, parse, tree_of
 
 PROJECT = Path(__file__).resolve().parents[2]
 LAYERS = ("flows", "tasks", "artifacts", "rl_core")
@@ -183,7 +183,7 @@ def _exports() -> dict[str, Module]:
     return {
         f"demoflow.{layer}.{alias.name}": Module(PROJECT, f"{layer}.{node.module or alias.name}")
         for layer in ("rl_core", "artifacts")
-        for node in ast.walk(ast.parse((PROJECT / layer / "__init__.py").read_bytes()))
+        for node in ast.walk(tree_of((PROJECT / layer / "__init__.py").read_bytes()))
         if isinstance(node, ast.ImportFrom) and node.level
         for alias in node.names
     }

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import re
+import threading
 from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -13,6 +14,8 @@ from .memo import remembered
 
 # They follow from the rest of the tree, or say only how it was spelled.
 _LEFT_OUT = {"ctx", "kind", "type_comment", "type_ignores"}
+# In Python 3.11.7, threads that parse at once can raise a SystemError (CPython issue 106905).
+_PARSING = threading.Lock()
 
 
 class Import(NamedTuple):
@@ -26,6 +29,11 @@ class Syntax(NamedTuple):
     imports: list[Import]
 
 
+def tree_of(source: bytes) -> ast.Module:
+    with _PARSING:
+        return ast.parse(source, "the file")
+
+
 @remembered
 def parse(file: Path) -> Syntax:
     try:
@@ -36,7 +44,7 @@ def parse(file: Path) -> Syntax:
 
 @lru_cache(maxsize=2048)
 def parse_source(source: bytes) -> Syntax:
-    tree, imports, words = ast.parse(source, "the file"), [], []
+    tree, imports, words = tree_of(source), [], []
     for node in _statements(tree):
         if isinstance(node, ast.Import):
             imports += [Import(0, alias.name, whole=True) for alias in node.names]
@@ -55,7 +63,7 @@ def parse_source(source: bytes) -> Syntax:
 def modules_in_strings(source: bytes) -> list[str]:
     """Those named as in `entry_point="my.envs:Maze"` or `import_module("my.envs")`."""
     names = []
-    for node in ast.walk(ast.parse(source)):
+    for node in ast.walk(tree_of(source)):
         match node:
             case ast.Constant(str(text)) if re.fullmatch(r"\w+(\.\w+)*:[\w/-]+", text[:200]):
                 names.append(text.partition(":")[0])
@@ -67,7 +75,7 @@ def modules_in_strings(source: bytes) -> list[str]:
 
 def file_names_in(source: bytes) -> set[str]:
     """The strings that read like a file's name, but for those under `if __name__ == …`."""
-    tree = ast.parse(source)
+    tree = tree_of(source)
     tree.body = [s for s in tree.body if not _tests(s, "__name__")]
     texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
     return {t for t in texts if isinstance(t, str) and re.fullmatch(r"[^\n\0]{1,250}\.\w+", t)}

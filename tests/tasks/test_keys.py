@@ -1,8 +1,11 @@
 """What a stage's key does and does not depend on."""
 
 import dataclasses
+import gc
 import re
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from pathlib import Path
 
@@ -323,3 +326,18 @@ def test_code_counts_as_syntax_through_its_imports(tmp_path, helper, same):
 def test_a_library_is_keyed_by_the_version_of_whatever_installed_it():
     assert library_version("yaml") == metadata.version("PyYAML")
     assert library_version("never_installed") == "absent"
+
+
+def test_threads_can_hash_code_at_once():
+    def yield_to_others(*_):  # as a finalizer can, in the middle of a parse
+        time.sleep(0.001)
+
+    sources = [b"x = [[%d]]\n" % number * 500 for number in range(8)]
+    gc.callbacks.append(yield_to_others)
+    try:
+        with ThreadPoolExecutor(4) as threads:
+            together = list(threads.map(parse_source, sources))
+    finally:
+        gc.callbacks.remove(yield_to_others)
+    parse_source.cache_clear()
+    assert together == [parse_source(source) for source in sources]
