@@ -17,6 +17,7 @@ from .libraries import is_installed, place_of
 from .memo import remembered
 from .syntax import modules_in_strings, parse, tree_of
 
+IMPORTED_FROM = Path(__file__).parents[2]  # as frames and modules name it, through any links
 PROJECT = Path(__file__).resolve().parents[2]
 LAYERS = ("flows", "tasks", "artifacts", "rl_core")
 # These cannot change a result, so neither they nor what they import are in any key. The registry
@@ -27,7 +28,9 @@ UNKEYED = (
     "tasks.watching.stage_setup",
     "tasks.watching.hooks",
 )
-_OUR_FOLDERS = tuple(f"{PROJECT / layer}{os.sep}" for layer in LAYERS)
+_OUR_FOLDERS = tuple(
+    f"{root / layer}{os.sep}" for root in (IMPORTED_FROM, PROJECT) for layer in LAYERS
+)
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from types import FrameType
 from typing import Literal, TypeAlias
 
 from ...rl_core.usercode.libraries import is_installed
-from ...rl_core.usercode.sources import PROJECT, is_ours
+from ...rl_core.usercode.sources import IMPORTED_FROM, is_ours
 
 Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demoflow"]
 # "env" and "expert" are installed ones. "thread" has neither the user's code nor ours above it.
@@ -16,15 +16,15 @@ Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thre
 
 _PYTHON = sysconfig.get_path("stdlib")
 _PASS_VARIABLES_ON = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
-_CALLS_EXPERT = f"{PROJECT}/rl_core/play/expert_copies.py"
+_CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/play/expert_copies.py"
 
 
 @lru_cache(maxsize=2**14)
 def owner_of(file: str) -> Owner:
-    if file.startswith(("<frozen importlib", f"{PROJECT}/rl_core/usercode/")):
+    if file.startswith(("<frozen importlib", f"{IMPORTED_FROM}/rl_core/usercode/")):
         return "import"
     if is_ours(file):
-        return "envs" if file.startswith(f"{PROJECT}/rl_core/envs/") else "demoflow"
+        return "envs" if file.startswith(f"{IMPORTED_FROM}/rl_core/envs/") else "demoflow"
     if file.startswith("<") or (file.startswith(_PYTHON) and "-packages/" not in file):
         return "python"
     return "library" if is_installed(file) else "user"

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from projects import computed, finish, score, stage
+from projects import TINY, computed, finish, score, stage
 
 from demoflow.artifacts import load_policy, open_dataset
 
@@ -155,3 +155,12 @@ def test_nested_spaces_with_an_image_go_through_every_stage(project):
 
     project.write("rules.py", "def pay(action):\n    return float(action[1])\n")
     assert computed(project.call("plan", "mixed.toml", "--json").json) == computed(result)
+
+
+def test_demoflow_knows_its_own_code_when_it_is_imported_through_a_link(project, tmp_path):
+    (tmp_path / "demoflow").symlink_to(EXAMPLES.parents[1])
+    project.write("env.toml", TINY.partition("[demos]")[0])
+    options = "env.toml", "--json", "--set", "env.subprocesses=1"
+    outcome = finish(project.start("run", *options, env={"PYTHONPATH": str(tmp_path)}))
+    assert outcome.status == 0, outcome.stderr
+    assert not computed(project.call("plan", *options).json)
