@@ -1,5 +1,5 @@
 """Every GPU measurement in one command: the CUDA tests, `pong-dt`'s speed beside a plain torch
-loop, `cartpole` on each device, and with --full, `pong-dt` to its end."""
+loop, `cartpole` on each device, and `pong-dt` to its end."""
 
 import argparse
 import subprocess
@@ -35,7 +35,7 @@ def updates_per_second(update, batches, device):
 
 
 def plain_update(learner, device):
-    """The same network and loss, with batches stacked on the host, and torch's own AdamW."""
+    """The same network and loss, with no graph, and torch's own AdamW."""
     parameters = list(learner.policy.parameters())
     optimizer = torch.optim.AdamW(parameters, learner.config.lr)
 
@@ -55,54 +55,69 @@ def bfloat16_rate(device):
     return 2 * side**3 * updates_per_second(lambda _: x @ x, range(WARMUP + 50), device)
 
 
-def speed(table, config, device, updates):
+def race(table, config, device, updates):
     data, host = TrainingData(table, config, 0, device), TrainingData(table, config, 0)
     with FlopCounterMode(display=False) as counter:
         DT(config, data).losses(data.batch(0))["loss"].backward()
     best, turns = bfloat16_rate(device), range(WARMUP + updates)
     loops = {
         "demoflow": (DT(config, data).update, data.batches(turns)),
-        "plain torch": (plain_update(DT(config, data), device), host.batches(turns)),
+        "plain torch, our batches": (plain_update(DT(config, data), device), data.batches(turns)),
+        "plain torch, host batches": (plain_update(DT(config, data), device), host.batches(turns)),
     }
-    print_heading("Loop", "Updates a second", "Share of the measured bfloat16 rate")
+    print(f"\nAn update is {counter.get_total_flops() / 1e12:.3f} TFLOP.")
+    print_heading("Loop", "Updates a second", f"Share of {best / 1e12:.0f} TFLOP/s in bfloat16")
     for name, (update, batches) in loops.items():
         rate = updates_per_second(update, batches, device)
         print_row(name, f"{rate:.1f}", f"{rate * counter.get_total_flops() / best:.1%}")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--device", default="cuda", help="cpu only shows that this script runs")
-    parser.add_argument("--steps", type=int, default=500_000, help="frames of noise to train on")
-    parser.add_argument("--updates", type=int, default=300)
-    parser.add_argument("--set", action="append", default=[], help="changes to pong-dt")
-    parser.add_argument("--full", action="store_true")
-    given = parser.parse_args()
-    if given.device == "cuda":
-        print(torch.cuda.get_device_name(), "with torch", torch.__version__)
-        subprocess.run(
-            [sys.executable, "-m", "pytest", "-qm", "cuda"], cwd=Path(__file__).parents[1]
-        )
+def tests(given):
+    command = [sys.executable, "-m", "pytest", "-qm", "cuda", "tests/rl_core"]
+    subprocess.run(command, cwd=Path(__file__).parents[1])
 
+
+def speed(given):
     with tempfile.TemporaryDirectory() as folder:
         write(Path(folder) / "demos", given.steps)
         table = open_dataset(Path(folder) / "demos").table(scratch=Path(folder))
         config = load_experiment("pong-dt", given.set).students["dt"]
-        speed(table, config, given.device, given.updates)
+        race(table, config, given.device, given.updates)
 
+
+def cartpole(given):
     print_heading("cartpole on", "Seconds for its expert, BC and DT")
     for device in dict.fromkeys(["cpu", given.device]):
         result = run("cartpole", "--set", f"device={device}")
         seconds = [result.metrics(name, "train_seconds") for name in ("expert", "bc", "dt")]
         print_row(device, numbers(np.ravel(seconds), 1))
 
-    if given.full:
-        result = run("pong-dt", *(f"--set={change}" for change in given.set))
-        scores = [result.scores("dt", protocol=name)[0] for name in ("default", "sticky")]
-        updates, seconds = (result.metrics("dt", name)[0] for name in ("updates", "train_seconds"))
-        print_heading("Score, and with sticky actions", "Updates", "A second", "Whole run")
-        rate, minutes = f"{updates / seconds:.0f}", f"{result.seconds / 60:.0f} min"
-        print_row(numbers(scores, 1), f"{updates:,}", rate, minutes)
+
+def pong_dt(given):
+    never_stops = "students.dt.validation.stop_return=22"
+    result = run("pong-dt", *(f"--set={change}" for change in [never_stops, *given.set]))
+    scores = [result.scores("dt", protocol=name)[0] for name in ("default", "sticky")]
+    updates, seconds = (result.metrics("dt", name)[0] for name in ("updates", "train_seconds"))
+    print_heading("Score, and with sticky actions", "Updates", "A second", "Whole run")
+    rate, minutes = f"{updates / seconds:.0f}", f"{result.seconds / 60:.0f} min"
+    print_row(numbers(scores, 1), f"{updates:,}", rate, minutes)
+
+
+PARTS = {"tests": tests, "speed": speed, "cartpole": cartpole, "pong-dt": pong_dt}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS)
+    parser.add_argument("--device", default="cuda", help="cpu only shows that this script runs")
+    parser.add_argument("--steps", type=int, default=50_000, help="frames of noise to train on")
+    parser.add_argument("--updates", type=int, default=250)
+    parser.add_argument("--set", action="append", default=[], help="changes to pong-dt")
+    given = parser.parse_args()
+    if given.device == "cuda":
+        print(torch.cuda.get_device_name(), "with torch", torch.__version__)
+    for part in given.only:
+        PARTS[part](given)
 
 
 if __name__ == "__main__":
