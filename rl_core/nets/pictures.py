@@ -82,7 +82,7 @@ class ImageEncoder(nn.Module):
         return self._encode(images.mul_(self.scale).permute(0, 3, 1, 2))
 
     def _images(self, rows: Tensor) -> Tensor:  # [B, H, W, C]
-        return rows.unflatten(1, self.shape).permute(0, 2, 3, 1, 4).flatten(3).contiguous()
+        return torch.cat(rows.unflatten(1, self.shape).unbind(1), dim=3)  # quicker than a permute
 
     def _encode(self, images: Tensor) -> Tensor:
         maps = self.convolutions(images)
