@@ -85,7 +85,7 @@ class Tally(gym.Env):
 
 
 class Lottery(gym.Env):
-    """One step that pays `payouts[action][seed % len(payouts[action])]`."""
+    """One step that pays `payouts[action][seed % len(payouts[action])]`, and reports the action."""
 
     observation_space = Box(-1, 1, (1,))
 
@@ -99,7 +99,8 @@ class Lottery(gym.Env):
 
     def step(self, action):
         payouts = self.payouts[action]
-        return np.zeros(1, np.float32), payouts[self.ticket % len(payouts)], True, False, {}
+        reward = payouts[self.ticket % len(payouts)]
+        return np.zeros(1, np.float32), reward, True, False, {"action": int(action)}
 
 
 class AnySpaces(gym.Env):

@@ -19,16 +19,17 @@ ERRATIC = [11, 0] * 8  # mean 5.5, standard error 1.42
 def make_validator():
     with ExitStack() as stack:
 
-        def make(payouts, target=None, margin=2):
+        def make(payouts, target=None, margin=2, score="return", of="returns"):
             pool = stack.enter_context(EnvPool(probe("Lottery", payouts=payouts)))
             policy = MLPPolicy(pool.observation_space, pool.action_space, hidden=())
             return Validator(
                 pool,
                 policy,
-                target and Target(target),
+                target and Target(target, of),
                 episodes=4,
                 confirm_episodes=16,
                 margin=margin,
+                score=score,
             )
 
         yield make
@@ -66,6 +67,18 @@ def test_the_best_weights_outlive_a_collapse(make_validator):
     validator = make_validator([POOR, STEADY])
     assert [validate(validator, action)[0] for action in (0, 1, 0)] == [1, 6, 1]
     assert kept(validator) == (1, 6)
+
+
+def test_the_score_chooses_the_weights_although_their_return_is_lower(make_validator):
+    validator = make_validator([STEADY, POOR], score="info.action")
+    assert [validate(validator, action)[0] for action in (0, 1, 0)] == [6, 1, 6]
+    assert kept(validator) == (1, 1)
+
+
+@pytest.mark.parametrize(("of", "reaching"), [("returns", 0), ("scores", 1)])
+def test_a_target_is_held_against_what_it_names(make_validator, of, reaching):
+    validator = make_validator([[6], [0]], target=1, score="info.action", of=of)
+    assert [action for action in (0, 1) if validate(validator, action)[1]] == [reaching]
 
 
 def test_lucky_weights_do_not_displace_well_tested_ones(make_validator):
