@@ -1,49 +1,21 @@
-"""The loop that trains every expert: stopping, validation, checkpoints and progress."""
+"""Trains an expert: one learner, or the best of several starts."""
 
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypedDict
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..base.expert_config import ExpertConfig
-from ..base.monitor import Averages, Monitor
-from ..base.state import Stateful
+from ..base.monitor import Monitor
+from ..base.state import State
 from ..data.learner import OnlineLearner, Task
 from ..envs.config import EnvConfig
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from ..nets.network_policy import NetworkPolicy
-from .collector import Collector
+from .online_loop import OnlineLoop, TrainedExpert, resume_metrics
 from .randomness import DefaultGenerators
-from .validation import Target, Validator, Weights, copy_weights
-
-LOG_POINTS = 100
-MAX_SNAPSHOTS = 16
-
-
-class Snapshot(TypedDict):
-    """Earlier weights, for demos of lower quality."""
-
-    step: int
-    mean_return: float
-    weights: Weights
-
-
-@dataclass(frozen=True)
-class TrainedExpert:
-    policy: NetworkPolicy  # with the best validated weights
-    metrics: dict[str, Any]
-    snapshots: list[Snapshot]
-    played: dict[str, np.ndarray]  # see Collector.played
-
-
-def target_of(config: ExpertConfig) -> Target | None:
-    if config.target_score is not None:
-        return Target(config.target_score, "scores")
-    return None if config.target_return is None else Target(config.target_return)
 
 
 def train_expert(
@@ -56,116 +28,100 @@ def train_expert(
     score: str = "return",
 ) -> TrainedExpert:
     """Train until the target is confirmed or the budget is spent."""
-    env = env.for_expert().with_kwargs(config.env_kwargs)
-    with (
-        EnvPool(env) as pool,
-        EnvPool(env) as validation_pool,
-        DefaultGenerators(seed) as generator,
-    ):
-        spaces = pool.observation_space, pool.action_space
-        task = Task(*spaces, seed, torch.device(device), pool.env, frame_stack(env))
-        learner = build(config, task)
-        loop = OnlineLoop(config, learner, pool, validation_pool, seed, generator, score)
-        return loop.run(monitor or Monitor())
+    env, monitor = env.for_expert().with_kwargs(config.env_kwargs), monitor or Monitor()
+    # Each learner anneals over the steps that it will have if it is the one to go on.
+    own = config.model_copy(update={"max_steps": config.max_steps - config.discarded_steps})
+    with ExitStack() as stack:
+        pools = [stack.enter_context(EnvPool(env)) for _ in range(min(config.starts, 2))]
+        validation_pool = stack.enter_context(EnvPool(env))
+        generator = stack.enter_context(DefaultGenerators(seed))
+
+        def begin(start: int, pool: EnvPool) -> OnlineLoop:
+            own_seed = seed_of_start(seed, start)
+            spaces = pool.observation_space, pool.action_space
+            task = Task(*spaces, own_seed, torch.device(device), pool.env, frame_stack(env))
+            learner = build(own, task)
+            return OnlineLoop(own, learner, pool, validation_pool, own_seed, generator, score)
+
+        if config.starts == 1:
+            return begin(0, pools[0]).run(monitor)
+        return Starts(config, begin, pools, monitor).run()
 
 
-class OnlineLoop(Stateful):
-    saved = (
-        "learner",
-        "collector",
-        "validator",
-        "generator",
-        "snapshots",
-        "averages",
-        "steps",
-        "seconds",
-    )
+def seed_of_start(seed: int, start: int) -> int:
+    """Not `seed + start`, which another of the experiment's seeds would share."""
+    return int(np.random.default_rng([seed, start]).integers(2**31)) if start else seed
+
+
+class Starts(Monitor):
+    """Tries learners in turn, and trains the one that validated best to the end.
+
+    It stands between them and the real monitor, so that their steps count as one training's.
+    """
 
     def __init__(
         self,
         config: ExpertConfig,
-        learner: OnlineLearner,
-        pool: EnvPool,
-        validation_pool: EnvPool,
-        seed: int,
-        generator: DefaultGenerators,
-        score: str,
+        begin: Callable[[int, EnvPool], OnlineLoop],
+        pools: list[EnvPool],  # two, as the leader's episodes wait while another is tried
+        monitor: Monitor,
     ) -> None:
-        self.config, self.learner, self.generator = config, learner, generator
-        self.collector = Collector(pool, learner.policy, config, seed)
-        validation, target = config.validation, target_of(config)
-        self.validator = Validator(
-            validation_pool,
-            learner.policy,
-            target,
-            validation.episodes,
-            validation.confirm_episodes if target else 0,
-            validation.margin,
-            score,
-        )
-        self.snapshots: list[Snapshot] = []
-        self.averages = Averages()
-        self.steps = 0
-        self.seconds = 0.0
+        self.config, self.begin, self.pools, self.monitor = config, begin, pools, monitor
+        self.loops: dict[int, OnlineLoop] = {}  # by start: the leader, and the one on trial
+        self.tried = 0
+        self.steps, self.seconds = 0, 0.0  # of all but the loop that is training
 
-    def run(self, monitor: Monitor) -> TrainedExpert:
-        config, learner, collector = self.config, self.learner, self.collector
-        resumed = self._resume(monitor)
-        started = time.perf_counter() - self.seconds
-        if not resumed:
-            self._validate(monitor)
-        budget = max(1, config.max_steps // config.num_envs) * config.num_envs
-        validate_every = config.validation.every or max(500, budget // 40)
-        log_every = max(1, budget // LOG_POINTS)
-        averages, confirmed = self.averages, False
+    def run(self) -> TrainedExpert:
+        config, resumed, confirmed = self.config, self._resume(), False
+        while self.tried < config.starts and not confirmed:
+            if self.tried not in self.loops:
+                self._add(self.tried)
+            self.steps = self.tried * config.trial_steps
+            confirmed = self.loops[self.tried].train(self, config.trial_steps)
+            self._keep(self.tried if confirmed else max(self.loops, key=self._score))
+            self.tried += 1
+        [(start, leader)] = self.loops.items()
+        self.steps = (self.tried - 1) * config.trial_steps
+        expert = leader.finish(confirmed or leader.train(self, leader.budget), resumed)
+        expert.metrics["env_steps"] += self.steps
+        expert.metrics["train_seconds"] += self.seconds
+        expert.metrics["start"] = start
+        return expert
 
-        while self.steps < budget and not confirmed:
-            transitions, returns = collector.step(learner.explore(collector.observations))
-            averages.add(learner.learn(transitions))
-            for episode_return in returns:
-                averages.add({"training_return": episode_return})
-            self.steps += config.num_envs
-            monitor.progress(self.steps, budget)
-            validating = self._passed(validate_every) or self.steps == budget
-            if validating or self._passed(log_every):
-                monitor.log(self.steps, averages.pop(f"step {self.steps:,}"))
-            if validating:
-                confirmed = self._validate(monitor)
-            if not confirmed and monitor.checkpoint_due():
-                self.seconds = time.perf_counter() - started
-                monitor.save_checkpoint(self.state_dict())
+    def _add(self, start: int) -> None:
+        taken = [loop.collector.pool for loop in self.loops.values()]
+        self.loops[start] = self.begin(start, next(p for p in self.pools if p not in taken))
 
-        metrics = {
-            "env_steps": self.steps,
-            "stop_reason": "target" if confirmed else "budget",
-            **self.validator.keep_best(),
-            "validation_episodes": len(self.validator.best_returns),
-            "train_seconds": time.perf_counter() - started,
-            **resumed,
-        }
-        return TrainedExpert(learner.policy.eval(), metrics, self.snapshots, collector.played())
+    def _score(self, start: int) -> float:
+        """Over the episodes that every start has played."""
+        return sum(self.loops[start].validator.best_scores[: self.config.validation.episodes])
 
-    def _resume(self, monitor: Monitor) -> dict[str, Any]:
-        state = monitor.load_checkpoint()
-        if state is None:
+    def _keep(self, start: int) -> None:
+        for loser in self.loops.keys() - {start}:
+            self.seconds += self.loops.pop(loser).seconds
+
+    def _resume(self) -> dict[str, Any]:
+        if (state := self.monitor.load_checkpoint()) is None:
             return {}
-        self.load_state_dict(state)
-        if not self.collector.exact:
-            monitor.warn(
-                "The env did not repeat its episodes from their seeds, so the resume is not exact."
-            )
-        return {"resumed_from": self.steps, "resumed_exactly": self.collector.exact}
+        self.tried, self.seconds = state["tried"], state["seconds"]
+        for start in sorted(map(int, state["loops"])):
+            self._add(start)
+        for start, loop in self.loops.items():
+            loop.load_state_dict(state["loops"][str(start)])
+        exact = all(loop.collector.exact for loop in self.loops.values())
+        return resume_metrics(state["steps"], exact, self.monitor)
 
-    def _passed(self, interval: int) -> bool:
-        return self.steps % interval < self.config.num_envs
+    def progress(self, done: int, total: int) -> None:
+        self.monitor.progress(self.steps + done, self.config.discarded_steps + total)
 
-    def _validate(self, monitor: Monitor) -> bool:
-        metrics, confirmed = self.validator.validate()
-        monitor.log(self.steps, metrics)
-        weights, mean_return = copy_weights(self.learner.policy), metrics["validation_return"]
-        self.snapshots.append({"step": self.steps, "mean_return": mean_return, "weights": weights})
-        if len(self.snapshots) > MAX_SNAPSHOTS:  # keep the widest spread of scores
-            self.snapshots.sort(key=lambda snapshot: snapshot["mean_return"])
-            gaps = np.diff([snapshot["mean_return"] for snapshot in self.snapshots])
-            del self.snapshots[int(gaps.argmin()) + 1]
-        return confirmed
+    def log(self, step: int, metrics: Mapping[str, float]) -> None:
+        self.monitor.log(self.steps + step, metrics)
+
+    def checkpoint_due(self) -> bool:
+        return self.monitor.checkpoint_due()
+
+    def save_checkpoint(self, state: State) -> None:
+        # Each under its own key: a checkpoint skips the blocks that it has under the same one.
+        loops = {str(start): loop.state_dict() for start, loop in self.loops.items()}
+        counts = {"tried": self.tried, "steps": self.steps + state["steps"]}
+        self.monitor.save_checkpoint({"loops": loops, "seconds": self.seconds, **counts})

@@ -10,7 +10,8 @@ from ...artifacts.store.files import hash_file, hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import expert_algorithm, learner_of
 from ...rl_core.envs.independence import check_independence
-from ...rl_core.training.online import TrainedExpert, target_of, train_expert
+from ...rl_core.training.online import train_expert
+from ...rl_core.training.online_loop import TrainedExpert, target_of
 from ..workers.job import Job, Result
 
 

@@ -51,6 +51,17 @@ def test_an_expert_resumes_exactly(algo, continuous):
     torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("step", [58, 178, 338, 578])
+def test_several_starts_resume_exactly_in_a_trial_or_after_them(step):
+    env = EnvConfig(id="CartPole-v1", max_episode_steps=15)
+    steps = {"max_steps": 800, "starts": 3, "start_steps": 120, "warmup_steps": 20}
+    config = small("dqn", num_envs=2, batch_size=16, validation={"episodes": 2}, **steps)
+    unbroken, resumed = assert_resumes_exactly(
+        lambda monitor: train_expert(config, env, 0, monitor=monitor), step
+    )
+    torch.testing.assert_close(resumed.snapshots, unbroken.snapshots, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     ("env", "changes"),
     [

@@ -1,0 +1,155 @@
+"""The loop that trains every expert: stopping, validation, checkpoints and progress."""
+
+import time
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+import numpy as np
+
+from ..base.expert_config import ExpertConfig
+from ..base.monitor import Averages, Monitor
+from ..base.state import Stateful
+from ..data.learner import OnlineLearner
+from ..envs.pool import EnvPool
+from ..nets.network_policy import NetworkPolicy
+from .collector import Collector
+from .randomness import DefaultGenerators
+from .validation import Target, Validator, Weights, copy_weights
+
+LOG_POINTS = 100
+MAX_SNAPSHOTS = 16
+
+
+class Snapshot(TypedDict):
+    """Earlier weights, for demos of lower quality."""
+
+    step: int
+    mean_return: float
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class TrainedExpert:
+    policy: NetworkPolicy  # with the best validated weights
+    metrics: dict[str, Any]
+    snapshots: list[Snapshot]
+    played: dict[str, np.ndarray]  # see Collector.played
+
+
+def target_of(config: ExpertConfig) -> Target | None:
+    if config.target_score is not None:
+        return Target(config.target_score, "scores")
+    return None if config.target_return is None else Target(config.target_return)
+
+
+def resume_metrics(steps: int, exact: bool, monitor: Monitor) -> dict[str, Any]:
+    if not exact:
+        monitor.warn(
+            "The env did not repeat its episodes from their seeds, so the resume is not exact."
+        )
+    return {"resumed_from": steps, "resumed_exactly": exact}
+
+
+class OnlineLoop(Stateful):
+    saved = (
+        "learner",
+        "collector",
+        "validator",
+        "generator",
+        "snapshots",
+        "averages",
+        "steps",
+        "seconds",
+    )
+
+    def __init__(
+        self,
+        config: ExpertConfig,
+        learner: OnlineLearner,
+        pool: EnvPool,
+        validation_pool: EnvPool,
+        seed: int,
+        generator: DefaultGenerators,
+        score: str,
+    ) -> None:
+        self.config, self.learner, self.generator = config, learner, generator
+        self.collector = Collector(pool, learner.policy, config, seed)
+        validation, target = config.validation, target_of(config)
+        self.validator = Validator(
+            validation_pool,
+            learner.policy,
+            target,
+            validation.episodes,
+            validation.confirm_episodes if target else 0,
+            validation.margin,
+            score,
+        )
+        self.snapshots: list[Snapshot] = []
+        self.averages = Averages()
+        self.steps = 0
+        self.seconds = 0.0
+
+    @property
+    def budget(self) -> int:
+        return self.config.whole_steps(self.config.max_steps)
+
+    def run(self, monitor: Monitor) -> TrainedExpert:
+        state = monitor.load_checkpoint()
+        if state is not None:
+            self.load_state_dict(state)
+        resumed = {} if state is None else resume_metrics(self.steps, self.collector.exact, monitor)
+        return self.finish(self.train(monitor, self.budget), resumed)
+
+    def train(self, monitor: Monitor, until: int) -> bool:
+        """Up to that step, where it validates, or until the target is confirmed: then True."""
+        config, learner, collector, budget = self.config, self.learner, self.collector, self.budget
+        started = time.perf_counter() - self.seconds
+        if not self.steps:
+            self._validate(monitor)
+        validate_every = config.validation.every or max(500, budget // 40)
+        log_every = max(1, budget // LOG_POINTS)
+        averages, confirmed = self.averages, False
+
+        while self.steps < until and not confirmed:
+            transitions, returns = collector.step(learner.explore(collector.observations))
+            averages.add(learner.learn(transitions))
+            for episode_return in returns:
+                averages.add({"training_return": episode_return})
+            self.steps += config.num_envs
+            monitor.progress(self.steps, budget)
+            validating = self._passed(validate_every) or self.steps == until
+            if validating or self._passed(log_every):
+                monitor.log(self.steps, averages.pop(f"step {self.steps:,}"))
+            if validating:
+                confirmed = self._validate(monitor)
+            self.seconds = time.perf_counter() - started
+            if not confirmed and monitor.checkpoint_due():
+                monitor.save_checkpoint(self.state_dict())
+        return confirmed
+
+    def finish(self, confirmed: bool, resumed: dict[str, Any]) -> TrainedExpert:
+        started = time.perf_counter() - self.seconds
+        metrics = {
+            "env_steps": self.steps,
+            "stop_reason": "target" if confirmed else "budget",
+            **self.validator.keep_best(),
+            "validation_episodes": len(self.validator.best_returns),
+            "train_seconds": time.perf_counter() - started,
+            **resumed,
+        }
+        policy, played = self.learner.policy.eval(), self.collector.played()
+        return TrainedExpert(policy, metrics, self.snapshots, played)
+
+    def _passed(self, interval: int) -> bool:
+        return self.steps % interval < self.config.num_envs
+
+    def _validate(self, monitor: Monitor) -> bool:
+        metrics, confirmed = self.validator.validate()
+        monitor.log(self.steps, metrics)
+        weights, mean_return = copy_weights(self.learner.policy), metrics["validation_return"]
+        self.snapshots.append({"step": self.steps, "mean_return": mean_return, "weights": weights})
+        if len(self.snapshots) > MAX_SNAPSHOTS:  # keep the widest spread of scores
+            self.snapshots.sort(key=lambda snapshot: snapshot["mean_return"])
+            gaps = np.diff([snapshot["mean_return"] for snapshot in self.snapshots])
+            del self.snapshots[int(gaps.argmin()) + 1]
+        return confirmed
