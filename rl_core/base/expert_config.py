@@ -53,7 +53,8 @@ class ExpertConfig(StageConfig):
     """Try this many learners, each from its own seed, and go on with the one that validates best.
     It helps where some seeds settle early on a poor way to play. All count towards `max_steps`."""
     start_steps: Count | None = None
-    """Env steps for which each is tried. Default: together, half of `max_steps`."""
+    """Env steps for which each is tried. Only as many start as fit in half of `max_steps`.
+    Default: an equal share of that half."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
     """Envs stepped side by side."""
     env_kwargs: Mapping[str, Any] = {}
@@ -70,15 +71,6 @@ class ExpertConfig(StageConfig):
             raise ValueError("give target_return or target_score, and not both")
         return self
 
-    @model_validator(mode="after")
-    def _starts_fit(self) -> "ExpertConfig":
-        if self.starts > 1 and self.starts * self.trial_steps > self.max_steps:
-            raise ValueError(
-                f"{self.starts} starts of {self.trial_steps:,} steps do not fit in max_steps "
-                f"({self.max_steps:,}): raise it, or lower starts or start_steps"
-            )
-        return self
-
     def whole_steps(self, steps: int) -> int:
         """Rounded down to a step of every env."""
         return max(1, steps // self.num_envs) * self.num_envs
@@ -88,6 +80,11 @@ class ExpertConfig(StageConfig):
         return self.whole_steps(self.start_steps or self.max_steps // (2 * self.starts))
 
     @property
+    def trials(self) -> int:
+        """The starts that fit."""
+        return max(1, min(self.starts, self.max_steps // (2 * self.trial_steps)))
+
+    @property
     def discarded_steps(self) -> int:
         """Those of the starts that do not go on."""
-        return (self.starts - 1) * self.trial_steps
+        return (self.trials - 1) * self.trial_steps

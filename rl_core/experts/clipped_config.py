@@ -64,7 +64,7 @@ class ClippedConfig(ExpertConfig):
     @model_validator(mode="after")
     def _a_round_fits(self) -> "ClippedConfig":
         if (steps := self.max_steps - self.discarded_steps) < self.steps_per_round:
-            less = ", less the other starts' steps" * (self.starts > 1)
+            less = ", less the other starts' steps" * (self.trials > 1)
             raise ValueError(
                 f"max_steps{less} ({steps}) must be at least steps_per_round "
                 f"({self.steps_per_round}), or there would be no update"

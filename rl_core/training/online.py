@@ -32,7 +32,7 @@ def train_expert(
     # Each learner anneals over the steps that it will have if it is the one to go on.
     own = config.model_copy(update={"max_steps": config.max_steps - config.discarded_steps})
     with ExitStack() as stack:
-        pools = [stack.enter_context(EnvPool(env)) for _ in range(min(config.starts, 2))]
+        pools = [stack.enter_context(EnvPool(env)) for _ in range(min(config.trials, 2))]
         validation_pool = stack.enter_context(EnvPool(env))
         generator = stack.enter_context(DefaultGenerators(seed))
 
@@ -43,7 +43,7 @@ def train_expert(
             learner = build(own, task)
             return OnlineLoop(own, learner, pool, validation_pool, own_seed, generator, score)
 
-        if config.starts == 1:
+        if config.trials == 1:
             return begin(0, pools[0]).run(monitor)
         return Starts(config, begin, pools, monitor).run()
 
@@ -73,7 +73,7 @@ class Starts(Monitor):
 
     def run(self) -> TrainedExpert:
         config, resumed, confirmed = self.config, self._resume(), False
-        while self.tried < config.starts and not confirmed:
+        while self.tried < config.trials and not confirmed:
             if self.tried not in self.loops:
                 self._add(self.tried)
             self.steps = self.tried * config.trial_steps

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from pydantic import ValidationError
 from small_runs import Checkpoints, probe, small
 
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
@@ -64,6 +63,8 @@ def test_no_two_starts_share_a_seed_even_across_the_experiments_seeds():
     assert len({learner.seed for seed in range(3) for learner in train(seed)[1]}) == 12
 
 
-def test_starts_that_do_not_fit_in_the_budget_are_refused():
-    with pytest.raises(ValidationError, match="4 starts of 30 steps do not fit in max_steps"):
-        train(start_steps=30)
+@pytest.mark.parametrize(
+    ("start_steps", "taught"), [(None, [12, 64, 12, 12]), (20, [20, 80]), (30, [100]), (900, [100])]
+)
+def test_as_many_start_as_fit_in_half_of_the_budget(start_steps, taught):
+    assert [learner.taught for learner in train(start_steps=start_steps)[1]] == taught
