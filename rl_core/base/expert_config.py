@@ -13,6 +13,7 @@ from .config import (
     Config,
     Count,
     Episodes,
+    Fraction,
     NonNegative,
     Number,
     StageConfig,
@@ -63,6 +64,9 @@ class ExpertConfig(StageConfig):
     """Learn from the signs of rewards. Scores are never clipped."""
     return_ends_at: Literal["episode", "life", "reward"] = "episode"
     """Learn as if an episode also ended at each lost life, or at each reward that is not 0."""
+    average_weights: Annotated[Fraction, Field(lt=1)] = 0.0
+    """Validate and keep a moving average of the weights, which each step of the envs moves this
+    far, such as 0.001; 0 is none. It helps where the score swings between validations."""
     validation: ExpertValidation = ExpertValidation()
 
     @model_validator(mode="after")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     Field,
+    model_validator,
 )
 
 from .config import (
@@ -12,6 +13,7 @@ from .config import (
     Config,
     Count,
     Episodes,
+    Fraction,
     Number,
     Positive,
     Size,
@@ -83,9 +85,18 @@ class StudentConfig(StageConfig):
     temperature: Positive = 1.0
     """Divides the expert's logits, where it learns from them. A DQN's are action values, whose
     gaps are small, so try 0.05."""
+    tie_weight: Annotated[Fraction, Field(gt=0)] = 1.0
+    """With `labels = "probabilities"`: how often a step is drawn at which the expert's actions tie,
+    beside one at which it is sure. Try 0.05 where few steps decide an episode."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
     validation: StudentValidation = StudentValidation()
+
+    @model_validator(mode="after")
+    def _ties_are_known(self) -> "StudentConfig":
+        if self.tie_weight < 1 and self.labels != "probabilities":
+            raise ValueError("tie_weight needs labels = 'probabilities'")
+        return self
 
     # What a learner asks of the data and the loop. Override these; a field's name is never read.
 

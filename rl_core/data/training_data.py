@@ -140,11 +140,19 @@ class TrainingData:
         while wanted:
             epoch, position = divmod(start, len(self.training_steps))
             if self._order[0] != epoch:
-                generator = np.random.default_rng([self.seed, 1, epoch])
-                self._order = (epoch, generator.permutation(self.training_steps))
+                self._order = (epoch, self._epoch(np.random.default_rng([self.seed, 1, epoch])))
             pieces.append(self._order[1][position : position + wanted])
             start, wanted = start + len(pieces[-1]), wanted - len(pieces[-1])
         return np.concatenate(pieces)
+
+    def _epoch(self, generator: np.random.Generator) -> np.ndarray:
+        """Every step once; or as in VIPER (Bastani et al., 2018), more of those that matter."""
+        steps, tie_weight = self.training_steps, self.config.tie_weight
+        if tie_weight == 1:
+            return generator.permutation(steps)
+        probabilities = torch.from_numpy(self.column("logits")).double().softmax(-1).numpy()
+        weights = tie_weight + (1 - tie_weight) * np.ptp(probabilities, axis=-1)
+        return generator.choice(steps, len(steps), p=weights / weights.sum())
 
     def held_out_batches(self) -> Iterator[Batch]:
         window = self.config.window or 1

@@ -12,6 +12,7 @@ from ..base.state import Stateful
 from ..data.learner import OnlineLearner
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
+from .averaging import WeightAverage
 from .collector import Collector
 from .randomness import DefaultGenerators
 from .validation import Target, Validator, Weights, copy_weights
@@ -58,6 +59,7 @@ class OnlineLoop(Stateful):
         "generator",
         "snapshots",
         "averages",
+        "weight_average",
         "steps",
         "seconds",
     )
@@ -86,6 +88,7 @@ class OnlineLoop(Stateful):
         )
         self.snapshots: list[Snapshot] = []
         self.averages = Averages()
+        self.weight_average = WeightAverage(learner.policy, config.average_weights)
         self.steps = 0
         self.seconds = 0.0
 
@@ -113,6 +116,7 @@ class OnlineLoop(Stateful):
         while self.steps < until and not confirmed:
             transitions, returns = collector.step(learner.explore(collector.observations))
             averages.add(learner.learn(transitions))
+            self.weight_average.update()
             for episode_return in returns:
                 averages.add({"training_return": episode_return})
             self.steps += config.num_envs
@@ -129,6 +133,7 @@ class OnlineLoop(Stateful):
 
     def finish(self, confirmed: bool, resumed: dict[str, Any]) -> TrainedExpert:
         started = time.perf_counter() - self.seconds
+        self.weight_average.swap()
         metrics = {
             "env_steps": self.steps,
             "stop_reason": "target" if confirmed else "budget",
@@ -144,9 +149,10 @@ class OnlineLoop(Stateful):
         return self.steps % interval < self.config.num_envs
 
     def _validate(self, monitor: Monitor) -> bool:
-        metrics, confirmed = self.validator.validate()
+        with self.weight_average.applied():
+            metrics, confirmed = self.validator.validate()
+            weights, mean_return = copy_weights(self.learner.policy), metrics["validation_return"]
         monitor.log(self.steps, metrics)
-        weights, mean_return = copy_weights(self.learner.policy), metrics["validation_return"]
         self.snapshots.append({"step": self.steps, "mean_return": mean_return, "weights": weights})
         if len(self.snapshots) > MAX_SNAPSHOTS:  # keep the widest spread of scores
             self.snapshots.sort(key=lambda snapshot: snapshot["mean_return"])

@@ -134,3 +134,18 @@ def test_the_temperature_divides_the_experts_logits(algo):
     logits = TrainingData(demos, config, 0).gather(np.arange(5))["logits"]
     np.testing.assert_allclose(logits, 4 * demos.extras["logits"][:5])
     assert logits.any()
+
+
+def test_steps_at_which_the_experts_actions_tie_are_drawn_less_often():
+    logits = np.float32([[0, 0, 0], [50, 0, 0], [0, 50, 50]])  # spreads of 0, 1 and a half
+    demos = dataclasses.replace(numbered_demos([[1, 1, 1]]), extras={"logits": logits})
+    config = small("bc", labels="probabilities", tie_weight=0.2, batch_size=6000)
+    drawn = numbers(TrainingData(demos, config, 0).batch(1))
+    assert np.bincount(drawn) / 6000 == pytest.approx(np.array([0.2, 1, 0.6]) / 1.8, abs=0.02)
+    # A batch depends on its update alone, so a resume draws the same.
+    assert numbers(list(TrainingData(demos, config, 0).batches(range(2)))[1]) == drawn
+
+
+def test_ties_are_unknown_without_the_experts_probabilities():
+    with pytest.raises(ValueError, match="tie_weight needs labels = 'probabilities'"):
+        small("bc", tie_weight=0.2)

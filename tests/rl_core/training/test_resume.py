@@ -55,7 +55,8 @@ def test_an_expert_resumes_exactly(algo, continuous):
 def test_several_starts_resume_exactly_in_a_trial_or_after_them(step):
     env = EnvConfig(id="CartPole-v1", max_episode_steps=15)
     steps = {"max_steps": 800, "starts": 3, "start_steps": 120, "warmup_steps": 20}
-    config = small("dqn", num_envs=2, batch_size=16, validation={"episodes": 2}, **steps)
+    learning = {"num_envs": 2, "batch_size": 16, "average_weights": 0.05}
+    config = small("dqn", validation={"episodes": 2}, **learning, **steps)
     unbroken, resumed = assert_resumes_exactly(
         lambda monitor: train_expert(config, env, 0, monitor=monitor), step
     )
