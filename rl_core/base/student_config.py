@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     Field,
-    model_validator,
 )
 
 from .config import (
@@ -86,17 +85,11 @@ class StudentConfig(StageConfig):
     """Divides the expert's logits, where it learns from them. A DQN's are action values, whose
     gaps are small, so try 0.05."""
     tie_weight: Annotated[Fraction, Field(gt=0)] = 1.0
-    """With `labels = "probabilities"`: how often a step is drawn at which the expert's actions tie,
-    beside one at which it is sure. Try 0.05 where few steps decide an episode."""
+    """Where it learns from logits: how often a step is drawn at which the expert's actions tie,
+    beside one at which it is sure. Try 0.05 if few steps decide an episode."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
     validation: StudentValidation = StudentValidation()
-
-    @model_validator(mode="after")
-    def _ties_are_known(self) -> "StudentConfig":
-        if self.tie_weight < 1 and self.labels != "probabilities":
-            raise ValueError("tie_weight needs labels = 'probabilities'")
-        return self
 
     # What a learner asks of the data and the loop. Override these; a field's name is never read.
 

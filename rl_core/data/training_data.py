@@ -148,7 +148,7 @@ class TrainingData:
     def _epoch(self, generator: np.random.Generator) -> np.ndarray:
         """Every step once; or as in VIPER (Bastani et al., 2018), more of those that matter."""
         steps, tie_weight = self.training_steps, self.config.tie_weight
-        if tie_weight == 1:
+        if tie_weight == 1 or "logits" not in self.columns:
             return generator.permutation(steps)
         probabilities = torch.from_numpy(self.column("logits")).double().softmax(-1).numpy()
         weights = tie_weight + (1 - tie_weight) * np.ptp(probabilities, axis=-1)

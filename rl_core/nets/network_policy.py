@@ -29,7 +29,7 @@ class NetworkPolicy(nn.Module):
         super().__init__()
         self.observation_space, self.action_space = observation_space, action_space
         self.settings = settings
-        self.sample = False
+        self.sample, self.sampling_temperature = False, 1.0
         self.legend: Any = None  # its demos' column names and categories, if they had any
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
@@ -99,4 +99,4 @@ class NetworkPolicy(nn.Module):
 
     def _noise(self, envs: Envs, count: int) -> Tensor:  # [count, action_size]
         draws = [self.action_codec.noise(g, 1) for g in self._generators.of(envs, count)]
-        return self.action_scale.new_tensor(np.concatenate(draws))
+        return self.action_scale.new_tensor(self.sampling_temperature * np.concatenate(draws))

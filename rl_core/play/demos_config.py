@@ -5,6 +5,7 @@ from typing import Annotated, Any
 
 from pydantic import (
     Field,
+    model_validator,
 )
 
 from ..base.config import (
@@ -29,6 +30,18 @@ class Level(Config):
     """Choices: the chance of random ones. Box: Gaussian deviation, in half ranges."""
     sample: bool | None = None
     """Default: `demos.sample`."""
+    temperature: Positive | None = None
+    """Sample, with logits divided by this, or a deviation multiplied. Unlike `noise`, it strays most
+    where that costs least, as a student does. A DQN's logits are action values, so try 0.05."""
+
+    @model_validator(mode="after")
+    def _temperature_samples(self) -> "Level":
+        if self.temperature and self.sample is False:
+            raise ValueError("a temperature is for sampling, so leave out sample = false")
+        return self
+
+    def samples(self, default: bool) -> bool:
+        return bool(self.temperature) or (default if self.sample is None else self.sample)
 
 
 class DemosConfig(StageConfig):

@@ -87,7 +87,8 @@ def _teacher(job: Job, sample: bool, level: Level) -> Policy:
     """It may be called in another process, which must round as this one does."""
     torch.set_num_threads(job.stage.runtime["threads"])
     folder = _checkpoint(job.input("expert"), level.checkpoint)
-    return read_policy(folder, job.device, sample=sample if level.sample is None else level.sample)
+    acting = {"sample": level.samples(sample), "sampling_temperature": level.temperature}
+    return read_policy(folder, job.device, **acting)
 
 
 def _checkpoint(expert: Output, checkpoint: float) -> Path:

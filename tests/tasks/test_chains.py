@@ -170,6 +170,17 @@ def test_the_number_of_recording_processes_is_in_no_key_and_no_result(run, runne
     assert "failed" not in (again.folder / "history.jsonl").read_text()
 
 
+def test_a_level_with_a_temperature_draws_from_the_softmax_of_the_experts_logits(run):
+    settings = {"env": {"id": "CartPole-v1"}, "evaluation": {"episodes": 1}}
+    demos = {"steps": 3000, "mix": [{"temperature": 0.05}]}
+    episodes = open_dataset(run(**settings, expert=DQN, demos=demos)["demos"].path)
+    logits = np.concatenate([episode.extras["logits"] for episode in episodes])
+    best = np.concatenate([episode.actions for episode in episodes]) == logits.argmax(1)
+    expected = np.mean(1 / (1 + np.exp(-np.ptp(logits, axis=1) / 0.05)))
+    assert 0.6 < expected < 0.95  # so neither the best action nor a temperature of 1 would pass
+    assert best.mean() == pytest.approx(expected, abs=0.03)
+
+
 def test_an_env_that_carries_state_is_refused_before_its_expert_trains(run):
     env = {"id": "Pendulum-v1", "wrappers": ["NormalizeObservation"]}
     with pytest.raises(StageError, match=r"^expert: env: NormalizeObservation keeps statistics"):

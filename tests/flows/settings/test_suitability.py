@@ -59,6 +59,11 @@ def test_a_student_is_what_its_name_or_its_algo_says():
     assert [student.algo for student in parsed.values()] == ["dt", "bc", "bc", "iql"]
 
 
+def test_a_temperature_without_sampling_is_refused():
+    with pytest.raises(InputError, match="leave out sample = false"):
+        check(env={"id": "CartPole-v1"}, demos={"mix": [{"temperature": 0.1, "sample": False}]})
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -146,6 +146,6 @@ def test_steps_at_which_the_experts_actions_tie_are_drawn_less_often():
     assert numbers(list(TrainingData(demos, config, 0).batches(range(2)))[1]) == drawn
 
 
-def test_ties_are_unknown_without_the_experts_probabilities():
-    with pytest.raises(ValueError, match="tie_weight needs labels = 'probabilities'"):
-        small("bc", tie_weight=0.2)
+def test_a_student_that_learns_from_actions_draws_every_step_once_whatever_its_tie_weight():
+    data = TrainingData(numbered_demos([[1] * 9]), small("bc", tie_weight=0.2, batch_size=9), 0)
+    assert sorted(numbers(data.batch(0))) == list(range(9))
