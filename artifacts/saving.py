@@ -12,7 +12,8 @@ from .store.content_hashes import files_in
 from .store.new_folder import new_folder
 from .store.workspace import Workspace
 
-ACTING = ("sample", "target_return", "execute")  # attributes that change how a policy acts
+# Attributes that change how a policy acts.
+ACTING = ("sample", "sampling_temperature", "target_return", "execute")
 
 
 def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:

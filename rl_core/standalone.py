@@ -45,7 +45,8 @@ class Standalone(nn.Module):
         codec = self.policy.action_codec
         like = batch[:, :1].expand(-1, codec.size)
         gumbel = -(-torch.rand_like(like).clamp(1e-20, 1 - 1e-7).log()).log()
-        return torch.where(torch.arange(codec.size) < codec.logits, gumbel, torch.randn_like(like))
+        noise = torch.where(torch.arange(codec.size) < codec.logits, gumbel, torch.randn_like(like))
+        return self.policy.sampling_temperature * noise
 
 
 def _into(part: Part, flat: Tensor) -> Tensor:

@@ -70,7 +70,7 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         # Everything below is done again if a run had to be made anew.
         runs = [candidate.run_id, candidate.score_run_id, dict(candidate.lineage)]
         state = hash_json([runs, candidate.score or candidate.estimate])[:16]
-        acts_so = json.loads(version.tags["acting"]) == candidate.acting
+        acts_so = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
         if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
@@ -84,6 +84,11 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
 def version_link(uri: str) -> str:
     name, _, number = uri.removeprefix("models:/").rpartition("/")
     return page_link(uri, f"models/{name}/versions/{number}")
+
+
+def _given(acting: Mapping[str, Any]) -> dict[str, Any]:
+    """An older version's tag lacks the settings that have been added since."""
+    return {name: value for name, value in acting.items() if value is not None}
 
 
 def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:

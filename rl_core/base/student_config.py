@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
     Field,
+    model_validator,
 )
 
 from .config import (
@@ -66,7 +67,7 @@ class StudentConfig(StageConfig):
     needs: ClassVar[tuple[str, ...]] = ()
     needs_expert: ClassVar[bool] = False
     # Settings that matter only when acting. They key the evaluation and not the training.
-    acting: ClassVar[tuple[str, ...]] = ("sample",)
+    acting: ClassVar[tuple[str, ...]] = ("sample", "sampling_temperature")
 
     algo: str
     """Default: the student's name if that is an algorithm's, and otherwise `bc`."""
@@ -89,7 +90,16 @@ class StudentConfig(StageConfig):
     beside one at which it is sure. Try 0.05 if few steps decide an episode."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
+    sampling_temperature: Positive | None = None
+    """Divides its own logits when it samples. Near 0 it only breaks ties, which is enough to leave
+    a loop that a deterministic env would repeat for ever."""
     validation: StudentValidation = StudentValidation()
+
+    @model_validator(mode="after")
+    def _temperature_samples(self) -> "StudentConfig":
+        if self.sampling_temperature and not self.sample:
+            raise ValueError("sampling_temperature does nothing without sample = true")
+        return self
 
     # What a learner asks of the data and the loop. Override these; a field's name is never read.
 

@@ -126,7 +126,8 @@ class MemoryPolicy(NetworkPolicy):
         )
         if self.sample:
             draws = self.action_codec.noise(np.random.default_rng(), len(outputs))
-            outputs = self.action_codec.perturb(outputs, outputs.new_tensor(draws))
+            noise = self.sampling_temperature * outputs.new_tensor(draws)
+            outputs = self.action_codec.perturb(outputs, noise)
         return self.best_actions(outputs)
 
 

@@ -11,7 +11,7 @@ from .supervised_config import ParallelConfig
 class DTConfig(ParallelConfig):
     imitates: ClassVar[bool] = False  # it acts on other returns than it is validated on
     needs: ClassVar[tuple[str, ...]] = ("returns_to_go", "timesteps", "played_actions")
-    acting: ClassVar[tuple[str, ...]] = ("sample", "target_return")
+    acting: ClassVar[tuple[str, ...]] = (*ParallelConfig.acting, "target_return")
 
     algo: str = "dt"
     updates: Count = 1_500

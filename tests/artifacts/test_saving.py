@@ -41,13 +41,14 @@ def linear(tmp_path, monkeypatch):
 def test_a_policy_comes_back_acting_as_it_did(linear, tmp_path):
     policy = linear(SEEN, CHOICES)
     policy.sample, policy.target_return = True, np.float32(7)
+    policy.sampling_temperature = 0.5
     save_policy(policy, "saved")
     (tmp_path / "own_linear.py").unlink()
     save_policy(load_policy("saved", trust=True), "again")
     loaded = load_policy("again", trust=True)
     for each in (policy, loaded):
         each.reset(seeds=range(10))
-    assert (loaded.sample, loaded.target_return) == (True, 7)
+    assert (loaded.sample, loaded.sampling_temperature, loaded.target_return) == (True, 0.5, 7)
     assert loaded.act(OBSERVATIONS).tolist() == policy.act(OBSERVATIONS).tolist()
 
 

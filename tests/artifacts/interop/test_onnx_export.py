@@ -98,15 +98,18 @@ def test_whole_number_actions_are_equal(build, tmp_path):
     np.testing.assert_array_equal(given, wanted, strict=True)
 
 
-def test_a_sampling_policy_draws_with_the_same_chances(tmp_path):
+@pytest.mark.parametrize(
+    ("temperature", "chances"), [(1, [0.6, 0.3, 0.1]), (0.5, [36 / 46, 9 / 46, 1 / 46])]
+)
+def test_a_sampling_policy_draws_with_the_same_chances(temperature, chances, tmp_path):
     policy = ActorCritic(Discrete(2), Discrete(3), [], [], "tanh").eval()
     with torch.no_grad():
         policy.actor.linears[0].weight.zero_()
         policy.actor.linears[0].bias.copy_(torch.tensor([0.6, 0.3, 0.1]).log())
-    policy.sample = True
+    policy.sample, policy.sampling_temperature = True, temperature
     export_onnx(policy, tmp_path / "policy.onnx")
     actions = runner(policy, tmp_path / "policy.onnx")(np.zeros(40_000, np.int64))
-    np.testing.assert_allclose(np.bincount(actions) / 40_000, [0.6, 0.3, 0.1], atol=0.015)
+    np.testing.assert_allclose(np.bincount(actions) / 40_000, chances, atol=0.015)
 
 
 @pytest.mark.parametrize(

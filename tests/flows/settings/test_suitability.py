@@ -62,6 +62,8 @@ def test_a_student_is_what_its_name_or_its_algo_says():
 def test_a_temperature_without_sampling_is_refused():
     with pytest.raises(InputError, match="leave out sample = false"):
         check(env={"id": "CartPole-v1"}, demos={"mix": [{"temperature": 0.1, "sample": False}]})
+    with pytest.raises(InputError, match="does nothing without sample = true"):
+        check(env={"id": "CartPole-v1"}, students={"bc": {"sampling_temperature": 0.1}})
 
 
 @pytest.mark.parametrize(

@@ -109,6 +109,20 @@ def test_acting_among_envs_that_end_at_different_times_equals_acting_alone(actio
         np.testing.assert_allclose(episode.extras["outputs"], alone.extras["outputs"], atol=1e-5)
 
 
+def test_it_samples_at_its_temperature_when_it_acts_and_when_it_recalls():
+    policy, count = random_dt(DISCRETE), 500
+    with torch.no_grad():
+        policy.head.weight.zero_()
+        policy.head.bias.copy_(torch.tensor([0.0, 0.05, 0.1]))
+    policy.sample, policy.sampling_temperature = True, 0.05
+    policy.reset(seeds=range(count))
+    acted = policy.act(np.zeros((count, 1)))
+    first = (np.zeros((1, 1), np.float32), np.zeros(0, int), np.zeros(0, np.float32))
+    recalled = np.concatenate([policy.act_after(*first) for _ in range(count)])
+    for actions in (acted, recalled):  # at a temperature of 1, this would be 0.35
+        assert np.mean(actions == 3) == pytest.approx(np.e**2 / (1 + np.e + np.e**2), abs=0.12)
+
+
 @pytest.mark.parametrize("norm_first", [True, False])
 @both_action_spaces
 def test_acting_equals_the_training_pass_beyond_the_context(actions, norm_first):
