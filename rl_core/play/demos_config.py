@@ -31,8 +31,8 @@ class Level(Config):
     sample: bool | None = None
     """Default: `demos.sample`."""
     temperature: Positive | None = None
-    """Sample, with logits divided by this, or a deviation multiplied. Unlike `noise`, it strays most
-    where that costs least, as a student does. A DQN's logits are action values, so try 0.05."""
+    """Sample, with logits divided by this, or a deviation multiplied. Unlike `noise`, it strays
+    most where that costs least, as a student does. For a DQN's action values, try 0.05."""
 
     @model_validator(mode="after")
     def _temperature_samples(self) -> "Level":
