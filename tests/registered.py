@@ -13,7 +13,7 @@ from demoflow.flows.compare.entries import Entry, Model
 from demoflow.rl_core.envs.config import EnvConfig
 
 
-def publish(project, name, policy, env=None, experiment="made"):
+def publish(project, name, policy, env=None, experiment="made", **known):
     """Registers it as a version of `<experiment>-<name>`, and gives its URI."""
     from demoflow.artifacts.policies.storage import save_policy
 
@@ -23,7 +23,7 @@ def publish(project, name, policy, env=None, experiment="made"):
         digest = save_policy(policy, Path(scratch) / "policy", env and EnvConfig(**env))
         about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
         output = Output(Path(scratch), about | {"metrics": {}, "reads": []})
-        return register(tracker, experiment, Candidate(name, output, run_id))
+        return register(tracker, experiment, Candidate(name, output, run_id, **known))
 
 
 def scored(returns, scores=None, measure="return"):

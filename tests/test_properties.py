@@ -137,7 +137,8 @@ def settings_in(table, place=()):
 
 
 def test_every_setting_of_every_algorithm_changes_a_key():
-    elsewhere = {"algo", "device", "nodes", "rendezvous", "encoder", "env_kwargs"}
+    elsewhere = {"algo", "device", "nodes", "rendezvous", "encoder", "env_kwargs", "subprocesses"}
+    elsewhere.add("sampling_temperature")  # which is refused without `sample`
     sections = [("expert", algo) for algo in EXPERTS if algo != "load"]
     for section, algo in sections + [("students.s", algo) for algo in STUDENTS]:
         chosen = f"{section}.algo={algo}"

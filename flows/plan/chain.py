@@ -80,13 +80,15 @@ class Chain:
     def _expert(self, config: ExpertConfig) -> Stage:
         assert self.env
         env = self.env.for_expert()
+        if config.subprocesses is not None:
+            env = env.model_copy(update={"subprocesses": config.subprocesses})
         if not isinstance(config, LoadConfig):
             return self._stage(
                 name="expert",
                 kind="expert",
                 config=config,
                 env=env,
-                settings={"expert": _own(config)} | self._score(),
+                settings={"expert": _own(config, "subprocesses")} | self._score(),
                 code=code_of(config),
                 seed=self._seed(config),
             )

@@ -58,6 +58,9 @@ class ExpertConfig(StageConfig):
     Default: an equal share of that half."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 8
     """Envs stepped side by side."""
+    subprocesses: Annotated[int, Field(ge=0, le=1024), _NUMBER] | None = None
+    """Step them in this many processes, on the cores that no student needs yet. Default:
+    `env.subprocesses`. Not part of the cache key."""
     env_kwargs: Mapping[str, Any] = {}
     """Changes to `env.kwargs` while the expert trains and validates."""
     clip_rewards: bool = False

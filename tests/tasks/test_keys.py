@@ -46,6 +46,8 @@ def keys(*changes, seed=0):
         ("checkpoint_seconds=1", set()),
         ("jobs=2", set()),
         ("env.subprocesses=2", set()),
+        ("expert.subprocesses=2", set()),
+        ("students.bc.sample=true", {"evaluate:bc"}),
         ("schedule.interval=60", set()),
         ("students.bc.world_size=2", {"bc", "evaluate:bc"}),
         ("students.bc.precision=bfloat16", {"bc", "evaluate:bc"}),
@@ -75,6 +77,21 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
 def chain_of(**settings):
     experiment = load_experiment({"env": {"id": "CartPole-v1"}} | settings)
     return {stage.name: stage for stage in build_chain(experiment, 0)}
+
+
+def test_an_experts_subprocesses_are_for_its_own_stage():
+    chain = chain_of(expert={"subprocesses": 2}, students={"bc": {}})
+    counts = {name: stage.details["env"]["subprocesses"] for name, stage in chain.items()}
+    assert counts.pop("expert") == 2 and set(counts.values()) == {0}
+
+
+def test_a_sampling_temperature_keys_the_evaluation_alone():
+    sampling = {"sample": True}
+    plain = chain_of(students={"bc": sampling})
+    cool = chain_of(students={"bc": sampling | {"sampling_temperature": 0.1}})
+    assert [name for name in plain if plain[name].settings != cool[name].settings] == [
+        "evaluate:bc"
+    ]
 
 
 def files_of(algorithm):

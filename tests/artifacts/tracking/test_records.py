@@ -67,6 +67,15 @@ def test_equal_weights_for_an_edited_env_are_another_version(home, tmp_path):
     assert [call("evaluate", uri, *options).json["mean_return"] for uri in uris[:2]] == [1, 11]
 
 
+def test_a_version_from_before_an_acting_setting_is_updated_unless_that_is_set(home):
+    made = SimpleNamespace(workspace=home.root)
+    policy = MLPPolicy(Discrete(2), Discrete(2), [])
+    settings = [{}, {"sampling_temperature": None}, {"sampling_temperature": 2}]
+    for number, newer in enumerate(settings):
+        publish(made, "bc", policy, acting={"sample": True} | newer, lineage={"n": str(number)})
+    assert Tracker(home).client.get_model_version("made-bc", "1").tags["n"] == "1"
+
+
 def test_a_description_keeps_what_people_wrote_and_names_stay_text():
     first = described("Mine.\n\n**Score:** 1", {"Score": "2", "Made from": "x", "Empty": ""})
     assert first == "Mine.\n\n**Score:** 2\n\n**Made from:** x"

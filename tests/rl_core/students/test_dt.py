@@ -111,9 +111,7 @@ def test_acting_among_envs_that_end_at_different_times_equals_acting_alone(actio
 
 def test_it_samples_at_its_temperature_when_it_acts_and_when_it_recalls():
     policy, count = random_dt(DISCRETE), 500
-    with torch.no_grad():
-        policy.head.weight.zero_()
-        policy.head.bias.copy_(torch.tensor([0.0, 0.05, 0.1]))
+    policy.head.register_forward_hook(lambda _, __, x: 0 * x + torch.tensor([0.0, 0.05, 0.1]))
     policy.sample, policy.sampling_temperature = True, 0.05
     policy.reset(seeds=range(count))
     acted = policy.act(np.zeros((count, 1)))
