@@ -126,8 +126,8 @@ class MemoryPolicy(NetworkPolicy):
         )
         if self.sample:
             draws = self.action_codec.noise(np.random.default_rng(), len(outputs))
-            noise = self.sampling_temperature * outputs.new_tensor(draws)
-            outputs = self.action_codec.perturb(outputs, noise)
+            cooled = self.sampling_temperature * outputs.new_tensor(draws)
+            outputs = self.action_codec.perturb(outputs, cooled)
         return self.best_actions(outputs)
 
 
