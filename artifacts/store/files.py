@@ -53,13 +53,34 @@ def hash_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def sync(*paths: Path) -> None:
+    """Put files, or a folder's names, on the disk, so that a power cut cannot lose them."""
+    for path in paths:
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno != errno.EINVAL:  # some file systems cannot sync a folder
+                raise
+        finally:
+            os.close(descriptor)
+
+
+def sync_files(folder: Path, names: Iterable[str]) -> None:
+    """With the folders that lead from `folder` to them."""
+    sync(*{folder / place for name in names for place in (name, *Path(name).parents)})
+
+
 def write_atomically(path: Path, data: bytes) -> None:
     temporary = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
         with disk_faults():
+            new_folders = [folder for folder in path.parents if not folder.exists()]
             path.parent.mkdir(parents=True, exist_ok=True)
             temporary.write_bytes(data)
+            sync(temporary)
             os.replace(temporary, path)
+            sync(*(new.parent for new in (path, *new_folders)))
     finally:
         with contextlib.suppress(OSError):  # it is gone, or was never made
             temporary.unlink()
@@ -93,6 +114,9 @@ def unseal(document: Any, path: Path, kind: str, newest_version: int) -> dict[st
 
 
 def write_sealed(path: Path, kind: str, version: int, content: Mapping[str, Any]) -> None:
+    """The `files` that it vouches for reach the disk before it does."""
+    with disk_faults():
+        sync_files(path.parent, content.get("files", ()))
     document = seal({"format": f"demoflow-{kind}", "version": version, **content})
     write_atomically(path, json.dumps(document, indent=1).encode())
 

@@ -19,6 +19,7 @@ from .files import (
     FileList,
     list_files,
     read_sealed,
+    sync,
     total_bytes,
     verify_files,
     write_atomically,
@@ -184,6 +185,7 @@ class Slot:
         write_sealed(self.partial / "manifest.json", "stage", VERSION, content)
         self.remove()
         self.partial.rename(self.folder)
+        sync(self.folder.parent)
         for name in SCRATCH_FOLDERS:
             shutil.rmtree(self.folder / name, ignore_errors=True)
         for name in SCRATCH_FILES:

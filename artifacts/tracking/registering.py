@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ...rl_core.base.errors import DamagedError, DemoflowError
 from ...rl_core.envs.config import EnvConfig
 from ..policies.description import copy_policy, read_description
-from ..store.files import hash_file, hash_json, write_sealed
+from ..store.files import hash_file, hash_json, sync, write_sealed
 from ..store.outputs import Output
 from ..store.results import EstimateRecord, ScoreRecord
 from ..store.workspace import slug
@@ -167,7 +167,7 @@ def _upload(
             ],
             metadata={"demoflow_version": installed_version("demoflow")},
         )
-        upload(client, model, location)
+        _store(client, model, location)
         return hash_file(model / "MLmodel")
 
 
@@ -242,7 +242,14 @@ def _record_estimate(client: "MlflowClient", version: "ModelVersion", candidate:
 def _add_file(client: "MlflowClient", version: "ModelVersion", name: str, record: Any) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         write_sealed(Path(scratch) / f"{name}.json", name, SCORE_VERSION, record)
-        upload(client, Path(scratch), str(version.source))
+        _store(client, Path(scratch), str(version.source))
+
+
+def _store(client: "MlflowClient", files: Path, location: str) -> None:
+    """Local files are on the disk before a version, or an alias, vouches for them."""
+    upload(client, files, location)
+    if folder := local_path(location):  # ARTIFACTS/models/ID/artifacts
+        sync(*folder.rglob("*"), folder, *folder.parents[:3])
 
 
 def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
