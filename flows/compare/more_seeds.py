@@ -7,7 +7,7 @@ from pathlib import Path
 
 from ...artifacts.store.results import StoredVariant
 from ...artifacts.store.workspace import Workspace
-from ...rl_core.base.comparison import seeds_to_decide
+from ...rl_core.base.comparison import seeds_to_decide, sign_interval
 from ..terminal.documents import Advice
 from .entries import Entry
 
@@ -29,6 +29,10 @@ def advise(first: Entry, second: Entry, confidence: float, workspace: Workspace)
         return advice(None, reason, untried, more)
     if not (growing := [entry for entry in sides if len(entry.scores) > 1]):
         reason = "Each is one model, so only more episodes (evaluation.episodes) could decide"
+        return advice(None, reason, [], 0)
+    exact = sign_interval(first.table(), second.table(), confidence)
+    if exact and exact[0] <= 0:
+        reason = "Too few episodes tell them apart, so it takes more (evaluation.episodes)"
         return advice(None, reason, [], 0)
     observed = "at the observed difference and spread"
     if more := seeds_to_decide(first.table(), second.table(), confidence, MAX_MORE_SEEDS):

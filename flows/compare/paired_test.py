@@ -8,7 +8,7 @@ import numpy as np
 from ...artifacts.loading import load_policy, policy_folder, stored_env
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import flatten
-from ...rl_core.base.comparison import difference
+from ...rl_core.base.comparison import score_difference
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
@@ -53,7 +53,7 @@ def judge(
 ) -> tuple[bool, str, PairedTest]:
     """Whether the candidate's scores beat the champion's on the same episodes, and why."""
     # The lower end of this two-sided interval is the one-sided bound.
-    gain, interval = difference(
+    gain, interval = score_difference(
         np.array([candidate["scores"]]), np.array([champion["scores"]]), 2 * config.confidence - 1
     )
     assert interval

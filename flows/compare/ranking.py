@@ -13,12 +13,12 @@ from ...artifacts.store.results import anchors_of
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import flatten
 from ...rl_core.base.comparison import (
-    difference,
     interquartile_mean,
     normalized,
     probability_of_improvement,
+    score_difference,
 )
-from ...rl_core.base.statistics import t_interval
+from ...rl_core.base.statistics import binary_outcomes, mean_interval
 from ..terminal.documents import Comparison, Group, Pair, Summary
 from .entries import Entry, EstimatedEntry
 from .estimates import MAX_ENTRIES_FOR_ALL_PAIRS, compare_estimates
@@ -70,19 +70,16 @@ def _group(entries: list[Entry], workspace: Workspace) -> Group:
     }
 
 
-def _sample(table: np.ndarray) -> list[float]:
-    """The seeds' means, or one model's episodes."""
-    return (table.mean(1) if len(table) > 1 else table[0]).tolist()
-
-
 def _summary(entry: Entry) -> Summary:
-    scores, returns = _sample(entry.table()), _sample(entry.table("returns"))
+    table, returns = entry.table(), entry.table("returns")
     mean, interval, return_interval = (
-        float(np.mean(scores)),
-        t_interval(scores),
-        t_interval(returns),
+        float(table.mean()),
+        mean_interval(table),
+        mean_interval(returns),
     )
-    iqm, iqm_interval = interquartile_mean(scores)
+    iqm, iqm_interval = interquartile_mean(table.mean(1) if len(table) > 1 else table[0])
+    if binary_outcomes(table) or (iqm_interval and iqm_interval[0] == iqm_interval[1]):
+        iqm_interval = None  # its method needs scores that vary continuously
     ends = [_mean_of(end) for end in zip(*map(anchors_of, entry.scores), strict=True)]
     scaled = normalized(mean, *ends)
     scaled_interval = None
@@ -124,7 +121,7 @@ def _mean_of(values: Sequence[float | None]) -> float | None:
 def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) -> Pair:
     """The first has the higher mean."""
     ours, theirs = first.table(), second.table()
-    gap, interval = difference(ours, theirs, confidence)
+    gap, interval = score_difference(ours, theirs, confidence)
     single = len(ours) == len(theirs) == 1
     samples = (ours[0], theirs[0]) if single else (ours.mean(1), theirs.mean(1))
     decided = interval is not None and interval[0] > 0

@@ -1,6 +1,6 @@
 """Statistics that compare policies.
 
-Every interval is Student's. A bootstrap over three or five seeds is far too narrow.
+Intervals are Student's, or exact for a rate. A bootstrap over a few seeds is far too narrow.
 """
 
 import math
@@ -8,9 +8,7 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .statistics import t_critical, unit_of
-
-Interval = tuple[float, float]
+from .statistics import Interval, binary_outcomes, binomial_interval, t_critical, unit_of
 
 
 def interquartile_mean(
@@ -48,6 +46,45 @@ def difference(
         return mean, None
     half = _half_width([(s.var(ddof=1), len(s)) for s in samples], confidence) * unit
     return mean, (mean - half, mean + half)
+
+
+def score_difference(
+    first: np.ndarray,  # [training seeds, episodes]
+    second: np.ndarray,  # [training seeds, the same episodes]
+    confidence: float = 0.95,
+) -> tuple[float, Interval | None]:
+    """As `difference`, but exact where each episode is only won, lost or tied."""
+    mean, student = difference(first, second, confidence)
+    if (exact := sign_interval(first, second, confidence)) is None:
+        return mean, student
+    if student is None or len(first) == len(second) == 1:
+        return mean, exact
+    low, high = min(student[0], exact[0]), max(student[1], exact[1])  # the seeds vary too
+    if outcomes := binary_outcomes(np.vstack([first, second])):
+        low, high = max(low, outcomes[0] - outcomes[1]), min(high, outcomes[1] - outcomes[0])
+    return mean, (low, high)
+
+
+def sign_interval(first: np.ndarray, second: np.ndarray, confidence: float) -> Interval | None:
+    """For the mean difference, if all differences that are not 0 have one size; else None.
+
+    That is so for rates, and where there is no variance. It is above 0 just where the exact sign
+    test passes, which for rates is McNemar's.
+    """
+    by_episode = first.mean(0) - second.mean(0)
+    if outcomes := binary_outcomes(np.vstack([first, second])):
+        size = outcomes[1] - outcomes[0]
+    else:
+        size = float(np.abs(by_episode).max())
+        seeds_agree = not (np.ptp(first, axis=0).any() or np.ptp(second, axis=0).any())
+        if not (size and seeds_agree and np.allclose(np.abs(by_episode[by_episode != 0]), size)):
+            return None
+    wins, losses = (float((side * by_episode / size).clip(0).sum()) for side in (1, -1))
+    # The difference is the share of episodes that are not tied, times their mean sign.
+    untied = binomial_interval(wins + losses, len(by_episode), confidence)
+    won = binomial_interval(wins, wins + losses, confidence)
+    corners = [size * share * (2 * rate - 1) for share in untied for rate in won]
+    return min(corners), max(corners)
 
 
 def seeds_to_decide(

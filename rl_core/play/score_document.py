@@ -7,7 +7,7 @@ class ScoreDocument(TypedDict):
     """Older documents lack the four fields of the score, which there is the return."""
 
     mean_return: float
-    interval: list[float] | None  # 95%, over episodes; None after one episode
+    interval: list[float] | None  # 95%, over episodes; None if too few to show their variance
     returns: list[float]  # in the order of the seeds
     score_name: str  # `evaluation.score`
     mean_score: float

@@ -9,7 +9,7 @@ from ..base.errors import InputError
 from ..base.monitor import Monitor
 from ..base.policy import Policy
 from ..base.spaces import bounds, is_masked, leaves, shape_of
-from ..base.statistics import t_interval
+from ..base.statistics import mean_interval
 from ..envs.independence import check_independence
 from ..envs.making import env_details
 from ..envs.pool import EnvPool
@@ -52,8 +52,8 @@ def score(
         lambda done: monitor.progress(done, config.episodes),
         config.score,
     )
-    score_interval = t_interval(outcomes.scores)
-    interval = t_interval(outcomes.returns)
+    score_interval = mean_interval(outcomes.scores)
+    interval = mean_interval(outcomes.returns)
     document: ScoreDocument = {
         "mean_return": float(np.mean(outcomes.returns)),
         "interval": interval and list(interval),

@@ -64,10 +64,10 @@ def test_a_run_goes_by_its_score_and_reference_and_the_advised_command_adds_seed
 
 def test_the_order_is_the_scores_and_other_scores_are_not_ranked_with_it():
     def entry(name, returns, successes):
-        return Entry(name, [Model(scored([returns] * 4, successes, "success"))])
+        return Entry(name, [Model(scored([returns] * 6, successes, "success"))])
 
-    entries = [entry("rich", 9.0, [0.0] * 4), entry("right", 1.0, [1.0] * 4)]
-    comparison = compare([*entries, made_up("other", [[5.0] * 4])])
+    entries = [entry("rich", 9.0, [0.0] * 6), entry("right", 1.0, [1.0] * 6)]
+    comparison = compare([*entries, made_up("other", [[5.0] * 6])])
     (pair,) = comparison["groups"][0]["pairs"]
     assert (pair["first"], pair["difference"], pair["verdict"]) == ("right", 1, "better")
     assert comparison["differences"] == ["evaluation.score"]
