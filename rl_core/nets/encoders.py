@@ -11,12 +11,11 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.packing import Packer, Part
+from ..base.scales import CLIP
 from ..base.spaces import bounds, is_image, unit_scale
 from ..usercode.references import load_reference, user_line
 from .moments import Moments
 from .pictures import ImageEncoder
-
-CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
 
 
 class VectorEncoder(nn.Module):
@@ -42,10 +41,12 @@ class VectorEncoder(nn.Module):
     def fit(self, mean: np.ndarray, std: np.ndarray, prefer_bounds: bool) -> None:
         columns = self.columns.cpu().numpy()
         mean, std = mean[columns], std[columns]
+        # Some envs declare bounds that their values do not keep to.
+        within_bounds = np.hypot(mean - self.centre, std) <= 1.01 * self.half_range
         # A column that never varied has no spread to divide by.
-        std = np.where(std > 1e-6 * np.abs(mean) + 1e-12, std, self.half_range)
+        std = np.where(std > 1e-7 * np.abs(mean) + 1e-12, std, self.half_range)
         if prefer_bounds:
-            usable = self.bounded & (self.half_range < 100 * std)
+            usable = self.bounded & within_bounds & (self.half_range < 100 * std)
             mean, std = np.where(usable, self.centre, mean), np.where(usable, self.half_range, std)
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(1 / std))

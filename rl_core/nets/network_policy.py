@@ -33,7 +33,6 @@ class NetworkPolicy(nn.Module):
         self.legend: Any = None  # its demos' column names and categories, if they had any
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
-        self.bounded_actions = codec.bounded
         self.packer = Packer(observation_space)
         self.encoder = self.build_encoder()
         masks = (part for part in self.packer.parts if isinstance(part.space, ActionMask))

@@ -1,0 +1,96 @@
+"""Scales of a dataset's columns, which neither an outlier nor a sensor's last digits can set.
+
+On clean data these are the plain mean, standard deviation and range. Quantiles alone would not do:
+they miss a gripper that is closed in 1% of the steps.
+"""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
+MIN_ROWS = 50  # to tell an outlier, or noise, from the rest
+# Up to this share of a column's values are outliers, if they lie so many ranges beyond the rest.
+FENCES = ((0.001, 10), (0.005, 1000))
+MAX_REWARD_OUTLIERS = 5  # a large reward that is paid more often is meant
+# What loggers write for "no reading". Nines are also common as penalties, so rewards may be those.
+INTEGER_LIMITS = (2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)
+SENTINELS = (*INTEGER_LIMITS, 999, 9999, 99999, 999999)
+
+
+def mean_and_scale(values: np.ndarray, targets: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Standardise columns [N, C] as `(values - mean) / scale`, and clip the result to ±CLIP.
+
+    Rows are in order of time, and `targets` [N, T] are what is to be predicted from them.
+    """
+    inliers = np.ma.masked_array(values, values != (clipped := clip_outliers(values)))
+    mean, std = (np.ma.getdata(f(0, dtype=np.float64)) for f in (inliers.mean, inliers.std))
+    # A column that is rarely active has a small deviation, but its values must not be clipped.
+    peak = np.quantile(np.abs(clipped - mean), 0.9995, axis=0)
+    constant = is_constant(clipped, targets)
+    return mean, np.where(constant, np.maximum(np.abs(mean), 1), np.maximum(std, peak / CLIP))
+
+
+def is_constant(values: np.ndarray, targets: np.ndarray) -> np.ndarray:  # [N, C], [N, T] -> [C]
+    """But for its last digits. Size alone cannot tell those from a signal in a small unit."""
+    size, std = np.abs(values.mean(0, dtype=np.float64)), values.std(0, dtype=np.float64)
+    constant = std <= 1e-7 * size + 1e-12  # float32's rounding
+    small = ~constant & (std < 1e-3 * np.maximum(size, 1))
+    small[small] = is_noise(values[:, small], targets)
+    return constant if (constant | small).all() else constant | small
+
+
+def is_noise(values: np.ndarray, targets: np.ndarray) -> np.ndarray:  # [N, C], [N, T] -> [C]
+    """Whether a column is correlated with neither its own last value nor any target."""
+    if len(values) < MIN_ROWS or not values.size:
+        return np.zeros(values.shape[1], bool)
+    x, y = _standard(values), _standard(clip_outliers(targets))
+    sums = [(x[1:] * x[:-1]).sum(0)]
+    for ours in (x, _standard(np.abs(x))):  # magnitudes show a relation that is not monotonic
+        sums += [np.abs(ours.T @ theirs).max(1, initial=0) for theirs in (y, _standard(np.abs(y)))]
+    return np.max(sums, axis=0) < 4 * math.sqrt(len(x))  # four standard errors
+
+
+def clip_outliers(values: np.ndarray) -> np.ndarray:  # [N, C]
+    """Each column, clipped to the range of its values that are no outliers."""
+    fences = [(math.ceil(share * len(values)), ranges) for share, ranges in FENCES]
+    limits = [_inlier_range(column, fences, SENTINELS) for column in values.T]
+    return values.clip(*np.array(limits, values.dtype).reshape(-1, 2).T)
+
+
+def clip_reward_outliers(rewards: np.ndarray, final: np.ndarray) -> np.ndarray:  # [N], [N] bool
+    """Rare, large rewards are often the task, above all on an episode's `final` step."""
+    clipped = rewards.copy()
+    for steps, ranges in ((final, 10_000), (~final, 100)):
+        if count := min(math.ceil(0.005 * steps.sum()), MAX_REWARD_OUTLIERS):
+            limits = _inlier_range(rewards[steps], [(count, ranges)], INTEGER_LIMITS)
+            clipped[steps] = rewards[steps].clip(*limits)
+    return clipped
+
+
+def _inlier_range(
+    column: np.ndarray, fences: Sequence[tuple[int, int]], sentinels: Sequence[int]
+) -> tuple[float, float]:
+    kept = np.sort(column).astype(np.float64)
+
+    def within(low: float, high: float, margin: float) -> np.ndarray:
+        return kept[(low - margin <= kept) & (kept <= high + margin)]
+
+    coded = np.isin(np.abs(kept).astype(np.float32), sentinels)
+    if 0 < coded.mean() < 0.5:
+        low, high = kept[~coded][[0, -1]]
+        if low < high or coded.mean() < 0.005:  # or else it is a switch, at full scale when on
+            kept = within(low, high, 10 * (high - low))
+    for count, ranges in fences if len(kept) >= MIN_ROWS else ():
+        low, high = kept[count], kept[-1 - count]
+        if not (width := high - low):  # a sparse column: its few other values show its unit
+            others = np.sort(np.abs(kept[kept != low] - low))
+            width = others[(len(others) - 1) // 2] if len(others) > 1 else 1e3 * max(abs(low), 1)
+        kept = within(low, high, ranges * width)
+    return kept[0], kept[-1]
+
+
+def _standard(values: np.ndarray) -> np.ndarray:
+    centred = values - values.mean(0, dtype=np.float64)
+    return centred / np.maximum(centred.std(0), 1e-30)
