@@ -56,6 +56,8 @@ class Web(BaseHTTPRequestHandler):
         self.send_object(self.key)
 
     def do_HEAD(self):
+        if "X-Amz-Credential" in self.query:  # a signature covers the method, which was GET
+            return self.answer(403)
         self.do_GET()
 
     def body(self):

@@ -73,8 +73,11 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _handle(arguments: Namespace) -> None:
+    from ...artifacts.interop.remote.downloads import downloading_once
+
     try:
-        arguments.handler(arguments)
+        with downloading_once():
+            arguments.handler(arguments)
     except InputError:
         raise
     except Exception as error:

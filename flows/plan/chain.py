@@ -1,7 +1,6 @@
 """The stages that an experiment is made of."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 from ...artifacts.interop.source_checks import reader_references
@@ -21,6 +20,7 @@ from ...rl_core.training.devices import resolve_device, resolve_precision
 from ...rl_core.usercode.memo import looking_once
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
+from .demo_sources import demo_paths
 from .expert_source import expert_source
 from .placement import worth_a_gpu
 
@@ -106,7 +106,7 @@ class Chain:
             code=[*source.policy, *source.code],
             files=source.files,
             seed=0,
-            details={**NO_DETAILS, "source": config.source, "files": list(config.files)},
+            details={**NO_DETAILS, "source": source.place, "files": list(config.files)},
         )
 
     def _demos(self) -> Stage:
@@ -132,8 +132,8 @@ class Chain:
         )
 
     def _imported_demos(self) -> Stage:
-        config, base = self.experiment.demos, self.experiment.base
-        sources = [str(base / Path(source).expanduser()) for source in config.source]
+        config, paths = self.experiment.demos, demo_paths(self.experiment)
+        sources = [str(path) for path in paths]
         return self._stage(
             name="demos",
             kind="demos",
@@ -141,7 +141,7 @@ class Chain:
             config=None,
             env=self.env and self.env.for_student(),
             settings={"options": config.options.model_dump(mode="json")},
-            code=reader_references([Path(source) for source in sources]),
+            code=reader_references(paths),
             files=sources,
             seed=config.seed or 0,
             labels={"options": "demos.options"},

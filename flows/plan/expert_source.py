@@ -5,6 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from ...artifacts.interop.models import is_foreign_model, model_files
+from ...artifacts.interop.remote.sources import local_path, policies_in
+from ...artifacts.interop.remote.urls import is_url
 from ...artifacts.loading import policy_folder
 from ...artifacts.policies.bundles import policy_references, references_to_trust, require_trust
 from ...artifacts.policies.description import Description, read_description
@@ -17,6 +19,7 @@ from ..settings.experiment import Experiment
 
 @dataclass(frozen=True)
 class ExpertSource:
+    place: str  # a path on this machine, a `models:/` URI, or a reference to a function
     settings: dict[str, Any] = field(default_factory=dict)
     code: tuple[str, ...] = ()  # what takes it in
     policy: tuple[str, ...] = ()  # what plays it
@@ -24,20 +27,25 @@ class ExpertSource:
     acting: dict[str, Any] = field(default_factory=dict)  # which its digest leaves out
 
 
+def is_function(config: LoadConfig, experiment: Experiment) -> bool:
+    file = experiment.base / Path(config.source.partition("#")[0]).expanduser()
+    return is_reference(config.source) and not (is_url(config.source) or file.exists())
+
+
 def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
     source, home = config.source, experiment.workspace
-    path = experiment.base / Path(source).expanduser()
+    if is_function(config, experiment):
+        settings = {"source": source} | ({"files": list(config.files)} if config.files else {})
+        return ExpertSource(source, settings, (source,), (POLICIES["function"],), config.files)
     try:
+        path = local_path(source, experiment.base, home, policies_in)
+        place = source if source.startswith("models:/") else str(path)
         if is_foreign_model(path):
-            return ExpertSource(
-                policy=(POLICIES["imported-mlp"],), files=tuple(map(str, model_files(path)))
-            )
-        if is_reference(source) and not path.exists():
-            settings = {"source": source} | ({"files": list(config.files)} if config.files else {})
-            return ExpertSource(settings, (source,), (POLICIES["function"],), config.files)
+            files = tuple(map(str, model_files(path)))
+            return ExpertSource(place, policy=(POLICIES["imported-mlp"],), files=files)
         if path.suffix == ".py":
-            raise InputError(f"name the function too, as in {source}:act.")
-        with policy_folder(source if source.startswith("models:/") else path, home) as folder:
+            raise InputError(f"name a function in a file of your own, as in {path.name}:act.")
+        with policy_folder(place, home) as folder:
             description = read_description(folder)
             require_trust(references_to_trust(description), folder, home, config.trust)
             policy = _ours_in(description, folder)
@@ -45,7 +53,7 @@ def expert_source(config: LoadConfig, experiment: Experiment) -> ExpertSource:
             k: v for k, v in description["acting"].items() if v is not None and v is not False
         }
         model = {"digest": description["digest"], "acting": acting}
-        return ExpertSource({"model": model}, policy=policy, acting=acting)
+        return ExpertSource(place, {"model": model}, policy=policy, acting=acting)
     except InputError as error:
         message = str(error).replace("pass trust=True or --trust", "set expert.trust = true")
         raise InputError(f"expert.source: {message}") from error

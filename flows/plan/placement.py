@@ -1,7 +1,6 @@
 """Which stages `device = "auto"` puts on a GPU: those with pictures, or with a large network."""
 
 import contextlib
-from pathlib import Path
 
 from ...artifacts.interop.formats import format_of
 from ...rl_core.base.config import StageConfig
@@ -10,6 +9,7 @@ from ...rl_core.envs.config import EnvConfig
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.training.devices import is_large
 from ..settings.experiment import Experiment
+from .demo_sources import demo_paths
 
 
 def worth_a_gpu(config: StageConfig, experiment: Experiment) -> bool:
@@ -34,5 +34,4 @@ def _shows_pictures(config: EnvConfig) -> bool:
 
 def _may_hold_pictures(experiment: Experiment) -> bool:
     """They are not read before their stage runs, so only a table is known to hold none."""
-    sources = (experiment.base / Path(source).expanduser() for source in experiment.demos.source)
-    return any(format_of(source) != "table" for source in sources)
+    return any(format_of(path) != "table" for path in demo_paths(experiment))

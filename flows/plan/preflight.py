@@ -8,7 +8,6 @@ from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.interop.remote.sources import local_path
 from ...artifacts.interop.source_checks import check_sources
 from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.errors import InputError
@@ -32,6 +31,8 @@ from ...rl_core.students.supervised_config import SupervisedConfig
 from ...rl_core.usercode.references import load_reference, starting_from
 from ...rl_core.usercode.sources import is_reference, locate
 from ..settings.experiment import RECORDING, Experiment
+from .demo_sources import demo_paths
+from .expert_source import is_function
 from .suitability import check_actions, columns_for
 
 
@@ -63,7 +64,7 @@ def _check_demos(experiment: Experiment) -> None:
                 f"demos.{min(recording)}: this is for recording, not for demos.source."
             )
         with _about("demos.source"):
-            paths = [local_path(s, experiment.base, experiment.workspace) for s in demos.source]
+            paths = demo_paths(experiment)
             if demos.where_from and (missing := [path for path in paths if not path.exists()]):
                 raise InputError(f"There is no {missing[0]}. {demos.where_from}")
             check_sources(paths, demos.options)
@@ -91,7 +92,7 @@ def _check_student(place: str, config: StudentConfig, experiment: Experiment) ->
             _check_reference(reference, experiment.base)
     if "logits" in columns_for(config) and not experiment.demos.source:
         expert, need = experiment.expert, f"{place}: it needs an expert's logits"
-        if isinstance(expert, LoadConfig) and is_reference(expert.source):
+        if isinstance(expert, LoadConfig) and is_function(expert, experiment):
             raise InputError(f"{need}, and a function gives none.")
         if experiment.demos.replay:
             raise InputError(f"{need}, and demos.replay records none.")
@@ -125,7 +126,7 @@ def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
         _check_by_playing(config.for_student(), experiment.evaluation)
         return
     _check_changes("expert", config.for_expert(), expert.env_kwargs)
-    if isinstance(expert, LoadConfig) and is_reference(expert.source):
+    if isinstance(expert, LoadConfig) and is_function(expert, experiment):
         with _about("expert.source"):
             _check_reference(expert.source, experiment.base)
     with contextlib.closing(make_env(config.for_expert())) as env:

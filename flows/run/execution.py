@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...artifacts.interop.remote.urls import without_secrets
 from ...artifacts.store.results import Variant, save_latest, save_seed
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, InputError, StageError, suggest
+from ...rl_core.base.redaction import without_secrets
 from ...tasks.runtime import Runtime
 from ..compare.promotion import Contest
 from ..plan.chain import build_chain, stages_to_refresh
@@ -123,7 +123,7 @@ class Execution:
             "id": variant_id(experiment, [node.stage for node in first.values()]),
             "label": self.label,
             "stage_labels": self.stage_labels,
-            "settings": experiment.model_dump(mode="json"),
+            "settings": without_secrets(experiment.model_dump(mode="json")),
             "mlflow_run_id": self.parent and self.parent.run_id,
         }
         if self.invocation:

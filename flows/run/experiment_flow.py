@@ -6,6 +6,7 @@ from typing import Any
 
 from prefect.context import FlowRunContext
 
+from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
 from ...tasks.runtime import Listener, open_runtime
 from ...tasks.workers.pool import started_early
@@ -27,6 +28,7 @@ from .workspace_flow import WorkspaceFlow
 class ExperimentFlow(WorkspaceFlow):
     """With no server that is watched, a run that has a receipt needs no flow."""
 
+    @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         given, result, workers = self.given(args, kwargs), None, 0
         is_plain = not ({"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get())
@@ -73,6 +75,7 @@ def _run_experiment(
         return carry_out(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
 
 
+@downloading_once()
 def carry_out(
     experiment: str | Path | dict[str, Any],
     overrides: Sequence[str] | None,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ...artifacts.interop.remote.urls import without_secrets
+from ...rl_core.base.redaction import without_secrets
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
 NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion")

@@ -19,6 +19,7 @@ from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mirror import mirror_state
 from ...artifacts.tracking.mlflow_adapter import open_tables
 from ...rl_core.base.errors import DemoflowError
+from ...rl_core.base.redaction import without_secrets
 from ...tasks.runtime import Listener
 from ..plan.forecast import cached_outputs, remember
 from ..settings.experiment import Experiment
@@ -112,6 +113,7 @@ def _file(experiment: Experiment, source: object, overrides: Sequence[str]) -> P
     settings = experiment.model_dump(mode="json", exclude={"jobs", "schedule"})
     typed = [None if isinstance(source, dict) else str(source), list(overrides)]
     order = [list(experiment.students), list(experiment.evaluation.protocols)]
+    settings, typed = without_secrets([settings, typed])  # a URL may be signed anew
     name = hash_json([settings, order, typed, str(experiment.workspace.root), version("demoflow")])
     return experiment.workspace.root / "receipts" / f"{name[:32]}.json"
 

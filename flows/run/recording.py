@@ -11,6 +11,7 @@ from ...artifacts.tracking.registering import Candidate, register, version_link
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
 from ...artifacts.tracking.text import markdown_text
 from ...rl_core.base.errors import DemoflowError, StageError
+from ...rl_core.base.redaction import without_secrets
 from ...tasks.runtime import Runtime
 from ..settings.experiment import Experiment
 from ..terminal.tables import estimate_words, number, score_words
@@ -107,7 +108,7 @@ class Recording:
         experiment, command = self.experiment, self._command
         self.parent = tracker.start_parent(
             experiment.name,
-            experiment.model_dump(mode="json"),
+            without_secrets(experiment.model_dump(mode="json")),
             command.id,
             {"prefect.flow_run_id": command.flow_run_id},
             run_name(experiment.name, experiment.seeds, self.overrides),

@@ -4,7 +4,6 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from ...artifacts.interop.remote.urls import without_secrets
 from ...artifacts.store.files import hash_json, read_json
 from ...artifacts.store.results import (
     Conditions,
@@ -18,6 +17,7 @@ from ...artifacts.store.results import (
     anchors_of,
 )
 from ...rl_core.base.comparison import normalized
+from ...rl_core.base.redaction import without_secrets
 from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment, ExperimentSource, find_file
@@ -29,10 +29,11 @@ BASELINES = ("random", "expert")
 
 
 def variant_id(experiment: Experiment, chain: Sequence[Stage]) -> str:
-    """The same for runs that differ only in their seeds, or in how a score is normalised."""
+    """The same for runs that differ only in seeds, a URL's signature, or the score's scale."""
     ignored: Any = dict.fromkeys(NO_RESULT, True) | {"evaluation": {"reference"}}
     stages = [stage.identity({}) | {"seed": None} for stage in chain]
-    return hash_json([experiment.model_dump(mode="json", exclude=ignored), stages])[:16]
+    settings = without_secrets(experiment.model_dump(mode="json", exclude=ignored))
+    return hash_json([settings, stages])[:16]
 
 
 def invocation(

@@ -10,9 +10,10 @@ from prefect import Flow
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from ...artifacts.interop.remote.urls import without_secrets
+from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import StageError
+from ...rl_core.base.redaction import without_secrets
 from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
 from .execution import RunFailed
@@ -34,6 +35,7 @@ class WorkspaceFlow(Flow):
             function, name, flow_run_name=_run_name, task_runner=TASK_RUNNER, persist_result=False
         )
 
+    @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         workspace = Workspace.find(self.given(args, kwargs).get("workspace"))
         try:

@@ -7,7 +7,8 @@ from ..base.expert_config import ExpertConfig
 class LoadConfig(ExpertConfig):
     algo: str = "load"
     source: str
-    """A `models:/…` URI, a policy folder, a Stable-Baselines3 zip, or `my_policy.py:act`."""
+    """A `models:/…` URI, a policy folder, a Stable-Baselines3 zip, or `my_policy.py:act`. A
+    folder or zip may also be given by URL, or in an archive."""
     files: Texts = ()
     """Files or folders that `my_policy.py` reads. Changing one reruns the stage."""
     trust: bool = False

@@ -21,6 +21,7 @@ from ...store.workspace import Workspace
 from ..formats import EPISODE_ENDS
 
 MAX_MEMBERS = 10**6
+OWN_FORMATS = {"policy.pth", "parameters", "xl/workbook.xml"}  # a member that marks each
 
 
 @dataclass(frozen=True)
@@ -31,22 +32,27 @@ class Member:
     open: Callable[[], IO[bytes] | None]
 
 
-def is_archive(path: Path) -> bool:
-    """Not the zips that are formats themselves: `.npz`, Zarr stores and SB3's models."""
+def is_zip(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        if file.read(4) != b"PK\x03\x04":
-            with suppress(tarfile.TarError, EOFError, zlib.error), tarfile.open(path) as tar:
-                return tar.next() is not None  # any file that starts with zeros is an empty tar
-            return False
+        return file.read(4) == b"PK\x03\x04"
+
+
+def is_archive(path: Path) -> bool:
+    """Not the zips that are formats themselves: `.npz`, Zarr stores, SB3's models and Excel's."""
+    if path.is_file() and not is_zip(path):
+        with suppress(tarfile.TarError, EOFError, zlib.error), tarfile.open(path) as tar:
+            return tar.next() is not None  # any file that starts with zeros is an empty tar
+    if not is_zip(path):
+        return False
     with suppress(zipfile.BadZipFile, ValueError, RuntimeError), zipfile.ZipFile(path) as zipped:
         # In a zip that is cut short, zipfile may find the index of another zip inside it.
         whole = min((entry.header_offset for entry in zipped.infolist()), default=1) == 0
         names = zipped.namelist()
         stores = sum(name.endswith(EPISODE_ENDS) for name in names)
         arrays = all(name.endswith(".npy") for name in names)
-        return whole and not (stores == 1 or arrays or {"policy.pth", "parameters"} & set(names))
+        return whole and not (stores == 1 or arrays or OWN_FORMATS & set(names))
     return False  # its reader says what is wrong with it
 
 
@@ -101,7 +107,7 @@ def _unpack(archive: Path, folder: Path) -> None:
 
 
 def _members(archive: Path, files: ExitStack) -> Iterator[Member]:
-    if tarfile.is_tarfile(archive):
+    if not is_zip(archive):
         tar = files.enter_context(tarfile.open(archive))  # noqa: SIM115
         for item in tar:
             if not item.isdir():
@@ -109,6 +115,7 @@ def _members(archive: Path, files: ExitStack) -> Iterator[Member]:
         return
     zipped = files.enter_context(zipfile.ZipFile(archive))
     for entry in zipped.infolist():
-        if not entry.is_dir():
+        name = entry.filename.replace("\\", "/")  # as Windows PowerShell writes them
+        if not name.endswith("/"):
             plain = not stat.S_ISLNK(entry.external_attr >> 16)
-            yield Member(entry.filename, entry.file_size, plain, partial(zipped.open, entry))
+            yield Member(name, entry.file_size, plain, partial(zipped.open, entry))

@@ -9,18 +9,21 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 from typing import TypedDict
 
-from ....rl_core.base.errors import DamagedError, InputError, StageError
+from ....rl_core.base.errors import DamagedError, StageError
 from ...store.content_hashes import hash_content
 from ...store.files import hash_json, inside, read_sealed, write_sealed
 from ...store.workspace import Workspace
 from .file_systems import BLOCK_BYTES, Remote, RemoteFile, plain_failures
-from .urls import Url
+from .urls import Url, check_pin
 
 LINE_SECONDS = 5
+
+_downloads: ContextVar[dict[tuple[Url, Path], Path] | None] = ContextVar("downloads", default=None)
 
 
 class Note(TypedDict):
@@ -41,7 +44,27 @@ class Lines:
             print(f"Downloading {self.url}: {amount}", file=sys.stderr)
 
 
+@contextmanager
+def downloading_once() -> Iterator[None]:
+    """For one command, so that all its seeds and trials see one version of each URL's object,
+    and none needs a signature that may have expired meanwhile."""
+    outer = _downloads.get()
+    token = _downloads.set({} if outer is None else outer)
+    try:
+        yield
+    finally:
+        _downloads.reset(token)
+
+
 def download(url: Url, workspace: Workspace) -> Path:
+    if (known := _downloads.get()) is None:
+        return _latest_copy(url, workspace)
+    if (key := (url, workspace.root)) not in known:
+        known[key] = _latest_copy(url, workspace)
+    return known[key]
+
+
+def _latest_copy(url: Url, workspace: Workspace) -> Path:
     """A pinned URL whose content is here asks no server. Any other asks for versions alone."""
     if url.sha256 and (copy := _copy(url.sha256, workspace)):
         return copy
@@ -67,11 +90,7 @@ def download(url: Url, workspace: Workspace) -> Path:
             write_sealed(note_file, "download", 1, Note(sha256=digest, versions=versions))
             if not url.sha256:
                 print(f"Downloaded {url}. To pin it, add #sha256={digest}", file=sys.stderr)
-    if url.sha256 not in (None, digest):
-        raise InputError(
-            f"{url} has sha256 {digest}, not the pinned {url.sha256}. If it was changed on "
-            "purpose, change the pin."
-        )
+    check_pin(str(url), digest, url.sha256)
     return copy
 
 

@@ -9,7 +9,8 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ....rl_core.base.errors import DemoflowError, InputError, StageError, missing_extra
-from .urls import Url, without_secrets
+from ....rl_core.base.redaction import without_secrets
+from .urls import Url
 
 BLOCK_BYTES = 8 * 2**20
 SILENT_SECONDS = 60  # that a server may send nothing for

@@ -1,46 +1,23 @@
-"""Read a source's URL, and keep its credentials out of sight. Imports nothing heavy."""
+"""Read a source's URL. Imports nothing heavy."""
 
 import re
 from dataclasses import dataclass
-from typing import Any
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ....rl_core.base.errors import InputError, suggest
+from ....rl_core.base.redaction import HIDDEN, without_secrets
 
 SCHEMES = ("https", "http", "s3", "hf")
-HIDDEN = "***"
-_URL = re.compile(r"(\b[a-z][a-z0-9]{1,9}://)([^\s\"]*)", re.IGNORECASE)
-# A parameter is shown only if it is known to be harmless, and is left out of the cache's name for
-# the object only if it is known to be a signature.
-_HARMLESS = {"id", "versionid", "download", "dl", "raw", "ref", "revision", "export", "format"}
+# A parameter is left out of the cache's name for the object only if it is known to be a signature.
 _SIGNATURE = re.compile(
-    r"x-(amz|goog)-.*|signature|sig|se|st|expires|awsaccesskeyid|(access_|private_)?token", re.I
+    r"x-(amz|goog|oss)-.*|signature|expires|policy|key-pair-id|\w+access(key)?id|(\w+_)?token"
+    r"|sig|s[eprtv]|spr|sk(oid|tid|[estv])",  # Azure's
+    re.IGNORECASE,
 )
 
 
 def is_url(source: str) -> bool:
-    return bool(re.match(r"[a-z][a-z0-9]{1,9}://", source, re.IGNORECASE))
-
-
-def without_secrets(value: Any) -> Any:
-    """Text, or JSON, with the user, password and query of each URL in it hidden."""
-    if isinstance(value, dict):
-        return {key: without_secrets(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(without_secrets, value))
-    return _URL.sub(_hidden, value) if isinstance(value, str) else value
-
-
-def _hidden(url: re.Match[str]) -> str:
-    def parameter(found: re.Match[str]) -> str:
-        name, equals, _ = found[0].partition("=")
-        return found[0] if name.lower() in _HARMLESS else f"{name * bool(equals)}{equals}{HIDDEN}"
-
-    # A password may hold a slash, as AWS's do.
-    rest = re.sub(r"^([^/?#]*@|[^/?#:]+:(?!\d+/)[^@]*@)", f"{HIDDEN}@", url[2])
-    place, mark, query = rest.partition("?")
-    query, hash_sign, fragment = query.partition("#")
-    return url[1] + place + mark + re.sub(r"[^&]+", parameter, query) + hash_sign + fragment
+    return bool(re.match(r"\s*[a-z][a-z0-9]{1,9}://", source, re.IGNORECASE))
 
 
 @dataclass(frozen=True, repr=False)
@@ -83,10 +60,22 @@ def parse_url(text: str) -> Url:
         raise InputError(f"{shown}: give the credentials in {where}, not in the URL.")
     if parts is None:
         raise InputError(f"{shown} is not a well-formed URL.")
+    return Url(scheme, f"{scheme}://{rest}", *parse_fragment(fragment, shown))
+
+
+def parse_fragment(fragment: str, source: str) -> tuple[str | None, str]:
+    """Its `sha256` and its `path`."""
     given = dict(parse_qsl(fragment.replace("+", "%2B"), keep_blank_values=True))
     for name in given.keys() - {"sha256", "path"}:
-        raise InputError(f"{shown}: unknown '#{name}'. {suggest(name, ('sha256', 'path'))}")
+        raise InputError(f"{source}: unknown '#{name}'. {suggest(name, ('sha256', 'path'))}")
     if not re.fullmatch(r"[0-9a-f]{64}", pin := given.get("sha256", "0" * 64).lower()):
-        raise InputError(f"{shown}: sha256 should be 64 hexadecimal digits.")
-    pin = pin if "sha256" in given else None
-    return Url(scheme, f"{scheme}://{rest}", pin, given.get("path", ""))
+        raise InputError(f"{source}: sha256 should be 64 hexadecimal digits.")
+    return pin if "sha256" in given else None, given.get("path", "")
+
+
+def check_pin(source: str, digest: str, pin: str | None) -> None:
+    if pin not in (None, digest):
+        raise InputError(
+            f"{source} has sha256 {digest}, not the pinned {pin}. If it was changed on purpose, "
+            "change the pin."
+        )

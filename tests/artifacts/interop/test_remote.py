@@ -13,9 +13,9 @@ from remote_servers import Bucket, Hub, Web, serving
 
 from demoflow.artifacts import open_dataset
 from demoflow.artifacts.interop.remote.sources import local_path
-from demoflow.artifacts.interop.remote.urls import without_secrets
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.rl_core.base.errors import DemoflowError, InputError, StageError
+from demoflow.rl_core.base.redaction import without_secrets
 
 pytest.importorskip("s3fs")
 
@@ -186,6 +186,44 @@ def test_an_archive_is_unpacked_inside_its_folder(web, tmp_path, kind):
         assert not outside.exists()
 
 
+def members_of(folder, prefix):
+    files = filter(lambda path: path.is_file(), folder.rglob("*"))
+    return {f"{prefix}/{file.relative_to(folder)}": file.read_bytes() for file in files}
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar.gz"])
+@pytest.mark.parametrize("by_url", [True, False])
+def test_a_store_inside_an_archive_is_found_or_named(web, tmp_path, kind, by_url):
+    one, other = diffusion_policy(tmp_path / "1", [2, 3]), diffusion_policy(tmp_path / "2", [7])
+    names = iter(range(100))
+
+    def take(members, fragment=""):
+        web.objects["pusht"] = packed(kind, members)
+        (tmp_path / "pusht").write_bytes(web.objects["pusht"])
+        source = f"{web.url if by_url else tmp_path}/pusht{fragment}"
+        return call("data", "import", source, tmp_path / f"out{next(names)}", "--json")
+
+    members = members_of(one, "pusht/x.zarr") | {"pusht/plot.png": b"1", "notes.txt": b"1"}
+    assert take(members).json["steps"] == take(members, "#path=pusht/x.zarr").json["steps"] == 5
+    assert "holds no 'x.zarr'. It has: pusht/x.zarr." in take(members, "#path=x.zarr").stderr
+    assert "not the pinned 1111" in take(members, f"#sha256={'1' * 64}").stderr
+    members |= members_of(other, "pusht/y.zarr")
+    assert (
+        "holds pusht/x.zarr, pusht/y.zarr. Name the one to use with #path=" in take(members).stderr
+    )
+    assert take(members, "#path=pusht/y.zarr").json["steps"] == 7
+
+
+def test_an_archive_of_shards_is_one_table_with_its_partitions(tmp_path):
+    (archive := tmp_path / "logs.zip").write_bytes(packed("zip", {"logs\\unit=7\\a.csv": b"a\n1"}))
+    assert (fetch(archive) / "unit=7" / "a.csv").read_bytes() == b"a\n1"
+    archive.write_bytes(
+        packed("zip", {"a.csv": b"a\n1", "b.h5": d4rl(tmp_path / "b").read_bytes()})
+    )
+    with pytest.raises(InputError, match=r"holds b\.h5, a\.csv"):
+        fetch(archive)
+
+
 def test_credentials_are_sent_and_never_shown_or_stored(web, bucket, tmp_path):
     web.objects["a.npz"] = imitation(tmp_path / "a.npz").read_bytes()
     host = web.url.replace("://", "://user:hunter1@")
@@ -210,6 +248,13 @@ def test_credentials_are_sent_and_never_shown_or_stored(web, bucket, tmp_path):
             "https://***@host:8/a@b?sig=***&id=7#path=c",
         ),
         ('demos.source=["https://host/a?x", "b"]', 'demos.source=["https://host/a?***", "b"]'),
+        (
+            "a=https://u:p@host/a?x=1,https://u:p@host/b?x=2, c=3",
+            "a=https://***@host/a?x=***,https://***@host/b?x=***, c=3",
+        ),
+        ("['http://host/a','http://u:p@host/b']", "['http://host/a','http://***@host/b']"),
+        ("https://host/a?to=https://b&sig=x", "https://host/a?to=***&sig=***"),
+        ("No file /home/https:/u:p@host/a?x=1.", "No file /home/https:/***@host/a?x=***."),
         ("hf://datasets/lab/demos@v2/a", "hf://datasets/lab/demos@v2/a"),
         ("why?/a@b.csv", "why?/a@b.csv"),
     ],
