@@ -59,7 +59,8 @@ def load_variants(
         twin = variants.setdefault(hash_json(variant.experiment.model_dump(mode="json")), variant)
         if twin is not variant:
             raise InputError(f"--grid: '{twin.label}' and '{variant.label}' are the same settings.")
-    return list(variants.values())
+    experiments = [variant.experiment for variant in variants.values()]
+    return [Variant(v.choices, v.experiment.among(lambda: experiments)) for v in variants.values()]
 
 
 def split_values(text: str) -> list[str]:

@@ -1,12 +1,16 @@
 """What `tune` was asked for, checked before any trial runs."""
 
+import contextlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
+from itertools import combinations_with_replacement
 
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.experts.load_config import LoadConfig
 from ..settings.experiment import Experiment, load_experiment
+from .no_effect import check_settings
 from .preflight import check_experiment
 from .search import Param
 
@@ -71,15 +75,25 @@ def load_study(
             overrides = [*overrides, f"students.{policy}.validation.episodes={VALIDATION_EPISODES}"]
             base = load_experiment(source, overrides, seeds, workspace)
     study = Study(source, parsed, policy, tuple(overrides), base)
+    variants = partial(_variants, study)
+    check_experiment(base.among(variants))
     for param in parsed:
         for value in param.values:
             try:
-                study.experiment({param.key: value})
+                check_settings(study.experiment({param.key: value}).among(variants))
             except InputError as error:
                 raise InputError(f"With {param.key}={value}: {error}") from None
         _check_fractions(study, param)
-    check_experiment(base)
     return study
+
+
+def _variants(study: Study) -> Iterator[Experiment]:
+    """Each two of the listed values and ranges' ends, as one setting may switch another on."""
+    choices = [{param.key: value} for param in study.params for value in param.values]
+    for one, other in combinations_with_replacement(choices, 2):
+        if one is other or one.keys() != other.keys():
+            with contextlib.suppress(InputError):
+                yield study.experiment(one | other)
 
 
 def _check_fractions(study: Study, param: Param) -> None:

@@ -11,6 +11,7 @@ from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.experts.load_config import LoadConfig
 from ..settings.experiment import Experiment
+from .no_effect import check_against_demos
 
 # The columns that any demos give a student, and those that their rewards give.
 ALWAYS = {"actions", "played_actions", "timesteps", "next_observations", "terminated"}
@@ -74,6 +75,7 @@ def check_demos(experiment: Experiment, path: Path) -> None:
                 config.choose_episodes(demos.lengths.tolist(), None)
             except InputError as error:
                 raise InputError(f"{place}: {error}") from error
+    check_against_demos(experiment, demos)
 
 
 def _takes(config: type[ExpertConfig | StudentConfig], kind: ActionKind) -> bool:

@@ -14,11 +14,14 @@ def with_env_defaults(expert: ExpertConfig, env: EnvConfig) -> ExpertConfig:
     tables = expert.defaults_by_env
     if {name for table in tables.values() for name in table} <= expert.model_fields_set:
         return expert
-    # The checks before a run say what is wrong with an env. And defaults give way to settings
-    # that they do not fit, such as a budget below their round.
-    with contextlib.suppress(InputError):
-        if (kind := _kind_of(env.for_expert())) in tables:
-            return parse(type(expert), {**tables[kind], **expert.model_dump(exclude_unset=True)})
+    try:
+        defaults = tables.get(_kind_of(env.for_expert()), {})
+    except InputError:  # the checks before a run say what is wrong with an env
+        return expert
+    for name, value in defaults.items():
+        # Each alone gives way to settings that it does not fit, such as a budget below its round.
+        with contextlib.suppress(InputError):
+            expert = parse(type(expert), {name: value, **expert.model_dump(exclude_unset=True)})
     return expert
 
 

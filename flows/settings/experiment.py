@@ -5,9 +5,9 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
+from typing import Annotated, Any, TypeAlias, TypeVar
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, field_validator
 
@@ -32,6 +32,7 @@ from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
 
+C = TypeVar("C", bound=Config)
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 # The settings of [demos] that need an expert.
 RECORDING = ("replay", "steps", "sample", "mix", "env_kwargs")
@@ -76,6 +77,8 @@ class Experiment(Config):
 
     _base: Path = PrivateAttr(default_factory=Path.cwd)
     _workspace: Workspace = PrivateAttr(default_factory=Workspace.find)
+    _overridden: ExperimentSource | None = PrivateAttr(default=None)
+    _variants: Callable[[], Iterable["Experiment"]] = PrivateAttr(default_factory=lambda: tuple)
 
     @property
     def workspace(self) -> Workspace:
@@ -86,6 +89,18 @@ class Experiment(Config):
     def base(self) -> Path:
         """The folder that relative paths start from."""
         return self._base
+
+    def among(self, variants: Callable[[], Iterable["Experiment"]]) -> "Experiment":
+        """This experiment, as one of the variants that a sweep or a study tries."""
+        copy = self.model_copy()
+        copy._variants = variants
+        return copy
+
+    def alternatives(self) -> Iterator["Experiment"]:
+        """Those variants, and the file without its overrides."""
+        yield from self._variants()
+        if self._overridden is not None:
+            yield load_experiment(self._overridden, workspace=self.workspace.root)
 
     @field_validator("name")
     @classmethod
@@ -126,23 +141,29 @@ def load_experiment(
         path, is_recipe = find_file(source)
         origin, name = f"{source}: ", path.stem
         data, base = read_document(path), Path.cwd() if is_recipe else path.resolve().parent
-    if any(override.partition("=")[0].strip() == "demos.source" for override in overrides):
-        _drop_recording(data)
-    for override in overrides:
-        _apply(data, override)
+    recorded = not _table(data.get("demos"), "demos").get("source")
+    unset: list[str] = []
+    changed = [_apply(data, override, unset) for override in overrides]
     if seeds:
+        if "seeds" in changed:
+            raise InputError("--seeds and --set seeds=… say the same thing. Give one of them.")
         data["seeds"] = list(seeds)
     try:
         with starting_from(base), contextlib.redirect_stdout(sys.stderr):  # their code may print
+            if recorded and _table(data.get("demos"), "demos").get("source"):
+                _drop_recording(data, changed)
             experiment = _parse_experiment({"name": name} | data)
     except InputError as error:
         raise InputError(f"{origin}{error}") from None
+    for key in unset:
+        _check_known(experiment, key)
     if experiment.env:
         env = experiment.env.within(base)
         with contextlib.redirect_stdout(sys.stderr):
             expert = experiment.expert and with_env_defaults(experiment.expert, env)
         experiment = experiment.model_copy(update={"env": env, "expert": expert})
     experiment._base, experiment._workspace = base, Workspace.find(workspace)
+    experiment._overridden = source if overrides else None
     return experiment
 
 
@@ -158,19 +179,23 @@ def find_file(source: str | os.PathLike[str]) -> tuple[Path, bool]:
     raise InputError(f"There is no recipe or file '{source}'. {suggest(source, recipes)}")
 
 
-def _drop_recording(data: dict[str, Any]) -> None:
-    """So that `--set demos.source=…` trains any experiment's students on other demos."""
-    demos, students = (_table(data.get(name), name) for name in ("demos", "students"))
-    if demos.get("source"):
-        return
-    data["demos"] = {key: value for key, value in demos.items() if key not in RECORDING}
-    algos = [_table(s, f"students.{name}").get("algo", name) for name, s in students.items()]
-    ours = [STUDENTS[name] for algo in algos if (name := str(algo).lower()) in STUDENTS]
-    if not any(algorithm.config.needs_expert for algorithm in ours):
+def _drop_recording(data: dict[str, Any], changed: Sequence[str]) -> None:
+    """So that `--set demos.source=…` trains any experiment's students on other demos.
+
+    What another override names stays, and so does an expert that is still needed.
+    """
+    for key in RECORDING:
+        if not any(f"{other}.".startswith(f"demos.{key}.") for other in changed):
+            data["demos"].pop(key, None)
+    asked = any(student.needs_expert for student in _parse_students(data).values())
+    policies = _table(data.get("promotion"), "promotion").get("policies")
+    promoted = "expert" in (policies if isinstance(policies, list) else [policies])
+    if not (asked or promoted or any(key.split(".")[0] == "expert" for key in changed)):
         data.pop("expert", None)
 
 
-def _apply(data: dict[str, Any], override: str) -> None:
+def _apply(data: dict[str, Any], override: str, unset: list[str]) -> str:
+    """Gives its key. One that is `null`, and was not set, is added to `unset`."""
     key, equals, text = (part.strip() for part in override.partition("="))
     *parents, last = key.split(".")
     if not equals or not all([*parents, last]) or len(parents) > 20:
@@ -187,9 +212,22 @@ def _apply(data: dict[str, Any], override: str) -> None:
             data[parent] = {}
         if not isinstance(data := data[parent], dict):
             raise InputError(f"--set {key}: '{parent}' is not a table.")
-    data[last] = setting_value(text)
-    if parents == ["students"] and data[last] is None:  # in a file, that is one with no settings
+    if (value := setting_value(text)) is not None:
+        data[last] = value
+    elif last in data:
         del data[last]
+    else:
+        unset.append(key)
+    return key
+
+
+def _check_known(experiment: Experiment, key: str) -> None:
+    """For a key that `null` found unset already, which no parser has seen."""
+    table: Any = experiment
+    for name in key.split("."):
+        if isinstance(table, Config | Mapping) and name not in (known := dict(table)):
+            raise InputError(f"--set {key}: there is no '{name}' to unset. {suggest(name, known)}")
+        table = table and dict(table)[name]
 
 
 def _parse_experiment(data: dict[str, Any]) -> Experiment:
@@ -200,25 +238,8 @@ def _parse_experiment(data: dict[str, Any]) -> Experiment:
         default = "load" if "source" in _table(data.get("expert"), "expert") else "ppo"
         data["expert"] = _parse_algorithm(expert_algorithm, data.get("expert"), "expert", default)
         data.setdefault("env", {})
-    students = _table(data.get("students"), "students")
-    for name in students:
-        if not re.fullmatch(r"\w[\w-]{0,59}", name) or name in ("random", "expert", "demos"):
-            raise InputError(
-                f"students.{name}: a student's name is letters, digits, - and _, "
-                "and is not random, expert or demos."
-            )
-    data["students"] = {
-        name: _parse_algorithm(
-            student_algorithm,
-            settings,
-            f"students.{name}",
-            _algo_by_name(name, _table(settings, f"students.{name}")),
-        )
-        for name, settings in students.items()
-    }
+    data["students"] = _parse_students(data)
     experiment = parse(Experiment, data)
-    if experiment.env and "estimate" in data and experiment.estimate.enabled:
-        raise InputError("estimate: this is for experiments with no [env] to play in.")
     for name, student in experiment.students.items():
         blind = isinstance(student, ChunkConfig) and student.executed > 1
         if blind and experiment.env and experiment.env.action_mask:
@@ -227,6 +248,25 @@ def _parse_experiment(data: dict[str, Any]) -> Experiment:
                 "masks are not known yet."
             )
     return experiment
+
+
+def _parse_students(data: dict[str, Any]) -> dict[str, StudentConfig]:
+    students = _table(data.get("students"), "students")
+    for name in students:
+        if not re.fullmatch(r"\w[\w-]{0,59}", name) or name in ("random", "expert", "demos"):
+            raise InputError(
+                f"students.{name}: a student's name is letters, digits, - and _, "
+                "and is not random, expert or demos."
+            )
+    return {
+        name: _parse_algorithm(
+            student_algorithm,
+            settings,
+            f"students.{name}",
+            _algo_by_name(name, _table(settings, f"students.{name}")),
+        )
+        for name, settings in students.items()
+    }
 
 
 def _algo_by_name(name: str, settings: dict[str, Any]) -> str:
@@ -247,8 +287,8 @@ def _algo_by_name(name: str, settings: dict[str, Any]) -> str:
 
 
 def _parse_algorithm(
-    find: Callable[[str], Algorithm[Config]], settings: Any, place: str, default: str
-) -> Config:
+    find: Callable[[str], Algorithm[C]], settings: Any, place: str, default: str
+) -> C:
     settings = _table(settings, place)
     algo = str(settings.get("algo", default)).strip()
     algo = algo if ":" in algo else algo.lower().replace("_", "-")

@@ -31,7 +31,8 @@ def test_the_file_wins():
 
 
 def test_a_default_gives_way_to_a_budget_that_it_does_not_fit():
-    assert expert("LunarLander-v3", algo="ppo", max_steps=1500).steps_per_round == 1024
+    config = expert("LunarLander-v3", algo="ppo", max_steps=1500)
+    assert (config.steps_per_round, config.gamma, config.num_envs) == (1024, 0.995, 16)
 
 
 @pytest.mark.parametrize("name", ["diffusion", "gail", "my-cql2"])

@@ -70,7 +70,7 @@ def test_a_temperature_without_sampling_is_refused():
     ("settings", "message"),
     [
         ({"expert": {"source": "switchboard:expert"}}, "a loaded expert has no training episodes"),
-        ({"demos": {"replay": True, "mix": [{"noise": 0.1}]}}, "demos.mix: with demos.replay"),
+        ({"demos": {"replay": True, "mix": [{"noise": 0.1}]}}, "demos.mix: .*demos.replay"),
         ({"students": {"distill": {}}}, "logits, and demos.replay records none"),
     ],
 )
