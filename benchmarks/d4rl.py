@@ -55,7 +55,7 @@ def students(task):
 def experiment(task, file, published, names):
     env, random, expert = TASKS[task]
     regenerated = {
-        "expert": {"algo": "load", "source": str(file), "seed": 0, "validation": {"episodes": 2}},
+        "expert": {"algo": "load", "source": str(file), "validation": {"episodes": 2}},
         "demos": {"steps": 1_000_000, "sample": True, "num_envs": 64, "seed": 0},
     }
     return ({"demos": {"source": str(file)}} if published else regenerated) | {

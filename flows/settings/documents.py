@@ -34,7 +34,7 @@ def read_document(path: Path) -> dict[str, Any]:
     except RecursionError:
         raise InputError(f"{path}: it is nested deeper than {MAX_DEPTH} levels.") from None
     except (ValueError, InputError) as error:
-        raise InputError(f"{path}: {str(error).rstrip('.')}.") from error
+        raise InputError(f"{path}: {str(error).rstrip('.')}.") from None
 
 
 def plain(value: Any, place: str = "", depth: int = 0) -> Any:

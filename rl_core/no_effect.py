@@ -1,0 +1,114 @@
+"""A student's settings that can have no effect. Imports no torch.
+
+A value is accepted if it is the default, or only says what happens anyway. The rules for the rest
+of an experiment are in flows/plan/no_effect.py.
+"""
+
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from .algorithms import STUDENTS
+from .base.actions import option_counts
+from .base.config import Config
+from .base.errors import InputError
+from .base.spaces import is_image, leaves
+from .base.student_config import StudentConfig
+from .students.chunk_config import ChunkConfig
+from .students.dt_config import DTConfig
+from .students.iql_config import IQLConfig
+from .students.supervised_config import ParallelConfig, SupervisedConfig
+from .students.td3bc_config import TD3BCConfig
+
+# Keys, parted by spaces; why they do nothing; and what would make them work, or "".
+Rules = Iterator[tuple[str, str, str]]
+
+
+def check_student(config: StudentConfig, observations: Space, actions: Space) -> None:
+    rules = chain(student_rules(config), space_rules(config, observations, actions))
+    for message in refusals(config, rules).values():
+        raise InputError(message)
+
+
+def refusals(config: Config, rules: Rules, prefix: str = "") -> dict[str, str]:
+    """By key, a message for each of the rules' settings that is given."""
+    return {
+        key: f"{key}: this has no effect, as {why}. Remove it{way_on and ', or '}{way_on}."
+        for names, why, way_on in rules
+        for name in names.split()
+        if given(config, key := prefix + name) is not None
+    }
+
+
+def given(config: Config, key: str) -> Any:
+    """A setting's value, or None if it is left at its default. A table counts once it is there."""
+    value: Any = config
+    for name in key.split("."):
+        if isinstance(value, Mapping):
+            value = value.get(name)
+        elif isinstance(value, Config) and name in value.model_fields_set:
+            default, value = type(value).model_fields[name].default, getattr(value, name)
+            value = None if value == default and not isinstance(value, Config) else value
+        else:
+            return None
+    return value
+
+
+def has_images(space: Space) -> bool:
+    return any(is_image(leaf) for _, leaf in leaves(space))
+
+
+def student_rules(config: StudentConfig) -> Rules:
+    yield from _validation(config)
+    if config.algo not in STUDENTS:  # a user's learner may read any other setting
+        return
+    if config.labels != "probabilities" and "logits" not in config.needs:
+        why = "this student does not learn from the expert's logits"
+        yield "temperature tie_weight", why, "set labels = 'probabilities'"
+    if config.labels == "intended" and "logits" in config.needs:
+        yield "labels", f"'{config.algo}' learns from the expert's logits", ""
+    if config.algo in ("td3bc", "cql"):
+        yield "loss", f"'{config.algo}' has a loss of its own", ""
+    if isinstance(config, SupervisedConfig) and config.encoder:
+        yield "channels differences", "it is for our encoder, which `encoder` replaces", ""
+    if isinstance(config, ParallelConfig) and config.nodes == 1:
+        yield "rendezvous", "there is one node", "raise nodes"
+    if isinstance(config, ChunkConfig) and config.history == 1:
+        yield "differences", "only one observation is seen", "raise history"
+    if isinstance(config, DTConfig) and not config.best_return:
+        yield "expectile", "best_return is false", ""
+    if isinstance(config, IQLConfig) and config.beta == 0:
+        yield "expectile max_weight gamma tau", "all actions weigh the same at beta = 0", ""
+    if isinstance(config, TD3BCConfig) and config.target_noise == 0:
+        yield "noise_clip", "target_noise is 0", ""
+
+
+def space_rules(config: StudentConfig, observations: Space, actions: Space) -> Rules:
+    if config.algo not in STUDENTS:
+        return
+    if not has_images(observations):
+        keys = "channels shift pooling backbone picture_history"
+        yield keys, "the observations hold no image", ""
+    if all(is_image(leaf) for _, leaf in leaves(observations)):
+        yield "differences jitter", "it leaves images alone, and nothing else is observed", ""
+    if not option_counts(actions):
+        yield "sample", "it is for discrete actions, and these are continuous", ""
+        if config.algo == "cql":
+            yield "squash", "continuous CQL always ends in tanh", ""
+        return
+    yield "squash", "it is for actions that are all continuous", ""
+    if not any(isinstance(leaf, Box) for _, leaf in leaves(actions)):
+        yield "loss draws actor_lr", "it is for continuous actions, and these are discrete", ""
+
+
+def _validation(config: StudentConfig) -> Rules:
+    validation = config.validation
+    if config.algo in STUDENTS and not isinstance(config, DTConfig):
+        yield "validation.target_return", "only a DT is asked for a return", "use stop_return"
+    if validation.episodes is None and validation.stop_return is None:
+        keys = "validation.max_episode_steps validation.env_kwargs validation.target_return"
+        keys += " validation.every" * (not validation.fraction)
+        yield keys, "validation plays no episodes", "set validation.episodes"
