@@ -9,7 +9,7 @@ from .import_options import ImportOptions
 
 # The formats whose actions and rewards go by any name.
 NAMED = {"aloha", "diffusion-policy", "lerobot", "robomimic", "table"}
-ONE_FLAG = {"d4rl", "di-engine", "imitation", "imitation-arrow", "stable-baselines"}
+ONE_FLAG = {"d3rlpy", "d4rl", "di-engine", "imitation", "imitation-arrow", "stable-baselines"}
 FOR_TABLES = (
     *("episode_key", "time_key", "truncated_key", "next_observation_keys", "max_gap"),
     *("missing", "category_keys", "date_format", "decimal"),
@@ -21,7 +21,6 @@ TAKEN_BY = {
     "terminated_key": {"d4rl", "table"},
     "fill_missing_chunks": {"diffusion-policy"},
     "filter_key": {"robomimic"},
-    "skip_missing": {"aloha", "lerobot", "robomimic"},
     "max_episode_steps": {*ONE_FLAG, "table"},
 } | {name: {"table"} for name in FOR_TABLES}
 

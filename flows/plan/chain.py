@@ -20,7 +20,7 @@ from ...rl_core.training.devices import resolve_device, resolve_precision
 from ...rl_core.usercode.memo import looking_once
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
-from .demo_sources import demo_paths
+from .demo_sources import distinct_demo_paths
 from .expert_source import expert_source
 from .placement import worth_a_gpu
 
@@ -132,7 +132,7 @@ class Chain:
         )
 
     def _imported_demos(self) -> Stage:
-        config, paths = self.experiment.demos, demo_paths(self.experiment)
+        config, paths = self.experiment.demos, distinct_demo_paths(self.experiment)
         sources = [str(path) for path in paths]
         return self._stage(
             name="demos",

@@ -30,9 +30,10 @@ from ...rl_core.play.rollouts import evaluate
 from ...rl_core.students.supervised_config import SupervisedConfig
 from ...rl_core.usercode.references import load_reference, starting_from
 from ...rl_core.usercode.sources import is_reference, locate
-from ..settings.experiment import RECORDING, Experiment
+from ..settings.experiment import Experiment
 from .demo_sources import demo_paths
 from .expert_source import is_function
+from .no_effect import check_settings
 from .suitability import check_actions, columns_for
 
 
@@ -46,6 +47,7 @@ def check_experiment(experiment: Experiment) -> None:
             for name, protocol in experiment.evaluation.protocols.items():
                 _check_changes(f"evaluation.protocols.{name}", env, protocol.env_kwargs)
             _check_in_env(experiment, env)
+        check_settings(experiment)
 
 
 @contextlib.contextmanager
@@ -59,23 +61,13 @@ def _about(key: str) -> Iterator[None]:
 def _check_demos(experiment: Experiment) -> None:
     demos, expert = experiment.demos, experiment.expert
     if demos.source:
-        if recording := demos.model_fields_set & set(RECORDING):
-            raise InputError(
-                f"demos.{min(recording)}: this is for recording, not for demos.source."
-            )
         with _about("demos.source"):
             paths = demo_paths(experiment)
             if demos.where_from and (missing := [path for path in paths if not path.exists()]):
                 raise InputError(f"There is no {missing[0]}. {demos.where_from}")
             check_sources(paths, demos.options)
-    elif "options" in demos.model_fields_set:
-        raise InputError("demos.options: these are for demos.source, which is not set.")
     elif demos.replay and isinstance(expert, LoadConfig):
         raise InputError("demos.replay: a loaded expert has no training episodes. Use demos.mix.")
-    elif demos.replay and (others := demos.model_fields_set & {"mix", "sample", "env_kwargs"}):
-        raise InputError(
-            f"demos.{min(others)}: with demos.replay, the episodes are as the expert played them."
-        )
     elif isinstance(expert, LoadConfig) and any(level.checkpoint < 1 for level in demos.mix):
         raise InputError("demos.mix: a loaded expert has no earlier checkpoint. Use noise.")
 

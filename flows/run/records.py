@@ -1,10 +1,11 @@
 """What a run's stages come to: the records kept for `compare` and `report`, and its document."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ...artifacts.store.files import hash_json, read_json
+from ...artifacts.store.reads import Read
 from ...artifacts.store.results import (
     Conditions,
     EstimateRecord,
@@ -85,8 +86,21 @@ def score_record(evaluation: Node, experiment: Experiment) -> ScoreRecord:
         for measure in ("return", "score") if node.output else ():
             score[f"{name}_{measure}"] = node.metrics[f"mean_{measure}"]
     reference = experiment.evaluation.reference
-    about = {"key": evaluation.output.ref.key, "conditions": conditions}
-    return score | about | {"reference": reference and reference.model_dump()}
+    seen = [r for n in (random, evaluation) if n.output for r in n.output.manifest["reads"]]
+    return score | {
+        "key": evaluation.output.ref.key,
+        "conditions": conditions,
+        "reads": sorted({*_listed_files(evaluation.stage), *seen}),
+        "folder": os.path.relpath(evaluation.stage.base, experiment.workspace.root),
+        "reference": reference and reference.model_dump(),
+    }
+
+
+def _listed_files(stage: Stage) -> Iterator[Read]:
+    """These are in its key, and so not among its reads."""
+    for i, name in enumerate(stage.files):
+        place = os.path.relpath(os.path.join(stage.base, name), stage.base)
+        yield Read("folder", place, stage.code[f"file {i}"], name * os.path.isabs(name))
 
 
 def estimate_record(node: Node) -> EstimateRecord | None:

@@ -113,8 +113,8 @@ class Job:
             if near and not any(is_within(path, place) for place in named):
                 warn(
                     f"Your code reads {read.name}, of which its models hold no copy. If the env "
-                    "needs it, list it in env.files, so that `evaluate` and `promote` play the env "
-                    "that was scored."
+                    "needs it, list it in env.files: `evaluate` and `promote` refuse a model once "
+                    "it has changed."
                 )
                 return
 
