@@ -30,17 +30,22 @@ class HindsightReplay(Replay):
             self.firsts[env] = rows[env] + self.num_envs
 
     def gather(self, rows: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
-        observations, actions, rewards, following, discounts = super().gather(rows, generator)
+        batch = super().gather(rows, generator)
+        observations, _, rewards, next_observations, discounts = batch
         chosen = np.flatnonzero(generator.random(len(rows)) < self.config.fraction)
         if len(chosen):
-            achieved, desired = self.goals.achieved, self.goals.desired
-            sources = self.goal_rows(rows[chosen], generator) % self.capacity
-            goals = self.columns["next_observations"][sources, achieved]
-            observations[chosen, desired] = following[chosen, desired] = goals
-            paid, terminated = self.goals.judge(following[chosen, achieved], goals)
-            rewards[chosen] = paid + self.reward_offset
+            rows, desired = rows[chosen], self.goals.desired
+            sources = self.goal_rows(rows, generator) % self.capacity
+            new_goals = self.columns["next_observations"][sources, self.goals.achieved]
+            after, old_rewards = next_observations[chosen], self.get("rewards", rows)
+            after[:, desired] = self.goals.rewarded_goals(observations[chosen], after, old_rewards)
+            new_rewards, terminated = self.goals.relabel(
+                after, new_goals, old_rewards, self.get("terminated", rows)
+            )
+            observations[chosen, desired] = next_observations[chosen, desired] = new_goals
+            rewards[chosen] = new_rewards + self.reward_offset
             discounts[chosen] = self.gamma * ~terminated
-        return observations, actions, rewards, following, discounts
+        return batch
 
     def goal_rows(self, rows: np.ndarray, generator: np.random.Generator) -> np.ndarray:
         """For each row, one of its episode whose next observation is to be its goal."""

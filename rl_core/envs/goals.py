@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from itertools import takewhile
 from typing import Any
 
 import gymnasium as gym
@@ -13,6 +14,7 @@ from ..base.errors import InputError
 from ..base.packing import Packer
 from ..base.spaces import MASK_KEY, is_masked, stack, take
 from ..usercode.references import user_line
+from .making import layers
 
 INFO_STEPS = 30  # played to see what a method does with `info`
 
@@ -38,20 +40,54 @@ class Goals:
         if self.desired.stop - self.desired.start != self._packer.size:
             raise InputError("it needs achieved_goal and desired_goal to have one shape.")
 
-        # highway-env ends an episode at `_is_success` or a crash, and adds a cost to a crash.
+        # highway-env ends an episode at `_is_success` or a crash.
         highway = type(env.unwrapped).__module__.startswith("highway_env.")
         self._methods = [_method(env, "compute_reward"), _termination(env, highway)]
+        self._reward_wrappers = _reward_wrappers(env)
         self._info = _Info()
         try:
             self._batched = self._try_batches()
         except Exception as error:
             if not self._info.was_read:
                 raise _raised(error) from error
-        self._has_more = highway or self._info.was_read  # than its goals, to a reward or an ending
         if self._info.was_read:
             self._take_info_from(env)
 
-    def judge(self, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def relabel(
+        self,
+        next_observations: np.ndarray,
+        goals: np.ndarray,
+        rewards: np.ndarray,
+        terminated: np.ndarray,
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The rewards and terminations [B] that steps would have had with these new goals.
+
+        The other arguments are as they were played. What the old goal does not explain of a
+        reward or an ending, such as a crash, stays.
+        """
+        achieved, old_goals = (next_observations[:, part] for part in (self.achieved, self.desired))
+        new_rewards, new_done = self._reward_and_done(achieved, goals)
+        old_rewards, old_done = self._reward_and_done(achieved, old_goals)
+        return new_rewards + (rewards - old_rewards), new_done | (terminated & ~old_done)
+
+    def rewarded_goals(
+        self, observations: np.ndarray, next_observations: np.ndarray, rewards: np.ndarray
+    ) -> np.ndarray:
+        """Where a goal moved during a step, whichever of the two explains its reward better."""
+        before, after = observations[:, self.desired], next_observations[:, self.desired].copy()
+        if len(moved := np.flatnonzero((before != after).any(1))):
+            achieved = next_observations[moved, self.achieved]
+            error_before, error_after = (
+                abs(rewards[moved] - self._reward_and_done(achieved, goals[moved])[0])
+                for goals in (before, after)
+            )
+            rows = moved[error_before < error_after]
+            after[rows] = before[rows]
+        return after
+
+    def _reward_and_done(
+        self, achieved: np.ndarray, desired: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Rewards [B] and terminations [B], as far as they come from the goals."""
         rewards, terminated = (
             self._together(method, achieved, desired)
@@ -59,22 +95,9 @@ class Goals:
             else self._one_by_one(method, achieved, desired, self._info)
             for method, batched in zip(self._methods, self._batched, strict=True)
         )
+        for wrapper in self._reward_wrappers:
+            rewards = np.array([wrapper.reward(reward) for reward in rewards.tolist()])
         return rewards.astype(np.float32), terminated.astype(bool)
-
-    def relabel(
-        self, following: np.ndarray, goals: np.ndarray, rewards: np.ndarray, terminated: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """What steps would have paid, and whether they would have ended, with these new goals.
-
-        The other arguments are as they were played. What the old goal does not explain of a
-        reward or an ending, such as a crash, stays.
-        """
-        achieved = following[:, self.achieved]
-        paid, ends = self.judge(achieved, goals)
-        if not self._has_more:
-            return paid, ends
-        paid_before, ended_before = self.judge(achieved, following[:, self.desired])
-        return paid + (rewards - paid_before), ends | (terminated & ~ended_before)
 
     def _together(self, method: Method, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
@@ -157,6 +180,13 @@ def _method(env: gym.Env, name: str) -> Method:
     if not env.has_wrapper_attr(name):
         raise InputError(f"it needs an env with {name}(achieved, desired, info).")
     return env.get_wrapper_attr(name)
+
+
+def _reward_wrappers(env: gym.Env) -> list[gym.RewardWrapper]:
+    """Those between `compute_reward` and the learner, innermost first."""
+    outer = takewhile(lambda layer: not hasattr(layer, "compute_reward"), layers(env))
+    wrappers = [layer for layer in outer if isinstance(layer, gym.RewardWrapper)]
+    return [w for w in reversed(wrappers) if type(w).reward is not gym.RewardWrapper.reward]
 
 
 def _termination(env: gym.Env, highway: bool) -> Method:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import field_validator, model_validator
 
 from ..base.config import Count, Fraction, Layers, Number, Positive, Size, Whole, mlp_products
 from ..base.expert_config import ExpertConfig
@@ -52,3 +52,12 @@ class ReplayConfig(ExpertConfig):
         if isinstance(her, bool):
             return {} if her else None
         return {"strategy": her} if isinstance(her, str) else her
+
+    @model_validator(mode="after")
+    def _hindsight_sees_the_envs_rewards(self) -> "ReplayConfig":
+        if self.her and (self.clip_rewards or self.return_ends_at == "reward"):
+            setting = "clip_rewards" if self.clip_rewards else "return_ends_at"
+            raise ValueError(
+                f"her recomputes rewards and endings as the env gives them, so leave out {setting}"
+            )
+        return self

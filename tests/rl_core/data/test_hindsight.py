@@ -113,3 +113,28 @@ def test_the_vector_form_plays_as_gymnasiums_own_vector_of_single_envs():
     np.testing.assert_equal(native.reset(seed=5)[0], plain.reset(seed=5)[0])
     for actions in GENERATOR.integers(3, size=(30, 4)):
         np.testing.assert_equal(native.step(actions)[:4], plain.step(actions)[:4])
+
+
+class Cliff(BitFlip):
+    """Flipping the last bit is a crash, which its goal methods know nothing of."""
+
+    def step(self, action):
+        seen, reward, terminated, truncated, info = super().step(action)
+        crashed = action == self.n_bits - 1
+        return seen, reward - 5 * crashed, terminated or crashed, truncated, info
+
+
+def test_an_expert_learns_what_a_crash_costs_from_new_goals_alone():
+    gym.register("Cliff-v0", lambda: Cliff(2), max_episode_steps=2)
+    config = small("dqn", her={"fraction": 1, "strategy": "final"}, max_steps=1600, gap=0)
+    expert = train_expert(config, EnvConfig(id="Cliff-v0"), seed=0)
+    expert.policy.load_state_dict(expert.snapshots[-1]["weights"])
+    seen = {"achieved_goal": [[0, 0]], "observation": [[0, 0]], "desired_goal": [[0, 1]]}
+    rows = expert.policy.to_rows({name: np.array(bits, np.int8) for name, bits in seen.items()})
+    assert expert.policy(rows)[0, 1].item() == pytest.approx(1 - 5, abs=0.2)
+
+
+@pytest.mark.parametrize("change", [{"clip_rewards": True}, {"return_ends_at": "reward"}])
+def test_hindsight_refuses_settings_that_rewrite_rewards_or_endings(change):
+    with pytest.raises(ValueError, match=f"leave out {min(change)}"):
+        small("dqn", her=True, **change)

@@ -2,27 +2,39 @@
 
 import numpy as np
 import pytest
+from gymnasium.wrappers import TransformReward
 
-from demoflow.rl_core import BitFlip, InputError
+from demoflow.rl_core import BitFlip, InputError, Transitions
 from demoflow.rl_core.base.packing import Packer
 from demoflow.rl_core.base.spaces import stack
+from demoflow.rl_core.data.hindsight import HindsightReplay
+from demoflow.rl_core.data.hindsight_config import Hindsight
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.goals import Goals
 from demoflow.rl_core.envs.making import make_env
 
 
-def relabelled(env, achieved, desired, reward, terminated, new_goals):
-    """One step, with each new goal in turn."""
-    goals, seen = Goals(env), env.observation_space.sample()
-    seen |= {"achieved_goal": np.array(achieved), "desired_goal": np.array(desired)}
-    count = len(new_goals)
-    rewards, ends = goals.relabel(
-        Packer(env.observation_space).pack(stack([seen] * count)),
-        np.array(new_goals, np.float32),
-        np.full(count, reward, np.float32),
-        np.full(count, terminated),
-    )
-    return rewards.tolist(), ends.tolist()
+def relabelled(env, achieved, desired, reward, terminated, new_goals, next_desired=None):
+    """One step, as the replay samples it with each new goal in turn."""
+    packer, seen = Packer(env.observation_space), env.observation_space.sample()
+
+    def row(achieved, desired):
+        goals = {"achieved_goal": np.array(achieved), "desired_goal": np.array(desired)}
+        return packer.pack(stack([seen | goals]))
+
+    def step(before, paid, after, terminated, ended):
+        flags = np.array([terminated]), np.array([ended])
+        return Transitions(before, np.zeros(1), np.array([paid], np.float32), after, *flags)
+
+    goals, outcomes = Goals(env), []
+    before, after = row(achieved, desired), row(achieved, next_desired or desired)
+    for goal in new_goals:  # each is what its episode achieves last
+        replay = HindsightReplay(2, 1, 0.5, Hindsight(strategy="final", fraction=1), goals)
+        replay.store(step(before, reward, after, terminated, False))
+        replay.store(step(after, 0, row(goal, desired), False, True))
+        _, _, [paid], _, [discount] = replay.gather(np.array([0]), np.random.default_rng(0))
+        outcomes.append((paid, discount == 0))
+    return tuple(map(list, zip(*outcomes, strict=True)))
 
 
 def test_an_episodic_maze_ends_only_where_the_new_goal_is_near():
@@ -37,6 +49,26 @@ def test_a_parked_car_ends_at_its_new_goal_and_a_crash_still_costs(crashed):
     env, here, far = make_env(EnvConfig(id="parking-v0")), np.zeros(6), np.eye(6)[0]
     paid, ends = relabelled(env, here, far, -1 - 5 * crashed, crashed, [here, 4 * far])
     assert (paid, ends) == ([-5 * crashed, -2 - 5 * crashed], [True, crashed])
+
+
+HERE, OLD, ELSEWHERE = [1, 0, 0], [1, 1, 1], [0, 0, 0]
+
+
+def test_a_crash_stays_although_the_goal_methods_know_nothing_of_it():
+    assert relabelled(BitFlip(3), HERE, OLD, -5, True, [HERE, ELSEWHERE]) == ([-4, -5], [True] * 2)
+
+
+def test_a_reward_wrapper_applies_to_the_new_goals_reward():
+    env = TransformReward(TransformReward(BitFlip(3), lambda r: r - 1), lambda r: 10 * r)
+    for old, reward in ((OLD, -10), (HERE, 0)):
+        outcome = relabelled(env, HERE, old, reward, old == HERE, [HERE, ELSEWHERE])
+        assert outcome == ([0, -10], [True, False])
+
+
+@pytest.mark.parametrize(("before", "after"), [(HERE, OLD), (OLD, HERE)])
+def test_a_goal_that_moves_during_a_step_leaves_no_prize_behind(before, after):
+    outcome = relabelled(BitFlip(3), HERE, before, 1, False, [HERE, ELSEWHERE], after)
+    assert outcome[0] == [1, 0]
 
 
 class Costly(BitFlip):
