@@ -1,10 +1,16 @@
 """The settings that every student has."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+import warnings
+from collections.abc import Collection, Mapping, Sequence
+from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
+    ConfigDict,
     Field,
+    ValidationInfo,
+    field_validator,
     model_validator,
 )
 
@@ -19,6 +25,7 @@ from .config import (
     Size,
     StageConfig,
 )
+from .errors import InputError, suggest
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -53,10 +60,13 @@ class StudentValidation(Config):
     stop_return: Number | None = None
     """Stop once these episodes' mean return reaches this."""
     target_return: Number | None = None
-    """What a DT is asked for in these episodes. Default: as for its `target_return`."""
+    """What a DT is asked for in these episodes. Default: what it asks for without a
+    `target_return`."""
 
 
 class StudentConfig(StageConfig):
+    model_config = ConfigDict(ignored_types=(dict,))  # for `column_windows = {…}`
+
     # The kinds of action that it takes: see `action_kind`.
     discrete: ClassVar[bool] = True
     continuous: ClassVar[bool] = True
@@ -65,6 +75,8 @@ class StudentConfig(StageConfig):
     imitates: ClassVar[bool] = True
     # The fields that the learner reads from a batch: see Batch in learner.py.
     needs: ClassVar[tuple[str, ...]] = ()
+    # Consecutive steps in a sample, the same for every column; or None for single steps.
+    window: ClassVar[Any] = None
     needs_expert: ClassVar[bool] = False
     # Settings that matter only when acting. They key the evaluation and not the training.
     acting: ClassVar[tuple[str, ...]] = ("sample", "sampling_temperature")
@@ -77,8 +89,9 @@ class StudentConfig(StageConfig):
     """Samples in an update."""
     lr: Positive = 1e-3
     """The peak learning rate."""
-    precision: Literal["auto", "float32", "bfloat16"] = "auto"
-    """`bfloat16` is mixed precision, which is slow on CPUs that lack it. `auto` uses it on CUDA."""
+    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", validate_default=True)
+    """`bfloat16` is mixed precision, which is slow on CPUs that lack it. `auto` uses it on CUDA,
+    but not for a learner of your own."""
     labels: Literal["played", "intended", "probabilities"] = "played"
     """Learn the actions that were played, those that the expert chose before `noise` was added,
     or the probabilities that it gave to discrete actions."""
@@ -95,18 +108,48 @@ class StudentConfig(StageConfig):
     a loop that a deterministic env would repeat for ever."""
     validation: StudentValidation = StudentValidation()
 
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        """A user's config may make settings of these names, which pydantic takes for a mistake."""
+        super().__init_subclass__(**keywords)
+        warnings.filterwarnings("ignore", 'Field name "(window|needs|column_windows)" .* shadows')
+
     @model_validator(mode="after")
     def _temperature_samples(self) -> "StudentConfig":
         if self.sampling_temperature and not self.sample:
             raise ValueError("sampling_temperature does nothing without sample = true")
         return self
 
-    # What a learner asks of the data and the loop. Override these; a field's name is never read.
+    @field_validator("precision")
+    @classmethod
+    def _own_learners_use_float32(cls, precision: str, info: ValidationInfo) -> str:
+        """Mixed precision would round their values, which ours take care to keep in float32."""
+        return "float32" if precision == "auto" and ":" in info.data.get("algo", "") else precision
 
-    @property
-    def window(self) -> int | None:
-        """Consecutive steps in a sample, the same for every column; or None for single steps."""
-        return None
+    @model_validator(mode="after")
+    def _window_and_needs_are_usable(self) -> "StudentConfig":
+        field = type(self).model_fields.get("window")
+        single_steps = self.window is None and not (field and field.annotation is int)
+        if not (single_steps or (isinstance(self.window, Integral) and self.window > 0)):
+            raise ValueError(f"window should be a number of steps, not {self.window!r}")
+        if isinstance(self.needs, str) or not isinstance(self.needs, Collection):
+            raise ValueError(f"needs should be a tuple of columns' names, not {self.needs!r}")
+        return self
+
+    def windows(self, observation_space: "Space") -> dict[str, Window]:
+        """`column_windows`, which a user's config may make a method, a property or a dict."""
+        given: Any = self.column_windows
+        if callable(given):
+            given = given(observation_space) if inspect.signature(given).parameters else given()
+        columns = ("observations", "pictures", "actions", "logits", *self.needs)
+        for name in given:
+            if name not in columns:
+                raise InputError(
+                    f"{self.algo}: column_windows names '{name}', which is not in its batches. "
+                    f"Add it to `needs`, or leave it out. {suggest(name, columns)}"
+                )
+        return {name: Window(*window) for name, window in given.items()}
+
+    # What a learner asks of the data and the loop. Override these.
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         """By column. With one for `pictures`, these come apart from `observations`, as bytes."""

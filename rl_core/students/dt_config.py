@@ -48,7 +48,7 @@ class DTConfig(ParallelConfig):
     """How near that is to the very best; 0.5 is the mean."""
 
     @property
-    def window(self) -> int:
+    def window(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.context
 
     def products_per_update(self) -> int:
