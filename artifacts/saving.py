@@ -40,6 +40,8 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
             base=code,
         )
         acting = {name: getattr(policy, name) for name in ACTING if hasattr(policy, name)}
+        if getattr(policy, "asks_for_the_best", False):  # nobody set its target
+            del acting["target_return"]
         description = read_description(partial)
         # A NumPy number, such as a mean of returns, is no JSON.
         description["acting"] = {

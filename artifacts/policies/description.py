@@ -10,7 +10,7 @@ from ...rl_core.base.spaces import is_masked, space_from_json
 from ..datasets.legend import Legend
 from ..store.files import FileList, read_sealed, verify_files, write_sealed
 
-VERSION = 2  # written only for a policy with an action mask, which version 1 would ignore
+VERSION = 3  # a policy is written in the oldest version whose readers would act as it does
 
 
 class Architecture(TypedDict):
@@ -31,8 +31,21 @@ class Description(Architecture):
 
 
 def write_description(folder: Path, description: Description) -> None:
-    masked = is_masked(space_from_json(description["observation_space"]))
-    write_sealed(folder / "policy.json", "policy", 2 if masked else 1, description)
+    content = {key: value for key, value in description.items() if key != "version"}  # as read
+    write_sealed(folder / "policy.json", "policy", _version_for(description), content)
+
+
+def _version_for(description: Description) -> int:
+    if _targets_its_default_return(description) or description["settings"].get("wrapped_actions"):
+        return 3
+    return 2 if is_masked(space_from_json(description["observation_space"])) else 1
+
+
+def _targets_its_default_return(description: Mapping[str, Any]) -> bool:
+    """Before version 3, this meant that a DT with `best_return` was given no target."""
+    settings, target = description["settings"], description["acting"].get("target_return")
+    is_dt = description["kind"] == "dt"
+    return is_dt and "longest" in settings and target == settings["default_return"]
 
 
 def read_description(folder: Path) -> Description:
@@ -43,6 +56,8 @@ def read_description(folder: Path) -> Description:
         )
     description = read_sealed(folder / "policy.json", "policy", VERSION)
     verify_files(folder, description["files"])
+    if description["version"] < 3 and _targets_its_default_return(description):
+        del description["acting"]["target_return"]
     return cast(Description, description)
 
 

@@ -24,6 +24,16 @@ def dropout_mask(like: Tensor, chance: float) -> Tensor:
     return draws.ge_((chance - 0.5) * 2**16).mul_(1 / (1 - chance))
 
 
+class Float32Linear(nn.Linear):
+    """For a network's values and actions, which mixed precision would round to 8 bits."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.is_meta or not torch.is_autocast_enabled(input.device.type):
+            return super().forward(input)
+        with torch.autocast(input.device.type, enabled=False):
+            return super().forward(input.float())
+
+
 class MLP(nn.Module):
     """Linear layers with an activation between them. Without `outputs`, also after the last."""
 
@@ -33,7 +43,10 @@ class MLP(nn.Module):
         super().__init__()
         sizes = [inputs, *hidden] + ([] if outputs is None else [outputs])
         self.size = sizes[-1]
-        self.linears = [nn.Linear(a, b) for a, b in pairwise(sizes)]
+        self.linears = [
+            (nn.Linear if i < len(hidden) else Float32Linear)(a, b)
+            for i, (a, b) in enumerate(pairwise(sizes))
+        ]
         self.layers = nn.ModuleList(self.linears)
         self.activation, self.activated = ACTIVATIONS[activation], len(hidden)
 
@@ -55,7 +68,7 @@ class ResidualMLP(nn.Module):
             )
             for _ in range(blocks)
         )
-        self.last = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, outputs))
+        self.last = nn.Sequential(nn.LayerNorm(width), Float32Linear(width, outputs))
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.first(x)
@@ -84,7 +97,8 @@ class TwinMLP(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()
             x = F.layer_norm(x, x.shape[2:]) if self.layer_norm else x
-        return (x * weight.mT).sum(2) + bias.squeeze(2)  # a batched product is slow for one column
+        # A batched product is slow for one column, and mixed precision would round it.
+        return (x * weight.mT).sum(2) + bias.squeeze(2)
 
 
 def target_copy(network: Network) -> Network:

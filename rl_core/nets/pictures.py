@@ -30,7 +30,8 @@ def spatial_softmax(maps: Tensor) -> Tensor:  # [B, C, H, W] -> [B, 2 C]
     """Where each channel is strongest, as an expected x and y in ±1 (Levine et al., 2016)."""
     ys, xs = (torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[2:])
     places = torch.stack(torch.meshgrid(xs, ys, indexing="xy"), dim=2).flatten(0, 1)
-    return (maps.flatten(2).softmax(2) @ places).flatten(1)
+    with torch.autocast("cpu" if maps.is_meta else maps.device.type, enabled=False):
+        return (maps.flatten(2).float().softmax(2) @ places).flatten(1)  # finer than a pixel
 
 
 class ImageEncoder(nn.Module):

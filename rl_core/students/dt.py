@@ -27,7 +27,7 @@ from ..base.spaces import Tree
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import MemoryPolicy, rows_at
-from ..nets.networks import MLP, dropout_mask
+from ..nets.networks import MLP, Float32Linear, dropout_mask
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
@@ -83,7 +83,7 @@ class Block(nn.Module):
 class DecisionTransformer(MemoryPolicy):
     """Asked for `target_return`, which can be changed between episodes without retraining.
 
-    While that is left at its default, one with a `longest` asks for no more than the best pace.
+    Until that is set, one with a `longest` asks for no more than the best pace.
     """
 
     plays_back = True
@@ -120,8 +120,8 @@ class DecisionTransformer(MemoryPolicy):
             **({"longest": longest} if longest else {}),
             **encoding,
         )
-        self.context, self.return_scale, self.target_return = context, return_scale, default_return
-        self.embed_return = nn.Linear(1, width)
+        self.context, self.return_scale, self.target_return = context, return_scale, None
+        self.embed_return = Float32Linear(1, width)
         self.embed_observation = nn.Linear(self.encoder.size, width)
         self.embed_action = self.action_codec.embedding(width)
         self.slot_embedding = nn.Parameter(torch.zeros(3 * context, width))
@@ -129,24 +129,34 @@ class DecisionTransformer(MemoryPolicy):
         self.dropout = dropout
         self.blocks = nn.ModuleList(Block(width, heads, dropout, norm_first) for _ in range(blocks))
         self.norm = nn.LayerNorm(width)
-        self.head = nn.Linear(width, self.action_size, bias=not self.discrete)
+        self.head = Float32Linear(width, self.action_size, bias=not self.discrete)
         self.longest = longest
         self.pace_head = MLP(width, (64, 64), 1) if longest else None
-        self.gate = nn.Linear(2, 2 * width) if longest else None
+        self.gate = Float32Linear(2, 2 * width) if longest else None
         self.remember(context)
 
     @property
+    def target_return(self) -> float:
+        """Set it to None for the default."""
+        given = self._target_return
+        return self.settings["default_return"] if given is None else given
+
+    @target_return.setter
+    def target_return(self, value: float | None) -> None:
+        self._target_return = value
+
+    @property
     def asks_for_the_best(self) -> bool:
-        return bool(self.longest) and self.target_return == self.settings["default_return"]
+        return bool(self.longest) and self._target_return is None
 
     def pace_unit(self, steps: Tensor) -> Tensor:  # [...] -> [...]
         """The return-to-go of a pace of 1: `return_scale` over the whole of the longest episode."""
         assert self.longest
-        return (self.longest - steps).clamp(min=1) * (self.return_scale / self.longest)
+        return (self.longest - steps).clamp(min=1).float() * (self.return_scale / self.longest)
 
     def best_pace(self, observed: Tensor) -> Tensor:  # [..., W] -> [...]
         assert self.pace_head
-        return self.pace_head(observed.detach()).squeeze(-1).float()
+        return self.pace_head(observed.detach()).squeeze(-1)
 
     def asked(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
         remaining = (self.target_return - earned).float()
@@ -286,8 +296,7 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
             longest=longest if config.best_return else None,
             **config.encoding,
         )
-        if config.validation.target_return is not None:
-            policy.target_return = config.validation.target_return
+        policy.target_return = config.validation.target_return
         data.fit(policy, config.normalize)
         self.highest = float(data.column("returns_to_go").max())
         super().__init__(config, policy, taped=config.tapeable, betas=(0.9, 0.95))

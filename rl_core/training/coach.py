@@ -1,6 +1,7 @@
 """An expert that watches a student play, and says what it would have done."""
 
 import numpy as np
+import torch
 
 from ..base import seeds
 from ..base.policy import Policy
@@ -22,7 +23,8 @@ class Coach:
         """So many packed observations that the student met, and the expert's actions for them."""
         pool, player = self.pool, student_in(self.pool, student)
         rows, labels, count = [], [], 0
-        with eval_mode(student):
+        # It is called within an update, whose mixed precision would round the expert's actions.
+        with eval_mode(student), torch.autocast(student.action_scale.device.type, enabled=False):
             while count < steps:
                 starts = generator.integers(seeds.TRAINING.start, seeds.TRAINING.stop, num_envs)
                 self.expert.reset(None, starts.tolist())
