@@ -18,7 +18,7 @@ from torch.nn import functional as F
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.networks import polyak_update, target_copy
-from ..nets.optimizer import Optimizer
+from ..nets.optimizer import Optimizer, weight_matrices
 from .cql_config import CQLConfig
 from .values import TwinCritic, ValueLearner
 
@@ -81,7 +81,15 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
         self.log_std = torch.full_like(self.policy.action_scale, -1).requires_grad_()
         self.log_temperature = self.log_std.new_tensor(-2.0).requires_grad_()
         actor = [*self.policy.parameters(), self.log_std, self.log_temperature]
-        self.optimizer = Optimizer(actor, config.actor_lr, taped=config.tapeable)
+        self.optimizer = Optimizer(
+            actor,
+            config.actor_lr,
+            max_grad_norm=config.max_grad_norm,
+            weight_decay=config.weight_decay,
+            decayed=weight_matrices(self.policy),
+            sgd=config.optimizer == "sgd",
+            taped=config.tapeable,
+        )
         self.critic_optimizer = Optimizer(
             self.critic.parameters(), config.lr, taped=config.tapeable
         )

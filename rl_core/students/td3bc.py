@@ -57,7 +57,7 @@ class TD3BC(ValueLearner[TD3BCConfig]):
         if actors_turn:
             metrics |= self.optimizer.minimize(self.actor_losses, batch)
             polyak_update(self.target_policy, self.policy, config.tau)
-        polyak_update(self.target, self.critic, config.tau)
+            polyak_update(self.target, self.critic, config.tau)
         return metrics
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, ClassVar
 
-from ..base.config import Count, Layers, NonNegative, Size
+from ..base.config import Count, Fraction, Layers, NonNegative, Size
 from ..base.student_config import Window
 from .value_config import ValueConfig
 
@@ -20,6 +20,8 @@ class TD3BCConfig(ValueConfig):
     batch_size: Size = 256
     hidden: Layers = (256, 256)
     squash: bool = True
+    tau: Fraction = 0.04
+    """How far each of the actor's updates moves the target networks towards the trained ones."""
     alpha: NonNegative = 2.5
     """The weight of the value beside that of cloning. ReBRAC's actor penalty β is
     1 / (alpha × action dimensions)."""
@@ -33,7 +35,7 @@ class TD3BCConfig(ValueConfig):
     noise_clip: NonNegative = 0.5
     """The most that this noise may be."""
     actor_every: Size = 2
-    """Updates of the critics for each of the actor."""
+    """Updates of the critics for each of the actor and the target networks."""
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         return {"played_actions": Window(after=1)} if self.critic_penalty else {}

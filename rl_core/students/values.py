@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..base.errors import InputError
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.encoders import make_encoder
@@ -43,6 +44,7 @@ class ValueLearner(Supervised[C, MLPPolicy]):
     """Rewards are scaled to a root mean square of `reward_size`, so that settings suit any env."""
 
     def __init__(self, config: C, data: TrainingData, reward_size: float = 1.0) -> None:
+        _refuse_unusable_rewards(config, data)
         policy = MLPPolicy(data.observation_space, data.action_space, **config.network)
         data.fit(policy, config.normalize)
         if policy.squash:
@@ -63,6 +65,26 @@ class ValueLearner(Supervised[C, MLPPolicy]):
         """How far it is from the demos, which it is not meant to copy."""
         outputs = self.policy.apply_mask(self.policy(batch["observations"]), batch["observations"])
         return imitation_metrics(self.policy, outputs, batch, self.config.loss)
+
+
+def _refuse_unusable_rewards(config: ValueConfig, data: TrainingData) -> None:
+    """A last step has no target unless it terminates, or has a next observation to go on from."""
+    table, endings = data.table, data.endings
+    no_next = np.diff(table.observation_offsets) == np.diff(table.step_offsets)
+    unusable = (endings == "unknown") | (no_next & (endings != "terminated"))
+    steps = table.step_offsets[1:][unusable] - 1
+    assert table.rewards is not None  # or the data would have been refused
+    if not 0 < len(steps) < len(table.rewards):
+        return
+    kept = np.delete(table.rewards, steps)
+    lost, seen = (np.square(rewards - kept.mean()) for rewards in (table.rewards[steps], kept))
+    if lost.sum() > seen.sum() + 1e-9 and lost.mean() > 4 * seen.mean():
+        raise InputError(
+            f"'{config.algo}' cannot learn from these rewards: most of their variation is on the "
+            f"last steps of {len(steps):,} episodes that are not known to terminate there. If "
+            "they do, mark them as terminated, or for unmarked ones set unknown_endings = "
+            "'terminated'. If they were cut short, record the observation after each."
+        )
 
 
 def _reach_all_actions(policy: MLPPolicy, data: TrainingData) -> None:
