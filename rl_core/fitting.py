@@ -17,9 +17,12 @@ from .base.policy import Policy
 from .base.spaces import is_image, leaves
 from .data.arrays import as_table
 from .envs.config import EnvConfig
+from .envs.independence import check_independence
+from .no_effect import check_student
+from .students.dt_config import DTConfig
 from .training.devices import is_large, resolve_device
-from .training.offline import train_student
-from .training.randomness import torch_threads
+from .training.offline import VALIDATION_EPISODES, plays_episodes, train_student
+from .training.randomness import torch_defaults, torch_threads
 
 
 class ProgressBar(Monitor):
@@ -61,19 +64,30 @@ def fit(
         raise InputError(
             f"'{algo}' does not take {kind} actions, such as {table.action_space}. 'bc' does."
         )
+    if env and not plays_episodes(config):
+        validation = config.validation.model_copy(update={"episodes": VALIDATION_EPISODES})
+        config = config.model_copy(update={"validation": validation})
+    check_student(config, table.observation_space, table.action_space)
     pictures = any(is_image(leaf) for _, leaf in leaves(table.observation_space))
     console = Console(stderr=True, force_jupyter=False)  # a notebook's own bar needs ipywidgets
     bars = Progress(console=console, redirect_stdout=False, disable=not progress)
-    with bars, torch_threads(config.threads or 1):
+    device = resolve_device(device, lambda: pictures or is_large(config))
+    env_config = EnvConfig(id=env) if env else None
+    if env_config:
+        check_independence(env_config)
+    with bars, torch_threads(config.threads or 1), torch_defaults(device):
         policy = train_student(
             learner_of(config),
             config,
             table,
             config.seed or 0,
-            EnvConfig(id=env) if env else None,
-            resolve_device(device, lambda: pictures or is_large(config)),
+            env_config,
+            device,
             ProgressBar(bars, algo.replace("[", "\\[")),
+            alone=True,
         ).policy
+    if isinstance(config, DTConfig):
+        policy.target_return = config.target_return  # in place of validation's
     policy.legend = getattr(episodes, "legend", None)
     for name in config.acting:
         if (value := getattr(config, name)) is not None:

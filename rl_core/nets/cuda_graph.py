@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ def capture(function: Callable[[Tensors], Tensors], inputs: Tensors) -> "CudaGra
 class CudaGraph:
     def __init__(self, function: Callable[[Tensors], Tensors], inputs: Tensors) -> None:
         self.inputs = {name: tensor.clone() for name, tensor in inputs.items()}
-        self.graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+        self.graph, stream = torch.cuda.CUDAGraph(), _side_stream(torch.cuda.current_device())
         torch.cuda.synchronize()
         with torch.cuda.stream(stream):
             function(self.inputs)  # libraries choose their kernels and workspaces
@@ -39,6 +40,12 @@ class CudaGraph:
             self.inputs[name].copy_(tensor)
         self.graph.replay()
         return self.outputs
+
+
+@cache
+def _side_stream(device: int) -> torch.cuda.Stream:
+    """One for all captures, as cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream(device)
 
 
 @contextmanager

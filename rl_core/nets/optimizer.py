@@ -2,13 +2,17 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..base.state import Stateful
-from .tape import Tape, Tensors
+from .tape import GRADIENT, Tape, Tensors
+
+# Set by the training loop. A process group that is merely there may be the caller's own.
+sums_over_ranks = ContextVar("sums_over_ranks", default=False)
 
 
 def flatten(parameters: Sequence[Tensor]) -> Tensor:
@@ -51,7 +55,7 @@ class Optimizer(Stateful):
         weight_decay: float = 0.0,
         decayed: Iterable[Tensor] = (),
         sgd: bool = False,
-        taped: bool = False,  # quicker for small networks, but read tape.py first
+        taped: bool = False,  # quicker for small networks; for our own losses only: see tape.py
     ) -> None:
         self.lr, self.betas, self.eps, self.sgd = lr, betas, eps, sgd
         self.max_grad_norm, self.weight_decay = max_grad_norm, weight_decay
@@ -70,12 +74,16 @@ class Optimizer(Stateful):
 
         Other networks that the loss passes through are left alone.
         """
-        if losses not in self._tapes:
-            self._tapes[losses] = Tape(lambda batch: self._differentiate(losses(batch)))
-        tape = self._tapes[losses]
-        metrics = tape(batch) if self._taped else tape.function(batch)
+        if self._taped and getattr(losses, "__module__", "").startswith("demoflow.rl_core."):
+            if losses not in self._tapes:
+                self._tapes[losses] = Tape(
+                    lambda batch: {**self._differentiate(losses(batch)), GRADIENT: self.gradient}
+                )
+            metrics = self._tapes[losses](batch)
+        else:
+            metrics = self._differentiate(losses(batch))
         self._step()
-        return {name: value.clone() for name, value in metrics.items()}
+        return {name: value.clone() for name, value in metrics.items() if name != GRADIENT}
 
     def minimize_sum(
         self, losses: Callable[[Any], Tensors], pieces: Iterable[Any]
@@ -96,7 +104,7 @@ class Optimizer(Stateful):
         return {name: value.detach() for name, value in metrics.items()}
 
     def _step(self) -> None:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if sums_over_ranks.get():
             torch.distributed.all_reduce(self.gradient)  # each rank's loss is its share of the mean
         if self.max_grad_norm:
             norm = torch.linalg.vector_norm(self.gradient)

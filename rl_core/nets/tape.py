@@ -5,26 +5,44 @@ allocation. A replay has none of these. On a GPU, the recording is a CUDA graph.
 
 Python does not run in a replay, so **every Python value is frozen** as it was when recorded. The
 function must do the same for all inputs of one shape, and may change no state: a schedule or a
-term on every fourth step belongs in a tensor of the batch. That is why the tape is off unless an
-algorithm asks for it. A function that is seen to read a tensor's value is simply called.
+term on every fourth step belongs in a tensor of the batch. That is why only our own algorithms are
+taped. A function that is seen to read a tensor's value is simply called.
+
+A training calls `verify_tapes` before it keeps anything: at each validation and checkpoint, and at
+its end. If a replay then differs from plain torch, `redone_without_tapes` rolls the training back.
 """
 
 from collections.abc import Callable, Mapping
-from functools import partial
-from typing import Any, Protocol
+from contextvars import ContextVar, copy_context
+from functools import wraps
+from typing import Any, ParamSpec, Protocol, TypeVar
+from weakref import WeakSet
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..base.errors import StageError
+from ..base.monitor import warn
 from .cuda_graph import capture
 
 MAX_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
-CHECK_EVERY = 200  # calls
+GRADIENT = "flat gradient"  # the name of that result, for a function that has one
 Tensors = Mapping[str, Tensor]
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# The tapes of the training under way. None while it is redone without them.
+_tapes = ContextVar["WeakSet[Tape] | None"]("tapes")
+
+
+class TapeMismatch(StageError):
+    """A replay gave other results than its function."""
 
 
 class Replayable(Protocol):
+    inputs: dict[str, Tensor]  # the last replay's
+
     def replay(self, inputs: Tensors) -> Tensors: ...
 
 
@@ -32,7 +50,7 @@ class Tape:
     """Gives what `function` gives, in tensors that the next call overwrites."""
 
     def __init__(self, function: Callable[[Any], Tensors]) -> None:
-        self.function, self.calls = function, 0
+        self.function, self._batch_type = function, dict
         self._recordings: dict[Any, Replayable | None] = {}
 
     def __call__(self, batch: Any) -> Tensors:
@@ -40,19 +58,49 @@ class Tape:
         inputs = _named(batch)
         shapes = tuple([tensor.shape for tensor in inputs.values()])
         if shapes not in self._recordings:
-            self._recordings[shapes] = _record(self.function, batch)
-        self.calls += 1
+            if (tapes := _tapes.get(WeakSet())) is None:
+                return self.function(batch)
+            tapes.add(self)
+            self._batch_type = type(batch)
+            self._recordings[shapes] = _record(self._plain, inputs)
         recording = self._recordings[shapes]
-        if recording and self.calls % CHECK_EVERY == 0 and not self._agrees(recording, batch):
-            recording = self._recordings[shapes] = None
         return recording.replay(inputs) if recording else self.function(batch)
 
-    def _agrees(self, recording: Replayable, batch: Any) -> bool:
-        results, gpus = [], {x.device for x in _named(batch).values() if x.is_cuda}
-        for run in (lambda: self.function(batch), lambda: recording.replay(_named(batch))):
-            with torch.random.fork_rng(devices=gpus):
-                results.append(run().values())
-        return all(map(partial(torch.allclose, rtol=1e-4, atol=1e-6), *results))
+    def verify(self) -> None:
+        for shapes in [shapes for shapes, recording in self._recordings.items() if recording]:
+            # The recording is dropped before torch runs, so that activations are held only once.
+            inputs, replayed = _replayed_again(self._recordings.pop(shapes))
+            with _same_draws(inputs):
+                plain = self._plain(inputs)
+            if not all(_close(name, replayed[name], plain[name]) for name in plain):
+                raise TapeMismatch("A replayed update differs from plain torch's.")
+
+    def _plain(self, inputs: Tensors) -> Tensors:
+        return self.function(self._batch_type(**inputs))
+
+
+def verify_tapes() -> None:
+    """Call it under the autocast that the updates run in. It changes no result."""
+    for tape in list(_tapes.get(None) or ()):
+        tape.verify()
+
+
+def redone_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
+    """After a mismatch, calls `train` again, which starts from its last checkpoint."""
+
+    def attempt(tapes: WeakSet[Tape] | None, *arguments: P.args, **keywords: P.kwargs) -> T:
+        _tapes.set(tapes)
+        return train(*arguments, **keywords)
+
+    @wraps(train)
+    def verified(*arguments: P.args, **keywords: P.kwargs) -> T:
+        try:
+            return copy_context().run(attempt, WeakSet(), *arguments, **keywords)
+        except TapeMismatch as error:
+            warn(f"{error} So all since the last checkpoint is done again, in plain torch.")
+        return copy_context().run(attempt, None, *arguments, **keywords)
+
+    return verified
 
 
 def on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable[..., np.ndarray]:
@@ -74,15 +122,28 @@ def _named(batch: Any) -> Tensors:
     return batch._asdict() if isinstance(batch, tuple) else batch  # type: ignore[attr-defined]
 
 
-def _record(function: Callable[[Any], Tensors], batch: Any) -> Replayable | None:
+def _same_draws(inputs: Tensors) -> Any:
+    return torch.random.fork_rng(devices={x.device for x in inputs.values() if x.is_cuda})
+
+
+def _replayed_again(recording: Any) -> tuple[Tensors, Tensors]:
+    """Its last inputs, and copies of its results."""
+    with _same_draws(recording.inputs):
+        results = recording.replay(recording.inputs)
+    return recording.inputs, {name: result.clone() for name, result in results.items()}
+
+
+def _close(name: str, replayed: Tensor, plain: Tensor) -> bool:
+    # Rounding can put a sample across a ReLU's kink, which moves a gradient far more than a loss.
+    tolerance = 0.05 if name == GRADIENT else 1e-4
+    replayed, plain = (x.double().nan_to_num(1e30, 1e30, -1e30) for x in (replayed, plain))
+    return bool((replayed - plain).norm() <= tolerance * plain.norm() + 1e-5)
+
+
+def _record(function: Callable[[Tensors], Tensors], inputs: Tensors) -> Replayable | None:
     """A dry run, so that the first call, and the first after a resume, is like any other."""
-    inputs = _named(batch)
-
-    def of_copies(copies: Tensors) -> Tensors:
-        return function(type(batch)(**copies))
-
     if all(tensor.is_cuda for tensor in inputs.values()):
-        return capture(of_copies, inputs)
+        return capture(function, inputs)
     on_cpu = all(tensor.is_cpu for tensor in inputs.values())
     small = 8 * sum(tensor.nbytes for tensor in inputs.values()) < MAX_BYTES
     if not (on_cpu and small) or torch.is_autocast_enabled("cpu"):
@@ -90,6 +151,6 @@ def _record(function: Callable[[Any], Tensors], batch: Any) -> Replayable | None
     try:
         from .recording import record
 
-        return record(of_copies, inputs, MAX_BYTES)
+        return record(function, inputs, MAX_BYTES)
     except (ImportError, AttributeError):  # it uses private parts of torch, which may change
         return None

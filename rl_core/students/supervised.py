@@ -58,7 +58,7 @@ def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -
 class Supervised(Stateful, Generic[C, P]):
     """Subclasses give `losses`: metrics of a batch, among them the "loss" to minimise.
 
-    The policy's normalisers should be fitted already. Read nets/tape.py before passing `taped`.
+    The policy's normalisers should be fitted already.
     """
 
     saved = ("policy", "optimizer")

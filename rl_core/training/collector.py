@@ -29,7 +29,7 @@ class Collector:
         self.past_steps, self.past_episodes = Ring(kept), Ring(kept)
         self.returns = np.zeros(num_envs)
         self.observations = np.zeros((num_envs, policy.packer.size), policy.packer.dtype)
-        self.exact = True  # false if a restored env did not come back as it was
+        self.lost: list[int] = []  # the envs that a resume could not bring back as they were
         self._restart(list(self.envs))
 
     def step(self, actions: np.ndarray) -> tuple[Transitions, list[float]]:
@@ -111,10 +111,9 @@ class Collector:
         self.actions = [list(history) for history in state["actions"]]
         self.past_steps.load_state_dict(state["past_steps"])
         self.past_episodes.load_state_dict(state["past_episodes"])
-        lost = [env for env in self.envs if not self._replay(env)]
-        if lost:
-            self.exact = False
-            self._restart(lost)
+        self.lost = [env for env in self.envs if not self._replay(env)]
+        if self.lost:
+            self._restart(self.lost)
 
     def _replay(self, env: int) -> bool:
         observation = self.pool.reset([env], [int(self.seeds[env])])

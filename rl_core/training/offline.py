@@ -21,6 +21,7 @@ from ..data.training_data import TrainingData
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
+from ..nets.tape import TapeMismatch, redone_without_tapes, verify_tapes
 from .averaging import WeightAverage
 from .coach import Coach
 from .devices import resolve_precision
@@ -30,6 +31,7 @@ from .validation import Target, Validator, copy_weights, eval_mode
 from .validation_queue import ValidationQueue, helpers_for
 
 LOG_POINTS = 100
+VALIDATION_EPISODES = 20
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ def plays_episodes(config: StudentConfig) -> bool:
     return config.validation.episodes is not None or config.validation.stop_return is not None
 
 
+@redone_without_tapes
 def train_student(
     build: Callable[[Any, TrainingData], Learner],
     config: StudentConfig,
@@ -53,32 +56,35 @@ def train_student(
     monitor: Monitor | None = None,
     expert: Policy | None = None,
     score: str = "return",
+    alone: bool = False,
 ) -> TrainedStudent:
     """Keeps the last weights, or the best ones if validation plays episodes in `env`.
 
-    In a process group, every rank calls this, and rank 0's result is the student.
+    In a process group, every rank calls this, and rank 0's result is the student; unless `alone`.
     """
     if env is None and (plays_episodes(config) or expert):
         raise InputError("A student that plays episodes while it trains needs an [env].")
+    ranks = Ranks(alone)
     with ExitStack() as stack:
-        generator = stack.enter_context(DefaultGenerators(seed))
+        generator = stack.enter_context(DefaultGenerators(seed, device))
+        stack.enter_context(ranks.summing_gradients())
         coach = Coach(stack.enter_context(EnvPool(env)), expert) if env and expert else None
         data = TrainingData(demos, config, seed, device, coach)
         learner = build(config, data)
         if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
             raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
         queue = None
-        if env and plays_episodes(config) and Ranks().leads:
+        if env and plays_episodes(config) and ranks.leads:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
             played = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
             pool = stack.enter_context(EnvPool(played))
             target = None if validation.stop_return is None else Target(validation.stop_return)
-            episodes = validation.episodes or 20
+            episodes = validation.episodes or VALIDATION_EPISODES
             validator = Validator(pool, learner.policy, target, episodes, score=score)
             helpers = 0 if env.allow_dependence else helpers_for(device)
             queue = stack.enter_context(ValidationQueue(validator, helpers))
-        return OfflineLoop(config, learner, data, queue, generator).run(monitor or Monitor())
+        return OfflineLoop(config, learner, data, queue, generator, ranks).run(monitor or Monitor())
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -108,10 +114,10 @@ class OfflineLoop(Stateful):
         data: TrainingData,
         queue: ValidationQueue | None,
         generator: DefaultGenerators,
+        ranks: Ranks,
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
-        self.queue, self.generator = queue, generator
-        self.ranks = Ranks()
+        self.queue, self.generator, self.ranks = queue, generator, ranks
         self.averages = Averages()
         self.weight_average = WeightAverage(learner.policy, config.averaging_rate())
         self.updates = 0
@@ -140,11 +146,15 @@ class OfflineLoop(Stateful):
             self.updates += 1
             monitor.progress(self.updates, config.updates)
             validating = self.updates % validate_every == 0 or self.updates == config.updates
+            saving = monitor.checkpoint_due()
+            if validating or saving:
+                with precision if mixed else nullcontext():
+                    self._verify_tapes()
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
             if validating and (reached_at := ranks.share(self._validate(monitor))):
                 break
-            if monitor.checkpoint_due():
+            if saving:
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
@@ -160,6 +170,14 @@ class OfflineLoop(Stateful):
             "train_seconds": time.perf_counter() - started,
         }
         return TrainedStudent(learner.policy.eval(), metrics, self.data.held_out_episodes.tolist())
+
+    def _verify_tapes(self) -> None:
+        try:
+            verify_tapes()
+        except TapeMismatch as error:
+            if self.ranks.count > 1:  # the others would not roll back with this one
+                raise StageError(f"{error} Set world_size = 1, which redoes it.") from None
+            raise
 
     def _validate(self, monitor: Monitor) -> int | None:
         """The update whose weights reached the target, if any has."""

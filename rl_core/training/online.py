@@ -14,10 +14,12 @@ from ..data.learner import OnlineLearner, Task
 from ..envs.config import EnvConfig
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
+from ..nets.tape import redone_without_tapes
 from .online_loop import OnlineLoop, TrainedExpert, resume_metrics
 from .randomness import DefaultGenerators
 
 
+@redone_without_tapes
 def train_expert(
     build: Callable[[Any, Task], OnlineLearner],
     config: ExpertConfig,
@@ -34,7 +36,7 @@ def train_expert(
     with ExitStack() as stack:
         pools = [stack.enter_context(EnvPool(env)) for _ in range(min(config.trials, 2))]
         validation_pool = stack.enter_context(EnvPool(env))
-        generator = stack.enter_context(DefaultGenerators(seed))
+        generator = stack.enter_context(DefaultGenerators(seed, device))
 
         def begin(start: int, pool: EnvPool) -> OnlineLoop:
             own_seed = seed_of_start(seed, start)
@@ -108,7 +110,7 @@ class Starts(Monitor):
             self._add(start)
         for start, loop in self.loops.items():
             loop.load_state_dict(state["loops"][str(start)])
-        exact = all(loop.collector.exact for loop in self.loops.values())
+        exact = not any(loop.collector.lost for loop in self.loops.values())
         return resume_metrics(state["steps"], exact, self.monitor)
 
     def progress(self, done: int, total: int) -> None:

@@ -8,10 +8,12 @@ import numpy as np
 
 from ..base.expert_config import ExpertConfig
 from ..base.monitor import Averages, Monitor
-from ..base.state import Stateful
+from ..base.state import State, Stateful
 from ..data.learner import OnlineLearner
+from ..data.replay import Ring
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
+from ..nets.tape import verify_tapes
 from .averaging import WeightAverage
 from .collector import Collector
 from .randomness import DefaultGenerators
@@ -97,11 +99,19 @@ class OnlineLoop(Stateful):
         return self.config.whole_steps(self.config.max_steps)
 
     def run(self, monitor: Monitor) -> TrainedExpert:
-        state = monitor.load_checkpoint()
-        if state is not None:
+        resumed = {}
+        if (state := monitor.load_checkpoint()) is not None:
             self.load_state_dict(state)
-        resumed = {} if state is None else resume_metrics(self.steps, self.collector.exact, monitor)
+            resumed = resume_metrics(self.steps, not self.collector.lost, monitor)
         return self.finish(self.train(monitor, self.budget), resumed)
+
+    def load_state_dict(self, state: State) -> None:
+        """A lost episode is truncated, so that no target joins it to the next."""
+        super().load_state_dict(state)
+        back = self.config.num_envs - np.array(self.collector.lost, int)  # to each one's last step
+        for ring in vars(self.learner).values():
+            if isinstance(ring, Ring) and "ended" in ring.columns:
+                ring.columns["ended"][(ring.added - back) % ring.capacity] = True
 
     def train(self, monitor: Monitor, until: int) -> bool:
         """Up to that step, where it validates, or until the target is confirmed: then True."""
@@ -122,12 +132,15 @@ class OnlineLoop(Stateful):
             self.steps += config.num_envs
             monitor.progress(self.steps, budget)
             validating = self._passed(validate_every) or self.steps == until
+            saving = monitor.checkpoint_due()
+            if validating or saving:
+                verify_tapes()
             if validating or self._passed(log_every):
                 monitor.log(self.steps, averages.pop(f"step {self.steps:,}"))
             if validating:
                 confirmed = self._validate(monitor)
             self.seconds = time.perf_counter() - started
-            if not confirmed and monitor.checkpoint_due():
+            if saving and not confirmed:
                 monitor.save_checkpoint(self.state_dict())
         return confirmed
 

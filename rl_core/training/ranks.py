@@ -1,5 +1,7 @@
 """The ranks that train one student together. Without a process group, there is just the one."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
@@ -7,6 +9,7 @@ import torch
 from torch import distributed
 
 from ..data.learner import Metrics
+from ..nets.optimizer import sums_over_ranks
 
 T = TypeVar("T")
 
@@ -14,12 +17,20 @@ T = TypeVar("T")
 class Ranks:
     """Rank 0 validates, logs and saves. Optimizer adds up the ranks' gradients."""
 
-    def __init__(self) -> None:
-        together = distributed.is_available() and distributed.is_initialized()
+    def __init__(self, alone: bool = False) -> None:
+        together = not alone and distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if together else 0
         self.count = distributed.get_world_size() if together else 1
         self.leads = self.rank == 0
         self.rows = slice(self.rank, None, self.count)  # this rank's share of a batch
+
+    @contextmanager
+    def summing_gradients(self) -> Iterator[None]:
+        token = sums_over_ranks.set(self.count > 1)
+        try:
+            yield
+        finally:
+            sums_over_ranks.reset(token)
 
     def share(self, value: T) -> T:
         """Rank 0's value, on every rank."""

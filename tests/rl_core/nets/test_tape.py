@@ -1,12 +1,15 @@
 """A replay gives what the function gives, and a function that cannot be replayed is just called."""
 
+import itertools
 import sys
+import weakref
 
 import pytest
 import torch
 from small_runs import (
     EXPERT_CASES,
     STUDENT_CASES,
+    Checkpoints,
     cue_demos,
     probe,
     small,
@@ -14,6 +17,7 @@ from small_runs import (
     train_student,
 )
 
+from demoflow.rl_core import Optimizer, fit
 from demoflow.rl_core.nets import recording, tape
 
 
@@ -58,13 +62,71 @@ def test_what_depends_on_values_is_not_replayed(function):
         assert torch.equal(taped({"x": x})["y"], function(x))
 
 
-def test_a_python_value_that_changes_is_noticed():
-    scale = 1.0
-    taped, batch = tape.Tape(lambda batch: {"y": scale * batch["x"]}), {"x": torch.ones(1)}
-    taped(batch)
-    scale = 2.0
-    results = [float(taped(batch)["y"]) for _ in range(tape.CHECK_EVERY)]
-    assert (results[0], results[-2:]) == (1, [2, 2])
+def break_replays(monkeypatch, first):
+    """From that replay on, gradients point the wrong way. Losses stay right."""
+    count, replay = itertools.count(1), recording.Recording.replay
+
+    def broken(self, inputs):
+        results = replay(self, inputs)
+        if tape.GRADIENT in results and next(count) >= first:
+            results[tape.GRADIENT].neg_()
+        return results
+
+    monkeypatch.setattr(recording.Recording, "replay", broken)
+
+
+@pytest.mark.parametrize("first", [1, 23, 44], ids=["at_once", "midway", "in_the_last_update"])
+def test_no_update_of_a_wrong_tape_is_kept(first, monkeypatch):
+    seen = torch.linspace(-1, 1, 50)[:, None].numpy()
+
+    def weights():
+        demos = {"observations": seen, "actions": seen**2}
+        policy = fit("bc", demos, updates=40, validation={"every": 9}, progress=False)
+        return policy.state_dict()
+
+    break_replays(monkeypatch, first)  # each of the first four validations is a replay too
+    with pytest.warns(UserWarning, match="done again, in plain torch"):
+        redone = weights()
+    monkeypatch.setattr(tape, "MAX_BYTES", 0)
+    torch.testing.assert_close(redone, weights(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:A replayed update")
+@pytest.mark.parametrize(("save_at", "resumed_from"), [(96, 96), (160, None)])
+def test_a_wrong_tape_rolls_back_to_a_checkpoint_that_it_never_reached(
+    save_at, resumed_from, monkeypatch
+):
+    config, env = small("dqn", max_steps=192), probe("Cue")  # 8 updates at steps 64, 96, …
+    right = train_expert(config, env, 0)
+    break_replays(monkeypatch, 20)
+    redone = train_expert(config, env, 0, monitor=Checkpoints(save_at))
+    assert redone.metrics.get("resumed_from") == resumed_from
+    torch.testing.assert_close(redone.snapshots[-1], right.snapshots[-1], rtol=1e-3, atol=1e-4)
+
+
+def test_a_users_loss_is_never_frozen():
+    optimizer = Optimizer([weight := torch.zeros(1, requires_grad=True)], 0.1, taped=True)
+
+    def losses(batch):
+        return {"loss": (weight * batch["x"]).sum() + (optimizer.steps % 4 == 0)}
+
+    seen = [float(optimizer.minimize(losses, {"x": torch.zeros(1)})["loss"]) for _ in range(6)]
+    assert seen == [1, 0, 0, 0, 1, 0]
+
+
+def test_the_check_frees_the_recording_before_torch_runs():
+    activations, held = [], []
+
+    def function(batch):
+        held.append(sum(activation() is not None for activation in activations))
+        activations.append(weakref.ref((hidden := batch["x"].exp()).untyped_storage()))
+        return {"y": hidden.sum()}
+
+    taped = tape.Tape(function)
+    taped({"x": torch.ones(3)})
+    assert activations[0]() is not None
+    taped.verify()
+    assert held == [0, 0]
 
 
 def test_each_shape_has_its_own_recording():

@@ -119,6 +119,17 @@ def test_an_env_that_ignores_its_seed_resumes_with_a_warning():
     assert "not exact" in second.warnings[0]
 
 
+@pytest.mark.parametrize(("algo", "ring"), [("dqn", "replay"), ("ppo", "rollout")])
+def test_an_episode_that_a_resume_loses_is_not_joined_to_the_next(algo, ring):
+    config, env = small(algo, max_steps=64), probe("Unseeded", max_episode_steps=7)
+    first = Checkpoints(save_at=16)
+    train_expert(config, env, 0, monitor=first)
+    second = Checkpoints(save_at=24, state=first.state)
+    train_expert(config, env, 0, monitor=second)
+    [ended] = second.state["learner"][ring]["columns"]["ended"]
+    assert ended.array.tolist() == [False] * 8 + [True] * 8 + [False] * 8  # 8 envs
+
+
 def test_a_recorder_resumes_exactly_after_any_wave():
     config = DemosConfig(steps=60, num_envs=3, mix=[{}, {"noise": 0.5}])
     with EnvPool(probe("Counter")) as pool:
