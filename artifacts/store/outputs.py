@@ -70,7 +70,8 @@ class Account(TypedDict):
     failure: str | None
     identity: Identity
     reads: list[Read]  # what it was seen to read that is not in its key
-    cautions: list[str]  # what the cache cannot know of it
+    unseen: list[Read]  # what it used that the cache cannot check
+    cautions: list[str]  # its guesses, and doubts about its result
     created: float
     seconds: float  # with the parts before each resume
 
@@ -127,8 +128,9 @@ class Slot:
     def read(self) -> Output:
         """The output as its manifest describes it, without checking its files."""
         stored = read_sealed(self.folder / "manifest.json", "stage", VERSION)
-        reads = [Read(*read) for read in stored.get("reads", ())]  # older releases noted none
-        return Output(self.folder, cast(Manifest, {"cautions": [], **stored, "reads": reads}))
+        # Older releases noted none.
+        reads = {name: [Read(*r) for r in stored.get(name, ())] for name in ("reads", "unseen")}
+        return Output(self.folder, cast(Manifest, {"cautions": [], **stored, **reads}))
 
     def verified(self) -> Output | None:
         """None if there is no output. Raises DamagedError if there is a damaged one."""
