@@ -26,7 +26,7 @@ from ...rl_core.base.spaces import (
     space_to_json,
 )
 from ...rl_core.base.state import State
-from ..store.files import FileList, hash_json, list_files, seal, verify_files
+from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
 from .attributes import VERSION, ActionArray, Attributes, ObservationArray
 from .column import Column
 from .legend import Legend
@@ -140,7 +140,9 @@ class DatasetWriter:
             attributes["action_arrays"] = self._actions
         if self._legend:
             attributes["legend"] = self._legend
+        sync_files(self.path, attributes["files"])
         group.attrs.put(seal(attributes))
+        sync(self.path / "zarr.json", self.path)
 
     def state_dict(self) -> State:
         columns = {
