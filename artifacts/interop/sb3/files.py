@@ -7,6 +7,7 @@ from typing import Any
 from ....rl_core.base.errors import DamagedError, InputError
 
 ZOO_FILES = ("vecnormalize.pkl", "config.yml", "args.yml")
+NO_STATISTICS = "vecnormalize.none"  # an empty file, by which a user says that there are none
 MAX_YAML_BYTES = 2**20
 
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
@@ -21,7 +22,7 @@ from ....rl_core.base.monitor import warn
 from ....rl_core.base.spaces import SpaceCheck, leaves
 from ....rl_core.nets.imported_mlp import ACTIVATIONS, ImportedMLP
 from ....rl_core.nets.network_policy import NetworkPolicy
-from .files import sb3_env_id, statistics_file, zoo_settings
+from .files import NO_STATISTICS, sb3_env_id, statistics_file, zoo_settings
 from .pickles import Statistics, read_arrays, read_statistics
 from .spaces import model_spaces
 
@@ -125,11 +126,33 @@ def _check_wrappers(
             "it was trained under VecNormalize, and the statistics are missing. Put its "
             "vecnormalize.pkl beside it"
         )
-    if not zoo:
-        warn(
-            f"{path.name} is played on raw observations. If it was trained under VecNormalize, "
-            "which its zip does not always show, put its vecnormalize.pkl beside it."
+    if zoo or path.with_name(NO_STATISTICS).is_file():
+        return
+    if not _saw_raw(data):
+        raise InputError(
+            "its zip does not show whether it was trained under VecNormalize. If it was, put its "
+            f"vecnormalize.pkl beside it. If not, put an empty file named {NO_STATISTICS} there"
         )
+    warn(
+        f"{path.name} is played on raw observations, as its last one in training looks raw. If it "
+        "was trained under VecNormalize, put its vecnormalize.pkl beside it."
+    )
+
+
+def _saw_raw(data: dict[str, Any]) -> bool:
+    """Whether the model's last observation is like the env's own, as a normalised one is not."""
+    seen, original = (read_arrays(data.get(name)) for name in ("_last_obs", "_last_original_obs"))
+    pairs = [(seen[key], original[key]) for key in seen.keys() & original.keys()]
+    if not pairs or any(one.shape != other.shape for one, other in pairs):
+        return False
+    now, before = (
+        np.hstack([rows.reshape(len(rows), -1) for rows in side])  # [envs, size]
+        for side in zip(*pairs, strict=True)
+    )
+    a_step_apart = np.linalg.norm(now - before) < 0.3 * np.linalg.norm(before)
+    # An angle's cosine and sine, side by side, lie on the unit circle until they are normalised.
+    radii = np.hypot(*(np.vstack([now, before])[:, s] for s in (slice(-1), slice(1, None))))
+    return bool(a_step_apart or (np.abs(radii - 1) < 1e-5).all(axis=0).any())
 
 
 def _saw_normalised(data: dict[str, Any], space: Space) -> bool:

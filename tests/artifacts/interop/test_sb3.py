@@ -15,6 +15,7 @@ import torch
 from foreign_files import d4rl
 from gymnasium.spaces import Box, Dict, Discrete
 
+from demoflow.artifacts import load_policy
 from demoflow.artifacts.interop.models import read_model
 from demoflow.artifacts.interop.sb3.files import sb3_env_id, sb3_files
 from demoflow.artifacts.interop.sb3.model import read_sb3
@@ -249,6 +250,23 @@ def test_an_off_policy_model_without_its_statistics(tmp_path, seen, normalised):
     path = write_model(tmp_path / "m.zip", "dqn", layers(DQN, outputs=4), (STATE, CHOICE), **data)
     with pytest.raises(InputError, match="missing") if normalised else pytest.warns(match="raw"):
         read_sb3(path, None)
+
+
+def test_a_zip_that_does_not_show_its_observations_to_be_raw_needs_a_choice(tmp_path):
+    last = {
+        "_last_obs": np.float32([[0.3, -1, 0.5]]),
+        "_last_original_obs": np.float32([[1, 2, 3]]),
+    }
+    data = {
+        k: {":serialized:": base64.b64encode(pickle.dumps(v)).decode()} for k, v in last.items()
+    }
+    weights = layers(DQN, outputs=4)
+    path = write_model(tmp_path / "m.zip", "dqn", weights, (STATE, CHOICE), **data)
+    with pytest.raises(InputError, match=r"empty file named vecnormalize\.none"):
+        load_policy(path)
+    (tmp_path / "vecnormalize.none").touch()
+    actions = load_policy(path).act(OBSERVATIONS)
+    assert actions.tolist() == by_hand(weights, DQN, relu).argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
