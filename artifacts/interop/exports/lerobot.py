@@ -24,7 +24,6 @@ from ..reading.features import joined
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK, FILE_MB = 1000, 100
-DEFAULT_FPS = 10
 QUANTILES = (1, 10, 50, 90, 99)
 CODEC = {"crf": "18", "g": "2"}  # a key frame every other frame, as training reads at random
 
@@ -35,9 +34,7 @@ def export_lerobot(
     """Returns the counts. LeRobot has no place for an episode's last observation."""
     sources = dataset.provenance.get("sources", [])
     source = sources[0] if len(sources) == 1 else {}
-    if not (fps := fps or round(source.get("fps", 0))):
-        monitor.warn(f"No frame rate was recorded, so {DEFAULT_FPS} is written. Set it with --fps.")
-    fps = fps or DEFAULT_FPS
+    fps = _frame_rate(dataset, fps)
     vectors, cameras = _feature_names(dataset)
     with new_folder(destination) as folder:
         writer = Writer(folder, fps, lossless)
@@ -54,6 +51,27 @@ def export_lerobot(
             monitor.progress(index + 1, len(dataset))
         writer.finish(source.get("robot_type"))
     return {"episodes": len(dataset), "steps": writer.frames}
+
+
+def _frame_rate(dataset: Dataset, given: int | None) -> int:
+    """LeRobot's tools replay actions at this rate, so it is neither invented nor changed."""
+    rates = _recorded_rates(dataset.provenance)
+    known = sorted(rate for rate in rates if rate)
+    if len(known) > 1:
+        listed = " and ".join(map(str, known))
+        raise InputError(f"Its sources were recorded at {listed} fps. Export them apart.")
+    if given and known and given != known[0]:
+        raise InputError(f"It was recorded at {known[0]} fps, not {given}. Leave out --fps.")
+    if not (rate := given or (0 if 0 in rates else known[0])):
+        raise InputError("LeRobot needs the steps a second, which were not recorded. Give --fps.")
+    return rate
+
+
+def _recorded_rates(provenance: dict[str, Any]) -> set[int]:
+    """Of the sources, and of theirs in turn. 0 stands for an unknown rate."""
+    sources = [source for source in provenance.get("sources", ()) if isinstance(source, dict)]
+    inner = (_recorded_rates(source.get("provenance", source)) for source in sources)
+    return set().union(*inner) or {round(provenance.get("fps") or 0)}
 
 
 def _feature_names(dataset: Dataset) -> tuple[dict[str, list[TreePath]], dict[str, TreePath]]:

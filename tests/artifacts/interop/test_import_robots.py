@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from foreign_files import imported, refused, write_hdf5
+from foreign_files import d4rl, imported, refused, write_hdf5
 from gymnasium.spaces import Box, Dict
 from PIL import Image
 from projects import call
@@ -141,6 +141,18 @@ def test_an_export_reads_back(tmp_path, lossless):
     assert back.provenance["sources"][0]["fps"] == 25
     statistics = json.loads((tmp_path / "theirs/meta/stats.json").read_text())
     assert statistics["observation.state"]["mean"] == pytest.approx([2.6, 2.6])
+
+
+def test_an_export_neither_invents_a_frame_rate_nor_changes_one(tmp_path):
+    def export(dataset, *flags):
+        return call("data", "export", dataset.path, tmp_path / "out", "--format=lerobot", *flags)
+
+    assert "Give --fps" in export(imported(d4rl(tmp_path / "a"))).stderr
+    lerobot(tmp_path / "b", "v2.1")
+    twice = imported(imported(tmp_path / "b", "--observation-keys=observation.state").path)
+    assert "recorded at 10 fps, not 30" in export(twice, "--fps=30").stderr
+    assert export(twice).status == 0
+    assert json.loads((tmp_path / "out/meta/info.json").read_text())["fps"] == 10
 
 
 def robomimic(path):
