@@ -21,15 +21,15 @@ from ...rl_core.base.spaces import (
 )
 from ...rl_core.envs.pool import EnvPool
 from .reader import Dataset
-from .warnings import Strays
+from .warnings import Strays, check_strays
 
 TOLERANCE = 1e-5  # relative, and absolute near 0: float32, and other machines' rounding
 
 
-def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> tuple[int, bool]:
-    """How many episodes had a seed, and whether the values lie in the env's spaces.
+def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
+    """How many episodes had a seed.
 
-    The first difference raises DamagedError.
+    The first difference raises DamagedError. The other episodes must lie in the env's spaces.
     """
     guessed = "action" in dataset.provenance.get("guessed_spaces", ())
     actions = dataset.action_space, pool.action_space
@@ -49,9 +49,10 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> tuple[
     seen, played = Strays(pool.observation_space), Strays(pool.action_space, "actions")
     replayed = 0
     for index, episode in enumerate(dataset):
-        seen.add(episode.observations)
-        played.add(episode.actions)
-        if episode.seed is not None:
+        if episode.seed is None:
+            seen.add(episode.observations)
+            played.add(episode.actions)
+        else:
             if difference := _first_difference(episode, pool, compared):
                 raise DamagedError(
                     f"Episode {index}, step {difference[0]} does not replay in "
@@ -59,10 +60,9 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> tuple[
                 )
             replayed += 1
         monitor.progress(index + 1, len(dataset))
-    warnings = [text for part in (seen, played) for text in part.warnings(f"'{pool.config.id}'")]
-    for warning in warnings:
-        monitor.warn(warning)
-    return replayed, not warnings
+    for strays in (seen, played):
+        check_strays(strays, pool.config, monitor.warn)
+    return replayed
 
 
 def _shapes(space: Space) -> dict[TreePath, tuple[int, ...]]:

@@ -2,7 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextlib import closing
 
 import numpy as np
 from gymnasium import Space
@@ -10,6 +11,7 @@ from gymnasium.spaces import Box
 
 from ...rl_core.base.actions import option_counts
 from ...rl_core.base.episode import Episode
+from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import (
     MASK_KEY,
     ActionMask,
@@ -20,14 +22,19 @@ from ...rl_core.base.spaces import (
     is_masked,
     leaf_at,
     leaves,
+    stack,
     tree_length,
     unit_scale,
 )
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.making import make_env
 from .reader import Dataset
 from .stream import blocks_of
 
 SATURATED_SHARE = 0.5
-STRAY_SHARE = 0.01  # envs overstep their own bounds now and then
+# Envs overstep their own bounds now and then. Data that does so this often is not the env's.
+STRAY_SHARE, FOREIGN_SHARE = 0.01, 0.1
+PROBED_STEPS = 200
 MAX_LISTED = 8
 
 
@@ -102,7 +109,7 @@ class Strays:
     """Counts the values that lie outside a space's bounds, column by column."""
 
     def __init__(self, space: Space, name: str = "observations") -> None:
-        self._name = name
+        self.name = name
         self._checks = {place: SpaceCheck(leaf) for place, leaf in leaves(space)}
         self._counts = {place: np.zeros(c.shape, np.int64) for place, c in self._checks.items()}
         self._rows = 0
@@ -116,18 +123,49 @@ class Strays:
             for block in blocks_of(values):
                 self._counts[place] += ((block < check.low) | (block > check.high)).sum(0)
 
-    def warnings(self, owner: str) -> list[str]:
+    def excuse(self, other: "Strays") -> None:
+        """Forget the columns in which the other's values stray too."""
+        for place, counts in other._counts.items():
+            self._counts[place] *= counts == 0
+
+    def warnings(self, owner: str, least: float = STRAY_SHARE) -> list[str]:
         found = []
         for place, counts in self._counts.items():
             shares = counts.ravel() / max(1, self._rows)
-            if len(columns := np.flatnonzero(shares >= STRAY_SHARE)):
-                name = self._name + "".join(f"[{key!r}]" for key in place)
+            if len(columns := np.flatnonzero(shares >= least)):
+                name = self.name + "".join(f"[{key!r}]" for key in place)
                 listed = _listed([f"{shares[i]:.0%} of column {i}" for i in columns])
                 found.append(
                     f"In {name}, {listed} lie outside the space of {owner}. They may be in other "
                     "units, in another order, or from another env."
                 )
         return found
+
+
+def check_strays(strays: Strays, config: EnvConfig, warn: Callable[[str], None]) -> None:
+    """Refuse values that often lie outside the env's space, unless the env's own do."""
+    owner = f"the env '{config.id}'"
+    if strays.name == "observations" and strays.warnings(owner):
+        strays.excuse(_own_strays(config))
+    if foreign := strays.warnings(owner, FOREIGN_SHARE):
+        raise InputError(f"{foreign[0]} If they are right, widen the env's space.")
+    for warning in strays.warnings(owner):
+        warn(warning)
+
+
+def _own_strays(config: EnvConfig) -> Strays:
+    """Under random actions. Some envs state bounds that are false, as Meta-World does."""
+    with closing(make_env(config.for_student())) as env:
+        strays, ended = Strays(env.observation_space), True
+        env.action_space.seed(0)
+        for step in range(PROBED_STEPS):
+            if ended or is_masked(env.observation_space):  # a random action may be forbidden
+                observation, ended = env.reset(seed=step)[0], False
+            else:
+                observation, _, terminated, truncated, _ = env.step(env.action_space.sample())
+                ended = terminated or truncated
+            strays.add(stack([observation]))
+    return strays
 
 
 def _constant(name: str, constant: np.ndarray) -> str:
@@ -151,8 +189,8 @@ def _duplicates(dataset: Dataset, groups: Iterable[list[int]]) -> list[str]:
         return []
     listed = _listed([f"{index} repeats {original}" for index, original in sorted(copies)])
     return [
-        f"Duplicate episodes: {len(copies):,} of {len(dataset):,} ({listed}). Held-out scores will "
-        "look better than they are."
+        f"Duplicate episodes: {len(copies):,} of {len(dataset):,} ({listed}). Students weigh them "
+        "more."
     ]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
+from ...rl_core.base.endings import Flagged
 from ...rl_core.base.episode import Episode, stack_frames
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.spaces import (
@@ -28,7 +29,7 @@ from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import frame_stack, select
 from ...rl_core.usercode.references import load_reference
 from ..datasets.stream import Values, blocks_of, map_rows
-from ..datasets.warnings import Strays, forbidden_steps
+from ..datasets.warnings import Strays, check_strays, forbidden_steps
 from .formats import format_of, reader_of
 from .import_options import option
 from .reading.features import (
@@ -64,7 +65,8 @@ class Feed:
             self.first, self.frame_stack = first, self.source.frame_stack
             specs = () if self.source.chosen else self.options.observation_keys or ()
             self._features = choose(named(first.observations), specs, "observation_keys")
-            self._masked, self._owner = request.masked, ""
+            self._masked = request.masked
+            self._env: EnvConfig | None = None
             self._way: Way = self._alone
             self._scales: Tree = None
             self._find_pictures(known=False)
@@ -79,9 +81,15 @@ class Feed:
             cheap = self.source.actions
             yield from cheap() if cheap else (episode.actions for episode in self.source.episodes())
 
+    def flagged(self) -> list[Flagged]:
+        """The episodes that ended at a flag which marks time-outs too."""
+        with blaming(self.path):
+            episodes = self.source.episodes() if self.source.single_flag else ()
+            return [Flagged.of(e) for e in episodes if e.terminated and len(e)]
+
     def aim_at(self, spaces: tuple[Space, Space], env: EnvConfig | None) -> None:
         """Find how this source's rows map onto the spaces, or say that they do not."""
-        self._owner = owner = f"the env '{env.id}'" if env else "another source"
+        self._env, owner = env, f"the env '{env.id}'" if env else "another source"
         own = self.source.action_space
         with blaming(self.path):
             if fitted(self.first.actions, spaces[1]) is None or not same_choices(
@@ -125,8 +133,10 @@ class Feed:
             yield episode
         if wanted and steps < wanted:
             self.warn(f"it gave {steps:,} steps, fewer than the {wanted:,} asked for.")
-        for warning in strays.warnings(self._owner) if "env" in self._owner else ():
-            self.warn(warning)
+        # What was recorded in the env's own space strays only as the env does.
+        if self._env and self.recorded_spaces[0] != spaces[0]:
+            with blaming(self.path):
+                check_strays(strays, self._env, self.warn)
 
     def _fitted(self, index: int, episode: Episode, spaces: tuple[Space, Space]) -> Episode:
         if not len(episode):

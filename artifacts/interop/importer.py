@@ -1,29 +1,31 @@
 """Stream the episodes of one or more sources into one dataset."""
 
-import contextlib
 import re
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Discrete
 
+from ...rl_core.base.endings import find_time_limit, with_time_limit
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.base.spaces import is_masked
+from ...rl_core.base.space_guess import describe_guess, guess_action_space, guess_observation_space
+from ...rl_core.base.spaces import bounds, is_masked, leaves
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
 from ..datasets.legend import Legend
 from ..datasets.writer import DatasetWriter
 from .feed import Feed
 from .import_options import ImportOptions, option
-from .reading.fitting import fitted, guess_action_space, guess_observation_space
+from .reading.fitting import fitted
 from .reading.source import Request
+from .repeats import distinct_sources
 from .source_checks import check_sources
 
 
@@ -39,15 +41,23 @@ def import_data(
     check_sources(paths, options)
     env_spaces, step_limit = _env_facts(env) if env else (None, None)
     masked = bool(env_spaces and is_masked(env_spaces[0]))
+
+    @cache  # a reader may go through its source several times
+    def warn(path: Path, message: str) -> None:
+        monitor.warn(f"{path.resolve().name}: {message}")
+
     with ExitStack() as files:
         feeds = []
-        for path in paths:
-            warn = partial(_warn, monitor, path)
-            feeds.append(Feed(path, Request(options, step_limit, seed, files, warn, masked)))
+        for path, repeated in distinct_sources(paths, warn).items():
+            request = Request(
+                options, step_limit, seed, files, partial(warn, path), masked, repeated
+            )
+            feeds.append(Feed(path, request))
         spaces, guessed = (env_spaces, []) if env_spaces else _spaces_of(feeds, options, monitor)
         for feed in feeds:
             feed.aim_at(spaces, env)
-        shared = _shared_columns(feeds, monitor)
+        shared = _shared_columns(feeds, options)
+        limits = _time_limits(feeds, options, step_limit)
         stacks = {feed.frame_stack for feed in feeds}
         provenance: dict[str, Any] = {"sources": []}
         for name, value in (
@@ -67,10 +77,10 @@ def import_data(
             provenance=provenance,
             legend=_legend(feeds, spaces),
         ) as writer:
-            for feed in feeds:
+            for feed, limit in zip(feeds, limits, strict=True):
                 episodes_before, steps_before = writer.episodes, done
                 for index, episode in enumerate(feed.episodes(spaces)):
-                    _add(writer, shared(episode), feed.path, index)
+                    _add(writer, shared(with_time_limit(episode, limit)), feed.path, index)
                     done += len(episode)
                     monitor.progress(done, max(done, total))
                 writer.provenance["sources"].append(
@@ -80,17 +90,14 @@ def import_data(
                         "episodes": writer.episodes - episodes_before,
                         "steps": done - steps_before,
                     }
+                    | ({"time_limit": limit} if limit else {})
                     | feed.source.facts
                 )
     return writer.digest
 
 
-def _warn(monitor: Monitor, path: Path, message: str) -> None:
-    monitor.warn(f"{path.resolve().name}: {message}")
-
-
 def _env_facts(config: EnvConfig) -> tuple[tuple[Space, Space], int | None]:
-    with contextlib.closing(make_env(config.for_student())) as env:
+    with closing(make_env(config.for_student())) as env:
         limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps)
         return (env.observation_space, env.action_space), limit or None
 
@@ -98,28 +105,57 @@ def _env_facts(config: EnvConfig) -> tuple[tuple[Space, Space], int | None]:
 def _spaces_of(
     feeds: list[Feed], options: ImportOptions, monitor: Monitor
 ) -> tuple[tuple[Space, Space], list[str]]:
-    """The first that a source records, or else a guess; and which of the two were guessed."""
+    """Those that a source records, or else a guess; and which of the two were guessed."""
     guessed = {}
     observations, actions = (
-        next((space for space in spaces if space is not None), None)
+        max((space for space in spaces if space is not None), key=_width, default=None)
         for spaces in zip(*(feed.recorded_spaces for feed in feeds), strict=True)
     )
     if observations is None:
-        observations = guessed["observation"] = guess_observation_space(feeds[0].sample())
+        guesses = (guess_observation_space(feed.sample()) for feed in feeds)
+        observations = guessed["observation"] = max(guesses, key=_width)
     if actions is None and options.clip_actions:
         raise InputError("clip_actions: there are no bounds to clip to. Give the env.")
     if actions is None:
         blocks = (block for feed in feeds for block in feed.actions())
         actions = guessed["action"] = guess_action_space(blocks, options.action_kind)
     for name, space in guessed.items():
-        unsure = name == "action" and isinstance(space, Discrete) and not options.action_kind
-        monitor.warn(
-            f"The {name} space is not recorded and no env is given, so it is guessed from the "
-            f"data: {' '.join(str(space).split())}."
-            + f" If they are amounts, set {option('action_kind')} to continuous."
-            * unsure
-        )
+        settled = name == "observation" or options.action_kind
+        hint = f" If that is of the wrong kind, set {option('action_kind')}."
+        monitor.warn(describe_guess(name, space) + hint * (not settled))
     return (observations, actions), list(guessed)
+
+
+def _width(space: Space) -> list[tuple[bool, int, float]]:
+    """The widest of the sources' spaces is taken, so that their order changes nothing."""
+    return [
+        (dtype.kind == "f", dtype.itemsize, float(np.ptp(np.clip(bounds(leaf), -1e30, 1e30))))
+        for _, leaf in leaves(space)
+        for dtype in [np.dtype(leaf.dtype)]
+    ]
+
+
+def _time_limits(
+    feeds: list[Feed], options: ImportOptions, env_limit: int | None
+) -> list[int | None]:
+    """For each source, the length at which its flag for terminations marks a time-out."""
+    if options.max_episode_steps:
+        return [options.max_episode_steps if f.source.single_flag else None for f in feeds]
+    flagged = [feed.flagged() for feed in feeds]
+    # A source may be too small to show the limit that it shares with the others.
+    shared = find_time_limit([episode for own in flagged for episode in own], env_limit)
+    limits = []
+    for feed, own in zip(feeds, flagged, strict=True):
+        limit = find_time_limit(own, env_limit) or shared
+        timed_out = sum(episode.length == limit for episode in own)
+        if timed_out and limit and limit != env_limit:
+            feed.warn(
+                f"{timed_out:,} of its flags come after exactly {limit:,} steps, and none later, "
+                "so they are taken as time-outs. If they end the task, set "
+                f"{option('max_episode_steps')} above {limit}."
+            )
+        limits.append(limit if timed_out else None)
+    return limits
 
 
 def _legend(feeds: list[Feed], spaces: tuple[Space, Space]) -> Legend | None:
@@ -135,19 +171,26 @@ def _legend(feeds: list[Feed], spaces: tuple[Space, Space]) -> Legend | None:
     return tables[0].source.legend if plain else None
 
 
-def _shared_columns(feeds: list[Feed], monitor: Monitor) -> Callable[[Episode], Episode]:
+def _shared_columns(feeds: list[Feed], options: ImportOptions) -> Callable[[Episode], Episode]:
     """A column is known for a whole dataset or not at all. Gives what drops the others."""
-    without = [feed.path.name for feed in feeds if feed.first.rewards is None]
-    if 0 < len(without) < len(feeds):
-        monitor.warn(f"{without[0]} has no rewards, so those of the other sources are left out.")
-    columns = [{(n, v.shape[1:]) for n, v in feed.first.extras.items()} for feed in feeds]
-    extras = {name for name, _ in set.intersection(*columns)}
-    if lost := sorted({name for name, _ in set.union(*columns)} - extras):
-        monitor.warn(f"Not every source has {' and '.join(lost)}, so they are left out.")
+    columns = [
+        {(name, values.shape[1:]) for name, values in feed.first.extras.items()}
+        | (set() if feed.first.rewards is None else {("rewards", None)})
+        for feed in feeds
+    ]
+    shared, every = set.intersection(*columns), set.union(*columns)
+    for feed, own in zip(feeds, columns, strict=True):
+        if lacking := " and no ".join(sorted({name for name, _ in every - own})):
+            if not options.skip_missing:
+                raise InputError(
+                    f"{feed.path} has no {lacking}, as another source has. Import them apart, or "
+                    f"set {option('skip_missing')} to keep only what all of them have."
+                )
+            feed.warn(f"it has no {lacking}, so those of the other sources are left out.")
     return lambda episode: replace(
         episode,
-        rewards=None if without else episode.rewards,
-        extras={name: episode.extras[name] for name in extras},
+        rewards=episode.rewards if ("rewards", None) in shared else None,
+        extras={name: episode.extras[name] for name, shape in shared if shape is not None},
     )
 
 

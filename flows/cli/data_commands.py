@@ -26,6 +26,7 @@ IMPORT_FLAGS = {
         ("--resize", "H,W", "resize all pictures"),
         ("--max-episode-steps", "N", "the data's step limit; a table's series is cut there"),
         ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
+        ("--skip-missing", "", "go on without absent cameras, episodes, rewards or columns"),
     ),
     "tables": (
         ("--episode-key", "KEYS", "what tells episodes or units apart"),
@@ -40,7 +41,6 @@ IMPORT_FLAGS = {
         ("--decimal", "MARK", ". or , (default: told from the numbers)"),
     ),
     "other formats": (
-        ("--skip-missing", "", "robot data: go on without absent cameras and episodes"),
         ("--filter-key", "MASK", "robomimic: take only the demos that this mask lists"),
         ("--fill-missing-chunks", "", "diffusion-policy: read missing chunks as the fill value"),
     ),
@@ -87,7 +87,7 @@ def add_commands(commands: Any) -> None:
         action="store_true",
         help="Minari: where an episode's last observation is unknown, export it one step shorter",
     )
-    parser.add_argument("--fps", type=int, metavar="N", help="LeRobot: steps a second")
+    parser.add_argument("--fps", type=int, metavar="N", help="LeRobot: steps a second, if unknown")
     parser.add_argument("--lossless", action="store_true", help="LeRobot: PNGs in place of video")
 
 
@@ -168,14 +168,13 @@ def verify(arguments: Namespace) -> None:
     from ...rl_core.envs.pool import EnvPool
 
     with _progress("replay") as monitor, EnvPool(env) as pool:
-        replayed, fits = replay_episodes(dataset, pool, monitor)
+        replayed = replay_episodes(dataset, pool, monitor)
     print(whole)
     if replayed:
         rest = "" if replayed == len(dataset) else "; the others have no reset seed"
         print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
     else:
-        verdict = "Its spaces fit" if fits else "Many of its values lie outside the spaces of"
-        print(f"{verdict} {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+        print(f"Its spaces fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
 
 
 def export(arguments: Namespace) -> None:

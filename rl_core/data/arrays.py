@@ -1,20 +1,43 @@
 """Demos that a caller has in memory, as the table that students train on."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Tuple
 
-from ..base.episode import Episode, EpisodeTable
+from ..base.endings import (
+    Flagged,
+    find_time_limit,
+    find_unflagged_limit,
+    marks_a_goal,
+    with_time_limit,
+)
+from ..base.episode import Ending, Episode, EpisodeTable
 from ..base.errors import InputError
-from ..base.packing import Packer
-from ..base.spaces import SpaceCheck, Tree, concatenate, leaf_at, map_tree, take, tree_length
+from ..base.monitor import warn
+from ..base.space_guess import describe_guess, guess_action_space, guess_observation_space
+from ..base.spaces import (
+    SpaceCheck,
+    Tree,
+    TreePath,
+    build_tree,
+    concatenate,
+    leaf_at,
+    leaves,
+    map_tree,
+    shape_of,
+    take,
+    tree_length,
+)
+from ..envs.config import EnvConfig
+from ..envs.making import make_env
 
-ENDINGS = {"terminals": "terminated", "timeouts": "truncated"}
+COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
 
 @runtime_checkable
@@ -28,7 +51,9 @@ def as_table(
     demos: Sequence[Episode] | Mapping[str, Any],
     observation_space: Space | None = None,
     action_space: Space | None = None,
+    env: EnvConfig | None = None,
 ) -> EpisodeTable:
+    """A space that is not given is the dataset's, else the env's, else a guess."""
     if isinstance(demos, Stored):
         table = demos.table()
         return replace(
@@ -36,7 +61,13 @@ def as_table(
             observation_space=observation_space or table.observation_space,
             action_space=action_space or table.action_space,
         )
-    episodes: list[Any] = _split(demos) if hasattr(demos, "keys") else list(demos)
+    limit = None
+    if env:
+        with closing(make_env(env.for_student())) as made:
+            limit = made.spec and made.spec.max_episode_steps
+            observation_space = observation_space or made.observation_space
+            action_space = action_space or made.action_space
+    episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
     episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
@@ -47,38 +78,99 @@ def as_table(
         raise InputError(
             f"The episodes' observations or actions differ in shape: {error}"
         ) from None
-    spaces = observation_space or _space_of(observations), action_space or _space_of(actions, True)
-    for name, space, values in zip(
-        ("observations", "actions"), spaces, (observations, actions), strict=True
-    ):
-        for part in Packer(space).parts:
-            if problem := SpaceCheck(part.space, False).problem(leaf_at(values, part.path)):
-                raise InputError(f"{name}: row {problem[0]} {problem[1]}.")
-    return EpisodeTable.of(episodes, *spaces)
+    observation_space = observation_space or _guess_observations(observations)
+    action_space = action_space or _guess_actions(actions)
+    table = EpisodeTable.of(episodes, observation_space, action_space)
+    return replace(
+        table,
+        observations=_fitted("observations", observations, observation_space),
+        actions=_fitted("actions", actions, action_space),
+    )
 
 
-def _split(arrays: Any) -> list[Episode]:
-    """At `terminals` and `timeouts`. Without either, the rows are one episode."""
-    if missing := [name for name in ("observations", "actions") if name not in arrays]:
+def _split(arrays: Any, env_limit: int | None) -> list[Episode]:
+    """At `terminals`, `timeouts` and resets. With none of them, the rows are one episode."""
+    if missing := [name for name in COLUMNS[:2] if name not in arrays]:
         raise InputError(f"The arrays lack '{missing[0]}'. They have: {', '.join(arrays)}.")
-    names = ("observations", "actions", "rewards", "next_observations", *ENDINGS)
-    columns = {name: map_tree(np.asarray, arrays[name]) for name in names if name in arrays}
+    columns = {name: map_tree(np.asarray, arrays[name]) for name in COLUMNS if name in arrays}
     lengths = {name: tree_length(column) for name, column in columns.items()}
     if len(set(lengths.values())) > 1:
         raise InputError(f"The arrays should have one row for each step, but have {lengths}.")
-    flags = {ending: columns[n].ravel() != 0 for n, ending in ENDINGS.items() if n in columns}
-    ends = {int(row) + 1 for flagged in flags.values() for row in np.flatnonzero(flagged)}
+    if not (steps := lengths["actions"]):
+        return []
+    terminals, timeouts = (columns.get(name, np.zeros(steps)).ravel() != 0 for name in COLUMNS[4:])
+    if "timeouts" in columns:
+        single_flag = timeouts.sum() > 1 and terminals[timeouts].all()
+    else:
+        single_flag = "terminals" in columns
+    resets = _resets(columns)
+    if timeouts.any() and marks_a_goal(*map(np.flatnonzero, (terminals, timeouts)), steps):
+        warn("`terminals` stays set from step to step, so episodes are cut only at `timeouts`.")
+        terminals = np.zeros(steps, bool)
+    if single_flag and not (timeouts | resets).any():
+        timeouts = _unflagged_timeouts(columns["observations"], terminals, env_limit)
+    timeouts |= resets
     episodes = []
-    for start, stop in pairwise(sorted({0, *ends, lengths["actions"]})):
+    for start, stop in pairwise([0, *_ends(terminals | timeouts)]):
         part = take(columns, slice(start, stop))
         observations = part["observations"]
         if "next_observations" in part:
             last = take(part["next_observations"], slice(-1, None))
             observations = concatenate([observations, last])
-        ending: Any = next((name for name in flags if flags[name][stop - 1]), "unknown")
+        ending: Ending = "truncated" if timeouts[stop - 1] else "unknown"
+        ending = "terminated" if terminals[stop - 1] else ending
         rewards = part["rewards"].ravel() if "rewards" in part else None
         episodes.append(Episode(observations, part["actions"], rewards, ending))
-    return episodes
+    if not single_flag:
+        return episodes
+    limit = find_time_limit([Flagged.of(e) for e in episodes if e.terminated], env_limit)
+    if limit and limit != env_limit:
+        warn(
+            f"Many `terminals` come after exactly {limit:,} steps, and none later, so they are "
+            "taken as time-outs. If they end the task, give `timeouts` that are all false."
+        )
+    return [with_time_limit(episode, limit) for episode in episodes]
+
+
+def _ends(flags: np.ndarray) -> list[int]:
+    return [*(np.flatnonzero(flags[:-1]) + 1).tolist(), len(flags)]
+
+
+def _resets(columns: dict[str, Tree]) -> np.ndarray:
+    """The rows whose next observation is not the next row's."""
+    resets = np.zeros(tree_length(columns), bool)
+    if "next_observations" in columns:
+        seen, following = _numbers(columns["observations"]), _numbers(columns["next_observations"])
+        if following.shape != seen.shape:
+            raise InputError("next_observations and observations differ in shape.")
+        resets[:-1] = ~np.isclose(seen[1:], following[:-1], 1e-5, 1e-6).all(axis=1)
+    return resets
+
+
+def _unflagged_timeouts(observations: Tree, terminals: np.ndarray, limit: int | None) -> np.ndarray:
+    """The rows at which episodes reach the env's limit, or one that the observations show."""
+    ends, timeouts = _ends(terminals), np.zeros(len(terminals), bool)
+    if not limit and (limit := find_unflagged_limit(_numbers(observations), ends)):
+        warn(
+            f"The observations jump every {limit:,} steps, so episodes are taken to time out "
+            "there. If they do not, give `timeouts`."
+        )
+    for start, stop in pairwise([0, *ends]) if limit else ():
+        timeouts[start:stop][limit - 1 :: limit] = True
+    return timeouts
+
+
+def _numbers(observations: Tree) -> np.ndarray:  # [N, size]
+    """Some values of each part, which is enough to tell a reset by."""
+    parts = []
+
+    def add(values: np.ndarray) -> None:
+        if values.dtype.kind in "biuf":
+            rows = values.reshape(len(values), -1)
+            parts.append(rows[:, :: 1 + rows.shape[1] // 64].astype(np.float32))
+
+    map_tree(add, observations)
+    return np.nan_to_num(np.hstack([np.zeros((tree_length(observations), 0), np.float32), *parts]))
 
 
 def _checked(episode: Episode, index: int) -> Episode:
@@ -94,19 +186,54 @@ def _checked(episode: Episode, index: int) -> Episode:
     return replace(episode, observations=observations, actions=actions, rewards=rewards)
 
 
-def _space_of(values: Tree, are_actions: bool = False) -> Space:
-    """Whole-numbered actions are choices. No bounds are made up for other numbers."""
-    if isinstance(values, dict):
-        return Dict({key: _space_of(part, are_actions) for key, part in values.items()})
-    if isinstance(values, tuple):
-        return Tuple([_space_of(part, are_actions) for part in values])
-    shape, kind = values.shape[1:], values.dtype.kind
-    if are_actions and kind in "biu":
-        first = np.minimum(values.min(0).astype(np.int64), 0)
-        counts = values.max(0).astype(np.int64) - first + 1
-        if not shape:
-            return Discrete(int(counts), start=int(first))
-        return MultiBinary(shape) if kind == "b" else MultiDiscrete(counts, start=first)
-    if values.dtype == np.uint8:
-        return Box(0, 255, shape, np.uint8)
-    return Box(-np.inf, np.inf, shape)
+def _fitted(name: str, values: Tree, space: Space) -> Tree:
+    """In the space's shapes, as a column of one number may be [N] or [N, 1]."""
+    spaces = dict(leaves(space))
+
+    def part(path: TreePath) -> np.ndarray:
+        rows, shape = leaf_at(values, path), shape_of(spaces[path])
+        if {rows.shape[1:], shape} == {(), (1,)}:
+            rows = rows.reshape(len(rows), *shape)
+        check = SpaceCheck(spaces[path], float_bounds=False)
+        if problem := check.problem(rows):
+            raise InputError(f"{name}: row {problem[0]} {problem[1]}.")
+        return rows.astype(check.dtype, copy=False) if check.whole else rows
+
+    return build_tree(space, part)
+
+
+def _guess_observations(observations: Tree) -> Space:
+    """A policy takes numbers of any type as float32. Only bytes may be pictures."""
+    return guess_observation_space(
+        map_tree(
+            lambda v: np.empty((0, *v.shape[1:]), v.dtype if v.dtype == np.uint8 else np.float32),
+            observations,
+        )
+    )
+
+
+def _guess_actions(actions: Tree) -> Space:
+    def as_given(space: Space, values: Tree) -> Space:
+        """A policy gives float32 numbers, in the shape that it was given them."""
+        if isinstance(space, Dict):
+            return Dict({key: as_given(part, values[key]) for key, part in space.items()})
+        if isinstance(space, Tuple):
+            return Tuple(map(as_given, space.spaces, values))
+        if not isinstance(space, Box):
+            return space
+        return Box(
+            *(b.reshape(values.shape[1:]).astype(np.float32) for b in (space.low, space.high))
+        )
+
+    dtypes = []
+    map_tree(lambda values: dtypes.append(values.dtype), actions)
+    if any(dtype.kind not in "biuf" for dtype in dtypes):
+        raise InputError("actions: row 0 is not numeric.")
+    space = as_given(guess_action_space([actions], None), actions)
+    # Integers are plainly indices where they are few, and fractions are plainly amounts.
+    if any(
+        isinstance(leaf, Box) != (leaf_at(actions, path).dtype.kind == "f")
+        for path, leaf in leaves(space)
+    ):
+        warn(f"{describe_guess('action', space)} If that is wrong, give action_space.")
+    return space

@@ -39,7 +39,11 @@ def test_a_dataset_its_episodes_and_its_flat_arrays_give_the_same_policy(tmp_pat
 
 def test_flat_arrays_are_cut_at_their_flags():
     flags = {"terminals": [0, 1.0, 0, 0, 0], "timeouts": [[0], [1], [0], [1], [0]]}
-    steps = {"observations": SEEN[:5], "next_observations": SEEN[5:10], "actions": SEEN[:5]}
+    steps = {
+        "observations": SEEN[:5],
+        "next_observations": SEEN[[1, 6, 3, 8, 9]],
+        "actions": SEEN[:5],
+    }
     table = as_table(steps | flags)
     assert table.endings.tolist() == ["terminated", "truncated", "unknown"]
     assert table.observations.tolist() == SEEN[[0, 1, 6, 2, 3, 8, 4, 9]].tolist()

@@ -24,6 +24,7 @@ def read(path: Path, request: Request) -> Source:
     files, options = aloha_files(path) if path.is_dir() else {0: path}, request.options
     if gaps := set(range(min(files), min(max(files), min(files) + 10**5))) - set(files):
         request.warn(f"it has no file for {listed(gaps)}.")  # labs delete their failed takes
+    files = {number: file for number, file in files.items() if file not in request.repeated}
     lengths = {}
     for number, file in files.items():
         with _arrays(file) as arrays:

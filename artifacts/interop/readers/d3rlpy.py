@@ -26,7 +26,10 @@ def read(path: Path, request: Request) -> Source:
     def actions() -> Iterator[np.ndarray]:
         return (_arrays(file, i, [f"actions_{i}"])[0] for i in range(count))
 
-    return Source("d3rlpy", episodes, None, actions=actions)
+    # Given `done` as its terminals, d3rlpy stores every episode as terminated.
+    flags = (f"terminated_{index}" for index in range(count))
+    single_flag = all(name in file and _number(file, name) for name in flags)
+    return Source("d3rlpy", episodes, None, actions=actions, single_flag=single_flag)
 
 
 def _episode(file: h5py.File, index: int) -> Episode:

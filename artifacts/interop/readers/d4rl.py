@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from ....rl_core.base.endings import Flagged, find_time_limit, marks_a_goal
 from ....rl_core.base.episode import Ending, Episode
+from ....rl_core.base.errors import InputError
 from ..import_options import option
 from ..reading import hdf5
 from ..reading.arrays import (
@@ -32,7 +34,13 @@ NO_RESET = (
 )
 UNCUT = (
     f"{_STAYS_SET}, which makes episodes of one step. If the env was not reset there, give its "
-    f"step limit as {option('max_episode_steps')}."
+    f"step limit as {option('max_episode_steps')}. If it was, set {option('terminated_key')} to "
+    "terminals."
+)
+NO_TIMEOUTS = (
+    "It has no `timeouts`, so episodes that timed out would be joined. Give the env, or its step "
+    f"limit as {option('max_episode_steps')}. If it had none, give any number above the longest "
+    "episode."
 )
 
 
@@ -53,15 +61,12 @@ def read(path: Path, request: Request) -> Source:
     timeouts = flags[timeouts_name].rows if timeouts_name else np.empty(0, np.int64)
     limit = request.step_limit if not timeouts_name else None
     resets = True  # at each row of `terminals`
-    if _marks_a_goal(flags["terminals"].rows, timeouts, steps) and not options.terminated_key:
+    if marks_a_goal(flags["terminals"].rows, timeouts, steps) and not options.terminated_key:
         limit = None if len(timeouts) else request.step_limit
         resets = not (len(timeouts) or limit)
-        request.warn(UNCUT if resets else NO_RESET)
-    elif not (timeouts_name or limit or "next_observations" in columns):
-        request.warn(
-            "it has no `timeouts`, so episodes are cut only where they terminate. If they had a "
-            "step limit, give the env or max_episode_steps."
-        )
+        if resets:
+            raise InputError(UNCUT)
+        request.warn(NO_RESET)
     flagged, ends = ends, ends if resets else with_last_end(timeouts + 1, steps)
     if "next_observations" in columns:
         jumps = _jumps(columns["observations"], columns["next_observations"])
@@ -91,18 +96,25 @@ def read(path: Path, request: Request) -> Source:
             extras = {} if resets else {"at_goal": np.isin(rows, flags["terminals"].rows)}
             yield Episode(observations, actions, rewards, ending(end - 1, len(rows)), None, extras)
 
+    if not (timeouts_name or limit or "next_observations" in columns):
+        flagged_episodes = [Flagged.of(episode) for episode in episodes() if episode.terminated]
+        longest = int(np.diff(ends, prepend=0).max())
+        if longest > 1 and find_time_limit(flagged_episodes, None) != longest:  # flagged as well
+            raise InputError(NO_TIMEOUTS)
     if ending(steps - 1, int(np.diff(ends, prepend=0)[-1])) == "unknown":
         request.warn(
             "it stops in the middle of an episode. That one is kept; its return is partial."
         )
     name = "d3rlpy" if "discrete_action" in file or "episode_terminals" in file else "d4rl"
-    return Source(name, episodes, steps, actions=lambda: blocks(columns["actions"]))
-
-
-def _marks_a_goal(terminals: np.ndarray, timeouts: np.ndarray, steps: int) -> bool:
-    """Whether most of these flags follow another, and would end an episode at its first step."""
-    repeats = np.isin(terminals - 1, np.setdiff1d(terminals, timeouts)).sum()
-    return bool(len(terminals) < 2 * repeats and len(terminals) < steps)  # not a bandit's log
+    # Some writers set `terminals` wherever an episode ends, whether or not they keep `timeouts`.
+    covered = len(timeouts) > 1 and np.isin(timeouts, flags["terminals"].rows).all()
+    return Source(
+        name,
+        episodes,
+        steps,
+        actions=lambda: blocks(columns["actions"]),
+        single_flag=bool(covered or not timeouts_name),
+    )
 
 
 def _jumps(observations: Array, following: Array) -> np.ndarray:

@@ -19,7 +19,7 @@ from ..reading.arrays import (
     one_per_row,
     row_count,
 )
-from ..reading.source import Request, Source, ending_by_limit
+from ..reading.source import Request, Source, flagged_ending
 
 MAX_ENVS = 4096  # for which a fixed interleaving is looked for
 
@@ -61,14 +61,10 @@ def read(path: Path, request: Request) -> Source:
             f"{unfinished:,} of its {len(lengths):,} episodes are unfinished. They are kept; their "
             "returns are partial."
         )
-    # `done` is set at time-outs too. An env whose limit the data exceeds says nothing about it.
-    limit = request.step_limit
-    if not request.options.max_episode_steps and limit and lengths.max() > limit:
-        limit = None
 
     def episodes() -> Iterator[Episode]:
         for index, part in enumerate(_gather(columns, owners, last_rows)):
-            ending = ending_by_limit(index, len(part["action"]), limit)
+            ending = flagged_ending(index, len(part["action"]), request)
             yield Episode(
                 np.concatenate([part["obs"], part["next_obs"][-1:]]),
                 part["action"],
@@ -76,7 +72,13 @@ def read(path: Path, request: Request) -> Source:
                 ending if done[last_rows[index]] else "unknown",
             )
 
-    return Source("di-engine", episodes, steps, actions=lambda: blocks(columns["action"]))
+    return Source(
+        "di-engine",
+        episodes,
+        steps,
+        actions=lambda: blocks(columns["action"]),
+        single_flag=bool(request.step_limit),
+    )
 
 
 def _fingerprints(array: Array, dtype: np.dtype) -> np.ndarray:

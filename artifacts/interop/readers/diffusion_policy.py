@@ -14,7 +14,9 @@ from ..reading.limits import MAX_PARTS, check_limit
 from ..reading.source import Request, Source, damage
 from ..reading.zarr_store import Store
 
-LIKELY_NOT_OBSERVED = {"reward", "rewards", "done", "dones", "terminal", "terminals", "success"}
+# They follow from the action, so they are no part of the default observation.
+REWARDS = ("reward", "rewards")
+OUTCOMES = ("done", "dones", "terminal", "terminals", "terminated", "truncated", "success")
 
 
 def read(path: Path, request: Request) -> Source:
@@ -27,18 +29,15 @@ def read(path: Path, request: Request) -> Source:
                 f"data/{chunk[1]}/{'zarr.json' if chunk[2] else '.zarray'} is missing."
             )
     action = choose(present, options.action_key or "action", "action_key")
-    reward = choose(present, options.reward_key or (), "reward_key")
+    rewarded = options.reward_key or [key for key in REWARDS if key in present][:1]
+    reward = choose(present, rewarded, "reward_key")
     others = [feature.key for feature in (*action, *reward)]
-    keys = request.wanted(present, [key for key in present if key not in others])
+    keys = request.wanted(present, [k for k in present if k not in (*others, *REWARDS, *OUTCOMES)])
+    outcomes = [key for key in OUTCOMES if key in present and key not in (*others, *keys)]
     if not keys:
         raise InputError("It has no key left to be the observation.")
     check_limit("The observation", len(keys), MAX_PARTS, "parts")
-    if not options.observation_keys and (odd := sorted(LIKELY_NOT_OBSERVED.intersection(keys))):
-        request.warn(
-            f"'{odd[0]}' is taken as part of the observation. If it is not, set observation_keys "
-            "or reward_key."
-        )
-    columns = {key: store.array(present[key]) for key in (*others, *keys)}
+    columns = {key: store.array(present[key]) for key in (*others, *outcomes, *keys)}
 
     stored_ends = store.array("meta/episode_ends")
     if missing := stored_ends.first_missing_chunk():
@@ -56,7 +55,9 @@ def read(path: Path, request: Request) -> Source:
     def episodes() -> Iterator[Episode]:
         for part in split(columns, ends):
             observations = {key: part[key] for key in keys}
-            yield Episode(observations, as_action(action, part), as_reward(reward, part))
+            extras = {key: part[key] for key in outcomes}
+            actions, rewards = as_action(action, part), as_reward(reward, part)
+            yield Episode(observations, actions, rewards, extras=extras)
 
     def actions() -> Iterator[np.ndarray]:
         acted = {feature.key: columns[feature.key] for feature in action}

@@ -19,11 +19,11 @@ from ..reading.arrays import (
     split,
 )
 from ..reading.npz import Npz
-from ..reading.source import Request, Source, ending_by_limit
+from ..reading.source import Request, Source, flagged_ending
 
 
 def read(path: Path, request: Request) -> Source:
-    file, limit = Npz(path, request), request.options.max_episode_steps
+    file = Npz(path, request)
     names = ("acts", "rews") if "rews" in file.names else ("acts",)
     steps = row_count("acts", file["acts"])
     cuts = check_ends("indices", read_whole("indices", file["indices"]))
@@ -43,7 +43,13 @@ def read(path: Path, request: Request) -> Source:
                 observations.take(length + 1),
                 part["acts"],
                 one_per_row("rews", part["rews"]) if "rews" in part else None,
-                ending_by_limit(index, length, limit) if finished[index] else "unknown",
+                flagged_ending(index, length, request) if finished[index] else "unknown",
             )
 
-    return Source("imitation", episodes, steps, actions=lambda: blocks(file["acts"]))
+    return Source(
+        "imitation",
+        episodes,
+        steps,
+        actions=lambda: blocks(file["acts"]),
+        single_flag=bool(request.step_limit),
+    )

@@ -16,7 +16,7 @@ from ...store.files import inside, read_json
 from ..formats import table_files
 from ..reading.arrays import one_per_row
 from ..reading.arrow import to_numpy
-from ..reading.source import Request, Source, damage, ending_by_limit
+from ..reading.source import Request, Source, damage, flagged_ending
 
 COLUMNS = ("obs", "acts", "terminal")
 
@@ -38,15 +38,15 @@ def read(path: Path, request: Request) -> Source:
             if len(observations) != len(actions) + 1:
                 counts = f"{len(actions):,} actions but {len(observations):,} observations"
                 raise damage(index, None, f"it has {counts}")
-            limit = request.options.max_episode_steps if row["terminal"].as_py() else None
+            finished = row["terminal"].as_py()
             yield Episode(
                 observations,
                 actions,
                 None if rewards is None else one_per_row("rews", rewards),
-                ending_by_limit(index, len(actions), limit),
+                flagged_ending(index, len(actions), request) if finished else "unknown",
             )
 
-    return Source("imitation", episodes, None)
+    return Source("imitation", episodes, None, single_flag=bool(request.step_limit))
 
 
 def _rows(file: Path) -> Iterator[dict[str, Any]]:

@@ -17,11 +17,11 @@ from ..reading.arrays import (
     with_last_end,
 )
 from ..reading.npz import Npz
-from ..reading.source import Request, Source, damage, ending_by_limit
+from ..reading.source import Request, Source, damage, flagged_ending
 
 
 def read(path: Path, request: Request) -> Source:
-    file, limit = Npz(path, request), request.options.max_episode_steps
+    file = Npz(path, request)
     names = ("obs", "actions", "rewards")
     starts = Flags("episode_starts", file["episode_starts"])
     columns = file.columns(*names, "episode_starts")
@@ -43,7 +43,13 @@ def read(path: Path, request: Request) -> Source:
             if abs(rewards.sum() - returns[index]) > 1e-4 * np.abs(rewards).sum() + 1e-4:
                 what = f"its rewards sum to {rewards.sum():g}, not the stated {returns[index]:g}"
                 raise damage(index, None, what)
-            ending = ending_by_limit(index, len(rewards), limit)
+            ending = flagged_ending(index, len(rewards), request)
             yield Episode(part["obs"], part["actions"], rewards, ending)
 
-    return Source("stable-baselines", episodes, steps, actions=lambda: blocks(file["actions"]))
+    return Source(
+        "stable-baselines",
+        episodes,
+        steps,
+        actions=lambda: blocks(file["actions"]),
+        single_flag=bool(request.step_limit),
+    )

@@ -11,7 +11,6 @@ MAX_EPISODE_BYTES = 4 * 2**30
 MAX_JSON_BYTES = 256 * 2**20  # Minari lists an image's bounds pixel by pixel
 MAX_DEPTH = 16  # of Dicts and Tuples inside each other
 MAX_PARTS = 1000  # arrays in an observation
-MAX_ACTIONS = 2**20  # discrete ones
 
 
 def check_limit(what: str, amount: int, limit: int, unit: str) -> None:

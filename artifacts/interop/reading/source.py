@@ -30,6 +30,7 @@ class Request:
     files: ExitStack  # closes what the reader opens, once the import is over
     warn: Callable[[str], None]
     masked: bool = False  # the env has action masks, which a reader gives as the part MASK_KEY
+    repeated: frozenset[Path] = frozenset()  # a folder's files that another source has given
 
     def wanted(self, keys: Collection[str], default: Iterable[str] | None = None) -> list[str]:
         """Of the source's features, those that the observation is made from."""
@@ -53,6 +54,7 @@ class Source:
     # All the actions, if they are much cheaper to read than the episodes.
     actions: Callable[[], Iterable[Tree]] | None = None
     frame_stack: int = 1  # image observations are known to be stacks of the last so many frames
+    single_flag: bool = False  # episodes that are given as terminated may have timed out
     chosen: bool = False  # the reader has applied `observation_keys` itself
     legend: Legend | None = None  # a table's columns
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
@@ -62,13 +64,11 @@ def damage(episode: int, step: int | None, what: str) -> DamagedError:
     return DamagedError(f"Episode {episode}{'' if step is None else f', step {step}'}: {what}.")
 
 
-def ending_by_limit(episode: int, steps: int, limit: int | None) -> Ending:
-    """For formats with one flag for both kinds of ending. Only the step limit tells them apart."""
-    if limit is None:
-        return "unknown"
-    if steps > limit:
+def flagged_ending(episode: int, steps: int, request: Request) -> Ending:
+    """For formats whose one flag always marks time-outs too. It says nothing without a limit."""
+    if (limit := request.options.max_episode_steps) and steps > limit:
         raise InputError(f"Episode {episode} has {steps:,} steps, so the limit was not {limit:,}.")
-    return "truncated" if steps == limit else "terminated"
+    return "terminated" if request.step_limit else "unknown"
 
 
 @contextmanager

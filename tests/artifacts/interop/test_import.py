@@ -75,10 +75,13 @@ def test_actions_outside_the_envs_range_are_refused(tmp_path):
 
 
 def test_observations_are_stacked_for_an_env_that_stacks(tmp_path):
-    source = files.d4rl(tmp_path / "a", observations=counting([3, 2]).repeat(3, 1))
+    source = files.d4rl(tmp_path / "a", observations=counting([3, 2]).repeat(3, 1) / 128)
     env = EnvConfig(id="Pendulum-v1", frame_stack=2)
     import_data([source], tmp_path / "b", ImportOptions(), env, 0, Monitor())
-    assert open_dataset(tmp_path / "b")[1].observations[..., 0].tolist() == [[100, 100], [100, 101]]
+    assert open_dataset(tmp_path / "b")[1].observations[..., 0].tolist() == [
+        [100 / 128, 100 / 128],
+        [100 / 128, 101 / 128],
+    ]
 
 
 def test_an_env_that_observes_some_keys_takes_just_those(tmp_path):
@@ -95,12 +98,13 @@ def test_an_env_that_observes_some_keys_takes_just_those(tmp_path):
 def test_several_sources_make_one_dataset(tmp_path):
     first = files.imitation(tmp_path / "a.npz")
     second = files.imitation(tmp_path / "b.npz", [2], acts=np.array([4, 0]), rews=None)
-    dataset = imported([first, second])
+    assert "b.npz has no rewards" in refused([first, second], status=2)
+    dataset = imported([first, second], "--skip-missing")
     assert seen(dataset) == [[0, 1, 2, 3], [100, 101, 102], [0, 1, 2]]
     assert dataset.action_space == Discrete(5)
-    assert (dataset.returns(), "b.npz has no rewards" in dataset.stderr) == (None, True)
+    assert (dataset.returns(), "b.npz: it has no rewards" in dataset.stderr) == (None, True)
     assert [source["episodes"] for source in dataset.provenance["sources"]] == [2, 1]
-    assert imported([first, second], "--steps", 3).lengths.tolist() == [3, 2]
+    assert imported([first, second], "--skip-missing", "--steps", 3).lengths.tolist() == [3, 2]
 
     damaged = files.imitation(tmp_path / "c.npz", rews=np.array([0, 0, 0, np.nan, 0]))
     assert "c.npz. Episode 1, step 0" in refused([first, damaged])

@@ -49,7 +49,7 @@ def test_d4rl_without_timeouts_is_cut_at_the_step_limit(tmp_path):
     dataset = imported(source, "--max-episode-steps", 4)
     assert seen(dataset) == [[0, 1], [100, 101, 102, 103], [200, 201]]
     assert dataset.endings.tolist() == ["terminated", "truncated", "unknown"]
-    assert "no `timeouts`" in imported(source).stderr
+    assert "no `timeouts`" in refused(source, status=2)
 
     unmarked = {"terminals": np.zeros(450), "timeouts": None, "observations": np.zeros((450, 3))}
     source = files.d4rl(tmp_path / "b", [450], **unmarked)

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import gymnasium as gym
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -76,15 +77,30 @@ def test_whole_floats_are_choices_only_if_they_look_like_indices(tmp_path, actio
     assert imported(d4rl(tmp_path / "a", actions=np.array(actions)), *options).action_space == space
 
 
-def test_values_outside_the_envs_spaces_are_named_with_their_share(tmp_path):
+def test_values_outside_the_envs_spaces_are_refused_with_their_share(tmp_path):
     observations, actions = np.zeros((10, 3)), np.zeros((10, 1))
     observations[:7, 1], actions[:2] = 5, 9
     source = d4rl(tmp_path / "a", [5, 5], observations=observations, actions=actions)
-    assert "70% of column 1" in imported(source, "--env=Pendulum-v1", "--clip-actions").stderr
+    assert "70% of column 1" in refused(source, "--env=Pendulum-v1", "--clip-actions", status=2)
     outcome = call("data", "verify", imported(source).path, "--env", "Pendulum-v1")
-    assert (outcome.status, "fit" in outcome.stdout) == (0, False)
-    assert "observations, 70% of column 1" in outcome.stderr
-    assert "actions, 20% of column 0" in outcome.stderr
+    assert (outcome.status, "observations, 70% of column 1" in outcome.stderr) == (2, True)
+    source = d4rl(tmp_path / "b", [5, 5], observations=np.zeros((10, 3)), actions=actions)
+    outcome = call("data", "verify", imported(source).path, "--env", "Pendulum-v1")
+    assert (outcome.status, "actions, 20% of column 0" in outcome.stderr) == (2, True)
+
+
+def test_an_env_whose_own_values_pass_its_bounds_takes_such_data(tmp_path):
+    observations = np.tile([0, 0, 20.0], (5, 1))
+    source = d4rl(tmp_path / "a", observations=observations)
+    assert "100% of column 2" in refused(source, "--env=Pendulum-v1", status=2)
+
+    def understated():
+        env = gym.make("Pendulum-v1")
+        env.observation_space = Box(-np.float32([1, 1, 0.1]), np.float32([1, 1, 0.1]))
+        return env
+
+    gym.register("Understated-v0", understated, disable_env_checker=True)
+    assert imported(source, "--env=Understated-v0")[0].observations[0].tolist() == [0, 0, 20]
 
 
 def test_terminals_that_stay_set_at_a_goal_cut_no_episode(tmp_path):
@@ -100,7 +116,7 @@ def test_terminals_that_stay_set_at_a_goal_cut_no_episode(tmp_path):
 
     for name, timeouts in (("b", None), ("c", step < 0)):
         source = d4rl(tmp_path / name, [30] * 10, **maze | {"timeouts": timeouts})
-        assert "--max-episode-steps" in imported(source).stderr
+        assert "--max-episode-steps" in refused(source, status=2)
         assert imported(source, "--max-episode-steps", 30).lengths.tolist() == [30] * 10
 
 

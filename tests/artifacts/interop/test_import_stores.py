@@ -53,9 +53,11 @@ def test_options_choose_the_keys(tmp_path):
     dataset = imported(source, *keys, "state")
     assert seen(dataset) == [[0, 1, 2], [100, 101]]
     assert dataset.returns().tolist() == [3, 7]
-    for_env = imported(source, *keys, "state,angle", "--env", "Pendulum-v1")
-    assert for_env[1].observations.tolist() == [[100, 1, 1], [101, 1, 1]]
-    assert "'reward' is taken as part of the observation" in imported(source).stderr
+    for_env = imported(source, *keys, "angle,reward", "--env", "Pendulum-v1")
+    assert for_env[1].observations.tolist() == [[1, 1, 3], [1, 1, 4]]
+    unasked = imported(source)
+    assert unasked.returns().tolist() == [3, 7]
+    assert set(unasked.observation_space) == {"angle", "state", "torque"}
     assert "no key 'stat'. It has: action, angle" in refused(source, *keys, "stat", status=2)
 
 
