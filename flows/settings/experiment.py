@@ -66,6 +66,9 @@ class Experiment(Config):
     as many as a cluster has threads."""
     checkpoint_seconds: NonNegative = 60.0
     """The most work that an interruption can lose. Not part of the cache key."""
+    assume_unchanged: bool = False
+    """Reuse stages whose code uses what the cache cannot see, such as a server. By default, every
+    run computes them. Not part of the cache key."""
     env: EnvConfig | None = None
     expert: SerializeAsAny[ExpertConfig] | None = None
     demos: Demos = Demos()

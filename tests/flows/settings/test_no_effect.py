@@ -197,3 +197,8 @@ def test_null_gives_a_setting_its_default():
 def test_an_override_is_never_dropped(arguments, message):
     outcome = call("plan", "cartpole", *arguments.split())
     assert outcome.status == 2 and message in outcome.stderr
+
+
+def test_a_missing_source_says_where_it_is_from():
+    outcome = plan('demos = { source = "gone.csv", where_from = "Ask the plant." }\n' + BC)
+    assert outcome.status == 2 and "gone.csv. Ask the plant." in outcome.stderr
