@@ -32,7 +32,14 @@ KNOWN = (
     "ALOHA, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, diffusion-policy Zarr, "
     "DI-engine HDF5 and DQN Replay."
 )
-TABLE_SUFFIXES = ((".parquet", ".pq"), (".csv", ".tsv", ".csv.gz", ".tsv.gz"))
+PARQUET_SUFFIXES = (".parquet", ".pq")
+TABLE_SUFFIXES = (
+    *PARQUET_SUFFIXES,
+    ".npz",
+    *(f".{kind}{packed}" for kind in ("csv", "tsv") for packed in ("", ".gz", ".bz2", ".zst")),
+)
+TEXT_SUFFIXES = (".txt", ".tab", ".dat", ".log")  # a table by itself, or if named like the shards
+UNREAD_SUFFIXES = (".xlsx", ".xls", ".jsonl", ".feather", ".arrow")
 HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 EPISODE_ENDS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")  # Zarr 2, and 3
 
@@ -68,7 +75,7 @@ def layout_of(path: Path) -> str:
         )
     if start.startswith(b"\x1f\x8b") and "_ckpt." in path.name:
         raise InputError(f"{path} is one file of DQN Replay. Give its folder.")
-    suffixes = (*TABLE_SUFFIXES[0], *TABLE_SUFFIXES[1], ".txt", ".tab", ".dat", ".log")
+    suffixes = TABLE_SUFFIXES + TEXT_SUFFIXES
     if start.startswith(b"PAR1") or (start and path.name.lower().endswith(suffixes)):
         return "table"
     raise InputError(f"{path} is {'in no known format' if start else 'empty'}. {KNOWN}")
@@ -175,10 +182,24 @@ def table_files(path: Path) -> list[Path]:
     """The file itself, or a folder's shards, with the numbers in their names in order."""
     if path.is_file():
         return [path]
-    names = [n for n in files_in(path) if not re.search(r"(^|/)[._]", n)]  # such as `_SUCCESS`
-    kinds = ([name for name in names if name.lower().endswith(ends)] for ends in TABLE_SUFFIXES)
-    shards = next(filter(None, kinds), [])
+    # Not `_SUCCESS` or `.part-1.csv.swp`, though `_unit=7/` is a partition.
+    names = [n for n in files_in(path) if not re.search(r"(^|/)(\.|_(?![^/]*=))", n)]
+    shards = {name for name in names if name.lower().endswith(TABLE_SUFFIXES)}
+    patterns = {_without_numbers(name) for name in shards}
+    stems = {name.rsplit(".", 1)[0] for name in shards}
+    # day3.txt or day4.xlsx beside day1.csv is read or refused, and never left out in silence.
+    shards |= {
+        name
+        for name in names
+        if name.lower().endswith(TEXT_SUFFIXES + UNREAD_SUFFIXES)
+        and _without_numbers(name) in patterns
+        and name.rsplit(".", 1)[0] not in stems
+    }
     return [path / name for name in sorted(shards, key=_by_numbers)]
+
+
+def _without_numbers(name: str) -> str:
+    return re.sub(r"[0-9]+|\.[a-zA-Z][^/]*$", "", name)
 
 
 def _by_numbers(name: str) -> list[str | int]:

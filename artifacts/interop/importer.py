@@ -24,7 +24,7 @@ from ..datasets.writer import DatasetWriter
 from .feed import Feed
 from .import_options import ImportOptions, option
 from .reading.fitting import fitted
-from .reading.source import Request
+from .reading.source import Request, time_out_guess
 from .repeats import distinct_sources
 from .source_checks import check_sources
 
@@ -50,7 +50,7 @@ def import_data(
         feeds = []
         for path, repeated in distinct_sources(paths, warn).items():
             request = Request(
-                options, step_limit, seed, files, partial(warn, path), masked, repeated
+                options, step_limit, seed, files, partial(warn, path), masked, repeated, bool(env)
             )
             feeds.append(Feed(path, request))
         spaces, guessed = (env_spaces, []) if env_spaces else _spaces_of(feeds, options, monitor)
@@ -149,11 +149,7 @@ def _time_limits(
         limit = find_time_limit(own, env_limit) or shared
         timed_out = sum(episode.length == limit for episode in own)
         if timed_out and limit and limit != env_limit:
-            feed.warn(
-                f"{timed_out:,} of its flags come after exactly {limit:,} steps, and none later, "
-                "so they are taken as time-outs. If they end the task, set "
-                f"{option('max_episode_steps')} above {limit}."
-            )
+            feed.warn(time_out_guess(timed_out, limit))
         limits.append(limit if timed_out else None)
     return limits
 

@@ -64,7 +64,7 @@ def as_table(
     limit = None
     if env:
         with closing(make_env(env.for_student())) as made:
-            limit = made.spec and made.spec.max_episode_steps
+            limit = made.spec.max_episode_steps if made.spec else None
             observation_space = observation_space or made.observation_space
             action_space = action_space or made.action_space
     episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
@@ -104,7 +104,7 @@ def _split(arrays: Any, env_limit: int | None) -> list[Episode]:
     else:
         single_flag = "terminals" in columns
     resets = _resets(columns)
-    if timeouts.any() and marks_a_goal(*map(np.flatnonzero, (terminals, timeouts)), steps):
+    if timeouts.any() and marks_a_goal(np.flatnonzero(terminals), np.flatnonzero(timeouts), steps):
         warn("`terminals` stays set from step to step, so episodes are cut only at `timeouts`.")
         terminals = np.zeros(steps, bool)
     if single_flag and not (timeouts | resets).any():
@@ -155,8 +155,9 @@ def _unflagged_timeouts(observations: Tree, terminals: np.ndarray, limit: int | 
             f"The observations jump every {limit:,} steps, so episodes are taken to time out "
             "there. If they do not, give `timeouts`."
         )
-    for start, stop in pairwise([0, *ends]) if limit else ():
-        timeouts[start:stop][limit - 1 :: limit] = True
+    if limit:
+        for start, stop in pairwise([0, *ends]):
+            timeouts[start:stop][limit - 1 :: limit] = True
     return timeouts
 
 
@@ -221,9 +222,8 @@ def _guess_actions(actions: Tree) -> Space:
             return Tuple(map(as_given, space.spaces, values))
         if not isinstance(space, Box):
             return space
-        return Box(
-            *(b.reshape(values.shape[1:]).astype(np.float32) for b in (space.low, space.high))
-        )
+        low, high = (np.float32(b).reshape(values.shape[1:]) for b in (space.low, space.high))
+        return Box(np.asarray(low), np.asarray(high))
 
     dtypes = []
     map_tree(lambda values: dtypes.append(values.dtype), actions)

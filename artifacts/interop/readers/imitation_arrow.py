@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
 from ...store.files import inside, read_json
-from ..formats import table_files
+from ..formats import PARQUET_SUFFIXES, table_files
 from ..reading.arrays import one_per_row
 from ..reading.arrow import to_numpy
 from ..reading.source import Request, Source, damage, flagged_ending
@@ -26,7 +26,7 @@ def read(path: Path, request: Request) -> Source:
         listed = read_json(path / "state.json")["_data_files"]
         files = [inside(path, entry["filename"]) for entry in listed]
     else:  # as the Hub holds it
-        files = table_files(path)
+        files = [file for file in table_files(path) if file.suffix in PARQUET_SUFFIXES]
 
     def episodes() -> Iterator[Episode]:
         for index, row in enumerate(row for file in files for row in _rows(file)):

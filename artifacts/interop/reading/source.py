@@ -18,7 +18,7 @@ from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.spaces import MASK_KEY, Tree
 from ...datasets.legend import Legend
-from ..import_options import ImportOptions
+from ..import_options import ImportOptions, option
 from .features import choose
 
 
@@ -31,6 +31,7 @@ class Request:
     warn: Callable[[str], None]
     masked: bool = False  # the env has action masks, which a reader gives as the part MASK_KEY
     repeated: frozenset[Path] = frozenset()  # a folder's files that another source has given
+    has_env: bool = False
 
     def wanted(self, keys: Collection[str], default: Iterable[str] | None = None) -> list[str]:
         """Of the source's features, those that the observation is made from."""
@@ -62,6 +63,14 @@ class Source:
 
 def damage(episode: int, step: int | None, what: str) -> DamagedError:
     return DamagedError(f"Episode {episode}{'' if step is None else f', step {step}'}: {what}.")
+
+
+def time_out_guess(count: int, limit: int) -> str:
+    return (
+        f"{count:,} of its flags come after exactly {limit:,} steps, and none later, so they are "
+        f"taken as time-outs. If they end the task, set {option('max_episode_steps')} above "
+        f"{limit}."
+    )
 
 
 def flagged_ending(episode: int, steps: int, request: Request) -> Ending:
