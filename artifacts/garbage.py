@@ -18,7 +18,8 @@ from .store.outputs import RESULT_NAMES, Slot
 from .store.pins import pinned_keys, pins_lock
 from .store.results import experiment_names, latest_time, read_results
 from .store.workspace import Workspace
-from .tracking.mlflow_client import chosen_uri, connect, plain_failures
+from .tracking.mlflow_client import connect, plain_failures
+from .tracking.registry import has_registry
 
 DAY = 86_400
 
@@ -136,9 +137,9 @@ def _latest_keys(workspace: Workspace) -> set[str]:
 
 def _aliased(workspace: Workspace) -> set[str]:
     """The digests and keys of what each aliased version is, was made from, and was scored by."""
-    if not (chosen_uri() or workspace.mlflow_database.exists()):
+    if not has_registry(workspace):
         return set()
-    names = ("digest", "dataset_digest", "expert_digest", "evaluation_key")
+    names = ("digest", "dataset_digest", "expert_digest", "evaluation_key", "estimate_key")
     found, token = set(), None
     with plain_failures(workspace):
         client = connect(workspace)

@@ -29,8 +29,9 @@ def serving(folder):
     environment = {k: v for k, v in os.environ.items() if not k.startswith(ours)}
     with psutil.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
         try:
-            url = process.stdout.readline().split()[1].decode()
+            url, _, login = (process.stdout.readline().split()[1].decode() for _ in range(3))
             with httpx.Client(base_url=f"{url}/api", trust_env=False, timeout=60) as api:
+                api.auth = tuple(login.split(":"))
                 yield process, api
         finally:
             process.terminate()

@@ -24,9 +24,13 @@ def chromium():
             browser.close()
 
 
-def new_page(browser, *servers):
+def new_page(browser, *servers, login=":"):
     """It reaches only these servers; and not MLflow's assistant, which looks for other programs."""
-    page = browser.new_page(viewport={"width": 1280, "height": 1000}, reduced_motion="reduce")
+    page = browser.new_page(
+        viewport={"width": 1280, "height": 1000},
+        reduced_motion="reduce",
+        http_credentials=dict(zip(("username", "password"), login.split(":"), strict=True)),
+    )
     page.set_default_timeout(PATIENCE)
     ours = tuple(f"{server}/" for server in servers)
     page.route(
@@ -34,6 +38,13 @@ def new_page(browser, *servers):
         lambda route: route.abort(),
     )
     return page
+
+
+def log_in_to_prefect(page, url, login):
+    page.goto(url)
+    page.locator("input[type=password]").fill(login)
+    page.get_by_role("button", name="Login").click()
+    page.locator("input[type=password]").wait_for(state="detached")
 
 
 def submit_form(page, deployment_url, **fields):

@@ -23,9 +23,10 @@ class Up:
         self.process = self.project.start(
             "up", *self.arguments, *ports, own_server=True, env=FINDS_THE_ENV
         )
-        self.printed = [self.process.stdout.readline() for _ in range(2)]
+        self.printed = [self.process.stdout.readline() for _ in range(3)]
         assert all(self.printed), finish(self.process).stderr
-        self.prefect, self.mlflow = (line.split()[1] for line in self.printed)
+        self.prefect, self.mlflow, self.login = (line.split()[1] for line in self.printed)
+        self.http.auth = tuple(self.login.split(":"))
         self.introduction = ""
         while (line := self.process.stderr.readline()) and not line.startswith("Ctrl-C"):
             self.introduction += line

@@ -1,7 +1,6 @@
-"""The workspace's `mlflow.db`: created, migrated, rebuilt, or told that the workspace has moved."""
+"""The workspace's `mlflow.db`: created, migrated, restored, or told that it has moved."""
 
 import contextlib
-import json
 import os
 import shutil
 import sqlite3
@@ -9,11 +8,20 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...rl_core.base.errors import DamagedError, StageError
-from ..store.files import read_json, write_atomically
+from ...rl_core.base.errors import StageError
+from ..store.files import sync, write_atomically
 from ..store.workspace import Workspace
 from . import mlflow_adapter as adapter
-from .mlflow_adapter import Alias, open_tables
+from .mlflow_adapter import open_tables
+from .registry_backup import (
+    Backup,
+    back_up,
+    backup_file,
+    contradicts,
+    is_outdated,
+    latest_registry,
+    read_backup,
+)
 
 ALWAYS_CHECKED_BYTES = 32 * 2**20  # reading every page of this takes about a tenth of a second
 _DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
@@ -33,12 +41,13 @@ def is_at_home(workspace: Workspace) -> bool:
     return note.is_file() and note.read_bytes() == workspace.root.as_uri().encode()
 
 
-def damage_of(database: Path, thorough: bool = False) -> str | None:
-    """What is wrong with it. Unless `thorough`, a large one is checked only for being cut short."""
+def damage_of(workspace: Workspace, thorough: bool = False) -> str | None:
+    """What is wrong with it. Unless `thorough`, only the registry of a large one is read."""
+    database, backup = workspace.mlflow_database, read_backup(workspace)
     try:
         with open_tables(database) as tables:
             ask = tables.connection.execute
-            ask("BEGIN")  # no writer may change its size meanwhile
+            ask("BEGIN")  # no writer may change it meanwhile
             if tables.revision() is None:
                 return "it has no schema"
             if (size := database.stat().st_size) % ask("PRAGMA page_size").fetchone()[0]:
@@ -46,30 +55,24 @@ def damage_of(database: Path, thorough: bool = False) -> str | None:
             checked = thorough or size <= ALWAYS_CHECKED_BYTES
             if checked and ask("PRAGMA quick_check(1)").fetchone()[0] != "ok":
                 return "some of its pages are garbled"
+            if not tables.registry_is_intact() or (backup and contradicts(tables, backup)):
+                return "its model registry is garbled"
     except UnicodeDecodeError:
         return "its schema is garbled"
     except sqlite3.DatabaseError as error:
-        if error.sqlite_errorcode & 0xFF not in _DAMAGE:
+        # Text that cannot be decoded is an error of Python's, which has no code.
+        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
             raise
-        return str(error)
+        return str(error).splitlines()[0][:200]
     return None
 
 
-def prepare(workspace: Workspace, rebuild: bool = False) -> None:
-    """Make it fit to open. Only a command that puts records back should `rebuild` a damaged one."""
-    if not _is_ready(workspace, rebuild):
+def prepare(workspace: Workspace, thorough: bool = False) -> None:
+    """Make it fit to open, with the registry that it last had."""
+    if not _is_ready(workspace, thorough):
         with workspace.lock("mlflow"):
-            _mend(workspace, rebuild)
-    note_aliases(workspace)
-
-
-def note_aliases(workspace: Workspace) -> None:
-    """They alone cannot be put back from the stages, so their loss must be named."""
-    with contextlib.suppress(OSError, sqlite3.Error):  # such as a read-only workspace
-        with open_tables(workspace.mlflow_database) as tables:
-            aliases = tables.aliases()
-        if aliases != _noted_aliases(workspace):
-            write_atomically(workspace.root / "mlflow.aliases", json.dumps(aliases).encode())
+            _mend(workspace, thorough)
+    back_up(workspace)
 
 
 def take_news(workspace: Workspace) -> list[str]:
@@ -85,28 +88,29 @@ def take_news(workspace: Workspace) -> list[str]:
 
 def _is_ready(workspace: Workspace, thorough: bool) -> bool:
     database = workspace.mlflow_database
-    if not _holds_data(database) or not is_at_home(workspace) or damage_of(database, thorough):
+    if not _holds_data(database) or not is_at_home(workspace) or damage_of(workspace, thorough):
         return False
     with open_tables(database) as tables:
-        return tables.revision() == adapter.revisions()[0]
+        return tables.revision() == adapter.revisions()[0] and not is_outdated(workspace)
 
 
-def _mend(workspace: Workspace, rebuild: bool) -> None:
+def _mend(workspace: Workspace, thorough: bool) -> None:
     database = workspace.mlflow_database
     if not _holds_data(database):
-        lost = _noted_aliases(workspace)
-        _create(workspace)
-        if lost:
-            _report(workspace, f"{database} was gone, and is made anew. {_losses(lost)}")
-    elif damage := damage_of(database, rebuild) or _migrate(workspace):
-        if not rebuild:
-            raise DamagedError(
-                f"{database} is damaged: {damage}. Restore it from a backup; or run any "
-                "experiment, which sets it aside and starts a new one."
-            )
-        _set_aside(workspace, damage)
-    else:
-        _mend_paths(workspace)
+        if _create(workspace, latest_registry(workspace)):
+            _report_restored(workspace, "was gone, and is made anew")
+    elif damage := damage_of(workspace, thorough) or _migrate(workspace):
+        backup, aside = latest_registry(workspace), _dated(database, "damaged")
+        shutil.copyfile(database, aside)
+        os.truncate(database, 0)
+        _create(workspace, backup)
+        _report_restored(workspace, f"was damaged: {damage}. It is set aside as {aside.name}")
+    elif is_outdated(workspace):
+        _copy(database, aside := _dated(database, "backup"))
+        _restore(workspace, database, latest_registry(workspace))
+        older = f"was older than {backup_file(workspace).name}. It is copied to {aside.name}"
+        _report_restored(workspace, older)
+    _mend_paths(workspace, database)
     write_atomically(home_note(workspace), workspace.root.as_uri().encode())
 
 
@@ -115,13 +119,23 @@ def _holds_data(database: Path) -> bool:
     return database.exists() and database.stat().st_size > 0
 
 
-def _create(workspace: Workspace) -> None:
+def _create(workspace: Workspace, backup: Backup) -> bool:
+    """Whether there were models to restore."""
     # SQLite would play the former database's journal back into the new one.
     for leftover in workspace.root.glob("mlflow.db-*"):
         leftover.unlink()
     with _replacement(workspace) as new:
         adapter.create_schema(sqlite_uri(new), workspace.mlflow_artifacts.as_uri())
+        _restore(workspace, new, backup)
     adapter.drop_connections()
+    return bool(backup["registry"]["registered_models"])
+
+
+def _restore(workspace: Workspace, database: Path, backup: Backup) -> None:
+    with open_tables(database) as tables:
+        tables.restore(backup["registry"], backup["training_runs"])
+        _mend_paths(workspace, database, backup["home"])
+        tables.count_changes(at_least=backup["changes"] + 1)  # last, as it says that all is there
 
 
 def _migrate(workspace: Workspace) -> str | None:
@@ -136,7 +150,7 @@ def _migrate(workspace: Workspace) -> str | None:
             f"{database} has a schema ({revision}) that this MLflow does not know. Install the "
             "newer MLflow that wrote it; or move the file away, and the next run starts a new one."
         )
-    backup = database.with_name(f"mlflow-backup-{time.strftime('%Y%m%d-%H%M%S')}.db")
+    backup = _dated(database, "backup")
     _copy(database, backup)
     try:
         with _replacement(workspace) as new:
@@ -152,31 +166,14 @@ def _migrate(workspace: Workspace) -> str | None:
     return None
 
 
-def _set_aside(workspace: Workspace, damage: str) -> None:
-    database = workspace.mlflow_database
-    aside = database.with_name(f"mlflow-damaged-{time.strftime('%Y%m%d-%H%M%S')}.db")
-    shutil.copyfile(database, aside)
-    lost = _noted_aliases(workspace)
-    with contextlib.suppress(sqlite3.Error, UnicodeDecodeError), open_tables(aside) as tables:
-        tables.connection.execute("PRAGMA writable_schema = ON")  # reads what is left of a cut file
-        lost = tables.aliases() or lost
-    _report(
-        workspace,
-        f"{database} was damaged: {damage}. It is set aside as {aside.name}, and made anew. Each "
-        "experiment's next run puts its records and models back, and versions count from 1 again. "
-        f"{_losses(lost)}",
-    )
-    os.truncate(database, 0)
-    _create(workspace)
-
-
-def _mend_paths(workspace: Workspace) -> None:
+def _mend_paths(workspace: Workspace, database: Path, *earlier_homes: str) -> None:
     """The database says where it was made, so the note may be garbled or gone."""
     home, note = workspace.root.as_uri(), home_note(workspace)
     folders = workspace.mlflow_artifacts.name, workspace.stages.name
-    with open_tables(workspace.mlflow_database) as tables:
+    with open_tables(database) as tables:
         noted = note.read_text("utf-8", "replace") if note.is_file() else ""
-        for old in {noted, tables.artifact_root().removesuffix(f"/{folders[0]}")} - {home}:
+        made_in = tables.artifact_root().removesuffix(f"/{folders[0]}")
+        for old in {noted, made_in, *earlier_homes} - {home}:
             for folder in folders if old.startswith("file:///") else ():
                 tables.replace_in_paths(f"{old}/{folder}", f"{home}/{folder}")
 
@@ -194,6 +191,7 @@ def _replacement(workspace: Workspace) -> Iterator[Path]:
     try:
         yield new
         _copy(new, workspace.mlflow_database)
+        sync(workspace.root)
     finally:
         new.unlink(missing_ok=True)
 
@@ -203,21 +201,18 @@ def _copy(source: Path, destination: Path) -> None:
         tables.connection.backup(copy)
 
 
-def _noted_aliases(workspace: Workspace) -> list[Alias]:
-    try:
-        return [Alias(*row) for row in read_json(workspace.root / "mlflow.aliases")]
-    except (DamagedError, TypeError):
-        return []
+def _dated(database: Path, word: str) -> Path:
+    return database.with_name(f"mlflow-{word}-{time.strftime('%Y%m%d-%H%M%S')}.db")
 
 
-def _losses(aliases: list[Alias]) -> str:
-    if not aliases:
-        return "No alias is known to be lost."
-    named = (
-        f"{a.model}@{a.alias} (version {a.version}{f', digest {a.digest[:8]}' if a.digest else ''})"
-        for a in aliases
+def _report_restored(workspace: Workspace, what_happened: str) -> None:
+    with open_tables(workspace.mlflow_database) as tables:
+        aliases = [f"{a.model}@{a.alias} (version {a.version})" for a in tables.aliases()]
+    _report(
+        workspace,
+        f"{workspace.mlflow_database} {what_happened}. The registered models are restored, with "
+        f"{', '.join(aliases) or 'no aliases'}. Each experiment's next run puts its runs back.",
     )
-    return f"These aliases are lost: {', '.join(named)}. Set them again, in MLflow or by `promote`."
 
 
 def _report(workspace: Workspace, repair: str) -> None:

@@ -9,10 +9,11 @@ from ...rl_core.base.errors import DemoflowError
 from ..store.files import hash_json, list_files
 from ..store.one_host import other_host
 from ..store.workspace import Workspace
-from .database import damage_of, is_at_home, note_aliases
+from .database import damage_of, is_at_home
 from .mlflow_adapter import open_tables
 from .mlflow_client import database_owner
 from .registry import local_path
+from .registry_backup import back_up, is_outdated
 
 
 def mirror_state(
@@ -26,7 +27,7 @@ def mirror_state(
         return None
     try:
         in_doubt = other_host(workspace, "mlflow") or (workspace.root / "mlflow.news").exists()
-        if in_doubt or not is_at_home(workspace) or damage_of(workspace.mlflow_database):
+        if in_doubt or not is_at_home(workspace) or damage_of(workspace) or is_outdated(workspace):
             return None
         with open_tables(workspace.mlflow_database) as tables:
             schema = tables.revision(), installed_version("mlflow")
@@ -39,7 +40,7 @@ def mirror_state(
         files = [list_files(folder) for folder in folders if folder]
     except (sqlite3.Error, OSError, DemoflowError):
         return None
-    note_aliases(workspace)
+    back_up(workspace)
     # Another experiment that shares a stage adds to its description, which loses nothing.
     digests = [tags and tags.get("demoflow.digest") for tags in runs]
     return hash_json([workspace.root.as_uri(), schema, digests, versions, files])

@@ -4,6 +4,7 @@ MLflow is held to one minor release for this file's sake. The tables are read wi
 importing MLflow takes longer than a cached run may.
 """
 
+import itertools
 import json
 import os
 import sqlite3
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -29,6 +30,17 @@ _PATH_COLUMNS = [
     ("model_versions", "storage_location"),
     ("datasets", "dataset_source"),
 ]
+
+DELETED = "Deleted_Internal"  # the stage of a deleted version, whose number stays taken
+_REGISTRY = (
+    "registered_models",
+    "registered_model_tags",
+    "registered_model_aliases",
+    "model_versions",
+    "model_version_tags",
+)
+
+Rows: TypeAlias = dict[str, list[dict[str, Any]]]  # by table
 
 
 class Alias(NamedTuple):
@@ -85,13 +97,77 @@ class Tables:
     def version(self, model: str, number: int) -> VersionRow | None:
         which = "name = ? AND version = ?"
         found = self._rows(
-            f"SELECT source, run_id FROM model_versions WHERE {which} "
-            "AND current_stage != 'Deleted_Internal'",
+            f"SELECT source, run_id FROM model_versions WHERE {which} AND current_stage != ?",
             model,
             number,
+            DELETED,
         )
         tags = self._rows(f"SELECT key, value FROM model_version_tags WHERE {which}", model, number)
         return VersionRow(found[0][0], found[0][1], dict(tags)) if found else None
+
+    def has_models(self) -> bool:
+        return bool(self._rows("SELECT 1 FROM registered_models LIMIT 1"))
+
+    def registry(self) -> Rows:
+        return {table: self._named_rows(f"{table} ORDER BY rowid") for table in _REGISTRY}
+
+    def registry_is_intact(self) -> bool:
+        """Its pages, and its indexes against its rows."""
+        return all(self._rows(f"PRAGMA integrity_check({t})") == [("ok",)] for t in _REGISTRY)
+
+    def training_runs(self) -> Rows:
+        """The runs that versions name. Without their digests, a later run fills them again."""
+        named = "run_uuid IN (SELECT run_id FROM model_versions)"
+        ours = "key LIKE 'demoflow.%' AND key != 'demoflow.digest'"
+        return {
+            "experiments": self._named_rows("experiments"),
+            "runs": self._named_rows(f"runs WHERE {named}"),
+            "tags": self._named_rows(f"tags WHERE {named} AND ({ours} OR key = 'mlflow.runName')"),
+        }
+
+    def changes(self) -> int:
+        """How many of the registry's rows have been written. -1 if that is not counted."""
+        counted = self._rows("SELECT 1 FROM sqlite_master WHERE name = 'demoflow_changes'")
+        rows = counted and self._rows("SELECT total FROM demoflow_changes")
+        return rows[0][0] if rows else -1
+
+    def count_changes(self, at_least: int = 0) -> None:
+        """A migration may drop the triggers, so they are made whenever they are missing."""
+        self._rows("CREATE TABLE IF NOT EXISTS demoflow_changes AS SELECT 0 AS total")
+        for table, event in itertools.product(_REGISTRY, ("insert", "update", "delete")):
+            self._rows(
+                f"CREATE TRIGGER IF NOT EXISTS demoflow_{event}_{table} AFTER {event} ON {table} "
+                "BEGIN UPDATE demoflow_changes SET total = total + 1; END"
+            )
+        with self.connection:
+            self._rows("UPDATE demoflow_changes SET total = ?1 WHERE total < ?1", at_least)
+
+    def restore(self, registry: Rows, training_runs: Rows) -> None:
+        """These models take the place of their namesakes. All else stays."""
+        with self.connection:
+            for model, table in itertools.product(registry["registered_models"], _REGISTRY):
+                self._rows(f"DELETE FROM {table} WHERE name = ?", model["name"])
+            for table in (*_REGISTRY, "experiments", "runs", "tags"):
+                columns = [column[1] for column in self._rows(f"PRAGMA table_info({table})")]
+                for row in (registry | training_runs).get(table, ()):
+                    known = {f'"{name}"': row[name] for name in columns if name in row}
+                    names, marks = ", ".join(known), ", ".join("?" * len(known))
+                    insert = f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({marks})"
+                    self._rows(insert, *known.values())
+            self._rows(  # each version's logged model; status 2 is READY
+                "INSERT OR IGNORE INTO logged_models (model_id, experiment_id, name, status, "
+                "artifact_location, source_run_id, lifecycle_stage, creation_timestamp_ms, "
+                "last_updated_timestamp_ms) "
+                "SELECT t.value, coalesce(r.experiment_id, 0), v.name, 2, v.source, v.run_id, "
+                "'active', coalesce(v.creation_time, 0), coalesce(v.creation_time, 0) "
+                "FROM model_versions v JOIN model_version_tags t USING (name, version) "
+                "LEFT JOIN runs r ON r.run_uuid = v.run_id WHERE t.key = 'model_id'"
+            )
+
+    def _named_rows(self, source: str) -> list[dict[str, Any]]:
+        cursor = self.connection.execute(f"SELECT * FROM {source}")
+        names = [column[0] for column in cursor.description]
+        return [dict(zip(names, row, strict=True)) for row in cursor]
 
     def _rows(self, sql: str, *values: object) -> list[Any]:
         return self.connection.execute(sql, values).fetchall()

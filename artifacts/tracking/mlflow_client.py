@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ...rl_core.base.errors import StageError
+from ..store.login import login_at
 from ..store.one_host import claim, other_host
 from ..store.workspace import Workspace, turn_telemetry_off
-from .database import home_note, note_aliases, prepare, sqlite_uri
+from .database import home_note, prepare, sqlite_uri
 from .failures import failure_of
+from .registry_backup import back_up
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,8 +47,8 @@ def database_owner(workspace: Workspace) -> Workspace | None:
     return owner if database == owner.mlflow_database and is_ours else None
 
 
-def connect(workspace: Workspace, rebuild: bool = False) -> "MlflowClient":
-    """With `rebuild`, a workspace's damaged database is set aside, where it is else refused."""
+def connect(workspace: Workspace, thorough: bool = False) -> "MlflowClient":
+    """A workspace's damaged database is restored. `thorough` checks even a large one whole."""
     turn_telemetry_off()
     # MLflow's own defaults would wait for minutes on a server that is down.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
@@ -63,8 +65,11 @@ def connect(workspace: Workspace, rebuild: bool = False) -> "MlflowClient":
     uri, owner = tracking_uri(workspace), database_owner(workspace)
     if uri.startswith("sqlite"):
         _refuse(other_host(owner or workspace, "mlflow"))
+    elif login := login_at(workspace, uri):
+        user, _, password = login.partition(":")
+        os.environ.update(MLFLOW_TRACKING_USERNAME=user, MLFLOW_TRACKING_PASSWORD=password)
     if owner:
-        prepare(owner, rebuild)
+        prepare(owner, thorough)
     elif uri.startswith("sqlite") and workspace.root.exists():
         with workspace.lock("mlflow"):  # processes that create a database at once fail
             MlflowClient(uri, uri).search_experiments(max_results=1)
@@ -73,16 +78,18 @@ def connect(workspace: Workspace, rebuild: bool = False) -> "MlflowClient":
 
 @contextmanager
 def writing(workspace: Workspace) -> Iterator[None]:
-    """Keeps other hosts out of a SQLite database meanwhile."""
+    """Keeps other hosts out of a SQLite database meanwhile, and then backs its registry up."""
     if not tracking_uri(workspace).startswith("sqlite"):
         yield
         return
     owner = database_owner(workspace)
     with claim(owner or workspace, "mlflow") as first:
         _refuse(first)
-        yield
-        if owner:
-            note_aliases(owner)
+        try:
+            yield
+        finally:
+            if owner:
+                back_up(owner)
 
 
 @contextmanager

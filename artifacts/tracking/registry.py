@@ -13,6 +13,7 @@ from ..policies.description import read_description
 from ..store.files import read_sealed
 from ..store.results import EstimateRecord, ScoreRecord, up_to_date
 from ..store.workspace import Workspace
+from .database import home_note
 from .mlflow_client import chosen_uri, connect, plain_failures
 
 if TYPE_CHECKING:
@@ -82,14 +83,19 @@ def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
         raise InputError(f"There is no model {uri}. {hint}".strip()) from error
 
 
-def open_registry(workspace: Workspace) -> "MlflowClient":
+def has_registry(workspace: Workspace) -> bool:
+    """The note of the database's place outlives the database."""
+    return bool(chosen_uri()) or workspace.mlflow_database.exists() or home_note(workspace).exists()
+
+
+def open_registry(workspace: Workspace, thorough: bool = False) -> "MlflowClient":
     """For reading: a mistyped workspace is refused, not created."""
-    if not chosen_uri() and not workspace.mlflow_database.exists():
+    if not has_registry(workspace):
         raise InputError(
             f"There is no model registry in {workspace.root}. "
             "Name the workspace, or set DEMOFLOW_WORKSPACE or MLFLOW_TRACKING_URI."
         )
-    return connect(workspace)
+    return connect(workspace, thorough)
 
 
 @contextmanager

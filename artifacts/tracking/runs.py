@@ -54,7 +54,7 @@ def dataset_digest(digest: str) -> str:
 class Tracker:
     def __init__(self, workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> None:
         self.workspace, self.warn = workspace, warn
-        self.client = connect(workspace, rebuild=True)
+        self.client = connect(workspace, thorough=True)
         for repair in take_news(database_owner(workspace) or workspace):
             warn(repair)
         self._links: dict[str, str] = {}  # by run id
@@ -87,6 +87,7 @@ class Tracker:
         tags = {"demoflow.command": parent.command}
         if run := self.find(stage.computation) or self._restore(stage.computation, parent):
             self.client.update_run(run.info.run_id, "RUNNING")
+            tags[PARENT_RUN] = run.data.tags.get(PARENT_RUN, parent.run_id)  # restored: none
         else:
             about = {"computation": stage.computation, "kind": stage.kind, "key": stage.key}
             about |= {"stage": stage.name} | {

@@ -1,5 +1,6 @@
 """MLflow's UI and API on the workspace, in one process. `mlflow server` starts sixteen."""
 
+import asyncio
 import os
 import socket
 from contextlib import ExitStack
@@ -7,18 +8,22 @@ from typing import Any
 
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_adapter import server_app
-from ...artifacts.tracking.mlflow_client import connect, tracking_uri, writing
+from ...artifacts.tracking.mlflow_client import connect, database_owner, tracking_uri, writing
+from ...artifacts.tracking.registry_backup import back_up
 from .process import ServerProcess, serve
 
 _held = ExitStack()  # for as long as the server's process lives
 
 
 class MlflowServer(ServerProcess):
-    def __init__(self, workspace: Workspace, listener: socket.socket) -> None:
+    def __init__(self, workspace: Workspace, listener: socket.socket, login: str = "") -> None:
         settings = {
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "MLFLOW_SERVER_ALLOWED_HOSTS": "*",  # the guard checks them, more strictly
         }
+        if login:  # for this process alone: clients would send it to any MLflow
+            user, _, password = login.partition(":")
+            settings |= {"MLFLOW_TRACKING_USERNAME": user, "MLFLOW_TRACKING_PASSWORD": password}
         log = workspace.root / "mlflow.log"
         super().__init__("MLflow", __name__, workspace, listener, log, settings)
 
@@ -29,13 +34,30 @@ def mlflow_login() -> str | None:
     return f"{user}:{password}" if user and password else None
 
 
+def _backing_up(app: Any, workspace: Workspace) -> Any:
+    """An alias that is set in the UI is in the registry's backup before the UI hears so."""
+
+    async def serve_request(scope: dict[str, Any], receive: Any, send: Any) -> None:
+        async def send_after_backup(message: dict[str, Any]) -> None:
+            if message["type"] == "http.response.start":
+                await asyncio.to_thread(back_up, workspace)
+            await send(message)
+
+        writes = scope.get("method", "GET") != "GET" and "model" in scope["path"]
+        await app(scope, receive, send_after_backup if writes else send)
+
+    return serve_request
+
+
 def _app(workspace: Workspace, listener: socket.socket) -> Any:
     from .guard import Guard
 
     _held.enter_context(writing(workspace))
-    connect(workspace, rebuild=True)
+    connect(workspace, thorough=True)
     store, artifacts = tracking_uri(workspace), workspace.mlflow_artifacts.as_uri()
     app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
+    if owner := database_owner(workspace):
+        app = _backing_up(app, owner)
     return Guard(app, listener, mlflow_login())
 
 

@@ -9,11 +9,11 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
 
+from ...artifacts.store.login import login_at, running_note
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import StageError
 from ...tasks import prefect_adapter
 from .prefect_server import TemporaryServer
-from .up_note import running_api
 
 Meanwhile: TypeAlias = Callable[[], object]
 
@@ -27,7 +27,7 @@ def configured_api() -> str | None:
 
 def is_watched(workspace: Workspace) -> bool:
     """Whether a server is there already, where someone may be looking for the run."""
-    return bool(configured_api() or running_api(workspace))
+    return bool(configured_api() or running_note(workspace))
 
 
 @contextmanager
@@ -37,6 +37,9 @@ def prefect_api(workspace: Workspace, meanwhile: Meanwhile = lambda: None) -> It
     with ExitStack() as stack:
         if url is None:
             _use_the_workspaces(workspace, meanwhile, stack)
+        elif url != _reached.get() and (login := login_at(workspace, url)):
+            import_prefect()
+            stack.enter_context(using(url, login))
         elif url != _reached.get():
             unset = "`prefect config unset PREFECT_API_URL`"
             unset = "unset PREFECT_API_URL" if os.getenv("PREFECT_API_URL") else f"use {unset}"
@@ -93,10 +96,11 @@ def using(url: str, auth: str | None) -> Iterator[None]:
 def _use_the_workspaces(workspace: Workspace, meanwhile: Meanwhile, stack: ExitStack) -> None:
     workspace.create()
     bypass_proxy("127.0.0.1")
-    if url := running_api(workspace):
-        names = ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
-        auth = next(filter(None, map(os.environ.get, names)), None)
-    else:
+    note = running_note(workspace)
+    url, names = note.get("api", ""), ("PREFECT_API_AUTH_STRING", "PREFECT_SERVER_API_AUTH_STRING")
+    auth = login_at(workspace, url) or next(filter(None, map(os.environ.get, names)), None)
+    # In a shared workspace, `up` may be another user's, whose login this one cannot read.
+    if not url or (note.get("login_ports") and not auth):
         server = TemporaryServer(workspace)
         stack.callback(server.stop)
         import_prefect()

@@ -8,21 +8,12 @@ from urllib.parse import urlsplit
 
 from filelock import Timeout
 
-from ...artifacts.store.files import read_json, write_atomically
+from ...artifacts.store.files import write_atomically
+from ...artifacts.store.login import read_note
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import tracking_uri
-from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.errors import InputError
 from .ports import PORTS
-
-LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
-
-
-def read_note(workspace: Workspace) -> dict[str, str]:
-    """What the last `up` wrote. It may have stopped since."""
-    try:
-        return read_json(workspace.root / "up.json")
-    except (DamagedError, OSError):
-        return {}
 
 
 def write_note(workspace: Workspace, **urls: str) -> None:
@@ -43,24 +34,12 @@ def mlflow_link(mlflow: str, page: str, *query: str) -> str:
     return f"{mlflow}/#/{page}?{'&'.join([*query, 'workflowType=machine_learning'])}"
 
 
-def running_api(workspace: Workspace) -> str | None:
-    """The URL of the Prefect API, if `up` is running on this machine."""
-    note = read_note(workspace)
-    if note.get("machine") != socket.gethostname():
-        return None
-    try:
-        with workspace.lock("up").acquire(timeout=0):
-            return None
-    except Timeout:
-        return note.get("api")
-
-
 @contextlib.contextmanager
 def only_up(workspace: Workspace) -> Iterator[None]:
     """Held for as long as `up` runs."""
     lock = workspace.lock("up")
     try:
-        lock.acquire(timeout=0.5)  # `running_api` takes it for a moment
+        lock.acquire(timeout=0.5)  # `running_note` takes it for a moment
     except Timeout:
         where = f", at {url}" if (url := read_note(workspace).get("prefect")) else ""
         raise InputError(f"`demoflow up` is already running on {workspace.root}{where}.") from None

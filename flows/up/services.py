@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
+from ...artifacts.store.login import LOCAL_HOSTS, generated_login
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.errors import InputError
 from ...tasks.prefect_adapter import silence_console
@@ -24,7 +25,7 @@ from ..servers.prefect_api import (
 )
 from ..servers.prefect_server import PrefectServer
 from ..servers.process import ServerProcess, listen, listen_near
-from ..servers.up_note import LOCAL_HOSTS, only_up, write_note
+from ..servers.up_note import only_up, write_note
 from .deployments import Deployment
 
 POLL_SECONDS = 1.0
@@ -39,7 +40,9 @@ def serve_workspace(
     turn_telemetry_off()
     workspace.create()
     with only_up(workspace), ExitStack() as stack:
+        chosen = {"Prefect": os.getenv("PREFECT_SERVER_API_AUTH_STRING"), "MLflow": mlflow_login()}
         servers, urls = _start_servers(workspace, options, stack)
+        generated = [server.name for server in servers if not chosen[server.name]]
         import_prefect()  # while the servers start
         from .deployment_runner import Runner
 
@@ -52,12 +55,16 @@ def serve_workspace(
         else:
             api = str(configured_api())
             stack.enter_context(quiet_prefect_api(workspace))
-        write_note(workspace, api=api, **urls)
+        ports = " ".join(str(urlsplit(urls[name.lower()]).port) for name in generated)
+        write_note(workspace, api=api, login_ports=ports, **urls)
         stopping = stack.enter_context(_stop_signals())
         runner = stack.enter_context(
             Runner(workspace, deployments, options.limit, options.cluster, servers)
         )
         print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
+        if generated:
+            only = f" ({generated[0]}'s)" * (len(generated) == 1)
+            print(f"Login    {generated_login(workspace)}{only}", flush=True)
         _introduce(deployments, urls["prefect"])
         while not stopping.wait(POLL_SECONDS):
             for server in servers:
@@ -117,12 +124,17 @@ def _start_servers(
         os.environ["PREFECT_API_URL"] = _url(own_host, listeners["prefect"]) + "/api"
         os.environ["PREFECT_UI_URL"] = urls["prefect"]
         os.environ["PREFECT_HOME"] = str(workspace.prefect_home)
-        if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
-            os.environ["PREFECT_API_AUTH_STRING"] = password
+        # Whoever reaches the API can run code, and any user of this machine can reach the port.
+        login = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or generated_login(workspace)
+        os.environ.update(PREFECT_SERVER_API_AUTH_STRING=login, PREFECT_API_AUTH_STRING=login)
         bypass_proxy(own_host)
     servers: list[ServerProcess] = []
     for name, listener in listeners.items():
-        servers.append((PrefectServer if name == "prefect" else MlflowServer)(workspace, listener))
+        if name == "prefect":
+            servers.append(PrefectServer(workspace, listener))
+        else:
+            login = mlflow_login() or generated_login(workspace)
+            servers.append(MlflowServer(workspace, listener, login))
         stack.callback(servers[-1].stop)
     return servers, urls
 

@@ -83,13 +83,14 @@ def test_deleted_runs_versions_models_and_experiments_are_put_back(warm):
 
 
 @pytest.mark.parametrize("lose", [os.unlink, lambda file: os.truncate(file, 100_000)])
-def test_a_deleted_or_cut_database_is_put_back_and_its_lost_aliases_are_named(warm, lose):
+def test_a_deleted_or_cut_database_is_put_back_with_its_champion(warm, lose):
     assert warm.call("promote", "models:/tiny-bc/1").status == 0
     lose(warm.workspace / "mlflow.db")
     outcome = warm.call("run", "tiny.toml", "--json")
-    assert outcome.status == 0 and "aliases are lost: tiny-bc@champion" in outcome.stderr
+    assert outcome.status == 0 and "restored, with tiny-bc@champion" in outcome.stderr
     assert_whole(warm, outcome.json)
     assert warm.versions() == [(name, 1) for name in MODELS]
+    assert actions(warm, "models:/tiny-bc@champion") == actions(warm, "models:/tiny-bc/1")
 
 
 def test_a_copied_then_renamed_workspace_hits_its_cache_and_loads_its_models(warm, finished):

@@ -1,5 +1,6 @@
 """`demoflow up` with its real servers, through their APIs and in a browser. The tests share one."""
 
+import json
 import re
 import socket
 import sqlite3
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from browsing import chromium, new_page, submit_form
+from browsing import chromium, log_in_to_prefect, new_page, submit_form
 from projects import TINY, call, computed, digests, finish
 from served import Up
 from troubles import TROUBLED, all_end, call_off, descendants, order, stalled_worker
@@ -66,10 +67,36 @@ def stall_a_run(up, seed):
 
 def test_it_prints_where_both_uis_are(up):
     assert re.fullmatch(
-        r"Prefect  http://127\.0\.0\.1:\d+\nMLflow   http://127\.0\.0\.1:\d+\n", "".join(up.printed)
+        r"Prefect  http://127\.0\.0\.1:\d+\nMLflow   http://127\.0\.0\.1:\d+\n"
+        r"Login    demoflow:[0-9a-f]{32}\n",
+        "".join(up.printed),
     )
     assert "Prefect" in up.http.get(up.prefect, follow_redirects=True).text
     assert "<title>MLflow</title>" in up.http.get(up.mlflow).text
+
+
+def test_both_servers_need_the_login_which_only_the_user_can_read(up):
+    for url in (f"{up.prefect}/api/admin/version", f"{up.mlflow}/version"):
+        logins = (None, ("demoflow", "wrong"), up.http.auth)
+        assert [up.http.get(url, auth=login).status_code for login in logins] == [401, 401, 200]
+    password = up.login.partition(":")[2].encode()
+    files = (path for path in up.project.workspace.rglob("*") if path.is_file())
+    (kept,) = (path for path in files if password in path.read_bytes())
+    assert kept.stat().st_mode & 0o777 == 0o600
+
+
+def test_a_command_that_names_the_servers_finds_the_login(up):
+    named = {"PREFECT_API_URL": f"{up.prefect}/api", "MLFLOW_TRACKING_URI": up.mlflow}
+    outcome = finish(up.project.start("run", "tiny.toml", "--json", own_server=True, env=named))
+    assert outcome.status == 0 and outcome.json["mlflow_run_id"], outcome.stderr
+
+
+def test_an_alias_that_is_set_in_the_ui_is_backed_up_at_once(up):
+    alias = {"name": "tiny-dt", "alias": "staging", "version": "1"}
+    url = f"{up.mlflow}/ajax-api/2.0/mlflow/registered-models/alias"
+    up.http.post(url, json=alias).raise_for_status()
+    backup = json.loads((up.project.workspace / "registry.json").read_text())
+    assert [row["alias"] for row in backup["registry"]["registered_model_aliases"]] == ["staging"]
 
 
 def test_every_recipe_and_file_is_a_deployment(up):
@@ -163,6 +190,7 @@ def test_in_a_browser_a_wrong_override_is_explained_without_a_reload(browser, up
 
     page = new_page(browser, up.prefect)
     deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
+    log_in_to_prefect(page, deployment, up.login)
     run_id = submit_form(page, deployment, Overrides="evaluation.episodes=2\nstudents.bc.updatse=5")
     state = up.final_state(run_id)
     assert state["type"] == "FAILED"
@@ -243,8 +271,9 @@ def test_pause_stops_training_and_resume_goes_on_with_it(up):
 def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser, up):
     from playwright.sync_api import expect
 
-    page = new_page(browser, up.prefect, up.mlflow)
+    page = new_page(browser, up.prefect, up.mlflow, login=up.login)
     deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
+    log_in_to_prefect(page, deployment, up.login)
     for tasks in ("(6 Cached, 2 Completed)", "(8 Cached)"):
         run_id = submit_form(page, deployment, Seeds="0", Overrides="students.bc.lr=3e-4")
         expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
