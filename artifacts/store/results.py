@@ -16,6 +16,7 @@ from ...rl_core.base.errors import DamagedError, InputError, suggest
 from ...rl_core.estimation.config import Estimate
 from ...rl_core.play.score_document import ScoreDocument
 from .files import hash_json, read_sealed, write_sealed
+from .reads import Read
 from .workspace import Workspace, slug
 
 VERSION = 1
@@ -54,6 +55,8 @@ class ScoreRecord(ScoreDocument):
     random_score: NotRequired[float]
     expert_return: NotRequired[float]
     expert_score: NotRequired[float]
+    reads: NotRequired[list[Read]]  # what its env read besides its code; stored as lists
+    folder: NotRequired[str]  # the experiment's, which those start from, from the workspace
 
 
 class PolicyScore(ScoreRecord):

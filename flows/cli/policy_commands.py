@@ -67,7 +67,7 @@ def evaluate(arguments: Namespace) -> None:
     with contextlib.ExitStack() as stack:
         monitor = ListeningMonitor(stack.enter_context(progress_display()), "evaluate")
         stack.enter_context(as_in_a_run(arguments.policy, monitor))
-        policy, env, measure = _policy_and_env(arguments)
+        policy, env, measure = _policy_and_env(arguments, stack)
         config = config.model_copy(update={"score": arguments.score or measure})
         changes = [change.partition("=") for change in arguments.env_kwarg]
         env = env.with_kwargs({key.strip(): setting_value(text) for key, _, text in changes})
@@ -83,7 +83,9 @@ def evaluate(arguments: Namespace) -> None:
         print_scores({"name": "", "stages": [], "scores": [entry], "mlflow_run_id": None})
 
 
-def _policy_and_env(arguments: Namespace) -> tuple[Any, "EnvConfig", str]:
+def _policy_and_env(
+    arguments: Namespace, stack: contextlib.ExitStack
+) -> tuple[Any, "EnvConfig", str]:
     """And the measure that it was scored by."""
     from ...artifacts.interop.models import is_foreign_model, model_env_id, read_model
     from ...artifacts.loading import load_policy, policy_folder, stored_env
@@ -93,6 +95,7 @@ def _policy_and_env(arguments: Namespace) -> tuple[Any, "EnvConfig", str]:
     from ...rl_core.base.spaces import is_masked, space_from_json
     from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
     from ...rl_core.envs.making import make_env
+    from ..terminal.scored_env import scored_env
 
     name, home, trust = arguments.env, Workspace.find(arguments.workspace), arguments.trust
     no_env = InputError("This policy does not say which env it is for. Give --env.")
@@ -121,7 +124,10 @@ def _policy_and_env(arguments: Namespace) -> tuple[Any, "EnvConfig", str]:
         policy = load_policy(folder, workspace=home.root, target_return=asked, trust=trust)
         model = folder.parent.parent  # if it is an MLflow model's
         scored = (model / "MLmodel").exists() and (model / "score.json").exists()
-        return policy, config, score_in(model)["score_name"] if scored else "return"
+        measure = score_in(model)["score_name"] if scored else "return"
+        if name is None:
+            config = stack.enter_context(scored_env(folder.resolve(), config, home))
+        return policy, config, measure
 
 
 def join(arguments: Namespace) -> None:

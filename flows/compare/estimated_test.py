@@ -1,6 +1,7 @@
 """With no env, set a candidate's estimate against the champion's, both from the newer logs."""
 
-from ...artifacts.loading import load_policy
+from ...artifacts.loading import load_policy, policy_folder
+from ...artifacts.policies.description import read_description
 from ...artifacts.store.outputs import Slot
 from ...artifacts.store.results import EstimateRecord
 from ...artifacts.store.workspace import Workspace
@@ -11,7 +12,23 @@ from ...rl_core.estimation.config import Estimate, EstimateConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.playing import as_in_a_run
 from .estimates import estimated_gap
+from .named_columns import ByName, mismatches
 from .paired_test import least_gain_wanted
+
+WAY_ON = "The champion stays. To replace it untested, set the alias in MLflow."
+
+
+def check_columns(candidate: str, champion: str, workspace: Workspace) -> None:
+    """The candidate's columns and categories are those of its logs."""
+    legends = []
+    for uri in (champion, candidate):
+        with policy_folder(uri, workspace) as folder:
+            legends.append(read_description(folder).get("legend"))
+    if found := list(mismatches(*legends)):
+        raise InputError(
+            f"The champion, {champion}, cannot act in the logs of {candidate}: "
+            f"{'; '.join(found[:5])}. {WAY_ON}"
+        )
 
 
 def estimate_like(
@@ -32,6 +49,8 @@ def estimate_like(
     demos = open_dataset(output.path)
     with as_in_a_run(uri, monitor), torch_threads(1):
         policy = load_policy(uri, workspace=workspace.root, trust=trust)
+        if demos.legend and getattr(policy, "legend", None) != demos.legend:
+            policy = ByName(policy, demos.legend, demos.observation_space)
         sees_alike = space_to_json(policy.observation_space) == space_to_json(
             demos.observation_space
         )
@@ -41,7 +60,7 @@ def estimate_like(
         if not sees_alike or ours != theirs:
             raise InputError(
                 f"{uri} has other observations or actions than the candidate's demos, so the two "
-                "cannot be compared. Set the alias in MLflow."
+                f"cannot be compared. {WAY_ON}"
             )
         config = EstimateConfig(**candidate["settings"])
         return estimate_return(policy, demos.table(), config, monitor)

@@ -17,6 +17,7 @@ from ...rl_core.play.score_document import ScoreDocument
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import PairedTest
 from ..terminal.playing import as_in_a_run
+from ..terminal.scored_env import scored_env
 
 DEFAULT_MARGIN = 0.01  # of the champion's mean score
 
@@ -36,9 +37,9 @@ def play_both(
         folders = [stack.enter_context(policy_folder(uri, workspace)) for uri in uris]
         if not (envs := _same_game(*(stored_env(f, workspace, trust) for f in folders))):
             return None
-        scores = []
+        game, scores = stack.enter_context(scored_env(folders[0], envs[0], workspace)), []
         for uri, folder, env in zip(uris, folders, envs, strict=True):
-            with as_in_a_run(uri, monitor), EnvPool(env) as pool:
+            with as_in_a_run(uri, monitor), EnvPool(env.within(game.base)) as pool:
                 policy = load_policy(folder, workspace=workspace.root, trust=trust)
                 scores.append(score(pool, policy, evaluation, monitor))
     return scores[0], scores[1]

@@ -9,13 +9,14 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 from ...artifacts.loading import policy_folder
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import EstimateRecord
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import writing
+from ...artifacts.tracking.database import take_news
+from ...artifacts.tracking.mlflow_client import database_owner, writing
 from ...artifacts.tracking.registry import (
     estimate_in,
     find_version,
@@ -32,16 +33,17 @@ from ...rl_core.estimation.config import MAX_STRAYING
 from ...rl_core.play.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
-from ..terminal.tables import estimate_words
+from ..terminal.scored_env import check_env_files
+from ..terminal.tables import ASSUMPTION, estimate_words
 from .entries import estimate_conditions
-from .estimated_test import estimate_like, judge_estimates
+from .estimated_test import check_columns, estimate_like, judge_estimates
 from .paired_test import judge, play_both
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
-ALIAS = "champion"
+ALIAS, CHALLENGER = "champion", "challenger"
 UNSCORED = "It has no score, so nothing shows that it is any good"
 STRAYS = "It strays so far from the logs that its estimate cannot tell whether it is any good"
 
@@ -53,6 +55,7 @@ class Verdict(TypedDict):
     reason: str
     test: PairedTest | None
     time: str
+    pending: NotRequired[bool]  # it won on an estimate, and is only the challenger so far
 
 
 @dataclass(frozen=True)
@@ -65,11 +68,15 @@ class Contest:
 
     def promote(self, uri: str, *, by_hand: bool) -> Decision:
         """A win that has since been undone counts again only `by_hand`."""
-        client = open_registry(self.workspace)
+        client = open_registry(self.workspace, thorough=True)
+        for repair in take_news(database_owner(self.workspace) or self.workspace):
+            self.monitor.warn(repair)
         with _one_at_a_time(self.workspace, find_version(client, uri).name):
             candidate = find_version(client, uri)
             champion = _champion(client, candidate.name)
             ours, theirs = uri_of(candidate), uri_of(champion) if champion else None
+            estimated = is_estimated(candidate)
+            assumption = f" {ASSUMPTION}" * estimated
 
             def outcome(promoted: bool, reason: str, test: PairedTest | None = None) -> Decision:
                 return {
@@ -77,6 +84,7 @@ class Contest:
                     "previous": theirs,
                     "champion": ours if promoted else theirs,
                     "promoted": promoted,
+                    "challenger": False,
                     "reason": reason,
                     "test": test,
                 }
@@ -87,31 +95,46 @@ class Contest:
                 return outcome(False, "The champion has the same weights, and acts the same.")
             if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
                 return outcome(False, f"It was rolled back on {when[:10]}.")
+            if estimated and self.score not in (None, "return") and by_hand:
+                raise InputError(f"--score: {ours} has no env, so only its return is estimated.")
             if not by_hand and (doubt := _doubt(candidate)):
-                return outcome(False, f"{doubt}. To promote it anyway: demoflow promote {ours}")
+                note = f"{doubt}.{assumption} To promote it anyway: demoflow promote {ours}"
+                _set_tag(client, candidate, "promotion", f"Not promoted. {note}")
+                return outcome(False, note)
+            if estimated and theirs:
+                check_columns(ours, theirs, self.workspace)
 
             measure = self.score or candidate.tags.get("score_name", "return")
             tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
             if tag in candidate.tags:
                 verdict = _stored(candidate.tags[tag])
-                reason = f"This was decided on {verdict['time'][:10]}. {verdict['reason']}"
-                if not verdict["won"]:
+                earlier = f"This was decided on {verdict['time'][:10]}. "
+                if not verdict["won"] or not (by_hand or verdict.get("pending")):
+                    moved = " The alias has since been moved." * verdict["won"]
+                    reason = earlier + verdict["reason"] + assumption + moved
                     return outcome(False, reason, verdict["test"])
-                if not by_hand:
-                    return outcome(False, f"{reason} The alias has since been moved.")
                 self._check(candidate)
             else:
-                verdict = self._decide(candidate, champion, measure)
-                reason = verdict["reason"]
+                verdict, earlier = self._decide(candidate, champion, measure), ""
 
-            if verdict["won"]:
+            may_replace = by_hand or self.config.on_estimates or not (estimated and champion)
+            promoted = verdict["won"] and may_replace
+            verdict["pending"] = pending = verdict["won"] and not may_replace
+            reason = verdict["reason"] + assumption
+            if promoted:
                 _crown(client, candidate, champion)
+            elif pending:
+                client.set_registered_model_alias(candidate.name, CHALLENGER, candidate.version)
+                reason += (
+                    " So a run replaces the champion only with promotion.on_estimates = true. "
+                    f"To do it yourself: demoflow promote {ours}"
+                )
             # After the move: a kill in between then costs a note, and not the promotion.
-            word = "Promoted" if verdict["won"] else "Not promoted"
+            word = "Promoted" if promoted else "Not promoted"
             rival = f" over version {champion.version}" if champion else ""
-            _set_tag(client, candidate, "promotion", f"{word}{rival}. {verdict['reason']}")
+            _set_tag(client, candidate, "promotion", f"{word}{rival}. {reason}")
             _set_tag(client, candidate, tag, json.dumps(verdict))
-            return outcome(verdict["won"], reason, verdict["test"])
+            return outcome(promoted, earlier + reason, verdict["test"]) | {"challenger": pending}
 
     def _decide(
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
@@ -147,14 +170,14 @@ class Contest:
             return estimate_in(folder) if is_estimated(version) else None
 
     def _check(self, version: "ModelVersion") -> None:
-        """A damaged model must not become what is served."""
-        with policy_folder(uri_of(version), self.workspace):
-            pass
+        """What is served must be whole, and its score must be of the env that it has."""
+        with policy_folder(uri_of(version), self.workspace) as folder:
+            check_env_files(folder, self.workspace)
 
 
 def roll_back(model: str, workspace: Workspace) -> Rollback:
     """Undo the promotion that made the champion. `model` is a name, or the champion's URI."""
-    client = open_registry(workspace)
+    client = open_registry(workspace, thorough=True)
     name = re.split("[/@]", model.removeprefix("models:/"))[0]
     with _one_at_a_time(workspace, name):
         champion = find_version(client, f"models:/{name}@{ALIAS}")
@@ -196,6 +219,8 @@ def _crown(client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion 
     if loser:  # several versions have one digest, if only their envs differ
         _set_tag(client, winner, "promotion.replaced_version", str(loser.version))
     client.set_registered_model_alias(winner.name, ALIAS, winner.version)
+    if CHALLENGER in winner.aliases:
+        client.delete_registered_model_alias(winner.name, CHALLENGER)
     if "promotion.rolled_back" in winner.tags:
         client.delete_model_version_tag(winner.name, winner.version, "promotion.rolled_back")
 

@@ -16,7 +16,10 @@ class PromotionConfig(Config):
     margin: NonNegative | None = None
     """The least gain in mean score. Default: 1% of the size of the champion's mean score."""
     confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95
-    """Of the one-sided paired t-test that the gain is above 0."""
+    """Of the one-sided paired test that the gain is above 0."""
+    on_estimates: bool = False
+    """With no env, let a run replace the champion on an estimate from the logs. Otherwise a
+    version that is estimated to be better gets the alias `challenger`."""
 
     @field_validator("policies", mode="before")
     @classmethod

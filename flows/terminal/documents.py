@@ -60,6 +60,7 @@ class Decision(TypedDict):
     previous: str | None
     champion: str | None
     promoted: bool
+    challenger: NotRequired[bool]  # it won on an estimate, and got that alias instead
     reason: str
     test: PairedTest | None
 

@@ -13,6 +13,10 @@ from ...rl_core.play.score_document import ScoreDocument
 from .documents import Decision, Rollback, RunDocument, ScoreResult, StageResult
 
 WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers
+ASSUMPTION = (
+    "An estimate assumes that the logs hold everything that moved both the action and the reward, "
+    "which no log can show."
+)
 
 
 def print_table(
@@ -61,6 +65,7 @@ def about_estimates(horizon: int, strayings: Iterable[tuple[str, float]]) -> lis
     return [
         f"Nothing was played: returns over {horizon:,} steps are estimated from the logs. "
         "Straying is the share of states in which a policy acts as the logs do not.",
+        ASSUMPTION,
         *(f"{name} strays too far from the logs for its estimate to be trusted." for name in far),
     ]
 
@@ -179,6 +184,8 @@ def print_promotion(decision: Decision) -> None:
     candidate, previous = decision["candidate"], decision["previous"]
     if decision["promoted"]:
         print(f"{candidate} is now the champion{f', in place of {previous}' if previous else ''}.")
+    elif decision.get("challenger"):
+        print(f"{candidate} is now the challenger. {previous} stays the champion.")
     elif previous != candidate:
         print(f"{candidate} is not promoted{f' over {previous}' if previous else ''}.")
     else:
