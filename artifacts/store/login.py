@@ -39,10 +39,10 @@ def running_note(workspace: Workspace) -> dict[str, str]:
 
 def login_at(workspace: Workspace, url: str) -> str | None:
     """The generated login, if this URL is of a running server that asks for it."""
-    ports = running_note(workspace).get("login_ports", "").split()
+    ports = read_note(workspace).get("login_ports", "").split()
     with contextlib.suppress(ValueError):  # no URL
         if urlsplit(url).hostname in LOCAL_HOSTS and str(urlsplit(url).port) in ports:
-            return _read_login(workspace)
+            return _read_login(workspace) if running_note(workspace) else None
     return None
 
 

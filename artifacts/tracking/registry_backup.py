@@ -86,14 +86,14 @@ def latest_registry(workspace: Workspace) -> Backup:
     known = backup or Backup(home="", revision=None, changes=-1, registry={}, training_runs={})
     with contextlib.suppress(*UNREADABLE), open_tables(workspace.mlflow_database) as tables:
         if (not backup or tables.changes() > backup["changes"]) and tables.registry_is_intact():
-            return known | {"registry": tables.registry(), "changes": tables.changes()}
+            return {**known, "registry": tables.registry(), "changes": tables.changes()}
     if not backup and backup_file(workspace).exists():
         raise DamagedError(
             f"{workspace.mlflow_database} and its backup {backup_file(workspace).name} are both "
             "damaged, so the champions are not known. Restore either; or delete the backup, which "
             "loses every alias."
         )
-    return backup or known | {"registry": _reconstruct(workspace)}
+    return backup or {**known, "registry": _reconstruct(workspace)}
 
 
 def _is_newer(tables: Tables, backup: Backup) -> bool:

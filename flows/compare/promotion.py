@@ -134,7 +134,7 @@ class Contest:
             rival = f" over version {champion.version}" if champion else ""
             _set_tag(client, candidate, "promotion", f"{word}{rival}. {reason}")
             _set_tag(client, candidate, tag, json.dumps(verdict))
-            return outcome(promoted, earlier + reason, verdict["test"]) | {"challenger": pending}
+            return {**outcome(promoted, earlier + reason, verdict["test"]), "challenger": pending}
 
     def _decide(
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str

@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import re
 import socket
 from contextlib import ExitStack
 from typing import Any
 
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_adapter import server_app
+from ...artifacts.tracking.database import prepare
+from ...artifacts.tracking.mlflow_adapter import drop_connections, server_app
 from ...artifacts.tracking.mlflow_client import connect, database_owner, tracking_uri, writing
 from ...artifacts.tracking.registry_backup import back_up
 from .process import ServerProcess, serve
@@ -43,8 +45,12 @@ def _backing_up(app: Any, workspace: Workspace) -> Any:
                 await asyncio.to_thread(back_up, workspace)
             await send(message)
 
-        writes = scope.get("method", "GET") != "GET" and "model" in scope["path"]
-        await app(scope, receive, send_after_backup if writes else send)
+        in_registry = re.search("/registered-models/|/model-versions/", scope.get("path", ""))
+        if not in_registry or scope.get("method") == "GET":
+            return await app(scope, receive, send)
+        await asyncio.to_thread(prepare, workspace)  # or damage would pass for part of this change
+        drop_connections()
+        await app(scope, receive, send_after_backup)
 
     return serve_request
 
