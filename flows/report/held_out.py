@@ -1,4 +1,4 @@
-"""What a student would have done in episodes that it was not trained on. It needs no env."""
+"""What a student would have done in steps that it was not trained on. It needs no env."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -33,15 +33,18 @@ def predictions(made: StoredStage, trust: bool) -> Iterator[Part]:
     output, demos = made.output(), made.demos()
     if output is None or demos is None:
         raise DamagedError(made.gone)
-    note = output.folder / "held_out.json"
-    if not (indices := read_json(note)["episodes"][:EPISODES] if note.exists() else []):
+    file = output.folder / "held_out.json"
+    note = read_json(file) if file.exists() else {}
+    spans = [(index, 0, int(demos.lengths[index])) for index in note.get("episodes", [])]
+    if not (spans := [*spans, *note.get("blocks", [])][:EPISODES]):
         yield f"{made.title} names no held-out episodes."
         return
-    policy = made.policy(trust)
-    episodes = [_columns(demos.action_space, *replay(policy, demos[i])) for i in indices]
-    for index, columns in zip(indices, episodes, strict=True):
-        if continuous := [column for column in columns if column.continuous]:
-            cut = f", first {MAX_STEPS} steps" * int(demos.lengths[index] > MAX_STEPS)
+    policy, episodes = made.policy(trust), []
+    for index, start, stop in spans:
+        stop = min(stop, start + MAX_STEPS)
+        episodes.append(_columns(demos.action_space, *replay(policy, demos[index], start, stop)))
+        if continuous := [column for column in episodes[-1] if column.continuous]:
+            cut = f", steps {start} to {stop - 1}" * int(stop - start < demos.lengths[index])
             yield _tracks(continuous, f"{made.caption}: held-out episode {index}{cut}.")
     choices = [same for same in zip(*episodes, strict=True) if not same[0].continuous]
     for same in choices[:MAX_CHOICES]:
@@ -50,16 +53,18 @@ def predictions(made: StoredStage, trust: bool) -> Iterator[Part]:
         yield f"{MAX_CHOICES} of an action's {len(choices)} choices are shown."
 
 
-def replay(policy: Policy, episode: Episode) -> tuple[Tree, Tree]:
+def replay(
+    policy: Policy, episode: Episode, start: int = 0, stop: int = MAX_STEPS
+) -> tuple[Tree, Tree]:
     """The demonstrated actions and the policy's, which is told at each step what was played."""
-    steps, predicted = min(len(episode), MAX_STEPS), []
-    rewards = np.zeros(steps) if episode.rewards is None else episode.rewards
+    stop, predicted = min(stop, len(episode)), []
+    rewards = np.zeros(stop) if episode.rewards is None else episode.rewards
     policy.reset(None, [0])
-    for step in range(steps):
+    for step in range(start, stop):
         now = slice(step, step + 1)
         predicted.append(policy.act(take(episode.observations, now)))
         policy.observe(take(episode.actions, now), rewards[now])
-    return take(episode.actions, slice(steps)), concatenate(predicted)
+    return take(episode.actions, slice(start, stop)), concatenate(predicted)
 
 
 def _columns(space: Space, demonstrated: Tree, predicted: Tree) -> list[Column]:

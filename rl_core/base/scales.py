@@ -80,7 +80,8 @@ def _inlier_range(
     coded = np.isin(np.abs(kept).astype(np.float32), sentinels)
     if 0 < coded.mean() < 0.5:
         low, high = kept[~coded][[0, -1]]
-        if low < high or coded.mean() < 0.005:  # or else it is a switch, at full scale when on
+        # One that is frequent, in an otherwise constant column, is a switch at its full scale.
+        if low < high or coded.sum() <= math.ceil(0.005 * len(kept)):
             kept = within(low, high, 10 * (high - low))
     for count, ranges in fences if len(kept) >= MIN_ROWS else ():
         low, high = kept[count], kept[-1 - count]

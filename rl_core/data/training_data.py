@@ -1,4 +1,4 @@
-"""Demos as a student sees them: split by episode, and cut into batches."""
+"""Demos as a student sees them: split, rid of outliers, and cut into batches."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -10,6 +10,7 @@ from gymnasium import Space
 
 from ..base.episode import EpisodeTable
 from ..base.errors import InputError
+from ..base.monitor import warn
 from ..base.packing import Packer
 from ..base.spaces import Tree
 from ..base.student_config import StudentConfig, Window
@@ -18,11 +19,13 @@ from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 from ..nets.pictures import load_backbones
 from .learner import Batch
+from .normalisers import MAX_FITTED_VALUES, fit_action_scale, observation_moments, spread
+from .outliers import mended_actions, mended_rewards
 from .resident import resident_if_it_fits, send
+from .split import held_out_spans
 
 MAX_HELD_OUT_STEPS = 20_000  # scored at each validation
 GATHERED_VALUES = 2**16  # small batches are made many at a time, which costs little more than one
-MAX_FITTED_VALUES = 2**26  # observed numbers that a normaliser is fitted on
 
 
 def returns_to_go(rewards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
@@ -54,29 +57,60 @@ class TrainingData:
         self.table, self.config, self.seed, self.device = table, config, seed, _indexed(device)
         self.observation_space, self.action_space = table.observation_space, table.action_space
         self.action_codec = make_codec(table.action_space)
-        self.windows = config.column_windows(table.observation_space)
+        self.windows = config.windows(table.observation_space)
         self.packers = _packers(table.observation_space, apart="pictures" in self.windows)
+        self.vector_packer = Packer(table.observation_space, "vectors")
+        self.picture_packer = Packer(table.observation_space, "pictures")
         self.lengths = np.diff(table.step_offsets)
         self.episode_of = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         needs = (*config.needs, "logits") if config.labels == "probabilities" else config.needs
         self.endings = self._endings()
+        self.rewards = mended_rewards(table)
         self.columns = {name: self._make_column(name) for name in ("actions", *needs)}
+        usable = self._usable_steps()
+        # Where windows end. One over transitions must not reach a last step that is left out.
+        self._stops = table.step_offsets[1:]
+        if self.windows.keys() & {"next_observations", "terminated"}:
+            self._stops = self._stops - (~usable[self._stops - 1] & (self.lengths > 1))
+        self._split(usable)
+        for name in self.columns.keys() & {"actions", "played_actions"}:
+            self.columns[name], outliers = mended_actions(self.columns[name], self.action_codec)
+            self.leave_out(outliers, "their action holds an outlier")
+        self._order = (-1, self.training_steps)
+        self.resident = resident_if_it_fits(table, self.device)
 
-        # Every student, whatever its seed and its choice of episodes, has the same ones held out.
-        episodes = np.random.default_rng([0, 0]).permutation(len(self.lengths))
-        fraction, returns = config.validation.fraction, table.returns()
-        held = min(len(episodes) - 1, max(1, round(fraction * len(episodes)))) if fraction else 0
-        rest = np.sort(episodes[held:])
+    def _split(self, usable: np.ndarray) -> None:
+        """Every student, whatever its seed and its choice of episodes, has the same held out."""
+        table, config, held = self.table, self.config, np.zeros_like(usable)
+        actions = self.action_codec.flatten(table.actions)
+        spans = held_out_spans(table, actions, config.validation.fraction)
+        for episode, start, stop in spans:
+            held[table.step_offsets[episode] :][start:stop] = True
+        whole = [span.episode for span in spans if not span.start]
+        self.held_out_episodes = np.array(whole, int)
+        self.held_out_blocks = [span for span in spans if span.start]  # of long episodes
+        rest, returns = np.setdiff1d(np.arange(len(self.lengths)), whole), self._returns()
         chosen = config.choose_episodes(
             self.lengths[rest].tolist(), None if returns is None else returns[rest].tolist()
         )
-        self.held_out_episodes, self.training_episodes = episodes[:held], rest[list(chosen)]
-        self.training_steps = self._steps_of(self.training_episodes)
-        self.held_out_steps = self._steps_of(self.held_out_episodes)
+        self.training_episodes = rest[list(chosen)]
+        trained = np.isin(self.episode_of, self.training_episodes) & ~held
+        self.training_steps = np.flatnonzero(trained & usable)
+        self.held_out_steps = np.flatnonzero(held & usable)
         if not len(self.training_steps):
             raise InputError("No step of the demos has all that this student needs.")
-        self._order = (-1, self.training_steps)
-        self.resident = resident_if_it_fits(table, self.device)
+
+    def leave_out(self, steps: np.ndarray, reason: str) -> None:
+        """From training and from the held-out figures. Call it before any batch is drawn."""
+        if len(steps) and len(kept := np.setdiff1d(self.training_steps, steps)):
+            self.training_steps = kept
+            self.held_out_steps = np.setdiff1d(self.held_out_steps, steps)
+            episode = self.episode_of[steps[0]]
+            step = steps[0] - self.table.step_offsets[episode]
+            warn(
+                f"Left out {len(steps):,} of the demos' {len(self.episode_of):,} steps, as "
+                f"{reason}. The first is step {step} of episode {episode}."
+            )
 
     def column(self, name: str) -> np.ndarray:
         """The training part of `actions`, or of a column that the config `needs`."""
@@ -84,43 +118,36 @@ class TrainingData:
 
     def episode_returns(self) -> np.ndarray | None:
         """Of the training episodes."""
-        returns = self.table.returns()
+        returns = self._returns()
         return None if returns is None else returns[self.training_episodes]
+
+    def _returns(self) -> np.ndarray | None:
+        starts = self.table.step_offsets[:-1]
+        return None if self.rewards is None else np.add.reduceat(self.rewards, starts)
+
+    def vectors(self, steps: np.ndarray) -> np.ndarray:  # [N] -> [N, size]
+        """All that these steps observe, but for pictures."""
+        return self.vector_packer.pack_rows(self.table.observations, self._rows(steps))
+
+    def pictures(self, steps: np.ndarray) -> np.ndarray:  # [N] -> [N, bytes]
+        return self.picture_packer.pack_rows(self.table.observations, self._rows(steps))
+
+    def _rows(self, steps: np.ndarray) -> np.ndarray:
+        """Where these steps' observations are in the table."""
+        table, episodes = self.table, self.episode_of[steps]
+        return steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
 
     @cached_property
     def observation_moments(self) -> Moments:
-        return self.moments("observations")
-
-    def moments(self, name: str) -> Moments:
-        """Of the training episodes' `observations` or `pictures`."""
-        size, moments = max(1, self.packers[name].size), Moments()
-        steps = spread(self.training_steps, max(1000, MAX_FITTED_VALUES // size))
-        for piece in np.array_split(steps, min(len(steps), 1 + len(steps) * size // 2**22)):
-            moments.add(self._values(name, piece))
-        return moments
+        return observation_moments(self)
 
     def fit(self, policy: NetworkPolicy, normalize: bool = True) -> None:
         """Fit the policy's normalisers on the training episodes, and move it to the device."""
         if normalize:
             policy.encoder.fit(self.observation_moments)
-        self._fit_action_scale(policy)
+        fit_action_scale(policy, self, self.columns["actions"])
         load_backbones(policy)
         policy.to(self.device)
-
-    def _fit_action_scale(self, policy: NetworkPolicy) -> None:
-        """By the demos, where there are no bounds, or the actions use little of them."""
-        codec = self.action_codec
-        actions = self.column("actions").reshape(-1, len(codec.scale))
-        low, high = actions.min(0), actions.max(0)
-        narrow = codec.continuous & (high - low < codec.scale)  # under half of their range
-        half_range = np.where(high > low, (high - low) / 2, np.minimum(codec.scale, 1))
-        for buffer, by_range, by_moments in (
-            (policy.action_centre, (high + low) / 2, actions.mean(0)),
-            (policy.action_scale, half_range, actions.std(0) + 1e-6),
-        ):
-            fitted = np.where(codec.bounded, by_range, by_moments).astype(np.float32)
-            changed = narrow | ~codec.bounded
-            buffer[changed] = torch.from_numpy(fitted[changed]).to(buffer.device)
 
     def batch(self, update: int, share: slice = slice(None)) -> Batch:
         return next(self.batches(range(update, update + 1), share))
@@ -192,7 +219,7 @@ class TrainingData:
         if window is None:
             return steps, np.ones(steps.shape, bool)
         episodes = self.episode_of[steps][..., None]
-        first, stop = self.table.step_offsets[episodes], self.table.step_offsets[episodes + 1]
+        first, stop = self.table.step_offsets[episodes], self._stops[episodes]
         start = steps[..., None] - window.before
         if window.edges == "shift":
             start = np.maximum(np.minimum(start, stop - window.size), first)
@@ -216,8 +243,7 @@ class TrainingData:
         successors = name == "next_observations"
         if not (successors or name in self.packers):
             return None
-        table, episodes = self.table, self.episode_of[steps]
-        rows = steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
+        rows = self._rows(steps)
         if successors:
             return self.packers["observations"], (rows + self.columns[name][steps]).ravel()
         return self.packers[name], rows.ravel()
@@ -226,21 +252,23 @@ class TrainingData:
         endings, config = self.table.endings, self.config
         if assumed := config.assumed_ending():
             return np.where(endings == "unknown", assumed, endings)
-        if "terminated" in config.needs and (endings == "unknown").all():
+        if "terminated" in config.needs and (endings == "unknown").mean() > 0.5:
             can_assume = type(config).assumed_ending is not StudentConfig.assumed_ending
             raise InputError(
-                f"'{config.algo}' needs to know how episodes ended, which these demos do not "
-                "record." + can_assume * " Set its unknown_endings to 'terminated' or 'truncated'."
+                f"'{config.algo}' needs to know how episodes ended, which most of these demos do "
+                "not record."
+                + can_assume
+                * " Set its unknown_endings to 'terminated' or 'truncated'."
             )
         return endings
 
-    def _steps_of(self, episodes: np.ndarray) -> np.ndarray:
-        chosen = np.isin(self.episode_of, episodes)
+    def _usable_steps(self) -> np.ndarray:
+        usable = np.ones(len(self.episode_of), bool)
         if "terminated" in self.columns:
-            chosen[self.table.step_offsets[1:] - 1] &= self.endings != "unknown"
+            usable[self.table.step_offsets[1:] - 1] &= self.endings != "unknown"
         if "next_observations" in self.columns:  # a terminal step needs no successor
-            chosen &= (self.columns["next_observations"] > 0) | self._terminated()
-        return np.flatnonzero(chosen)
+            usable &= (self.columns["next_observations"] > 0) | self._terminated()
+        return usable
 
     def _terminated(self) -> np.ndarray:
         terminated = np.zeros(len(self.episode_of), bool)
@@ -263,10 +291,10 @@ class TrainingData:
             ahead = np.ones(len(self.episode_of), np.int8)
             ahead[table.step_offsets[1:] - 1] = np.diff(table.observation_offsets) - self.lengths
             return ahead
-        if name == "rewards" and table.rewards is not None:
-            return table.rewards.astype(np.float32)
-        if name == "returns_to_go" and table.rewards is not None:
-            return returns_to_go(table.rewards, table.step_offsets).astype(np.float32)
+        if name == "rewards" and self.rewards is not None:
+            return self.rewards.astype(np.float32)
+        if name == "returns_to_go" and self.rewards is not None:
+            return returns_to_go(self.rewards, table.step_offsets).astype(np.float32)
         if name == "logits" and name in table.extras:
             return table.extras[name] / self.config.temperature
         if name in table.extras:
@@ -288,8 +316,3 @@ def _packers(space: Space, apart: bool) -> dict[str, Packer]:
     if not apart:
         return {"observations": Packer(space)}
     return {"observations": Packer(space, "vectors"), "pictures": Packer(space, "pictures")}
-
-
-def spread(steps: np.ndarray, most: int) -> np.ndarray:
-    """At most so many of the steps, evenly spaced."""
-    return steps if len(steps) <= most else steps[np.linspace(0, len(steps) - 1, most).astype(int)]

@@ -1,6 +1,7 @@
 """A policy that predicts `horizon` actions from `history` observations, and plays `execute`."""
 
 from collections.abc import Sequence
+from math import pi, tau
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,17 @@ from .memory import MemoryPolicy, rows_at
 
 
 class ChunkPolicy(MemoryPolicy):
-    """Subclasses give `generate`. A chunk is actions as offsets from an anchor, standardised."""
+    """Subclasses give `generate`. A chunk is actions as offsets from an anchor, standardised.
+
+    An action whose anchor is one of the `angles` is an angle too. The setting `wrapped_actions`
+    lists these, each with the centre of the turn that it is played in, or None for its anchor's.
+    """
 
     chunk_mean: Tensor
     chunk_scale: Tensor
+    anchor_columns: Tensor
+    is_angle: Tensor
+    turn_centres: Tensor  # NaN for an action that is not wrapped when it is played
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -36,6 +44,9 @@ class ChunkPolicy(MemoryPolicy):
             )
         self.register_buffer("chunk_mean", torch.zeros(self.horizon, self.action_size))
         self.register_buffer("chunk_scale", torch.ones(self.horizon, self.action_size))
+        anchor = torch.tensor(self.anchor or [], dtype=torch.long)  # a list would be on the host
+        self.register_buffer("anchor_columns", anchor, persistent=False)
+        self._set_angles(settings.get("wrapped_actions", []))
 
     def build_encoder(self) -> HistoryEncoder | OwnHistoryEncoder:
         build = OwnHistoryEncoder if self.settings.get("encoder") else HistoryEncoder
@@ -57,19 +68,59 @@ class ChunkPolicy(MemoryPolicy):
 
     def to_chunks(self, actions: Tensor, vectors: Tensor) -> Tensor:
         """What `generate` should give, for continuous flat actions [B, horizon, action_size]."""
-        return (
-            self.from_env(actions) - self._anchors(vectors) - self.chunk_mean
-        ) / self.chunk_scale
+        return (self._offsets(actions, vectors) - self.chunk_mean) / self.chunk_scale
 
     @torch.no_grad()
     def fit_chunks(self, actions: Tensor, vectors: Tensor) -> None:
         """For each step of a chunk apart, as later ones lie further from the anchor."""
-        offsets = self.from_env(actions) - self._anchors(vectors)
+        offsets = self._offsets(actions, vectors)
         self.chunk_mean.copy_(offsets.mean(0))
         self.chunk_scale.copy_(offsets.std(0, correction=0).clamp(min=1e-6))
 
+    def _offsets(self, actions: Tensor, vectors: Tensor) -> Tensor:
+        return self.from_env(self.unwrapped(actions, vectors)) - self._anchors(vectors)
+
     def _anchors(self, vectors: Tensor) -> Tensor | float:
-        return self.from_env(vectors[:, -1:, self.anchor]) if self.anchor else 0.0
+        return self.from_env(vectors[:, -1:, self.anchor_columns]) if self.anchor else 0.0
+
+    # Angles. `plan` and its labels go on smoothly from the anchor; only what is played is wrapped.
+
+    def fit_angles(self, actions: np.ndarray, anchors: np.ndarray) -> None:  # [N, action_size]
+        """Angles are played within the turn that the demos' actions keep to, if there is one."""
+        wrapped, reach = [], pi + 1e-3
+        for column, anchor in enumerate(self.anchor):
+            low, high = float(actions[:, column].min()), float(actions[:, column].max())
+            centres = [
+                c for c in (0, pi, (low + high) / 2) if c - reach <= low <= high <= c + reach
+            ]
+            wraps = centres or np.ptp(anchors[:, column]) <= 2 * reach  # or both count turns
+            if wraps and anchor in getattr(self.encoder, "angles", ()):
+                wrapped.append([column, centres[0] if centres else None])
+        if wrapped:
+            self.settings["wrapped_actions"] = wrapped
+            self._set_angles(wrapped)
+
+    def _set_angles(self, wrapped: list[list[Any]]) -> None:
+        self.wrapped_actions: dict[int, float | None] = dict(wrapped)
+        columns = range(self.action_size)
+        is_angle = torch.tensor([column in self.wrapped_actions for column in columns])
+        centres = np.array([self.wrapped_actions.get(column) for column in columns], np.float32)
+        self.register_buffer("is_angle", is_angle, persistent=False)
+        self.register_buffer("turn_centres", torch.from_numpy(centres), persistent=False)
+
+    def unwrapped(self, actions: Tensor, vectors: Tensor) -> Tensor:  # flat [B, horizon, size]
+        """Each angle is moved by whole turns to lie near the one before, or near its anchor."""
+        if not self.wrapped_actions:
+            return actions
+        changes = actions.diff(dim=1, prepend=vectors[:, -1:, self.anchor_columns])
+        return actions - tau * (changes / tau).round().cumsum(1) * self.is_angle
+
+    def _wrapped(self, outputs: Tensor) -> Tensor:  # [..., action_size]
+        if not self.wrapped_actions:
+            return outputs
+        turns = (outputs * self.action_scale + self.action_centre - self.turn_centres) / tau
+        moved = outputs - tau * turns.round() / self.action_scale
+        return torch.where(self.turn_centres.isnan(), outputs, moved)
 
     # Acting.
 
@@ -79,12 +130,13 @@ class ChunkPolicy(MemoryPolicy):
 
     def forward(self, rows: Tensor) -> Tensor:
         """For one that remembers nothing."""
-        return self.plan(*self._split(rows[:, None]))[:, 0]
+        return self._wrapped(self.plan(*self._split(rows[:, None]))[:, 0])
 
     def recall(self, parts: Sequence[Tensor], **episode: Tensor) -> Tensor:
         back = torch.arange(self.history.length - 1, -1, -1, device=parts[0].device)
         noise = episode["noise"][None] if self.noise_shape else None
-        return self.plan(*self._split(rows_at(parts, back)[None]), noise)[0, : self.execute]
+        outputs = self.plan(*self._split(rows_at(parts, back)[None]), noise)
+        return self._wrapped(outputs[0, : self.execute])
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {"execute": self.execute}
@@ -121,7 +173,7 @@ class ChunkPolicy(MemoryPolicy):
             generators = self._generators.of(ids.tolist(), len(ids))
             draws = [g.standard_normal(self.noise_shape, np.float32) for g in generators]
             noise = self.action_scale.new_tensor(np.stack(draws))
-        return self.plan(history.get("vectors", ids, steps), pictures, noise).float()
+        return self._wrapped(self.plan(history.get("vectors", ids, steps), pictures, noise).float())
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, history, row size]
         """As `plan` takes them."""

@@ -192,41 +192,64 @@ class CompositeCodec(ActionCodec):
         counts = np.array(option_counts(space), np.int64)[:, None]
         options = np.arange(counts.max(initial=1))
         # [choices, most options]: where each option's logit is, padded for the smaller choices.
-        self._real = options < counts
-        self._places = (counts.cumsum()[:, None] - counts + options) * self._real
-        self._choices, self._values = (np.flatnonzero(self.continuous == c) for c in (False, True))
-        self._order = np.concatenate([self._choices, self._values]).argsort()
+        real = options < counts
+        choices, values = (np.flatnonzero(self.continuous == c) for c in (False, True))
+        choice, option = real.nonzero()  # of each logit
+        self._indices = {
+            "padding": ~real,
+            "places": (counts.cumsum()[:, None] - counts + options) * real,
+            "choices": choices,
+            "values": values,
+            "order": np.concatenate([choices, values]).argsort(),
+            "logit_choices": choices[choice],
+            "logit_options": np.ascontiguousarray(option),
+        }
+        self._sent: dict[tuple[str, torch.device], Tensor] = {}
+
+    def _index(self, name: str, like: Tensor) -> Tensor:
+        """Sent to a GPU only once, as a CUDA graph can take nothing from the host."""
+        if like.is_cpu:
+            return torch.as_tensor(self._indices[name])
+        if (key := (name, like.device)) not in self._sent:
+            with torch.inference_mode(False):  # training may use it later
+                self._sent[key] = torch.as_tensor(self._indices[name], device=like.device)
+        return self._sent[key]
 
     def best(self, outputs: Any) -> Any:
         logits, values = self._split(torch.as_tensor(outputs))
-        actions = torch.cat([logits.argmax(-1).to(values), values], dim=-1)[..., self._order]
+        actions = torch.cat([logits.argmax(-1).to(values), values], dim=-1)
+        actions = actions[..., self._index("order", actions)]
         return actions if isinstance(outputs, Tensor) else actions.numpy()
 
     def loss(self, outputs: Tensor, actions: Tensor, regression: Regression) -> Tensor:
         logits, values = self._split(outputs)
-        errors = _errors(values, actions[..., self._values], regression)
+        errors = _errors(values, self._values(actions), regression)
         return torch.cat([-self._chosen(logits.log_softmax(-1), actions), errors], -1).mean(-1)
 
     def log_prob(self, outputs: Tensor, actions: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         logits, values = self._split(outputs)
         log_p = logits.log_softmax(-1)
-        density, entropy = _gaussian(values, actions[:, self._values], log_std[self.logits :])
+        density, entropy = _gaussian(values, self._values(actions), log_std[self.logits :])
         entropy = entropy - (log_p.exp() * log_p).sum() / len(outputs)
         return self._chosen(log_p, actions).sum(1) + density, entropy
 
     def features(self, actions: Tensor) -> Tensor:
-        choice, option = self._real.nonzero()
-        one_hot = actions[..., self._choices[choice]] == actions.new_tensor(option)
-        return torch.cat([one_hot.float(), actions[..., self._values]], dim=-1)
+        chosen = actions[..., self._index("logit_choices", actions)]
+        one_hot = chosen == self._index("logit_options", actions)
+        return torch.cat([one_hot.float(), self._values(actions)], dim=-1)
+
+    def _values(self, actions: Tensor) -> Tensor:
+        return actions[..., self._index("values", actions)]
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
         """Logits [..., choices, most options], and continuous values [..., n]."""
-        padding = torch.as_tensor(~self._real, device=outputs.device)
-        logits = outputs[..., self._places].masked_fill(padding, FORBIDDEN)
+        logits = outputs[..., self._index("places", outputs)]
+        logits = logits.masked_fill(self._index("padding", outputs), FORBIDDEN)
         return logits, outputs[..., self.logits :]
 
     def _chosen(self, log_p: Tensor, actions: Tensor) -> Tensor:  # [..., choices]
-        return log_p.gather(-1, actions[..., self._choices].long()[..., None]).squeeze(-1)
+        chosen = actions[..., self._index("choices", actions)]
+        return log_p.gather(-1, chosen.long()[..., None]).squeeze(-1)
 
 
 class _Embedding(nn.Linear):

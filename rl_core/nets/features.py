@@ -12,9 +12,10 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.packing import Packer, Part
+from ..base.scales import CLIP, mean_and_scale
 from ..base.spaces import Tree, bounds, build_tree
 from ..usercode.references import load_reference, user_line
-from .encoders import CLIP, OneHotEncoder, OwnEncoder, picture_settings
+from .encoders import OneHotEncoder, OwnEncoder, picture_settings
 from .pictures import ImageEncoder
 
 
@@ -24,6 +25,8 @@ class HistoryEncoder(nn.Module):
     mean: Tensor
     scale: Tensor
     limit: Tensor
+    plain_columns: Tensor
+    angle_columns: Tensor
 
     def __init__(self, space: Space, settings: Mapping[str, Any]) -> None:
         super().__init__()
@@ -37,7 +40,10 @@ class HistoryEncoder(nn.Module):
             *self.angles,
             *(i for p in choices for i in range(p.columns.start, p.columns.stop)),
         }
-        self.plain = [i for i in range(self.vectors.size) if i not in replaced]
+        plain = [i for i in range(self.vectors.size) if i not in replaced]
+        # As tensors: a list would be sent from the host at each use, which no CUDA graph can hold.
+        for name, columns in (("plain_columns", plain), ("angle_columns", self.angles)):
+            self.register_buffer(name, torch.tensor(columns, dtype=torch.long), persistent=False)
         self.function = settings["feature_function"] and self._checked(settings["feature_function"])
         self.cameras = nn.ModuleList(
             ImageEncoder(_stacked(part, settings["picture_history"]), **picture_settings(settings))
@@ -56,9 +62,10 @@ class HistoryEncoder(nn.Module):
 
     def features(self, vectors: Tensor) -> Tensor:  # [B, history, size] -> [B, features]
         rows = vectors.flatten(0, 1)
-        parts = [rows[:, self.plain], *(one_hot(rows) for one_hot in self.one_hots)]
+        parts = [rows[:, self.plain_columns], *(one_hot(rows) for one_hot in self.one_hots)]
         if self.angles:
-            parts += [rows[:, self.angles].sin(), rows[:, self.angles].cos()]
+            angles = rows[:, self.angle_columns]
+            parts += [angles.sin(), angles.cos()]
         if self.function:
             parts.append(self.function(self._tree(rows)).float())
         steps = torch.cat(parts, dim=1).unflatten(0, vectors.shape[:2])
@@ -67,12 +74,11 @@ class HistoryEncoder(nn.Module):
         return steps.flatten(1)
 
     @torch.no_grad()
-    def fit_history(self, vectors: Tensor, mean_pictures: np.ndarray) -> None:
+    def fit_history(self, vectors: Tensor, targets: np.ndarray, mean_pictures: np.ndarray) -> None:
         if self.vectors.size:
-            features = self.features(vectors).double()
-            mean, std = features.mean(0), features.std(0, correction=0)
-            self.mean.copy_(mean)
-            self.scale.copy_(1 / torch.where(std > 1e-6 * mean.abs() + 1e-12, std, 1))
+            mean, scale = mean_and_scale(self.features(vectors).cpu().numpy(), targets)
+            self.mean.copy_(torch.from_numpy(mean))
+            self.scale.copy_(torch.from_numpy(1 / scale))
             self.limit.fill_(CLIP)
         for camera, part in zip(self._cameras, self.pictures.parts, strict=True):
             stack = np.resize(mean_pictures[part.columns], len(camera.mean))
@@ -121,7 +127,7 @@ class OwnHistoryEncoder(OwnEncoder):
         self.vectors, self.pictures = Packer(space, "vectors"), Packer(space, "pictures")
         self.size *= settings["history"]
 
-    def fit_history(self, vectors: Tensor, mean_pictures: np.ndarray) -> None:
+    def fit_history(self, vectors: Tensor, targets: np.ndarray, mean_pictures: np.ndarray) -> None:
         """It scales its inputs itself."""
 
     def forward(self, rows: Tensor, pictures: Tensor | None = None) -> Tensor:

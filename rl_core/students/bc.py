@@ -17,7 +17,8 @@ from ..nets.chunks import ChunkPolicy
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import MLP
 from .bc_config import BCConfig
-from .supervised import Supervised, fit_chunk_policy, imitation_metrics
+from .bc_fitting import fit_chunk_policy, leave_out_pauses
+from .supervised import Supervised, imitation_metrics
 
 
 class ChunkedMLP(ChunkPolicy):
@@ -40,12 +41,13 @@ class ChunkedMLP(ChunkPolicy):
 
     def plan(self, vectors: Tensor, pictures: Tensor, noise: Tensor | None = None) -> Tensor:
         outputs = super().plan(vectors, pictures)
-        return outputs.tanh() if self.squash else outputs
+        return outputs.where(self.is_angle, outputs.tanh()) if self.squash else outputs
 
 
 class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
     def __init__(self, config: BCConfig, data: TrainingData) -> None:
         spaces = data.observation_space, data.action_space
+        leave_out_pauses(config, data)
         if data.windows:
             policy = ChunkedMLP(*spaces, **config.network | config.chunking)
             fit_chunk_policy(policy, data, config.normalize)
@@ -58,6 +60,7 @@ class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
         policy, observations = self.policy, batch["observations"]
         if isinstance(policy, ChunkedMLP):
             outputs = policy.plan(observations, batch["pictures"])  # [B, horizon, action_size]
+            batch = {**batch, "actions": policy.unwrapped(batch["actions"], observations)}
         else:
             outputs = policy.apply_mask(policy(observations), observations)  # [B, action_size]
         return imitation_metrics(policy, outputs, batch, self.config.loss)

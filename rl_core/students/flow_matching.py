@@ -19,8 +19,9 @@ from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
 from ..nets.networks import ResidualMLP
+from .bc_fitting import fit_chunk_policy, leave_out_pauses
 from .flow_matching_config import FlowMatchingConfig
-from .supervised import Supervised, fit_chunk_policy
+from .supervised import Supervised
 
 FREQUENCIES = 8  # at which the network sees the time
 
@@ -73,6 +74,7 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
     def __init__(self, config: FlowMatchingConfig, data: TrainingData) -> None:
         own = config.model_dump(include={"width", "blocks", "flow_steps", "noise_scale"})
         policy = FlowPolicy(data.observation_space, data.action_space, **own, **config.chunking)
+        leave_out_pauses(config, data)
         fit_chunk_policy(policy, data, config.normalize)
         super().__init__(config, policy, taped=config.tapeable)
 
@@ -87,9 +89,10 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
 
     def validate(self, batch: Batch) -> Metrics:
         """With the same noise each time, which leaves the training's own draws as they were."""
-        policy, actions = self.policy, self.policy.from_env(batch["actions"])
+        policy = self.policy
+        actions = policy.from_env(policy.unwrapped(batch["actions"], batch["observations"]))
         with torch.random.fork_rng(devices=[actions.device] if actions.is_cuda else []):
-            torch.manual_seed(0)
+            (torch.cuda if actions.is_cuda else torch.default_generator).manual_seed(0)
             drawn = policy.plan(batch["observations"], batch["pictures"], torch.randn_like(actions))
             errors = policy.action_codec.agreement(drawn, actions, policy.action_scale)
             metrics = {name: (values * batch["weights"]).sum() for name, values in errors.items()}

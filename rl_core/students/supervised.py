@@ -7,14 +7,11 @@ from torch import Tensor
 
 from ..base.state import Stateful
 from ..data.learner import Batch, Metrics
-from ..data.training_data import TrainingData, spread
-from ..nets.chunks import ChunkPolicy
 from ..nets.codec import FORBIDDEN, Regression
 from ..nets.network_policy import NetworkPolicy
 from ..nets.optimizer import Optimizer, scheduled, weight_matrices
 from .supervised_config import SupervisedConfig
 
-MAX_FITTED_SAMPLES = 20_000
 C = TypeVar("C", bound=SupervisedConfig)
 P = TypeVar("P", bound=NetworkPolicy)
 
@@ -39,20 +36,6 @@ def imitation_metrics(
     if not torch.is_grad_enabled():
         metrics |= codec.agreement(outputs, actions, policy.action_scale)
     return {name: (values * weights).sum() for name, values in metrics.items()}
-
-
-def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -> None:
-    """As `data.fit`, for features and chunks that span several steps."""
-    data.fit(policy, normalize=False)
-    steps = spread(data.training_steps, MAX_FITTED_SAMPLES)
-    vectors, actions = (
-        torch.from_numpy(data.read(name, steps)).to(data.device)
-        for name in ("observations", "actions")
-    )
-    if normalize:
-        policy.encoder.fit_history(vectors, data.moments("pictures").mean)
-    if not policy.action_codec.logits:
-        policy.fit_chunks(actions, vectors)
 
 
 class Supervised(Stateful, Generic[C, P]):

@@ -50,7 +50,7 @@ def test_a_window_is_the_longest_run_of_its_steps_episode_then_padding(rewards, 
 
 @pytest.mark.parametrize(
     ("episodes", "fraction", "held"),
-    [(10, 0.3, 3), (10, 0, 0), (2, 0.01, 1), (2, 0.99, 1), (1, 0.5, 0)],
+    [(10, 0.08, 1), (10, 0, 0), (2, 0.01, 1), (2, 0.99, 1), (1, 0.5, 0)],
 )
 def test_whole_episodes_are_held_out(episodes, fraction, held):
     config = small("bc", batch_size=4 * episodes, validation={"fraction": fraction})
