@@ -3,12 +3,13 @@
 import itertools
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
 from ..artifacts.store.content_hashes import LITTER
-from ..artifacts.store.outputs import Output, Ref, Slot, open_output
+from ..artifacts.store.journal import JournalReader
+from ..artifacts.store.outputs import Manifest, Output, Ref, Slot, open_output
 from ..artifacts.store.reads import ABSENT, Present, Read, Seen, is_within, writes_to_input
 from ..artifacts.store.workspace import Workspace
 from ..rl_core.base.errors import DamagedError, StageError
@@ -16,8 +17,6 @@ from ..rl_core.usercode.memo import looking_once
 from ..rl_core.usercode.sources import find_sources
 from .stage import Stage, fingerprint
 from .workers.job import Result
-
-CHANGING = "changing"  # a state that nothing is ever found in
 
 
 class Found(NamedTuple):
@@ -31,29 +30,35 @@ def find_slot(
     """The place of the output that read what is here now. Others are kept, as edits get undone."""
     present = present or Present(stage.base, workspace.hashes)
     key, damaged = stage.key(inputs), None
-    outdated: list[tuple[float, list[Read]]] = []
-    first = Slot(workspace, stage.kind, key)
+    first, made = Slot(workspace, stage.kind, key), list[tuple[Manifest, Slot]]()
     further = (Slot(workspace, stage.kind, p.name) for p in first.folder.parent.glob(f"{key}-*"))
     for slot in itertools.chain([first], further):
-        if not slot.folder.exists() or slot.folder.suffix:
-            continue
         try:
-            manifest = slot.read().manifest
+            if slot.folder.exists() and not slot.folder.suffix:
+                made.append((slot.read().manifest, slot))
         except DamagedError:
             damaged = slot
-            continue
-        if not (changed := present.changed(manifest["reads"])):
+    newest: list[Read] = []
+    for manifest, slot in sorted(made, key=lambda pair: -pair[0]["created"]):
+        changed = present.changed(manifest["reads"]) + _unverified(manifest["unseen"], stage)
+        if not changed:
             return Found(slot, [])
-        outdated.append((manifest["created"], changed))
+        newest = newest or changed
     keys = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(1)))
     slots = (Slot(workspace, stage.kind, key) for key in keys)
     free = next(slot for slot in slots if not slot.folder.exists())
-    return Found(damaged or free, max(outdated, default=(0, []))[1])
+    return Found(damaged or free, newest)
+
+
+def _unverified(unseen: Iterable[Read], stage: Stage) -> list[Read]:
+    """What cannot be checked counts within one run, whose seeds and variants share stages."""
+    return [] if stage.assume_unchanged else [read for read in unseen if read.state != stage.run]
 
 
 def spoiled_by(slot: Slot, stage: Stage) -> list[Read]:
     """What has changed since an earlier try read it. If anything has, its checkpoint is void."""
-    return _Review(slot, stage).changed
+    review = _Review(slot, stage)
+    return review.changed + _unverified(sorted(review.seen.unseen), stage)
 
 
 def drop_if_spoiled(slot: Slot, stage: Stage) -> list[Read]:
@@ -84,16 +89,14 @@ def keep(
             f"{', '.join(list(dict.fromkeys(changed))[:3])} changed while it ran, so the result "
             "was not kept. Run again."
         )
-    # So the result is kept, but is used again only if they change in its next computation too.
-    before = find_slot(slot.workspace, stage, inputs).changed if unsure else []
-    doubts = {read._replace(state=CHANGING) for read in unsure} - set(before)
+    # So the result is kept. But what the stage changes may be an input, which cannot be checked.
     names = {(read.kind, read.name) for read in unsure}
     steady = [read for read in review.unchanged if (read.kind, read.name) not in names]
-    cautions = review.seen.cautions + [
-        f"The cache cannot tell whether {read.label} is an input, as it changes while your code "
-        "runs. If a result depends on it, use --refresh."
+    unseen = review.seen.unseen | {
+        Read("unseen", f"Your code uses {read.label}, which changes as it runs", stage.run)
         for read in (*review.rewritten, *unsure)
-    ]
+    }
+    (journal := JournalReader(slot.partial)).read()
     return slot.commit(
         {
             "digest": result.digest,
@@ -101,8 +104,9 @@ def keep(
             "metrics": result.metrics,
             "failure": result.failure,
             "identity": stage.identity(inputs),
-            "reads": _beyond_the_key([*steady, *sorted(doubts)], stage),
-            "cautions": sorted(set(cautions)),
+            "reads": _beyond_the_key(steady, stage),
+            "unseen": sorted(unseen),
+            "cautions": list(dict.fromkeys(journal.cautions + review.seen.cautions)),
             "created": time.time(),
             "seconds": seconds,
         }

@@ -36,6 +36,13 @@ def warn(runtime: Runtime, message: str) -> None:
     runtime.listener.warning(message)
 
 
+def warn_once(runtime: Runtime, title: str, message: str) -> None:
+    """For a stage's warning, as each stage in an env meets the env's quirks."""
+    if message not in runtime.warned:
+        runtime.warned.add(message)
+        warn(runtime, f"{title}: {message}")
+
+
 def on_page(action: Callable[[], T]) -> T | None:
     """Change the run's page. That is never worth a wait or a failure."""
     try:
@@ -53,7 +60,7 @@ class Follower:
         self.runtime, self.title, self.record = runtime, title, record
         (folder / "progress").unlink(missing_ok=True)  # an earlier try's is past its checkpoint
         self.reader = JournalReader(folder)
-        self.unsent, _ = self.reader.read()  # an earlier try's warnings have been shown
+        self.unsent, _ = self.reader.read()  # an earlier try's cautions are shown at the end
         self.pace = Pace(UNITS.get(record.kind, "steps"), may_stop_early=record.kind == "expert")
         self.latest: dict[str, float] = {}
         self.run: StageRun | None = None
@@ -68,9 +75,7 @@ class Follower:
     def look(self, flush: bool = False) -> None:
         points, warnings = self.reader.read()
         for message in warnings:
-            if message not in self.runtime.warned:  # each stage in an env meets the env's quirks
-                self.runtime.warned.add(message)
-                warn(self.runtime, f"{self.title}: {message}")
+            warn_once(self.runtime, self.title, message)
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
         now, (least, most) = time.monotonic(), BATCH_SECONDS

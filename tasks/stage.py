@@ -75,6 +75,9 @@ class Stage:
     folders: tuple[str, ...] = ()  # those that its env's arguments name, to read or to write in
     plays: bool = True  # if not, it at most makes its env
     checkpoint_seconds: float = 60.0
+    declared: tuple[str, ...] = ()  # "env" and "expert", if their `files` list what they read
+    assume_unchanged: bool = False
+    run: str = ""  # the id of the run that asks for it
 
     def identity(self, inputs: Mapping[str, Ref]) -> Identity:
         return {

@@ -143,7 +143,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
             f"{', '.join(different[:5])}. Install the same versions on both."
         )
     if spoiled := drop_if_spoiled(slot, stage):
-        warn(runtime, f"{request.title}: starting again, as {spoiled[0].label} has changed.")
+        warn(runtime, f"{request.title}: starting again: {spoiled[0].reason}.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
     follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)

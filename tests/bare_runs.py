@@ -8,7 +8,8 @@ import json
 import os
 import subprocess
 import sys
-from dataclasses import asdict
+import uuid
+from dataclasses import asdict, replace
 
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
@@ -100,6 +101,8 @@ class Runner:
         """
         experiment = _load(file, overrides, workspace)
         home, chain = experiment.workspace, build_chain(experiment, 0)
+        run = uuid.uuid4().hex
+        chain = [replace(stage, run=run) for stage in chain]
         refreshed, outputs = stages_to_refresh(chain, refresh), {}
         self.computed, self.restarted, self.ran = set(), set(), {}
         home.create()

@@ -47,6 +47,9 @@ class Journal(Monitor):
     def warn(self, message: str) -> None:
         self._append(json.dumps({"warning": message}))
 
+    def notify(self, message: str) -> None:
+        self._append(json.dumps({"warning": message, "once": True}))
+
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self._saved_at >= self.checkpoint_seconds
 
@@ -63,7 +66,7 @@ class Journal(Monitor):
             return None
 
     def start_again(self, error: DamagedError) -> None:
-        self.warn(f"Starting again, as the checkpoint cannot be used: {error}")
+        self.notify(f"Starting again, as the checkpoint cannot be used: {error}")
         self.checkpoint.discard()
 
     def _append(self, line: str) -> None:
@@ -83,6 +86,7 @@ class JournalReader:
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.cautions: list[str] = []  # the warnings so far that are about the result
         self._position = 0
         self._last_steps: dict[str, int] = {}
 
@@ -108,6 +112,7 @@ class JournalReader:
                 entry: dict[str, Any] = json.loads(line)
                 if "warning" in entry:
                     warnings.append(entry["warning"])
+                    self.cautions += [] if "once" in entry else [entry["warning"]]
                     continue
                 for name, value in entry["metrics"].items():
                     if entry["step"] > self._last_steps.get(name, -1):

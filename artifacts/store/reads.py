@@ -27,6 +27,7 @@ Kind: TypeAlias = Literal[
     "link",  # where a symbolic link leads
     "library",
     "variable",  # of the environment
+    "unseen",  # a server, say. Its name says what the code does, and its state is the run's id
 ]
 ABSENT = "absent"
 
@@ -39,7 +40,7 @@ class Read(NamedTuple):
 
     @property
     def is_path(self) -> bool:
-        return self.kind not in ("library", "variable")
+        return self.kind not in ("library", "variable", "unseen")
 
     @property
     def label(self) -> str:
@@ -48,6 +49,11 @@ class Read(NamedTuple):
             return f"the {self.kind} {self.name}"
         path = self.origin if self.origin and self.name.startswith("..") else self.name
         return f"the listing of {path}/" if self.kind == "listing" else path
+
+    @property
+    def reason(self) -> str:
+        """Why a stage is computed again, when this is not as it was."""
+        return self.name if self.kind == "unseen" else f"{self.label} changed"
 
     def path(self, base: str) -> str:
         return os.path.normpath(
@@ -118,6 +124,7 @@ class Seen:
     """What all the processes of a stage have noted, in every try."""
 
     reads: list[Read] = field(default_factory=list)  # one for each state that a thing was read in
+    unseen: set[Read] = field(default_factory=set)
     by_expert: set[Read] = field(default_factory=set)  # those that a function expert made
     written: set[str] = field(default_factory=set)  # absolute paths, and variables' names
     cautions: list[str] = field(default_factory=list)
@@ -129,6 +136,8 @@ class Seen:
             for line in file.read_bytes().splitlines():
                 with contextlib.suppress(ValueError):  # cut short by a kill, before the reading
                     match json.loads(line):
+                        case {"read": ["unseen", *_] as read}:
+                            seen.unseen.add(Read(*read))
                         case {"read": read}:
                             seen.reads.append(Read(*read))
                         case {"by_expert": read}:

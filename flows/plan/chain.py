@@ -276,7 +276,11 @@ class Chain:
             folders = {folder for each in played for folder in env_folders(each)}
             files = (*files, *sorted({file for each in played for file in env_files(each)}))
             details = {**details, "env": env.model_dump(include=set(UNKEYED))}
-        notes = experiment.workspace.hashes
+        notes, expert = experiment.workspace.hashes, experiment.expert
+        declared = {
+            "env": env and env.files,
+            "expert": isinstance(expert, LoadConfig) and expert.files,
+        }
         hashes, libraries = fingerprint(references, tuple(files), experiment.base, notes)
         return Stage(
             name=name,
@@ -295,6 +299,8 @@ class Chain:
             folders=tuple(sorted(folders)),
             plays=plays,
             checkpoint_seconds=experiment.checkpoint_seconds,
+            declared=tuple(name for name, listed in declared.items() if listed),
+            assume_unchanged=experiment.assume_unchanged,
         )
 
 

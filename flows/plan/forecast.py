@@ -123,8 +123,7 @@ def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | 
         return output, [output.manifest["failure"]] if output.manifest["failure"] else []
     if slot.resumes and not spoiled_by(slot, stage):
         return None, ["resumes from its checkpoint"]
-    labels = list(dict.fromkeys(read.label for read in found.changed))
-    return None, [f"{label} changed" for label in labels[:3]]
+    return None, list(dict.fromkeys(read.reason for read in found.changed))[:3]
 
 
 def _upgraded_expert(stage: Stage, last_run: Path, workspace: Workspace) -> Path | None:

@@ -99,8 +99,11 @@ def look_ahead(
             return Outlook(computes=False)
         for seed, stage, output in hits:
             remember(workspace, experiment.name, seed, stage.name, output)
-    for caution in dict.fromkeys(text for _, _, output in hits for text in output.cautions):
-        listener.warning(caution)
+    cautions: dict[str, str] = {}  # each with the first stage that has it
+    for title, (_, _, output) in zip(receipt.titles, hits, strict=True):
+        cautions |= {text: title for text in output.cautions if text not in cautions}
+    for caution, title in cautions.items():
+        listener.warning(f"{title}: {caution}")
     for title in receipt.titles:
         listener.ended(title, "cached")
     for stage in receipt.result["stages"]:

@@ -3,7 +3,7 @@
 import queue
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, urlencode
 from uuid import UUID
@@ -12,11 +12,12 @@ from prefect import get_run_logger
 from prefect.client.schemas.objects import TaskRunResult
 from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
+from prefect.runtime import flow_run
 
 from ...artifacts.store.outputs import Output, Slot
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, StageError
-from ...tasks.follower import warn
+from ...tasks.follower import warn_once
 from ...tasks.runtime import Runtime
 from ...tasks.stage import Stage
 from ...tasks.stage_task import Request, task_for
@@ -25,6 +26,10 @@ from ..servers.up_note import mlflow_link, mlflow_url
 
 # Chains by which each kind lags, for each further job. Short evaluations fill the gaps at the end.
 LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5, "estimate": 1}
+ALWAYS_COMPUTED = (
+    "The cache cannot see what that gives, so every run computes this stage. If the result depends "
+    "only on its settings and listed files, set assume_unchanged = true."
+)
 
 
 @dataclass(eq=False)
@@ -79,7 +84,6 @@ def run_nodes(
     running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
     settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
-    cautions: set[str] = set()  # each is said once
     while True:
         for node in list(pending):
             if len(running) >= jobs:
@@ -94,7 +98,7 @@ def run_nodes(
             runtime.pin(key)
             refresh = node.refresh and key not in settled
             request = Request(
-                node.stage,
+                replace(node.stage, run=str(flow_run.id)),
                 inputs,
                 node.title,
                 runtime.workspace,
@@ -114,9 +118,9 @@ def run_nodes(
         settled[key] = node.error
         if node.output:
             for caution in node.output.cautions:
-                if caution not in cautions:
-                    cautions.add(caution)
-                    warn(runtime, caution)
+                warn_once(runtime, node.title, caution)
+            for read in [] if node.stage.assume_unchanged else node.output.manifest["unseen"]:
+                warn_once(runtime, node.title, f"{read.name}. {ALWAYS_COMPUTED}")
             done(node)
 
 

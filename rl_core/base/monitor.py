@@ -19,7 +19,11 @@ class Monitor:
         """A point on each curve."""
 
     def warn(self, message: str) -> None:
-        """Something that the user should read."""
+        """A guess or a doubt about the result. Every run that uses the result repeats it."""
+
+    def notify(self, message: str) -> None:
+        """Something about this computation alone, such as a wait. It is said once."""
+        self.warn(message)
 
     def checkpoint_due(self) -> bool:
         return False
@@ -44,15 +48,18 @@ def warnings_to(monitor: Monitor) -> Iterator[None]:
         _listeners.pop()
 
 
-def warn(message: str) -> None:
-    """For code that is given no monitor. Outside a stage, it is an ordinary Python warning."""
+def warn(message: str, repeat: bool = True) -> None:
+    """For code that is given no monitor. Outside a stage, it is an ordinary Python warning.
+
+    Without `repeat`, it goes to `Monitor.notify`.
+    """
     if not _listeners:
         warnings.warn(message, stacklevel=2)
         return
     monitor, told = _listeners[-1]
     if message not in told:
         told.add(message)
-        monitor.warn(message)
+        (monitor.warn if repeat else monitor.notify)(message)
 
 
 class Averages:

@@ -100,7 +100,9 @@ class Crew:
                     warn(message)
                 self._orders[helper], self.helped = None, self.helped + 1
                 return episodes
-        warn("A recording process failed, so its episodes are played again without it.")
+        warn(
+            "A recording process failed, so its episodes are played again without it.", repeat=False
+        )
         del self._orders[helper]
         helper.process.kill()
         end_children([helper])

@@ -129,7 +129,8 @@ class ExpertCopies:
             warn(
                 f"{self.reference} changes its variables as it acts, so its file is run anew for "
                 "each episode, which is slow. If its actions do not depend on earlier calls, set "
-                f"`{self.reference.rpartition(':')[2]}.stateless = True` in that file."
+                f"`{self.reference.rpartition(':')[2]}.stateless = True` in that file.",
+                repeat=False,
             )
         return getattr(module, self.reference.rpartition(":")[2]), modules
 

@@ -18,7 +18,7 @@ from ...artifacts.store.files import read_json, write_atomically
 from ...artifacts.store.journal import Journal
 from ...artifacts.store.workspace import Workspace, slug
 from ...rl_core.base.errors import DamagedError, InputError, StageError
-from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.monitor import Monitor, warnings_to
 from ..workers.job import Job, Result
 from ..workers.process import describe_failure
 
@@ -38,7 +38,7 @@ def compute(job: Job, journal: Journal) -> Result:
             old.unlink()
         write_atomically(file, json.dumps(asdict(job)).encode())
         if job.stage.details["nodes"] > 1:
-            journal.warn(f"Waiting for `demoflow join {rendezvous} --node N` on each other node.")
+            journal.notify(f"Waiting for `demoflow join {rendezvous} --node N` on each other node.")
         try:
             status, log = launch(file, node=0)
         finally:
@@ -101,10 +101,11 @@ def _be_a_rank(file: Path) -> None:
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         distributed.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=PATIENCE)
         monitor = Monitor() if rank else Journal(Path(job.folder), job.stage.checkpoint_seconds)
-        student = train(job, monitor)
-        if rank == 0:
-            result = Result(job.save(student.policy), student.metrics)
-            write_atomically(replies / "result", json.dumps(asdict(result)).encode())
+        with warnings_to(monitor):
+            student = train(job, monitor)
+            if rank == 0:
+                result = Result(job.save(student.policy), student.metrics)
+                write_atomically(replies / "result", json.dumps(asdict(result)).encode())
         distributed.barrier()
         distributed.destroy_process_group()
     except Exception as error:

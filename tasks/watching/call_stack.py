@@ -17,6 +17,13 @@ Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thre
 _PYTHON = sysconfig.get_path("stdlib")
 _PASS_VARIABLES_ON = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
 _CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/play/expert_copies.py"
+# These start helper programs or open sockets to find cores, compilers, codecs and fonts, or to
+# write logs. None of that is an input of the code that calls them.
+_HOUSEKEEPERS = {
+    *("ctypes", "platform", "uuid", "logging", "distro", "cpuinfo", "psutil"),
+    *("torch", "triton", "numba", "joblib", "threadpoolctl", "tqdm", "tensorboard", "debugpy"),
+    *("matplotlib", "pygame", "glfw", "OpenGL", "imageio", "imageio_ffmpeg", "moviepy"),
+}
 
 
 @lru_cache(maxsize=2**14)
@@ -67,6 +74,17 @@ def in_env() -> bool:
 
 def in_expert() -> bool:
     return any(frame.f_code.co_filename == _CALLS_EXPERT for frame in stack())
+
+
+def in_housekeeping() -> bool:
+    """Whether one of those libraries was called on the way here from the user's code, or ours."""
+    for frame in stack():
+        if owner_of(frame.f_code.co_filename) not in ("python", "library"):
+            break
+        module = module_of(frame)
+        if module.partition(".")[0] in _HOUSEKEEPERS or module.endswith(".resource_tracker"):
+            return True
+    return False
 
 
 def in_glob() -> bool:

@@ -31,8 +31,9 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "subprocess.Popen": Watcher.started,
     "os.posix_spawn": Watcher.started,
     "os.exec": Watcher.started,
-    "os.system": lambda watcher, _: watcher.caution("runs a shell command"),
-    "socket.connect": lambda watcher, *_: watcher.caution("talks to a server"),
+    "os.system": lambda watcher, command: watcher.started("sh", [command]),
+    "socket.connect": lambda watcher, *_: watcher.unseen("talks to a server"),
+    "socket.sendto": lambda watcher, *_: watcher.unseen("talks to a server"),
 }
 # The functions of `os` that raise no audit event, and so are wrapped.
 UNAUDITED: dict[str, Kind] = {"stat": "probe", "access": "probe", "readlink": "link"}

@@ -1,4 +1,4 @@
-"""Set a process up so that all that a stage reads in it is seen, or else is owned up to."""
+"""Set a process up so that all that a stage reads in it is seen, or else is noted as unseen."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from pathlib import Path
 import gymnasium
 
 from ...artifacts.policies.bundles import env_references
-from ...artifacts.store.reads import Kind
+from ...artifacts.store.reads import Kind, Read
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import DemoflowError
 from ...rl_core.base.monitor import Monitor, warnings_to
@@ -40,8 +40,8 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     named = named_files(sources, stage.base)
     models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
     named += [os.path.relpath(part, stage.base) for m in models for part in parts_of_model(m)]
-    unseen: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
-    unseen.extend(("probe", name) for name in named)
+    assumed: list[tuple[Kind, str]] = [("folder", name) for name in (*stage.files, *stage.folders)]
+    assumed.extend(("probe", name) for name in named)
     watcher = _begin(
         WatchedStage(
             partial=str(folder),
@@ -51,18 +51,20 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
             plays=stage.plays,
             packages=tuple(packages.named - set(LIBRARIES)),
             libraries=tuple(stage.libraries),
-            unseen=tuple(unseen),
+            assumed=tuple(assumed),
             listed=stage.files,
             roots=tuple({str(module.root) for module in sources.modules}),
+            declared=stage.declared,
+            run=stage.run,
         )
     )
     native = native_readers(sources)
     if native and not (stage.files or stage.folders):
-        watcher.log.add(
-            "caution",
-            f"Your code imports {native[0]}, and the cache cannot see which files that opens. List "
-            "them in env.files or expert.files, so that changing one reruns what depends on it.",
-        )
+        what = f"Your code imports {native[0]}, and env.files and expert.files list nothing"
+        watcher.log.add("read", read := Read("unseen", what, stage.run))
+        function = stage.settings.get("expert", {}).get("source")
+        if function and native_readers(find_sources([function], base, ours=False)):
+            watcher.log.add("by_expert", read)
     if env and not stage.plays and (idle or stage.folders):
         _try_env(EnvConfig.model_validate(env | stage.details["env"] | {"subprocesses": 0}))
 

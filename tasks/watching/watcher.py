@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import shutil
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import CodeType, FrameType
@@ -27,6 +28,7 @@ from .call_stack import (
     in_env,
     in_expert,
     in_glob,
+    in_housekeeping,
     module_of,
     owner_of,
     reader,
@@ -34,8 +36,7 @@ from .call_stack import (
 )
 from .native_reads import parts_of_model
 
-# People keep data in /dev/shm, and their drives are mounted in /run/media.
-SYSTEM = re.compile(r"/(proc|sys|dev(?!/shm/)|etc|run(?!/media/)|usr/share|usr/lib|System)/")
+KERNEL = re.compile(r"/(proc|sys|dev(?!/shm/))/")  # not files. People keep data in /dev/shm
 # Set for each process by whatever starts it.
 PER_PROCESS = re.compile(r"PYTHON\w+|\w+_NUM_THREADS|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
 STORED = ("stages/", "hashes/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
@@ -57,9 +58,11 @@ class WatchedStage:
     packages: tuple[str, ...]  # the installed ones that its settings name as an env or an expert
     # What it is taken to read in any case. Paths are from `base`.
     libraries: tuple[str, ...]
-    unseen: tuple[tuple[Kind, str], ...]
+    assumed: tuple[tuple[Kind, str], ...]
     listed: tuple[str, ...]  # the files and folders in its key
     roots: tuple[str, ...]  # the folders that the user's modules are imported from
+    declared: tuple[str, ...]  # "env" and "expert", if their `files` list what they read
+    run: str
 
 
 @dataclass
@@ -87,18 +90,19 @@ class Watcher:
         for name in process.variables_set:
             self.log.add("written", name)
         for read in self._read_by_env:
-            self.log.add("read", read)
-        self._look_at_unseen()
+            if read.kind != "unseen" or stage.plays:
+                self.log.add("read", read)
+        self._look_at_assumed()
 
     def opened(self, path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, int) and module_of(next(stack())) in SPAWNERS:
-            self.caution("starts a new Python")
+            self.started("a new Python", ())
         if not flags & os.O_WRONLY and not (flags & os.O_RDWR and flags & (os.O_TRUNC | os.O_EXCL)):
             self.read("file", path)
         if flags & (os.O_WRONLY | os.O_RDWR):
             self.wrote(path)
             if self.is_checkpoint(path):
-                self._look_at_unseen()  # a checkpoint must know all that went into it
+                self._look_at_assumed()  # a checkpoint must know all that went into it
                 self._check_listed()
 
     def read(self, kind: Kind, given: Any) -> None:
@@ -112,7 +116,7 @@ class Watcher:
             return
         if self._is_stored(path):
             if who == "user" and kind == "file":
-                self.caution("reads the workspace")
+                self.unseen("reads the workspace")
             return
         read = self._note("code" if source else kind, path, os.path.isabs(given))
         if read and who == "env":
@@ -165,26 +169,40 @@ class Watcher:
                 self._read_by_env.add(read)
 
     def listed_variables(self) -> None:
-        """To count them all would rerun the stage in every new shell."""
+        """Which of them matter cannot be known, and some differ in every shell."""
         if frame := asking_for_variable():
             self._copying.add(_line(frame))
-            if owner_of(frame.f_code.co_filename) == "user":
-                self.caution("copies or goes through all of os.environ")
+            settings = module_of(frame).startswith("pydantic_settings")
+            if settings or owner_of(frame.f_code.co_filename) == "user":
+                self.unseen("goes through all of os.environ, in place of reading variables by name")
 
     def set_variable(self, name: str) -> None:
         self.process.variables_set.add(name)
         self.log.add("written", name)
 
-    def started(self, program: Any, *_: Any) -> None:
-        self.caution(f"runs {os.fsdecode(program)}")
+    def started(self, program: Any, arguments: Any, *_: Any) -> None:
+        """A program is taken to read the files that are listed for it, and those that it names."""
+        name = os.path.basename(os.fsdecode(program))
+        party = "env" if in_env() else "expert" if in_expert() else None
+        if party not in self.stage.declared:
+            self.unseen(f"runs {name}" + f", and {party}.files lists nothing" * bool(party))
+        elif self._user_of_unseen():
+            self.log.add("caution", f"{name} is taken to read only what {party}.files lists.")
+            words = [part for word in arguments for part in os.fsdecode(word).split()]
+            for path in filter(os.path.isfile, [shutil.which(program) or "", *words]):
+                self.read("probe", path)
 
-    def caution(self, what: str) -> None:
-        if who := WATCHED.get(reader()):
-            self.log.add(
-                "caution",
-                f"{who} {what}, and the cache cannot tell when that gives something else. When it "
-                "does, use --refresh.",
-            )
+    def unseen(self, what: str) -> None:
+        """The code does something whose result the cache cannot check."""
+        if who := self._user_of_unseen():
+            read = self._add(Read("unseen", f"{who} {what}", self.stage.run))
+            if reader() == "env":
+                self._read_by_env.add(read)
+
+    def _user_of_unseen(self) -> str | None:
+        if in_housekeeping() or (in_env() and not self.stage.plays):
+            return None
+        return {**WATCHED, "thread": "A thread"}.get(reader())
 
     def is_checkpoint(self, path: Any) -> bool:
         """Whether it is the file that makes a checkpoint count, as that is being written."""
@@ -194,7 +212,7 @@ class Watcher:
     def _counted_reader(self, kind: Kind, path: str, source: bool) -> Reader | None:
         """None unless this reading may go into the stage's result."""
         at_home = is_within(path, self.stage.base)
-        if owner_of(path) != "user" or (SYSTEM.match(path) and not at_home):
+        if owner_of(path) != "user" or (KERNEL.match(path) and not at_home):
             return None
         who = reader()
         if who == "import":  # by Python's own loader: ours says which bytes it runs
@@ -224,8 +242,8 @@ class Watcher:
             self.log.add("by_expert", read)
         return read
 
-    def _look_at_unseen(self) -> None:
-        for kind, name in self.stage.unseen:
+    def _look_at_assumed(self) -> None:
+        for kind, name in self.stage.assumed:
             self._note(kind, self._from_base(name), os.path.isabs(name))
 
     def _check_listed(self) -> None:

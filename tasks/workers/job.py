@@ -93,6 +93,8 @@ class Job:
     def _dependencies(self, function: str, seen: Seen, files: Sequence[str]) -> list[str]:
         """Hashes and versions of what a function reads and imports, as it has no weights."""
         reads = seen.by_expert | {read for read in seen.reads if read.kind == "library"}
+        if self.stage.assume_unchanged:  # else it holds the run's id, so later stages run again too
+            reads -= seen.unseen
         unkeyed = (r for r in reads if not (seen.wrote(r, self.stage.base) or self._is_keyed(r)))
         return [
             *(hash_content(Path(name), self.home.hashes) for name in files),

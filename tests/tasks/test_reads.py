@@ -8,9 +8,10 @@ import uuid
 
 import pytest
 from bare_runs import Killed, forecast
+from remote_servers import Web, serving
 
 from demoflow.artifacts import open_dataset
-from demoflow.artifacts.store.journal import JournalReader
+from demoflow.artifacts.store.reads import ABSENT, state_of
 from demoflow.rl_core import StageError
 
 ENV = """\
@@ -140,10 +141,10 @@ def test_where_a_link_leads_counts(project):
 
 
 @pytest.mark.parametrize("pay", ["os.getenv('PAY', 1)", "os.path.expandvars('$PAY') != '2' or 2"])
-def test_a_variable_of_the_environment_counts_but_a_copy_of_all_does_not(project, monkeypatch, pay):
-    project.env(pay, "ALL = dict(os.environ), os.environ.copy()")
+def test_a_variable_of_the_environment_counts(project, monkeypatch, pay):
+    project.env(pay)
     monkeypatch.setenv("OTHER", "a")
-    assert project.pay() == 1 and "all of os.environ" in project.cautions
+    assert project.pay() == 1
     monkeypatch.setenv("OTHER", "b")
     assert forecast(project.file) == {}
     monkeypatch.setenv("PAY", "2")
@@ -217,8 +218,7 @@ def test_a_model_holds_the_code_that_its_env_runs_by_path_and_names_the_data_it_
     project.write({"rules.py": "PAY = 1", "rate": "1"})
     project.pay("students.bc.updates=2")
     assert project.bundled("bc") == {"paying.py", "rules.py"}
-    _, warnings = JournalReader(project.outputs["bc"].folder).read()
-    assert "reads rate, of which its models hold no copy" in " ".join(warnings)
+    assert "reads rate, of which its models hold no copy" in project.cautions
 
 
 @pytest.mark.parametrize("stage", ["expert", "demos"], ids=["at its end", "at its checkpoint"])
@@ -242,34 +242,110 @@ def pay():
     assert forecast(project.file, "students.bc.updates=2") == {}
 
 
-@pytest.mark.parametrize(
-    ("pay", "top", "caution"),
-    [
-        ("subprocess.check_output(['echo', '1'])", "", "Your code runs echo"),
-        ("1", SPAWNS, "Your code starts a new Python"),
-        ("1", "import safetensors", "imports safetensors, and the cache cannot see"),
-        ("1", "print(len(open('n').read()), file=open('n', 'a'), flush=True)", "whether n is an"),
-    ],
-)
-def test_what_cannot_be_known_is_said_by_cached_outputs_too(project, pay, top, caution):
-    project.env(pay, top)
-    project.write({"n": ""})
-    project.pay()
-    project.pay()
-    assert not project.runner.computed and caution in project.cautions
-
-
-def test_a_file_that_native_code_writes_is_doubted_once_and_then_warned_of(project):
-    top = """
+CAT = "subprocess.check_output(['sh', 'pay.sh'])"
+REWRITES = "PAY = open('pay').read().split()[0]\nprint(0, file=open('pay', 'a'), flush=True)"
+LOGS = """
 def pay():
     with sqlite3.connect("steps.db") as steps:
         steps.executescript("create table if not exists t(a); insert into t values (1)")
-    return 1
+    return open("pay").read()
 """
-    project.env("pay()", top)
-    for computed in (STAGES, STAGES, set()):
-        project.pay()
-        assert project.runner.computed == computed and "steps.db is an input" in project.cautions
+ON_A_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+def pay():
+    with ThreadPoolExecutor() as pool:
+        return pool.submit(subprocess.check_output, ["sh", "pay.sh"]).result()
+"""
+
+
+@pytest.mark.parametrize(
+    ("pay", "top", "reason"),
+    [
+        (CAT, "", "Your code runs sh, and env.files lists nothing"),
+        ("pay()", ON_A_THREAD, "A thread runs sh"),
+        ("open('pay').read()", SPAWNS, "runs a new Python"),
+        ("urlopen(URL).read()", "from urllib.request import urlopen", "talks to a server"),
+        ("dict(os.environ)['PAY']", "", "all of os.environ"),
+        ("open('pay').read()", "import safetensors", "imports safetensors"),
+        ("PAY", REWRITES, "uses pay, which changes as it runs"),
+        ("pay()", LOGS, "uses steps.db, which changes as it runs"),
+    ],
+    ids=["program", "thread", "spawn", "server", "environ", "native", "rewritten", "native log"],
+)
+def test_what_cannot_be_seen_is_a_hit_only_when_assumed_unchanged(
+    project, monkeypatch, pay, top, reason
+):
+    monkeypatch.setenv("no_proxy", "*")
+    with serving(Web) as server:
+        project.env(pay, f"URL = '{server.url}/pay'\n{top}")
+        project.write({"pay.sh": "cat pay"})
+        for paid in (1, 2):
+            project.write({"pay": f"{paid}\n"})
+            server.objects["pay"] = str(paid).encode()
+            monkeypatch.setenv("PAY", str(paid))
+            assert project.pay() == paid
+    assert reason in " ".join(forecast(project.file)["evaluate:random"])
+    assert project.pay("assume_unchanged=true") == 2 and not project.runner.computed
+
+
+def test_a_program_counts_by_the_files_that_are_listed_and_those_that_it_names(project):
+    project.env(CAT)
+    project.write({"pay.sh": "cat pay", "pay": "1"})
+    assert project.pay(listed := "env.files=pay") == 1
+    assert forecast(project.file, listed) == {}
+    assert "sh is taken to read only what env.files lists" in project.cautions
+    project.write({"pay": "2"})
+    assert project.pay(listed) == 2
+    project.write({"pay.sh": "echo 3"})
+    assert project.pay(listed) == 3
+
+
+def test_a_student_that_does_not_play_the_env_is_a_hit_while_its_demos_are_the_same(project):
+    project.env(CAT)
+    project.write({"pay.sh": "echo 1"})
+    for _ in range(2):
+        project.pay("students.bc.updates=2")
+    assert project.runner.computed == STAGES | {"evaluate:bc"}
+
+
+def test_a_checkpoint_of_another_run_is_void_if_it_used_what_cannot_be_seen(project):
+    project.env(CAT)
+    project.write({"pay.sh": "echo 1"})
+    with pytest.raises(Killed):
+        project.pay(at_checkpoint=editing(project, {"pay.sh": "echo 2"}, kill_at=1))
+    assert project.pay() == 2 and project.runner.restarted == {"demos"}
+
+
+def test_a_function_that_opens_a_file_unseen_gives_demos_of_the_new_file(project):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    project.env("1")
+    teacher = (
+        "from safetensors.numpy import load_file\nact = lambda _: int(load_file('w' * 2)['a'])"
+    )
+    project.write({"teacher.py": teacher})
+    for action in (0, 1):
+        save_file({"a": np.array(action)}, project.folder / "ww")
+        assert project.pay() == 1 + action
+
+
+def test_the_helper_programs_of_libraries_rerun_nothing(project):
+    library = f"helped_{uuid.uuid4().hex[:8]}"
+    project.write({project.runner.site / f"{library}.py": "import os\nos.system('true')"})
+    project.env("1", f"import ctypes.util, {library}\nctypes.util.find_library('m')")
+    assert project.pay() == 1 and not project.cautions
+    assert forecast(project.file) == {}
+
+
+@pytest.mark.parametrize("folder", ["/etc", "/usr/share", "/usr/lib", "/run"])
+def test_a_file_in_a_folder_of_the_system_counts(project, folder):
+    """A test may not write there, so it checks the states that a hit will be held to."""
+    absent = f"{folder}/{uuid.uuid4().hex}"
+    project.env(f"bool(open('/etc/passwd').read()) + os.path.exists('{absent}')")
+    assert project.pay() == 1 and forecast(project.file) == {}
+    expected = {"/etc/passwd": state_of("file", "/etc/passwd", None), absent: ABSENT}
+    assert project.outputs["evaluate:random"].own_reads == expected
 
 
 def test_a_file_that_native_code_opens_counts_if_the_code_names_it(project):
