@@ -1,17 +1,18 @@
 """The parts of a report for which a policy must play."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from ...artifacts.loading import stored_env
 from ...rl_core.base.errors import DamagedError
-from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.monitor import Monitor, warn
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.filming import film
-from ...rl_core.play.rollouts import evaluate
+from ...rl_core.play.rollouts import evaluate, play
 from ..terminal.tables import number
 from . import charts as report_charts
+from .film_process import TO_INSTALL, FilmProcess, has_display
 from .page import Part, Picture, Table
 from .stages import StoredStage
 
@@ -28,27 +29,36 @@ class Player:
         assert env and score
         self.made, self.env, self.score, self.monitor = made, env, score, monitor
         self.first_seed: int = score["conditions"]["evaluation"]["seed"]
-        self.policy = made.policy(trust)
+        self.load = partial(made.policy, trust)
+        self.policy = self.load()
 
-    def best_and_worst(self) -> Iterator[Part]:
+    def best_and_worst(self, films: FilmProcess) -> Iterator[Part]:
         best, worst = (int(pick(self.score["scores"])) for pick in (np.argmax, np.argmin))
         episodes = {"best episode": best, "worst episode": worst}
         for words, index in (
             {"all episodes scored alike": 0} if best == worst else episodes
         ).items():
             self.monitor.progress(int(index != best), 2)
-            shot = film(self.env, self.policy, self.first_seed + index)
+            shot = films.film(self.env, self.load, seed := self.first_seed + index)
+            if not shot.rewards:
+                with EnvPool(self.env) as pool:
+                    steps = play(pool, self.policy, [seed])
+                    shot.rewards = [float(step.result.rewards[0]) for step in steps]
             measure, value = self.score["score_name"], number(self.score["scores"][index])
             words += f", with {measure} {value}" * (measure != "return")
             caption = (
                 f"{self.made.caption}: {words}. Return {number(sum(shot.rewards))} in "
-                f"{len(shot.rewards):,} steps, from reset seed {self.first_seed + index}."
+                f"{len(shot.rewards):,} steps, from reset seed {seed}."
             )
             if shot.frames:
                 pace = shot.stride / shot.steps_per_second
                 yield Picture(report_charts.animation(shot.frames, pace), caption, "film")
             else:
-                yield f"The env cannot be drawn ({shot.problem}), so rewards are shown."
+                note = f"The env cannot be drawn ({shot.problem}), so rewards are shown."
+                if shot.has_renderer:
+                    note += f" {TO_INSTALL}" * (not has_display())
+                    warn(note)
+                yield note
                 so_far = np.cumsum([0, *shot.rewards]).tolist()
                 line = {"": [(range(len(so_far)), so_far)]}
                 yield Picture(report_charts.curves(line, "step", "return so far"), caption)

@@ -27,6 +27,7 @@ from ..terminal.playing import ListeningMonitor, as_in_a_run
 from ..terminal.tables import not_imitating, number
 from . import charts as report_charts
 from .episodes import Player
+from .film_process import FilmProcess
 from .held_out import predictions
 from .page import Code, Part, Picture, Section, Table, render
 from .stages import StoredStage, stages_by_name
@@ -51,7 +52,8 @@ class Report:
     listener: Listener
 
     def page(self) -> str:
-        asked, episodes = self._played()
+        with FilmProcess() as films:
+            asked, episodes = self._played(films)
         sections = [
             Section("Scores", list(self._scores())),
             Section("Learning curves", _notes_first(list(self._curves()))),
@@ -166,7 +168,7 @@ class Report:
             )
             yield Picture(report_charts.spread(returns), caption)
 
-    def _played(self) -> tuple[list[Part], list[Part]]:
+    def _played(self, films: FilmProcess) -> tuple[list[Part], list[Part]]:
         """Each policy's best model plays."""
         asked: list[Part] = []
         episodes: list[Part] = []
@@ -176,7 +178,7 @@ class Report:
                 try:
                     with as_in_a_run(made.title, monitor):
                         player = Player(made, self.trust, monitor)
-                        episodes += player.best_and_worst()
+                        episodes += player.best_and_worst(films)
                         asked += player.asked_and_achieved(self.episodes)
                     monitor.end()
                 except DemoflowError as error:

@@ -23,6 +23,7 @@ class Film:
     stride: int = 1  # steps from one frame to the next
     steps_per_second: float = 30.0
     problem: str | None = None  # why there are no frames
+    has_renderer: bool = True
 
 
 def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
@@ -35,6 +36,7 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
         pool = EnvPool(env.with_kwargs({"render_mode": "rgb_array"}))
     except InputError:
         pool, result.problem = EnvPool(env), 'it does not take render_mode="rgb_array"'
+        result.has_renderer = False
     with pool:
         result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
         for step, moment in enumerate(play(pool, policy, [seed])):

@@ -1,0 +1,69 @@
+"""Film episodes in another process, as a renderer that finds no display may abort its own."""
+
+import contextlib
+import ctypes.util
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Self
+
+from ...rl_core.base.monitor import Monitor, warnings_to
+from ...rl_core.base.policy import Policy
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.groups import Child, end_children, pipe_to_parent
+from ...rl_core.play.filming import Film, film
+
+TO_INSTALL = (
+    "With no display, MuJoCo needs OSMesa (on Debian, `apt install libosmesa6`), and most other "
+    "renderers need `xvfb-run demoflow report`."
+)
+
+
+class FilmProcess:
+    """Started for the first episode. Once it has died, no more are tried."""
+
+    def __init__(self) -> None:
+        self._child: Child | None = None
+        self._death: str | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        end_children([self._child] if self._child else [])
+
+    def film(self, env: EnvConfig, load: Callable[[], Policy], seed: int) -> Film:
+        """A film with no rewards could not be played at all."""
+        if self._death is None:
+            self._child = child = self._child or Child.start(__name__)
+            with contextlib.suppress(EOFError, OSError):
+                child.pipe.send((os.getcwd(), env, load, seed))
+                return child.pipe.recv()
+            end_children([child])
+            code = child.process.returncode
+            how = signal.Signals(-code).name if code < 0 else f"status {code}"
+            self._death = f"its renderer ended the process with {how}"
+        return Film(problem=self._death)
+
+
+def has_display() -> bool:
+    return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
+
+
+def serve() -> None:
+    pipe = pipe_to_parent()
+    os.environ["OMP_NUM_THREADS"] = "1"  # as in a run, so that returns repeat
+    if not has_display():  # MuJoCo's default needs one. OSMesa needs no driver either
+        for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
+            os.environ.setdefault("MUJOCO_GL", library.lower())
+    with contextlib.suppress(EOFError, ConnectionError), warnings_to(Monitor()):
+        while True:
+            folder, env, load, seed = pipe.recv()
+            os.chdir(folder)
+            try:
+                result = film(env, load(), seed)
+            except Exception as error:  # the report meets it again, unless rendering caused it
+                result = Film(problem=str(error).strip()[:200] or type(error).__name__)
+            pipe.send(result)
+    os._exit(0)  # a renderer may crash as it is torn down
