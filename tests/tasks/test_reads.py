@@ -81,6 +81,10 @@ class Project:
         return {str(path.relative_to(code)) for path in code.rglob("*") if path.is_file()}
 
     @property
+    def unseen(self):
+        return [read for output in self.outputs.values() for read in output.manifest["unseen"]]
+
+    @property
     def cautions(self):
         return " ".join({text for output in self.outputs.values() for text in output.cautions})
 
@@ -115,7 +119,7 @@ def project(tmp_path, runner):
 def test_what_an_env_reads_unlisted_counts(project, pay, top, before, after, reason):
     project.env(pay, top)
     project.write(before)
-    assert project.pay() == 1 and not project.cautions
+    assert project.pay() == 1 and not project.unseen
     project.write({"notes.md": "", "maps/.#a": ""})
     assert forecast(project.file) == {}
     project.write(after)
@@ -206,7 +210,7 @@ def test_a_model_holds_the_folder_that_its_env_reads_and_not_the_one_that_it_wri
     project.write({"levels/a": "", "logs/steps": ""})
     settings = ('env.kwargs.given=["levels", "logs"]', "students.bc.updates=2")
     settings += ("students.bc.validation.episodes=1",) * plays
-    assert project.pay(*settings) == 1 and not project.cautions
+    assert project.pay(*settings) == 1 and not project.unseen
     assert forecast(project.file, *settings) == {}
     project.write({"levels/b": ""})  # which changes no demo
     project.pay(*settings)
@@ -238,7 +242,7 @@ def pay():
     return len(open("scratch").read()) > 0
 """
     project.env("pay()", top)
-    assert project.pay("students.bc.updates=2") == 1 and not project.cautions
+    assert project.pay("students.bc.updates=2") == 1 and not project.unseen
     assert forecast(project.file, "students.bc.updates=2") == {}
 
 
@@ -334,7 +338,7 @@ def test_the_helper_programs_of_libraries_rerun_nothing(project):
     library = f"helped_{uuid.uuid4().hex[:8]}"
     project.write({project.runner.site / f"{library}.py": "import os\nos.system('true')"})
     project.env("1", f"import ctypes.util, {library}\nctypes.util.find_library('m')")
-    assert project.pay() == 1 and not project.cautions
+    assert project.pay() == 1 and not project.unseen
     assert forecast(project.file) == {}
 
 
@@ -438,7 +442,7 @@ def test_an_installed_envs_simulator_counts(project):
     outputs = project.runner.run(project.file, *changes)
     for output in outputs.values():
         assert {"Box2D", "gymnasium"} <= {read.name for read in output.manifest["reads"]}
-        assert not output.cautions and not output.own_reads
+        assert not output.manifest["unseen"] and not output.own_reads
 
 
 def test_what_an_installed_env_or_expert_reads_counts(project, monkeypatch):
