@@ -77,10 +77,11 @@ class Player:
                 self.policy.target_return = target
                 achieved.append(evaluate(pool, self.policy, seeds).returns)
                 self.monitor.progress(len(achieved), len(targets))
-        self.policy.target_return = usual
+        best = self.score.get("asks_for_the_best")
+        self.policy.target_return = None if best else usual
         caption = (
             f"{self.made.caption}: {episodes} episodes for each target. "
-            f"It is scored asking for {number(usual)}."
+            f"It is scored asking for {'the best from each state' if best else number(usual)}."
         )
         yield Picture(report_charts.obedience(targets, np.array(achieved), seen), caption)
         means = np.mean(achieved, axis=1).tolist()

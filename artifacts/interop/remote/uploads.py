@@ -1,12 +1,12 @@
 """Write an export to a bucket."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.monitor import Monitor
+from ...store.new_folder import scratch_folder
 from .file_systems import Remote, plain_failures
 from .urls import Url
 
@@ -22,8 +22,8 @@ def uploading(url: Url, monitor: Monitor) -> Iterator[Path]:
         system = Remote(url).system
         if system.find(url.address):
             raise InputError(f"{url} already exists. Choose another name, or remove it first.")
-    with tempfile.TemporaryDirectory(prefix="demoflow-export-") as scratch:
-        yield (folder := Path(scratch, url.name))
+    with scratch_folder() as scratch:
+        yield (folder := scratch / url.name)
         files = [path for path in sorted(folder.rglob("*")) if path.is_file()]
         files.sort(key=lambda path: path.name in LAST)
         total, done, written = sum(path.stat().st_size for path in files), 0, []
