@@ -74,6 +74,8 @@ def student_rules(config: StudentConfig) -> Rules:
         yield "loss", f"'{config.algo}' has a loss of its own", ""
     if isinstance(config, SupervisedConfig) and config.encoder:
         yield "channels differences", "it is for our encoder, which `encoder` replaces", ""
+    if isinstance(config, SupervisedConfig) and config.warmup_updates >= config.updates:
+        yield "schedule", "the warm-up takes all the updates", "lower warmup_updates"
     if isinstance(config, ParallelConfig) and config.nodes == 1:
         yield "rendezvous", "there is one node", "raise nodes"
     if isinstance(config, ChunkConfig) and config.history == 1:

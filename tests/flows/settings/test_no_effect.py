@@ -81,6 +81,7 @@ def assert_has_no_effect(outcome, key):
         (CARTPOLE, "students.cql.actor_lr = 0.1"),
         (CARTPOLE, "students.bc.temperature = 0.1"),
         (CARTPOLE, "students.dt.tie_weight = 0.1"),
+        (CARTPOLE + "students.dt.updates = 50\n", 'students.dt.schedule = "constant"'),
         (CARTPOLE, "students.bc.differences = true"),
         (CARTPOLE, 'students.bc.labels = "intended"'),
         (CARTPOLE, 'students.bc.rendezvous = "node0:29500"'),
