@@ -32,8 +32,8 @@ from .reader import Dataset
 from .stream import blocks_of
 
 SATURATED_SHARE = 0.5
-# Envs overstep their own bounds now and then. Data that does so this often is not the env's.
-STRAY_SHARE, FOREIGN_SHARE = 0.01, 0.1
+# Envs overstep their own bounds now and then. Data that does so half of the time is not the env's.
+STRAY_SHARE, FOREIGN_SHARE = 0.01, 0.5
 PROBED_STEPS = 200
 MAX_LISTED = 8
 

@@ -174,7 +174,7 @@ def verify(arguments: Namespace) -> None:
         rest = "" if replayed == len(dataset) else "; the others have no reset seed"
         print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
     else:
-        print(f"Its spaces fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+        print(f"Its shapes fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
 
 
 def export(arguments: Namespace) -> None:

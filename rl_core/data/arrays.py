@@ -192,7 +192,10 @@ def _fitted(name: str, values: Tree, space: Space) -> Tree:
     spaces = dict(leaves(space))
 
     def part(path: TreePath) -> np.ndarray:
-        rows, shape = leaf_at(values, path), shape_of(spaces[path])
+        try:
+            rows, shape = leaf_at(values, path), shape_of(spaces[path])
+        except (LookupError, TypeError):
+            raise InputError(f"{name}: they lack the part {path[-1]!r} of {space}.") from None
         if {rows.shape[1:], shape} == {(), (1,)}:
             rows = rows.reshape(len(rows), *shape)
         check = SpaceCheck(spaces[path], float_bounds=False)

@@ -13,7 +13,7 @@ IN_CARTPOLE = '[env]\nid = "CartPole-v1"\nmax_episode_steps = 30\n[evaluation]\n
 
 def test_a_list_of_sources_is_one_stage_keyed_by_content(project):
     imitation(project.folder / "a.npz", obs=np.zeros((7, 4)))
-    stable_baselines(project.folder / "b.npz", obs=np.ones((5, 4)))
+    stable_baselines(project.folder / "b.npz", obs=np.full((5, 4), 0.1))
     project.write("tiny.toml", f'{IN_CARTPOLE}[demos]\nsource = ["a.npz", "b.npz"]\n')
     first = project.run()
     assert [s["name"] for s in first["stages"] if s["kind"] != "evaluation"] == ["demos"]
