@@ -76,7 +76,7 @@ class HistoryEncoder(nn.Module):
     @torch.no_grad()
     def fit_history(self, vectors: Tensor, targets: np.ndarray, mean_pictures: np.ndarray) -> None:
         if self.vectors.size:
-            mean, scale = mean_and_scale(self.features(vectors).cpu().numpy(), targets)
+            mean, scale = mean_and_scale(self.features(vectors).numpy(), targets)
             self.mean.copy_(torch.from_numpy(mean))
             self.scale.copy_(torch.from_numpy(1 / scale))
             self.limit.fill_(CLIP)

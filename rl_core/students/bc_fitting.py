@@ -11,6 +11,7 @@ from ..data.normalisers import fit_action_scale, fitted_steps, picture_moments, 
 from ..data.pauses import find_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
+from ..nets.pictures import load_backbones
 from .chunk_config import ChunkConfig
 
 MAX_FITTED_SAMPLES = 20_000
@@ -36,25 +37,23 @@ def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -
         outliers = np.flatnonzero((anchors != clip_outliers(anchors)).any(1))
         data.leave_out(outliers, "the numbers that relative_to names hold an outlier")
         policy.fit_angles(data.columns["actions"], np.delete(anchors, outliers, axis=0))
-    data.fit(policy, normalize=False)
-    if policy.wrapped_actions:
-        fit_action_scale(policy, data, _centred_angles(data.columns["actions"], policy))
+    fit_action_scale(policy, data, _centred_angles(data.columns["actions"], policy))
     steps = spread(data.training_steps, MAX_FITTED_SAMPLES)
-    vectors, actions = (
-        torch.from_numpy(data.read(name, steps)).to(data.device)
-        for name in ("observations", "actions")
-    )
+    vectors, actions = (torch.from_numpy(data.read(n, steps)) for n in ("observations", "actions"))
     if normalize:
         policy.encoder.fit_history(vectors, targets(data, steps), picture_moments(data).mean)
     if not policy.action_codec.logits:
         policy.fit_chunks(actions, vectors)
+    load_backbones(policy)
+    policy.to(data.device)
 
 
 def _centred_angles(actions: np.ndarray, policy: ChunkPolicy) -> np.ndarray:
     """Within half a turn of their circular mean, so that ±π spreads them no more than 0 does."""
-    actions, columns = actions.copy(), list(policy.wrapped_actions)
-    mean = np.angle(np.exp(1j * actions[:, columns]).mean(0))
-    actions[:, columns] -= math.tau * np.round((actions[:, columns] - mean) / math.tau)
+    actions = actions.copy()
+    for column in policy.wrapped_actions:
+        mean = np.angle(np.exp(1j * actions[:, column]).mean())
+        actions[:, column] -= math.tau * np.round((actions[:, column] - mean) / math.tau)
     return actions
 
 
