@@ -1,6 +1,7 @@
 """Which columns of a table the observations and actions were made from. Datasets and models keep
 this, so that a model can take the table's own rows."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -48,14 +49,24 @@ def from_frame(entries: Sequence[Entry], frame: Any) -> Tree:
     columns = []
     for entry in entries:
         name = entry["name"]
-        if name not in frame.columns and name.lower() not in names:
+        if (cells := _column(frame, names, name)) is None:
             wanted = ", ".join(dict.fromkeys(entry["name"] for entry in entries))
             raise InputError(f"The column '{name}' is missing. This policy takes: {wanted}.")
-        cells = frame[name if name in frame.columns else names[name.lower()]]
         if cells.isna().any():
             raise InputError(f"'{name}' has no value in row {int(np.argmax(cells.isna()))}.")
         columns.append(_numbers(entry, cells.tolist()))
     return assemble(entries, columns)
+
+
+def _column(frame: Any, names: Mapping[str, Any], name: str) -> Any:
+    """`obs.angle` may be a field of the dicts in `obs`, which is how pandas reads a struct."""
+    if name in frame.columns or name.lower() in names:
+        return frame[name if name in frame.columns else names[name.lower()]]
+    outer, _, field = name.rpartition(".")
+    structs = _column(frame, names, outer) if outer else None
+    if structs is None or not all(isinstance(cell, Mapping) for cell in structs):
+        return None
+    return structs.map(lambda cell: cell.get(field))
 
 
 def _numbers(entry: Entry, cells: list[Any]) -> np.ndarray:
@@ -67,12 +78,21 @@ def _numbers(entry: Entry, cells: list[Any]) -> np.ndarray:
             raise InputError(f"'{entry['name']}' holds '{unknown[0]}'. The logs had only: {known}.")
         return np.array([codes[text.lower()] for text in texts])
     try:
+        if "span" in entry:
+            cells = [_flat(cell) for cell in cells]
         values = np.array(cells, np.float64)
     except (TypeError, ValueError):
         values = np.empty(())
     if values.ndim != 1 + ("span" in entry):
         raise InputError(f"'{entry['name']}' must hold {'lists of ' * ('span' in entry)}numbers.")
     return values
+
+
+def _flat(cell: Any) -> np.ndarray:
+    """A list of numbers or of lists, or the text that a CSV holds for one."""
+    if isinstance(cell, str):
+        cell = re.findall(r"[^\s,\[\]]+", cell.lower().replace("true", "1").replace("false", "0"))
+    return np.concatenate([np.ravel(np.array(part, np.float64)) for part in cell])
 
 
 def to_columns(entries: Sequence[Entry], values: Tree) -> Mapping[str, Any]:

@@ -24,7 +24,8 @@ class ImportOptions(Config):
     observation_keys: Annotated[Texts, Field(min_length=1)] | None = None
     """The features or columns that make up the observation. Each is a name or a `*` pattern, which
     may be renamed and sliced, as in `pixels=img` and `agent_pos=state[0:2]`. One gives that array
-    alone. Default: all but the action's and the reward's."""
+    alone. Default: all but the action's and the reward's. In a table, `action_mask=NAME` says which
+    column is the mask, and a struct's name gives its fields as parts."""
     action_key: Keys = None
     """Those that hold the action; several are joined. Default: the format's own."""
     reward_key: Keys = None
@@ -32,13 +33,14 @@ class ImportOptions(Config):
     next_observation_keys: Annotated[Texts, Field(min_length=1)] | None = None
     """A table's columns that hold the observation after the step, in the same order."""
     episode_key: Keys = None
-    """A table's columns that tell its episodes or units apart. Their rows may be interleaved."""
+    """A table's columns that tell its episodes or units apart. Their rows may be interleaved.
+    Default: a column named like `episode_id`; or else each file, unless the clock runs on."""
     time_key: Keys = None
     """A table's column of numbers or dates that puts rows in order; a date and a time of day may
     be two. Default: the file's order."""
     terminated_key: Keys = None
-    """A table's flag for a step that ends the task. With `max_episode_steps`, it may be set at
-    time-outs too."""
+    """A table's flag for a step that ends the task. It may be set at time-outs too. Default, with
+    no `episode_key`: a column named like `done`."""
     truncated_key: Keys = None
     """A table's flag for a step after which the episode was cut off."""
     max_gap: Positive | None = None
@@ -56,7 +58,8 @@ class ImportOptions(Config):
     filter_key: str | None = None
     """Take only the demos that this mask of a robomimic file lists, such as `train`."""
     skip_missing: bool = False
-    """Go on without the cameras and episodes that a robot dataset lists and lacks."""
+    """Go on without the cameras and episodes that a robot dataset lists and lacks, and without
+    the rewards or columns that only some of the sources have."""
     action_kind: Literal["discrete", "continuous"] | None = None
     """What the actions are, where neither the env nor the file says. Default: a guess."""
     clip_actions: bool = False
@@ -67,8 +70,8 @@ class ImportOptions(Config):
     """Read a diffusion-policy store's missing chunks as its fill value, in place of refusing it."""
     max_episode_steps: Count | None = None
     """The step limit that the data was recorded under. It tells time-outs from terminations where
-    the file has one flag for both, and cuts a table's series or a D4RL file without `timeouts`
-    (default for those: the env's limit)."""
+    the file has one flag for both, and cuts a table's series or a D4RL file without `timeouts`.
+    Default: the env's limit, or the length at which many episodes stop."""
     steps: Count | None = None
     """Take whole episodes from each source until there are this many steps: drawn across the
     buffers of DQN Replay, and otherwise the first ones. Default: all."""

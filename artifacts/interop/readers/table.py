@@ -1,65 +1,79 @@
 """A table of logged steps: CSV, TSV, Parquet or plain .npz, in a file or a folder of shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
+from ....rl_core.base.endings import Flagged, find_time_limit
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import InputError
-from ....rl_core.base.spaces import Tree
+from ....rl_core.base.space_guess import guess_action_space
+from ....rl_core.base.spaces import MASK_KEY, ActionMask, Tree, shape_of
 from ...datasets.legend import Entry, assemble
 from ..import_options import option
-from ..reading.fitting import guess_action_space
 from ..reading.source import Request, Source
 from ..tables.cells import Reader
 from ..tables.cutting import Cutter
-from ..tables.files import FILE, Table
-from ..tables.roles import find_roles, starting_command, with_usual_names
+from ..tables.files import Table
+from ..tables.leaks import measured_leaks
+from ..tables.masks import check_size, choices
+from ..tables.roles import Roles, find_roles, leak_refusal, starting_command, with_usual_names
 from ..tables.series import SortedRows
 
 
 def read(path: Path, request: Request) -> Source:
     table = Table(path, request)
     options = with_usual_names(table.names, request.options)
-    reader = Reader(table, options)
+    request, reader = replace(request, options=options), Reader(table, options)
     if not options.action_key:
         raise starting_command(path, table.names, reader)
     if options.max_gap and not options.time_key:
         raise InputError(f"max_gap needs {option('time_key')}.")
-    roles = find_roles(table.names, reader, options, request.warn)
-    if len(table.files) > 1 and not (
-        roles.units or roles.time or roles.terminated or roles.following
-    ):
-        request.warn(
-            f"its files are read as one series. If each is an episode, set {option('episode_key')} "
-            f"to {FILE}."
+    roles = find_roles(path, table.names, reader, request)
+    if others := table.files_without(roles.actions[0].name):
+        raise InputError(
+            f"{others[0]} has no column '{roles.actions[0].name}'. If it is no part of the table, "
+            "move it out of the folder, or start its name with _."
         )
-    rows, legend = SortedRows(table, roles, options.missing != "refuse"), roles.legend
+    rows, legend = SortedRows(table, roles, options.missing != "refuse", request.warn), roles.legend
+    if not options.observation_keys:
+        first = (episode for episode, _ in Cutter(rows, request).episodes())
+        if leaks := measured_leaks(legend["observations"], first):
+            raise leak_refusal(path, options, [cells.name for cells in roles.observations], leaks)
+    single_flag = bool(roles.terminated and not roles.truncated)
+
+    @cache
+    def time_limit() -> int | None:
+        ended = ((e, steps) for e, steps in Cutter(rows, request).episodes() if e.terminated)
+        flagged = [replace(Flagged.of(episode), length=steps) for episode, steps in ended]
+        return options.max_episode_steps or find_time_limit(flagged, request.env_step_limit)
 
     def episodes() -> Iterator[Episode]:
-        cutter = Cutter(rows, options, request.step_limit)
-        for series in rows.series():
-            yield from cutter.episodes(series)
+        cutter = Cutter(rows, request)
+        for episode, steps in cutter.episodes():
+            # The importer knows a time-out by its length, which a cut has made too short.
+            cut = single_flag and episode.terminated and steps > len(episode)
+            if cut and steps == time_limit():
+                if steps != request.step_limit:
+                    request.warn(f"a flag {steps:,} rows after the last is taken as a time-out.")
+                episode = replace(episode, ending="truncated")
+            yield episode
         for note in cutter.notes():
             request.warn(note)
 
     def actions() -> Iterator[Tree]:
         for series in rows.series(ordered=False):
-            columns = series.columns["actions"]
+            columns = rows.columns(series)["actions"]
             whole = np.isfinite(np.column_stack(columns)).all(axis=1)
             if whole.any():
                 yield assemble(legend["actions"], [values[whole] for values in columns])
 
-    action_parts, action_space = _parts(legend["actions"]), None
-    if any(isinstance(part, Discrete) for part in action_parts.values()):  # no guess can do those
-        for name in (name for name, part in action_parts.items() if isinstance(part, Box)):
-            blocks = (block[name] for block in actions())
-            action_parts[name] = guess_action_space(blocks, options.action_kind)
-        action_space = _space(action_parts)
-    observation_space = _space(_parts(legend["observations"]))
+    observation_space, action_space = _spaces(roles, actions, request)
     return Source(
         "table",
         episodes,
@@ -67,9 +81,32 @@ def read(path: Path, request: Request) -> Source:
         observation_space,
         action_space,
         actions=actions,
+        single_flag=single_flag,
         chosen=True,
         legend=legend,
     )
+
+
+def _spaces(
+    roles: Roles, actions: Callable[[], Iterator[Tree]], request: Request
+) -> tuple[Space, Space | None]:
+    """Actions that are plain numbers are left to the importer's guess."""
+    seen, acted = _parts(roles.legend["observations"]), _parts(roles.legend["actions"])
+    numeric = [name for name, part in acted.items() if isinstance(part, Box)]
+    masked, alone = bool(roles.masks and not request.has_env), len(acted) == 1
+    if not masked and len(numeric) == len(acted):
+        return _space(seen), None
+    for name in numeric:
+        blocks = (block if alone else block[name] for block in actions())
+        kind = "discrete" if masked and alone else request.options.action_kind
+        acted[name] = guess_action_space(blocks, kind)
+    if masked:
+        column, (size,) = roles.masks[0].name, shape_of(seen[MASK_KEY])
+        if alone and numeric and isinstance(acted[numeric[0]], Discrete):
+            acted[numeric[0]] = choices(actions(), column, size)
+        check_size(_space(acted), column, size)
+        seen[MASK_KEY] = ActionMask(size)
+    return _space(seen), _space(acted)
 
 
 def _parts(entries: Sequence[Entry]) -> dict[str, Space]:
@@ -77,11 +114,11 @@ def _parts(entries: Sequence[Entry]) -> dict[str, Space]:
     for entry in entries:
         start, stop = entry.get("span", (0, 1))
         sizes[entry["part"]] += stop - start
-        numbers = Box(-np.inf, np.inf, (sizes[entry["part"]],), np.float32)
-        parts[entry["part"]] = (
-            Discrete(len(entry["categories"])) if "categories" in entry else numbers
-        )
-    return parts
+        if "categories" in entry:
+            parts[entry["part"]] = Discrete(len(entry["categories"]))
+    return {
+        n: parts.get(n) or Box(-np.inf, np.inf, (size,), np.float32) for n, size in sizes.items()
+    }
 
 
 def _space(parts: dict[str, Space]) -> Space:

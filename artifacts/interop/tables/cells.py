@@ -6,11 +6,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
+import pyarrow as pa
+
 from ....rl_core.base.errors import InputError
 from ..import_options import ImportOptions, option
-from .files import Table, literal
+from .files import Table
+from .shards import literal
 
-SAMPLE_ROWS = 20_000  # a column's kind is told from its first cells
+SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 400_000  # a column's kind is told from its first cells
 MAX_CATEGORIES = 1000
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', '-nan', 'null', '<na>', 'nat', '-', '?')"
 NUMBER = r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?"
@@ -29,54 +33,113 @@ class Cells:
     text: str  # SQL for the cell as it stands, NULL where it is missing
     value: str  # SQL for a DOUBLE, or a list of them
     length: int = 0  # of each list
+    column: str = ""  # if given, `value` is in terms of `x`, which stands for this
+
+
+def row_of(columns: Sequence[Cells]) -> str:
+    """SQL for all their values as one list. A lambda serves thousands of columns at once."""
+    lists = []
+    for value, alike in itertools.groupby(columns, lambda cells: cells.value):
+        alike = list(alike)
+        if alike[0].column:
+            listed = ", ".join(cells.column for cells in alike)
+            lists.append(f"list_transform([{listed}], lambda x: {value})")
+        else:
+            lists += [f"list_resize(coalesce({value}, []), {c.length})" for c in alike if c.length]
+            lists += [f"[{value}]" for cells in alike if not cells.length]
+    return f"flatten([{', '.join(lists)}])::DOUBLE[]"
+
+
+def as_matrix(rows: pa.Array) -> np.ndarray:
+    """[T, width] from lists that `row_of` gave, with NaN for what is missing."""
+    values = rows.flatten().to_numpy(zero_copy_only=False).reshape(len(rows), -1)
+    return np.where(np.isfinite(values), values, np.nan)
+
+
+def _text(cell: str) -> str:
+    return f"CASE WHEN lower(trim({cell})) NOT IN {MISSING} THEN trim({cell}) END"
 
 
 class Reader:
     def __init__(self, table: Table, options: ImportOptions) -> None:
         self._table, self._options = table, options
-        self._mark = "."
+        self._with_commas: list[int] = []  # the shards whose decimal mark is a comma
         self._kinds: dict[str, Kind] = {}
+        self._sample([name for name in table.names if self._is_text(name)])
 
     def text(self, name: str) -> str:
-        cell = f"trim({self._table.column(name)}::VARCHAR)"
-        return f"CASE WHEN lower({cell}) NOT IN {MISSING} THEN {cell} END"
+        return _text(f"{self._table.column(name)}::VARCHAR")
 
     def kind(self, name: str) -> Kind:
-        if name not in self._kinds:
-            self._kinds[name] = self._kind(name)
-        return self._kinds[name]
+        stored = self._table.types[name]
+        if re.fullmatch(r"(\w*INT\w*|FLOAT|DOUBLE|DECIMAL.*?|BOOLEAN)(\[\d*\])?", stored):
+            return "other" if stored == "INTERVAL" else "lists" if "[" in stored else "numbers"
+        if stored.startswith(("TIME", "DATE")):
+            return "dates"
+        if not self._is_text(name):
+            return "text" if stored == "UUID" else "other"
+        if (column := self._table.column(name)) not in self._kinds:  # its first rows are empty
+            self._table.sql.execute(
+                f"INSERT INTO samples SELECT '{column}', shard, {self.text(name)} AS t FROM cells "
+                f"WHERE t NOTNULL LIMIT {SAMPLE_ROWS}"
+            )
+            self._kinds[column] = self._sampled_kinds(f"name = '{column}'", 1).get(
+                column, "numbers"
+            )
+        return self._kinds[column]
 
-    def settle_decimal_mark(self, names: Sequence[str]) -> None:
-        """From these columns together, as 1,250 alone may be either a thousand or not."""
+    def first_rows(self, columns: Sequence[Cells]) -> np.ndarray:  # [T, width]
+        rows = self._table.sql.sql(f"SELECT {row_of(columns)} AS v FROM cells LIMIT 2000")
+        return as_matrix(rows.to_arrow_table()["v"].combine_chunks())
+
+    def settle_decimal_marks(self, names: Sequence[str]) -> None:
+        """From these columns together, as 1,250 alone may be either a thousand or not.
+
+        Files with different delimiters come from different programs, and each kind has its own.
+        """
+        texts = {
+            self._table.column(name): name
+            for name in names
+            if self._is_text(name) and self.kind(name) == "numbers"
+        }
+        delimiters = [shard.delimiter for shard in self._table.shards]
+        for delimiter in set(delimiters):
+            shards = [i for i, other in enumerate(delimiters) if other == delimiter]
+            typed = not delimiter and any(delimiters)  # numbers that were only cast to text
+            if texts and not typed and self._decimal_mark(texts, shards, delimiter) == ",":
+                self._with_commas += shards
+
+    def _decimal_mark(self, names: dict[str, str], shards: list[int], delimiter: str) -> str:
+        if self._options.decimal:
+            return self._options.decimal
         shown: dict[str, str] = {}  # each mark that is surely decimal, and a cell that shows it
         possible: dict[str, str] = {}
-        for name in names:
-            if self._is_text(name) and self.kind(name) == "numbers":
-                for mark, other in (".,", ",."):
-                    grouped = rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+"
-                    decimal = rf"[-+−]?[\d\{other}' ]*\{mark}\d+([eE].*)?"
-                    sure, unsure = self._table.one(
-                        f"SELECT min(t) FILTER (NOT regexp_full_match(t, {literal(grouped)})), "
-                        f"min(t) FROM {self._sample(name)} "
-                        f"WHERE regexp_full_match(t, {literal(decimal)})"
-                    )
-                    shown |= {mark: f"{sure} in '{name}'"} if sure else {}
-                    possible |= {mark: f"{unsure} in '{name}'"} if unsure else {}
-        if self._options.decimal or len(shown) == 1:
-            self._mark = self._options.decimal or next(iter(shown))
-        elif not shown and ("," not in possible or self._table.delimiter == ";"):
-            self._mark = "," if set(possible) == {","} else "."
-        else:
-            examples = " and ".join((shown or possible).values())
-            raise InputError(
-                f"Its decimal mark cannot be told from {examples}. Set {option('decimal')}."
+        for mark, other in (".,", ",."):
+            grouped = rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+"
+            decimal = rf"[-+−]?[\d\{other}' ]*\{mark}\d+([eE].*)?"
+            sure, unsure = self._table.one(
+                f"SELECT min((t, name)) FILTER (NOT regexp_full_match(t, {literal(grouped)})), "
+                f"min((t, name)) FROM samples WHERE regexp_full_match(t, {literal(decimal)}) "
+                f"AND name IN (FROM unnest({list(names)})) AND shard IN (FROM unnest({shards}))"
             )
+            shown |= {mark: f"{sure[0]} in '{names[sure[1]]}'"} if sure else {}
+            possible |= {mark: f"{unsure[0]} in '{names[unsure[1]]}'"} if unsure else {}
+        if len(shown) == 1:
+            return next(iter(shown))
+        if not shown and ("," not in possible or delimiter == ";"):
+            return "," if set(possible) == {","} else "."
+        examples = " and ".join((shown or possible).values())
+        raise InputError(
+            f"Its decimal mark cannot be told from {examples}. Set {option('decimal')}."
+        )
 
     def numbers(self, name: str) -> Cells:
         column, kind = self._table.column(name), self.kind(name)
         if kind == "lists":
-            spaced = rf"regexp_replace({column}, '([\d.])\s+([-\d])', '\1,\2', 'g')"  # NumPy's
-            value = f"TRY_CAST({spaced if self._is_text(name) else column} AS DOUBLE[])"
+            # As JSON, Python or NumPy writes them.
+            words = f"replace(replace(lower({column}), 'true', '1'), 'false', '0')"
+            split = rf"regexp_extract_all({words}, '[^\s,\[\]]+')"
+            value = f"TRY_CAST({split if self._is_text(name) else column} AS DOUBLE[])"
             first = f"SELECT len({value}) AS n FROM cells WHERE n > 0 LIMIT {SAMPLE_ROWS}"
             length = self._table.one(f"SELECT mode(n) FROM ({first})")[0] or 1
             whole = f"CASE WHEN len({value}) = {length} THEN {value} END"
@@ -85,18 +148,11 @@ class Reader:
             held = self._table.types[name] if kind == "other" else kind
             raise InputError(f"'{name}' holds {held}, where numbers are needed.")
         if not self._is_text(name):
-            return Cells(name, self.text(name), f"{column}::DOUBLE")
-        mark, other = ".," if self._mark == "." else ",."
-        grouped = literal(rf"\s*[-+−]?[1-9]\d{{0,2}}([{other}' ]\d{{3}})+(\{mark}\d*)?\s*")
-        plain = f"translate({column}, {literal(mark + '−' + other + chr(39) + ' ')}, '.-')"
-        # The other mark, spaces and apostrophes may only divide thousands.
-        ungrouped = f"NOT regexp_matches(trim({column}), '[{other}'' ]')"
-        spelled = (
-            f"CASE WHEN {ungrouped} OR regexp_full_match({column}, {grouped}) THEN {plain} END"
-        )
-        ways = [f"TRY_CAST({column} AS DOUBLE)"] * (mark == ".")  # which is quicker
-        ways += [f"TRY_CAST({spelled} AS DOUBLE)", f"TRY_CAST(trim({column}) AS BOOLEAN)::DOUBLE"]
-        return Cells(name, self.text(name), f"coalesce({', '.join(ways)})")
+            return Cells(name, self.text(name), "x", column=f"{column}::DOUBLE")
+        value = _number("," if self._with_commas else ".")
+        if 0 < len(self._with_commas) < len(self._table.shards):
+            value = f"CASE WHEN shard IN {self._with_commas} THEN {value} ELSE {_number('.')} END"
+        return Cells(name, self.text(name), value, column=column)
 
     def categories(self, names: Sequence[str]) -> tuple[list[str], list[Cells]]:
         """One list for all these columns. Letter case is ignored, and 3.0 is 3."""
@@ -127,14 +183,20 @@ class Reader:
             return self.numbers(names[0])
         text = " || ' ' || ".join(f"({self.text(name)})" for name in names)
         if spelling:
-            return Cells(name, text, f"epoch(try_strptime({text}, {literal(spelling)}))")
+            value = f"epoch(try_strptime({text}, {literal(spelling)}))"
+            if typed := [i for i, shard in enumerate(self._table.shards) if not shard.delimiter]:
+                stored = f"CASE WHEN shard IN {typed} THEN TRY_CAST({text} AS TIMESTAMPTZ) END"
+                value = f"coalesce({value}, epoch({stored}))"
+            return Cells(name, text, value)
         one_way, other_way = (_seconds(text, starts) for starts in (DAY_FIRST, MONTH_FIRST))
-        first, second, differences, example = self._table.one(
-            f"SELECT count(a), count(b), max(a - b) - min(a - b), min(t) FILTER (a != b) FROM "
-            f"(SELECT {text} AS t, {one_way} AS a, {other_way} AS b FROM cells "
-            "WHERE regexp_matches(t, '^\\d\\d?[-/]\\d\\d?[-/]'))"
+        either = f"regexp_matches({text}, '^\\d\\d?[-/]\\d\\d?[-/]')"
+        first, second, differences, example, others = self._table.one(
+            f"SELECT count(a), count(b), max(a - b) - min(a - b), min(t) FILTER (a != b), "
+            f"EXISTS (FROM cells WHERE NOT {either}) FROM "
+            f"(SELECT {text} AS t, {one_way} AS a, {other_way} AS b FROM cells WHERE {either})"
         )
-        if first == second and differences:  # a shift of all times alike changes nothing
+        # A shift of all times alike changes nothing.
+        if first == second and example and (differences or others):
             raise InputError(
                 f"'{name}' holds {example}, which may have its day or its month first. Set "
                 f"{option('date_format')}, such as '%d/%m/%Y %H:%M'."
@@ -144,29 +206,45 @@ class Reader:
     def _is_text(self, name: str) -> bool:
         return self._table.types[name] == "VARCHAR"
 
-    def _sample(self, name: str) -> str:
-        return f"(SELECT {self.text(name)} AS t FROM cells WHERE t NOTNULL LIMIT {SAMPLE_ROWS})"
+    def _sample(self, names: Sequence[str]) -> None:
+        """Fill the table `samples` with these columns' first cells in each shard."""
+        table, columns = self._table, [self._table.column(name) for name in names]
+        rows = min(SAMPLE_ROWS, SAMPLE_CELLS // (len(names) or 1)) // len(table.shards) + 1
+        table.sql.execute(
+            f"CREATE TABLE samples AS SELECT name, shard, {_text('cell')} AS t FROM "
+            f"(SELECT unnest({columns}::TEXT[]) AS name, shard, "
+            f"unnest([{', '.join(columns)}]::TEXT[]) AS cell FROM cells WHERE line <= {rows}) "
+            "WHERE t NOTNULL"
+        )
+        complete = all(shard.rows <= rows for shard in table.shards)
+        self._kinds = self._sampled_kinds("true", 1 if complete else 20)
 
-    def _kind(self, name: str) -> Kind:
-        stored = self._table.types[name]
-        if re.fullmatch(r"(\w*INT\w*|FLOAT|DOUBLE|DECIMAL.*?|BOOLEAN)(\[\d*\])?", stored):
-            return "other" if stored == "INTERVAL" else "lists" if "[" in stored else "numbers"
-        if stored.startswith(("TIME", "DATE")):
-            return "dates"
-        if not (self._is_text(name) or stored.startswith(("ENUM", "UUID"))):
-            return "other"
+    def _sampled_kinds(self, where: str, fewest: int) -> dict[str, Kind]:
         dated = r"regexp_matches(t, '\d[-/.]\w+[-/.]\d+( |T|$)|\d:\d\d') "
         dated += r"AND NOT regexp_matches(t, '^\d{1,3}(\.\d{3})+$')"
-        cells, dates, numbers, truths, lists = self._table.one(
-            f"SELECT count(*), count(*) FILTER ({dated}), "
-            f"count(*) FILTER (regexp_full_match(t, {literal(NUMBER)})), "
-            "count(*) FILTER (lower(t) IN ('true', 'false')), "
-            f"count(*) FILTER (t LIKE '[%]') FROM {self._sample(name)}"
-        )
+        numeric = f"regexp_full_match(t, {literal(NUMBER)}) OR lower(t) IN ('true', 'false')"
+        tests = {"dates": dated, "numbers": numeric, "lists": "t LIKE '[%]'"}
         # Most, not all: a few words among numbers are faults of a sensor, and no categories.
-        counts: dict[Kind, int] = {"dates": dates, "numbers": numbers + truths, "lists": lists}
-        kinds: list[Kind] = [kind for kind, count in counts.items() if count > cells / 2]
-        return kinds[0] if kinds else "text" if cells else "numbers"
+        cases = (f"WHEN avg(({test})::INT) > 0.5 THEN '{kind}'" for kind, test in tests.items())
+        return dict(
+            self._table.sql.execute(
+                f"SELECT name, CASE {' '.join(cases)} ELSE 'text' END FROM samples WHERE {where} "
+                f"GROUP BY name HAVING count(*) >= {fewest}"
+            ).fetchall()
+        )
+
+
+def _number(mark: str) -> str:
+    """SQL for the text `x` as a number with this decimal mark."""
+    other = "," if mark == "." else "."
+    grouped = literal(rf"\s*[-+−]?[1-9]\d{{0,2}}([{other}' ]\d{{3}})+(\{mark}\d*)?\s*")
+    plain = f"translate(x, {literal(mark + '−' + other + chr(39) + ' ')}, '.-')"
+    # The other mark, spaces and apostrophes may only divide thousands.
+    ungrouped = f"NOT regexp_matches(trim(x), '[{other}'' ]')"
+    spelled = f"CASE WHEN {ungrouped} OR regexp_full_match(x, {grouped}) THEN {plain} END"
+    ways = ["TRY_CAST(x AS DOUBLE)"] * (mark == ".")  # which is quicker
+    ways += [f"TRY_CAST({spelled} AS DOUBLE)", "TRY_CAST(trim(x) AS BOOLEAN)::DOUBLE"]
+    return f"coalesce({', '.join(ways)})"
 
 
 def _seconds(text: str, starts: Sequence[str]) -> str:

@@ -2,64 +2,100 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
 from ....rl_core.base.episode import Ending, Episode
-from ....rl_core.base.errors import DamagedError
-from ....rl_core.base.spaces import concatenate, take
+from ....rl_core.base.errors import DamagedError, InputError
+from ....rl_core.base.spaces import MASK_KEY, Tree, concatenate, take
 from ...datasets.legend import assemble
-from ..import_options import ImportOptions, option
-from .series import ROLES, Series, SortedRows
+from ..import_options import option
+from ..reading.source import Request
+from .clock import largest_step, parallel_files
+from .series import ROLES, Series, SortedRows, joined
 
-# In usual steps. Where a logger keeps time, one lost row is a gap.
-STEADY_GAP, UNSTEADY_GAP = 1.75, 20
 NOTES = {
     "gaps": f"episodes are cut at {{:,}} gaps in time. To choose them, set {option('max_gap')}.",
+    "resets": "episodes are cut at {:,} rows after which the clock goes back.",
+    "files": "episodes are cut at the ends of {:,} files, as nothing shows that they go on. If "
+    f"they do, set {option('episode_key')}, {option('time_key')} or "
+    f"{option('next_observation_keys')}.",
     "jumps": "episodes are cut at {:,} rows whose next observation is not the next row's.",
     "dropped": "{:,} rows with missing values are left out, and episodes are cut there.",
     "held": "{:,} missing values are taken from the row before.",
-    "unpaid": "{:,} last rows have a reward but no action. Those rewards are left out: a row's "
-    "reward must be that of its own action.",
+    "late": "{:,} last rows have a reward but no action. It is added to the step before.",
 }
 
 
-class Cutter:
-    def __init__(self, rows: SortedRows, options: ImportOptions, limit: int | None) -> None:
-        self._rows, self._roles, self._options, self._limit = rows, rows.roles, options, limit
-        self.noted: Counter[str] = Counter()
-        self.terminated_after: Counter[int] = Counter()
+@dataclass(frozen=True)
+class Breaks:
+    """Each is [T], and but for `closes`, says what follows a row."""
 
-    def episodes(self, series: Series) -> Iterator[Episode]:
-        columns, count = series.columns, len(series)
-        terminated, truncated = (_is_set(columns[r], count) for r in ("terminated", "truncated"))
-        gap = self._gaps(columns["time"], count)  # after each row
-        idle = np.all([_missing(values) for values in columns["actions"]], axis=0)
-        flagged = terminated | truncated
-        # A row with no action closes an episode: it holds the last observation.
-        closes = idle & (gap | flagged | np.append(False, (flagged & ~gap)[:-1]))
-        ends = gap | closes | (flagged & ~np.append(closes[1:], False))  # after each row
+    terminated: np.ndarray
+    truncated: np.ndarray
+    causes: dict[str, np.ndarray]  # the cuts that no flag asks for, by their keys in NOTES
+    closes: np.ndarray  # the row has no action, and holds its episode's last observation
+    ends: np.ndarray
+
+
+class Cutter:
+    def __init__(self, rows: SortedRows, request: Request) -> None:
+        self._rows, self._roles = rows, rows.roles
+        self._options, self._limit = request.options, request.step_limit
+        self._noted = Counter(dropped=len(rows.unnamed))
+        self._paid: Counter[str] = Counter()  # rows with a reward, by their place in an episode
+        # Some logs set `done` at time-outs too, and mark those in a second column.
+        self._both_is_a_time_out = (
+            bool(self._roles.terminated and self._roles.truncated) and not rows.truncates_alone()
+        )
+
+    def episodes(self) -> Iterator[tuple[Episode, int]]:
+        """Each with the steps since the last flag, which are more than its own after a gap."""
+        held = []
+        for piece in self._rows.series():
+            series = self._rows.in_true_order(joined([*held, piece], piece.goes_on))
+            stop = self._last_end(series) if series.goes_on else len(series)
+            yield from self._episodes(series[:stop])
+            held = [series[stop:]]
+        if self._noted["late"] and self._paid["between"] and not self._paid["first"]:
+            raise InputError(
+                "Its rewards are a row late: no episode's first row has one, and last rows with no "
+                "action do. Move each to the row of the action that earned it."
+            )
+
+    def notes(self) -> list[str]:
+        return [NOTES[name].format(count) for name, count in self._noted.items() if count]
+
+    def _last_end(self, series: Series) -> int:
+        """How many rows of a long series to take now. Its last episode waits for its other rows."""
+        ends = np.flatnonzero(self._breaks(series).ends[:-2]) + 1
+        stop = int(ends[-1]) if len(ends) else 0
+        if self._limit:
+            stop += (len(series) - 1 - stop) // self._limit * self._limit
+        return stop if stop > len(series) / 2 else len(series)
+
+    def _episodes(self, series: Series) -> Iterator[tuple[Episode, int]]:
+        columns, count, breaks = self._rows.columns(series), len(series), self._breaks(series)
+        closes, ends = breaks.closes, breaks.ends.copy()
+        flagged = breaks.terminated | breaks.truncated
+        for cause, cuts in breaks.causes.items():
+            guessed = cause != "gaps" or not self._options.max_gap
+            self._noted[cause] += int(np.sum(cuts & ~flagged & ~closes)) * guessed
         if self._options.missing == "previous":
             for values in (*columns["observations"], *columns["actions"]):
-                self.noted["held"] += _hold_last(values, np.append(True, ends[:-1]), closes)
-        bad = self._bad_rows(series, closes)
-        ends |= bad | np.append(bad[1:], False)
-        rewards = np.sum([values.reshape(count) for values in columns["rewards"]], axis=0)
-        self.noted["unpaid"] += int(np.count_nonzero(np.nan_to_num(rewards * closes)))
-        ends |= self._jumps(columns, ends)
-
-        legend = self._roles.legend
-        seen, actions, following = (
-            assemble(legend[kind], [np.nan_to_num(v) for v in columns[role]])
-            if columns[role]
-            else None
-            for kind, role in (
-                ("observations",) * 2,
-                ("actions",) * 2,
-                ("observations", "following"),
-            )
+                self._noted["held"] += _hold_last(values, np.append(True, ends[:-1]), closes)
+        # An episode goes on through a gap or a lost row, as far as its step limit is concerned.
+        starts = np.append(
+            0, np.flatnonzero(ends & (flagged | closes | ~breaks.causes["gaps"])) + 1
         )
+        bad = self._bad_rows(series, columns, breaks)
+        ends |= bad | np.append(bad[1:], False)
+
+        seen, following = (self._observations(columns[r]) for r in ("observations", "following"))
+        actions = assemble(self._roles.legend["actions"], [*map(np.nan_to_num, columns["actions"])])
+        rewards = self._rewards(columns["rewards"], np.append(True, ends[:-1]), closes)
         for first, end in pairwise([0, *np.flatnonzero(ends) + 1]):
             last = end - closes[end - 1]  # one past the last action
             for start in range(first, first if bad[first] else last, self._limit or count):
@@ -69,72 +105,104 @@ class Cutter:
                     observations = concatenate([observations, take(following, slice(end - 1, end))])
                 ending: Ending = "truncated"
                 if stop == last:
-                    ended, cut = (bool(f[last - 1 : end].any()) for f in (terminated, truncated))
-                    cut |= bool(gap[end - 1] and end < count)  # the series goes on later
-                    ending = self._ending(ended, cut, steps=stop - start)
-                paid = rewards[start:stop] if columns["rewards"] else None
-                yield Episode(observations, take(actions, slice(start, stop)), paid, ending)
+                    goes_on = breaks.causes["gaps"][end - 1] or (end == count and series.goes_on)
+                    ending = self._ending(breaks, slice(last - 1, end), stop - start, goes_on)
+                paid = None if rewards is None else rewards[start:stop]
+                episode = Episode(observations, take(actions, slice(start, stop)), paid, ending)
+                yield episode, int(stop - starts[starts.searchsorted(start, "right") - 1])
 
-    def notes(self) -> list[str]:
-        notes = [NOTES[name].format(count) for name, count in self.noted.items() if count]
-        longest = max(self.terminated_after, default=0)
-        often = self.terminated_after[longest] >= max(3, self.terminated_after.total() / 4)
-        if often and longest > 1 and not (self._limit or self._roles.truncated):
-            notes.append(
-                f"{self.terminated_after[longest]:,} episodes terminate after exactly {longest:,} "
-                f"steps. If those are time-outs, set {option('max_episode_steps')} to {longest}."
-            )
-        return notes
-
-    def _ending(self, terminated: bool, truncated: bool, steps: int) -> Ending:
+    def _ending(self, breaks: Breaks, rows: slice, steps: int, goes_on: bool) -> Ending:
+        terminated, truncated = breaks.terminated[rows].any(), breaks.truncated[rows].any()
         at_limit = steps == self._limit
-        if terminated and (self._roles.truncated or not at_limit):  # one flag serves for both
-            self.terminated_after[steps] += 1
+        timed_out = truncated and self._both_is_a_time_out if self._roles.truncated else at_limit
+        if terminated and not timed_out:
             return "terminated"
-        return "truncated" if truncated or at_limit else "unknown"
+        return "truncated" if truncated or at_limit or goes_on else "unknown"
 
-    def _gaps(self, time: Sequence[np.ndarray], count: int) -> np.ndarray:
-        steps = np.diff(time[0]) if time else np.zeros(count - 1)
-        largest, moving = self._options.max_gap, steps[steps > 0]
-        if (
-            largest is None
-            and len(moving)
-            and not (self._roles.terminated or self._roles.truncated)
-        ):
-            usual = np.median(moving)
-            steady = np.mean(np.abs(moving / usual - 1) < 0.25) > 0.8
-            largest = usual * (STEADY_GAP if steady else UNSTEADY_GAP)
-            self.noted["gaps"] += int(np.sum(steps > largest))
-        return np.append(steps > (largest or np.inf), True)
+    def _breaks(self, series: Series) -> Breaks:
+        columns, count = self._rows.columns(series), len(series)
+        terminated, truncated = (_is_set(columns[r], count) for r in ("terminated", "truncated"))
+        flagged = terminated | truncated
+        causes = {k: np.append(v, False) for k, v in self._cuts(series, flagged[:-1]).items()}
+        cut = np.any(list(causes.values()), axis=0) | (np.arange(count) == count - 1)
+        idle = np.all([_missing(values) for values in columns["actions"]], axis=0)
+        closes = idle & (cut | flagged | np.append(False, (flagged & ~cut)[:-1]))
+        ends = cut | closes | (flagged & ~np.append(closes[1:], False))
+        jumps = np.zeros(count, bool)
+        for now, after in zip(columns["observations"], columns["following"], strict=False):
+            differs = np.abs(now[1:] - after[:-1]) > 1e-6 + 1e-5 * np.abs(after[:-1])
+            jumps[:-1] |= differs.any(axis=tuple(range(1, now.ndim)))
+        return Breaks(
+            terminated, truncated, causes | {"jumps": jumps & ~ends}, closes, ends | jumps
+        )
 
-    def _bad_rows(self, series: Series, closes: np.ndarray) -> np.ndarray:
+    def _cuts(self, series: Series, flagged: np.ndarray) -> dict[str, np.ndarray]:
+        """Where a row is not known to follow the one before it; each is [T - 1]."""
+        shard, none = series.places[:, 0], np.zeros(len(series) - 1, bool)
+        files = none if self._roles.units else np.diff(shard) != 0
+        if not self._roles.time:
+            # A row that names no unit may have been this one's.
+            rows, unnamed = (p @ [2**40, 1] for p in (series.places, self._rows.unnamed))
+            lost = np.diff(np.sort(unnamed).searchsorted(rows)) > 0
+            return {"gaps": lost, "files": none if self._roles.following else files}
+        time = series.values[:, -1]
+        steps = np.diff(time)
+        largest = self._options.max_gap or largest_step(steps[~flagged])
+        stops = files & ~(steps > 0)
+        stops[parallel_files(time, shard) if files.any() else []] = True
+        return {"gaps": steps > largest, "resets": (steps < 0) & ~stops, "files": stops}
+
+    def _observations(self, columns: Sequence[np.ndarray]) -> Tree:
+        if not columns:
+            return None
+        entries = self._roles.legend["observations"]
+        columns = [np.nan_to_num(values) for values in columns]
+        for cells in self._roles.observations[len(columns) :]:  # masks that have no next ones
+            columns.append(np.zeros((len(columns[0]), *[cells.length] * bool(cells.length))))
+        observations = assemble(entries, columns)
+        if self._roles.masks:
+            # After the last step nothing is played, but a time-out's target looks ahead.
+            masks = observations[MASK_KEY]
+            masks[~masks.any(axis=1)] = 1
+        return observations
+
+    def _rewards(
+        self, columns: Sequence[np.ndarray], first: np.ndarray, closes: np.ndarray
+    ) -> np.ndarray | None:
+        if not columns:
+            return None
+        rewards = np.sum([np.nan_to_num(values.reshape(-1)) for values in columns], axis=0)
+        self._paid["first"] += int(np.count_nonzero(rewards[first]))
+        self._paid["between"] += int(np.count_nonzero(rewards[~first & ~closes]))
+        late = np.flatnonzero(closes & ~first & (rewards != 0))
+        rewards[late - 1] += rewards[late]
+        self._noted["late"] += len(late)
+        return rewards
+
+    def _bad_rows(
+        self, series: Series, columns: dict[str, list[np.ndarray]], breaks: Breaks
+    ) -> np.ndarray:
         bad, refuses = np.zeros(len(series), bool), self._options.missing == "refuse"
         for role in ROLES:
-            for cells, values in zip(getattr(self._roles, role), series.columns[role], strict=True):
-                bad |= (lacks := _missing(values) & (~closes | (role == "observations")))
+            for cells, values in zip(getattr(self._roles, role), columns[role], strict=True):
+                closing_needs = role == "observations" and cells not in self._roles.masks
+                bad |= (lacks := _missing(values) & (~breaks.closes | closing_needs))
                 if refuses and lacks.any():
                     raise self._rows.refusal(cells, *series.places[lacks.argmax()])
-        for time in series.columns["time"]:
-            same = np.diff(time) == 0
+        for time in columns["time"]:
+            same = (np.diff(time) == 0) & ~breaks.ends[:-1]
             if refuses and same.any():
                 one, other = series.places[same.argmax() :][:2]
                 place = self._rows.table.place
                 raise DamagedError(
                     f"It has one time in {place(*one)} and in {place(*other)}. If they are of "
-                    f"different units or episodes, set {option('episode_key')}. If the clock was "
-                    f"put back, leave out the time key, or set {option('missing')} to drop."
+                    f"different units or episodes, set {option('episode_key')}. If the clock is "
+                    f"coarse or a stamp is wrong, leave out the time key, or set "
+                    f"{option('missing')} to drop."
                 )
             bad |= np.append(same, False) | np.append(False, same)
-        self.noted["dropped"] += int(bad.sum())
+        self._noted["dropped"] += int(bad.sum())
         return bad
-
-    def _jumps(self, columns: dict[str, list[np.ndarray]], ends: np.ndarray) -> np.ndarray:
-        jumps = np.zeros(len(ends), bool)
-        for now, after in zip(columns["observations"], columns["following"], strict=False):
-            differs = ~np.isclose(now[1:], after[:-1], rtol=1e-5, atol=1e-6)
-            jumps[:-1] |= differs.any(axis=tuple(range(1, now.ndim)))
-        self.noted["jumps"] += int(np.sum(jumps & ~ends))
-        return jumps
 
 
 def _missing(values: np.ndarray) -> np.ndarray:  # [T] or [T, length] -> [T]

@@ -1,57 +1,93 @@
 """A table's rows in order, one unit at a time, as arrays with NaN for what is missing."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 
 from ....rl_core.base.errors import DamagedError
 from ..import_options import option
-from .cells import Cells
-from .files import BATCH_ROWS, Table
+from .cells import Cells, as_matrix, row_of
+from .clock import direction, true_order
+from .files import Table
+from .names import EPISODE_ID
 from .roles import Roles
 
-MAX_BYTES = 64 * 2**20  # a longer series is cut, so that memory does not follow its length
+BATCH_ROWS = 2**16
+MAX_BYTES = 64 * 2**20  # a longer series comes in pieces, so that memory does not follow its length
 ROLES = ("observations", "following", "actions", "rewards", "terminated", "truncated", "time")
 
 
 @dataclass(frozen=True)
 class Series:
     places: np.ndarray  # [T, 2]: each row's shard and line
-    columns: dict[str, list[np.ndarray]]  # for each role, [T] or [T, length] for each column
+    values: np.ndarray  # [T, width]
+    goes_on: bool = False  # the unit has more rows
 
     def __len__(self) -> int:
         return len(self.places)
 
+    def __getitem__(self, rows: slice | np.ndarray) -> "Series":
+        return replace(self, places=self.places[rows], values=self.values[rows])
+
+
+def joined(pieces: list[Series], goes_on: bool) -> Series:
+    places, values = zip(*((piece.places, piece.values) for piece in pieces), strict=True)
+    return Series(np.concatenate(places), np.concatenate(values), goes_on)
+
 
 class SortedRows:
-    def __init__(self, table: Table, roles: Roles, drop_unnamed: bool) -> None:
+    """The table `steps` has `shard`, `line`, the units `u{i}`, and each row's values as `v`."""
+
+    def __init__(
+        self, table: Table, roles: Roles, drop_unnamed: bool, warn: Callable[[str], None]
+    ) -> None:
         self.table, self.roles = table, roles
-        self._cells = [(role, cells) for role in ROLES for cells in getattr(roles, role)]
-        values = [f"{cells.value} AS v{i}" for i, (_, cells) in enumerate(self._cells)]
-        values += [f"{cells.text} AS u{i}" for i, cells in enumerate(roles.units)]
+        self._places: dict[str, list[int | slice]] = {role: [] for role in ROLES}  # in `v`
+        self._width, read = 0, [cells for role in ROLES for cells in getattr(roles, role)]
+        for role in ROLES:
+            for cells in getattr(roles, role):
+                start, self._width = self._width, self._width + (cells.length or 1)
+                self._places[role].append(slice(start, self._width) if cells.length else start)
         units = [f"u{i}" for i in range(len(roles.units))]
-        texts = [cells.text for cells in (*(cells for _, cells in self._cells), *roles.units)]
+        # One file may hold the unit 3 as 3.0.
+        named = [
+            rf"regexp_replace({cells.text}, '^(-?\d+)[.,]0$', '\1') AS {unit}"
+            for unit, cells in zip(units, roles.units, strict=True)
+        ]
+        texts = [cells.text for cells in (*roles.units, *roles.time, *roles.actions[:9], *read[:9])]
         table.sql.execute(
-            f"CREATE TABLE steps AS SELECT shard, line, {', '.join(values)} FROM cells "
-            f"WHERE coalesce({', '.join(texts)}) NOTNULL"
+            f"CREATE TABLE steps AS SELECT {', '.join(['shard', 'line', *named])}, "
+            f"{row_of(read)} AS v, coalesce({', '.join(texts)}) ISNULL AS empty FROM cells; "
+            "DELETE FROM steps WHERE empty AND list_count(v) = 0"
         )
+        self.unnamed = np.empty((0, 2), int)  # the places of the rows that name no unit
         for unit, cells in zip(units, roles.units, strict=True):
-            unnamed = table.one(f"SELECT shard, line FROM steps WHERE {unit} ISNULL LIMIT 1")
-            if unnamed and not drop_unnamed:
-                raise self.refusal(cells, *unnamed)
-            table.sql.execute(f"DELETE FROM steps WHERE {unit} ISNULL")
+            query = f"DELETE FROM steps WHERE {unit} ISNULL RETURNING shard, line"
+            if (places := table.sql.execute(query).fetchall()) and not drop_unnamed:
+                raise self.refusal(cells, *min(places))
+            self.unnamed = np.array([*self.unnamed, *places], int).reshape(-1, 2)
+        self._drop_copies(units, warn)
         (self.count,) = table.one("SELECT count(*) FROM steps")
+
         order = [
             key for unit in units for key in (f"TRY_CAST({unit} AS DOUBLE)", f"len({unit})", unit)
         ]
-        order += [f"v{len(self._cells) - 1}"] * len(roles.time)
-        self._query = (
-            f"SELECT hash({', '.join(units) or 0}) AS unit, shard, line, COLUMNS('^v') FROM steps"
-        )
-        self._order = f" ORDER BY {', '.join(order)}, shard, line" if order else ""
+        self._unit = f"hash({', '.join(units) or 0})"
+        if self._ids_start_again():
+            warn(
+                f"'{roles.units[0].name}' starts again in each file, so each has its own episodes."
+            )
+            self._unit, order = f"hash(shard, {self._unit})", ["shard", *order]
+        self._direction = self._find_direction() if roles.time else 1
+        order += [f"v[{self._width}]"] * (not self._direction)
+        self._order = ", ".join([*order, "shard", "line DESC" if self._direction < 0 else "line"])
+
+    def columns(self, series: Series) -> dict[str, list[np.ndarray]]:
+        """For each role, [T] or [T, length] for each column."""
+        return {role: [series.values[:, at] for at in of] for role, of in self._places.items()}
 
     def refusal(self, cells: Cells, shard: int, line: int) -> DamagedError:
         query = f"SELECT {cells.text} FROM cells WHERE shard = {shard} AND line = {line}"
@@ -63,41 +99,74 @@ class SortedRows:
             f"previous{dates}."
         )
 
+    def truncates_alone(self) -> bool:
+        """Whether any row is truncated and not terminated."""
+        ended, cut = (
+            f"(1 IN [{', '.join(f'v[{at + 1}]' for at in self._places[role] if type(at) is int)}])"
+            for role in ("terminated", "truncated")
+        )
+        alone = f"FROM steps WHERE {cut} AND {ended} IS NOT TRUE"
+        return self.table.one(f"SELECT EXISTS ({alone})")[0]
+
     def series(self, ordered: bool = True) -> Iterator[Series]:
         """Without `ordered`, the rows come in pieces that mean nothing."""
         held, size, unit = [], 0, None
-        rows = max(1, BATCH_ROWS * 16 // sum(max(16, c.length) for _, c in self._cells))
+        query = f"SELECT {self._unit if ordered else 0} AS unit, shard, line, v FROM steps"
         with self.table.sql.cursor() as cursor:
-            result = cursor.sql(self._query + self._order * ordered)
-            for batch in result.to_arrow_reader(rows):
-                arrays = self._arrays(batch)
-                units = batch["unit"].to_numpy() * ordered
+            result = cursor.sql(query + f" ORDER BY {self._order}" * ordered)
+            for batch in result.to_arrow_reader(max(1, BATCH_ROWS * 16 // max(16, self._width))):
+                places = np.stack([batch["shard"].to_numpy(), batch["line"].to_numpy()], axis=1)
+                rows, units = Series(places, as_matrix(batch["v"])), batch["unit"].to_numpy()
                 starts = np.flatnonzero(units[1:] != units[:-1]) + 1
                 for start, stop in pairwise([0, *starts, len(units)]):
                     if held and (units[start] != unit or size > MAX_BYTES):
-                        yield self._joined(held)
+                        yield joined(held, goes_on=bool(units[start] == unit))
                         held, size = [], 0
-                    held.append([array[start:stop] for array in arrays])
-                    size, unit = size + sum(piece.nbytes for piece in held[-1]), units[start]
+                    held.append(rows[start:stop])
+                    size, unit = size + held[-1].values.nbytes, units[start]
         if held:
-            yield self._joined(held)
+            yield joined(held, goes_on=False)
 
-    def _arrays(self, batch: pa.RecordBatch) -> list[np.ndarray]:
-        arrays = [np.stack([batch["shard"].to_numpy(), batch["line"].to_numpy()], axis=1)]
-        for i, (_, cells) in enumerate(self._cells):
-            column = batch[f"v{i}"]
-            if cells.length:
-                values = np.full((len(column), cells.length), np.nan)
-                flat = column.flatten().to_numpy(zero_copy_only=False)
-                values[np.asarray(column.is_valid())] = flat.reshape(-1, cells.length)
-            else:
-                values = column.to_numpy(zero_copy_only=False)
-            arrays.append(np.where(np.isfinite(values), values, np.nan))
-        return arrays
+    def in_true_order(self, series: Series) -> Series:
+        if not (self.roles.time and self._direction):
+            return series
+        time, shard = series.values[:, -1], series.places[:, 0]
+        return series[true_order(time, shard, one_unit=bool(self.roles.units))]
 
-    def _joined(self, pieces: list[list[np.ndarray]]) -> Series:
-        places, *arrays = (np.concatenate(parts) for parts in zip(*pieces, strict=True))
-        columns = {role: [] for role in ROLES}
-        for (role, _), values in zip(self._cells, arrays, strict=True):
-            columns[role].append(values)
-        return Series(places, columns)
+    def _find_direction(self) -> int:
+        """From the table's first rows, as one unit may have too few to tell."""
+        steps = self.table.sql.execute(
+            "SELECT time - lag(time) OVER (PARTITION BY unit, shard ORDER BY line) AS step FROM "
+            f"(SELECT {self._unit} AS unit, shard, line, v[-1] AS time FROM steps LIMIT 200000) "
+            "QUALIFY step NOTNULL"
+        ).fetchnumpy()
+        return direction(np.asarray(steps["step"]))
+
+    def _ids_start_again(self) -> bool:
+        """Whether each file lists whole episodes one after another, from the same first id."""
+        ids = all(re.fullmatch(EPISODE_ID, cells.name, re.I) for cells in self.roles.units)
+        if self.roles.time or not (self.roles.units and ids and len(self.table.shards) > 1):
+            return False
+        (restarts,) = self.table.one(
+            "SELECT bool_and(whole) AND count(DISTINCT first) = 1 AND max(ids) > 1 "
+            "AND sum(size) >= 3 * sum(ids) FROM ("
+            "SELECT bool_and(stop - start < size) AS whole, arg_min(unit, start) AS first, "
+            "count(*) AS ids, sum(size) AS size FROM ("
+            f"SELECT shard, {self._unit} AS unit, min(line) AS start, max(line) AS stop, "
+            "count(*) AS size FROM steps GROUP BY ALL) GROUP BY shard)"
+        )
+        return bool(restarts)
+
+    def _drop_copies(self, units: list[str], warn: Callable[[str], None]) -> None:
+        """Such as `a.csv` beside `a.parquet` or `a (1).csv`, if it holds the same steps."""
+        first: dict[str, int] = {}
+        for shard, file in enumerate(self.table.files):
+            stem = re.sub(r"(?i)(\.[a-z]\w*)+$|[ _-]*(\(\d+\)|\(?copy\)?)(?=\.)", "", file)
+            if (other := first.setdefault(stem, shard)) != shard:
+                sums = self.table.sql.execute(
+                    f"SELECT sum(hash({', '.join(['line', 'v::FLOAT[]', *units])})) FROM steps "
+                    f"WHERE shard IN ({other}, {shard}) GROUP BY shard"
+                ).fetchall()
+                if len(sums) == 2 and sums[0] == sums[1]:
+                    self.table.sql.execute(f"DELETE FROM steps WHERE shard = {shard}")
+                    warn(f"{file} is a copy of {self.table.files[other]}, and is left out.")

@@ -1,0 +1,118 @@
+"""A text file's header and whole rows. Every cell stays text, as its kind is not known yet."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+
+from ....rl_core.base.errors import DamagedError, InputError
+from ..text import decoded
+
+TOP_ROWS = 200  # the header is looked for among these
+BLOCK = 2**22
+
+
+@dataclass(frozen=True)
+class Layout:
+    delimiter: str
+    names: list[str]  # empty for a column that has none
+    width: int  # of the widest of the first rows
+    # The last row has a line end; or has none, and looks whole; or is cut short, and left out.
+    last_row: Literal["ended", "open", "cut"]
+
+
+def copy_rows(file: Path, copy: Path) -> Layout | None:
+    """Write the rows below the header as UTF-8, with one kind of line end. None if it has none."""
+    # A writer may have stopped inside a character. Elsewhere, such bytes are refused on writing.
+    stream = io.TextIOWrapper(pa.input_stream(str(file)), _encoding(file), "surrogateescape")
+    with stream, copy.open("w", encoding="utf-8") as out:
+        top = [line.lstrip("\ufeff") for line in itertools.islice(stream, TOP_ROWS)]
+        if sum(bool(line.strip()) for line in top) < 2:
+            return None
+        delimiter, header, skipped = _header(top)
+        known = list(_rows(top[skipped:-1], delimiter))
+        rest, blocks = "", iter(lambda: stream.read(BLOCK), "")
+        for block in itertools.chain(["".join(top[skipped:])], blocks):
+            whole, end, rest = (rest + block.replace("\ufeff", "")).rpartition("\n")
+            try:
+                out.write(_spaced(whole, delimiter) + end)
+            except UnicodeEncodeError:
+                raise DamagedError("It mixes two encodings. Save it as UTF-8.") from None
+        names, last_row = _names(header), "ended"
+        if rest := rest.rstrip("\x1a").strip(" "):
+            last_row = "cut" if _is_cut_short(rest, delimiter, _width(names), known) else "open"
+            out.write(_spaced(rest, delimiter) + "\n" if last_row == "open" else "")
+    return Layout(delimiter, names, max(map(len, [header, *known])), last_row)
+
+
+def _encoding(file: Path) -> str:
+    """From the first block that shows it."""
+    with pa.input_stream(str(file)) as stream:  # which unpacks a .gz
+        blocks = iter(lambda: stream.read(BLOCK), b"")
+        block = next((b for b in blocks if not b.isascii() or b"\0" in b.rstrip(b"\0")), b"")
+    wide = b"\0" in block.rstrip(b"\0")
+    # The block may end inside a character.
+    whole = block[: len(block) // 4 * 4] if wide else block.rstrip(bytes([0, *range(128, 256)]))
+    return decoded(whole).encoding
+
+
+def _spaced(text: str, delimiter: str) -> str:
+    """Columns that spaces divide may be aligned with more of them, or under NumPy's `#`."""
+    return re.sub(r"(?m)^#? +| +$| +(?= )", "", text) if delimiter == " " else text
+
+
+def _rows(lines: Sequence[str], delimiter: str) -> Iterator[list[str]]:
+    for row in csv.reader((_spaced(line, delimiter) for line in lines), delimiter=delimiter):
+        yield [cell.strip() for cell in row]
+
+
+def _header(top: Sequence[str]) -> tuple[str, list[str], int]:
+    """The delimiter, the header, and the number of lines down to its end."""
+    for delimiter in "\t;|, ":  # commas come late, as they may be decimal
+        widths = [width for row in _rows(top, delimiter) if (width := _width(row))]
+        if (width := float(np.median(widths or [0]))) > 1:
+            lines = iter(top)
+            for row in csv.reader((_spaced(x, delimiter) for x in lines), delimiter=delimiter):
+                cells = [cell.strip() for cell in row]
+                # A title fills few cells. pandas leaves the first name empty.
+                if sum(map(bool, cells)) > max(1, width * 0.6) or _width(cells) >= width:
+                    return delimiter, cells, len(top) - len(list(lines))
+    raise InputError("It has no columns that tabs, semicolons or commas divide.")
+
+
+def _width(row: Sequence[str]) -> int:
+    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
+
+
+def _names(header: Sequence[str]) -> list[str]:
+    names = [" ".join(name.split()) for name in (header[0].lstrip("#"), *header[1:])]
+    counted = [str(i) for i in range(len(names))]  # pandas' names for columns that have none
+    if all(re.fullmatch(r"[-+.,\d]*([eE][-+]?\d+)?", n) for n in names) and names != counted:
+        raise InputError("Its first row holds numbers. Add a row of column names above it.")
+    return names
+
+
+def _is_cut_short(line: str, delimiter: str, width: int, known: Sequence[Sequence[str]]) -> bool:
+    """Whether a last line with no line end lacks cells, or ends unlike the `known` rows do."""
+    (row,) = _rows([line.replace("\0", "")], delimiter)
+    if len(row) < width or line.count('"') % 2 or re.search("[\0\ud800-\udfff]", line):
+        return True
+    last = row[width - 1].lower()
+    cells = [cells[width - 1].lower() for cells in known if _width(cells) >= width]
+    if len(row) > width or not last or last in cells:
+        return False
+    if not re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", last):
+        repeats = 0 < len(set(cells)) <= len(cells) / 2  # as categories do
+        shapes = {re.sub(r"\d", "0", cell) for cell in cells}  # of dates and lists too
+        shape = re.sub(r"\d", "0", last)
+        return repeats or (shape not in shapes and any(s.startswith(shape) for s in shapes))
+    decimals = [len(re.sub(r"^[^.,]*[.,]?", "", cell)) for cell in (last, *cells)]
+    fewest, most = min(decimals[1:], default=0), max(decimals[1:], default=0)
+    return len(cells) >= 10 and decimals[0] < fewest - (0 if fewest == most else 3)
