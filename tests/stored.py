@@ -2,8 +2,9 @@
 
 import numpy as np
 import torch
+from gymnasium.spaces import flatten
 
-from demoflow.rl_core.base.spaces import bounds, build_tree
+from demoflow.rl_core.base.spaces import bounds, build_tree, take
 
 
 def behaviour(policy):
@@ -26,3 +27,14 @@ def behaviour(policy):
             parts = {part.path: made_up(part, step) for part in policy.packer.parts}
             policy.observe(policy.act(build_tree(policy.observation_space, parts.get)), [1.0])
     return outputs
+
+
+def replayed(policy, episode):
+    """Its actions along a stored episode, as flat rows."""
+    policy.reset(seeds=[0])
+    rows = []
+    for step in range(min(len(episode), 8)):
+        actions = policy.act(take(episode.observations, [step]))
+        policy.observe(take(episode.actions, [step]), episode.rewards[[step]])
+        rows.append(flatten(policy.action_space, take(actions, 0)).tolist())
+    return rows

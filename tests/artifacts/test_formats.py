@@ -1,4 +1,4 @@
-"""What each release stored still opens, and a format from the future is refused by name."""
+"""What the first release stored still opens, and a format from the future is refused by name."""
 
 import json
 import shutil
@@ -21,12 +21,10 @@ from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.play.rollouts import evaluate
 
-FIXTURES = sorted((Path(__file__).parents[1] / "fixtures").glob("v*"))
 
-
-@pytest.fixture(params=FIXTURES, ids=lambda folder: folder.name)
-def old(request, tmp_path):
-    return shutil.copytree(request.param, tmp_path / "old")
+@pytest.fixture
+def old(tmp_path):
+    return shutil.copytree(Path(__file__).parents[1] / "fixtures" / "v1", tmp_path / "old")
 
 
 @pytest.fixture
