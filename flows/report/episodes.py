@@ -1,6 +1,7 @@
 """The parts of a report for which a policy must play."""
 
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -8,8 +9,10 @@ import numpy as np
 from ...artifacts.loading import stored_env
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.monitor import Monitor, warn
+from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.play.rollouts import evaluate, play
+from ..terminal.scored_env import scored_env
 from ..terminal.tables import number
 from . import charts as report_charts
 from .film_process import TO_INSTALL, FilmProcess, has_display
@@ -19,14 +22,22 @@ from .stages import StoredStage
 TARGETS = 6  # returns that a DT is asked for, beside the one that it was scored with
 
 
+@contextmanager
+def player_of(made: StoredStage, trust: bool, monitor: Monitor) -> Iterator["Player"]:
+    if (output := made.output()) is None:
+        raise DamagedError(made.gone)
+    stored = stored_env(output.path, made.workspace, trust)
+    assert stored
+    with scored_env(output.path, stored, made.workspace) as env:
+        yield Player(made, env, trust, monitor)
+
+
 class Player:
     """A scored policy, set up to act as it did in its evaluation."""
 
-    def __init__(self, made: StoredStage, trust: bool, monitor: Monitor) -> None:
-        if (output := made.output()) is None:
-            raise DamagedError(made.gone)
-        env, score = stored_env(output.path, made.workspace, trust), made.score
-        assert env and score
+    def __init__(self, made: StoredStage, env: EnvConfig, trust: bool, monitor: Monitor) -> None:
+        score = made.score
+        assert score
         self.made, self.env, self.score, self.monitor = made, env, score, monitor
         self.first_seed: int = score["conditions"]["evaluation"]["seed"]
         self.load = partial(made.policy, trust)

@@ -26,7 +26,7 @@ from ..compare.ranking import compare
 from ..terminal.playing import ListeningMonitor, as_in_a_run
 from ..terminal.tables import not_imitating, number
 from . import charts as report_charts
-from .episodes import Player
+from .episodes import player_of
 from .film_process import FilmProcess
 from .held_out import predictions
 from .page import Code, Part, Picture, Section, Table, render
@@ -176,8 +176,10 @@ class Report:
             if made.score and self.episodes:
                 monitor = ListeningMonitor(self.listener, f"play:{made.stage['name']}")
                 try:
-                    with as_in_a_run(made.title, monitor):
-                        player = Player(made, self.trust, monitor)
+                    with (
+                        as_in_a_run(made.title, monitor),
+                        player_of(made, self.trust, monitor) as player,
+                    ):
                         episodes += player.best_and_worst(films)
                         asked += player.asked_and_achieved(self.episodes)
                     monitor.end()
