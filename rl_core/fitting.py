@@ -19,7 +19,7 @@ from .data.arrays import as_table
 from .envs.config import EnvConfig
 from .envs.independence import check_independence
 from .no_effect import check_student
-from .students.dt_config import DTConfig
+from .students.dt import DecisionTransformer
 from .training.devices import is_large, resolve_device
 from .training.offline import VALIDATION_EPISODES, plays_episodes, train_student
 from .training.randomness import torch_defaults, torch_threads
@@ -50,15 +50,16 @@ def fit(
     """Train a student, through the loop that a stage uses, and give its policy.
 
     `episodes` is a Dataset, a list of Episode, or a dict of flat arrays in D4RL's names. Spaces
-    that it does not record, and that are not given, are read off the data. `env` is an id, for
-    validation episodes. `settings` are those of `[students.NAME]`.
+    that it does not record, and that are not given, are the env's or are read off the data. `env`
+    is an id, for validation episodes. `settings` are those of `[students.NAME]`.
     """
     algo = algo if ":" in algo else algo.strip().lower().replace("_", "-")
     config = parse(student_algorithm(algo).config, settings | {"algo": algo})
     if config.needs_expert or settings.get("world_size", 1) != 1:
         what = f"'{algo}' needs an expert" if config.needs_expert else "world_size needs ranks"
         raise InputError(f"{what}, which `fit` does not have. Use run_experiment.")
-    table, device = as_table(episodes, observation_space, action_space), config.device or "cpu"
+    env_config = EnvConfig(id=env) if env else None
+    table = as_table(episodes, observation_space, action_space, env_config)
     kinds = {name: getattr(config, name) for name in get_args(ActionKind)}
     if not kinds[kind := action_kind(table.action_space)]:
         raise InputError(
@@ -71,8 +72,7 @@ def fit(
     pictures = any(is_image(leaf) for _, leaf in leaves(table.observation_space))
     console = Console(stderr=True, force_jupyter=False)  # a notebook's own bar needs ipywidgets
     bars = Progress(console=console, redirect_stdout=False, disable=not progress)
-    device = resolve_device(device, lambda: pictures or is_large(config))
-    env_config = EnvConfig(id=env) if env else None
+    device = resolve_device(config.device or "cpu", lambda: pictures or is_large(config))
     if env_config:
         check_independence(env_config)
     with bars, torch_threads(config.threads or 1), torch_defaults(device):
@@ -86,8 +86,8 @@ def fit(
             ProgressBar(bars, algo.replace("[", "\\[")),
             alone=True,
         ).policy
-    if isinstance(config, DTConfig):
-        policy.target_return = config.target_return  # in place of validation's
+    if isinstance(policy, DecisionTransformer):
+        policy.target_return = None  # it still has validation's
     policy.legend = getattr(episodes, "legend", None)
     for name in config.acting:
         if (value := getattr(config, name)) is not None:

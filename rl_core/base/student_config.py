@@ -47,7 +47,7 @@ class Window(NamedTuple):
 
 class StudentValidation(Config):
     fraction: Annotated[float, Field(ge=0, lt=1), _NUMBER] = 0.1
-    """The share of episodes held out."""
+    """The share of steps held out, roughly: whole episodes, or blocks of a long one."""
     every: Count | None = None
     """Updates between validations. Default: a tenth of `updates`."""
     episodes: Episodes | None = None
@@ -129,7 +129,7 @@ class StudentConfig(StageConfig):
     def _window_and_needs_are_usable(self) -> "StudentConfig":
         field = type(self).model_fields.get("window")
         single_steps = self.window is None and not (field and field.annotation is int)
-        if not (single_steps or (isinstance(self.window, Integral) and self.window > 0)):
+        if not (single_steps or (isinstance(self.window, Integral) and int(self.window) > 0)):
             raise ValueError(f"window should be a number of steps, not {self.window!r}")
         if isinstance(self.needs, str) or not isinstance(self.needs, Collection):
             raise ValueError(f"needs should be a tuple of columns' names, not {self.needs!r}")

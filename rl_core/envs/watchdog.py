@@ -60,7 +60,8 @@ class Watchdog:
         if self._polls == round((self.seconds + GRACE_SECONDS) / POLL_SECONDS):
             warn(
                 f"Env '{self.env_id}' has given no answer for {self.seconds:g} s, and cannot be "
-                "interrupted. With env.subprocesses, it could be."
+                "interrupted. With env.subprocesses, it could be.",
+                repeat=False,
             )
 
 

@@ -97,7 +97,8 @@ def redone_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
         try:
             return copy_context().run(attempt, WeakSet(), *arguments, **keywords)
         except TapeMismatch as error:
-            warn(f"{error} So all since the last checkpoint is done again, in plain torch.")
+            remedy = "So all since the last checkpoint is done again, in plain torch."
+            warn(f"{error} {remedy}", repeat=False)
         return copy_context().run(attempt, None, *arguments, **keywords)
 
     return verified

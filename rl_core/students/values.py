@@ -73,11 +73,11 @@ def _refuse_unusable_rewards(config: ValueConfig, data: TrainingData) -> None:
     no_next = np.diff(table.observation_offsets) == np.diff(table.step_offsets)
     unusable = (endings == "unknown") | (no_next & (endings != "terminated"))
     steps = table.step_offsets[1:][unusable] - 1
-    assert table.rewards is not None  # or the data would have been refused
-    if not 0 < len(steps) < len(table.rewards):
+    assert data.rewards is not None  # or the data would have been refused
+    if not 0 < len(steps) < len(data.rewards):
         return
-    kept = np.delete(table.rewards, steps)
-    lost, seen = (np.square(rewards - kept.mean()) for rewards in (table.rewards[steps], kept))
+    kept = np.delete(data.rewards, steps)
+    lost, seen = (np.square(rewards - kept.mean()) for rewards in (data.rewards[steps], kept))
     if lost.sum() > seen.sum() + 1e-9 and lost.mean() > 4 * seen.mean():
         raise InputError(
             f"'{config.algo}' cannot learn from these rewards: most of their variation is on the "
@@ -93,4 +93,4 @@ def _reach_all_actions(policy: MLPPolicy, data: TrainingData) -> None:
     low, high = actions.min(0).ravel(), actions.max(0).ravel()
     for place in np.flatnonzero(~codec.bounded).tolist():
         policy.action_centre[place] = float(high[place] + low[place]) / 2
-        policy.action_scale[place] = float(high[place] - low[place]) / 2 + 1e-6
+        policy.action_scale[place] = float(high[place] - low[place]) / 2 or 1e-6

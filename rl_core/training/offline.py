@@ -17,6 +17,7 @@ from ..base.policy import Policy
 from ..base.state import Stateful
 from ..base.student_config import StudentConfig
 from ..data.learner import Batch, Learner
+from ..data.split import Span
 from ..data.training_data import TrainingData
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
@@ -39,6 +40,7 @@ class TrainedStudent:
     policy: NetworkPolicy
     metrics: dict[str, Any]
     held_out_episodes: list[int]
+    held_out_blocks: list[Span]  # of episodes too long to hold out whole
 
 
 def plays_episodes(config: StudentConfig) -> bool:
@@ -169,7 +171,8 @@ class OfflineLoop(Stateful):
             "stop_reason": "target" if reached_at else "budget",
             "train_seconds": time.perf_counter() - started,
         }
-        return TrainedStudent(learner.policy.eval(), metrics, self.data.held_out_episodes.tolist())
+        held_out = self.data.held_out_episodes.tolist(), self.data.held_out_blocks
+        return TrainedStudent(learner.policy.eval(), metrics, *held_out)
 
     def _verify_tapes(self) -> None:
         try:

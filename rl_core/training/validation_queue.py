@@ -129,7 +129,7 @@ class ValidationQueue:
 
     def _give_up(self, why: str) -> None:
         self.unstarted = 0
-        warn(f"{why}, so training waits while its validation episodes are played.")
+        warn(f"{why}, so training waits while its validation episodes are played.", repeat=False)
 
     def state_dict(self) -> State:
         waiting = [{"update": update, "weights": weights} for update, weights, _ in self.rounds]

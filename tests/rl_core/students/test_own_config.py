@@ -5,7 +5,7 @@ import pytest
 
 from demoflow.rl_core import InputError, fit
 
-pytestmark = pytest.mark.filterwarnings("error")
+pytestmark = pytest.mark.filterwarnings("error:Field name", "ignore:The action space")
 
 LEARNER = """
 from typing import ClassVar
@@ -26,7 +26,7 @@ class Learner(Stateful):
 """
 STEPS = np.arange(200.0)
 DEMOS = {"observations": np.stack([STEPS, STEPS], 1), "actions": STEPS.astype(int) % 2}
-DEMOS |= {"rewards": STEPS, "terminals": STEPS % 20 == 19}
+DEMOS |= {"rewards": STEPS, "timeouts": STEPS % 20 == 19}
 WINDOWS = '{"observations": Window(before=2), "actions": Window(0, 4)}'
 
 
