@@ -23,7 +23,7 @@ def web(monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.upper().endswith("_PROXY")]:
         monkeypatch.delenv(name)
     with serving(Web) as server:
-        for name, value in (("a.npz", 0.0), ("b.npz", 1.0)):
+        for name, value in (("a.npz", 0.0), ("b.npz", 0.1)):
             file = imitation(tmp_path / name, obs=np.full((7, 4), value))
             server.objects[name] = file.read_bytes()
         yield server
