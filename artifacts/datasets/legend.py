@@ -2,6 +2,7 @@
 this, so that a model can take the table's own rows."""
 
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NotRequired, TypedDict
 
@@ -40,7 +41,7 @@ def assemble(entries: Sequence[Entry], columns: Sequence[np.ndarray]) -> Tree:
 def category_text(value: Any) -> str:
     """A DataFrame may hold the category "3" as 3.0."""
     whole = isinstance(value, float) and value.is_integer()
-    return str(int(value) if whole else value).strip()
+    return unicodedata.normalize("NFC", str(int(value) if whole else value)).strip()
 
 
 def from_frame(entries: Sequence[Entry], frame: Any) -> Tree:
@@ -71,7 +72,7 @@ def _column(frame: Any, names: Mapping[str, Any], name: str) -> Any:
 
 def _numbers(entry: Entry, cells: list[Any]) -> np.ndarray:
     if categories := entry.get("categories"):
-        codes = {text.lower(): code for code, text in enumerate(categories)}
+        codes = {category_text(text).lower(): code for code, text in enumerate(categories)}
         texts = [category_text(cell) for cell in cells]
         if unknown := [text for text in texts if text.lower() not in codes]:
             known = ", ".join(categories[:30])

@@ -17,7 +17,8 @@ from .shards import literal
 SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 400_000  # a column's kind is told from its first cells
 MAX_CATEGORIES = 1000
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', '-nan', 'null', '<na>', 'nat', '-', '?')"
-NUMBER = r"[-+−]?(\d[\d.,' ]*|[.,]\d+)([eE][-+]?\d+)?"
+SPACES = " \xa0\u202f"  # which may divide thousands
+NUMBER = rf"[-+−]?(\d[\d.,'{SPACES}]*|[.,]\d+)([eE][-+]?\d+)?"
 DAY_FIRST, MONTH_FIRST = ("%d/%m/", "%d-%m-"), ("%m/%d/", "%m-%d-")
 EITHER_WAY = ("%d.%m.", "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%b %d ", "%B %d, ", "%B %d ")
 CLOCKS = (" %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p", "")
@@ -70,6 +71,10 @@ class Reader:
     def text(self, name: str) -> str:
         return _text(f"{self._table.column(name)}::VARCHAR")
 
+    def label(self, name: str) -> str:
+        """Without the zeros that pad it, and with its accents written in one way."""
+        return f"nfc_normalize(replace({self.text(name)}, chr(0), ''))"
+
     def kind(self, name: str) -> Kind:
         stored = self._table.types[name]
         if re.fullmatch(r"(\w*INT\w*|FLOAT|DOUBLE|DECIMAL.*?|BOOLEAN)(\[\d*\])?", stored):
@@ -116,7 +121,7 @@ class Reader:
         possible: dict[str, str] = {}
         for mark, other in (".,", ",."):
             grouped = rf"[-+]?[1-9]\d{{0,2}}(\{mark}\d{{3}})+"
-            decimal = rf"[-+−]?[\d\{other}' ]*\{mark}\d+([eE].*)?"
+            decimal = rf"[-+−]?[\d\{other}'{SPACES}]*\{mark}\d+([eE].*)?"
             sure, unsure = self._table.one(
                 f"SELECT min((t, name)) FILTER (NOT regexp_full_match(t, {literal(grouped)})), "
                 f"min((t, name)) FROM samples WHERE regexp_full_match(t, {literal(decimal)}) "
@@ -156,7 +161,7 @@ class Reader:
 
     def categories(self, names: Sequence[str]) -> tuple[list[str], list[Cells]]:
         """One list for all these columns. Letter case is ignored, and 3.0 is 3."""
-        texts = [rf"regexp_replace({self.text(n)}, '^(-?\d+)[.,]0+$', '\1')" for n in names]
+        texts = [rf"regexp_replace({self.label(n)}, '^(-?\d+)[.,]0+$', '\1')" for n in names]
         cells = " UNION ALL ".join(f"SELECT {text} AS t FROM cells" for text in texts)
         found = self._table.sql.execute(
             f"SELECT min(t), lower(t) AS key FROM ({cells}) WHERE t NOTNULL GROUP BY key "
@@ -237,10 +242,10 @@ class Reader:
 def _number(mark: str) -> str:
     """SQL for the text `x` as a number with this decimal mark."""
     other = "," if mark == "." else "."
-    grouped = literal(rf"\s*[-+−]?[1-9]\d{{0,2}}([{other}' ]\d{{3}})+(\{mark}\d*)?\s*")
-    plain = f"translate(x, {literal(mark + '−' + other + chr(39) + ' ')}, '.-')"
+    grouped = literal(rf"\s*[-+−]?[1-9]\d{{0,2}}([{other}'{SPACES}]\d{{3}})+(\{mark}\d*)?\s*")
+    plain = f"translate(x, {literal(mark + '−' + other + chr(39) + SPACES)}, '.-')"
     # The other mark, spaces and apostrophes may only divide thousands.
-    ungrouped = f"NOT regexp_matches(trim(x), '[{other}'' ]')"
+    ungrouped = f"NOT regexp_matches(trim(x), '[{other}''{SPACES}]')"
     spelled = f"CASE WHEN {ungrouped} OR regexp_full_match(x, {grouped}) THEN {plain} END"
     ways = ["TRY_CAST(x AS DOUBLE)"] * (mark == ".")  # which is quicker
     ways += [f"TRY_CAST({spelled} AS DOUBLE)", "TRY_CAST(trim(x) AS BOOLEAN)::DOUBLE"]

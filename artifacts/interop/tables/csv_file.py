@@ -1,5 +1,6 @@
 """A text file's header and whole rows. Every cell stays text, as its kind is not known yet."""
 
+import codecs
 import csv
 import io
 import itertools
@@ -55,12 +56,13 @@ def copy_rows(file: Path, copy: Path) -> Layout | None:
 def _encoding(file: Path) -> str:
     """From the first block that shows it."""
     with pa.input_stream(str(file)) as stream:  # which unpacks a .gz
-        blocks = iter(lambda: stream.read(BLOCK), b"")
-        block = next((b for b in blocks if not b.isascii() or b"\0" in b.rstrip(b"\0")), b"")
-    wide = b"\0" in block.rstrip(b"\0")
-    # The block may end inside a character.
-    whole = block[: len(block) // 4 * 4] if wide else block.rstrip(bytes([0, *range(128, 256)]))
-    return decoded(whole).encoding
+        block = stream.read(BLOCK)
+        if b"\0" in block[:4] or block[:2] in (codecs.BOM_LE, codecs.BOM_BE):
+            return decoded(block[: len(block) // 4 * 4]).encoding
+        while block and block.isascii():
+            block = stream.read(BLOCK)
+    # It may end inside a character, and loggers pad with zeros.
+    return decoded(block.replace(b"\0", b"").rstrip(bytes(range(128, 256)))).encoding
 
 
 def _spaced(text: str, delimiter: str) -> str:

@@ -58,6 +58,8 @@ class Table:
             if shard and shard.rows:
                 self.shards.append(shard)
                 self.files.append(name)
+            elif name:
+                request.warn(f"{name} has no rows.")
         if not self.shards:
             raise DamagedError("It holds no whole episode: it has no rows.")
         self._leave_out_unfinished_rows(request)

@@ -151,7 +151,7 @@ def find_roles(path: Path, names: Sequence[str], reader: Reader, request: Reques
         terminated=[reader.flag(key) for key in keys["terminated_key"]],
         truncated=[reader.flag(key) for key in keys["truncated_key"]],
         time=[reader.time(keys["time_key"])] if keys["time_key"] else [],
-        units=[Cells(key, reader.text(key), "") for key in keys["episode_key"]],
+        units=[Cells(key, reader.label(key), "") for key in keys["episode_key"]],
     )
 
 

@@ -65,6 +65,11 @@ def test_valid_utf8_is_utf8(tmp_path, word):
     assert imported(source, *XU).legend["observations"][0]["categories"] == ["0 plain", word]
 
 
+def test_an_accent_is_the_same_as_a_character_of_its_own(tmp_path):
+    source = write(tmp_path / "log.csv", x=["café", "cafe\u0301", "tea"])
+    assert seen(imported(source, *XU)) == [[0, 0, 1]]
+
+
 def test_an_encoding_may_show_only_late_in_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr("demoflow.artifacts.interop.tables.csv_file.BLOCK", 64)
     (tmp_path / "log.csv").write_bytes(("x,u\n" + "a,1\n" * 300 + "café,0\n").encode("cp1252"))
