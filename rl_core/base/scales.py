@@ -11,8 +11,9 @@ import numpy as np
 
 CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
 MIN_ROWS = 50  # to tell an outlier, or noise, from the rest
-# Up to this share of a column's values are outliers, if they lie so many ranges beyond the rest.
-FENCES = ((0.001, 10), (0.005, 1000))
+# Up to this share of a column's values are outliers, if they lie beyond the rest by so many times
+# its range, and by so much. The last spares a switch whose resting value has a little noise.
+FENCES = ((0.001, 10, 0), (0.005, 1000, 1000))
 MAX_REWARD_OUTLIERS = 5  # a large reward that is paid more often is meant
 # What loggers write for "no reading". Nines are also common as penalties, so rewards may be those.
 INTEGER_LIMITS = (2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)
@@ -54,7 +55,7 @@ def is_noise(values: np.ndarray, targets: np.ndarray) -> np.ndarray:  # [N, C], 
 
 def clip_outliers(values: np.ndarray) -> np.ndarray:  # [N, C]
     """Each column, clipped to the range of its values that are no outliers."""
-    fences = [(math.ceil(share * len(values)), ranges) for share, ranges in FENCES]
+    fences = [(math.ceil(share * len(values)), *distance) for share, *distance in FENCES]
     limits = [_inlier_range(column, fences, SENTINELS) for column in values.T]
     return values.clip(*np.array(limits, values.dtype).reshape(-1, 2).T)
 
@@ -64,13 +65,13 @@ def clip_reward_outliers(rewards: np.ndarray, final: np.ndarray) -> np.ndarray: 
     clipped = rewards.copy()
     for steps, ranges in ((final, 10_000), (~final, 100)):
         if count := min(math.ceil(0.005 * steps.sum()), MAX_REWARD_OUTLIERS):
-            limits = _inlier_range(rewards[steps], [(count, ranges)], INTEGER_LIMITS)
+            limits = _inlier_range(rewards[steps], [(count, ranges, ranges)], INTEGER_LIMITS)
             clipped[steps] = rewards[steps].clip(*limits)
     return clipped
 
 
 def _inlier_range(
-    column: np.ndarray, fences: Sequence[tuple[int, int]], sentinels: Sequence[int]
+    column: np.ndarray, fences: Sequence[tuple[int, ...]], sentinels: Sequence[int]
 ) -> tuple[float, float]:
     kept = np.sort(column).astype(np.float64)
 
@@ -83,12 +84,12 @@ def _inlier_range(
         # One that is frequent, in an otherwise constant column, is a switch at its full scale.
         if low < high or coded.sum() <= math.ceil(0.005 * len(kept)):
             kept = within(low, high, 10 * (high - low))
-    for count, ranges in fences if len(kept) >= MIN_ROWS else ():
+    for count, ranges, least in fences if len(kept) >= MIN_ROWS else ():
         low, high = kept[count], kept[-1 - count]
         if not (width := high - low):  # a sparse column: its few other values show its unit
             others = np.sort(np.abs(kept[kept != low] - low))
             width = others[(len(others) - 1) // 2] if len(others) > 1 else 1e3 * max(abs(low), 1)
-        kept = within(low, high, ranges * width)
+        kept = within(low, high, max(ranges * width, least))
     return kept[0], kept[-1]
 
 

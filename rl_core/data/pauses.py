@@ -69,12 +69,15 @@ def _differs(rows: np.ndarray, tolerance: np.ndarray | int) -> np.ndarray:  # [N
 
 
 def _tolerance(read: Reader, steps: np.ndarray, targets: np.ndarray, floor: float) -> np.ndarray:
-    """Six deviations of each column's noise, but between `floor` and a quarter of its scale."""
-    values = read(steps)
+    """Eight deviations of each column's noise, and at least `floor` times its scale."""
+    values, following = read(steps), read(steps + 1)
     _, scale = mean_and_scale(values, targets)
     # Smooth motion has hardly any second difference. Of noise, 5% are under 0.15 deviations.
-    second = np.abs(values - 2.0 * read(steps + 1) + read(steps + 2))
+    second = np.abs(values - 2.0 * following + read(steps + 2))
     noise = np.quantile(second, 0.05, axis=0) / 0.15
     tick = np.min(second, axis=0, where=second > floor * scale, initial=np.inf)  # of an encoder
     flicker = np.minimum(2.5 * tick, scale / 100)
-    return np.clip(np.maximum(6 * noise, flicker), floor * scale, scale / 4)
+    # A column that is drawn anew at each step looks like nothing but noise, and may yet be a cue.
+    drawn_anew = np.abs(following - values).mean(0) > scale
+    noise = np.where(drawn_anew, 0, noise)
+    return np.max([8 * noise, flicker, floor * scale], axis=0)

@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 
 def held_out_spans(table: EpisodeTable, actions: np.ndarray, fraction: float) -> list[Span]:
-    """Between half and twice `fraction` of the distinct steps, where the episodes allow that."""
+    """0.5 to 1.5 times `fraction` of the distinct steps, where the episodes allow that."""
     if not fraction:
         return []
     episodes = [Span(e, 0, steps) for e, steps in enumerate(np.diff(table.step_offsets).tolist())]
@@ -45,7 +45,7 @@ def held_out_spans(table: EpisodeTable, actions: np.ndarray, fraction: float) ->
     independent = sum(episode.steps for episode in recurring) > len(actions) / 10
     distinct = dict(zip(_draws(digests, independent), episodes, strict=True))
     total = sum(episode.steps for episode in distinct.values())
-    least, most = total * fraction / 2, total * min(2 * fraction, (1 + fraction) / 2)
+    least, most = total * fraction / 2, total * min(1.5 * fraction, (1 + fraction) / 2)
     shortest = MIN_SPLIT_STEPS if len(distinct) > 1 else MIN_SPLIT_STEPS_ALONE
     large = max(most, LARGE_SHARE * total, shortest - 1)
     spans = [span for e in episodes for span in (_blocks(e) if e.steps > large else [e])]

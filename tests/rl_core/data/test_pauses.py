@@ -66,14 +66,28 @@ def test_chunks_do_not_stop_where_the_demos_paused_on_the_way():
     assert distances(policy, 30, green=1).min() > 1
 
 
-@pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("cue", ["picture", "level"])
-def test_no_step_of_a_wait_for_a_pixel_or_a_rising_level_is_left_out(cue):
+@pytest.mark.parametrize("noise", [0, 0.001, 0.01])
+def test_a_pause_is_found_under_the_noise_of_a_velocity_sensor(noise):
+    generator, episodes = np.random.default_rng(0), []
+    for pause in range(20, 40):
+        start, goal = generator.uniform(-1, 1, (2, 3))
+        path = np.linspace(start, goal, 31)[[0] * pause + [*range(31)]]
+        seen = np.c_[path, np.diff(path, axis=0, prepend=path[:1])]
+        episodes.append(Episode(generator.normal(seen, noise), path[1:], None))
+    with pytest.warns(UserWarning, match="Left out 590 of"):
+        train_student(small("bc", updates=1), as_table(episodes), 0)
+
+
+@pytest.mark.filterwarnings("error:Left out")
+@pytest.mark.parametrize("cue", ["picture", "level", "draw"])
+def test_no_step_of_a_wait_for_an_observed_cue_is_left_out(cue):
     generator, episodes = np.random.default_rng(0), []
     for wait in range(20, 30):
         going = np.arange(wait + 10) >= wait
         camera = generator.integers(100, 110, (len(going), 8, 8, 3), np.uint8)
         camera[:, 2, 3, 1] = 255 * going
-        seen = camera if cue == "picture" else np.arange(-wait, 10.0)[:, None]
+        draws = generator.uniform(0, 0.8, (len(going), 1))
+        draws[wait] = 0.9
+        seen = {"picture": camera, "level": np.arange(-wait, 10.0)[:, None], "draw": draws}[cue]
         episodes.append(Episode(seen, going[:, None].astype(float), None))
     train_student(small("bc", horizon=4, updates=1), as_table(episodes), 0)

@@ -34,7 +34,7 @@ def sides(episodes):
 def test_about_a_tenth_of_the_steps_are_held_out(lengths, seed):
     trained, held = sides(logged(lengths, seed))
     assert len(trained) + len(held) == len(trained | held) == sum(lengths)
-    assert 0.05 <= len(held) / sum(lengths) <= 0.2
+    assert 0.05 <= len(held) / sum(lengths) <= 0.15
 
 
 @seeded
