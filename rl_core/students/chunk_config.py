@@ -31,7 +31,8 @@ class ChunkConfig(ParallelConfig):
     """Predict actions as offsets from these numbers of the newest observation, such as the
     gripper's position: `agent_pos`, `state[0:2]`, or `[0:2]` where it has no parts."""
     angles: Texts = ()
-    """Numbers of the observation to see as their sine and cosine, named as for `relative_to`."""
+    """Radians in the observation to see as their sine and cosine, named as for `relative_to`.
+    Actions that are relative to them wrap round too."""
     feature_function: str | None = None
     """Further features, as `my_features.py:corners`. It gets a batch of raw observations as
     tensors, without pictures, and gives [batch, features]."""
