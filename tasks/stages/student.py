@@ -31,6 +31,6 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     )
     student.policy.legend = dataset.legend
     if Ranks().leads:  # for the report
-        held_out = {"episodes": student.held_out_episodes}
+        held_out = {"episodes": student.held_out_episodes, "blocks": student.held_out_blocks}
         (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))
     return student
