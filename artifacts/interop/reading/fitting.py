@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 from gymnasium import Space
 
-from ....rl_core.base.space_guess import guess_action_space as guess_action_space
 from ....rl_core.base.spaces import Tree, build_tree, leaves, map_tree, shape_of
 from ...datasets.stream import map_rows
 from .features import tree_leaves

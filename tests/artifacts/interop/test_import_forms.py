@@ -71,7 +71,7 @@ def test_a_source_that_is_listed_again_is_read_once(write, ways, random):
         assert outcome.json["digest"] == imported(source, *options).digest
 
 
-@pytest.mark.parametrize("write", [aloha])
+@pytest.mark.parametrize("write", [aloha, shards])
 def test_folders_that_overlap_give_each_file_once(tmp_path, write):
     options = COLUMNS * (write is shards)
     both = imported([write(tmp_path / "a", 0, 1), write(tmp_path / "b", 1, 2)], *options)
@@ -181,3 +181,20 @@ def test_a_rerun_clears_up_after_a_kill_and_leaves_a_live_one_alone(tmp_path, co
     assert sorted(path.name for path in out.iterdir()) == ["killed", "live"]
     if command == "import":
         assert open_dataset(out / "live").digest == open_dataset(out / "killed").digest
+
+
+def test_a_rerun_removes_the_database_of_a_killed_import(tmp_path, monkeypatch):
+    source, scratch = shards(tmp_path / "logs", *range(40)), tmp_path / "tmp"
+    scratch.mkdir()
+    command = [DEMOFLOW, "data", "import", source, tmp_path / "a", *COLUMNS]
+    environment = os.environ | {"TMPDIR": str(scratch)}
+    with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
+        while not any(scratch.glob("*/*/*.db")):
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.kill()
+    assert any(scratch.iterdir())
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    assert call(*command[1:]).status == 0
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["a", "logs", "tmp"]
+    assert not any(scratch.iterdir())
