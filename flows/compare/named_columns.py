@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from ...artifacts.datasets.legend import Entry, Legend, assemble
+from ...artifacts.datasets.legend import Entry, Legend, assemble, category_text
 from ...artifacts.interop.reading.fitting import fitted
 from ...rl_core.base.policy import Envs
 from ...rl_core.base.spaces import Tree
@@ -27,7 +27,7 @@ def mismatches(own: Legend | None, logs: Legend | None) -> Iterator[str]:
             yield f"it observes '{name}', which the logs do not"
         elif bool(known) != ("categories" in other):
             yield f"'{name}' holds categories for one, and numbers for the other"
-        elif new := [text for text in other.get("categories", ()) if text.lower() not in known]:
+        elif new := [text for text in _categories(other) if text not in known]:
             yield f"the logs' '{name}' holds {', '.join(new[:10])}, which it has never seen"
 
 
@@ -68,7 +68,7 @@ def _key(entry: Entry) -> tuple[object, ...]:
 
 
 def _categories(entry: Entry) -> list[str]:
-    return [text.lower() for text in entry.get("categories", ())]
+    return [category_text(text).lower() for text in entry.get("categories", ())]
 
 
 def _meaning(entries: Sequence[Entry]) -> list[object]:

@@ -4,7 +4,9 @@ import contextlib
 import os
 import shutil
 import sqlite3
+import tarfile
 import tempfile
+from pathlib import Path
 from types import SimpleNamespace
 
 import gymnasium as gym
@@ -151,6 +153,30 @@ def test_a_damaged_backup_is_written_again_and_with_both_damaged_nothing_is_deci
     overwrite(home.mlflow_database)
     outcome = call("promote", "models:/made-bc/1", "--workspace", home.root)
     assert outcome.status == 1 and "are both damaged" in outcome.stderr
+
+
+@pytest.mark.parametrize("opened", [True, False], ids=["opened since", "never opened"])
+def test_a_workspace_that_had_no_backup_keeps_its_aliases_and_numbers(tmp_path, opened):
+    with tarfile.open(Path(__file__).parents[2] / "fixtures/v2/project.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    home = Workspace(tmp_path / ".demoflow")
+    with mlflow_adapter.open_tables(home.mlflow_database) as tables:
+        aliases, tags = tables.aliases(), tables.registry()["model_version_tags"]
+    digests = {(t["name"], t["version"]): t["value"] for t in tags if t["key"] == "digest"}
+    if opened:
+        connect(home)
+    zero_the_second_half(home.mlflow_database)
+
+    restored = repairs(home)[0].search_model_versions()
+    found = {(v.name, int(v.version)): v.tags["digest"] for v in restored}
+    assert found == digests if opened else found.items() <= digests.items()
+    with mlflow_adapter.open_tables(home.mlflow_database) as tables:
+        assert aliases and tables.aliases() == aliases
+    for model, alias, _, _ in aliases:
+        assert call("compare", f"models:/{model}@{alias}", "--workspace", home.root).status == 0
+        experiment, _, name = model.rpartition("-")
+        uri = publish(SimpleNamespace(workspace=home.root), name, a_policy(), experiment=experiment)
+        assert int(uri.rpartition("/")[2]) > max(n for other, n in digests if other == model)
 
 
 def test_an_older_schema_is_migrated_after_a_backup(home):
