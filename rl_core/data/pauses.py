@@ -45,7 +45,7 @@ def find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
                 return int(steps[changed.argmax()])
         return stop
 
-    repeats = (np.abs(np.diff(actions, axis=0)) <= tolerance).all(1)  # at the next step
+    repeats = np.asarray((np.abs(np.diff(actions, axis=0)) <= tolerance).all(1))  # at t + 1
     pauses = [sample[:0]]
     for first, stop in zip(offsets[:-1].tolist(), offsets[1:].tolist(), strict=True):
         moved = _differs(actions[first:stop], tolerance)

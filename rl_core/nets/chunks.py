@@ -10,6 +10,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from ..base.errors import InputError
+from ..base.monitor import warn
 from ..base.packing import Packer
 from ..base.policy import Envs
 from ..base.spaces import Tree, is_image
@@ -94,14 +95,15 @@ class ChunkPolicy(MemoryPolicy):
                 c for c in (0, pi, (low + high) / 2) if c - reach <= low <= high <= c + reach
             ]
             wraps = centres or np.ptp(anchors[:, column]) <= 2 * reach  # or both count turns
-            if wraps and anchor in getattr(self.encoder, "angles", ()):
+            declared = anchor in getattr(self.encoder, "angles", ())
+            if wraps and (declared or _seen_to_wrap(column, actions, anchors)):
                 wrapped.append([column, centres[0] if centres else None])
         if wrapped:
             self.settings["wrapped_actions"] = wrapped
             self._set_angles(wrapped)
 
     def _set_angles(self, wrapped: list[list[Any]]) -> None:
-        self.wrapped_actions: dict[int, float | None] = dict(wrapped)
+        self.wrapped_actions: dict[Any, Any] = dict(wrapped)  # column to centre
         columns = range(self.action_size)
         is_angle = torch.tensor([column in self.wrapped_actions for column in columns])
         centres = np.array([self.wrapped_actions.get(column) for column in columns], np.float32)
@@ -182,3 +184,11 @@ class ChunkPolicy(MemoryPolicy):
             (pictures if is_image(part.space) else vectors).append(rows[..., part.columns])
         newest = torch.cat(pictures, dim=2)[:, -self.settings["picture_history"] :]
         return torch.cat(vectors, dim=2), newest
+
+
+def _seen_to_wrap(column: int, actions: np.ndarray, anchors: np.ndarray) -> bool:
+    """Whether each offset is near 0 or a whole turn, and both occur."""
+    turns = np.abs(actions[:, column] - anchors[:, column]) / tau
+    if seen := set(turns.round()) == {0, 1} and bool(np.abs(turns - turns.round()).max() < 0.2):
+        warn(f"Action {column} is taken as an angle, as it wraps round at 2π. Name it in `angles`.")
+    return seen

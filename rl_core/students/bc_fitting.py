@@ -36,7 +36,7 @@ def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -
         anchors = np.concatenate([data.vectors(piece)[:, policy.anchor] for piece in pieces])
         outliers = np.flatnonzero((anchors != clip_outliers(anchors)).any(1))
         data.leave_out(outliers, "the numbers that relative_to names hold an outlier")
-        policy.fit_angles(data.columns["actions"], np.delete(anchors, outliers, axis=0))
+        policy.fit_angles(*(np.delete(x, outliers, 0) for x in (data.columns["actions"], anchors)))
     fit_action_scale(policy, data, _centred_angles(data.columns["actions"], policy))
     steps = spread(data.training_steps, MAX_FITTED_SAMPLES)
     vectors, actions = (torch.from_numpy(data.read(n, steps)) for n in ("observations", "actions"))

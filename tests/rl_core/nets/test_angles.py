@@ -53,6 +53,13 @@ def test_commands_at_the_end_of_the_turn_are_as_good_as_in_its_middle(student, t
     assert at_the_end < 2 * in_the_middle + 1e-3 < 0.1
 
 
+def test_a_roll_that_is_seen_to_wrap_need_not_be_named():
+    with pytest.warns(UserWarning, match="Action 0 is taken as an angle"):
+        policy = fit("bc", demos(np.pi, -np.pi), **ROLL | {"angles": ()})
+    actions = policy.act([[3.12, 1], [-3.12, -1]])[:, 0]
+    assert actions == pytest.approx(wrap(np.array([3.17, -3.17])), abs=0.01)
+
+
 def test_angles_that_count_turns_are_not_wrapped():
     rolls = np.linspace(-20, 20, 500)[:, None]
     policy = fit("bc", {"observations": rolls, "actions": rolls + 0.1}, **ROLL | {"updates": 20})
