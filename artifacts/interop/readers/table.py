@@ -9,13 +9,14 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Discrete
 
-from ....rl_core.base.endings import Flagged, find_time_limit
+from ....rl_core.base.endings import Flagged, find_time_limit, find_unflagged_limit
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.space_guess import guess_action_space
 from ....rl_core.base.spaces import MASK_KEY, ActionMask, Tree, shape_of
 from ...datasets.legend import Entry, assemble
 from ..import_options import option
+from ..reading.features import joined
 from ..reading.source import Request, Source
 from ..tables.cells import Reader
 from ..tables.cutting import Cutter
@@ -24,6 +25,8 @@ from ..tables.leaks import measured_leaks
 from ..tables.masks import check_size, choices
 from ..tables.roles import Roles, find_roles, leak_refusal, starting_command, with_usual_names
 from ..tables.series import SortedRows
+
+SAMPLE_VALUES = 2**21
 
 
 def read(path: Path, request: Request) -> Source:
@@ -46,6 +49,8 @@ def read(path: Path, request: Request) -> Source:
         if leaks := measured_leaks(legend["observations"], first):
             raise leak_refusal(path, options, [cells.name for cells in roles.observations], leaks)
     single_flag = bool(roles.terminated and not roles.truncated)
+    if single_flag and not (request.step_limit or roles.units or roles.time or roles.following):
+        request = replace(request, env_step_limit=_unflagged_limit(rows, request))
 
     @cache
     def time_limit() -> int | None:
@@ -85,6 +90,22 @@ def read(path: Path, request: Request) -> Source:
         chosen=True,
         legend=legend,
     )
+
+
+def _unflagged_limit(rows: SortedRows, request: Request) -> int | None:
+    """For a log that marks no time-outs, the step limit that its first observations show."""
+    runs, size = [], 0
+    for episode, _ in Cutter(rows, request).episodes():
+        runs.append(joined(episode.observations))
+        if (size := size + runs[-1].size) > SAMPLE_VALUES:
+            break
+    ends = np.cumsum([len(run) for run in runs]).tolist()
+    if limit := find_unflagged_limit(np.concatenate(runs), ends) if runs else None:
+        request.warn(
+            f"its observations jump every {limit:,} steps, so episodes are taken to time out "
+            f"there. If they do not, set {option('max_episode_steps')}."
+        )
+    return limit
 
 
 def _spaces(

@@ -71,7 +71,10 @@ def _mended(time: np.ndarray, shard: np.ndarray, one_unit: bool) -> np.ndarray:
     ratios = steps / usual_step(logged)
     squeezed = (moved != 1) & (ratios < 0.75)  # rows of two stretches now alternate
     holes = (moved > 1) & (np.abs(ratios - moved) < 0.25)  # rows were taken from where they fit
-    return order if steady and not (repeats or squeezed.any() or holes.any()) else rows
+    # A clock that was put back may run up to just where it began.
+    inner = np.pad(moved == 1, 2)
+    wraps = (moved < 0) & (ratios < STEADY_GAP) & inner[:-4] & inner[1:-3] & inner[3:-1] & inner[4:]
+    return order if steady and not (repeats or (squeezed | holes | wraps).any()) else rows
 
 
 def parallel_files(time: np.ndarray, shard: np.ndarray) -> np.ndarray:

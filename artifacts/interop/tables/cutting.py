@@ -93,7 +93,8 @@ class Cutter:
         bad = self._bad_rows(series, columns, breaks)
         ends |= bad | np.append(bad[1:], False)
 
-        seen, following = (self._observations(columns[r]) for r in ("observations", "following"))
+        seen = self._observations(columns["observations"], closes)
+        following = self._observations(columns["following"], np.ones(count, bool))
         actions = assemble(self._roles.legend["actions"], [*map(np.nan_to_num, columns["actions"])])
         rewards = self._rewards(columns["rewards"], np.append(True, ends[:-1]), closes)
         for first, end in pairwise([0, *np.flatnonzero(ends) + 1]):
@@ -152,7 +153,7 @@ class Cutter:
         stops[parallel_files(time, shard) if files.any() else []] = True
         return {"gaps": steps > largest, "resets": (steps < 0) & ~stops, "files": stops}
 
-    def _observations(self, columns: Sequence[np.ndarray]) -> Tree:
+    def _observations(self, columns: Sequence[np.ndarray], last: np.ndarray) -> Tree:
         if not columns:
             return None
         entries = self._roles.legend["observations"]
@@ -163,7 +164,7 @@ class Cutter:
         if self._roles.masks:
             # After the last step nothing is played, but a time-out's target looks ahead.
             masks = observations[MASK_KEY]
-            masks[~masks.any(axis=1)] = 1
+            masks[last & ~masks.any(axis=1)] = 1
         return observations
 
     def _rewards(

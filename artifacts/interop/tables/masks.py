@@ -41,7 +41,7 @@ def find_mask(
         return []
     categories = [words(text) for text in actions[0][0].get("categories", ())]
     for stem, columns in sorted(families.items(), key=lambda item: "mask" not in item[0]):
-        sure = re.search(r"actions? ?masks?$", stem)
+        sure = re.search(r"actions? ?masks?$|(legal|valid|avail\w*|allowed) ?actions$", stem)
         if len(actions) == 1 and categories and set(categories) <= set(columns):
             found = [columns[category] for category in categories]
         elif all(re.fullmatch(r"\d*", action) for action in columns) or sure:
@@ -50,9 +50,14 @@ def find_mask(
             continue
         logged = reader.first_rows([cells for _, cells in actions])
         flags = reader.first_rows([mask_cells(reader, name) for name in found])
-        if (logged % 1 > 0).any() or flags.shape[1] < 2:  # no choices, or a mask of rows
+        if (logged % 1 > 0).any():  # the actions are no choices
             continue
-        if sure or _allows(flags, logged):
+        if sure and (flags > 1).any():
+            raise InputError(
+                f"'{found[0]}' is named as an action mask, which holds 0 or 1 for each action. "
+                "Write it so, or rename it."
+            )
+        if flags.shape[1] > 1 and (sure or _allows(flags, logged)):
             return [Feature(name, MASK_KEY) for name in found]
     return []
 

@@ -76,7 +76,8 @@ def leak_refusal(
     rest = [name for name in observed if name not in leaks]
     twins = {without_next(name): name for name in leaks}
     following = [twins.get(words(name)) for name in rest]
-    found = {role: usual(list(leaks), role) for role in ("terminated_key", "truncated_key")}
+    roles = ("reward_key", "terminated_key", "truncated_key")
+    found = {role: usual(list(leaks), role) for role in roles}
     found["next_observation_keys"] = [name for name in following if name] * all(following)
     found = {role: of for role, of in found.items() if not getattr(options, role)}
     listed = ", ".join(f"'{name}'{f' ({what})' * bool(what)}" for name, what in leaks.items())

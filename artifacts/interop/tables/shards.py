@@ -112,21 +112,28 @@ def text_shard(file: Path, parquet: Path, sql: Any) -> Shard | None:
     check_limit("It", len(named), MAX_COLUMNS, "columns")
     cells = [f"a{i}" for i in range(layout.width + 1)]
     spare = cells[cells.index([*named][-1]) + 1 :]
-    header = " AND ".join(f"trim({a}) = {literal(name)}" for a, name in [*named.items()][-3:])
+    last = [*named.items()][-3:]
+    header = " AND ".join(
+        f"replace({a}, ' ', '') = {literal(name.replace(' ', ''))}" for a, name in last
+    )
     sql.execute(f"SET memory_limit = '{memory_limit(len(cells))}'")
     rows = sql.sql(
-        f"SELECT {', '.join(named)}, trim(concat({', '.join(spare)})) != '' AS longer "
+        f"SELECT {', '.join(named)}, {_filled(spare)} AS longer "
         f"FROM read_csv({path_literal(copy)}, auto_detect = false, header = false, "
         f"columns = {dict.fromkeys(cells, 'VARCHAR')}, delim = '{layout.delimiter}', "
         "quote = '\"', escape = '\"', new_line = '\\n', null_padding = true, parallel = false, "
         "hive_partitioning = false, buffer_size = 8000000) "
         # Files that were joined end to end repeat their header.
-        f"WHERE trim(concat({', '.join(cells)})) != '' AND ({header}) IS NOT TRUE"
+        f"WHERE {_filled(cells)} AND ({header}) IS NOT TRUE"
     )
     if not _write(parquet, _checked(rows.to_arrow_reader(max(1, BATCH_VALUES // len(cells))))):
         return None
     names = list(named.values())
     return parquet_shard(parquet, names, delimiter=layout.delimiter, last_row=layout.last_row)
+
+
+def _filled(cells: Sequence[str]) -> str:
+    return rf"regexp_matches(concat({', '.join(cells)}), '\S')"
 
 
 def memory_limit(columns: int) -> str:

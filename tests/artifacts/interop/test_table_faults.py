@@ -177,6 +177,7 @@ AUTUMN = pd.date_range("2024-10-27 01:00", periods=30, freq="7min", tz="Europe/B
 CLOCKS = {
     "a reset": ([*range(6), *range(4)], [6, 4]),
     "a reset between the old times": ([*range(6), *np.arange(6) + 0.5], [6, 6]),
+    "a reset that runs up to the start": ([*range(5, 10), *range(5)], [5, 5]),
     "daylight saving": (AUTUMN.tz_localize(None), [18, 12]),
     "daylight saving, with offsets": (AUTUMN, [30]),
     "midnight": ([f"{hour % 24:02}:00" for hour in range(20, 30)], [4, 6]),
@@ -193,7 +194,7 @@ def test_rows_in_order_stay_so_whatever_the_clock_does(tmp_path, how):
     assert sorted(seen(imported(write(tmp_path / "log.csv", t=times), *TIMED))) == runs(*lengths)
 
 
-@pytest.mark.parametrize("order", [[0, 1, 2, 4, 3, 5, 6, 7], [4, 5, 6, 7, 0, 1, 2, 3]])
+@pytest.mark.parametrize("order", [[0, 1, 2, 4, 3, 5, 6, 7], [0, 2, 3, 4, 5, 6, 1, 7]])
 def test_rows_that_were_written_late_are_put_in_place(tmp_path, order):
     assert seen(imported(write(tmp_path / "log.csv", t=order, x=order), *TIMED)) == runs(8)
 
@@ -220,6 +221,15 @@ def test_time_outs_in_one_flag_are_told_apart_through_gaps_too(tmp_path):
     assert dataset.endings.tolist() == ["truncated", "terminated", *["truncated"] * 6]
     both = write(tmp_path / "b.csv", done=[0, 1, 0, 1], timeout=[0, 0, 0, 1])
     assert imported(both, *XU).endings.tolist() == ["terminated", "truncated"]
+
+
+def test_time_outs_that_no_flag_marks_are_found_where_the_observations_jump(tmp_path):
+    walks = np.random.default_rng(0).normal(size=(8, 30, 3))
+    walks[:, 0] *= 50
+    arrays = {"observations": walks.cumsum(axis=1).reshape(-1, 3), "actions": np.full(240, 0.5)}
+    np.savez(tmp_path / "a.npz", **arrays, terminals=np.zeros(240))
+    dataset = imported(tmp_path / "a.npz")
+    assert (dataset.lengths.tolist(), set(dataset.endings)) == ([30] * 8, {"truncated"})
 
 
 def test_a_long_series_is_read_in_whole_episodes(tmp_path, monkeypatch):
@@ -267,8 +277,15 @@ def test_masks_of_text_actions_match_by_name_and_other_flags_are_no_masks(tmp_pa
     assert masks.tolist() == [[0, 1], [1, 0], [1, 1]]
     sensors = write(tmp_path / "b.csv", u=[0, 1], valid_0=[0, 1], valid_1=[1, 0])
     assert imported(sensors, *XU[2:]).observation_space.shape == (3,)
-    wrong = write(tmp_path / "c.csv", u=[0, 1], action_mask=[[1, 0], [1, 0]])
+    wrong = write(tmp_path / "c.csv", u=[0, 1], action_mask=[[1, 0], [0, 0]])
     assert "mask forbids" in refused(wrong, *XU)
+    indices = write(tmp_path / "d.csv", u=[0, 1], legal_actions=[[0, 2], [1, 2]])
+    assert "0 or 1 for each action" in refused(indices, *XU, status=2)
+
+
+def test_an_env_decides_whether_a_mask_is_used(tmp_path):
+    source = write(tmp_path / "a.csv", u=[0, 1], action_mask=[[1, 1, 0, 0, 0, 0]] * 2)
+    assert imported(source, *XU, "--env", "Taxi-v4").observation_space == Discrete(500)
 
 
 def test_a_policy_from_a_masked_table_is_served_no_forbidden_action(tmp_path):
