@@ -218,15 +218,12 @@ def _guess_observations(observations: Tree) -> Space:
 
 def _guess_actions(actions: Tree) -> Space:
     def as_given(space: Space, values: Tree) -> Space:
-        """A policy gives float32 numbers, in the shape that it was given them."""
+        """Amounts keep their shape, and get no bounds: `relative_to` goes where no demo did."""
         if isinstance(space, Dict):
             return Dict({key: as_given(part, values[key]) for key, part in space.items()})
         if isinstance(space, Tuple):
             return Tuple(map(as_given, space.spaces, values))
-        if not isinstance(space, Box):
-            return space
-        low, high = (np.float32(b).reshape(values.shape[1:]) for b in (space.low, space.high))
-        return Box(np.asarray(low), np.asarray(high))
+        return Box(-np.inf, np.inf, values.shape[1:]) if isinstance(space, Box) else space
 
     dtypes = []
     map_tree(lambda values: dtypes.append(values.dtype), actions)

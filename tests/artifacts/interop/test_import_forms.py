@@ -113,15 +113,15 @@ TICKS = np.stack([1000 + 8 * STEP, 2909 - STEP], axis=1)
 @pytest.mark.parametrize(
     ("actions", "space"),
     [
-        (TICKS, Box(np.float32([1000, 2670]), np.float32([2912, 2909]))),
-        (TICKS[:, 1:], Box(2670, 2909, (1,))),
+        (TICKS, Box(-np.inf, np.inf, (2,))),
+        (TICKS[:, 1:], Box(-np.inf, np.inf, (1,))),
         (STEP[:, None] % 2, Discrete(2)),
         (STEP[:, None] % 2.0, Discrete(2)),
         (STEP % 3 - 1, Discrete(3, start=-1)),
         (STEP % 100, Discrete(100)),
         (np.stack([STEP % 2, STEP % 3], axis=1), MultiDiscrete([2, 3])),
         (TICKS > 2800, MultiBinary(2)),
-        (np.float32(STEP[:, None] / 239), Box(0, 1, (1,))),
+        (np.float32(STEP[:, None] / 239), Box(-np.inf, np.inf, (1,))),
     ],
 )
 def test_fit_and_an_import_guess_the_same_spaces(tmp_path, actions, space):
@@ -129,8 +129,9 @@ def test_fit_and_an_import_guess_the_same_spaces(tmp_path, actions, space):
     policy = fit("bc", arrays, updates=1, progress=False)
     dataset = imported(files.d4rl(tmp_path / "a", [120, 120], **arrays))
     stored = dataset.action_space
-    if isinstance(stored, Box):  # a dataset keeps its source's precision
-        stored = Box(np.float32(stored.low), np.float32(stored.high))
+    if isinstance(stored, Box):  # a dataset keeps the range of its actions
+        assert np.array_equal([stored.low, stored.high], [actions.min(0), actions.max(0)])
+        stored = Box(-np.inf, np.inf, stored.shape)
     assert (policy.action_space, policy.observation_space) == (space, dataset.observation_space)
     assert stored == space
 

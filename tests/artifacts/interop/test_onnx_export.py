@@ -171,7 +171,6 @@ def test_a_flow_policy_takes_its_noise_and_gives_a_chunk(tmp_path):
     settings = {"history": 2, "horizon": 3, "execute": 2, "flow_steps": 2, "width": 8, "blocks": 1}
     settings |= {"relative_to": "arm.0[0:2]", "angles": "arm.0[3]", "pooling": "spatial-softmax"}
     demos = {"observations": observations, "actions": samples(Box(-1, 1, (2,)), 30)}
-    settings["action_space"] = Box(-np.inf, np.inf, (2,))  # untrained, it would sit on any bounds
     policy = fit("flow-matching", demos, observation_space=MIXED, updates=1, **settings)
     export_onnx(policy, tmp_path / "policy.onnx")
     run, noises = runner(policy, tmp_path / "policy.onnx"), samples(Box(-1, 1, (3, 2)), 2)
