@@ -170,7 +170,6 @@ def test_a_flow_policy_takes_its_noise_and_gives_a_chunk(tmp_path):
     observations = samples(MIXED, 30)
     settings = {"history": 2, "horizon": 3, "execute": 2, "flow_steps": 2, "width": 8, "blocks": 1}
     settings |= {"relative_to": "arm.0[0:2]", "angles": "arm.0[3]", "pooling": "spatial-softmax"}
-    settings |= {"action_space": Box(-np.inf, np.inf, (2,))}  # so that no action is clipped
     demos = {"observations": observations, "actions": samples(Box(-1, 1, (2,)), 30)}
     policy = fit("flow-matching", demos, observation_space=MIXED, updates=1, **settings)
     export_onnx(policy, tmp_path / "policy.onnx")
