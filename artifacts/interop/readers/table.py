@@ -51,6 +51,9 @@ def read(path: Path, request: Request) -> Source:
     single_flag = bool(roles.terminated and not roles.truncated)
     if single_flag and not (request.step_limit or roles.units or roles.time or roles.following):
         request = replace(request, env_step_limit=_unflagged_limit(rows, request))
+    # Under Gymnasium's name, a flag is a time-out only at a known limit.
+    named = all(cells.name.lower().startswith("terminat") for cells in roles.terminated)
+    single_flag &= bool(request.step_limit or not named)
 
     @cache
     def time_limit() -> int | None:

@@ -133,7 +133,8 @@ def find_roles(path: Path, names: Sequence[str], reader: Reader, request: Reques
     if not observed:
         raise InputError("It has no column left to be the observation.")
     if not specs:
-        request.warn(f"the observation is all the other columns: {', '.join(seen)}.")
+        listed = ", ".join(seen[:50]) + ", …" * (len(seen) > 50)
+        request.warn(f"the observation is all the other columns: {listed}.")
     entries, observations = _read(reader, [*observed, *masks], following, forced)
     if masks and {entry["part"] for entry in entries} == {NUMBERS, MASK_KEY}:
         for entry in entries[: len(observed)]:  # as a masked env names it

@@ -138,7 +138,7 @@ def _filled(cells: Sequence[str]) -> str:
 
 def memory_limit(columns: int) -> str:
     """Past it, DuckDB sorts on disk. It reserves far more for each column than it touches."""
-    return f"{300 + columns // 2}MB"
+    return f"{300 + columns}MB"
 
 
 def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:

@@ -219,6 +219,8 @@ def test_time_outs_in_one_flag_are_told_apart_through_gaps_too(tmp_path):
     dataset = imported(write(tmp_path / "a.csv", t=time, d=done), *TIMED, "--terminated-key", "d")
     assert dataset.lengths[:4].tolist() == [20, 7, 4, 16]
     assert dataset.endings.tolist() == ["truncated", "terminated", *["truncated"] * 6]
+    named = write(tmp_path / "c.csv", terminated=done)
+    assert set(imported(named, *XU).endings) == {"terminated"}
     both = write(tmp_path / "b.csv", done=[0, 1, 0, 1], timeout=[0, 0, 0, 1])
     assert imported(both, *XU).endings.tolist() == ["terminated", "truncated"]
 
