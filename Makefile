@@ -20,6 +20,7 @@ lint: $(INSTALLED)
 	$(BIN)/ruff format --check .
 	$(BIN)/pyright
 	$(BIN)/lint-imports
+	$(BIN)/python .ci/find-dead-code
 
 docs: $(INSTALLED)
 	$(BIN)/python docs/make_config_reference.py > docs/config.md
