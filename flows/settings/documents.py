@@ -63,8 +63,9 @@ def setting_value(text: str) -> Any:
 
 def _tidied(text: str) -> str:
     text = re.sub(r"\r+\n?", "\n", text).lstrip("\ufeff").rstrip("\x1a\0")
-    # Text pasted from a web page is often indented or padded with no-break spaces.
-    return re.sub(r"(?m)^[ \xa0]+|[ \xa0]+$", lambda spaces: " " * len(spaces[0]), text)
+    # Text pasted from a web page often has no-break spaces up to a line's value, and after it.
+    padding = r"(?m)^[ \xa0]*(?:[\w.-]+[ \xa0]*[=:][ \xa0]*)?|[ \xa0]+$"
+    return re.sub(padding, lambda found: found[0].replace("\xa0", " "), text)
 
 
 def _toml(text: str) -> Any:
@@ -73,10 +74,14 @@ def _toml(text: str) -> Any:
     try:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
-        number = re.search(r"line (\d+)", str(error))
-        line = text.rstrip("\n").split("\n")[int(number[1]) - 1 if number else -1 :][:1]
         message = str(error).replace("Cannot overwrite a value", "a key is given twice")
-        raise ValueError(f"{message}: {''.join(line).strip()[:100]}") from error
+        raise ValueError(_with_its_line(message, text)) from error
+
+
+def _with_its_line(message: str, text: str) -> str:
+    number = re.search(r"line (\d+)", message)
+    line = text.rstrip("\n").split("\n")[int(number[1]) - 1 if number else -1 :][:1]
+    return f"{message}: {''.join(line).strip()[:100] or 'nothing is there'}"
 
 
 def _json(text: str) -> Any:
@@ -88,7 +93,11 @@ def _json(text: str) -> Any:
             result[key] = value
         return result
 
-    return json.loads(text, object_pairs_hook=table)
+    try:
+        return json.loads(text, object_pairs_hook=table)
+    except json.JSONDecodeError as error:
+        message = f"{error.msg} (at line {error.lineno}, column {error.colno})"
+        raise ValueError(_with_its_line(message, text)) from error
 
 
 def _yaml(text: str) -> Any:

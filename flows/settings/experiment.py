@@ -155,7 +155,7 @@ def load_experiment(
         with starting_from(base), contextlib.redirect_stdout(sys.stderr):  # their code may print
             if recorded and _table(data.get("demos"), "demos").get("source"):
                 _drop_recording(data, changed)
-            experiment = _parse_experiment({"name": name} | data)
+            experiment = _parse_experiment(data, name)
     except InputError as error:
         raise InputError(f"{origin}{error}") from None
     for key in unset:
@@ -233,9 +233,9 @@ def _check_known(experiment: Experiment, key: str) -> None:
         table = table and dict(table)[name]
 
 
-def _parse_experiment(data: dict[str, Any]) -> Experiment:
+def _parse_experiment(data: dict[str, Any], stem: str) -> Experiment:
     # In YAML, a heading with nothing under it is null.
-    data = {key: value for key, value in data.items() if value is not None}
+    data = {"name": stem} | {key: value for key, value in data.items() if value is not None}
     imported = bool(_table(data.get("demos"), "demos").get("source"))
     if "expert" in data or not imported:
         default = "load" if "source" in _table(data.get("expert"), "expert") else "ppo"
