@@ -21,8 +21,8 @@ INTRODUCTION = """\
 <!-- Generated from the config models by `make docs`. -->
 
 An experiment is a TOML, YAML or JSON file. Only `env.id` is required, or else `demos.source`. An
-unknown key is refused. Relative paths start from the file's folder. `demoflow recipes cartpole`
-prints a file to start from.
+unknown key is refused, as is [one with no effect](commands.md#settings-with-no-effect). Relative
+paths start from the file's folder. `demoflow recipes cartpole` prints a file to start from.
 """
 
 

@@ -61,12 +61,12 @@ def check_demos(experiment: Experiment, path: Path) -> None:
                 f"{place}: '{config.algo}' needs {lacking}, which these demos do not record. "
                 "Plain 'bc' needs only their actions."
             )
-        unknown = (demos.endings == "unknown").all() and not config.assumed_ending()
+        unknown = (demos.endings == "unknown").mean() > 0.5 and not config.assumed_ending()
         if "terminated" in config.needs and unknown:
             can_assume = type(config).assumed_ending is not StudentConfig.assumed_ending
             raise InputError(
-                f"{place}: '{config.algo}' needs to know how episodes ended, which these demos do "
-                "not record."
+                f"{place}: '{config.algo}' needs to know how episodes ended, which most of "
+                "these demos do not record."
                 + can_assume
                 * " Set its unknown_endings to 'terminated' or 'truncated'."
             )
