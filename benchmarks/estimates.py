@@ -1,10 +1,11 @@
-"""Fitted Q evaluation against the truth, in envs that it is not shown.
+"""Estimates against the truth, in envs that the estimator is not shown.
 
 Eight operators log each env. They share one controller, but each sees the state through a random
 distortion of its own, and they explore. Twelve students learn from those logs. Each is estimated
 from the logs alone, with the default settings, and then played in the env.
 
-With --narrow, the estimator gets only episodes of the best operator, who does not explore.
+With --narrow, they are also estimated from episodes of the best operator alone, who does not
+explore. Those are the cases that set the limit on straying.
 """
 
 import argparse
@@ -13,68 +14,69 @@ import itertools
 import gymnasium as gym
 import numpy as np
 import torch
+from estimates_envs import PROBLEMS
 from measuring import print_heading, print_row
 from scipy import stats
 
+from demoflow.flows.compare.estimates import estimated_gap
 from demoflow.rl_core import Episode, fit
 from demoflow.rl_core.base.episode import EpisodeTable
-from demoflow.rl_core.envs.config import EnvConfig
-from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.estimation.fqe import estimate_return
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.base.monitor import Monitor
+from demoflow.rl_core.estimation.config import EstimateConfig
+from demoflow.rl_core.estimation.logs import read_logs
+from demoflow.rl_core.estimation.model import Model
+from demoflow.rl_core.estimation.rollouts import estimate_in
 
-STEPS, EXPLORATION, EPISODES = 5_000, 0.2, 50  # an operator's; its random actions; of the truth
+EXPLORATION = 0.2  # an operator's share of random actions
 DISTORTIONS = np.linspace(0, 1, 8)
 
 
-def swing_up(cos, sin, spin):
-    near_top = -10 * np.arctan2(sin, cos) - 2 * spin
-    torque = near_top if cos > 0.85 else spin * (15 * (1 - cos) - spin**2 / 2)
-    return np.clip([torque], -2, 2).astype(np.float32)
-
-
-# Each env's controller, and the size of the distortion of each number that it observes.
-ENVS = {
-    "CartPole-v1": (
-        lambda *state: int(np.dot(state, [0.1, 0.5, 10, 2]) > 0),
-        [2, 2, 0.2, 2],
-    ),
-    "Pendulum-v1": (swing_up, [0.4, 0.4, 2]),
-    "Acrobot-v1": (lambda *state: 2 * int(state[5] > state[4]), [2, 2, 2, 2, 4, 8]),
-    "MountainCar-v0": (lambda _, speed: 2 * int(speed > 0), [0.5, 0.02]),
-}
-
-
-def operate(name, distortion, exploration, steps, generator):
-    env, (control, sizes) = gym.make(name), ENVS[name]
+def operate(problem, distortion, exploration, steps, generator):
+    env, sizes = gym.make(problem.env), problem.distortion
     mixing = distortion * generator.normal(size=(len(sizes), len(sizes)))
     env.action_space.seed(int(generator.integers(2**31)))
     episodes = []
-    while sum(map(len, episodes)) < steps:
-        observations, actions, rewards = (
-            [env.reset(seed=int(generator.integers(10**6, 10**9)))[0]],
-            [],
-            [],
-        )
-        terminated = truncated = False
+    while steps > 0:
+        observations = [env.reset(seed=int(generator.integers(10**6, 10**9)))[0]]
+        actions, rewards, terminated, truncated = [], [], False, False
         while not (terminated or truncated):
             seen = observations[-1] + sizes * (mixing @ (observations[-1] / sizes))
             explores = generator.random() < exploration
-            actions.append(env.action_space.sample() if explores else control(*seen))
+            actions.append(env.action_space.sample() if explores else problem.control(*seen))
             observation, reward, terminated, truncated, _ = env.step(actions[-1])
             observations.append(observation)
             rewards.append(reward)
         columns = map(np.array, (observations, actions, rewards))
         episodes.append(Episode(*columns, ending="terminated" if terminated else "truncated"))
+        steps -= len(actions)
     return episodes
 
 
-def prepare(name, seed):
+def true_return(policy, problem):
+    envs = [
+        gym.make(problem.env, disable_env_checker=True).unwrapped for _ in range(problem.episodes)
+    ]
+    seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
+    going, total = list(range(len(envs))), 0.0
+    policy.reset(seeds=going)
+    for _ in range(gym.spec(problem.env).max_episode_steps):
+        actions = policy.act(np.array(seen), going)
+        steps = [envs[i].step(action) for i, action in zip(going, actions, strict=True)]
+        policy.observe(actions, rewards := np.array([step[1] for step in steps]), going)
+        total += rewards.sum()
+        going = [i for i, step in zip(going, steps, strict=True) if not step[2]]
+        if not (seen := [step[0] for step in steps if not step[2]]):
+            break
+    return total / len(envs)
+
+
+def prepare(problem, seed):
     """The logs, the narrow logs, the students, and their true returns."""
-    generator, env = np.random.default_rng(seed), gym.make(name)
+    generator, env = np.random.default_rng(seed), gym.make(problem.env)
     spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
-    operators = [operate(name, d, EXPLORATION, STEPS, generator) for d in DISTORTIONS]
-    logs, narrow = list(itertools.chain(*operators)), operate(name, 0, 0, 2 * STEPS, generator)
+    operators = [operate(problem, d, EXPLORATION, problem.steps, generator) for d in DISTORTIONS]
+    logs = list(itertools.chain(*operators))
+    narrow = operate(problem, 0, 0, 2 * problem.steps, generator)
 
     def train(algo, episodes, **settings):
         return fit(algo, episodes, progress=False, seed=seed, lr=3e-3, **spaces, **settings)
@@ -85,63 +87,96 @@ def prepare(name, seed):
     students["top bc"] = train("bc", logs, top_fraction=0.2, **small)
     students["iql"] = train("iql", logs, hidden=(32, 32), updates=2000)
     students["dt"] = train("dt", logs, width=32, blocks=1, context=3, updates=600)
-    with EnvPool(EnvConfig(id=name)) as pool:
-        truth = [np.mean(evaluate(pool, s, range(EPISODES)).returns) for s in students.values()]
+    truth = [true_return(student, problem) for student in students.values()]
     tables = (EpisodeTable.of(episodes, *spaces.values()) for episodes in (logs, narrow))
     return *tables, students, np.array(truth)
 
 
-def summary(estimates, truth):
-    from demoflow.flows.compare.estimates import estimated_gap
+def estimate_all(students, table, config):
+    """As `estimate_return`, but with one fit of the model, which is the same for every policy."""
+    model = Model(read_logs(table, config), config, Monitor())
+    return [estimate_in(model, student) for student in students.values()]
 
+
+def tally(estimates, truth):
     values = np.array([estimate["value"] for estimate in estimates])
-    regret = (truth.max() - truth[values.argmax()]) / np.ptp(truth)
-    covered = sum(e["low"] <= true <= e["high"] for e, true in zip(estimates, truth, strict=True))
+    given = [(e, true) for e, true in zip(estimates, truth, strict=True) if e["low"] is not None]
     pairs = list(itertools.combinations(np.argsort(-values), 2))
-    confidence = 1 - 0.05 / len(pairs)
+    confidence = 1 - 0.05 / len(pairs)  # as `compare` has it
     decided = [
         (a, b) for a, b in pairs if estimated_gap([estimates[a]], [estimates[b]], confidence).better
     ]
-    straying = [estimate["straying"] for estimate in estimates]
-    return (
-        f"{truth.min():.0f} to {truth.max():.0f}".replace("-", "−"),
-        f"{stats.spearmanr(values, truth).statistic:.2f}",
-        f"{regret:.0%}",
-        f"{np.abs(values - truth).mean() / np.ptp(truth):.0%}",
-        f"{covered} of {len(truth)}",
-        f"{len(decided)} of {len(pairs)}",
-        sum(truth[a] < truth[b] for a, b in decided),
-        f"{min(straying):.0%} to {max(straying):.0%}",
+    return {
+        "correlation": stats.spearmanr(values, truth).statistic if np.ptp(values) else 0,
+        "error": np.abs(values - truth).mean() / np.ptp(truth),
+        "policies": len(truth),
+        "given": len(given),
+        "held": sum(e["low"] <= true <= e["high"] for e, true in given),
+        "pairs": len(pairs),
+        "decided": len(decided),
+        "wrong": sum(truth[a] < truth[b] for a, b in decided),
+    }
+
+
+def print_summary(title, tallies):
+    print_heading(
+        *(title, "Rewards", "Rank correlation", "Mean error", "No interval"),
+        *("Truth in interval", "Pairs: cannot tell", "Wrong order"),
     )
+    for name, seeds in {**tallies, "all": sum(tallies.values(), [])}.items():  # noqa: RUF017
+        total = {key: sum(seed[key] for seed in seeds) for key in seeds[0]}
+        print_row(
+            name,
+            PROBLEMS[name].kind if name in PROBLEMS else "",
+            ", ".join(f"{seed['correlation']:.2f}" for seed in seeds) if name in PROBLEMS else "",
+            f"{total['error'] / len(seeds):.0%}",
+            f"{total['policies'] - total['given']} of {total['policies']}",
+            f"{total['held']} of {total['given']}",
+            f"{1 - total['decided'] / total['pairs']:.0%}",
+            total["wrong"],
+        )
+
+
+def print_by_straying(cases):
+    print_heading("Straying", "Policies", "Truth in the members' interval", "With the bias bound")
+    for low, high in itertools.pairwise([0, 0.02, 0.1, 0.25, 0.5, 1.001]):
+        ours = [(e, true) for e, true in cases if low <= e["straying"] < high]
+        held = [
+            sum(gap.low <= true <= gap.high for gap, true in gaps)
+            for gaps in (
+                [(estimated_gap([e | {"bias": [0, 0]}], [], 0.95), true) for e, true in ours],
+                [(estimated_gap([e], [], 0.95), true) for e, true in ours],
+            )
+        ]
+        print_row(f"{low:.0%} to {high:.0%}", len(ours), *held)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("envs", nargs="*", default=list(ENVS)[:3], help=f"of {', '.join(ENVS)}")
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("problems", nargs="*", default=PROBLEMS, help=f"of {', '.join(PROBLEMS)}")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
     parser.add_argument("--narrow", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
-    rows = []
-    for name in arguments.envs:
-        logs, narrow, students, truth = prepare(name, arguments.seed)
-        print_heading(name, "True return", "Estimate", "95% interval", "Straying", "Horizon")
-        estimates = []
-        for (title, student), true in zip(students.items(), truth, strict=True):
-            estimates.append(e := estimate_return(student, narrow if arguments.narrow else logs))
-            cells = (
-                f"{e['value']:.0f}",
-                f"{e['low']:.0f} to {e['high']:.0f}",
-                f"{e['straying']:.0%}",
-            )
-            print_row(title, f"{true:.0f}", *cells, e["horizon"])
-        rows.append((name, *summary(estimates, truth)))
-    print_heading(
-        *("Env", "True returns", "Rank correlation", "Best pick's regret", "Mean error"),
-        *("Truth in interval", "Pairs decided", "Wrongly", "Straying"),
-    )
-    for row in rows:
-        print_row(*row)
+    tallies, cases = {"Logs": {}, "Narrow logs": {}}, []
+    for name, seed in itertools.product(arguments.problems, arguments.seeds):
+        logs, narrow, students, truth = prepare(PROBLEMS[name], seed)
+        # An operator who never runs out of time does not show the env's limit.
+        limit = gym.spec(PROBLEMS[name].env).max_episode_steps
+        sources = {"Logs": (logs, EstimateConfig())}
+        if arguments.narrow:
+            sources["Narrow logs"] = narrow, EstimateConfig(horizon=limit)
+        for title, (table, config) in sources.items():
+            estimates = estimate_all(students, table, config)
+            print_heading(f"{title} of {name}, seed {seed}", "True", "Estimate", "95%", "Straying")
+            for student, true, e in zip(students, truth, estimates, strict=True):
+                span = "" if e["low"] is None else f"{e['low']:.4g} to {e['high']:.4g}"
+                print_row(student, f"{true:.4g}", f"{e['value']:.4g}", span, f"{e['straying']:.0%}")
+            tallies[title].setdefault(name, []).append(tally(estimates, truth))
+            cases += zip(estimates, truth, strict=True)
+    for title in sources:
+        print_summary(title, tallies[title])
+    print_by_straying(cases)
 
 
 if __name__ == "__main__":

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from ...artifacts.tracking.text import flatten
 from ..terminal.documents import Comparison, EstimateGroup, Group, Summary
-from ..terminal.tables import about_estimates, number, print_table, span
+from ..terminal.tables import about_estimates, estimate_span, number, print_table, span
 
 Table = tuple[list[str], list[list[str]]]
 WORDS = ("policy", "algo", "against", "verdict", "best model")  # the other columns are numbers
@@ -90,7 +90,7 @@ def estimate_tables(group: EstimateGroup) -> list[Table]:
             entry["algo"] or "",
             str(entry["seeds"]) if entry["straying"] is not None else "",
             number(entry["value"]),
-            span([entry["low"], entry["high"]]),
+            estimate_span(entry),
             "" if entry["straying"] is None else f"{entry['straying']:.0%}",
             entry["model_uri"] or "",
         ]

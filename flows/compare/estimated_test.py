@@ -36,7 +36,7 @@ def estimate_like(
 ) -> Estimate:
     """Another model's estimate, from the candidate's demos and with its settings."""
     from ...artifacts.datasets.reader import open_dataset
-    from ...rl_core.estimation.fqe import estimate_return
+    from ...rl_core.estimation.rollouts import estimate_return
     from ...rl_core.nets.codec import make_codec
     from ...rl_core.training.randomness import torch_threads
 
@@ -75,7 +75,7 @@ def judge_estimates(
     bound = f"at least {gap.low:.4g} with {100 * config.confidence:g}% confidence"
     if not gap.trusted:
         straying = max(candidate["straying"], champion["straying"])
-        why = f"cannot tell, as one of them strays from the logs in {straying:.0%} of states"
+        why = f"cannot tell, as one of them strays from the logs in {straying:.0%} of steps"
     elif gap.mean <= 0:
         why = "no gain"
     elif gap.low <= 0:

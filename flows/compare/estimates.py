@@ -34,7 +34,13 @@ def estimated_gap(first: Sequence[Estimate], second: Sequence[Estimate], confide
     ours = _draws(first)
     mean, interval = difference(ours, _draws(second) if second else 0 * ours[:1], confidence)
     assert interval
-    return Gap(mean, *interval, all(e["straying"] <= MAX_STRAYING for e in (*first, *second)))
+    (down, up), (their_down, their_up) = _bias(first), _bias(second)
+    trusted = all(e["straying"] <= MAX_STRAYING for e in (*first, *second))
+    return Gap(mean, interval[0] - down - their_up, interval[1] + up + their_down, trusted)
+
+
+def _bias(estimates: Sequence[Estimate]) -> list[float]:
+    return np.mean([e.get("bias", [0, 0]) for e in estimates] or [[0, 0]], axis=0).tolist()
 
 
 def _draws(estimates: Sequence[Estimate]) -> np.ndarray:  # [seeds, members]
@@ -55,7 +61,8 @@ def compare_estimates(entries: Sequence[EstimatedEntry], error_rate: float) -> l
 
 def _group(entries: list[EstimatedEntry], error_rate: float) -> EstimateGroup:
     logs = entries[0].estimates[0].copy()
-    logs["value"], logs["members"], logs["straying"] = logs["logged"], logs["logged_members"], 0
+    logs["value"], logs["members"] = logs["logged"], logs["logged_members"]
+    logs["straying"], logs["bias"] = 0, [0, 0]
     rows = [*entries, EstimatedEntry(LOGS, None, [(logs, None)])]
     rows.sort(key=lambda row: -np.mean([estimate["value"] for estimate in row.estimates]))
     pairs = list(itertools.combinations(rows, 2))
@@ -72,15 +79,15 @@ def _group(entries: list[EstimatedEntry], error_rate: float) -> EstimateGroup:
 
 
 def _summary(entry: EstimatedEntry) -> EstimateSummary:
-    value, low, high, _ = estimated_gap(entry.estimates, [], 0.95)
+    value, low, high, trusted = estimated_gap(entry.estimates, [], 0.95)
     straying = max(estimate["straying"] for estimate in entry.estimates)
     return {
         "name": entry.name,
         "algo": entry.algo,
         "seeds": len(entry.models),
         "value": value,
-        "low": low,
-        "high": high,
+        "low": low if trusted else None,
+        "high": high if trusted else None,
         "straying": None if entry.name == LOGS else straying,
         "model_uri": max(entry.models, key=lambda model: model[0]["value"])[1],
     }
@@ -92,6 +99,6 @@ def _pair(first: EstimatedEntry, second: EstimatedEntry, confidence: float) -> E
         "first": first.name,
         "second": second.name,
         "difference": gap.mean,
-        "interval": [gap.low, gap.high],
+        "interval": [gap.low, gap.high] if gap.trusted else None,
         "verdict": "better" if gap.better else "cannot tell",
     }

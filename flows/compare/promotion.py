@@ -29,7 +29,7 @@ from ...artifacts.tracking.registry import (
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.estimation.config import MAX_STRAYING
+from ...rl_core.estimation.config import MAX_STRAYING, Estimate
 from ...rl_core.play.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
@@ -154,16 +154,26 @@ class Contest:
             reason += f" {doubt}: it is promoted only because you asked."
         elif ours := self._estimate(candidate):
             if champion:
-                won, reason = self._against(ours, champion)
+                won, reason = self._against(ours, candidate, champion)
                 return {"won": won, "reason": reason, "test": None, "time": _now()}
             reason += f" Its score is {estimate_words(ours)}."
         return {"won": True, "reason": reason, "test": None, "time": _now()}
 
-    def _against(self, ours: EstimateRecord, champion: "ModelVersion") -> tuple[bool, str]:
-        theirs = self._estimate(champion)
-        if not theirs or estimate_conditions(theirs) != estimate_conditions(ours):
-            theirs = estimate_like(ours, uri_of(champion), self.workspace, self.trust, self.monitor)
-        return judge_estimates(ours, theirs, self.config)
+    def _against(
+        self, ours: EstimateRecord, candidate: "ModelVersion", champion: "ModelVersion"
+    ) -> tuple[bool, str]:
+        def paired(version: "ModelVersion") -> Estimate:
+            """Stored estimates with no `bias` were made by another method."""
+            stored = self._estimate(version)
+            if (
+                stored
+                and "bias" in stored
+                and estimate_conditions(stored) == estimate_conditions(ours)
+            ):
+                return stored
+            return estimate_like(ours, uri_of(version), self.workspace, self.trust, self.monitor)
+
+        return judge_estimates(paired(candidate), paired(champion), self.config)
 
     def _estimate(self, version: "ModelVersion") -> EstimateRecord | None:
         with model_folder(uri_of(version), self.workspace) as folder:

@@ -71,7 +71,10 @@ def scores(entries: Sequence[Summary], narrow: bool = False) -> str:
 
 
 def estimates(entries: Sequence[EstimateSummary], narrow: bool = False) -> str:
-    rows = [(e["name"], e["value"], [e["low"], e["high"]], []) for e in entries]
+    rows = [
+        (e["name"], e["value"], [end for end in (e["low"], e["high"]) if end is not None], [])
+        for e in entries
+    ]
     return _intervals(rows, "estimated return", narrow)
 
 

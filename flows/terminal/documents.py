@@ -143,8 +143,8 @@ class EstimateSummary(TypedDict):
     algo: str | None
     seeds: int
     value: float
-    low: float
-    high: float
+    low: float | None  # None if it strays too far
+    high: float | None
     straying: float | None
     model_uri: str | None  # of the seed with the highest estimate
 
@@ -153,7 +153,7 @@ class EstimatePair(TypedDict):
     first: str
     second: str
     difference: float
-    interval: list[float]
+    interval: list[float] | None
     verdict: Literal["better", "cannot tell"]
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 
 from ...rl_core.estimation.config import MAX_STRAYING, Estimate
 from ...rl_core.play.score_document import ScoreDocument
-from .documents import Decision, Rollback, RunDocument, ScoreResult, StageResult
+from .documents import Decision, EstimateSummary, Rollback, RunDocument, ScoreResult, StageResult
 
 WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers
 ASSUMPTION = (
@@ -51,10 +51,15 @@ def score_words(score: ScoreDocument) -> str:
     return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
 
 
+def estimate_span(estimate: Estimate | EstimateSummary) -> str:
+    low, high = estimate["low"], estimate["high"]
+    return "cannot tell" if low is None or high is None else span([low, high])
+
+
 def estimate_words(estimate: Estimate) -> str:
     return (
         f"an estimate, not played: return {number(estimate['value'])} "
-        f"({span([estimate['low'], estimate['high']])}) over {estimate['horizon']:,} steps, "
+        f"({estimate_span(estimate)}) over {estimate['horizon']:,} steps, "
         f"where the logs earned {number(estimate['logged'])}"
     )
 
@@ -64,7 +69,7 @@ def about_estimates(horizon: int, strayings: Iterable[tuple[str, float]]) -> lis
     far = dict.fromkeys(name for name, straying in strayings if straying > MAX_STRAYING)
     return [
         f"Nothing was played: returns over {horizon:,} steps are estimated from the logs. "
-        "Straying is the share of states in which a policy acts as the logs do not.",
+        "Straying is the share of a policy's steps that are unlike any in the logs.",
         ASSUMPTION,
         *(f"{name} strays too far from the logs for its estimate to be trusted." for name in far),
     ]
@@ -120,7 +125,7 @@ def _estimate_rows(
             "algo": stages[policy, seed].get("algo", ""),
             "seed": str(seed),
             "estimated return": number(estimate["value"]),
-            "95% interval": span([estimate["low"], estimate["high"]]),
+            "95% interval": estimate_span(estimate),
             "the logs'": number(estimate["logged"]),
             "straying": f"{estimate['straying']:.0%}",
         }

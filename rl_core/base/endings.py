@@ -35,7 +35,7 @@ def find_time_limit(episodes: Sequence[Flagged], env_limit: int | None) -> int |
     longest = max(counts, default=0)
     if longest == env_limit:
         return longest
-    if longest > 1 and _pile_up(counts, longest) and not _paid_at_the_end(episodes, longest):
+    if longest > 1 and pile_up(counts, longest) and not _paid_at_the_end(episodes, longest):
         return longest
     return None
 
@@ -45,7 +45,7 @@ def with_time_limit(episode: Episode, limit: int | None) -> Episode:
     return replace(episode, ending="truncated") if timed_out else episode
 
 
-def _pile_up(counts: Counter[int], longest: int) -> bool:
+def pile_up(counts: Counter[int], longest: int) -> bool:
     """Whether more episodes have the longest length than the lengths just below it explain."""
     others = [counts[length] for length in sorted(counts, reverse=True)[1:3]]
     if len(others) == 2 and min(others) >= max(2, counts[longest] / 2):

@@ -8,8 +8,8 @@ from ...artifacts.policies.storage import read_policy
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.estimation.config import EstimateConfig
-from ...rl_core.estimation.fqe import estimate_return
-from ...rl_core.estimation.logs import TooFewSteps
+from ...rl_core.estimation.logs import NoEstimate
+from ...rl_core.estimation.rollouts import estimate_return
 from ..workers.job import Job, Result
 
 METRICS = {
@@ -30,9 +30,13 @@ def compute(job: Job, journal: Journal) -> Result:
         table, config = demos.table(Path(job.folder)), EstimateConfig(**settings["estimate"])
         try:
             estimate = estimate_return(policy, table, config, journal)
-        except TooFewSteps as error:
+        except NoEstimate as error:
             journal.warn(str(error))
     job.result_path.mkdir(exist_ok=True)
     (job.result_path / "estimate.json").write_text(json.dumps(estimate))
-    metrics = {METRICS[name]: value for name, value in estimate.items() if name in METRICS}
+    metrics = {
+        METRICS[name]: value
+        for name, value in estimate.items()
+        if name in METRICS and value is not None
+    }
     return Result(hash_json(estimate), metrics)

@@ -63,7 +63,7 @@ def test_stages_are_whole_and_their_scores_and_estimates_can_be_compared(expecte
     assert means == {name: np.mean(returns) for name, returns in expected["returns"].items()}
     for subject in ("tank", "models:/tank-bc@champion"):
         (group,) = call("compare", subject, "--json").json["estimates"]
-        (entry,) = (entry for entry in group["entries"] if entry["algo"])
+        (entry,) = (entry for entry in group["entries"] if entry["model_uri"])
         assert {name: entry[name] for name in expected["estimate"]} == pytest.approx(
             expected["estimate"]
         )

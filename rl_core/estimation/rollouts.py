@@ -1,0 +1,108 @@
+"""Model-based off-policy evaluation: a policy's return in a simulator learned from the logs.
+
+The policy is rolled out as in an env, with its memory, from the logs' own first states. So a loop
+that it never leaves costs what it would, which a bootstrapped value function smooths over.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..base.episode import EpisodeTable
+from ..base.errors import StageError
+from ..base.monitor import Monitor
+from ..base.policy import Policy
+from ..base.spaces import take
+from ..base.statistics import t_critical
+from .config import MAX_STRAYING, Estimate, EstimateConfig
+from .logs import CONTINUES, read_logs
+from .model import Model
+from .networks import history
+from .support import PROBES
+
+STEPS, MIN_EPISODES, MAX_EPISODES = 20_000, 10, 2_000  # that each member simulates
+
+
+class Rollouts(NamedTuple):
+    returns: np.ndarray  # [K, E]
+    states: np.ndarray  # [B, F] of a random sample of the steps
+    actions: np.ndarray  # [B, A]
+    last_states: np.ndarray  # [B', F] of the episodes that ended
+
+
+def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
+    """From the first states of these segments [K, E]. Every policy gets the same random numbers,
+    so that two estimates can be paired.
+    """
+    logs, generator = model.logs, np.random.default_rng(0)
+    observations = take(logs.first_observations, segments.ravel())
+    states = logs.observed.encode(observations).reshape(*segments.shape, -1)
+    actions = np.zeros((*segments.shape, logs.acted.size), np.float32)
+    change, sums = np.zeros_like(states), np.zeros((*segments.shape, model.networks.width))
+    returns, running = np.zeros(segments.shape), np.ones(segments.shape, bool)
+    steps, draws = np.zeros((0, logs.observed.size + logs.acted.size), np.float32), np.zeros(0)
+    policy.reset(None, range(segments.size))
+    for step in range(logs.horizon):
+        envs = np.flatnonzero(running).tolist()
+        past = history(np.full(segments.shape, step / logs.sizes.max()), actions, change)
+        actions[running] = logs.acted.encode(chosen := policy.act(observations, envs))
+        if np.isnan(actions).any():
+            raise StageError("The policy chose a NaN action.")
+        is_cut = logs.cut_at[segments] == step
+        next_states, rewards, kinds = model.step(
+            states, actions, past, sums, is_cut, running, generator
+        )
+        policy.observe(chosen, rewards[running], envs)
+        returns += rewards * running
+
+        # The steps with the lowest draws so far are a uniform sample.
+        steps = np.concatenate([steps, np.concatenate([states, actions], axis=2)[running]])
+        draws = np.concatenate([draws, generator.random(running.shape)[running]])
+        if len(draws) > 2 * PROBES:
+            steps, draws = steps[kept := draws.argsort()[:PROBES]], draws[kept]
+
+        running &= kinds == CONTINUES
+        if not running.any():
+            break
+        observations = logs.observed.decode(next_states[running])
+        next_states = logs.observed.encode(observations)
+        change[running], states[running] = next_states - states[running], next_states
+    sample = np.split(steps[draws.argsort()[:PROBES]], [logs.observed.size], axis=1)
+    return Rollouts(returns, sample[0], sample[1], states[~running][:PROBES])
+
+
+def estimate_in(model: Model, policy: Policy) -> Estimate:
+    logs, generator = model.logs, np.random.default_rng(0)
+    episodes = int(np.clip(STEPS // logs.sizes.max(), MIN_EPISODES, MAX_EPISODES))
+    starts = [logs.starts[half[logs.starts]] for half in model.held_out]
+    segments = np.stack([np.resize(generator.permutation(own), episodes) for own in starts])
+    returns, *steps = roll_out(policy, model, segments)
+    members, earned = returns.mean(1), logs.returns
+    value, straying = float(members.mean()), model.support.straying(*steps)
+    # A member is a draw of the whole estimate, so their spread is not divided by their number.
+    half = t_critical(len(members) - 1, 0.95) * float(members.std(ddof=1))
+    # What is out of distribution may earn anything that the logged rewards allow (Manski, 1990).
+    worst, best = logs.reward_bounds.sum(0)
+    down, up = (float(straying * max(0, room)) for room in (value - worst, best - value))
+    trusted = straying <= MAX_STRAYING
+    return {
+        "value": value,
+        "low": value - half - down if trusted else None,
+        "high": value + half + up if trusted else None,
+        "members": members.tolist(),
+        "straying": straying,
+        "bias": [down, up],
+        "logged": float(earned[logs.starts].mean()),
+        "logged_members": [float(earned[own].mean()) for own in starts],
+        "horizon": logs.horizon,
+    }
+
+
+def estimate_return(
+    policy: Policy,
+    table: EpisodeTable,
+    config: EstimateConfig | None = None,
+    monitor: Monitor | None = None,
+) -> Estimate:
+    config = config or EstimateConfig()
+    return estimate_in(Model(read_logs(table, config), config, monitor or Monitor()), policy)
