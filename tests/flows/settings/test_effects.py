@@ -340,6 +340,7 @@ ELSEWHERE = {
     "schedule.interval": ("when `up` runs it", "flows/up/test_up.py"),
     "promotion.policies": ("who is promoted", "flows/compare/test_promotion.py"),
     "promotion.episodes": ("the decision", "flows/compare/test_promotion.py"),
+    "promotion.on_estimates": ("which alias moves", "flows/compare/test_nights.py"),
     "promotion.margin": ("the decision", "flows/compare/test_promotion.py"),
     "promotion.confidence": ("the decision", "flows/compare/test_promotion.py"),
 }

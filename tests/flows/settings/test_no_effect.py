@@ -74,6 +74,7 @@ def assert_has_no_effect(outcome, key):
         (LOGS, "estimate = { members = 3 }"),
         (LOGS + CARTPOLE, "promotion = {}"),
         (CARTPOLE + BC, "estimate = {}"),
+        (CARTPOLE + BC, "promotion.on_estimates = true"),
         (CARTPOLE, "students.bc.shift = 4"),
         (CARTPOLE, 'students.dt.pooling = "spatial-softmax"'),
         (CARTPOLE, 'students.bc.loss = "mse"'),
