@@ -34,6 +34,7 @@ def compute(job: Job, journal: Journal) -> Result:
     rendezvous, replies = job.stage.details["rendezvous"], Path(job.folder) / "ranks"
     file = job_file(job.home, rendezvous or Path(job.folder).stem)
     with job.home.lock(f"rendezvous-{file.stem}"):  # seeds take turns at one address
+        replies.mkdir(exist_ok=True)
         for old in replies.glob("*"):
             old.unlink()
         write_atomically(file, json.dumps(asdict(job)).encode())
@@ -53,16 +54,20 @@ def compute(job: Job, journal: Journal) -> Result:
 
 def launch(file: Path, node: int) -> tuple[int, str]:
     """Run this node's ranks to their end. Gives torchrun's exit status, and what it printed."""
-    stage = Job.from_json(read_json(file)).stage
-    nodes, place = stage.details["nodes"], ["--standalone", "--local-addr=127.0.0.1"]
-    if nodes > 1:
+    stage = (job := Job.from_json(read_json(file))).stage
+    settings = {"PYTHONSAFEPATH": "1", "PYTHONHASHSEED": "0"}
+    settings |= {"OMP_NUM_THREADS": str(stage.runtime["threads"])}
+    if (nodes := stage.details["nodes"]) > 1:
         host, _, port = str(stage.details["rendezvous"]).rpartition(":")
         place = [f"--nnodes={nodes}", f"--node-rank={node}"]
         place += [f"--master-addr={host}", f"--master-port={port}"]
+    else:  # through files, as torch's TCP store listens on every interface and has no password
+        place = ["--rdzv-backend=c10d", "--rdzv-conf=store_type=file", "--local-addr=127.0.0.1"]
+        place += [f"--rdzv-endpoint={Path(job.folder) / 'ranks' / 'launch'}"]
+        settings |= {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        settings |= {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1"}
     ranks = f"--nproc-per-node={stage.runtime['world_size'] // nodes}"
     torchrun = [sys.executable, "-m", "torch.distributed.run", *place, ranks]
-    settings = {"PYTHONSAFEPATH": "1", "PYTHONHASHSEED": "0"}
-    settings |= {"OMP_NUM_THREADS": str(stage.runtime["threads"])}
     with subprocess.Popen(
         [*torchrun, "-m", __name__, str(file)],
         stdin=subprocess.PIPE,  # the ranks stop when it closes
@@ -99,7 +104,14 @@ def _be_a_rank(file: Path) -> None:
         job.enter()
         if job.device == "cuda":
             torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        distributed.init_process_group("nccl" if job.device == "cuda" else "gloo", timeout=PATIENCE)
+        count, alone = job.stage.runtime["world_size"], job.stage.details["nodes"] == 1
+        distributed.init_process_group(
+            "nccl" if job.device == "cuda" else "gloo",
+            timeout=PATIENCE,
+            world_size=count,
+            rank=rank,
+            store=distributed.FileStore(str(replies / "group"), count) if alone else None,
+        )
         monitor = Monitor() if rank else Journal(Path(job.folder), job.stage.checkpoint_seconds)
         with warnings_to(monitor):
             student = train(job, monitor)

@@ -64,6 +64,8 @@ def test_two_nodes_match_one_and_resume_exactly_after_a_rank_dies(new_project, a
     with ended_afterwards(project.start("run", "tiny.toml", *two)) as command:
         wait_for(lambda: list(project.workspace.glob("stages/student/*/checkpoint/*.json")))
         family = descendants(command)
+        sockets = [s for process in family for s in process.net_connections()]
+        assert {s.laddr.ip for s in sockets if s.status == "LISTEN"} == {"127.0.0.1"}
         (second_rank,) = [process for process in family if rank_of(process) == "1"]
         second_rank.kill()
         outcome = finish(command)
