@@ -117,7 +117,8 @@ class Span:
 
     def _are_indices(self, low: float, high: float) -> bool:
         """Indices are small, or count up from 0 and leave few numbers out."""
-        dense = self.whole and self.low.size == 1 and low >= 0 and high < 2 * len(self.seen)
-        if self.dtype.kind == "f":  # as some tools store them
+        dense = self.whole and low >= 0 and high < 2 * len(self.seen)
+        if self.dtype.kind == "f":  # as tables and some tools store them
             return dense and high < FEW_INDICES
-        return max(-low, high) < FEW_INDICES or (dense and low <= 1 and high < MANY_INDICES)
+        many = dense and self.low.size == 1 and low <= 1 and high < MANY_INDICES
+        return max(-low, high) < FEW_INDICES or many

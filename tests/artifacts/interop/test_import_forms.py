@@ -136,6 +136,14 @@ def test_fit_and_an_import_guess_the_same_spaces(tmp_path, actions, space):
     assert stored == space
 
 
+def test_a_tables_switches_are_choices_too(tmp_path):
+    rows = (f"{step / 7},{step % 2},{step % 3}\n" for step in STEP)
+    (table := tmp_path / "log.csv").write_text("level,pump,fan\n" + "".join(rows))
+    dataset = imported(table, "--observation-keys", "level", "--action-key", "pump,fan")
+    assert dataset.action_space == MultiDiscrete([2, 3])
+    assert dataset[0].actions[:3].tolist() == [[0, 0], [1, 1], [0, 2]]
+
+
 def test_cql_learns_a_column_of_zeros_and_ones():
     generator = np.random.default_rng(0)
     seen, actions = generator.choice([-1.0, 1.0], (200, 1)), generator.integers(2, size=(200, 1))
