@@ -11,6 +11,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 import pandas as pd
+import zarr
 from foreign_files import d4rl, diffusion_policy, dqn_replay
 from gymnasium.spaces import Box, Dict
 
@@ -90,8 +91,10 @@ def pendulum_rollouts(project, name):
 
 
 def pusht(project, name):
-    arrays = {"state": 200 + 100 * numbers(60, 5), "action": 200 + 100 * numbers(60, 2)}
-    diffusion_policy(project.folder / name, [20] * 3, img=images(60, 16, 16, 3), **arrays)
+    state = (2 + numbers(60, 5)) * np.float32([100, 100, 100, 100, 1])  # the last is an angle
+    diffusion_policy(project.folder / name, [20] * 3, state=state, action=state[:, :2] + 1)
+    # Apart, as that helper's small chunks would make thousands of files.
+    zarr.open_group(project.folder / name).create_array("data/img", data=images(60, 96, 96, 3))
 
 
 def pusht_at_a_url(project, server):
