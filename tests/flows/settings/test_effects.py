@@ -101,6 +101,7 @@ LOGITS = DISCRETE, ".labels=probabilities"
 PLAYS = ".validation.episodes=2"
 GOALS = ("env={id='reach.py:Reach', max_episode_steps=6}", ".her={}")
 LOGS = ("env=null", "evaluation=null", "expert=null", "demos={source='logs.zarr'}")
+ESTIMATED = (*LOGS, ".updates=1", ".unknown_endings=truncated")
 TABLE = (*LOGS, "demos.source=log.csv", ".observation_keys=x", ".action_key=push")
 
 EXPERT_CASES = {
@@ -300,12 +301,12 @@ OTHER_CASES = {
         "{again={episodes=3}}", "evaluation.protocols={again={}}"
     ),
     "estimate.enabled": case("false", *LOGS),
-    "estimate.horizon": case("2", *LOGS),
-    "estimate.members": case("3", *LOGS),
-    "estimate.hidden": case("[5]", *LOGS),
-    "estimate.updates": case("2", *LOGS),
-    "estimate.max_steps": case("200", *LOGS),
-    "estimate.unknown_endings": case("terminated", *LOGS),
+    "estimate.horizon": case("2", *ESTIMATED),
+    "estimate.members": case("3", *ESTIMATED),
+    "estimate.hidden": case("[5]", *ESTIMATED),
+    "estimate.updates": case("2", *ESTIMATED),
+    "estimate.max_steps": case("200", *ESTIMATED),
+    "estimate.unknown_endings": case("terminated", *ESTIMATED),
 }
 # Those that change no weights, dataset or score here: what they do change, and the tests of that.
 ELSEWHERE = {
@@ -420,9 +421,10 @@ def write_inputs(folder):
     for name, space in (spaces | {"images": Box(0, 255, (8, 8, 3), np.uint8)}).items():
         space.seed(len(name))
         with DatasetWriter(folder / f"{name}.zarr", space, Box(-2, 2, (1,))) as writer:
-            for ending in ("terminated", "truncated", "unknown") * 20:
-                seen = np.stack([space.sample() for _ in range(6)])
-                writer.add(Episode(seen, generator.uniform(-2, 2, (5, 1)), np.ones(5), ending))
+            for ending, steps in (("terminated", 4), ("truncated", 7), ("unknown", 5)) * 20:
+                seen = np.stack([space.sample() for _ in range(steps + 1)])
+                actions = generator.uniform(-2, 2, (steps, 1))
+                writer.add(Episode(seen, actions, 1 + actions[:, 0], ending))
     flags = {"terminals": np.arange(20) % 5 == 4, "timeouts": np.zeros(20, bool)}
     rows = generator.uniform(-2, 2, (20, 4)).astype(np.float32)
     arrays = {"observations": rows[:, :2], "actions": rows[:, 2:3], "rewards": rows[:, 3]}
