@@ -9,12 +9,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .errors import InputError
+
 CLIP = 10.0  # standard deviations; keeps a state far from the data from swamping the network
+MAX_ROUNDING = 0.015  # of a deviation, as when float32 has 20 values to each
 MIN_ROWS = 50  # to tell an outlier, or noise, from the rest
 # Up to this share of a column's values are outliers, if they lie beyond the rest by so many times
 # its range, and by so much. The last spares a switch whose resting value has a little noise.
 FENCES = ((0.001, 10, 0), (0.005, 1000, 1000))
-MAX_REWARD_OUTLIERS = 5  # a large reward that is paid more often is meant
 # What loggers write for "no reading". Nines are also common as penalties, so rewards may be those.
 INTEGER_LIMITS = (2**15 - 1, 2**15, 2**16 - 1, 2**31, 2**32)
 SENTINELS = (*INTEGER_LIMITS, 999, 9999, 99999, 999999)
@@ -53,6 +55,27 @@ def is_noise(values: np.ndarray, targets: np.ndarray) -> np.ndarray:  # [N, C], 
     return np.max(sums, axis=0) < 4 * math.sqrt(len(x))  # four standard errors
 
 
+def check_precision(values: np.ndarray, names: Sequence[str], targets: np.ndarray) -> None:
+    """Refuse a column of [N, C] that lies so far from 0 that float32 rounds its changes away."""
+    if np.can_cast(values.dtype, np.float32) or not values.size:
+        return
+    values = clip_outliers(values.astype(np.float64))
+    mean, std = values.mean(0), values.std(0)
+    lost = (values - values.astype(np.float32)).std(0) > MAX_ROUNDING * std
+    # Nearer to 0, or in digits further down, such changes are a simulator's drift.
+    lost &= (np.abs(mean) > 10) & (std > np.maximum(1e-6, 1e-12 * np.abs(mean)))
+    lost[lost] = ~is_noise(values[:, lost], targets)
+    if lost.any():
+        column = lost.argmax()
+        spacing = np.spacing(np.float32(abs(mean[column])))
+        raise InputError(
+            f"{names[column]} varies by {std[column]:.2g} around {mean[column]:.0f}, where "
+            f"float32, which networks use, has steps of {spacing:.2g}. "
+            f"Subtract an offset such as {mean[column]:.0f} from it, in the demos and wherever "
+            "the policy acts, or leave it out."
+        )
+
+
 def clip_outliers(values: np.ndarray) -> np.ndarray:  # [N, C]
     """Each column, clipped to the range of its values that are no outliers."""
     fences = [(math.ceil(share * len(values)), *distance) for share, *distance in FENCES]
@@ -61,12 +84,11 @@ def clip_outliers(values: np.ndarray) -> np.ndarray:  # [N, C]
 
 
 def clip_reward_outliers(rewards: np.ndarray, final: np.ndarray) -> np.ndarray:  # [N], [N] bool
-    """Rare, large rewards are often the task, above all on an episode's `final` step."""
+    """Only an integer's limit. Any other rare, large reward may be what the task is about."""
     clipped = rewards.copy()
-    for steps, ranges in ((final, 10_000), (~final, 100)):
-        if count := min(math.ceil(0.005 * steps.sum()), MAX_REWARD_OUTLIERS):
-            limits = _inlier_range(rewards[steps], [(count, ranges, ranges)], INTEGER_LIMITS)
-            clipped[steps] = rewards[steps].clip(*limits)
+    for steps in (final, ~final):
+        if steps.any():
+            clipped[steps] = rewards[steps].clip(*_inlier_range(rewards[steps], [], INTEGER_LIMITS))
     return clipped
 
 

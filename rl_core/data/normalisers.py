@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import torch
 
-from ..base.scales import is_constant, mean_and_scale
-from ..base.spaces import is_image
+from ..base.scales import check_precision, is_constant, mean_and_scale
+from ..base.spaces import is_image, leaf_at, leaves
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 
@@ -34,6 +34,21 @@ def targets(data: "TrainingData", steps: np.ndarray) -> np.ndarray:  # [N] -> [N
         return actions
     rewards = data.rewards[steps, None]
     return np.hstack([actions, rewards, (actions - actions.mean(0)) * (rewards - rewards.mean())])
+
+
+def require_precision(data: "TrainingData") -> None:
+    """Of the table's own numbers, as all that a student reads is float32 already."""
+    table, steps = data.table, spread(fitted_steps(data), 5000)
+    for name, tree, rows, space, related in (
+        ("observations", table.observations, data.rows(steps), table.observation_space, targets),
+        ("actions", table.actions, steps, table.action_space, type(data).vectors),
+    ):
+        for path, leaf in leaves(space):
+            if not is_image(leaf):
+                values = np.asarray(leaf_at(tree, path)[rows]).reshape(len(rows), -1)
+                part = name + "".join(f"[{key!r}]" for key in path)
+                names = [f"Column {column} of {part}" for column in range(values.shape[1])]
+                check_precision(values, names, related(data, steps))
 
 
 def picture_moments(data: "TrainingData") -> Moments:

@@ -19,7 +19,13 @@ from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 from ..nets.pictures import load_backbones
 from .learner import Batch
-from .normalisers import MAX_FITTED_VALUES, fit_action_scale, observation_moments, spread
+from .normalisers import (
+    MAX_FITTED_VALUES,
+    fit_action_scale,
+    observation_moments,
+    require_precision,
+    spread,
+)
 from .outliers import mended_actions, mended_rewards
 from .resident import resident_if_it_fits, send
 from .split import held_out_spans
@@ -76,6 +82,7 @@ class TrainingData:
         for name in self.columns.keys() & {"actions", "played_actions"}:
             self.columns[name], outliers = mended_actions(self.columns[name], self.action_codec)
             self.leave_out(outliers, "their action holds an outlier")
+        require_precision(self)
         self._order = (-1, self.training_steps)
         self.resident = resident_if_it_fits(table, self.device)
 
@@ -127,12 +134,12 @@ class TrainingData:
 
     def vectors(self, steps: np.ndarray) -> np.ndarray:  # [N] -> [N, size]
         """All that these steps observe, but for pictures."""
-        return self.vector_packer.pack_rows(self.table.observations, self._rows(steps))
+        return self.vector_packer.pack_rows(self.table.observations, self.rows(steps))
 
     def pictures(self, steps: np.ndarray) -> np.ndarray:  # [N] -> [N, bytes]
-        return self.picture_packer.pack_rows(self.table.observations, self._rows(steps))
+        return self.picture_packer.pack_rows(self.table.observations, self.rows(steps))
 
-    def _rows(self, steps: np.ndarray) -> np.ndarray:
+    def rows(self, steps: np.ndarray) -> np.ndarray:
         """Where these steps' observations are in the table."""
         table, episodes = self.table, self.episode_of[steps]
         return steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
@@ -243,7 +250,7 @@ class TrainingData:
         successors = name == "next_observations"
         if not (successors or name in self.packers):
             return None
-        rows = self._rows(steps)
+        rows = self.rows(steps)
         if successors:
             return self.packers["observations"], (rows + self.columns[name][steps]).ravel()
         return self.packers[name], rows.ravel()

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_runs import small, train_student
 
-from demoflow.rl_core import Encoder, fit
+from demoflow.rl_core import Encoder, InputError, fit
 from demoflow.rl_core.data.arrays import as_table
 from demoflow.rl_core.nets.moments import Moments
 
@@ -115,6 +115,15 @@ def test_a_gripper_that_is_rarely_closed_keeps_its_meaning(noise):
     assert fit("bc", arrays, **QUICK).act([[0], [1]])[:, 0] == pytest.approx([0, 255], abs=5)
 
 
+@pytest.mark.parametrize("offset", [5.4e6, -1.7e9])
+@pytest.mark.parametrize("column", ["observations", "actions"])
+def test_a_column_that_float32_cannot_hold_is_refused(column, offset):
+    far = demos()
+    far[column][:, 1] += offset
+    with pytest.raises(InputError, match=f"Column 1 of {column} .* Subtract an offset"):
+        fit("bc", far, **QUICK)
+
+
 def rewarded(rewards):
     """The DT's default target is the best return that it learned from."""
     arrays = demos() | {"rewards": rewards}
@@ -139,6 +148,14 @@ def test_an_outlier_among_rewards_is_clipped_and_the_run_says_so(paid, step):
     rewards[100 + step] = 65535
     with pytest.warns(UserWarning, match=f"step {step} of episode 2, is 65535"):
         assert rewarded(rewards) == pytest.approx(paid.sum(), abs=1)
+
+
+@pytest.mark.parametrize("loss", [-998, -999, -1e6])
+def test_a_rare_loss_is_kept(loss):
+    rewards = np.random.default_rng(0).normal(1, 0.1, ROWS)
+    rewards[:50] += 1  # the best episode, but for its loss
+    rewards[[20, 320, 620, 920]] = loss
+    assert rewarded(rewards) == pytest.approx(rewards.reshape(-1, 50).sum(1).max())
 
 
 def test_an_expert_does_not_scale_by_bounds_that_the_values_break():
