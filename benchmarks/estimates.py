@@ -52,10 +52,7 @@ def operate(problem, distortion, exploration, steps, generator):
     return episodes
 
 
-def true_return(policy, problem):
-    envs = [
-        gym.make(problem.env, disable_env_checker=True).unwrapped for _ in range(problem.episodes)
-    ]
+def true_return(policy, problem, envs):
     seen = [env.reset(seed=seed)[0] for seed, env in enumerate(envs)]
     going, total = list(range(len(envs))), 0.0
     policy.reset(seeds=going)
@@ -87,7 +84,8 @@ def prepare(problem, seed):
     students["top bc"] = train("bc", logs, top_fraction=0.2, **small)
     students["iql"] = train("iql", logs, hidden=(32, 32), updates=2000)
     students["dt"] = train("dt", logs, width=32, blocks=1, context=3, updates=600)
-    truth = [true_return(student, problem) for student in students.values()]
+    envs = [gym.make(problem.env).unwrapped for _ in range(problem.episodes)]
+    truth = [true_return(student, problem, envs) for student in students.values()]
     tables = (EpisodeTable.of(episodes, *spaces.values()) for episodes in (logs, narrow))
     return *tables, students, np.array(truth)
 

@@ -93,7 +93,7 @@ class Problem(NamedTuple):
     control: Callable
     distortion: list[float]  # its size, for each number that an operator observes
     steps: int = 5_000  # that each operator logs
-    episodes: int = 200  # that give the truth
+    episodes: int = 1_000  # that give the truth, whose own error must be small beside an interval
 
 
 gym.register("Tank-v0", Tank, max_episode_steps=40)
@@ -103,17 +103,15 @@ gym.register("SlipperyGrid-v0", SlipperyGrid, max_episode_steps=25)
 gym.register("Offers-v0", Offers, max_episode_steps=1)
 
 PROBLEMS = {
-    "cartpole": Problem("dense", "CartPole-v1", balance, [2, 2, 0.2, 2]),
+    "cartpole": Problem("dense", "CartPole-v1", balance, [2, 2, 0.2, 2], episodes=400),
     "pendulum": Problem("dense", "Pendulum-v1", swing_up, [0.4, 0.4, 2]),
-    "tank": Problem("dense, noisy", "Tank-v0", fill, [1, 0.5], 1_000, 500),
+    "tank": Problem("dense, noisy", "Tank-v0", fill, [1, 0.5], 1_000),
     "mountain-car": Problem("a far goal", "MountainCar-v0", lambda _, v: 2 * (v > 0), [0.5, 0.02]),
     "grid": Problem("sparse", "SlipperyGrid-v0", to_the_corner, [1, 1], 2_000, 2_000),
-    "tank-last": Problem(
-        "at the end, by the last state", "TankLast-v0", fill, [1, 0.5], 1_000, 1_000
-    ),
-    "tank-sum": Problem("at the end, for all steps", "TankSum-v0", fill, [1, 0.5], 1_000, 1_000),
+    "tank-last": Problem("at the end, by the last state", "TankLast-v0", fill, [1, 0.5], 1_000),
+    "tank-sum": Problem("at the end, for all steps", "TankSum-v0", fill, [1, 0.5], 1_000),
     "offers": Problem(
-        "one step", "Offers-v0", lambda *x: np.argmax(appeal(*x)), [1] * 5, 1_000, 10_000
+        "one step", "Offers-v0", lambda *x: np.argmax(appeal(*x)), [1] * 5, 1_000, 40_000
     ),
     "acrobot": Problem(
         "policies that loop",

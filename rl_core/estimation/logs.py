@@ -40,7 +40,7 @@ class Logs:
     sizes: np.ndarray  # [S]
     starts: np.ndarray  # the segments that returns are averaged over
     first_observations: Tree  # [S, ...]
-    cut_at: np.ndarray  # [S] the step at which its episode was cut, or would have been
+    cut_at: np.ndarray  # [S] the step at which it meets the time limit
     horizon: int
 
     @property
@@ -61,9 +61,16 @@ class Logs:
         bounds = np.array([[r.min(initial=0), r.max(initial=0)] for r in paid])
         return bounds * [[self.horizon], [1]]
 
-    @property
-    def returns(self) -> np.ndarray:  # [S]
-        return np.bincount(self.segment, self.rewards)
+    def mean_return(self, segments: np.ndarray) -> float:
+        """Each step's mean reward, by Kaplan and Meier's chance of reaching that step. It is the
+        plain mean return, but that an unfinished episode counts only as far as it goes.
+        """
+        step = self.step[rows := np.isin(self.segment, segments)]
+        reward, ending = (
+            np.bincount(step, column[rows]) / np.bincount(step)
+            for column in (self.rewards, self.kinds != CONTINUES)
+        )
+        return float(reward @ np.cumprod([1, *(1 - ending[:-1])]))
 
 
 def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
@@ -74,10 +81,12 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
             "It cannot simulate images. Score the students in an [env], or leave the images out "
             "with demos.options.observation_keys."
         )
-    lengths = np.diff(table.step_offsets)
-    terminated = _terminated(table.endings, lengths, config)
-    most = min(config.max_steps, max(MIN_STEPS, MAX_VALUES // Packer(table.observation_space).size))
-    horizon = config.horizon or _default_horizon(lengths, terminated, most)
+    terminated, at_limit = _endings(table, config)
+    finished = terminated | at_limit
+    lengths = np.diff(table.step_offsets) - ~finished  # the last row then only shows the next state
+    width = Packer(table.observation_space).size
+    most = min(config.max_steps, max(MIN_STEPS, MAX_VALUES // width))
+    horizon = config.horizon or _default_horizon(lengths, terminated, at_limit, most)
 
     # Each segment's episode, first step in it, and size.
     whole = len(lengths) >= ENOUGH_SEGMENTS and most >= ENOUGH_SEGMENTS * lengths.mean()
@@ -98,14 +107,13 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
         )
 
     of, within = episode.repeat(sizes), first.repeat(sizes) + _count_up(sizes)
-    last = within + 1 == lengths[of]
+    last = (within + 1 == lengths[of]) & finished[of]
     rows, steps = table.observation_offsets[of] + within, table.step_offsets[of] + within
     observations, actions = take(table.observations, rows), take(table.actions, steps)
     rewards = np.asarray(table.rewards[steps], np.float64)
     acted = Features(table.action_space, actions, Packer(table.action_space).pack(actions))
     targets = np.column_stack([acted.encode(actions), rewards])
     observed = Features(table.observation_space, observations, targets)
-    limit = np.inf if terminated.all() else lengths.max()
     return Logs(
         observed=observed,
         acted=acted,
@@ -117,32 +125,52 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
         sizes=sizes,
         starts=starts,
         first_observations=take(observations, sizes.cumsum() - sizes),
-        cut_at=np.where(terminated, limit, lengths)[episode] - first - 1,
+        cut_at=(lengths.max() if at_limit.any() else np.inf) - first - 1,
         horizon=horizon,
     )
 
 
-def _terminated(endings: np.ndarray, lengths: np.ndarray, config: EstimateConfig) -> np.ndarray:
-    """Which episodes the state ended. Those that pile up at the greatest length met a limit."""
+def _endings(table: EpisodeTable, config: EstimateConfig) -> tuple[np.ndarray, np.ndarray]:
+    """Which episodes terminated, and which met a time limit. The others are unfinished."""
+    lengths = np.diff(table.step_offsets)
     counts, longest = Counter(lengths.tolist()), int(lengths.max())
-    at_limit = (lengths == longest) & (len(counts) == 1 or pile_up(counts, longest))
-    unknown = (endings == "unknown") & ~at_limit
+    only_cut_there = set(lengths[table.endings == "truncated"]) == {longest} and counts[longest] > 1
+    is_limit = len(counts) == 1 or only_cut_there or pile_up(counts, longest)
+    at_limit = (lengths == longest) & is_limit
+    terminated = (table.endings == "terminated") & ~at_limit
+    if _paid_at_the_end(table, ~terminated & ~at_limit):
+        return ~at_limit, at_limit
+    unknown = (table.endings == "unknown") & ~at_limit
     if config.unknown_endings is None and unknown.sum() > 1:  # one is a log that stops midway
         raise NoEstimate(
             "These episodes differ in length, and how they ended was not recorded. If they failed "
             'or finished, set estimate.unknown_endings = "terminated". If only the recording '
             'stopped, set it to "truncated".'
         )
-    unknown &= config.unknown_endings == "terminated"
-    return (endings == "terminated") & ~at_limit | unknown
+    return terminated | unknown & (config.unknown_endings == "terminated"), at_limit
 
 
-def _default_horizon(lengths: np.ndarray, terminated: np.ndarray, max_steps: int) -> int:
+def _paid_at_the_end(table: EpisodeTable, episodes: np.ndarray) -> bool:
+    """Whether their rewards jump at the last step, as they do not where a recording just stops."""
+    assert table.rewards is not None
+    jumps, first = np.square(np.diff(table.rewards, prepend=0.0)), table.step_offsets[:-1]
+    last = table.step_offsets[1:] - 1
+    ours, others = jumps[last[episodes & (last > first)]], np.delete(jumps, [*first, *last])
+    if not len(ours) or not len(others):
+        return False
+    return bool(ours.mean() > (4 + 50 / len(ours)) * others.mean())
+
+
+def _default_horizon(
+    lengths: np.ndarray, terminated: np.ndarray, at_limit: np.ndarray, max_steps: int
+) -> int:
     steps = min(lengths.sum(), max_steps)
     if steps < ENOUGH_SEGMENTS * lengths.mean():
         return max(1, int(min(lengths.max(), SERIES_HORIZON, steps // ENOUGH_SEGMENTS)))
+    if at_limit.any():
+        return int(lengths.max())
     # With no limit in sight, a policy that is slower than the logs needs time to finish.
-    return int(lengths.max()) * (2 if terminated.all() else 1)
+    return max(1, int(2 * lengths.max() if terminated.mean() > 0.5 else np.median(lengths)))
 
 
 def _sample(

@@ -72,17 +72,20 @@ class Model:
             self.networks.fit(~self.held_out[:, logs.segment], config.updates, monitor)
             self.support = Support(logs)
 
-        places = self._places(logs.states, logs.actions, generator)
+        self.history_axes, inputs = self.networks.history_axes(), self.networks.inputs
+        past = inputs[:, self.networks.history_from :]
         self.residuals: dict[tuple[int, int], Residuals] = {}
         for k, segments in enumerate(self.held_out):
             rows, sizes = np.flatnonzero(segments[logs.segment]), logs.sizes[segments]
-            predicted = self.networks.predict(self.networks.inputs[None, rows], slice(k, k + 1))
+            predicted = self.networks.predict(inputs[None, rows], slice(k, k + 1))
             change, rewards, _, hidden = (column[0] for column in predicted)
             sums = np.add.reduceat(hidden, sizes.cumsum() - sizes).repeat(sizes, axis=0)
+            used = past[rows] @ self.history_axes[k]
+            places = self._places(logs.states[rows], logs.actions[rows], used, generator)
             for kind in np.unique(logs.kinds[rows]):
                 at = rows[ours := logs.kinds[rows] == kind]
                 self.residuals[k, kind] = Residuals(
-                    places[at],
+                    places[ours],
                     logs.next_states[at] - logs.states[at] - change[ours],
                     logs.rewards[at] - rewards[ours, kind],
                     self._summary(kind, hidden[ours], sums[ours]),
@@ -105,7 +108,8 @@ class Model:
         kinds = np.select([is_cut, terminates], [IS_CUT, TERMINATES], CONTINUES)
         next_states = states + predicted.change
         rewards = np.take_along_axis(predicted.rewards, kinds[..., None], axis=2)[..., 0]
-        places, draws = self._places(states, actions, generator), generator.random(running.shape)
+        places = self._places(states, actions, history @ self.history_axes, generator)
+        draws = generator.random(running.shape)
         for (k, kind), residuals in self.residuals.items():
             if (ours := running[k] & (kinds[k] == kind)).any():
                 summary = self._summary(kind, predicted.hidden[k, ours], sums[k, ours])
@@ -120,9 +124,13 @@ class Model:
         return np.concatenate([last, sums / self.logs.sizes.mean() ** 0.5], 1, dtype=np.float64)
 
     def _places(
-        self, states: np.ndarray, actions: np.ndarray, generator: np.random.Generator
+        self,
+        states: np.ndarray,
+        actions: np.ndarray,
+        history: np.ndarray,
+        generator: np.random.Generator,
     ) -> np.ndarray:
         """Where neighbours are sought. The last coordinate breaks ties at random."""
         ties = generator.uniform(0, 0.02, (*states.shape[:-1], 1))
-        parts = self.logs.observed.coordinates(states), self.logs.acted.coordinates(actions), ties
-        return np.concatenate(parts, axis=-1)
+        parts = self.logs.observed.coordinates(states), self.logs.acted.coordinates(actions)
+        return np.concatenate([*parts, history, ties], axis=-1)

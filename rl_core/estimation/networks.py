@@ -16,6 +16,7 @@ from .config import UPDATES_PER_ROUND
 from .logs import CONTINUES, IS_CUT, TERMINATES, Logs
 
 BATCH_SIZE, LR, LASSO = 128, 1e-2, 0.1
+LAGS = 8
 VALIDATION_SIZE, VALIDATE_EVERY = 4096, 50
 MIN_VARIANCE = 0.01  # or the output that is easiest to predict would take all the gradient
 
@@ -29,12 +30,13 @@ class Prediction(NamedTuple):
 
 def history(
     time: np.ndarray,  # [...] from 0 to 1
-    last_action: np.ndarray,  # [..., A]
+    last_actions: Sequence[np.ndarray],  # LAGS of [..., A], newest first; 0 before the start
+    mean_action: np.ndarray,  # [..., A] so far
     last_change: np.ndarray,  # [..., F]
 ) -> np.ndarray:
-    """What an observation often leaves out: the clock, a lag and a velocity."""
+    """What an observation often leaves out: the clock, actions that are yet to tell, a velocity."""
     time, known = time[..., None], time[..., None] > 0
-    parts = [2 * time.clip(max=1) - 1, ~known, known * last_action, known * last_change]
+    parts = [2 * time.clip(max=1) - 1, ~known, *last_actions, mean_action, known * last_change]
     return np.concatenate(parts, axis=-1, dtype=np.float32)
 
 
@@ -45,8 +47,14 @@ class Ensemble(nn.Module):
         super().__init__()
         now = np.concatenate([logs.states, logs.actions], axis=1)
         change, kinds = logs.next_states - logs.states, logs.kinds
-        before = (np.roll(column, 1, axis=0) for column in (logs.actions, change))
-        self.inputs = np.concatenate([now, history(logs.step / logs.sizes.max(), *before)], axis=1)
+        step, totals = logs.step[:, None], logs.actions.cumsum(0, dtype=np.float64) - logs.actions
+        past = history(
+            logs.step / logs.sizes.max(),
+            [np.roll(logs.actions, lag, axis=0) * (step >= lag) for lag in range(1, LAGS + 1)],
+            (totals - totals[np.arange(len(totals)) - logs.step]) / step.clip(min=1),
+            np.roll(change, 1, axis=0),
+        )
+        self.inputs = np.concatenate([now, past], axis=1)
         self.history_from, self.width = now.shape[1], hidden[-1]
 
         # The networks learn what a linear fit leaves of the change, in units of its spread.
@@ -88,6 +96,13 @@ class Ensemble(nn.Module):
             termination=outputs[..., -1].sigmoid().numpy() * (self.termination_rate > 0),
             hidden=hidden.numpy(),
         )
+
+    @torch.no_grad()
+    def history_axes(self) -> np.ndarray:  # [K, history, 2]
+        """The two directions of the history that each member uses most, scaled by that use."""
+        now, past = self.weights[0].tensor_split([self.history_from], dim=1)
+        u, s, _ = torch.linalg.svd(past, full_matrices=False)
+        return (u[..., :2] * s[:, None, :2] / now.norm(dim=2).amax(1)[:, None, None]).numpy()
 
     def fit(self, training: np.ndarray, rounds: int, monitor: Monitor) -> None:
         """Member k learns from the rows `training[k]`, and keeps its best weights on the rest."""

@@ -17,7 +17,7 @@ from ..base.statistics import t_critical
 from .config import MAX_STRAYING, Estimate, EstimateConfig
 from .logs import CONTINUES, read_logs
 from .model import Model
-from .networks import history
+from .networks import LAGS, history
 from .support import PROBES
 
 STEPS, MIN_EPISODES, MAX_EPISODES = 20_000, 10, 2_000  # that each member simulates
@@ -41,10 +41,12 @@ def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
     change, sums = np.zeros_like(states), np.zeros((*segments.shape, model.networks.width))
     returns, running = np.zeros(segments.shape), np.ones(segments.shape, bool)
     steps, draws = np.zeros((0, logs.observed.size + logs.acted.size), np.float32), np.zeros(0)
+    recent, total = [np.zeros_like(actions)] * LAGS, np.zeros_like(actions)
     policy.reset(None, range(segments.size))
     for step in range(logs.horizon):
         envs = np.flatnonzero(running).tolist()
-        past = history(np.full(segments.shape, step / logs.sizes.max()), actions, change)
+        time = np.full(segments.shape, step / logs.sizes.max())
+        past = history(time, recent, total / max(step, 1), change)
         actions[running] = logs.acted.encode(chosen := policy.act(observations, envs))
         if np.isnan(actions).any():
             raise StageError("The policy chose a NaN action.")
@@ -54,6 +56,7 @@ def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
         )
         policy.observe(chosen, rewards[running], envs)
         returns += rewards * running
+        recent, total = [actions.copy(), *recent[:-1]], total + actions
 
         # The steps with the lowest draws so far are a uniform sample.
         steps = np.concatenate([steps, np.concatenate([states, actions], axis=2)[running]])
@@ -77,7 +80,7 @@ def estimate_in(model: Model, policy: Policy) -> Estimate:
     starts = [logs.starts[half[logs.starts]] for half in model.held_out]
     segments = np.stack([np.resize(generator.permutation(own), episodes) for own in starts])
     returns, *steps = roll_out(policy, model, segments)
-    members, earned = returns.mean(1), logs.returns
+    members = returns.mean(1)
     value, straying = float(members.mean()), model.support.straying(*steps)
     # A member is a draw of the whole estimate, so their spread is not divided by their number.
     half = t_critical(len(members) - 1, 0.95) * float(members.std(ddof=1))
@@ -92,8 +95,8 @@ def estimate_in(model: Model, policy: Policy) -> Estimate:
         "members": members.tolist(),
         "straying": straying,
         "bias": [down, up],
-        "logged": float(earned[logs.starts].mean()),
-        "logged_members": [float(earned[own].mean()) for own in starts],
+        "logged": logs.mean_return(logs.starts),
+        "logged_members": [logs.mean_return(own) for own in starts],
         "horizon": logs.horizon,
     }
 

@@ -93,9 +93,20 @@ def test_a_last_step_may_pay_for_all_before_it():
     assert values(episodes, 0, 1) == pytest.approx([47, 53], abs=0.4)
 
 
-def test_an_action_that_pays_a_step_later_is_credited():
-    episodes = logs([6] * 300, lambda actions: [0, *actions[:-1]], "truncated")
-    assert values(episodes, 0, 1) == pytest.approx([0, 5], abs=0.3)
+@pytest.mark.parametrize("delay", [1, 4])
+def test_an_action_that_pays_steps_later_is_credited(delay):
+    episodes = logs([10] * 300, lambda actions: [0] * delay + [*actions[:-delay]], "truncated")
+    assert values(episodes, 0, 1) == pytest.approx([0, 10 - delay], abs=0.4)
+
+
+@pytest.mark.parametrize(
+    ("pay", "value"),
+    [(np.ones_like, 8), (lambda actions: 100 * (np.arange(len(actions)) == 7), 100)],
+)
+def test_unfinished_episodes_do_not_lower_the_return(pay, value):
+    episodes = logs([8] * 60, pay, "terminated") + logs([2, 3, 4, 5] * 15, pay, "truncated")
+    (estimate,) = estimates(episodes, 0)
+    assert (estimate["value"], estimate["logged"]) == pytest.approx((value, value), rel=0.01)
 
 
 def test_a_policy_that_loops_where_the_logs_left_pays_for_it():
@@ -128,7 +139,8 @@ def test_the_kind_of_ending_is_asked_for_where_it_decides():
     episodes = logs([2, 3, 5, 8, 13] * 20, np.ones_like)
     with pytest.raises(InputError, match='unknown_endings = "terminated"'):
         estimates(episodes, 0)
-    assert values(episodes, 0, unknown_endings="truncated") == pytest.approx([6.2], abs=0.5)
+    assert values(episodes, 0, unknown_endings="truncated", horizon=12) == pytest.approx([12])
+    assert values(episodes, 0, unknown_endings="terminated") == pytest.approx([6.2], abs=0.5)
 
 
 def test_an_action_that_was_never_logged_gets_no_interval():
