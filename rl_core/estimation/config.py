@@ -35,7 +35,7 @@ class Estimate(TypedDict):
     high: float | None
     members: list[float]  # each model's value. Member i is the same model for every policy
     straying: float  # the share of its steps that are out of the logs' distribution
-    bias: NotRequired[list[float]]  # how far down and up those could move it; not in version 1
+    bias: NotRequired[list[float]]  # how far down and up those could move it. Old ones lack it
     logged: float  # what the logs themselves earned
     logged_members: list[float]  # in each member's episodes
     horizon: int

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import mlflow
+import numpy as np
 import onnx
 import pandas as pd
 import pytest
@@ -23,6 +24,7 @@ updates = 1
 horizon = 10
 members = 3
 hidden = [32]
+updates = 4
 """
 FEWER = "--set", "students.bc.updates=300", "--set", "students.iql.updates=600"
 
@@ -103,3 +105,37 @@ def test_the_export_names_the_columns(copy):
     path = copy.call("export", "models:/plant-iql/1", "--format", "onnx", "--json").json["path"]
     about = {entry.key: entry.value for entry in onnx.load(copy.folder / path).metadata_props}
     assert json.loads(about["demoflow"])["columns"]["actions"][0]["name"] == "Heater"
+
+
+def run_on_a_log(project, lengths, each, last):
+    rows = (
+        f"{i},{np.cos(i * 7 + step**2):.3f},{(i + step) % 2},{each if step < n - 1 else last}\n"
+        for i, n in enumerate(lengths)
+        for step in range(n)
+    )
+    project.write("log.csv", "episode,x,u,r\n" + "".join(rows))
+    project.write(
+        "log.toml",
+        """
+        demos.source = "log.csv"
+        demos.options.episode_key = "episode"
+        demos.options.observation_keys = ["x"]
+        demos.options.action_key = "u"
+        demos.options.reward_key = "r"
+        students.bc.updates = 20
+        estimate = { members = 3, updates = 1 }
+        """,
+    )
+    return project.call("run", "log.toml", "--json")
+
+
+@pytest.mark.parametrize("length", [1, 5])
+def test_a_reward_on_the_last_row_of_a_table_with_no_flag_counts(project, length):
+    (estimate,) = run_on_a_log(project, [length] * 300, 0, 10).json["estimates"]
+    assert (estimate["value"], estimate["logged"]) == pytest.approx((10, 10))
+
+
+def test_every_run_asks_for_the_kind_of_ending_where_it_decides(project):
+    for _ in range(2):
+        outcome = run_on_a_log(project, [2, 3, 5, 8, 13] * 20, 1, 1)
+        assert not outcome.json.get("estimates") and "estimate.unknown_endings" in outcome.stderr

@@ -163,7 +163,7 @@ def test_a_printed_recipe_is_the_recipe(name):
     Path(f"{name}.toml").write_text(call("recipes", name).stdout)
     assert load_experiment(f"{name}.toml").model_dump() == load_experiment(name).model_dump()
     if name.startswith("pusht"):
-        with pytest.raises(InputError, match=r"Download and unzip https://.* --set demos.source="):
+        with pytest.raises(InputError, match=r"206 human demos.* --set demos.source=https://"):
             check_experiment(load_experiment(name))
     else:
         check_experiment(load_experiment(name))
