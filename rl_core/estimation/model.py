@@ -52,7 +52,7 @@ class Residuals:
     ) -> tuple[np.ndarray, np.ndarray]:
         """One neighbour's change, and the mean of the neighbours' rewards."""
         count = min(NEIGHBOURS, self.tree.n)
-        rows = np.asarray(self.tree.query(places, range(1, count + 1), eps=3)[1])  # [B, count]
+        rows = np.reshape(self.tree.query(places, count, eps=3)[1], (len(places), count))
         drawn = rows[np.arange(len(rows)), (draws * count).astype(int)]
         rewards = self.rewards[rows].mean(1) + (summary - self.centre) @ self.weights
         return self.changes[drawn], rewards

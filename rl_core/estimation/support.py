@@ -40,12 +40,14 @@ class Support:
         """
         logs, everywhere = self.logs, np.ones(len(self.known), bool)
         out = self._log_ratio(states, actions) < self.least_log_ratio
-        out |= self._far(*map(logs.observed.coordinates, (states, logs.states)), everywhere)
-        out |= self._far(*map(logs.acted.coordinates, (actions, logs.actions)), everywhere)
-        ours, theirs = map(logs.observed.coordinates, (last_states, logs.states))
-        ends_out = self._far(ours, theirs, logs.kinds != CONTINUES)
+        observed, acted = logs.observed.coordinates, logs.acted.coordinates
+        out |= self._far(observed(states), observed(logs.states), everywhere)
+        out |= self._far(acted(actions), acted(logs.actions), everywhere)
+        ends_out = self._far(observed(last_states), observed(logs.states), logs.kinds != CONTINUES)
         stakes = np.ptp(logs.reward_bounds, axis=1)
-        at_the_end = ends_out.mean() * stakes[1] / stakes.sum() if len(ours) and stakes[1] else 0
+        at_the_end = (
+            ends_out.mean() * stakes[1] / stakes.sum() if len(ends_out) and stakes[1] else 0
+        )
         return float(max(out.mean(), at_the_end))
 
     def _far(self, points: np.ndarray, logged: np.ndarray, among: np.ndarray) -> np.ndarray:

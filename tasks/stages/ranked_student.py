@@ -98,6 +98,7 @@ def _be_a_rank(file: Path) -> None:
     try:
         import torch
         from torch import distributed
+        from torch.distributed import FileStore  # pyright: ignore[reportPrivateImportUsage]
 
         from .student import train
 
@@ -110,7 +111,7 @@ def _be_a_rank(file: Path) -> None:
             timeout=PATIENCE,
             world_size=count,
             rank=rank,
-            store=distributed.FileStore(str(replies / "group"), count) if alone else None,
+            store=FileStore(str(replies / "group"), count) if alone else None,
         )
         monitor = Monitor() if rank else Journal(Path(job.folder), job.stage.checkpoint_seconds)
         with warnings_to(monitor):
