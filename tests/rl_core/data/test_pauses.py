@@ -89,5 +89,44 @@ def test_no_step_of_a_wait_for_an_observed_cue_is_left_out(cue):
         draws = generator.uniform(0, 0.8, (len(going), 1))
         draws[wait] = 0.9
         seen = {"picture": camera, "level": np.arange(-wait, 10.0)[:, None], "draw": draws}[cue]
-        episodes.append(Episode(seen, going[:, None].astype(float), None))
+        both = {"cue": seen, "position": np.r_[0.0, going.cumsum()[:-1]][:, None]}
+        episodes.append(Episode(both, 0.5 * going[:, None], None))
     train_student(small("bc", horizon=4, updates=1), as_table(episodes), 0)
+
+
+@pytest.mark.filterwarnings("error:Left out")
+@pytest.mark.parametrize("amounts", [False, True])
+def test_operators_who_mostly_wait_are_cloned_as_waiting(amounts):
+    generator, episodes = np.random.default_rng(0), []
+    for acts in generator.random((100, 30)) < 0.15:
+        actions = (acts * generator.uniform(1, 2, 30))[:, None] if amounts else acts.astype(int)
+        episodes.append(Episode(np.r_[0.0, acts.cumsum()][:, None], actions, None))
+    assert fit("bc", episodes, hidden=[32], **QUICK).act([[0.0]]).item() == pytest.approx(
+        0, abs=0.1
+    )
+
+
+@pytest.mark.filterwarnings("error:Left out")
+def test_a_wait_that_is_paid_for_is_kept():
+    generator = np.random.default_rng(0)
+    episodes = [demonstrate(generator, pause=pause) for pause in range(20, 40)]
+    paid = [Episode(e.observations, e.actions, np.ones(len(e))) for e in episodes]
+    train_student(small("bc", updates=1), as_table(paid), 0)
+
+
+@pytest.mark.parametrize("flaw", ["ticks", "timestamp", "episode's time", "step limit"])
+def test_a_pause_is_found_in_a_log_with(flaw):
+    generator, episodes, pauses = np.random.default_rng(0), [], range(5, 65, 2)
+    for pause in pauses:
+        start = generator.uniform(-0.1, 0.1, 2)
+        path = np.linspace(start, start + 0.3, 11)[[0] * (pause - 1) + [*range(11)]]
+        seen, commands = np.r_[path[:1], path[:-1]], path
+        if flaw == "ticks":
+            seen, commands = (x + 0.0015 * generator.integers(-1, 2, x.shape) for x in (seen, path))
+        if "time" in flaw:
+            seen = np.c_[seen, np.arange(len(seen)) / 30 + 3 * pause * (flaw == "timestamp")]
+        cuts = range(20, pause, 20) if flaw == "step limit" else []
+        for part in np.split(np.arange(len(seen)), cuts):
+            episodes.append(Episode(seen[part], commands[part], None, "truncated"))
+    with pytest.warns(UserWarning, match=f"Left out {sum(pauses):,} of"):
+        train_student(small("bc", updates=1), as_table(episodes), 0)
