@@ -96,7 +96,9 @@ class ChunkPolicy(MemoryPolicy):
             ]
             wraps = centres or np.ptp(anchors[:, column]) <= 2 * reach  # or both count turns
             declared = anchor in getattr(self.encoder, "angles", ())
-            if wraps and (declared or _seen_to_wrap(column, actions, anchors)):
+            if wraps and (declared or seen_to_wrap(actions[:, column], anchors[:, column])):
+                if not declared:
+                    warn(f"Action {column} is taken as an angle, as it wraps round at 2π.")
                 wrapped.append([column, centres[0] if centres else None])
         if wrapped:
             self.settings["wrapped_actions"] = wrapped
@@ -186,9 +188,7 @@ class ChunkPolicy(MemoryPolicy):
         return torch.cat(vectors, dim=2), newest
 
 
-def _seen_to_wrap(column: int, actions: np.ndarray, anchors: np.ndarray) -> bool:
+def seen_to_wrap(actions: np.ndarray, anchors: np.ndarray) -> bool:  # [N], [N]
     """Whether each offset is near 0 or a whole turn, and both occur."""
-    turns = np.abs(actions[:, column] - anchors[:, column]) / tau
-    if seen := set(turns.round()) == {0, 1} and bool(np.abs(turns - turns.round()).max() < 0.2):
-        warn(f"Action {column} is taken as an angle, as it wraps round at 2π. Name it in `angles`.")
-    return seen
+    turns = np.abs(actions - anchors) / tau
+    return set(turns.round()) == {0, 1} and bool(np.abs(turns - turns.round()).max() < 0.2)

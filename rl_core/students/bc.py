@@ -17,7 +17,7 @@ from ..nets.chunks import ChunkPolicy
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import MLP
 from .bc_config import BCConfig
-from .bc_fitting import fit_chunk_policy, leave_out_pauses
+from .bc_fitting import chunking, fit_chunk_policy, leave_out_pauses
 from .supervised import Supervised, imitation_metrics
 
 
@@ -49,7 +49,7 @@ class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
         spaces = data.observation_space, data.action_space
         leave_out_pauses(config, data)
         if data.windows:
-            policy = ChunkedMLP(*spaces, **config.network | config.chunking)
+            policy = ChunkedMLP(*spaces, **config.network | chunking(config, data))
             fit_chunk_policy(policy, data, config.normalize)
         else:
             policy = MLPPolicy(*spaces, **config.network)

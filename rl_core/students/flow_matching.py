@@ -19,7 +19,7 @@ from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
 from ..nets.networks import ResidualMLP
-from .bc_fitting import fit_chunk_policy, leave_out_pauses
+from .bc_fitting import chunking, fit_chunk_policy, leave_out_pauses
 from .flow_matching_config import FlowMatchingConfig
 from .supervised import Supervised
 
@@ -73,7 +73,9 @@ class FlowPolicy(ChunkPolicy):
 class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
     def __init__(self, config: FlowMatchingConfig, data: TrainingData) -> None:
         own = config.model_dump(include={"width", "blocks", "flow_steps", "noise_scale"})
-        policy = FlowPolicy(data.observation_space, data.action_space, **own, **config.chunking)
+        policy = FlowPolicy(
+            data.observation_space, data.action_space, **own, **chunking(config, data)
+        )
         leave_out_pauses(config, data)
         fit_chunk_policy(policy, data, config.normalize)
         super().__init__(config, policy, taped=config.tapeable)

@@ -54,10 +54,21 @@ def test_commands_at_the_end_of_the_turn_are_as_good_as_in_its_middle(student, t
 
 
 def test_a_roll_that_is_seen_to_wrap_need_not_be_named():
-    with pytest.warns(UserWarning, match="Action 0 is taken as an angle"):
+    with pytest.warns(UserWarning, match=r"Added to `angles` .*: \[0\]\."):
         policy = fit("bc", demos(np.pi, -np.pi), **ROLL | {"angles": ()})
     actions = policy.act([[3.12, 1], [-3.12, -1]])[:, 0]
     assert actions == pytest.approx(wrap(np.array([3.17, -3.17])), abs=0.01)
+
+
+@pytest.mark.parametrize("named", [(), "[0]"])
+def test_a_goal_that_wraps_is_learned_as_if_it_were_named(named):
+    seen = wrap(np.pi + np.random.default_rng(0).uniform(-0.7, 0.7, (1000, 2)))
+    actions = wrap(seen[:, :1] + 0.2 * wrap(seen[:, 1:] - seen[:, :1]))
+    arrays, quick = {"observations": seen, "actions": actions}, ROLL | {"updates": 20}
+    with pytest.warns(UserWarning, match=r"Added to `angles` .*\[1\]"):
+        found = fit("bc", arrays, **quick | {"angles": named})
+    told = fit("bc", arrays, **quick | {"angles": "[0:2]"})
+    assert found.act(seen) == pytest.approx(told.act(seen))
 
 
 def test_angles_that_count_turns_are_not_wrapped():
