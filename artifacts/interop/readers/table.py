@@ -23,6 +23,7 @@ from ..tables.cutting import Cutter
 from ..tables.files import Table
 from ..tables.leaks import measured_leaks
 from ..tables.masks import check_size, choices
+from ..tables.names import usual
 from ..tables.roles import Roles, find_roles, leak_refusal, starting_command, with_usual_names
 from ..tables.series import SortedRows
 
@@ -32,7 +33,8 @@ SAMPLE_VALUES = 2**21
 def read(path: Path, request: Request) -> Source:
     table = Table(path, request)
     options = with_usual_names(table.names, request.options)
-    request, reader = replace(request, options=options), Reader(table, options)
+    request = replace(request, options=options)
+    reader = Reader(table, request)
     if not options.action_key:
         raise starting_command(path, table.names, reader)
     if options.max_gap and not options.time_key:
@@ -44,6 +46,10 @@ def read(path: Path, request: Request) -> Source:
             "move it out of the folder, or start its name with _."
         )
     rows, legend = SortedRows(table, roles, options.missing != "refuse", request.warn), roles.legend
+    if roles.units and not roles.time and len(table.shards) > 1:
+        dates = [name for name in table.names if reader.kind(name) == "dates"]
+        for name in (usual(dates, "time_key") or dates or usual(table.names, "time_key"))[:1]:
+            rows.check_file_order(name, reader)
     if not options.observation_keys:
         first = (episode for episode, _ in Cutter(rows, request).episodes())
         if leaks := measured_leaks(legend["observations"], first):

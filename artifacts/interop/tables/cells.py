@@ -3,14 +3,15 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 
 from ....rl_core.base.errors import InputError
-from ..import_options import ImportOptions, option
+from ..import_options import option
+from ..reading.source import Request
 from .files import Table
 from .shards import literal
 
@@ -19,6 +20,12 @@ MAX_CATEGORIES = 1000
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', '-nan', 'null', '<na>', 'nat', '-', '?')"
 SPACES = " \xa0\u202f"  # which may divide thousands
 NUMBER = rf"[-+−]?(\d[\d.,'{SPACES}]*|[.,]\d+)([eE][-+]?\d+)?"
+QUANTITY = rf"[<>≤≥=~$€£¥ (+-]*{NUMBER} ?([^\d\s.,:_-]\S{{0,9}})?"  # 1.2%, <0.1, $5, 3 m/s
+MAX_QUANTITIES = 8  # a few, such as doses, serve well as categories
+# Beside one of these, NA is North America or Namibia.
+REGION = "[A-Z]{2}|APAC|EMEA|LATAM"
+NO_REGIONS = "('NA', 'ON', 'NO', 'OK', 'UP', 'GO')"
+DIGIT_DATES = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 DAY_FIRST, MONTH_FIRST = ("%d/%m/", "%d-%m-"), ("%m/%d/", "%m-%d-")
 EITHER_WAY = ("%d.%m.", "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%b %d ", "%B %d, ", "%B %d ")
 CLOCKS = (" %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p", "")
@@ -35,6 +42,7 @@ class Cells:
     value: str  # SQL for a DOUBLE, or a list of them
     length: int = 0  # of each list
     column: str = ""  # if given, `value` is in terms of `x`, which stands for this
+    advice: str = ""  # for a refusal of one of its cells
 
 
 def row_of(columns: Sequence[Cells]) -> str:
@@ -62,8 +70,8 @@ def _text(cell: str) -> str:
 
 
 class Reader:
-    def __init__(self, table: Table, options: ImportOptions) -> None:
-        self._table, self._options = table, options
+    def __init__(self, table: Table, request: Request) -> None:
+        self._table, self._options, self._warn = table, request.options, request.warn
         self._with_commas: list[int] = []  # the shards whose decimal mark is a comma
         self._kinds: dict[str, Kind] = {}
         self._sample([name for name in table.names if self._is_text(name)])
@@ -71,9 +79,20 @@ class Reader:
     def text(self, name: str) -> str:
         return _text(f"{self._table.column(name)}::VARCHAR")
 
-    def label(self, name: str) -> str:
+    def label(self, name: str, forced: bool) -> Cells:
         """Without the zeros that pad it, and with its accents written in one way."""
-        return f"nfc_normalize(replace({self.text(name)}, chr(0), ''))"
+        text, cell, advice = self.text(name), f"trim({self._table.column(name)})", ""
+        if self._is_text(name) and self.kind(name) == "text":
+            has_na, has_regions = self._table.one(
+                f"SELECT bool_or(t = 'NA'), bool_or(regexp_full_match(t, '{REGION}') "
+                f"AND t NOT IN {NO_REGIONS}) FROM (SELECT DISTINCT {cell} AS t FROM cells)"
+            )
+            if has_na and (forced or has_regions):
+                self._warn(f"NA in '{name}' is taken as a name, and not as a missing value.")
+                text = f"if({cell} = 'NA', 'NA', {text})"
+            elif has_na:
+                advice = f" If its NA is a name, add the column to {option('category_keys')}."
+        return Cells(name, f"nfc_normalize(replace({text}, chr(0), ''))", "", advice=advice)
 
     def kind(self, name: str) -> Kind:
         stored = self._table.types[name]
@@ -159,14 +178,22 @@ class Reader:
             value = f"CASE WHEN shard IN {self._with_commas} THEN {value} ELSE {_number('.')} END"
         return Cells(name, self.text(name), value, column=column)
 
-    def categories(self, names: Sequence[str]) -> tuple[list[str], list[Cells]]:
+    def categories(self, names: Sequence[str], forced: bool) -> tuple[list[str], list[Cells]]:
         """One list for all these columns. Letter case is ignored, and 3.0 is 3."""
-        texts = [rf"regexp_replace({self.label(n)}, '^(-?\d+)[.,]0+$', '\1')" for n in names]
+        labels = [self.label(name, forced) for name in names]
+        texts = [rf"regexp_replace({cells.text}, '^(-?\d+)[.,]0+$', '\1')" for cells in labels]
         cells = " UNION ALL ".join(f"SELECT {text} AS t FROM cells" for text in texts)
         found = self._table.sql.execute(
             f"SELECT min(t), lower(t) AS key FROM ({cells}) WHERE t NOTNULL GROUP BY key "
             f"ORDER BY TRY_CAST(key AS DOUBLE), key LIMIT {MAX_CATEGORIES + 1}"
         ).fetchall()
+        amounts = [text for text, _ in found if re.fullmatch(QUANTITY, text)]
+        if not forced and len(amounts) > max(MAX_QUANTITIES, len(found) / 2):
+            example = min(amounts, key=lambda text: bool(re.fullmatch(NUMBER, text)))
+            raise InputError(
+                f"'{names[0]}' holds numbers with a unit or a limit, such as '{example}'. Write "
+                f"them as plain numbers, or add it to {option('category_keys')} if they are names."
+            )
         if not 0 < len(found) <= MAX_CATEGORIES:
             raise InputError(
                 f"'{names[0]}' has {f'over {MAX_CATEGORIES:,}' if found else 'no'} different "
@@ -174,7 +201,10 @@ class Reader:
             )
         keys = f"[{', '.join(literal(key) for _, key in found)}]"
         codes = [f"(list_position({keys}, lower({text})) - 1)::DOUBLE" for text in texts]
-        return [text for text, _ in found], list(map(Cells, names, texts, codes))
+        return [text for text, _ in found], [
+            replace(label, text=text, value=code)
+            for label, text, code in zip(labels, texts, codes, strict=True)
+        ]
 
     def flag(self, name: str) -> Cells:
         cell, number = self.text(name), f"TRY_CAST(replace({self.text(name)}, ',', '.') AS DOUBLE)"
@@ -185,7 +215,7 @@ class Reader:
         """In seconds, for dates."""
         spelling, name = self._options.date_format, " and ".join(names)
         if len(names) == 1 and self.kind(names[0]) == "numbers" and not spelling:
-            return self.numbers(names[0])
+            return self._digit_dates(names[0]) or self.numbers(names[0])
         text = " || ' ' || ".join(f"({self.text(name)})" for name in names)
         if spelling:
             value = f"epoch(try_strptime({text}, {literal(spelling)}))"
@@ -207,6 +237,18 @@ class Reader:
                 f"{option('date_format')}, such as '%d/%m/%Y %H:%M'."
             )
         return Cells(name, text, one_way if first >= second else other_way)
+
+    def _digit_dates(self, name: str) -> Cells | None:
+        """As a number, 20260331 is 70 short of the next day."""
+        text = rf"regexp_replace({self.text(name)}, '[.,]0$', '')"
+        first = "".join(self._table.one(f"SELECT {text} AS t FROM cells WHERE t NOTNULL LIMIT 1"))
+        if not (first.startswith(("19", "20")) and (spelling := DIGIT_DATES.get(len(first)))):
+            return None
+        value = f"if(len({text}) = {len(first)}, epoch(try_strptime({text}, '{spelling}')), NULL)"
+        if not self._table.one(f"SELECT count({value}) = count({text}) FROM cells")[0]:
+            return None
+        self._warn(f"'{name}' is taken to hold dates, written as {spelling}.")
+        return Cells(name, text, value)
 
     def _is_text(self, name: str) -> bool:
         return self._table.types[name] == "VARCHAR"

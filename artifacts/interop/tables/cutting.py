@@ -23,6 +23,8 @@ NOTES = {
     f"they do, set {option('episode_key')}, {option('time_key')} or "
     f"{option('next_observation_keys')}.",
     "jumps": "episodes are cut at {:,} rows whose next observation is not the next row's.",
+    "limit": "episodes are cut at {:,} rows where they reach the env's step limit. To choose "
+    f"another, set {option('max_episode_steps')}.",
     "dropped": "{:,} rows with missing values are left out, and episodes are cut there.",
     "held": "{:,} missing values are taken from the row before.",
     "late": "{:,} last rows have a reward but no action. It is added to the step before.",
@@ -108,6 +110,8 @@ class Cutter:
                 if stop == last:
                     goes_on = breaks.causes["gaps"][end - 1] or (end == count and series.goes_on)
                     ending = self._ending(breaks, slice(last - 1, end), stop - start, goes_on)
+                elif not self._options.max_episode_steps:
+                    self._noted["limit"] += 1
                 paid = None if rewards is None else rewards[start:stop]
                 episode = Episode(observations, take(actions, slice(start, stop)), paid, ending)
                 yield episode, int(stop - starts[starts.searchsorted(start, "right") - 1])

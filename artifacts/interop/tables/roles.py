@@ -153,7 +153,7 @@ def find_roles(path: Path, names: Sequence[str], reader: Reader, request: Reques
         terminated=[reader.flag(key) for key in keys["terminated_key"]],
         truncated=[reader.flag(key) for key in keys["truncated_key"]],
         time=[reader.time(keys["time_key"])] if keys["time_key"] else [],
-        units=[Cells(key, reader.label(key), "") for key in keys["episode_key"]],
+        units=[reader.label(key, key in forced) for key in keys["episode_key"]],
     )
 
 
@@ -228,7 +228,7 @@ def _read(
             columns = [mask_cells(reader, key) for key in alike]
         elif feature.key in forced or reader.kind(feature.key) == "text":
             entry["part"] = (feature.name or feature.key) + "_" * (feature.key == NUMBERS)
-            entry["categories"], columns = reader.categories(alike)
+            entry["categories"], columns = reader.categories(alike, feature.key in forced)
         else:
             columns = [reader.numbers(key) for key in alike]
         if columns[-1].length != (length := columns[0].length):

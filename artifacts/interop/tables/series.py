@@ -7,12 +7,14 @@ from itertools import pairwise
 
 import numpy as np
 
-from ....rl_core.base.errors import DamagedError
+from ....rl_core.base.errors import DamagedError, InputError
 from ..import_options import option
-from .cells import Cells, as_matrix, row_of
+from .cells import Cells, Reader, as_matrix, row_of
 from .clock import direction, true_order
 from .files import Table
+from .flags import settle_flag
 from .names import EPISODE_ID
+from .overlaps import DATED, drop_overlaps
 from .roles import Roles
 
 BATCH_ROWS = 2**16
@@ -70,7 +72,8 @@ class SortedRows:
                 raise self.refusal(cells, *min(places))
             self.unnamed = np.array([*self.unnamed, *places], int).reshape(-1, 2)
         self._drop_copies(units, warn)
-        (self.count,) = table.one("SELECT count(*) FROM steps")
+        if len(table.shards) > 1 and (repeats := drop_overlaps(table, units, bool(roles.time))):
+            warn(f"{repeats:,} rows repeat those of another file, and are read once.")
 
         order = [
             key for unit in units for key in (f"TRY_CAST({unit} AS DOUBLE)", f"len({unit})", unit)
@@ -84,6 +87,8 @@ class SortedRows:
         self._direction = self._find_direction() if roles.time else 1
         order += [f"v[{self._width}]"] * (not self._direction)
         self._order = ", ".join([*order, "shard", "line DESC" if self._direction < 0 else "line"])
+        self._settle_flags(warn)
+        (self.count,) = table.one("SELECT count(*) FROM steps")
 
     def columns(self, series: Series) -> dict[str, list[np.ndarray]]:
         """For each role, [T] or [T, length] for each column."""
@@ -96,8 +101,29 @@ class SortedRows:
         dates = f", or {option('date_format')}" * (cells in self.roles.time and bool(text))
         return DamagedError(
             f"'{cells.name}' {what} in {place}. Mend it, or set {option('missing')} to drop or "
-            f"previous{dates}."
+            f"previous{dates}.{cells.advice}"
         )
+
+    def check_file_order(self, name: str, reader: Reader) -> None:
+        """With no time key, a unit's files are joined by name, which these dates may belie."""
+        try:
+            time = reader.time([name])
+        except InputError:  # dates that can be read two ways show nothing
+            return
+        if found := self.table.one(
+            "SELECT arg_max(shard, start) OVER earlier, shard FROM ("
+            f"SELECT {self._unit} AS unit, shard, min(time) AS start, max(time) AS stop FROM steps "
+            f"JOIN (SELECT shard, line, ({row_of([time])})[1] AS time FROM cells) "
+            f"USING (shard, line) WHERE time > {DATED} GROUP BY ALL) "
+            "WINDOW earlier AS (PARTITION BY unit ORDER BY shard) "
+            "QUALIFY stop < max(start) OVER earlier ORDER BY ALL LIMIT 1"
+        ):
+            first, second = (self.table.files[shard] for shard in found)
+            raise InputError(
+                f"By their names, {second} would follow {first}, but its '{time.name}' is "
+                f"earlier. Set {option('time_key')} to {time.name}, or add file to "
+                f"{option('episode_key')} if each file has its own episodes."
+            )
 
     def truncates_alone(self) -> bool:
         """Whether any row is truncated and not terminated."""
@@ -132,6 +158,19 @@ class SortedRows:
             return series
         time, shard = series.values[:, -1], series.places[:, 0]
         return series[true_order(time, shard, one_unit=bool(self.roles.units))]
+
+    def _settle_flags(self, warn: Callable[[str], None]) -> None:
+        at = {
+            role: [1 + (place.start if isinstance(place, slice) else place) for place in places]
+            for role, places in self._places.items()
+        }
+        unit = self._unit if self.roles.units else "shard"
+        acted = f"coalesce({', '.join(f'v[{i}]' for i in at['actions'])}) NOTNULL"
+        flags = (*self.roles.terminated, *self.roles.truncated)
+        for cells, i in zip(flags, at["terminated"] + at["truncated"], strict=True):
+            note = settle_flag(self.table, cells.name, i, unit, self._order, acted, at["rewards"])
+            if note:
+                warn(note)
 
     def _find_direction(self) -> int:
         """From the table's first rows, as one unit may have too few to tell."""
