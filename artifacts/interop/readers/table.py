@@ -12,6 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from ....rl_core.base.endings import Flagged, find_time_limit, find_unflagged_limit
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import InputError
+from ....rl_core.base.scales import check_precision
 from ....rl_core.base.space_guess import guess_action_space
 from ....rl_core.base.spaces import MASK_KEY, ActionMask, Tree, shape_of
 from ...datasets.legend import Entry, assemble
@@ -26,8 +27,9 @@ from ..tables.masks import check_size, choices
 from ..tables.names import usual
 from ..tables.roles import Roles, find_roles, leak_refusal, starting_command, with_usual_names
 from ..tables.series import SortedRows
+from ..tables.series import joined as joined_series
 
-SAMPLE_VALUES = 2**21
+SAMPLE_VALUES, SAMPLE_ROWS = 2**21, 2000
 
 
 def read(path: Path, request: Request) -> Source:
@@ -54,6 +56,7 @@ def read(path: Path, request: Request) -> Source:
         first = (episode for episode, _ in Cutter(rows, request).episodes())
         if leaks := measured_leaks(legend["observations"], first):
             raise leak_refusal(path, options, [cells.name for cells in roles.observations], leaks)
+    _check_precision(rows)
     single_flag = bool(roles.terminated and not roles.truncated)
     if single_flag and not (request.step_limit or roles.units or roles.time or roles.following):
         request = replace(request, env_step_limit=_unflagged_limit(rows, request))
@@ -99,6 +102,29 @@ def read(path: Path, request: Request) -> Source:
         chosen=True,
         legend=legend,
     )
+
+
+def _check_precision(rows: SortedRows) -> None:
+    """Numbers are stored as float32. The first rows show whether that keeps their changes."""
+    pieces, size = [], 0
+    for series in rows.series():
+        pieces.append(series[: SAMPLE_VALUES // series.values.shape[1]])
+        if (size := size + len(pieces[-1])) > SAMPLE_ROWS:
+            break
+    if not pieces:
+        return
+    columns = rows.columns(joined_series(pieces, goes_on=False))
+    named = {}
+    for role in ("observations", "actions"):
+        for entry, values in zip(rows.roles.legend[role], columns[role], strict=True):
+            if "span" in entry:
+                named |= {f"'{entry['name']}[{i}]'": values[:, i] for i in range(*entry["span"])}
+            else:
+                named[f"'{entry['name']}'"] = values
+    values = np.column_stack(list(named.values()))
+    targets = np.nan_to_num(np.column_stack([*columns["actions"], *columns["rewards"]]))
+    whole = np.isfinite(values).all(axis=1)
+    check_precision(values[whole], list(named), targets[whole])
 
 
 def _unflagged_limit(rows: SortedRows, request: Request) -> int | None:

@@ -101,3 +101,11 @@ def test_a_cut_at_the_envs_step_limit_is_printed(tmp_path):
     logs = saved(tmp_path, a=pd.DataFrame({"x": range(250), "u": 1}))
     dataset = imported(logs, *XU, "--env", "Taxi-v4")
     assert dataset.lengths.tolist() == [200, 50] and "step limit" in dataset.stderr
+
+
+def test_a_column_that_float32_would_flatten_is_refused(tmp_path):
+    walk = np.sin(np.arange(200) / 10)
+    far = saved(tmp_path, a=pd.DataFrame({"x": 5_400_000 + walk, "u": walk}))
+    assert "'x' varies by" in refused(far, *XU, status=2)
+    near = saved(tmp_path, a=pd.DataFrame({"x": 5_400 + walk, "u": walk}))
+    np.testing.assert_allclose(seen(imported(near, *XU))[0], 5_400 + walk, atol=1e-3)
