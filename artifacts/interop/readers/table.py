@@ -57,7 +57,7 @@ def read(path: Path, request: Request) -> Source:
         if leaks := measured_leaks(legend["observations"], first):
             raise leak_refusal(path, options, [cells.name for cells in roles.observations], leaks)
     _check_precision(rows)
-    single_flag = bool(roles.terminated and not roles.truncated)
+    single_flag = bool(roles.terminated and not (roles.truncated or rows.has_outcome))
     if single_flag and not (request.step_limit or roles.units or roles.time or roles.following):
         request = replace(request, env_step_limit=_unflagged_limit(rows, request))
     # Under Gymnasium's name, a flag is a time-out only at a known limit.

@@ -1,17 +1,22 @@
 """A flag that stays set to the end of its unit's rows ends one episode, and not one in each row."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 from ....rl_core.base.errors import InputError
 from .files import Table
 
 FEWEST_ROWS = 3  # fewer may well be episodes of one step
+NOTES = {
+    "outcome": "'{}' is set in all of a unit's rows or in none, so only the last ends it.",
+    "padding": "'{}' stays set after an episode's end, and those rows are left out as padding.",
+}
 
 
 def settle_flag(
     table: Table, name: str, at: int, unit: str, order: str, acted: str, rewards: Sequence[int]
-) -> str | None:
-    """Mends `steps`, where the flag is `v[at]`, and says what was done.
+) -> Literal["outcome", "padding"] | None:
+    """Mends `steps`, where the flag is `v[at]`, and says why the flag stayed set.
 
     A log of one-step episodes stays as it is: its flag is set everywhere, or is cleared again.
     """
@@ -32,7 +37,7 @@ def settle_flag(
     if not rises:
         cleared = f"list_transform(v, lambda x, i: if(i = {at}, 0, x))"
         table.sql.execute(f"UPDATE steps SET v = {cleared} FROM flags WHERE {rows} AND goes_on")
-        return f"'{name}' is set in all of a unit's rows or in none, so only the last ends it."
+        return "outcome"
     if rewarded:
         raise InputError(
             f"'{name}' stays set after an episode's end, yet {table.place(*rewarded)} has a "
@@ -40,4 +45,4 @@ def settle_flag(
             "episode's last row."
         )
     table.sql.execute(f"DELETE FROM steps USING flags WHERE {rows} AND before")
-    return f"'{name}' stays set after an episode's end, so {again:,} rows are left out as padding."
+    return "padding"

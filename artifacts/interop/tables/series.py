@@ -12,7 +12,7 @@ from ..import_options import option
 from .cells import Cells, Reader, as_matrix, row_of
 from .clock import direction, true_order
 from .files import Table
-from .flags import settle_flag
+from .flags import NOTES, settle_flag
 from .names import EPISODE_ID
 from .overlaps import DATED, drop_overlaps
 from .roles import Roles
@@ -87,6 +87,7 @@ class SortedRows:
         self._direction = self._find_direction() if roles.time else 1
         order += [f"v[{self._width}]"] * (not self._direction)
         self._order = ", ".join([*order, "shard", "line DESC" if self._direction < 0 else "line"])
+        self.has_outcome = False  # a flag tells how each unit ended, so it marks no time-outs
         self._settle_flags(warn)
         (self.count,) = table.one("SELECT count(*) FROM steps")
 
@@ -168,9 +169,10 @@ class SortedRows:
         acted = f"coalesce({', '.join(f'v[{i}]' for i in at['actions'])}) NOTNULL"
         flags = (*self.roles.terminated, *self.roles.truncated)
         for cells, i in zip(flags, at["terminated"] + at["truncated"], strict=True):
-            note = settle_flag(self.table, cells.name, i, unit, self._order, acted, at["rewards"])
-            if note:
-                warn(note)
+            kind = settle_flag(self.table, cells.name, i, unit, self._order, acted, at["rewards"])
+            if kind:
+                self.has_outcome |= kind == "outcome"
+                warn(NOTES[kind].format(cells.name))
 
     def _find_direction(self) -> int:
         """From the table's first rows, as one unit may have too few to tell."""

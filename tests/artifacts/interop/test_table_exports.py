@@ -62,9 +62,11 @@ def test_a_flag_that_stays_set_ends_one_episode(tmp_path):
     padded = saved(tmp_path, a=LOG.assign(terminated=LOG.unit < STEP, r=1))
     assert seen(imported(padded, *keys)) == [[0, 1], [6, 7, 8], [12, 13, 14, 15]]
     assert "row 3 below" in refused(padded, *keys, "--reward-key", "r", status=2)
-    outcome = imported(saved(tmp_path, a=LOG.assign(terminated=LOG.unit == 1)), *keys)
-    assert seen(outcome) == WHOLE
-    assert outcome.endings.tolist() == ["unknown", "terminated", "unknown"]
+    patients = pd.DataFrame({"unit": np.arange(120) // 10, "x": range(120), "u": 0.5})
+    logs = saved(tmp_path, a=patients.assign(died=patients.unit % 3 == 0))
+    outcome = imported(logs, *keys[:-1], "died")
+    assert outcome.lengths.tolist() == [10] * 12
+    assert outcome.endings.tolist() == ["terminated", "unknown", "unknown"] * 4
     assert len(imported(saved(tmp_path, a=LOG.assign(terminated=1)), *keys)) == 18
     assert len(imported(saved(tmp_path, a=LOG.assign(terminated=STEP != 2)), *keys)) == 15
 
