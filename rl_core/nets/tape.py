@@ -69,11 +69,19 @@ class Tape:
     def verify(self) -> None:
         for shapes in [shapes for shapes, recording in self._recordings.items() if recording]:
             # The recording is dropped before torch runs, so that activations are held only once.
-            inputs, replayed = _replayed_again(self._recordings.pop(shapes))
-            with _same_draws(inputs):
-                plain = self._plain(inputs)
-            if not all(_close(name, replayed[name], plain[name]) for name in plain):
+            last, perturbed = _replayed_again(self._recordings.pop(shapes))
+            differing = self._differing(*last)
+            # An L1 loss that has memorised its data sits on its kink, where rounding picks each
+            # gradient's sign. A wrong tape is also wrong a little way off.
+            if differing == {GRADIENT}:
+                differing &= self._differing(*perturbed)
+            if differing:
                 raise TapeMismatch("A replayed update differs from plain torch's.")
+
+    def _differing(self, inputs: Tensors, replayed: Tensors) -> set[str]:
+        with _same_draws(inputs):
+            plain = self._plain(inputs)
+        return {name for name in plain if not _close(name, replayed[name], plain[name])}
 
     def _plain(self, inputs: Tensors) -> Tensors:
         return self.function(self._batch_type(**inputs))
@@ -127,11 +135,20 @@ def _same_draws(inputs: Tensors) -> Any:
     return torch.random.fork_rng(devices={x.device for x in inputs.values() if x.is_cuda})
 
 
-def _replayed_again(recording: Any) -> tuple[Tensors, Tensors]:
-    """Its last inputs, and copies of its results."""
-    with _same_draws(recording.inputs):
-        results = recording.replay(recording.inputs)
-    return recording.inputs, {name: result.clone() for name, result in results.items()}
+def _replayed_again(recording: Any) -> list[tuple[Tensors, Tensors]]:
+    """Its last inputs with copies of their results, and the same for inputs near those."""
+    last = {name: x.clone() for name, x in recording.inputs.items()}
+    with _same_draws(last):
+        perturbed = {  # away from 0, so that a number which is cast to an index stays that index
+            name: x + (0.01 * torch.rand_like(x)).copysign(x) if x.is_floating_point() else x
+            for name, x in last.items()
+        }
+    pairs = []
+    for inputs in (last, perturbed):
+        with _same_draws(inputs):
+            results = recording.replay(inputs)
+        pairs.append((inputs, {name: result.clone() for name, result in results.items()}))
+    return pairs
 
 
 def _close(name: str, replayed: Tensor, plain: Tensor) -> bool:

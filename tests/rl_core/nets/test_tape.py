@@ -75,7 +75,7 @@ def break_replays(monkeypatch, first):
     monkeypatch.setattr(recording.Recording, "replay", broken)
 
 
-@pytest.mark.parametrize("first", [1, 23, 44], ids=["at_once", "midway", "in_the_last_update"])
+@pytest.mark.parametrize("first", [1, 23, 48], ids=["at_once", "midway", "in_the_last_update"])
 def test_no_update_of_a_wrong_tape_is_kept(first, monkeypatch):
     seen = torch.linspace(-1, 1, 50)[:, None].numpy()
 
@@ -84,11 +84,19 @@ def test_no_update_of_a_wrong_tape_is_kept(first, monkeypatch):
         policy = fit("bc", demos, updates=40, validation={"every": 9}, progress=False)
         return policy.state_dict()
 
-    break_replays(monkeypatch, first)  # each of the first four validations is a replay too
+    break_replays(monkeypatch, first)  # each of the first four validations is two replays
     with pytest.warns(UserWarning, match="done again, in plain torch"):
         redone = weights()
     monkeypatch.setattr(tape, "MAX_BYTES", 0)
     torch.testing.assert_close(redone, weights(), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("error:A replayed update")
+def test_a_loss_that_sits_on_its_kink_is_not_taken_for_a_wrong_tape():
+    rows = (2 * torch.rand(50, 6, generator=torch.Generator().manual_seed(0)) - 1).numpy()
+    demos = {"observations": rows[:, :4], "actions": rows[:, 4:]}
+    policy = fit("bc", demos, updates=2000, validation={"fraction": 0}, progress=False)
+    assert policy.act(rows[:, :4]) == pytest.approx(rows[:, 4:], abs=1e-3)
 
 
 @pytest.mark.filterwarnings("ignore:A replayed update")
