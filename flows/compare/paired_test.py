@@ -1,6 +1,7 @@
 """Play a candidate and a champion on the same episodes, and say whether its gain is real."""
 
 import contextlib
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import numpy as np
 from ...artifacts.loading import load_policy, policy_folder, stored_env
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import flatten
-from ...rl_core.base.comparison import score_difference
+from ...rl_core.base.comparison import score_difference, sign_interval
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
@@ -47,6 +48,18 @@ def play_both(
 
 def least_gain_wanted(champion_score: float, config: PromotionConfig) -> float:
     return DEFAULT_MARGIN * abs(champion_score) if config.margin is None else config.margin
+
+
+def check_power(candidate: ScoreDocument, champion: ScoreDocument, confidence: float) -> None:
+    """Refuse an exact test that a win in every episode would not pass."""
+    needed = math.floor(-math.log2(1 - confidence)) + 1
+    scores = np.array([candidate["scores"]]), np.array([champion["scores"]])
+    if candidate["episodes"] < needed and sign_interval(*scores, confidence):
+        raise InputError(
+            f"Each episode is only won, lost or tied, so {candidate['episodes']} cannot show a "
+            f"gain with {100 * confidence:g}% confidence. Raise promotion.episodes, or "
+            f"--episodes, to at least {needed}."
+        )
 
 
 def judge(

@@ -37,7 +37,7 @@ from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
 from .entries import estimate_conditions
 from .estimated_test import check_columns, estimate_like, judge_estimates
-from .paired_test import judge, play_both
+from .paired_test import check_power, judge, play_both
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -97,6 +97,8 @@ class Contest:
                 return outcome(False, f"It was rolled back on {when[:10]}.")
             if estimated and self.score not in (None, "return") and by_hand:
                 raise InputError(f"--score: {ours} has no env, so only its return is estimated.")
+            if estimated and "episodes" in self.config.model_fields_set and by_hand:
+                raise InputError(f"--episodes: {ours} has no env, so nothing is played.")
             if not by_hand and (doubt := _doubt(candidate)):
                 note = f"{doubt}.{assumption} To promote it anyway: demoflow promote {ours}"
                 _set_tag(client, candidate, "promotion", f"Not promoted. {note}")
@@ -106,12 +108,11 @@ class Contest:
 
             measure = self.score or candidate.tags.get("score_name", "return")
             tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
-            if tag in candidate.tags:
-                verdict = _stored(candidate.tags[tag])
+            verdict = _stored(candidate.tags[tag]) if tag in candidate.tags else None
+            if verdict and not self._decides_again(verdict, by_hand):
                 earlier = f"This was decided on {verdict['time'][:10]}. "
                 if not verdict["won"] or not (by_hand or verdict.get("pending")):
-                    moved = " The alias has since been moved." * verdict["won"]
-                    reason = earlier + verdict["reason"] + assumption + moved
+                    reason = earlier + verdict["reason"] + assumption + _way_on(verdict, ours)
                     return outcome(False, reason, verdict["test"])
                 self._check(candidate)
             else:
@@ -136,6 +137,13 @@ class Contest:
             _set_tag(client, candidate, tag, json.dumps(verdict))
             return {**outcome(promoted, earlier + reason, verdict["test"]), "challenger": pending}
 
+    def _decides_again(self, verdict: Verdict, by_hand: bool) -> bool:
+        """A lost test gets another chance only from a person, and only on more episodes."""
+        if verdict["test"] and not verdict["won"]:
+            return by_hand and self.config.episodes > verdict["test"]["episodes"]
+        given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
+        return bool(given) and (by_hand or verdict.get("pending", False))
+
     def _decide(
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
     ) -> Verdict:
@@ -147,6 +155,7 @@ class Contest:
             evaluation = EvaluationConfig(episodes=episodes, seed=first_seed, score=measure)
             uris = uri_of(candidate), uri_of(champion)
             if played := play_both(uris, evaluation, self.workspace, self.trust, self.monitor):
+                check_power(*played, self.config.confidence)
                 won, reason, test = judge(*played, first_seed, self.config)
                 return {"won": won, "reason": reason, "test": test, "time": _now()}
             reason = "Neither it nor the champion has an env to be tested in."
@@ -222,6 +231,17 @@ def _doubt(version: "ModelVersion") -> str | None:
     if not is_estimated(version):
         return None if is_scored(version) else UNSCORED
     return STRAYS if float(version.tags["straying"]) > MAX_STRAYING else None
+
+
+def _way_on(verdict: Verdict, uri: str) -> str:
+    if verdict["won"]:
+        return " The alias has since been moved."
+    if test := verdict["test"]:
+        return (
+            " Other settings apply only to a new test, which you ask for on more episodes: "
+            f"demoflow promote {uri} --episodes {max(100, 2 * test['episodes'])}"
+        )
+    return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
 
 
 def _crown(client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None") -> None:

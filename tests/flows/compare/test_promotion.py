@@ -9,9 +9,12 @@ from projects import TINY, score
 from registered import files_of, flip_a_bit, publish, scored
 from scipy import stats
 
+from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.compare.paired_test import judge
+from demoflow.flows.compare.promotion import Contest
 from demoflow.flows.settings.promotion_config import PromotionConfig
 from demoflow.rl_core.base import seeds
+from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 # What each action pays, by the episode's seed modulo 4. Any 100 seeds in a row give each 25 times.
@@ -73,9 +76,23 @@ def test_a_pair_is_tested_once_and_a_lost_record_gives_the_same_seeds(arena):
     again = arena.promote(lucky, "--confidence", 0.5, "--episodes", 8)  # which it would pass
     assert not again["promoted"] and again["test"] == first["test"]
     assert again["reason"].startswith("This was decided on")
+    assert again["reason"].endswith(f"demoflow promote {lucky} --episodes 200")
 
     arena.mlflow.delete_model_version("made-bet", 2)
     assert arena.promote(arena.add("lucky"))["test"] == first["test"]
+
+
+def test_only_a_person_gets_a_second_test_and_only_on_more_episodes(arena):
+    slight = arena.add("slight")
+    assert not arena.promote(slight, "--episodes", 8)["promoted"]
+    config = PromotionConfig(episodes=12, margin=0)
+    with arena.entered():
+        nightly = Contest(Workspace.find(None), config, Monitor()).promote(slight, by_hand=False)
+    assert not nightly["promoted"] and f"promote {slight} --episodes 100" in nightly["reason"]
+    decision = arena.promote(slight, "--episodes", 12, "--margin", 0)
+    assert decision["promoted"] and decision["test"]["episodes"] == 12
+    arena.promote(slight, "--rollback")
+    assert "is below the margin of 2" in arena.promote(slight, "--margin", 2)["reason"]
 
 
 def test_rollback_walks_back_through_the_champions(arena):
@@ -183,10 +200,6 @@ def test_the_chosen_score_decides_and_each_score_has_its_own_verdict(project):
 
 
 def test_an_unscored_model_is_crowned_only_by_hand_which_says_so(project):
-    from demoflow.artifacts.store.workspace import Workspace
-    from demoflow.flows.compare.promotion import Contest
-    from demoflow.rl_core.base.monitor import Monitor
-
     uri = publish(project, "bet", always("base"))
     contest = Contest(Workspace(project.workspace), PromotionConfig(), Monitor())
     assert f"demoflow promote {uri}" in contest.promote(uri, by_hand=False)["reason"]

@@ -34,15 +34,15 @@ def test_evaluate_gives_exact_intervals_whatever_the_score_is_called(project):
         assert result["score_interval"] == result["interval"] == pytest.approx(interval)
 
 
-@pytest.mark.parametrize(
-    ("champion", "candidate", "episodes", "promoted"),
-    [(0, 1, 4, False), (0, 1, 8, True), (1, 2, 4, False), (1, 2, 5, True)],
-)
-def test_promotion_takes_five_wins_and_no_loss(project, champion, candidate, episodes, promoted):
+@pytest.mark.parametrize(("champion", "candidate", "episodes"), [(0, 1, 8), (1, 2, 5)])
+def test_promotion_takes_five_wins_and_no_loss(project, champion, candidate, episodes):
     """Four wins in a row happen by chance one time in 16."""
     assert project.call("promote", always(project, champion)).status == 0
-    decision = project.call("promote", always(project, candidate), "--episodes", episodes, "--json")
-    assert decision.json["promoted"] == promoted
+    promote = "promote", always(project, candidate), "--json", "--episodes"
+    refusal = project.call(*promote, 4)
+    assert refusal.status == 2 and "to at least 5" in refusal.stderr
+    assert "promotion" not in project.mlflow.get_model_version(*project.versions()[-1]).tags
+    assert project.call(*promote, episodes).json["promoted"]
 
 
 def test_the_verdict_on_two_models_is_mcnemars():
