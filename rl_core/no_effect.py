@@ -20,7 +20,7 @@ from .base.student_config import StudentConfig
 from .students.chunk_config import ChunkConfig
 from .students.dt_config import DTConfig
 from .students.iql_config import IQLConfig
-from .students.supervised_config import ParallelConfig, SupervisedConfig
+from .students.supervised_config import MLPConfig, ParallelConfig, SupervisedConfig
 from .students.td3bc_config import TD3BCConfig
 
 # Keys, parted by spaces; why they do nothing; and what would make them work, or "".
@@ -76,6 +76,8 @@ def student_rules(config: StudentConfig) -> Rules:
         yield "channels differences", "it is for our encoder, which `encoder` replaces", ""
     if isinstance(config, SupervisedConfig) and config.warmup_updates >= config.updates:
         yield "schedule", "the warm-up takes all the updates", "lower warmup_updates"
+    if isinstance(config, MLPConfig) and not config.hidden:
+        yield "activation", "there is no hidden layer", "add one to hidden"
     if isinstance(config, ParallelConfig) and config.nodes == 1:
         yield "rendezvous", "there is one node", "raise nodes"
     if isinstance(config, ChunkConfig) and config.history == 1:
@@ -114,3 +116,5 @@ def _validation(config: StudentConfig) -> Rules:
         keys = "validation.max_episode_steps validation.env_kwargs validation.target_return"
         keys += " validation.every" * (not validation.fraction)
         yield keys, "validation plays no episodes", "set validation.episodes"
+        if (validation.every or 0) > config.updates:
+            yield "validation.every", f"there are only {config.updates:,} updates", "lower it"

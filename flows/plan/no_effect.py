@@ -18,6 +18,7 @@ from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
+from ...rl_core.experts.clipped_config import ClippedConfig
 from ...rl_core.experts.dqn_config import DQNConfig
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.replay_config import ReplayConfig
@@ -161,6 +162,8 @@ def _expert(config: ExpertConfig, env: EnvConfig, experiment: Experiment) -> Rul
         return
     if "channels" in config.model_fields_set and not has_images(_spaces(env.for_expert())[0]):
         yield "channels", "the expert's observations hold no image", ""
+    if isinstance(config, ClippedConfig) and not (config.hidden or config.head_hidden):
+        yield "activation", "there is no hidden layer", "add one to hidden"
     if isinstance(config, ReplayConfig):
         if config.episodes_per_round:
             yield "steps_per_round", "episodes_per_round takes its place", ""

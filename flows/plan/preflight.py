@@ -41,6 +41,8 @@ def check_experiment(experiment: Experiment) -> None:
     # Standard output is kept for results, whatever the user's code prints.
     with starting_from(experiment.base), contextlib.redirect_stdout(sys.stderr):
         _check_demos(experiment)
+        if isinstance(experiment.expert, ReplayConfig):
+            _check_warmup(experiment.expert)
         for name, student in experiment.students.items():
             _check_student(f"students.{name}", student, experiment)
         if env := experiment.env:
@@ -70,6 +72,17 @@ def _check_demos(experiment: Experiment) -> None:
         raise InputError("demos.replay: a loaded expert has no training episodes. Use demos.mix.")
     elif isinstance(expert, LoadConfig) and any(level.checkpoint < 1 for level in demos.mix):
         raise InputError("demos.mix: a loaded expert has no earlier checkpoint. Use noise.")
+
+
+def _check_warmup(config: ReplayConfig) -> None:
+    budget = config.max_steps - config.discarded_steps
+    less = ", less the other starts' steps" * (config.trials > 1)
+    for key in ("warmup_steps", "batch_size"):
+        if (steps := getattr(config, key) or 0) >= budget:
+            raise InputError(
+                f"expert.{key}: updates begin after {steps:,} steps, which leaves none of "
+                f"max_steps{less} ({budget:,}) to train in. Lower it, or raise expert.max_steps."
+            )
 
 
 def _check_student(place: str, config: StudentConfig, experiment: Experiment) -> None:

@@ -34,6 +34,7 @@ from .schedule_config import ScheduleConfig
 
 C = TypeVar("C", bound=Config)
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
+SHORT_FORMS = {"env": "id", "her": "strategy"}  # tables that may be written as this key's value
 # The settings of [demos] that need an expert.
 RECORDING = ("replay", "steps", "sample", "mix", "env_kwargs")
 
@@ -211,8 +212,11 @@ def _apply(data: dict[str, Any], override: str, unset: list[str]) -> str:
                 f"To add one, first set students.{student}.algo."
             )
     for parent in parents:
-        if data.get(parent) is None:
+        short = data.get(parent)
+        if short is None or (parent == "her" and isinstance(short, bool)):
             data[parent] = {}
+        elif isinstance(short, str) and parent in SHORT_FORMS:
+            data[parent] = {SHORT_FORMS[parent]: short}
         if not isinstance(data := data[parent], dict):
             raise InputError(f"--set {key}: '{parent}' is not a table.")
     if (value := setting_value(text)) is not None:

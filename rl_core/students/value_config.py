@@ -22,7 +22,8 @@ class ValueConfig(MLPConfig):
     tau: Fraction = 0.02
     """How far each update moves the target networks towards the trained ones."""
     unknown_endings: Literal["terminated", "truncated"] | None = None
-    """How to read episodes whose ending was not recorded. Default: leave their last step out."""
+    """How to read episodes whose ending was not recorded. Without it, demos in which that is over
+    half of the episodes are refused; in others, those episodes' last steps are left out."""
 
     def assumed_ending(self) -> Literal["terminated", "truncated"] | None:
         return self.unknown_endings

@@ -75,6 +75,9 @@ def assert_has_no_effect(outcome, key):
         (LOGS + CARTPOLE, "promotion = {}"),
         (CARTPOLE + BC, "estimate = {}"),
         (CARTPOLE + BC, "promotion.on_estimates = true"),
+        (CARTPOLE + "expert.hidden = []\n", 'expert.activation = "relu"'),
+        (CARTPOLE + "students.bc.hidden = []\n", 'students.bc.activation = "tanh"'),
+        (CARTPOLE + BC, "students.bc.validation.every = 3"),
         (CARTPOLE, "students.bc.shift = 4"),
         (CARTPOLE, 'students.dt.pooling = "spatial-softmax"'),
         (CARTPOLE, 'students.bc.loss = "mse"'),
@@ -136,6 +139,22 @@ def test_what_only_the_data_shows_is_refused_before_any_student_trains(project, 
 def test_starts_that_do_not_fit_are_refused():
     outcome = plan(CARTPOLE + "expert = { starts = 2, start_steps = 40_000 }")
     assert_has_no_effect(outcome, "expert.starts")
+
+
+@pytest.mark.parametrize("key", ["warmup_steps", "batch_size"])
+def test_a_warm_up_that_takes_the_whole_budget_is_refused(key):
+    file = DQN + "expert.max_steps = 2500"
+    assert plan(file, f"expert.{key}=2000").status == 0
+    outcome = plan(file, f"expert.{key}=2500")
+    assert outcome.status == 2 and f"expert.{key}: updates begin after 2,500" in outcome.stderr
+
+
+@pytest.mark.parametrize(("her", "strategy"), [(True, "future"), ("final", "final")])
+def test_an_override_reaches_into_a_table_that_is_written_short(her, strategy):
+    file = {"env": "BitFlip", "expert": {"algo": "dqn", "her": her}}
+    changed = load_experiment(file, ["expert.her.fraction=0.5", "env.kwargs.n_bits=3"])
+    assert dict(changed.expert.her) == {"strategy": strategy, "fraction": 0.5}
+    assert (changed.env.id, changed.env.kwargs) == ("BitFlip", {"n_bits": 3})
 
 
 def test_a_default_or_what_happens_anyway_is_accepted():
