@@ -85,6 +85,7 @@ def test_a_pair_is_tested_once_and_a_lost_record_gives_the_same_seeds(arena):
 def test_only_a_person_gets_a_second_test_and_only_on_more_episodes(arena):
     slight = arena.add("slight")
     assert not arena.promote(slight, "--episodes", 8)["promoted"]
+    arena.mlflow.set_model_version_tag("made-bet", 2, "evaluation_key", "as a run scores it")
     config = PromotionConfig(episodes=12, margin=0)
     with arena.entered():
         nightly = Contest(Workspace.find(None), config, Monitor()).promote(slight, by_hand=False)
