@@ -37,7 +37,7 @@ def students(task):
     if task == "halfcheetah":  # so weak a penalty leaves it far more to learn
         rebrac |= {
             "updates": 125_000,
-            "tau": 0.005,
+            "tau": 0.01,
             "schedule": "constant",
             "average_weights": 5e-4,
         }

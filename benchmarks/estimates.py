@@ -152,7 +152,7 @@ def print_by_straying(cases):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="*", default=PROBLEMS, help=f"of {', '.join(PROBLEMS)}")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--seeds", type=int, nargs="+", default=[4, 5, 6])
     parser.add_argument("--narrow", action="store_true")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
