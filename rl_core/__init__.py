@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from .base.errors import DamagedError, DemoflowError, InputError, StageError
     from .base.expert_config import ExpertConfig
     from .base.policy import Policy
+    from .base.schema import Schema
     from .base.state import Stateful
     from .base.student_config import StudentConfig, Window
     from .data.learner import Batch, Learner, OnlineLearner, Task
@@ -42,6 +43,7 @@ __all__ = [
     "Optimizer",
     "Policy",
     "Replay",
+    "Schema",
     "StageError",
     "Stateful",
     "StudentConfig",
@@ -76,6 +78,7 @@ _HOMES = {
     "Optimizer": ".nets.optimizer",
     "Policy": ".base.policy",
     "Replay": ".data.replay",
+    "Schema": ".base.schema",
     "StageError": ".base.errors",
     "Stateful": ".base.state",
     "StudentConfig": ".base.student_config",

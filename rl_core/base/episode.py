@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from gymnasium import Space
 
+from .schema import Schema
 from .spaces import Tree, concatenate, tree_length
 
 Ending: TypeAlias = Literal["terminated", "truncated", "unknown"]
@@ -42,6 +43,9 @@ class Episode:
     ending: Ending = "unknown"
     seed: int | None = None  # the reset seed
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)  # each [T, ...]
+    task: str | None = None  # a sentence
+    success: bool | None = None
+    source: str | None = None  # the file or the policy that it came from
 
     def __len__(self) -> int:
         return tree_length(self.actions)
@@ -76,6 +80,8 @@ class EpisodeTable:
     rewards: np.ndarray | None
     extras: Mapping[str, np.ndarray]
     endings: np.ndarray  # [E] of Ending
+    schema: Schema | None = None  # None if the spaces say all that is known
+    tasks: Sequence[str | None] | None = None  # [E]
 
     @classmethod
     def of(
@@ -92,6 +98,7 @@ class EpisodeTable:
             rewards=np.concatenate(rewards) if len(rewards) == len(episodes) else None,
             extras=concatenate([dict(e.extras) for e in episodes]),
             endings=np.array([e.ending for e in episodes]),
+            tasks=[e.task for e in episodes],
         )
 
     def returns(self) -> np.ndarray | None:  # [E]

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from ..base.packing import Packer
 from ..base.policy import Envs, EpisodeGenerators
+from ..base.schema import Schema
 from ..base.spaces import ActionMask, Tree
 from .codec import DiscreteCodec, make_codec
 from .encoders import make_encoder
@@ -30,6 +31,7 @@ class NetworkPolicy(nn.Module):
         self.observation_space, self.action_space = observation_space, action_space
         self.settings = settings
         self.sample, self.sampling_temperature = False, 1.0
+        self.schema = Schema.of(observation_space, action_space)  # its demos may know more
         self.legend: Any = None  # its demos' column names and categories, if they had any
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
