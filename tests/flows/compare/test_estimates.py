@@ -26,6 +26,15 @@ members = 3
 hidden = [32]
 updates = 4
 """
+LOG = """
+demos.source = "log.csv"
+demos.options.episode_key = "episode"
+demos.options.observation_keys = ["x"]
+demos.options.action_key = "u"
+demos.options.reward_key = "r"
+students.bc.updates = 20
+estimate = { members = 3, updates = 1 }
+"""
 FEWER = "--set", "students.bc.updates=300", "--set", "students.iql.updates=600"
 
 
@@ -114,18 +123,7 @@ def run_on_a_log(project, lengths, each, last):
         for step in range(n)
     )
     project.write("log.csv", "episode,x,u,r\n" + "".join(rows))
-    project.write(
-        "log.toml",
-        """
-        demos.source = "log.csv"
-        demos.options.episode_key = "episode"
-        demos.options.observation_keys = ["x"]
-        demos.options.action_key = "u"
-        demos.options.reward_key = "r"
-        students.bc.updates = 20
-        estimate = { members = 3, updates = 1 }
-        """,
-    )
+    project.write("log.toml", LOG)
     return project.call("run", "log.toml", "--json")
 
 
@@ -139,3 +137,20 @@ def test_every_run_asks_for_the_kind_of_ending_where_it_decides(project):
     for _ in range(2):
         outcome = run_on_a_log(project, [2, 3, 5, 8, 13] * 20, 1, 1)
         assert not outcome.json.get("estimates") and "estimate.unknown_endings" in outcome.stderr
+
+
+def test_a_policy_that_strays_has_no_interval_anywhere(project):
+    """The logs' action follows from what was observed, and this student has not learned how."""
+    seen = np.random.default_rng(0).normal(size=600)
+    log = {"episode": np.arange(600) // 5, "x": seen, "u": seen**2, "r": seen}
+    pd.DataFrame(log).to_csv(project.folder / "log.csv", index=False)
+    project.write("log.toml", LOG)
+    (estimate,) = project.run(experiment="log.toml")["estimates"]
+    assert estimate["straying"] > 0.25 and estimate["low"] is estimate["high"] is None
+    assert "cannot tell" in project.call("run", "log.toml").stdout
+    (group,) = project.call("compare", "log", "--json").json["estimates"]
+    assert [(pair["interval"], pair["verdict"]) for pair in group["pairs"]] == [
+        (None, "cannot tell")
+    ]
+    assert project.call("report", "log", "--episodes", "0").status == 0
+    assert "strays too far" in (project.folder / "log-report.html").read_text()
