@@ -18,7 +18,7 @@ from .store.outputs import RESULT_NAMES, Slot
 from .store.pins import pinned_keys, pins_lock
 from .store.results import experiment_names, latest_time, read_results
 from .store.workspace import Workspace
-from .tracking.mlflow_client import connect, plain_failures
+from .tracking.mlflow_client import connect, readable_errors
 from .tracking.registry import has_registry
 
 DAY = 86_400
@@ -141,7 +141,7 @@ def _aliased(workspace: Workspace) -> set[str]:
         return set()
     names = ("digest", "dataset_digest", "expert_digest", "evaluation_key", "estimate_key")
     found, token = set(), None
-    with plain_failures(workspace):
+    with readable_errors(workspace):
         client = connect(workspace)
         while True:
             page = client.search_registered_models(max_results=1000, page_token=token)

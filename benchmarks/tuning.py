@@ -21,7 +21,7 @@ from demoflow.rl_core import Episode, fit
 from demoflow.rl_core.base import seeds
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 ENV, UPDATES, BATCH = "Pendulum-v1", 1_000, 4
 SPACE = ["lr=log:1e-5:1", "batch_size=logint:4:256", "hidden=[8],[32],[32,32],[64,64]"]

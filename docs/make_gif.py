@@ -9,7 +9,7 @@ from PIL import Image
 from demoflow.artifacts import load_policy
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import play
+from demoflow.rl_core.rollout.rollouts import play
 
 recipe, policy = sys.argv[1:]
 experiment = load_experiment(recipe)

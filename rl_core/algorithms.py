@@ -62,7 +62,7 @@ POLICIES: dict[str, str] = {
     "chunked-mlp": ".students.bc:ChunkedMLP",
     "flow-matching": ".students.flow_matching:FlowPolicy",
     "imported-mlp": ".nets.imported_mlp:ImportedMLP",
-    "function": ".play.function_policy:FunctionPolicy",
+    "function": ".rollout.function_policy:FunctionPolicy",
 }
 # A stored policy may name these as its `feature_function` without asking for trust.
 FEATURE_FUNCTIONS = ("demoflow.flows.recipes.pusht_features:corners",)

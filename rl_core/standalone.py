@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from .base.packing import Part
+from .base.packing import PackedPart
 from .base.spaces import bounds
 from .nets.memory import has_memory
 from .nets.network_policy import NetworkPolicy
@@ -49,7 +49,7 @@ class Standalone(nn.Module):
         return self.policy.sampling_temperature * noise
 
 
-def _into(part: Part, flat: Tensor) -> Tensor:
+def _into(part: PackedPart, flat: Tensor) -> Tensor:
     dtype = getattr(torch, np.dtype(part.space.dtype).name)
     values = flat[:, part.columns].reshape(-1, *part.shape)
     values = values.to(dtype) if dtype.is_floating_point else values.round()

@@ -10,10 +10,17 @@ from typing import NamedTuple
 from ..artifacts.store.content_hashes import LITTER
 from ..artifacts.store.journal import JournalReader
 from ..artifacts.store.outputs import Manifest, Output, Ref, Slot, open_output
-from ..artifacts.store.reads import ABSENT, Present, Read, Seen, is_within, writes_to_input
+from ..artifacts.store.reads import (
+    ABSENT,
+    CurrentInputs,
+    Read,
+    RecordedReads,
+    is_within,
+    writes_to_input,
+)
 from ..artifacts.store.workspace import Workspace
 from ..rl_core.base.errors import DamagedError, StageError
-from ..rl_core.usercode.memo import looking_once
+from ..rl_core.usercode.memo import memoized_lookups
 from ..rl_core.usercode.sources import find_sources
 from .stage import Stage, fingerprint
 from .workers.job import Result
@@ -25,10 +32,13 @@ class Found(NamedTuple):
 
 
 def find_slot(
-    workspace: Workspace, stage: Stage, inputs: Mapping[str, Ref], present: Present | None = None
+    workspace: Workspace,
+    stage: Stage,
+    inputs: Mapping[str, Ref],
+    present: CurrentInputs | None = None,
 ) -> Found:
     """The place of the output that read what is here now. Others are kept, as edits get undone."""
-    present = present or Present(stage.base, workspace.hashes)
+    present = present or CurrentInputs(stage.base, workspace.hashes)
     key, damaged = stage.key(inputs), None
     first, made = Slot(workspace, stage.kind, key), list[tuple[Manifest, Slot]]()
     further = (Slot(workspace, stage.kind, p.name) for p in first.folder.parent.glob(f"{key}-*"))
@@ -55,21 +65,21 @@ def _unverified(unseen: Iterable[Read], stage: Stage) -> list[Read]:
     return [] if stage.assume_unchanged else [read for read in unseen if read.state != stage.run]
 
 
-def spoiled_by(slot: Slot, stage: Stage) -> list[Read]:
+def changed_reads(slot: Slot, stage: Stage) -> list[Read]:
     """What has changed since an earlier try read it. If anything has, its checkpoint is void."""
     review = _Review(slot, stage)
     return review.changed + _unverified(sorted(review.seen.unseen), stage)
 
 
-def drop_if_spoiled(slot: Slot, stage: Stage) -> list[Read]:
+def drop_if_stale(slot: Slot, stage: Stage) -> list[Read]:
     """Call before computing. Gives what has changed, if that cost a checkpoint."""
-    spoiled, resumes = spoiled_by(slot, stage), slot.resumes
+    spoiled, resumes = changed_reads(slot, stage), slot.resumes
     if spoiled:
         slot.abandon()
     return spoiled if resumes else []
 
 
-@looking_once()
+@memoized_lookups()
 def keep(
     slot: Slot, stage: Stage, inputs: Mapping[str, Ref], result: Result, seconds: float
 ) -> Output:
@@ -125,11 +135,11 @@ class _Review:
     """Sorts what the tries in a partial folder have read by what has become of it."""
 
     def __init__(self, slot: Slot, stage: Stage) -> None:
-        self.seen = seen = Seen.load(slot.partial)
+        self.seen = seen = RecordedReads.load(slot.partial)
         self.unchanged: list[Read] = []
         self.changed: list[Read] = []
         self.rewritten: list[Read] = []  # by the stage itself
-        changed = set(Present(stage.base, slot.workspace.hashes).changed(seen.reads))
+        changed = set(CurrentInputs(stage.base, slot.workspace.hashes).changed(seen.reads))
         for read in seen.reads:
             own = seen.wrote(read, stage.base)
             if own and read.kind in ("probe", "folder", "variable"):

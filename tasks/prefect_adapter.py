@@ -118,7 +118,7 @@ def stored_result(record: Path) -> Any | None:
         return None
 
 
-def carry_out_run(flow: Any, run_id: UUID) -> None:
+def run_flow_run(flow: Any, run_id: UUID) -> None:
     """Run `flow` in this process, as a flow run that a deployment has made."""
     from prefect.flow_engine import load_flow_run, run_flow
     from prefect.utilities.callables import get_call_parameters

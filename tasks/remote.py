@@ -8,8 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import Timeout
-
 from ..artifacts.store.workspace import Workspace
 from ..rl_core.training.devices import Hardware, hardware
 from .runtime import Listener, Origin, Runtime
@@ -52,7 +50,7 @@ _guard = threading.Lock()
 def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
     def stop_with_flow() -> None:  # Dask cannot interrupt a task that has started
         try:
-            while _is_held(workspace, origin.name):
+            while workspace.is_locked(origin.name):
                 time.sleep(NEWS_SECONDS)
         finally:
             with _guard:
@@ -85,15 +83,7 @@ def survey(root: Path, lock: str, api: str, with_hardware: bool) -> Survey:
         reaches_prefect = httpx.get(f"{api.rstrip('/')}/health", timeout=10) is not None
     return Survey(
         socket.gethostname(),
-        os.access(root, os.W_OK) and _is_held(Workspace(root), lock),
+        os.access(root, os.W_OK) and Workspace(root).is_locked(lock),
         reaches_prefect,
         hardware() if with_hardware else Hardware(),
     )
-
-
-def _is_held(workspace: Workspace, lock: str) -> bool:
-    try:
-        with workspace.lock(lock).acquire(timeout=0):
-            return False
-    except Timeout:
-        return True

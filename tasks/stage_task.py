@@ -17,7 +17,7 @@ from ..artifacts.store.outputs import Output, Ref, Slot
 from ..artifacts.store.workspace import Workspace
 from ..artifacts.tracking.runs import Parent, StageRecord
 from ..rl_core.base.errors import DamagedError, StageError
-from .cache import differences, drop_if_spoiled, find_slot, keep
+from .cache import differences, drop_if_stale, find_slot, keep
 from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
 from .remote import runtime_for
@@ -142,7 +142,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
             f"The cluster's machine {socket.gethostname()} differs from this one in "
             f"{', '.join(different[:5])}. Install the same versions on both."
         )
-    if spoiled := drop_if_spoiled(slot, stage):
+    if spoiled := drop_if_stale(slot, stage):
         warn(runtime, f"{request.title}: starting again: {spoiled[0].reason}.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)

@@ -13,11 +13,11 @@ from dataclasses import asdict, replace
 
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
-from demoflow.flows.plan.chain import build_chain, stages_to_refresh
 from demoflow.flows.plan.forecast import plan, remember
+from demoflow.flows.plan.graph import build_graph, stages_to_refresh
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import StageError
-from demoflow.tasks.cache import drop_if_spoiled, find_slot, keep
+from demoflow.tasks.cache import drop_if_stale, find_slot, keep
 from demoflow.tasks.workers.job import Job, Result
 
 # Not a file, which would count as the user's code and be on the stack of all that a stage reads.
@@ -31,9 +31,9 @@ from demoflow.tasks.stages import demos, evaluation, expert, loaded_expert, stud
 from demoflow.rl_core.experts import ppo
 from demoflow.rl_core.students import bc
 from demoflow.rl_core.nets import recording
-from demoflow.rl_core.usercode.references import start_afresh
+from demoflow.rl_core.usercode.references import unload_user_code
 from demoflow.artifacts.store.reads import state_of
-start_afresh(), state_of("library", "gymnasium", None)  # each is slow the first time
+unload_user_code(), state_of("library", "gymnasium", None)  # each is slow the first time
 gc.freeze()
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)
@@ -100,7 +100,7 @@ class Runner:
         `at_checkpoint(stage)` is called after each one. If it returns True, the worker is killed.
         """
         experiment = _load(file, overrides, workspace)
-        home, chain = experiment.workspace, build_chain(experiment, 0)
+        home, chain = experiment.workspace, build_graph(experiment, 0)
         run = uuid.uuid4().hex
         chain = [replace(stage, run=run) for stage in chain]
         refreshed, outputs = stages_to_refresh(chain, refresh), {}
@@ -123,7 +123,7 @@ class Runner:
         return outputs
 
     def _compute(self, slot: Slot, stage, inputs, at_checkpoint):
-        if drop_if_spoiled(slot, stage):
+        if drop_if_stale(slot, stage):
             self.restarted.add(stage.name)
         slot.begin()
         if "idle" in self.reply:

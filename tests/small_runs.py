@@ -11,8 +11,8 @@ from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.demos import record
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.demos import record
+from demoflow.rl_core.rollout.rollouts import evaluate
 from demoflow.rl_core.training import offline, online
 
 _EXPERT = {

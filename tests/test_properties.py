@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from small_runs import numbered_demos, small
 
 from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.flows.plan.chain import build_chain
+from demoflow.flows.plan.graph import build_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import BitFlip, Episode, InputError, TrainingData, Transitions
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
@@ -113,7 +113,7 @@ CARTPOLE = {"env": {"id": "CartPole-v1"}}
 
 
 def keys(settings, *changes):
-    return {s.name: s.key({}) for s in build_chain(load_experiment(settings, changes), seed=0)}
+    return {s.name: s.key({}) for s in build_graph(load_experiment(settings, changes), seed=0)}
 
 
 def other_values(value):

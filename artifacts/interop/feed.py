@@ -42,8 +42,8 @@ from .reading.features import (
     with_mask,
 )
 from .reading.fitting import fitted, outline
-from .reading.pictures import as_bytes, byte_scale, is_picture, resized
-from .reading.source import Request, Source, blaming, damage
+from .reading.images import as_bytes, byte_scale, is_image_shape, resized
+from .reading.source import Request, Source, damage, naming_source
 
 Way = Callable[[Tree], Tree]
 
@@ -54,9 +54,9 @@ class Feed:
     def __init__(self, path: Path, request: Request) -> None:
         self.path, self.options, self.warn = path, request.options, request.warn
         read = load_reference(reader_of(format_of(path)))
-        with blaming(path):
+        with naming_source(path):
             self.source: Source = read(path, request)
-        with blaming(path, 0):
+        with naming_source(path, 0):
             self._rest = self.source.episodes()
             if (first := next(self._rest, None)) is None:
                 raise DamagedError("It holds no whole episode.")
@@ -77,13 +77,13 @@ class Feed:
         return self._alone(self._prepared(self.first.observations))
 
     def actions(self) -> Iterator[Tree]:
-        with blaming(self.path):
+        with naming_source(self.path):
             cheap = self.source.actions
             yield from cheap() if cheap else (episode.actions for episode in self.source.episodes())
 
     def flagged(self) -> list[Flagged]:
         """The episodes that ended at a flag which marks time-outs too."""
-        with blaming(self.path):
+        with naming_source(self.path):
             episodes = self.source.episodes() if self.source.single_flag else ()
             return [Flagged.of(e) for e in episodes if e.terminated and len(e)]
 
@@ -91,7 +91,7 @@ class Feed:
         """Find how this source's rows map onto the spaces, or say that they do not."""
         self._env, owner = env, f"the env '{env.id}'" if env else "another source"
         own = self.source.action_space
-        with blaming(self.path):
+        with naming_source(self.path):
             if fitted(self.first.actions, spaces[1]) is None or not same_choices(
                 spaces[1] if own is None else own, spaces[1]
             ):
@@ -124,7 +124,7 @@ class Feed:
         for index in itertools.count():
             if wanted and steps >= wanted:
                 break
-            with blaming(self.path, index):
+            with naming_source(self.path, index):
                 if (episode := next(episodes, None)) is None:
                     break
                 episode = self._fitted(index, episode, spaces)
@@ -135,7 +135,7 @@ class Feed:
             self.warn(f"it gave {steps:,} steps, fewer than the {wanted:,} asked for.")
         # What was recorded in the env's own space strays only as the env does.
         if self._env and self.recorded_spaces[0] != spaces[0]:
-            with blaming(self.path):
+            with naming_source(self.path):
                 check_strays(strays, self._env, self.warn)
 
     def _fitted(self, index: int, episode: Episode, spaces: tuple[Space, Space]) -> Episode:
@@ -178,7 +178,7 @@ class Feed:
         def picture(values: Values, scale: float | None = None) -> Values:
             if scale:
                 values = map_rows(partial(as_bytes, scale=scale), values)
-            if size and is_picture(values.shape[1:], values.dtype):
+            if size and is_image_shape(values.shape[1:], values.dtype):
                 values = map_rows(partial(resized, size=size), values)
             return values
 
@@ -199,7 +199,7 @@ class Feed:
         if known or self.source.observation_space is None:
             self._scales = map_tree(scale, self._picked(self.first.observations))
         parts = tree_leaves(self._prepared(self.first.observations))
-        if self.options.resize and not any(is_picture(v.shape[1:], v.dtype) for _, v in parts):
+        if self.options.resize and not any(is_image_shape(v.shape[1:], v.dtype) for _, v in parts):
             raise InputError("resize: its observations hold no picture.")
 
     def _recorded_space(self) -> Space | None:

@@ -15,7 +15,7 @@ import torch
 from ...rl_core.base.actions import random_action
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import InputError, StageError, missing_extra
-from ...rl_core.base.packing import Part
+from ...rl_core.base.packing import PackedPart
 from ...rl_core.base.policy import EpisodeGenerators, Policy
 from ...rl_core.base.spaces import (
     Tree,
@@ -173,7 +173,7 @@ def _episode(policy: NetworkPolicy, steps: int) -> Episode:
     """Random observations, actions and rewards."""
     generator = np.random.default_rng(0)
 
-    def draw(part: Part) -> np.ndarray:
+    def draw(part: PackedPart) -> np.ndarray:
         if not is_image(part.space):
             return np.stack([random_action(part.space, generator) for _ in range(steps + 1)])
         low, high = (bound.astype(int) for bound in bounds(part.space))
@@ -188,7 +188,7 @@ def _episode(policy: NetworkPolicy, steps: int) -> Episode:
 def _feed(
     policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
-    def named(name: str, tree: Tree, parts: list[Part]) -> dict[str, np.ndarray]:
+    def named(name: str, tree: Tree, parts: list[PackedPart]) -> dict[str, np.ndarray]:
         return {_name(name, part): leaf_at(tree, part.path) for part in parts}
 
     feed = named("observations", episode.observations, policy.packer.parts)
@@ -201,5 +201,5 @@ def _feed(
     return feed
 
 
-def _name(name: str, part: Part) -> str:
+def _name(name: str, part: PackedPart) -> str:
     return ".".join([name, *map(str, part.path)])

@@ -135,7 +135,7 @@ def _trust_note(description: Mapping[str, Any], workspace: Workspace) -> Path:
     return workspace.root / "trusted" / hash_json(parts)[:32]
 
 
-def remember_as_own(
+def mark_trusted(
     description: Mapping[str, Any], workspace: Workspace, origins: Iterable[Path]
 ) -> None:
     note = _trust_note(description, workspace)

@@ -17,7 +17,7 @@ from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.network_policy import NetworkPolicy
-from ...rl_core.usercode.references import is_users, load_reference, starting_from, user_line
+from ...rl_core.usercode.references import is_user_file, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
@@ -25,9 +25,9 @@ from .bundles import (
     CODE_SETTINGS,
     Bundle,
     env_references,
+    mark_trusted,
     policy_references,
     references_to_trust,
-    remember_as_own,
 )
 from .description import Architecture, Description, read_description, write_description
 
@@ -92,7 +92,7 @@ def save_policy(
         description["legend"] = legend
     write_description(folder, description)
     if workspace and (references_to_trust(description) or env_references(description["env"])):
-        remember_as_own(description, workspace, bundle.origins.values())
+        mark_trusted(description, workspace, bundle.origins.values())
     return digest.hexdigest()
 
 
@@ -156,7 +156,7 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     bundle.place_beside_modules()
     description["files"] = list_files(folder)
     write_description(folder, description)
-    remember_as_own(description, workspace, bundle.origins.values())
+    mark_trusted(description, workspace, bundle.origins.values())
     return description["digest"]
 
 
@@ -174,5 +174,5 @@ def _kind_of(cls: type, base: Path) -> str:
         raise InputError(f"Define {cls.__qualname__} at the top level of its file, to store it.")
     file = inspect.getfile(cls)
     by_name = locate(f"{cls.__module__}:", base)
-    by_file = is_users(file) and not (by_name and by_name.file == Path(file))
+    by_file = is_user_file(file) and not (by_name and by_name.file == Path(file))
     return f"{file if by_file else cls.__module__}:{cls.__name__}"

@@ -8,8 +8,6 @@ import stat
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from filelock import Timeout
-
 from ...rl_core.base.errors import DamagedError
 from .files import read_json
 from .workspace import Workspace
@@ -28,13 +26,7 @@ def read_note(workspace: Workspace) -> dict[str, str]:
 def running_note(workspace: Workspace) -> dict[str, str]:
     """Empty unless `up` is running on this machine."""
     note = read_note(workspace)
-    if note.get("machine") != socket.gethostname():
-        return {}
-    try:
-        with workspace.lock("up").acquire(timeout=0):
-            return {}
-    except Timeout:
-        return note
+    return note if note.get("machine") == socket.gethostname() and workspace.is_locked("up") else {}
 
 
 def login_at(workspace: Workspace, url: str) -> str | None:

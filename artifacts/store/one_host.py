@@ -6,10 +6,10 @@ Each process that uses a database holds the lock of a file that is named for its
 import socket
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import FileLock
 
 from .workspace import Workspace, slug
 
@@ -18,7 +18,7 @@ def other_host(workspace: Workspace, database: str) -> str | None:
     """The name of another host that is using the database now."""
     for file in _claims(workspace, database):
         host = file.stem.split("@")[1]
-        if host != slug(socket.gethostname()) and _is_held(workspace, file):
+        if host != slug(socket.gethostname()) and workspace.is_locked(file.stem):
             return host
     return None
 
@@ -31,7 +31,7 @@ def claim(workspace: Workspace, database: str) -> Iterator[str | None]:
     ours = FileLock(lock.lock_file, mode=lock.mode, thread_local=False)  # any thread may end it
     with workspace.lock(f"{database}-hosts"):
         for file in _claims(workspace, database):
-            if not _is_held(workspace, file):
+            if not workspace.is_locked(file.stem):
                 file.unlink(missing_ok=True)
         if (first := other_host(workspace, database)) is None:
             ours.acquire()
@@ -43,9 +43,3 @@ def claim(workspace: Workspace, database: str) -> Iterator[str | None]:
 
 def _claims(workspace: Workspace, database: str) -> list[Path]:
     return list(workspace.root.glob(f"locks/{database}@*@*.lock"))
-
-
-def _is_held(workspace: Workspace, file: Path) -> bool:
-    with suppress(Timeout), workspace.lock(file.stem).acquire(timeout=0):
-        return False
-    return True

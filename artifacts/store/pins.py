@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from filelock import BaseFileLock, Timeout
+from filelock import BaseFileLock
 
 from .files import disk_faults
 from .workspace import Workspace
@@ -40,9 +40,7 @@ def pinning(workspace: Workspace) -> Iterator[Callable[[str], None]]:
 def pinned_keys(workspace: Workspace) -> set[str]:
     keys: set[str] = set()
     for note in (*workspace.root.glob("running/*"), *workspace.root.glob("pinned/*")):
-        try:
-            workspace.lock(note.name).acquire(timeout=0).lock.release()
-        except Timeout:
+        if workspace.is_locked(note.name):
             with contextlib.suppress(FileNotFoundError):
                 keys.update(note.read_text().split())
     return keys

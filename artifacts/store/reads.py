@@ -95,7 +95,7 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
     return hash_content(Path(place), notes)
 
 
-class Present:
+class CurrentInputs:
     """How things are now, seen from one experiment's folder. Each is looked at only once."""
 
     def __init__(self, base: str, notes: Path | None) -> None:
@@ -120,7 +120,7 @@ class Present:
 
 
 @dataclass
-class Seen:
+class RecordedReads:
     """What all the processes of a stage have noted, in every try."""
 
     reads: list[Read] = field(default_factory=list)  # one for each state that a thing was read in
@@ -130,7 +130,7 @@ class Seen:
     cautions: list[str] = field(default_factory=list)
 
     @classmethod
-    def load(cls, partial: Path) -> "Seen":
+    def load(cls, partial: Path) -> "RecordedReads":
         seen = cls()
         for file in sorted(partial.glob("reads/*")):
             for line in file.read_bytes().splitlines():

@@ -14,7 +14,7 @@ from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import DamagedError, InputError, suggest
 from ...rl_core.estimation.config import Estimate
-from ...rl_core.play.score_document import ScoreDocument
+from ...rl_core.rollout.score_document import ScoreDocument
 from .files import hash_json, read_sealed, write_sealed
 from .reads import Read
 from .workspace import Workspace, slug

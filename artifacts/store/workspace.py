@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from shlex import quote
 
-from filelock import BaseFileLock, FileLock
+from filelock import BaseFileLock, FileLock, Timeout
 
 from ...rl_core.base.errors import StageError
 from .files import disk_faults
@@ -83,6 +83,11 @@ class Workspace:
         with disk_faults():
             (self.root / "locks").mkdir(parents=True, exist_ok=True)
         return FileLock(self.root / "locks" / f"{name}.lock", mode=mode)
+
+    def is_locked(self, name: str) -> bool:
+        with contextlib.suppress(Timeout), self.lock(name).acquire(timeout=0):
+            return False
+        return True
 
     def share(self) -> bool:
         """If its folder is group-writable, all that is made in it from now on will be too.

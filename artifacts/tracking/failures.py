@@ -9,11 +9,11 @@ _BUSY = ("REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED", "TEMPORARILY_UNAVAILABL
 _REFUSED = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED")
 
 
-class Passing(StageError):
+class TransientError(StageError):
     """It may be worth trying again."""
 
 
-class Outage(Passing):
+class Outage(TransientError):
     """MLflow is away or busy, through no fault of what it was asked."""
 
 
@@ -50,7 +50,7 @@ def _diagnose(error: Exception) -> tuple[type[StageError], str]:
     if status in (408, 429, 502, 503, 504) or code in _BUSY:
         return Outage, f"it is busy or restarting ({status or code})"
     if status == 500 or ("RestException" in kinds and code == "INTERNAL_ERROR"):
-        return Passing, "it answers with an error of its own (500). Its log has the cause"
+        return TransientError, "it answers with an error of its own (500). Its log has the cause"
     if status == 404:
         return StageError, "what answers there is not MLflow's API (404). Check the address"
     broken = {"ConnectionError", "Timeout", "ChunkedEncodingError", "OperationalError"}

@@ -93,7 +93,7 @@ def writing(workspace: Workspace) -> Iterator[None]:
 
 
 @contextmanager
-def plain_failures(workspace: Workspace) -> Iterator[None]:
+def readable_errors(workspace: Workspace) -> Iterator[None]:
     """For a command that cannot go on without MLflow."""
     turn_telemetry_off()
     from mlflow.exceptions import MlflowException

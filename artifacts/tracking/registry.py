@@ -14,7 +14,7 @@ from ..store.files import read_sealed
 from ..store.results import EstimateRecord, ScoreRecord, up_to_date
 from ..store.workspace import Workspace
 from .database import home_note
-from .mlflow_client import chosen_uri, connect, plain_failures
+from .mlflow_client import chosen_uri, connect, readable_errors
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,7 +45,7 @@ def score_in(model: Path) -> ScoreRecord:
 
 def read_score(uri: str, workspace: Workspace) -> tuple[ScoreRecord | EstimateRecord, str]:
     """A version's latest score, or else its estimate; and its numbered URI."""
-    with plain_failures(workspace):
+    with readable_errors(workspace):
         version = find_version(open_registry(workspace), uri)
     with model_folder(uri_of(version), workspace) as folder:
         if not (is_scored(version) or is_estimated(version)):
@@ -102,7 +102,7 @@ def open_registry(workspace: Workspace, thorough: bool = False) -> "MlflowClient
 def model_folder(uri: str, workspace: Workspace) -> Iterator[Path]:
     """A registered model's files, downloaded for the while if they are on a server."""
     with tempfile.TemporaryDirectory() as scratch:
-        with plain_failures(workspace):
+        with readable_errors(workspace):
             client = open_registry(workspace)
             version = find_version(client, uri)
             location = client.get_model_version_download_uri(version.name, version.version)

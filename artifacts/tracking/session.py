@@ -1,7 +1,7 @@
 """One command's use of MLflow, through outages.
 
 While stages run, nothing waits for MLflow: `track` tries once. At the end, whatever is still
-missing is put there with `insist`, which waits an outage out, and raises what lasts.
+missing is put there with `retry`, which waits an outage out, and raises what lasts.
 """
 
 import threading
@@ -12,7 +12,7 @@ from typing import TypeVar
 
 from ...rl_core.base.errors import DemoflowError
 from ..store.workspace import Workspace
-from .failures import Outage, Passing, failure_of
+from .failures import Outage, TransientError, failure_of
 from .mlflow_client import tracking_uri, writing
 from .runs import Tracker
 
@@ -45,11 +45,11 @@ class Session:
             self._tell(failure, "The run goes on, and will try again at its end.")
             return None
 
-    def insist(self, action: Callable[[Tracker], T]) -> T:
+    def retry(self, action: Callable[[Tracker], T]) -> T:
         while self._given_up is None:
             try:
                 return self._try(action)
-            except Passing as failure:
+            except TransientError as failure:
                 waited = time.monotonic() - (self._down_since or 0)
                 if waited < PATIENCE_SECONDS[self._answered]:
                     self._tell(failure, "Waiting for it.")
@@ -74,7 +74,7 @@ class Session:
             result = action(self._open())
         except Exception as error:
             failure, now = failure_of(error, tracking_uri(self.workspace)), time.monotonic()
-            if isinstance(failure, Passing):
+            if isinstance(failure, TransientError):
                 self._down_since = self._down_since or started
                 self._resting_until = now + max(REST_SECONDS, 5 * (now - started))
             raise failure from error.__cause__ if failure is error else error

@@ -79,7 +79,7 @@ def _add_trust(parser: Parser) -> None:
 def sweep(arguments: Namespace) -> None:
     """Run every combination of some settings, and compare them."""
     check_jobs(arguments.jobs)
-    from ..plan.chain import build_chain, stages_to_refresh
+    from ..plan.graph import build_graph, stages_to_refresh
     from ..plan.grid import load_variants
     from ..plan.preflight import check_experiment
 
@@ -89,7 +89,7 @@ def sweep(arguments: Namespace) -> None:
     for variant in variants:
         try:
             check_experiment(variant.experiment)
-            stages_to_refresh(build_chain(variant.experiment, 0), arguments.refresh)
+            stages_to_refresh(build_graph(variant.experiment, 0), arguments.refresh)
         except InputError as error:
             raise InputError(f"With {variant.label}: {error}") from None
 
@@ -176,7 +176,7 @@ def report(arguments: Namespace) -> None:
 def promote(arguments: Namespace) -> None:
     """Make a model version the champion, if it beats the present one on fresh episodes."""
     from ...rl_core.base.parsing import parse
-    from ...rl_core.play.evaluation_config import EvaluationConfig
+    from ...rl_core.rollout.evaluation_config import EvaluationConfig
     from ..settings.promotion_config import PromotionConfig
 
     given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
@@ -187,21 +187,21 @@ def promote(arguments: Namespace) -> None:
     score = arguments.score and parse(EvaluationConfig, {"score": arguments.score}).score
 
     from ...artifacts.store.workspace import Workspace
-    from ...artifacts.tracking.mlflow_client import plain_failures
-    from ..compare.promotion import Contest, roll_back
+    from ...artifacts.tracking.mlflow_client import readable_errors
+    from ..compare.promotion import Promoter, roll_back
     from ..terminal.display import progress_display
-    from ..terminal.playing import ListeningMonitor
+    from ..terminal.monitor import ListeningMonitor
     from ..terminal.tables import print_promotion, print_rollback
 
     workspace = Workspace.find(arguments.workspace)
     if arguments.rollback:
-        with plain_failures(workspace):
+        with readable_errors(workspace):
             undone = roll_back(arguments.uri, workspace)
         (print_json if arguments.json else print_rollback)(undone)
         return
-    with plain_failures(workspace), progress_display() as display:
+    with readable_errors(workspace), progress_display() as display:
         monitor = ListeningMonitor(display, "play")
-        contest = Contest(workspace, config, monitor, arguments.trust, score)
+        contest = Promoter(workspace, config, monitor, arguments.trust, score)
         decision = contest.promote(arguments.uri, by_hand=True)
     (print_json if arguments.json else print_promotion)(decision)
 

@@ -70,11 +70,11 @@ def checked_experiment(arguments: Namespace) -> "Experiment":
 
 
 def check_stages(experiment: "Experiment", refresh: list[str], cluster: str | None = None) -> None:
-    from ..plan.chain import build_chain, stages_to_refresh
+    from ..plan.graph import build_graph, stages_to_refresh
     from ..run.cluster import before_asking
 
     with before_asking(cluster):
-        stages_to_refresh(build_chain(experiment, experiment.seeds[0]), refresh)
+        stages_to_refresh(build_graph(experiment, experiment.seeds[0]), refresh)
 
 
 def run(arguments: Namespace) -> None:

@@ -51,22 +51,22 @@ def add_commands(commands: Any) -> None:
 def evaluate(arguments: Namespace) -> None:
     """Score a policy."""
     from ...rl_core.base.parsing import parse
-    from ...rl_core.play.evaluation_config import EvaluationConfig
+    from ...rl_core.rollout.evaluation_config import EvaluationConfig
     from ..settings.documents import setting_value
 
     given = {name: getattr(arguments, name) for name in ("episodes", "seed", "num_envs", "score")}
     config = parse(EvaluationConfig, {k: v for k, v in given.items() if v is not None})
 
     from ...rl_core.envs.pool import EnvPool
-    from ...rl_core.play.scoring import score
+    from ...rl_core.rollout.scoring import score
     from ..terminal.display import progress_display
     from ..terminal.documents import ScoreResult
-    from ..terminal.playing import ListeningMonitor, as_in_a_run
+    from ..terminal.monitor import ListeningMonitor, like_a_stage
     from ..terminal.tables import print_scores
 
     with contextlib.ExitStack() as stack:
         monitor = ListeningMonitor(stack.enter_context(progress_display()), "evaluate")
-        stack.enter_context(as_in_a_run(arguments.policy, monitor))
+        stack.enter_context(like_a_stage(arguments.policy, monitor))
         policy, env, measure = _policy_and_env(arguments, stack)
         config = config.model_copy(update={"score": arguments.score or measure})
         changes = [change.partition("=") for change in arguments.env_kwarg]

@@ -10,7 +10,7 @@ from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.spaces import space_to_json
 from ...rl_core.estimation.config import Estimate, EstimateConfig
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.playing import as_in_a_run
+from ..terminal.monitor import like_a_stage
 from .estimates import estimated_gap
 from .named_columns import ByName, mismatches
 from .paired_test import least_gain_wanted
@@ -47,7 +47,7 @@ def estimate_like(
             "hold. Run the candidate's experiment here first."
         )
     demos = open_dataset(output.path)
-    with as_in_a_run(uri, monitor), torch_threads(1):
+    with like_a_stage(uri, monitor), torch_threads(1):
         policy = load_policy(uri, workspace=workspace.root, trust=trust)
         if demos.legend and getattr(policy, "legend", None) != demos.legend:
             policy = ByName(policy, demos.legend, demos.observation_space)

@@ -13,11 +13,11 @@ from ...rl_core.base.comparison import score_difference, sign_interval
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
-from ...rl_core.play.evaluation_config import EvaluationConfig
-from ...rl_core.play.score_document import ScoreDocument
+from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.score_document import ScoreDocument
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import PairedTest
-from ..terminal.playing import as_in_a_run
+from ..terminal.monitor import like_a_stage
 from ..terminal.scored_env import scored_env
 
 DEFAULT_MARGIN = 0.01  # of the champion's mean score
@@ -32,7 +32,7 @@ def play_both(
 ) -> tuple[ScoreDocument, ScoreDocument] | None:
     """None if neither has an env."""
     from ...rl_core.envs.pool import EnvPool
-    from ...rl_core.play.scoring import score
+    from ...rl_core.rollout.scoring import score
 
     with contextlib.ExitStack() as stack:
         folders = [stack.enter_context(policy_folder(uri, workspace)) for uri in uris]
@@ -40,7 +40,7 @@ def play_both(
             return None
         game, scores = stack.enter_context(scored_env(folders[0], envs[0], workspace)), []
         for uri, folder, env in zip(uris, folders, envs, strict=True):
-            with as_in_a_run(uri, monitor), EnvPool(env.within(game.base)) as pool:
+            with like_a_stage(uri, monitor), EnvPool(env.within(game.base)) as pool:
                 policy = load_policy(folder, workspace=workspace.root, trust=trust)
                 scores.append(score(pool, policy, evaluation, monitor))
     return scores[0], scores[1]

@@ -30,7 +30,7 @@ from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.estimation.config import MAX_STRAYING, Estimate
-from ...rl_core.play.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
 from ..terminal.scored_env import check_env_files
@@ -59,7 +59,7 @@ class Verdict(TypedDict):
 
 
 @dataclass(frozen=True)
-class Contest:
+class Promoter:
     workspace: Workspace
     config: PromotionConfig
     monitor: Monitor

@@ -10,15 +10,15 @@ from typing import Any, TypedDict
 from ...artifacts.store.files import hash_json, read_json, write_atomically
 from ...artifacts.store.outputs import Identity, Output, Ref, Slot
 from ...artifacts.store.pins import pinning
-from ...artifacts.store.reads import Present
+from ...artifacts.store.reads import CurrentInputs
 from ...artifacts.store.workspace import Workspace, slug
 from ...artifacts.tracking.runs import flatten
 from ...rl_core.base.errors import DamagedError
-from ...rl_core.usercode.memo import looking_once
-from ...tasks.cache import Found, find_slot, spoiled_by
+from ...rl_core.usercode.memo import memoized_lookups
+from ...tasks.cache import Found, changed_reads, find_slot
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment
-from .chain import build_chain, stages_to_refresh
+from .graph import build_graph, stages_to_refresh
 
 
 class LastRun(TypedDict):
@@ -56,10 +56,10 @@ def cached_outputs(
     """Each stage's seed and output, or None unless all are cached. `gc` spares them meanwhile."""
 
     def find(pin: Callable[[str], None]) -> list[tuple[int, Stage, Output]] | None:
-        hits, present = [], Present(str(experiment.base), workspace.hashes)
+        hits, present = [], CurrentInputs(str(experiment.base), workspace.hashes)
         for seed in experiment.seeds:
             known: dict[str, Ref] = {}
-            for stage in build_chain(experiment, seed):
+            for stage in build_graph(experiment, seed):
                 inputs = {role: known[name] for role, name in stage.inputs.items()}
                 pin(stage.key(inputs))
                 output = find_slot(workspace, stage, inputs, present).slot.usable()
@@ -76,14 +76,14 @@ def cached_outputs(
         yield find(pin)
 
 
-@looking_once()
+@memoized_lookups()
 def plan(
     experiment: Experiment, workspace: Workspace, refresh: Sequence[str] = ()
 ) -> dict[str, Any]:
     entries, cautions = [], set[str]()
-    present = Present(str(experiment.base), workspace.hashes)
+    present = CurrentInputs(str(experiment.base), workspace.hashes)
     for seed in experiment.seeds:
-        chain, known = build_chain(experiment, seed), dict[str, Ref]()
+        chain, known = build_graph(experiment, seed), dict[str, Ref]()
         refreshed = stages_to_refresh(chain, refresh)
         for stage in chain:
             inputs = {role: known[name] for role, name in stage.inputs.items() if name in known}
@@ -121,7 +121,7 @@ def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | 
         return None, [str(error)]
     if output is not None:
         return output, [output.manifest["failure"]] if output.manifest["failure"] else []
-    if slot.resumes and not spoiled_by(slot, stage):
+    if slot.resumes and not changed_reads(slot, stage):
         return None, ["resumes from its checkpoint"]
     return None, list(dict.fromkeys(read.reason for read in found.changed))[:3]
 

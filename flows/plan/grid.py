@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from ...artifacts.store.files import hash_json
 from ...rl_core.base.errors import InputError
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment
-from .chain import build_chain
+from .graph import build_graph
 
 MAX_RUNS = 1000  # variants × seeds
 NOT_SETTINGS = {
@@ -112,7 +112,7 @@ def _common(variants: Sequence[Variant]) -> list[str]:
 def _ancestries(experiment: Experiment) -> dict[str, str]:
     """By stage, a hash of all that its key will depend on."""
     hashes: dict[str, str] = {}
-    for stage in build_chain(experiment, seed=-1):  # which no pinned seed can equal
+    for stage in build_graph(experiment, seed=-1):  # which no pinned seed can equal
         hashes[stage.name] = hash_json(
             [stage.identity({}), {role: hashes[name] for role, name in stage.inputs.items()}]
         )

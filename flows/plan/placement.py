@@ -12,7 +12,7 @@ from ..settings.experiment import Experiment
 from .demo_sources import demo_paths
 
 
-def worth_a_gpu(config: StageConfig, experiment: Experiment) -> bool:
+def benefits_from_gpu(config: StageConfig, experiment: Experiment) -> bool:
     """A policy plays where it was trained, so demos go by their expert."""
     env = experiment.env
     if isinstance(config, StudentConfig):

@@ -25,8 +25,8 @@ from ...rl_core.envs.making import frame_stack, make_env
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.replay_config import ReplayConfig
-from ...rl_core.play.evaluation_config import EvaluationConfig
-from ...rl_core.play.rollouts import evaluate
+from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.rollouts import evaluate
 from ...rl_core.students.supervised_config import SupervisedConfig
 from ...rl_core.usercode.references import load_reference, starting_from
 from ...rl_core.usercode.sources import is_reference, locate

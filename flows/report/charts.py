@@ -127,7 +127,9 @@ def spread(returns: np.ndarray) -> str:
     return chart.uri
 
 
-def obedience(asked: Sequence[float], achieved: np.ndarray, seen: tuple[float, float]) -> str:
+def target_vs_achieved(
+    asked: Sequence[float], achieved: np.ndarray, seen: tuple[float, float]
+) -> str:
     """`achieved` is [targets, episodes], and `seen` the range of the demos' returns."""
     with _chart("return asked for", "return achieved") as chart:
         axes = chart.axes

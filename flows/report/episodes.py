@@ -11,7 +11,7 @@ from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.monitor import Monitor, warn
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.rollouts import evaluate, play
+from ...rl_core.rollout.rollouts import evaluate, play
 from ..terminal.scored_env import scored_env
 from ..terminal.tables import number
 from . import charts as report_charts
@@ -94,7 +94,7 @@ class Player:
             f"{self.made.caption}: {episodes} episodes for each target. "
             f"It is scored asking for {'the best from each state' if best else number(usual)}."
         )
-        yield Picture(report_charts.obedience(targets, np.array(achieved), seen), caption)
+        yield Picture(report_charts.target_vs_achieved(targets, np.array(achieved), seen), caption)
         means = np.mean(achieved, axis=1).tolist()
         rows = [[number(target), number(mean)] for target, mean in zip(targets, means, strict=True)]
         headings = ["asked for", "achieved"]

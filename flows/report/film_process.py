@@ -12,7 +12,7 @@ from ...rl_core.base.monitor import Monitor, warnings_to
 from ...rl_core.base.policy import Policy
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.groups import Child, end_children, pipe_to_parent
-from ...rl_core.play.filming import Film, film
+from ...rl_core.rollout.filming import Film, film
 
 TO_INSTALL = (
     "With no display, MuJoCo needs OSMesa (on Debian, `apt install libosmesa6`), and most other "

@@ -15,7 +15,7 @@ from ...artifacts.store.journal import JournalReader
 from ...artifacts.store.results import StoredVariant
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_adapter import upload
-from ...artifacts.tracking.mlflow_client import plain_failures
+from ...artifacts.tracking.mlflow_client import readable_errors
 from ...artifacts.tracking.registry import open_registry
 from ...artifacts.tracking.text import as_params
 from ...rl_core.base.errors import DemoflowError, InputError
@@ -23,7 +23,7 @@ from ...tasks.runtime import Listener
 from ..compare import comparison_tables
 from ..compare.entries import experiment_entries, titled
 from ..compare.ranking import compare
-from ..terminal.playing import ListeningMonitor, as_in_a_run
+from ..terminal.monitor import ListeningMonitor, like_a_stage
 from ..terminal.tables import not_imitating, number
 from . import charts as report_charts
 from .episodes import player_of
@@ -75,7 +75,7 @@ class Report:
         try:
             if run_id is None:
                 raise InputError("MLflow was out of reach during the experiment's last run.")
-            with plain_failures(self.workspace), tempfile.TemporaryDirectory() as scratch:
+            with readable_errors(self.workspace), tempfile.TemporaryDirectory() as scratch:
                 client = open_registry(self.workspace)
                 (Path(scratch) / "report.html").write_text(page, encoding="utf-8")
                 upload(client, Path(scratch), str(client.get_run(run_id).info.artifact_uri))
@@ -177,7 +177,7 @@ class Report:
                 monitor = ListeningMonitor(self.listener, f"play:{made.stage['name']}")
                 try:
                     with (
-                        as_in_a_run(made.title, monitor),
+                        like_a_stage(made.title, monitor),
                         player_of(made, self.trust, monitor) as player,
                     ):
                         episodes += player.best_and_worst(films)
@@ -194,7 +194,7 @@ class Report:
         for made, *_ in self._stages.values():
             if made.stage["kind"] == "student" and self.episodes:
                 try:
-                    with as_in_a_run(made.title, ListeningMonitor(self.listener, made.title)):
+                    with like_a_stage(made.title, ListeningMonitor(self.listener, made.title)):
                         parts += predictions(made, self.trust)
                 except DemoflowError as error:
                     self.listener.warning(note := f"{made.title} could not predict. {error}")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from ...artifacts.tracking.mlflow_client import tracking_uri
 from ...rl_core.base.errors import InputError, StageError, missing_extra
 from ...rl_core.training.devices import Hardware, assuming
-from ..plan.chain import build_chain
+from ..plan.graph import build_graph
 from ..settings.experiment import Experiment
 
 if TYPE_CHECKING:
@@ -51,7 +51,7 @@ def computing_on(address: str | None, runtime: "Runtime", experiment: Experiment
         yield 1
         return
     with before_asking(address):
-        wants_gpu = any(stage.runtime["device"] == "cuda" for stage in build_chain(experiment, 0))
+        wants_gpu = any(stage.runtime["device"] == "cuda" for stage in build_graph(experiment, 0))
     from prefect_dask.task_runners import DaskTaskRunner
 
     from ...tasks.remote import MLFLOW_VARIABLES

@@ -7,15 +7,15 @@ from typing import Any
 from ...artifacts.store.results import Variant, save_latest, save_seed
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, InputError, StageError, suggest
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
-from ..compare.promotion import Contest
-from ..plan.chain import build_chain, stages_to_refresh
+from ..compare.promotion import Promoter
 from ..plan.forecast import remember
+from ..plan.graph import build_graph, stages_to_refresh
 from ..plan.suitability import check_demos
 from ..settings.experiment import Experiment, ExperimentSource
 from ..terminal.documents import Decision, RunDocument
-from ..terminal.playing import ListeningMonitor
+from ..terminal.monitor import ListeningMonitor
 from .command_log import command_in_progress
 from .naming import split_label
 from .recording import Recording
@@ -62,8 +62,8 @@ class Execution:
         grid: Sequence[str] = (),
         until: str | None = None,
     ) -> None:
-        self.experiment, self.label = experiment, without_secrets(label)
-        self.stage_labels: dict[str, str] = without_secrets(dict(stage_labels or {}))
+        self.experiment, self.label = experiment, redact(label)
+        self.stage_labels: dict[str, str] = redact(dict(stage_labels or {}))
         self.is_trial, self.invocation = until is not None, invocation(source, overrides, grid)
         self.chains = {seed: self._chain(seed, refresh, until) for seed in experiment.seeds}
         self.nodes = [node for chain in self.chains.values() for node in chain.values()]
@@ -123,7 +123,7 @@ class Execution:
             "id": variant_id(experiment, [node.stage for node in first.values()]),
             "label": self.label,
             "stage_labels": self.stage_labels,
-            "settings": without_secrets(experiment.model_dump(mode="json")),
+            "settings": redact(experiment.model_dump(mode="json")),
             "mlflow_run_id": self.parent and self.parent.run_id,
         }
         if self.invocation:
@@ -149,7 +149,7 @@ class Execution:
                 self._undecided[StageError(f"Not decided. {error}")] = monitor.title
 
     def _chain(self, seed: int, refresh: Sequence[str], until: str | None) -> dict[str, Node]:
-        stages, chain = build_chain(self.experiment, seed), dict[str, Node]()
+        stages, chain = build_graph(self.experiment, seed), dict[str, Node]()
         refreshed = stages_to_refresh(stages, refresh)
         for stage in stages:
             parts = [self.stage_labels.get(stage.name, self.label)]
@@ -180,8 +180,8 @@ class Execution:
         if (uri := policy.model_uri) is None:
             raise StageError("Its model is not in MLflow's registry yet. Run again.")
         score = self.experiment.evaluation.score
-        contest = Contest(runtime.workspace, self.experiment.promotion, monitor, score=score)
-        self.promotions.append(runtime.mlflow.insist(lambda _: contest.promote(uri, by_hand=False)))
+        contest = Promoter(runtime.workspace, self.experiment.promotion, monitor, score=score)
+        self.promotions.append(runtime.mlflow.retry(lambda _: contest.promote(uri, by_hand=False)))
 
 
 def _score(policy: Node) -> float | None:

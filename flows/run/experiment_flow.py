@@ -72,11 +72,11 @@ def _run_experiment(
         cluster: The address of a Dask scheduler to compute on.
     """
     with progress_display() as display:
-        return carry_out(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
+        return run_in_flow(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
 
 
 @downloading_once()
-def carry_out(
+def run_in_flow(
     experiment: str | Path | dict[str, Any],
     overrides: Sequence[str] | None,
     seeds: Sequence[int | str] | None,

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
 NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion")
@@ -44,7 +44,7 @@ def split_label(label: str) -> list[str]:
 
 def _changes(overrides: Sequence[str]) -> list[tuple[str, str]]:
     parts = (override.partition("=") for override in overrides)
-    values = {key.strip(): " ".join(without_secrets(value).split()) for key, _, value in parts}
+    values = {key.strip(): " ".join(redact(value).split()) for key, _, value in parts}
     return [
         (key, value if len(value) <= MAX_OVERRIDE else f"…{value[1 - MAX_OVERRIDE :]}")
         for key, value in values.items()

@@ -11,15 +11,13 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from filelock import Timeout
-
 from ...artifacts.store.files import hash_json, read_sealed, write_sealed
 from ...artifacts.store.results import Variant, read_results, save_latest
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mirror import mirror_state
 from ...artifacts.tracking.mlflow_adapter import open_tables
 from ...rl_core.base.errors import DemoflowError
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Listener
 from ..plan.forecast import cached_outputs, remember
 from ..settings.experiment import Experiment
@@ -116,7 +114,7 @@ def _file(experiment: Experiment, source: object, overrides: Sequence[str]) -> P
     settings = experiment.model_dump(mode="json", exclude={"jobs", "schedule"})
     typed = [None if isinstance(source, dict) else str(source), list(overrides)]
     order = [list(experiment.students), list(experiment.evaluation.protocols)]
-    settings, typed = without_secrets([settings, typed])  # a URL may be signed anew
+    settings, typed = redact([settings, typed])  # a URL may be signed anew
     name = hash_json([settings, order, typed, str(experiment.workspace.root), version("demoflow")])
     return experiment.workspace.root / "receipts" / f"{name[:32]}.json"
 
@@ -140,7 +138,4 @@ def _mirror(workspace: Workspace, result: RunDocument) -> str | None:
 
 def _has_abandoned_runs(workspace: Workspace) -> bool:
     """A killed command's, which only a flow can close."""
-    for note in workspace.root.glob("running/*"):
-        with contextlib.suppress(Timeout), workspace.lock(note.name).acquire(timeout=0):
-            return True
-    return False
+    return not all(workspace.is_locked(note.name) for note in workspace.root.glob("running/*"))

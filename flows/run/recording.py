@@ -11,7 +11,7 @@ from ...artifacts.tracking.registering import Candidate, register, version_link
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
 from ...artifacts.tracking.text import markdown_text
 from ...rl_core.base.errors import DemoflowError, StageError
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
 from ..settings.experiment import Experiment
 from ..terminal.tables import estimate_words, number, score_words
@@ -63,7 +63,7 @@ class Recording:
         faults: dict[str, str] = {}  # one that stops every record is named once
         for title, record in self._missing():
             try:
-                runtime.mlflow.insist(record)
+                runtime.mlflow.retry(record)
             except Outage:
                 break
             except DemoflowError as error:
@@ -75,7 +75,7 @@ class Recording:
     def end(self, runtime: Runtime, status: str) -> None:
         try:
             if self.parent:
-                runtime.mlflow.insist(partial(self._close, status))
+                runtime.mlflow.retry(partial(self._close, status))
         except DemoflowError as error:
             if not isinstance(error, Outage):  # which has been told of
                 runtime.listener.warning(f"The parent run has no summary. {error}")
@@ -108,7 +108,7 @@ class Recording:
         experiment, command = self.experiment, self._command
         self.parent = tracker.start_parent(
             experiment.name,
-            without_secrets(experiment.model_dump(mode="json")),
+            redact(experiment.model_dump(mode="json")),
             command.id,
             {"prefect.flow_run_id": command.flow_run_id},
             run_name(experiment.name, experiment.seeds, self.overrides),

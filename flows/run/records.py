@@ -18,7 +18,7 @@ from ...artifacts.store.results import (
     anchors_of,
 )
 from ...rl_core.base.comparison import normalized
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
 from ..settings.experiment import Experiment, ExperimentSource, find_file
@@ -33,7 +33,7 @@ def variant_id(experiment: Experiment, chain: Sequence[Stage]) -> str:
     """The same for runs that differ only in seeds, a URL's signature, or the score's scale."""
     ignored: Any = dict.fromkeys(NO_RESULT, True) | {"evaluation": {"reference"}}
     stages = [stage.identity({}) | {"seed": None} for stage in chain]
-    settings = without_secrets(experiment.model_dump(mode="json", exclude=ignored))
+    settings = redact(experiment.model_dump(mode="json", exclude=ignored))
     return hash_json([settings, stages])[:16]
 
 
@@ -47,8 +47,8 @@ def invocation(
     return {
         "source": str(source) if is_recipe else os.path.abspath(path),
         "folder": os.getcwd(),
-        "overrides": [without_secrets(override) for override in overrides],
-        "grid": [without_secrets(axis) for axis in grid],
+        "overrides": [redact(override) for override in overrides],
+        "grid": [redact(axis) for axis in grid],
     }
 
 

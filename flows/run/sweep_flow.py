@@ -6,7 +6,7 @@ from typing import Any
 from ...artifacts.store.results import read_results
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.machine import usable_cores
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...tasks.runtime import open_runtime
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
@@ -50,7 +50,7 @@ def _run_sweep(
         execute(executions, fitting, runtime)
 
     runs = [
-        {"overrides": without_secrets(list(variant.choices))} | execution.result()
+        {"overrides": redact(list(variant.choices))} | execution.result()
         for variant, execution in zip(variants, executions, strict=True)
     ]
     name = variants[0].experiment.name

@@ -14,7 +14,7 @@ from typing import Any
 from prefect import get_run_logger
 
 from ...rl_core.base.errors import InputError
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ...rl_core.estimation.config import MAX_STRAYING
 from ...tasks.runtime import Runtime, open_runtime
 from ..plan.search import Search
@@ -38,7 +38,7 @@ class Trial:
     mlflow_run_id: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        params = without_secrets({key: setting_value(text) for key, text in self.values.items()})
+        params = redact({key: setting_value(text) for key, text in self.values.items()})
         about = {"cached": self.cached, "mlflow_run_id": self.mlflow_run_id, "error": self.error}
         return {
             "number": self.number,
@@ -112,7 +112,7 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
         if execution := executions.get(trial.number):
             _read_score(trial, execution, study.judged_stage)
         outcome = trial.error or f"{trial.score:.4g}"
-        said = without_secrets(f"trial {trial.number} ({', '.join(study.settings(trial.values))})")
+        said = redact(f"trial {trial.number} ({', '.join(study.settings(trial.values))})")
         runtime.listener.ended(said, outcome)
         get_run_logger().info("%s: %s", said, outcome)
     shared = {
@@ -159,7 +159,7 @@ def _run_the_best(
     winner = _execution(study, best, until=None)
     execute([winner], jobs, runtime)
     publish_results([winner], runtime.workspace)
-    overrides = without_secrets([*study.overrides, *study.settings(best.values)])
+    overrides = redact([*study.overrides, *study.settings(best.values)])
     line = shlex.join(word for override in overrides for word in ("--set", override))
     result["best"] = best.as_json() | {"overrides": overrides, "set": line}
     result["run"] = winner.result()

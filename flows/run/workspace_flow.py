@@ -13,7 +13,7 @@ from prefect.task_runners import ThreadPoolTaskRunner
 from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import StageError
-from ...rl_core.base.redaction import without_secrets
+from ...rl_core.base.redaction import redact
 from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
 from .execution import RunFailed
@@ -64,7 +64,7 @@ def _shown(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_shown(item) for item in value]
     is_plain = value is None or (isinstance(value, int | float) and math.isfinite(value))
-    return value if is_plain else without_secrets(str(value))
+    return value if is_plain else redact(str(value))
 
 
 def _run_name() -> str:

@@ -11,13 +11,13 @@ import os
 import socket
 import subprocess
 import sys
-import threading
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TextIO
 
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
+from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import InputError, StageError
 
 STOP_SECONDS = 10
@@ -112,16 +112,13 @@ def serve(make_app: Callable[[Workspace, socket.socket], Any]) -> None:
     os.dup2(2, 1)
     running: list[Any] = []
 
-    def stop_with_parent() -> None:
-        while os.read(0, 1):
-            pass
+    def stop() -> None:
         if running:
             time.sleep(0.1)  # for the last events to reach the service that records tasks
             running[0].should_exit = True
             time.sleep(STOP_SECONDS / 2)
-        os._exit(0)
 
-    threading.Thread(target=stop_with_parent, daemon=True).start()
+    exit_with_parent(stop, status=0)
     import uvicorn
 
     class Server(uvicorn.Server):

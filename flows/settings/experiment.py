@@ -21,8 +21,8 @@ from ...rl_core.base.parsing import parse
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.estimation.config import EstimateConfig
-from ...rl_core.play.demos_config import DemosConfig
-from ...rl_core.play.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.demos_config import DemosConfig
+from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...rl_core.students.chunk_config import ChunkConfig
 from ...rl_core.usercode.references import starting_from
 from .documents import plain, read_document, setting_value

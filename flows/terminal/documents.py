@@ -4,7 +4,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 from ...artifacts.store.results import Anchors, Conditions
 from ...rl_core.estimation.config import Estimate
-from ...rl_core.play.score_document import ScoreDocument
+from ...rl_core.rollout.score_document import ScoreDocument
 
 # run and evaluate
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ...artifacts.store.outputs import Slot
-from ...artifacts.store.reads import ABSENT, Present, Read
+from ...artifacts.store.reads import ABSENT, CurrentInputs, Read
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.registry import score_in
 from ...rl_core.base.errors import DamagedError, InputError
@@ -21,7 +21,7 @@ def check_env_files(policy: Path, workspace: Workspace) -> tuple[list[Read], Pat
     reads = [read for read in reads if read.kind != "library" and read.state != "changing"]
     needed = [read for read in reads if not _is_bundled(read, policy / "code")]
     changes = {
-        base: Present(str(base), workspace.hashes).changed(needed)
+        base: CurrentInputs(str(base), workspace.hashes).changed(needed)
         for base in (scored_in, Path.cwd())
     }
     base = min(changes, key=lambda base: len(changes[base]))
@@ -45,7 +45,9 @@ def scored_env(policy: Path, env: EnvConfig, workspace: Workspace) -> Iterator[E
         env = env.within(base)
     else:
         _link_unbundled(reads, base, env.base)
-    edited = Present(str(base), workspace.hashes).changed(reads)  # but the model has its own copy
+    edited = CurrentInputs(str(base), workspace.hashes).changed(
+        reads
+    )  # but the model has its own copy
     with contextlib.chdir(env.base if edited else base):
         yield env
 
@@ -69,7 +71,7 @@ def _is_bundled(read: Read, code: Path) -> bool:
     """An absolute path leads past the copy, but an import does not."""
     if not read.is_path or read.state == ABSENT or (read.origin and read.kind != "code"):
         return False
-    return not Present(str(code), None).changed([read._replace(origin="")])
+    return not CurrentInputs(str(code), None).changed([read._replace(origin="")])
 
 
 def _link_unbundled(reads: list[Read], base: Path, copy: Path) -> None:

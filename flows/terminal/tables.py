@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...rl_core.estimation.config import MAX_STRAYING, Estimate
-from ...rl_core.play.score_document import ScoreDocument
+from ...rl_core.rollout.score_document import ScoreDocument
 from .documents import Decision, EstimateSummary, Rollback, RunDocument, ScoreResult, StageResult
 
 WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers

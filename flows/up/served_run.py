@@ -15,10 +15,11 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 
 from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
 from ...tasks.runtime import Listener
-from ..run.experiment_flow import carry_out
+from ..run.experiment_flow import run_in_flow
 from ..run.full_disk import full_disk_message
 from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
@@ -65,7 +66,7 @@ def _failure_of(parameters: dict[str, Any]) -> str | None:
     form = None
     try:
         form = Form.read(parameters)
-        carry_out(
+        run_in_flow(
             form.experiment,
             form.overrides,
             form.seeds,
@@ -84,12 +85,9 @@ def _failure_of(parameters: dict[str, Any]) -> str | None:
     return None
 
 
-def _stop_with_runner() -> None:
-    while os.read(0, 1):
-        pass
+def _ask_to_stop() -> None:
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR1)
     time.sleep(GRACE_SECONDS)
-    os._exit(1)  # the runner may not be there to kill it
 
 
 def _raise_stop(*_: object) -> None:
@@ -102,10 +100,10 @@ def main() -> None:
     _cluster = sys.argv[2] or None
     # Outside the flow's own code, these leave it to the runner to record the end.
     with contextlib.suppress(Stop, DemoflowError):
-        threading.Thread(target=_stop_with_runner, daemon=True).start()
+        exit_with_parent(_ask_to_stop)
         with quiet_prefect_api(Workspace.find()):
             with contextlib.suppress(Pause):
-                prefect_adapter.carry_out_run(run_deployment, UUID(sys.argv[1]))
+                prefect_adapter.run_flow_run(run_deployment, UUID(sys.argv[1]))
             signal.signal(signal.SIGUSR1, signal.SIG_IGN)
         os._exit(0)  # all is sent, and tearing the interpreter down takes a second
     os._exit(1)

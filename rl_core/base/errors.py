@@ -3,14 +3,14 @@
 import difflib
 from collections.abc import Iterable
 
-from .redaction import without_secrets
+from .redaction import redact
 
 
 class DemoflowError(Exception):
     exit_status = 1
 
     def __init__(self, *arguments: object) -> None:
-        super().__init__(*without_secrets(arguments))  # a message may quote whatever was typed
+        super().__init__(*redact(arguments))  # a message may quote whatever was typed
 
 
 class InputError(DemoflowError):

@@ -25,7 +25,7 @@ from .spaces import (
 
 
 @dataclass(frozen=True)
-class Part:
+class PackedPart:
     path: TreePath
     space: Leaf
     shape: tuple[int, ...]
@@ -48,12 +48,12 @@ class Packer:
 
     def __init__(self, space: Space, only: Literal["pictures", "vectors"] | None = None) -> None:
         self.space = space
-        self.parts: list[Part] = []
+        self.parts: list[PackedPart] = []
         self.size = 0
         for path, leaf in leaves(space):
             if only in (None, "pictures" if is_image(leaf) else "vectors"):
                 start, self.size = self.size, self.size + math.prod(shape_of(leaf))
-                self.parts.append(Part(path, leaf, shape_of(leaf), slice(start, self.size)))
+                self.parts.append(PackedPart(path, leaf, shape_of(leaf), slice(start, self.size)))
         as_bytes = only != "vectors" and all(is_image(part.space) for part in self.parts)
         self.dtype = np.uint8 if as_bytes else np.float32
 
@@ -109,7 +109,7 @@ class Packer:
         return build_tree(self.space, views.__getitem__)
 
 
-def _values(observations: Tree, part: Part, dtype: Any) -> np.ndarray:
+def _values(observations: Tree, part: PackedPart, dtype: Any) -> np.ndarray:
     try:
         values = np.asarray(leaf_at(observations, part.path), dtype)
     except (LookupError, TypeError, ValueError) as error:

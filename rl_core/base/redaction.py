@@ -11,12 +11,12 @@ _URL = re.compile(rf"""({_START})([^\s"]*?)(?=[]',.:;)]{{0,4}}(?:[\s"]|$)|'?,'?{
 _HARMLESS = {"id", "versionid", "download", "dl", "raw", "ref", "revision", "export", "format"}
 
 
-def without_secrets(value: Any) -> Any:
+def redact(value: Any) -> Any:
     """Text, or JSON, with the user, password and query of each URL in it hidden."""
     if isinstance(value, dict):
-        return {key: without_secrets(part) for key, part in value.items()}
+        return {key: redact(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(without_secrets, value))
+        return type(value)(map(redact, value))
     return _URL.sub(_hidden, value) if isinstance(value, str) else value
 
 

@@ -51,8 +51,8 @@ def require_precision(data: "TrainingData") -> None:
                 check_precision(values, names, related(data, steps))
 
 
-def picture_moments(data: "TrainingData") -> Moments:
-    size, moments = max(1, data.picture_packer.size), Moments()
+def image_moments(data: "TrainingData") -> Moments:
+    size, moments = max(1, data.image_packer.size), Moments()
     steps = spread(data.training_steps, max(1000, MAX_FITTED_VALUES // size))
     for piece in np.array_split(steps, min(len(steps), 1 + len(steps) * size // 2**22)):
         moments.add(data.pictures(piece))
@@ -69,7 +69,7 @@ def observation_moments(data: "TrainingData") -> Moments:
     mean, scale = mean_and_scale(data.vectors(steps), targets(data, steps))
     moments.mean[~pixels], moments.variance[~pixels] = mean, scale**2
     if pixels.any():
-        pictures = picture_moments(data)
+        pictures = image_moments(data)
         moments.mean[pixels], moments.variance[pixels] = pictures.mean, pictures.variance
     return moments
 

@@ -8,7 +8,7 @@ from ..base.scales import clip_outliers, clip_reward_outliers
 from ..nets.codec import ActionCodec
 
 
-def mended_actions(actions: np.ndarray, codec: ActionCodec) -> tuple[np.ndarray, np.ndarray]:
+def clean_actions(actions: np.ndarray, codec: ActionCodec) -> tuple[np.ndarray, np.ndarray]:
     """Flat actions with each outlier interpolated, as chunks span it; and the outliers' steps."""
     flat = actions.reshape(len(actions), -1).copy()
     outliers = (flat != clip_outliers(flat)) & codec.continuous
@@ -18,7 +18,7 @@ def mended_actions(actions: np.ndarray, codec: ActionCodec) -> tuple[np.ndarray,
     return flat.reshape(actions.shape), np.flatnonzero(outliers.any(1))
 
 
-def mended_rewards(table: EpisodeTable) -> np.ndarray | None:
+def clean_rewards(table: EpisodeTable) -> np.ndarray | None:
     if table.rewards is None:
         return None
     final = np.zeros(len(table.rewards), bool)

@@ -15,9 +15,9 @@ from ..base.packing import Packer
 from ..base.spaces import Tree
 from ..base.student_config import StudentConfig, Window
 from ..nets.codec import make_codec
+from ..nets.images import load_backbones
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
-from ..nets.pictures import load_backbones
 from .learner import Batch
 from .normalisers import (
     MAX_FITTED_VALUES,
@@ -26,7 +26,7 @@ from .normalisers import (
     require_precision,
     spread,
 )
-from .outliers import mended_actions, mended_rewards
+from .outliers import clean_actions, clean_rewards
 from .resident import resident_if_it_fits, send
 from .split import held_out_spans
 
@@ -40,7 +40,7 @@ def returns_to_go(rewards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     return np.concatenate([episode[::-1].cumsum()[::-1] for episode in episodes])
 
 
-class Labeller(Protocol):
+class Labeler(Protocol):
     """The expert, for a config that `needs_expert`."""
 
     def correct(
@@ -57,21 +57,21 @@ class TrainingData:
         config: StudentConfig,
         seed: int,
         device: str = "cpu",
-        coach: Labeller | None = None,
+        labeler: Labeler | None = None,
     ) -> None:
-        self.coach = coach
+        self.labeler = labeler
         self.table, self.config, self.seed, self.device = table, config, seed, _indexed(device)
         self.observation_space, self.action_space = table.observation_space, table.action_space
         self.action_codec = make_codec(table.action_space)
         self.windows = config.windows(table.observation_space)
         self.packers = _packers(table.observation_space, apart="pictures" in self.windows)
         self.vector_packer = Packer(table.observation_space, "vectors")
-        self.picture_packer = Packer(table.observation_space, "pictures")
+        self.image_packer = Packer(table.observation_space, "pictures")
         self.lengths = np.diff(table.step_offsets)
         self.episode_of = np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
         needs = (*config.needs, "logits") if config.labels == "probabilities" else config.needs
         self.endings = self._endings()
-        self.rewards = mended_rewards(table)
+        self.rewards = clean_rewards(table)
         self.columns = {name: self._make_column(name) for name in ("actions", *needs)}
         usable = self._usable_steps()
         # Where windows end. One over transitions must not reach a last step that is left out.
@@ -80,7 +80,7 @@ class TrainingData:
             self._stops = self._stops - (~usable[self._stops - 1] & (self.lengths > 1))
         self._split(usable)
         for name in self.columns.keys() & {"actions", "played_actions"}:
-            self.columns[name], outliers = mended_actions(self.columns[name], self.action_codec)
+            self.columns[name], outliers = clean_actions(self.columns[name], self.action_codec)
             self.leave_out(outliers, "their action holds an outlier")
         require_precision(self)
         self._order = (-1, self.training_steps)
@@ -137,7 +137,7 @@ class TrainingData:
         return self.vector_packer.pack_rows(self.table.observations, self.rows(steps))
 
     def pictures(self, steps: np.ndarray) -> np.ndarray:  # [N] -> [N, bytes]
-        return self.picture_packer.pack_rows(self.table.observations, self.rows(steps))
+        return self.image_packer.pack_rows(self.table.observations, self.rows(steps))
 
     def rows(self, steps: np.ndarray) -> np.ndarray:
         """Where these steps' observations are in the table."""

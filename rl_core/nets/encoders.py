@@ -10,12 +10,12 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from ..base.errors import InputError
-from ..base.packing import Packer, Part
+from ..base.packing import PackedPart, Packer
 from ..base.scales import CLIP
 from ..base.spaces import bounds, is_image, unit_scale
 from ..usercode.references import load_reference, user_line
+from .images import ImageEncoder
 from .moments import Moments
-from .pictures import ImageEncoder
 
 
 class VectorEncoder(nn.Module):
@@ -26,7 +26,7 @@ class VectorEncoder(nn.Module):
     limit: Tensor
     columns: Tensor
 
-    def __init__(self, parts: list[Part], row_size: int) -> None:
+    def __init__(self, parts: list[PackedPart], row_size: int) -> None:
         super().__init__()
         columns = np.concatenate([np.arange(row_size)[part.columns] for part in parts])
         self.size = len(columns)
@@ -63,7 +63,7 @@ class OneHotEncoder(nn.Module):
 
     shift: Tensor
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, part: PackedPart) -> None:
         super().__init__()
         low, high = (bound.ravel() for bound in bounds(part.space))
         counts = high - low + 1
@@ -139,9 +139,9 @@ def make_encoder(space: Space, settings: Mapping[str, Any]) -> Encoder | OwnEnco
     """From a policy's settings `encoder`, `channels` and `pictures`, where it has them."""
     if settings.get("encoder"):
         return OwnEncoder(space, settings["encoder"])
-    return Encoder(space, **picture_settings(settings))
+    return Encoder(space, **image_settings(settings))
 
 
-def picture_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+def image_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     """ImageEncoder's keywords."""
     return {"channels": settings.get("channels", (32, 64, 64)), **settings.get("pictures", {})}

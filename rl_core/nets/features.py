@@ -11,12 +11,12 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from ..base.errors import InputError
-from ..base.packing import Packer, Part
+from ..base.packing import PackedPart, Packer
 from ..base.scales import CLIP, mean_and_scale
 from ..base.spaces import Tree, bounds, build_tree
 from ..usercode.references import load_reference, user_line
-from .encoders import OneHotEncoder, OwnEncoder, picture_settings
-from .pictures import ImageEncoder
+from .encoders import OneHotEncoder, OwnEncoder, image_settings
+from .images import ImageEncoder
 
 
 class HistoryEncoder(nn.Module):
@@ -46,7 +46,7 @@ class HistoryEncoder(nn.Module):
             self.register_buffer(name, torch.tensor(columns, dtype=torch.long), persistent=False)
         self.function = settings["feature_function"] and self._checked(settings["feature_function"])
         self.cameras = nn.ModuleList(
-            ImageEncoder(_stacked(part, settings["picture_history"]), **picture_settings(settings))
+            ImageEncoder(_stacked(part, settings["picture_history"]), **image_settings(settings))
             for part in self.pictures.parts
         )
         count = self.features(self._some_rows(settings["history"])[None]).shape[1]
@@ -139,7 +139,7 @@ class OwnHistoryEncoder(OwnEncoder):
         return super().forward(whole.flatten(0, 1)).reshape(-1, self.size)
 
 
-def _stacked(part: Part, steps: int) -> Part:
+def _stacked(part: PackedPart, steps: int) -> PackedPart:
     """One camera's pictures of several steps, as one stack of frames."""
     shape, size = part.shape, steps * part.size
     shape = (steps * shape[0], *shape[1:]) if len(shape) == 4 else (steps, *shape)

@@ -9,7 +9,7 @@ term on every fourth step belongs in a tensor of the batch. That is why only our
 taped. A function that is seen to read a tensor's value is simply called.
 
 A training calls `verify_tapes` before it keeps anything: at each validation and checkpoint, and at
-its end. If a replay then differs from plain torch, `redone_without_tapes` rolls the training back.
+its end. If a replay then differs from plain torch, `retry_without_tapes` rolls the training back.
 """
 
 from collections.abc import Callable, Mapping
@@ -93,7 +93,7 @@ def verify_tapes() -> None:
         tape.verify()
 
 
-def redone_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
+def retry_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
     """After a mismatch, calls `train` again, which starts from its last checkpoint."""
 
     def attempt(tapes: WeakSet[Tape] | None, *arguments: P.args, **keywords: P.kwargs) -> T:

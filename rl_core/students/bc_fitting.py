@@ -9,11 +9,11 @@ import torch
 from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.scales import clip_outliers
-from ..data.normalisers import fit_action_scale, fitted_steps, picture_moments, spread, targets
+from ..data.normalisers import fit_action_scale, fitted_steps, image_moments, spread, targets
 from ..data.pauses import find_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy, seen_to_wrap
-from ..nets.pictures import load_backbones
+from ..nets.images import load_backbones
 from .chunk_config import ChunkConfig
 
 MAX_FITTED_SAMPLES = 20_000
@@ -72,7 +72,7 @@ def fit_chunk_policy(policy: ChunkPolicy, data: TrainingData, normalize: bool) -
     steps = spread(data.training_steps, MAX_FITTED_SAMPLES)
     vectors, actions = (torch.from_numpy(data.read(n, steps)) for n in ("observations", "actions"))
     if normalize:
-        policy.encoder.fit_history(vectors, targets(data, steps), picture_moments(data).mean)
+        policy.encoder.fit_history(vectors, targets(data, steps), image_moments(data).mean)
     if not policy.action_codec.logits:
         policy.fit_chunks(actions, vectors)
     load_backbones(policy)

@@ -45,8 +45,8 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy]):
         return {"labels": len(self.data.training_steps) + len(self.corrections)}
 
     def _play_a_round(self) -> None:
-        assert self.data.coach
-        rows, labels = self.data.coach.correct(
+        assert self.data.labeler
+        rows, labels = self.data.labeler.correct(
             self.policy, self.config.labels_per_round, self.config.num_envs, self.generator
         )
         self.corrections.add(observations=rows, actions=self.policy.action_codec.flatten(labels))

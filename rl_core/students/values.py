@@ -10,9 +10,9 @@ from ..base.errors import InputError
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.encoders import make_encoder
+from ..nets.images import load_backbones
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import TwinMLP
-from ..nets.pictures import load_backbones
 from .supervised import Supervised, imitation_metrics
 from .value_config import ValueConfig
 

@@ -37,7 +37,7 @@ def assuming(other: Hardware) -> Iterator[None]:
         _assumed.reset(token)
 
 
-def resolve_device(device: str, worth_a_gpu: Callable[[], bool] = lambda: True) -> str:
+def resolve_device(device: str, benefits_from_gpu: Callable[[], bool] = lambda: True) -> str:
     if device == "mps":
         return _apple_gpu()
     if device == "cuda" and not hardware().cuda:
@@ -45,7 +45,7 @@ def resolve_device(device: str, worth_a_gpu: Callable[[], bool] = lambda: True) 
             "device: 'cuda' was asked for, but torch finds no GPU. Use 'auto' or 'cpu'."
         )
     if device == "auto":
-        return "cuda" if hardware().cuda and worth_a_gpu() else "cpu"
+        return "cuda" if hardware().cuda and benefits_from_gpu() else "cpu"
     return device
 
 

@@ -22,10 +22,10 @@ from ..data.training_data import TrainingData
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
-from ..nets.tape import TapeMismatch, redone_without_tapes, verify_tapes
+from ..nets.tape import TapeMismatch, retry_without_tapes, verify_tapes
 from .averaging import WeightAverage
-from .coach import Coach
 from .devices import resolve_precision
+from .expert_labeler import ExpertLabeler
 from .randomness import DefaultGenerators
 from .ranks import Ranks
 from .validation import Target, Validator, copy_weights, eval_mode
@@ -47,7 +47,7 @@ def plays_episodes(config: StudentConfig) -> bool:
     return config.validation.episodes is not None or config.validation.stop_return is not None
 
 
-@redone_without_tapes
+@retry_without_tapes
 def train_student(
     build: Callable[[Any, TrainingData], Learner],
     config: StudentConfig,
@@ -70,8 +70,10 @@ def train_student(
     with ExitStack() as stack:
         generator = stack.enter_context(DefaultGenerators(seed, device))
         stack.enter_context(ranks.summing_gradients())
-        coach = Coach(stack.enter_context(EnvPool(env)), expert) if env and expert else None
-        data = TrainingData(demos, config, seed, device, coach)
+        labeler = (
+            ExpertLabeler(stack.enter_context(EnvPool(env)), expert) if env and expert else None
+        )
+        data = TrainingData(demos, config, seed, device, labeler)
         learner = build(config, data)
         if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
             raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")

@@ -14,12 +14,12 @@ from ..data.learner import OnlineLearner, Task
 from ..envs.config import EnvConfig
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from ..nets.tape import redone_without_tapes
+from ..nets.tape import retry_without_tapes
 from .online_loop import OnlineLoop, TrainedExpert, resume_metrics
 from .randomness import DefaultGenerators
 
 
-@redone_without_tapes
+@retry_without_tapes
 def train_expert(
     build: Callable[[Any, Task], OnlineLearner],
     config: ExpertConfig,

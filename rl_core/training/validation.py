@@ -13,7 +13,7 @@ from ..base.state import Stateful
 from ..base.statistics import standard_error
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
-from ..play.rollouts import evaluate
+from ..rollout.rollouts import evaluate
 
 Weights = dict[str, Tensor]
 

@@ -18,8 +18,8 @@ from ..base.monitor import warn
 from ..base.state import State
 from ..envs.groups import START_SECONDS, Child, end_children
 from ..envs.pool import EnvPool
-from ..play import crew
-from ..play.rollouts import evaluate
+from ..rollout import workers
+from ..rollout.rollouts import evaluate
 from .validation import Played, Validator, Weights, copy_weights, eval_mode
 
 FEWEST_CORES = 8  # with fewer, the GPU plays the episodes sooner than they would
@@ -28,7 +28,7 @@ PATIENCE_SECONDS = 3600  # then the episodes are played here, where a hung env i
 
 def helpers_for(device: str) -> int:
     cores = usable_cores()
-    return min(cores - 2, crew.MAX_PROCESSES) if device != "cpu" and cores >= FEWEST_CORES else 0
+    return min(cores - 2, workers.MAX_PROCESSES) if device != "cpu" and cores >= FEWEST_CORES else 0
 
 
 class Verdict(NamedTuple):
@@ -108,7 +108,7 @@ class ValidationQueue:
             self._give_up("The policy cannot be sent to another process")
             return None
         self.unstarted -= 1
-        helper = Child.start(crew.__name__)
+        helper = Child.start(workers.__name__)
         with contextlib.suppress(ConnectionError):
             helper.pipe.send_bytes(start)
         return helper

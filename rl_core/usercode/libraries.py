@@ -8,7 +8,7 @@ from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
-from .memo import remembered
+from .memo import memoized
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -41,7 +41,7 @@ def is_installed(place: Path | str) -> bool:
     return False
 
 
-@remembered
+@memoized
 def library_version(module: str) -> str:
     if version := own_version(module):
         return version

@@ -13,8 +13,8 @@ _answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default
 
 
 @contextmanager
-def looking_once() -> Iterator[None]:
-    """Within this block, `remembered` functions keep their answers."""
+def memoized_lookups() -> Iterator[None]:
+    """Within this block, `memoized` functions keep their answers."""
     outer = _answers.get()
     token = _answers.set({} if outer is None else outer)
     try:
@@ -23,7 +23,7 @@ def looking_once() -> Iterator[None]:
         _answers.reset(token)
 
 
-def remembered(function: Callable[P, T]) -> Callable[P, T]:
+def memoized(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def look(*arguments: P.args, **keywords: P.kwargs) -> T:
         if (answers := _answers.get()) is None:

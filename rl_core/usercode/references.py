@@ -64,24 +64,24 @@ def load_module(reference: str) -> ModuleType:
         raise InputError(f"Importing {target} raised {error!r}{user_line(error)}.") from error
 
 
-def is_users(file: str) -> bool:
+def is_user_file(file: str) -> bool:
     return file.endswith(".py") and not is_ours(file) and not is_installed(file)
 
 
 def user_line(error: BaseException) -> str:
     """Where the error last passed through the user's own code, if it did."""
-    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_users(f.filename)]
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if is_user_file(f.filename)]
     return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
 
 
-def start_afresh() -> None:
+def unload_user_code() -> None:
     """For a stage: the user's modules run anew, each as its file was when it was first needed."""
     with _finder.lock:
         _finder.held = {}
         for name in sys.modules.keys() - _not_users:
             module = sys.modules.get(name)
             file = vars(module).get("__file__") if type(module) is ModuleType else None
-            if name != "__main__" and isinstance(file, str) and is_users(file):
+            if name != "__main__" and isinstance(file, str) and is_user_file(file):
                 del sys.modules[name]
             elif file:
                 _not_users.add(name)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..base.errors import InputError
 from .libraries import is_installed, place_of
-from .memo import remembered
+from .memo import memoized
 from .syntax import modules_in_strings, parse, tree_of
 
 IMPORTED_FROM = Path(__file__).parents[2]  # as frames and modules name it, through any links
@@ -87,7 +87,7 @@ def is_reference(text: str) -> bool:
     return ":" in text.removeprefix("models:/")
 
 
-@remembered
+@memoized
 def locate(reference: str, base: Path) -> Module | None:
     """The reference's module, or None if that is an installed library's."""
     target = reference.rpartition(":")[0]
@@ -118,7 +118,7 @@ def find_sources(references: list[str], base: Path, ours: bool = True) -> Source
     return _follow(tuple(references), base, ours)
 
 
-@remembered
+@memoized
 def _follow(references: tuple[str, ...], base: Path, ours: bool) -> Sources:
     sources, pending, seen = Sources(), [], set[Module]()
     for reference in references:
@@ -159,7 +159,7 @@ def _relative_imports(module: Module, file: Path) -> Iterator[Module]:
             yield Module(module.root, ".".join([*parents, name]).strip("."))
 
 
-@remembered
+@memoized
 def _absolute_imports(module: Module, file: Path, base: Path) -> tuple[list[Module], set[str]]:
     """Those of a module of the user's: other modules, and libraries."""
     named = (Module(module.root, name) for name in modules_in_strings(file.read_bytes()))
@@ -192,7 +192,7 @@ def _exports() -> dict[str, Module]:
     }
 
 
-@remembered
+@memoized
 def _find(name: str, root: Path) -> Module | None:
     """Beside the importer, in demoflow, or in a project on the path that is not installed."""
     top = name.partition(".")[0]

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..base.errors import InputError
-from .memo import remembered
+from .memo import memoized
 
 # They follow from the rest of the tree, or say only how it was spelled.
 _LEFT_OUT = {"ctx", "kind", "type_comment", "type_ignores"}
@@ -34,7 +34,7 @@ def tree_of(source: bytes) -> ast.Module:
         return ast.parse(source, "the file")
 
 
-@remembered
+@memoized
 def parse(file: Path) -> Syntax:
     try:
         return parse_source(file.read_bytes())

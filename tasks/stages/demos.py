@@ -20,11 +20,11 @@ from ...rl_core.base.policy import Policy
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.making import env_details, frame_stack
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.crew import Crew
-from ...rl_core.play.demos import Recorder, nearest_snapshot
-from ...rl_core.play.demos_config import DemosConfig, Level
-from ...rl_core.play.replaying import Replayer
-from ...rl_core.play.views import student_view
+from ...rl_core.rollout.demos import Recorder, nearest_snapshot
+from ...rl_core.rollout.demos_config import DemosConfig, Level
+from ...rl_core.rollout.replaying import Replayer
+from ...rl_core.rollout.views import student_view
+from ...rl_core.rollout.workers import RolloutWorkers
 from ..workers.job import Job, Result
 
 
@@ -54,19 +54,21 @@ def compute(job: Job, journal: Journal) -> Result:
         # Other processes would not share a GPU's rounding, nor the past of a dependent env.
         alone = job.device != "cpu" or env.allow_dependence
         processes = 1 if alone else job.stage.details["processes"]
-        with Crew(pool, recorder.player, processes, job.stage.runtime["threads"]) as crew:
-            _record(recorder, crew, writer, journal)
+        with RolloutWorkers(
+            pool, recorder.player, processes, job.stage.runtime["threads"]
+        ) as workers:
+            _record(recorder, workers, writer, journal)
         writer.close()
     return Result(writer.digest, counts(open_dataset(job.result_path)) | resumed)
 
 
 def _record(
-    recorder: Recorder | Replayer, crew: Crew, writer: DatasetWriter, journal: Journal
+    recorder: Recorder | Replayer, workers: RolloutWorkers, writer: DatasetWriter, journal: Journal
 ) -> None:
     def progress(playing: int) -> None:
         journal.progress(min(recorder.recorded + playing, recorder.total), recorder.total)
 
-    for wave in recorder.waves(crew, progress):
+    for wave in recorder.waves(workers, progress):
         for episode in wave:
             writer.add(episode)
         wave.clear()  # its frames need not stay while the next is played

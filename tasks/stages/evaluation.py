@@ -7,8 +7,8 @@ from ...artifacts.store.files import hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.evaluation_config import EvaluationConfig
-from ...rl_core.play.scoring import score
+from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.scoring import score
 from ..workers.job import Job, Result
 
 

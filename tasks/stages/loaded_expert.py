@@ -16,9 +16,9 @@ from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.spaces import space_to_json
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.function_policy import FunctionPolicy
-from ...rl_core.play.rollouts import evaluate
-from ...rl_core.play.scoring import check_fit
+from ...rl_core.rollout.function_policy import FunctionPolicy
+from ...rl_core.rollout.rollouts import evaluate
+from ...rl_core.rollout.scoring import check_spaces
 from ..workers.job import Job, Result
 
 
@@ -35,7 +35,7 @@ def compute(job: Job, journal: Journal) -> Result:
     with EnvPool(env) as pool:
         digest = _take_in(job, pool)
         policy = read_policy(job.result_path, job.device)
-        check_fit(policy, pool)
+        check_spaces(policy, pool)
         outcomes = evaluate(
             pool,
             policy,

@@ -8,7 +8,6 @@ import json
 import os
 import subprocess
 import sys
-import threading
 import time
 from dataclasses import asdict
 from datetime import timedelta
@@ -17,6 +16,7 @@ from pathlib import Path
 from ...artifacts.store.files import read_json, write_atomically
 from ...artifacts.store.journal import Journal
 from ...artifacts.store.workspace import Workspace, slug
+from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DamagedError, InputError, StageError
 from ...rl_core.base.monitor import Monitor, warnings_to
 from ..workers.job import Job, Result
@@ -92,7 +92,7 @@ def cause_in(log: str) -> str:
 
 def _be_a_rank(file: Path) -> None:
     # torchrun gives each rank a session of its own, so a kill of the stage's group misses them.
-    threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+    exit_with_parent()
     job, rank = Job.from_json(read_json(file)), int(os.environ["RANK"])
     replies = Path(job.folder) / "ranks"
     try:

@@ -16,7 +16,7 @@ Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thre
 
 _PYTHON = sysconfig.get_path("stdlib")
 _PASS_VARIABLES_ON = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
-_CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/play/expert_copies.py"
+_CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/rollout/expert_copies.py"
 # These start helper programs or open sockets to find cores, compilers, codecs and fonts, or to
 # write logs. None of that is an input of the code that calls them.
 _HOUSEKEEPERS = {

@@ -19,8 +19,8 @@ from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs import groups
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.play.rollouts import play
-from ...rl_core.usercode.references import start_afresh
+from ...rl_core.rollout.rollouts import play
+from ...rl_core.usercode.references import unload_user_code
 from ...rl_core.usercode.sources import find_sources
 from ..stage import LIBRARIES, Stage
 from .call_stack import owner_of
@@ -93,4 +93,4 @@ def _forget_users_code() -> None:
         if owner_of(getattr(home, "__file__", None) or "<none>") == "user":
             del gymnasium.registry[name]
     warnings.filterwarnings("ignore", ".*Overriding environment")
-    start_afresh()
+    unload_user_code()

@@ -12,7 +12,7 @@ import numpy as np
 from ...artifacts.policies.bundles import env_references
 from ...artifacts.store.content_hashes import hash_content
 from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
-from ...artifacts.store.reads import ABSENT, Read, Seen, is_within
+from ...artifacts.store.reads import ABSENT, Read, RecordedReads, is_within
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.monitor import warn
 from ...rl_core.envs.config import EnvConfig
@@ -73,7 +73,7 @@ class Job:
         from ...artifacts.policies.storage import save_policy
 
         env = self.env.for_student() if "env" in self.stage.settings else None
-        seen, base = Seen.load(Path(self.folder)), self.stage.base
+        seen, base = RecordedReads.load(Path(self.folder)), self.stage.base
         inputs = [r for r in seen.reads if r.state != ABSENT and not seen.wrote(r, base)]
         function = policy.settings.get("function")
         digest = save_policy(
@@ -90,7 +90,7 @@ class Job:
             self._warn_of_unbundled([read for read in inputs if read not in seen.by_expert])
         return digest
 
-    def _dependencies(self, function: str, seen: Seen, files: Sequence[str]) -> list[str]:
+    def _dependencies(self, function: str, seen: RecordedReads, files: Sequence[str]) -> list[str]:
         """Hashes and versions of what a function reads and imports, as it has no weights."""
         reads = seen.by_expert | {read for read in seen.reads if read.kind == "library"}
         if self.stage.assume_unchanged:  # else it holds the run's id, so later stages run again too

@@ -23,8 +23,8 @@ from ...artifacts.store.files import NO_ROOM
 from ...artifacts.store.journal import Journal
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.monitor import warnings_to
-from ...rl_core.usercode.memo import looking_once
-from ...rl_core.usercode.references import is_users
+from ...rl_core.usercode.memo import memoized_lookups
+from ...rl_core.usercode.references import is_user_file
 from ..watching.hooks import hooks
 from .job import Job
 
@@ -91,7 +91,7 @@ def describe_failure(error: BaseException) -> Failure:
     }
 
 
-@looking_once()
+@memoized_lookups()
 def compute(job: Job) -> dict[str, Any]:
     # A stage's first reference is the module that computes it.
     module = importlib.import_module(job.stage.references[0].partition(":")[0], "demoflow.rl_core")
@@ -111,7 +111,7 @@ def explain(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return f"Out of memory: {error}"
     frames = traceback.extract_tb(error.__traceback__)
-    frame = next((f for f in reversed(frames) if is_users(f.filename)), frames[-1])
+    frame = next((f for f in reversed(frames) if is_user_file(f.filename)), frames[-1])
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
 
 

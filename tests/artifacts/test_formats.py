@@ -19,7 +19,7 @@ from demoflow.artifacts.tracking.registry import SCORE_VERSION
 from demoflow.rl_core import InputError
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 
 @pytest.fixture

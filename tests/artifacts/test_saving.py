@@ -9,7 +9,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core import InputError, NetworkPolicy
 from demoflow.rl_core.base.spaces import ActionMask
-from demoflow.rl_core.play.function_policy import FunctionPolicy
+from demoflow.rl_core.rollout.function_policy import FunctionPolicy
 from demoflow.rl_core.usercode.references import load_reference
 
 SEEN, CHOICES = Box(-1, 1, (3,)), Discrete(4)

@@ -3,7 +3,7 @@
 import pytest
 from cache_model import Model
 
-from demoflow.artifacts.store.reads import Present
+from demoflow.artifacts.store.reads import CurrentInputs
 
 
 @pytest.fixture(scope="module")
@@ -17,7 +17,7 @@ def test_every_run_gives_what_an_empty_workspace_gives(model, seed):
 
 
 def test_a_cache_that_ignores_what_was_read_is_caught(model, monkeypatch):
-    monkeypatch.setattr(Present, "changed", lambda self, reads: [])
+    monkeypatch.setattr(CurrentInputs, "changed", lambda self, reads: [])
     with pytest.raises(AssertionError, match="a wrong result"):
         for seed in range(20):
             model.play(seed)

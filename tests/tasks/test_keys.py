@@ -16,8 +16,8 @@ from demoflow.artifacts.interop import formats
 from demoflow.artifacts.policies.description import copy_policy
 from demoflow.artifacts.store.files import hash_json
 from demoflow.artifacts.store.outputs import Ref
-from demoflow.flows.plan.chain import build_chain
 from demoflow.flows.plan.forecast import plan
+from demoflow.flows.plan.graph import build_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.usercode.libraries import library_version
@@ -33,7 +33,7 @@ TRAINED = LEARNED | {"expert", "demos", "evaluate:expert"}
 def keys(*changes, seed=0):
     """As if every key gave a result of its own."""
     refs = {}
-    for stage in build_chain(load_experiment("cartpole", changes), seed):
+    for stage in build_graph(load_experiment("cartpole", changes), seed):
         key = stage.key({role: refs[name] for role, name in stage.inputs.items()})
         refs[stage.name] = Ref(stage.kind, key, hash_json(key))
     return {name: ref.key for name, ref in refs.items()}
@@ -76,7 +76,7 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
 
 def chain_of(**settings):
     experiment = load_experiment({"env": {"id": "CartPole-v1"}} | settings)
-    return {stage.name: stage for stage in build_chain(experiment, 0)}
+    return {stage.name: stage for stage in build_graph(experiment, 0)}
 
 
 def test_an_experts_subprocesses_are_for_its_own_stage():

@@ -14,7 +14,7 @@ from ..formats import aloha_files
 from ..reading import hdf5
 from ..reading.absent import listed, what_is_there
 from ..reading.features import as_action, as_reward, choose
-from ..reading.pictures import decoded_pictures
+from ..reading.images import decode_images
 from ..reading.source import Request, Source
 
 OBSERVED = "observations/"
@@ -74,6 +74,6 @@ def _observed(array: h5py.Dataset) -> Values:
         return hdf5.rows_of(array)
     # A JPEG ends at its own mark, so the zeros that pad each row do no harm.
     hdf5.checked(array)
-    pictures = decoded_pictures(str(array.name), len(array), lambda row: array[row].tobytes())
+    pictures = decode_images(str(array.name), len(array), lambda row: array[row].tobytes())
     # OpenCV wrote them, and took the camera's RGB for BGR.
     return map_rows(lambda rows: rows[..., ::-1], pictures)

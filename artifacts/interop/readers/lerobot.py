@@ -22,8 +22,8 @@ from ..reading.absent import listed, what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
 from ..reading.features import as_action, as_reward, choose
+from ..reading.images import decode_images
 from ..reading.limits import MAX_JSON_BYTES, check_limit
-from ..reading.pictures import decoded_pictures
 from ..reading.source import Request, Source, damage
 from ..reading.video import frames_at
 
@@ -161,7 +161,7 @@ def _is_picture(kind: pa.DataType) -> bool:
 
 def _values(name: str, column: Any) -> Values:
     if _is_picture(column.type):
-        return decoded_pictures(name, len(column), lambda row: column[row]["bytes"].as_py() or b"")
+        return decode_images(name, len(column), lambda row: column[row]["bytes"].as_py() or b"")
     return to_numpy(name, column)
 
 

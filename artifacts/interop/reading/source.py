@@ -81,7 +81,7 @@ def flagged_ending(episode: int, steps: int, request: Request) -> Ending:
 
 
 @contextmanager
-def blaming(path: Path, episode: int | None = None) -> Iterator[None]:
+def naming_source(path: Path, episode: int | None = None) -> Iterator[None]:
     """Name the source. Libraries report a damaged file with exceptions of every kind."""
     try:
         yield

@@ -18,7 +18,7 @@ from ....rl_core.base.errors import DamagedError, StageError
 from ...store.content_hashes import hash_content
 from ...store.files import hash_json, inside, read_sealed, write_sealed
 from ...store.workspace import Workspace
-from .file_systems import BLOCK_BYTES, Remote, RemoteFile, plain_failures
+from .file_systems import BLOCK_BYTES, Remote, RemoteFile, readable_errors
 from .urls import Url, check_pin
 
 LINE_SECONDS = 5
@@ -71,7 +71,7 @@ def _latest_copy(url: Url, workspace: Workspace) -> Path:
     workspace.create()
     key = hash_json(url.identity)[:32]
     note_file, partial = (workspace.root / "downloads" / f"{key}.{n}" for n in ("json", "partial"))
-    with workspace.lock(f"download-{key}"), plain_failures("download", url):
+    with workspace.lock(f"download-{key}"), readable_errors("download", url):
         remote = Remote(url)
         files, note = remote.files(), _read_note(note_file)
         versions = {name: file.version for name, file in files.items()}

@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from ....rl_core.base.errors import DemoflowError, InputError, StageError, missing_extra
-from ....rl_core.base.redaction import without_secrets
+from ....rl_core.base.redaction import redact
 from .urls import Url
 
 BLOCK_BYTES = 8 * 2**20
@@ -95,7 +95,7 @@ def _version(about: dict[str, Any]) -> str | None:
 
 
 @contextmanager
-def plain_failures(doing: str, url: Url) -> Iterator[None]:
+def readable_errors(doing: str, url: Url) -> Iterator[None]:
     """Each client has errors of its own, and they quote the URL. So they are not chained."""
     try:
         yield
@@ -111,7 +111,7 @@ def plain_failures(doing: str, url: Url) -> Iterator[None]:
         if missing or status == 404:
             raise InputError(f"Cannot {doing} {url}: there is nothing there.") from None
         said = f"status {status}" if status else str(cause or error) or repr(cause or error)
-        said = without_secrets(said)[:300].rstrip(".")
+        said = redact(said)[:300].rstrip(".")
         raise StageError(f"Cannot {doing} {url}: {said}. Run again to go on.") from None
 
 

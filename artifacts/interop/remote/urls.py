@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote, urlsplit
 
 from ....rl_core.base.errors import InputError, suggest
-from ....rl_core.base.redaction import HIDDEN, without_secrets
+from ....rl_core.base.redaction import HIDDEN, redact
 
 SCHEMES = ("https", "http", "s3", "hf")
 # A parameter is left out of the cache's name for the object only if it is known to be a signature.
@@ -28,7 +28,7 @@ class Url:
     path: str = ""  # from `#path=…`: a file or folder inside it
 
     def __str__(self) -> str:
-        return without_secrets(self.address)
+        return redact(self.address)
 
     @property
     def name(self) -> str:
@@ -46,7 +46,7 @@ class Url:
 def parse_url(text: str) -> Url:
     address, _, fragment = text.strip().partition("#")
     scheme, _, rest = address.partition("://")
-    scheme, shown = scheme.lower(), without_secrets(text)
+    scheme, shown = scheme.lower(), redact(text)
     if scheme not in SCHEMES:
         raise InputError(f"{shown}: a URL must start with https://, http://, s3:// or hf://.")
     try:
@@ -55,7 +55,7 @@ def parse_url(text: str) -> Url:
             raise ValueError
     except ValueError:
         parts = None
-    if scheme in ("s3", "hf") and without_secrets(address).startswith(f"{scheme}://{HIDDEN}@"):
+    if scheme in ("s3", "hf") and redact(address).startswith(f"{scheme}://{HIDDEN}@"):
         where = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" if scheme == "s3" else "HF_TOKEN"
         raise InputError(f"{shown}: give the credentials in {where}, not in the URL.")
     if parts is None:

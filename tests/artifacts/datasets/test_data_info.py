@@ -13,7 +13,7 @@ from demoflow.rl_core.base.episode import Episode
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.demos import record
+from demoflow.rl_core.rollout.demos import record
 
 SPACES = Dict(state=Box(-9, 9, (3,)), frame=Box(0, 255, (8, 8), np.uint8)), Box(-2, 2, (2,))
 

@@ -15,7 +15,7 @@ from demoflow.artifacts import open_dataset
 from demoflow.artifacts.interop.remote.sources import local_path
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.rl_core.base.errors import DemoflowError, InputError, StageError
-from demoflow.rl_core.base.redaction import without_secrets
+from demoflow.rl_core.base.redaction import redact
 
 pytest.importorskip("s3fs")
 
@@ -260,4 +260,4 @@ def test_credentials_are_sent_and_never_shown_or_stored(web, bucket, tmp_path):
     ],
 )
 def test_what_is_hidden_of_a_url(given, shown):
-    assert without_secrets({"a": [given, 1]}) == {"a": [shown, 1]}
+    assert redact({"a": [given, 1]}) == {"a": [shown, 1]}

@@ -23,7 +23,7 @@ from demoflow.artifacts.policies.storage import read_policy, save_policy
 from demoflow.rl_core.base.errors import DamagedError, InputError
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 STATE, TORQUE, CHOICE = Box(-9, 9, (3,)), Box(-1, 3, (2,)), Discrete(4)
 OBSERVATIONS = np.random.default_rng(0).normal(size=(50, 3)).astype(np.float32)

@@ -341,7 +341,7 @@ def test_long_episodes_are_thinned_and_an_env_that_cannot_draw_gives_its_rewards
     from demoflow.rl_core.base.policy import RandomPolicy
     from demoflow.rl_core.envs.config import EnvConfig
     from demoflow.rl_core.envs.pool import EnvPool
-    from demoflow.rl_core.play.filming import MAX_FRAMES, film
+    from demoflow.rl_core.rollout.filming import MAX_FRAMES, film
 
     def shoot(env):
         with EnvPool(env) as pool:

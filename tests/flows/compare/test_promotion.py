@@ -11,7 +11,7 @@ from scipy import stats
 
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.compare.paired_test import judge
-from demoflow.flows.compare.promotion import Contest
+from demoflow.flows.compare.promotion import Promoter
 from demoflow.flows.settings.promotion_config import PromotionConfig
 from demoflow.rl_core.base import seeds
 from demoflow.rl_core.base.monitor import Monitor
@@ -88,7 +88,7 @@ def test_only_a_person_gets_a_second_test_and_only_on_more_episodes(arena):
     arena.mlflow.set_model_version_tag("made-bet", 2, "evaluation_key", "as a run scores it")
     config = PromotionConfig(episodes=12, margin=0)
     with arena.entered():
-        nightly = Contest(Workspace.find(None), config, Monitor()).promote(slight, by_hand=False)
+        nightly = Promoter(Workspace.find(None), config, Monitor()).promote(slight, by_hand=False)
     assert not nightly["promoted"] and f"promote {slight} --episodes 100" in nightly["reason"]
     decision = arena.promote(slight, "--episodes", 12, "--margin", 0)
     assert decision["promoted"] and decision["test"]["episodes"] == 12
@@ -202,7 +202,7 @@ def test_the_chosen_score_decides_and_each_score_has_its_own_verdict(project):
 
 def test_an_unscored_model_is_crowned_only_by_hand_which_says_so(project):
     uri = publish(project, "bet", always("base"))
-    contest = Contest(Workspace(project.workspace), PromotionConfig(), Monitor())
+    contest = Promoter(Workspace(project.workspace), PromotionConfig(), Monitor())
     assert f"demoflow promote {uri}" in contest.promote(uri, by_hand=False)["reason"]
     assert champion(project) is None
     assert "promoted only because you asked" in project.call("promote", uri).stdout

@@ -17,7 +17,7 @@ from gymnasium.spaces import Box
 
 from demoflow.artifacts import DatasetWriter
 from demoflow.artifacts.store.journal import Journal
-from demoflow.flows.plan.chain import build_chain
+from demoflow.flows.plan.graph import build_graph
 from demoflow.flows.plan.preflight import check_experiment
 from demoflow.flows.plan.suitability import check_demos
 from demoflow.flows.settings.experiment import Experiment, load_experiment
@@ -26,7 +26,7 @@ from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.errors import DemoflowError
 from demoflow.rl_core.base.parsing import nested_models
 from demoflow.rl_core.training.randomness import torch_threads
-from demoflow.rl_core.usercode.memo import looking_once
+from demoflow.rl_core.usercode.memo import memoized_lookups
 from demoflow.tasks.cache import find_slot, keep
 from demoflow.tasks.workers.job import Job, Result
 
@@ -318,7 +318,7 @@ ELSEWHERE = {
     "checkpoint_seconds": ("what a kill loses", "flows/run/test_interruptions.py"),
     "assume_unchanged": ("what reruns a stage", "tasks/test_reads.py"),
     "files": ("what reruns a stage", "tasks/test_reads.py"),
-    "subprocesses": ("where envs step", "rl_core/play/test_rollouts.py"),
+    "subprocesses": ("where envs step", "rl_core/rollout/test_rollouts.py"),
     "timeout_seconds": ("when a hung env is given up", "rl_core/envs/test_independence.py"),
     "allow_dependence": ("whether an env is refused", "rl_core/envs/test_independence.py"),
     "trust": ("whether bundled code runs", "flows/run/test_own.py"),
@@ -326,13 +326,13 @@ ELSEWHERE = {
     "world_size": ("how many ranks train", "flows/run/test_ranks.py"),
     "nodes": ("where ranks run", "flows/run/test_ranks.py"),
     "rendezvous": ("where ranks meet", "flows/run/test_ranks.py"),
-    "demos.num_envs": ("how many episodes play at once", "rl_core/play/test_demos.py"),
+    "demos.num_envs": ("how many episodes play at once", "rl_core/rollout/test_demos.py"),
     "demos.processes": ("where demos are recorded", "tasks/test_chains.py"),
     "demos.where_from": ("the refusal of a missing source", "flows/settings/test_no_effect.py"),
     "filter_key": ("a robomimic import", "artifacts/interop/test_import_robots.py"),
     "skip_missing": ("a robot dataset's import", "artifacts/interop/test_import_robots.py"),
     "fill_missing_chunks": ("a Zarr store's import", "artifacts/interop/test_import_stores.py"),
-    "evaluation.num_envs": ("how many episodes play at once", "rl_core/play/test_rollouts.py"),
+    "evaluation.num_envs": ("how many episodes play at once", "rl_core/rollout/test_rollouts.py"),
     "evaluation.reference": ("the normalised score", "flows/compare/test_scores.py"),
     "reference.random": ("the normalised score", "flows/compare/test_scores.py"),
     "reference.expert": ("the normalised score", "flows/compare/test_scores.py"),
@@ -444,7 +444,7 @@ def write_inputs(folder):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     write_inputs(folder := tmp_path_factory.mktemp("effects"))
-    with contextlib.chdir(folder), torch_threads(1), looking_once():
+    with contextlib.chdir(folder), torch_threads(1), memoized_lookups():
         yield folder
 
 
@@ -454,7 +454,7 @@ def results(settings, overrides):
     check_experiment(changed)
     home, outputs = changed.workspace, {}
     home.create()
-    for stage in build_chain(changed, changed.seeds[0]):
+    for stage in build_graph(changed, changed.seeds[0]):
         inputs = {role: outputs[name].ref for role, name in stage.inputs.items()}
         if (slot := find_slot(home, stage, inputs).slot).usable() is None:
             slot.begin()

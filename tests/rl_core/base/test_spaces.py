@@ -13,7 +13,7 @@ from demoflow.rl_core.base.spaces import space_from_json, space_to_json
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.encoders import Encoder
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 
 def pixels(*shape):

@@ -12,7 +12,7 @@ from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.making import env_details, make_env
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.experts.dqn import QPolicy
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 from demoflow.rl_core.training.collector import Collector
 
 ACTIONS = np.random.default_rng(0).integers(6, size=150)

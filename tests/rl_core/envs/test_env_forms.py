@@ -10,9 +10,9 @@ from demoflow.rl_core import InputError, StageError
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.demos import Recorder
-from demoflow.rl_core.play.demos_config import DemosConfig
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.demos import Recorder
+from demoflow.rl_core.rollout.demos_config import DemosConfig
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 
 def same_demos(first, second, episodes):

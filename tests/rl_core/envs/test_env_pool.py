@@ -9,7 +9,7 @@ from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs import pool as env_pool
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 ARM = Dict(arm=Box(-1, 1, (2,)))
 

@@ -13,7 +13,7 @@ from demoflow.rl_core.envs import independence
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.independence import check_independence, examine
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 WALK = """\
 import random, time

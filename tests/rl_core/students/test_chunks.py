@@ -10,7 +10,7 @@ from torch import tensor
 from demoflow.rl_core import Episode, InputError, TrainingData, fit
 from demoflow.rl_core.base.episode import EpisodeTable
 from demoflow.rl_core.base.spaces import take
-from demoflow.rl_core.nets.pictures import random_shift, spatial_softmax
+from demoflow.rl_core.nets.images import random_shift, spatial_softmax
 from demoflow.rl_core.students.bc import BC
 from demoflow.rl_core.students.flow_matching import straight_path
 

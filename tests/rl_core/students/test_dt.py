@@ -9,7 +9,7 @@ from demoflow.rl_core.base.errors import InputError
 from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.networks import dropout_mask
-from demoflow.rl_core.play.demos import record
+from demoflow.rl_core.rollout.demos import record
 from demoflow.rl_core.students import dt
 from demoflow.rl_core.students.dt import DT, DecisionTransformer
 

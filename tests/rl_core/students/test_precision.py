@@ -7,8 +7,8 @@ from small_runs import cue_demos, probe, small, train_student
 
 from demoflow.rl_core import MLP, TwinMLP, fit
 from demoflow.rl_core.algorithms import learner_of
+from demoflow.rl_core.nets.images import spatial_softmax
 from demoflow.rl_core.nets.networks import ResidualMLP
-from demoflow.rl_core.nets.pictures import spatial_softmax
 from demoflow.rl_core.training.offline import train_student as train_with
 
 CASES = [(algo, False) for algo in ("bc", "distill", "dt", "iql", "cql")]

@@ -17,8 +17,8 @@ from small_runs import (
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.demos import Recorder
-from demoflow.rl_core.play.demos_config import DemosConfig
+from demoflow.rl_core.rollout.demos import Recorder
+from demoflow.rl_core.rollout.demos_config import DemosConfig
 
 
 def assert_resumes_exactly(train, step):

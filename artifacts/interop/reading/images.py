@@ -19,14 +19,14 @@ def sides(shape: tuple[int, ...]) -> tuple[int, int]:
     return (-3, -2) if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else (-2, -1)
 
 
-def is_picture(shape: tuple[int, ...], dtype: np.dtype) -> bool:
+def is_image_shape(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return dtype == np.uint8 and 2 <= len(shape) <= 4 and sorted(shape)[-2] >= MIN_COLOUR_SIDE
 
 
 def byte_scale(rows: np.ndarray, known: bool) -> float | None:
     """What turns these floats into bytes, if they are pictures, which an env may make `known`."""
     shape = rows.shape[1:]
-    if rows.dtype.kind != "f" or not is_picture(shape, np.dtype(np.uint8)):
+    if rows.dtype.kind != "f" or not is_image_shape(shape, np.dtype(np.uint8)):
         return None
     if not (rows.min() >= 0 and rows.max() <= 255):
         return None
@@ -59,7 +59,7 @@ def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.moveaxis(result, (-2, -1), axes)
 
 
-def decoded_pictures(name: str, count: int, encoded: Callable[[int], bytes]) -> Stream:
+def decode_images(name: str, count: int, encoded: Callable[[int], bytes]) -> Stream:
     """Rows of JPEG or PNG bytes, as RGB."""
 
     def picture(row: int) -> np.ndarray:

@@ -10,7 +10,7 @@ from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.actor_critic import ActorCritic
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 
 def random_play(env, seeds, num_envs=100):

@@ -26,7 +26,7 @@ PATIENCE = 20  # with another process, in times as long as a wave has taken here
 Player = Callable[[EnvPool, Any, Callable[[int], None]], Any]
 
 
-class Crew:
+class RolloutWorkers:
     """This process and its helpers take the waves in turn.
 
     With `processes` None, helpers start once they would pay, as cores and memory allow.

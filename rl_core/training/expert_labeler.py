@@ -8,12 +8,12 @@ from ..base.policy import Policy
 from ..base.spaces import Tree, concatenate, take
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
-from ..play.rollouts import play
-from ..play.views import expert_in, student_in, student_view
+from ..rollout.rollouts import play
+from ..rollout.views import expert_in, student_in, student_view
 from .validation import eval_mode
 
 
-class Coach:
+class ExpertLabeler:
     def __init__(self, pool: EnvPool, expert: Policy) -> None:
         self.pool, self.expert = pool, expert_in(pool, expert)
 
@@ -28,10 +28,10 @@ class Coach:
             while count < steps:
                 starts = generator.integers(seeds.TRAINING.start, seeds.TRAINING.stop, num_envs)
                 self.expert.reset(None, starts.tolist())
-                for moment in play(pool, player, starts.tolist()):
-                    rows.append(student.packer.pack(student_view(pool, moment.observations)))
-                    labels.append(self.expert.act(moment.observations, moment.episodes))
-                    self.expert.observe(moment.actions, moment.result.rewards, moment.episodes)
-                    if (count := count + len(moment.episodes)) >= steps:
+                for step in play(pool, player, starts.tolist()):
+                    rows.append(student.packer.pack(student_view(pool, step.observations)))
+                    labels.append(self.expert.act(step.observations, step.episodes))
+                    self.expert.observe(step.actions, step.result.rewards, step.episodes)
+                    if (count := count + len(step.episodes)) >= steps:
                         break
         return np.concatenate(rows)[:steps], take(concatenate(labels), slice(steps))

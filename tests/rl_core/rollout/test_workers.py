@@ -12,11 +12,11 @@ from switchboard import random_teacher
 from demoflow.rl_core.base.spaces import concatenate
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play import crew as crews
-from demoflow.rl_core.play.crew import Crew
-from demoflow.rl_core.play.demos import Recorder
-from demoflow.rl_core.play.demos_config import DemosConfig
-from demoflow.rl_core.play.replaying import Replayer
+from demoflow.rl_core.rollout import workers as crews
+from demoflow.rl_core.rollout.demos import Recorder
+from demoflow.rl_core.rollout.demos_config import DemosConfig
+from demoflow.rl_core.rollout.replaying import Replayer
+from demoflow.rl_core.rollout.workers import RolloutWorkers
 
 CONFIG = DemosConfig(steps=400, num_envs=3, mix=[{}, {"noise": 0.5}])
 
@@ -37,8 +37,8 @@ def recorder(pool):
 
 def recorded(recorder, processes):
     """The episodes' fields, and how many waves other processes played."""
-    with Crew(recorder.pool, recorder.player, processes) as crew:
-        return [vars(episode) for episode in chain(*recorder.waves(crew))], crew.helped
+    with RolloutWorkers(recorder.pool, recorder.player, processes) as workers:
+        return [vars(episode) for episode in chain(*recorder.waves(workers))], workers.helped
 
 
 def test_three_processes_share_the_waves_and_change_nothing(pool):

@@ -14,7 +14,7 @@ from .views import seeing
 
 
 @dataclass(frozen=True)
-class Moment:
+class RolloutStep:
     """One step of the episodes that are still running."""
 
     episodes: list[int]  # each row's position in `seeds`
@@ -23,7 +23,7 @@ class Moment:
     result: Step
 
 
-def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Moment]:
+def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[RolloutStep]:
     """Play one episode for each seed, side by side, each to its end."""
     running, policy = list(range(len(seeds))), seeing(pool, policy)
     floats = [path for path, leaf in leaves(pool.action_space) if np.dtype(leaf.dtype).kind == "f"]
@@ -35,7 +35,7 @@ def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Moment
             raise StageError("The policy chose a NaN action. If it was training, it diverged.")
         result = pool.step(running, actions)
         policy.observe(actions, result.rewards, running)
-        yield Moment(running, observations, actions, result)
+        yield RolloutStep(running, observations, actions, result)
         observations = result.observations
         if result.ended.any():
             observations = take(observations, ~result.ended)
@@ -67,15 +67,15 @@ def evaluate(
     best_rewards, last_infos = np.full(len(seeds), -np.inf), [{}] * len(seeds)
     done = 0
     for first in range(0, len(seeds), num_envs):
-        for moment in play(pool, policy, seeds[first : first + num_envs]):
-            rows = first + np.array(moment.episodes)
-            returns[rows] += moment.result.rewards
+        for step in play(pool, policy, seeds[first : first + num_envs]):
+            rows = first + np.array(step.episodes)
+            returns[rows] += step.result.rewards
             lengths[rows] += 1
             if score == "max_reward":
-                best_rewards[rows] = np.maximum(best_rewards[rows], moment.result.rewards)
-            for row in moment.result.ended.nonzero()[0].tolist():
+                best_rewards[rows] = np.maximum(best_rewards[rows], step.result.rewards)
+            for row in step.result.ended.nonzero()[0].tolist():
                 done += 1
-                last_infos[rows[row]] = moment.result.infos[row]
+                last_infos[rows[row]] = step.result.infos[row]
             progress(done)
     env_id = pool.config.id
     successes = successes_in(last_infos, env_id, required=score == "success")

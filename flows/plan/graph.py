@@ -13,23 +13,23 @@ from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
-from ...rl_core.play.demos_config import DemosConfig
-from ...rl_core.play.evaluation_config import Protocol
+from ...rl_core.rollout.demos_config import DemosConfig
+from ...rl_core.rollout.evaluation_config import Protocol
 from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import resolve_device, resolve_precision
-from ...rl_core.usercode.memo import looking_once
+from ...rl_core.usercode.memo import memoized_lookups
 from ...tasks.stage import NO_DETAILS, Compute, Details, Stage, fingerprint
 from ..settings.experiment import Experiment
 from .demo_sources import distinct_demo_paths
 from .expert_source import expert_source
-from .placement import worth_a_gpu
+from .placement import benefits_from_gpu
 
 # Settings that say where ranks run. Those that change the result are in `Stage.runtime`.
 PLACEMENT = ("world_size", "nodes", "rendezvous")
 
 
-@looking_once()
-def build_chain(experiment: Experiment, seed: int) -> list[Stage]:
+@memoized_lookups()
+def build_graph(experiment: Experiment, seed: int) -> list[Stage]:
     """One seed's stages, each after those that it needs."""
     return list(Chain(experiment, seed).stages())
 
@@ -229,7 +229,7 @@ class Chain:
         asked = config.device or self.experiment.device
         return {
             **plain,
-            "device": resolve_device(asked, lambda: worth_a_gpu(config, self.experiment)),
+            "device": resolve_device(asked, lambda: benefits_from_gpu(config, self.experiment)),
             "threads": config.threads or self.experiment.threads,
         }
 

@@ -12,8 +12,8 @@ from ..base.policy import Envs
 from ..base.spaces import Tree
 from ..base.state import Stateful
 from ..envs.pool import EnvPool
-from .crew import Crew
 from .demos import record_frames, with_stacks
+from .workers import RolloutWorkers
 
 
 class Script:
@@ -89,13 +89,18 @@ class Replayer(Stateful):
         return int(self.player.offsets[self.episodes])
 
     def waves(
-        self, crew: Crew | None = None, progress: Callable[[int], None] = lambda steps: None
+        self,
+        workers: RolloutWorkers | None = None,
+        progress: Callable[[int], None] = lambda steps: None,
     ) -> Iterator[list[Episode]]:
-        crew, numbers = crew or Crew(self.pool, self.player), range(self.episodes, self.count)
+        workers, numbers = (
+            workers or RolloutWorkers(self.pool, self.player),
+            range(self.episodes, self.count),
+        )
         waves = deque(numbers[i : i + self.num_envs] for i in range(0, len(numbers), self.num_envs))
         while waves:
             wave = waves.popleft()
-            episodes = crew.play(wave, waves, len(waves), progress)
+            episodes = workers.play(wave, waves, len(waves), progress)
             self.episodes = wave.stop
             yield [with_stacks(self.pool, episode) for episode in episodes]
 

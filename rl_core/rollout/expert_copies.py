@@ -25,7 +25,7 @@ from ..base.errors import InputError, StageError
 from ..base.monitor import warn
 from ..base.policy import Envs
 from ..envs.generators import GlobalGenerators
-from ..usercode.references import is_users, load_module, load_reference
+from ..usercode.references import is_user_file, load_module, load_reference
 from ..usercode.sources import find_sources
 from .memory import Variables, Watch
 
@@ -176,7 +176,7 @@ class _Loader:
 def _own_specs(module: ModuleType) -> dict[str, ModuleSpec]:
     """The module, and those beside it that it imports, with their packages."""
     file = module.__file__ or ""
-    if not is_users(file):
+    if not is_user_file(file):
         return {}
     root = Path(file).parents[module.__name__.count(".") + hasattr(module, "__path__")]
     found = find_sources([f"{module.__name__}:"], root).modules

@@ -39,9 +39,9 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
         result.has_renderer = False
     with pool:
         result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
-        for step, moment in enumerate(play(pool, policy, [seed])):
-            result.rewards.append(float(moment.result.rewards[0]))
-            if result.problem is None and (step % result.stride == 0 or moment.result.ended[0]):
+        for index, step in enumerate(play(pool, policy, [seed])):
+            result.rewards.append(float(step.result.rewards[0]))
+            if result.problem is None and (index % result.stride == 0 or step.result.ended[0]):
                 _add_frame(result, pool)
     return result
 

@@ -12,9 +12,9 @@ from demoflow.rl_core.base.spaces import concatenate
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.actor_critic import ActorCritic
-from demoflow.rl_core.play.demos import Recorder, nearest_snapshot, record
-from demoflow.rl_core.play.demos_config import DemosConfig
-from demoflow.rl_core.play.replaying import Replayer
+from demoflow.rl_core.rollout.demos import Recorder, nearest_snapshot, record
+from demoflow.rl_core.rollout.demos_config import DemosConfig
+from demoflow.rl_core.rollout.replaying import Replayer
 from demoflow.rl_core.training.collector import Collector
 
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError, missing_extra
-from ..base.packing import Part
+from ..base.packing import PackedPart
 
 CACHED_IMAGES = 128  # a CPU works faster on pieces of a batch that fit its cache
 Pooling = Literal["flatten", "spatial-softmax"]
@@ -42,7 +42,7 @@ class ImageEncoder(nn.Module):
 
     def __init__(
         self,
-        part: Part,
+        part: PackedPart,
         channels: Sequence[int],
         shift: int = 0,
         pooling: Pooling = "flatten",

@@ -28,10 +28,10 @@ from ..base.spaces import (
 from ..base.state import Stateful
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from .crew import Crew
 from .demos_config import DemosConfig, Level
 from .rollouts import play
 from .views import expert_in, student_view, teaching
+from .workers import RolloutWorkers
 
 
 class NoisyPolicy:
@@ -97,14 +97,14 @@ def record_frames(
         )
 
     rows, steps, terminated, last, count = [], [], {}, {}, 0
-    for moment in play(pool, policy, seeds):
-        rows.append(moment.episodes)
-        result, seen = moment.result, moment.observations
-        steps.append((kept(seen), moment.actions, result.rewards, extras(seen)))
+    for step in play(pool, policy, seeds):
+        rows.append(step.episodes)
+        result, seen = step.result, step.observations
+        steps.append((kept(seen), step.actions, result.rewards, extras(seen)))
         for row in np.flatnonzero(result.ended):
-            terminated[moment.episodes[row]] = result.terminated[row]
-            last[moment.episodes[row]] = kept(take(result.observations, [row]))
-        progress(count := count + len(moment.episodes))
+            terminated[step.episodes[row]] = result.terminated[row]
+            last[step.episodes[row]] = kept(take(result.observations, [row]))
+        progress(count := count + len(step.episodes))
     owner, columns = np.concatenate(rows), concatenate(steps)
     steps.clear()
 
@@ -134,7 +134,7 @@ def _stacked_parts(pool: EnvPool) -> tuple[Space, set[TreePath]]:
     return space, images if images and frame_stack(pool.config) > 1 else set()
 
 
-class Wave(NamedTuple):
+class EpisodeBatch(NamedTuple):
     level: int
     seeds: list[int]
 
@@ -149,7 +149,9 @@ class LevelPlayer:
     def __reduce__(self) -> tuple[Any, ...]:
         return LevelPlayer, (self.teacher, self.mix)
 
-    def __call__(self, pool: EnvPool, wave: Wave, progress: Callable[[int], None]) -> list[Episode]:
+    def __call__(
+        self, pool: EnvPool, wave: EpisodeBatch, progress: Callable[[int], None]
+    ) -> list[Episode]:
         if wave.level not in self._loaded:
             level = self.mix[wave.level]
             teacher = expert_in(pool, self.teacher(level))
@@ -187,10 +189,12 @@ class Recorder(Stateful):
         return sum(self.steps)
 
     def waves(
-        self, crew: Crew | None = None, progress: Callable[[int], None] = lambda steps: None
+        self,
+        workers: RolloutWorkers | None = None,
+        progress: Callable[[int], None] = lambda steps: None,
     ) -> Iterator[list[Episode]]:
         """`progress` is told the steps of the wave that is being played."""
-        crew = crew or Crew(self.pool, self.player)
+        workers = workers or RolloutWorkers(self.pool, self.player)
         shares, most = sum(level.share for level in self.config.mix), self.config.num_envs
         for i, level in enumerate(self.config.mix):
             quota = math.ceil(self.config.steps * level.share / shares)
@@ -202,7 +206,9 @@ class Recorder(Stateful):
                 left, generator = max(0, wanted // most - 1), copy.deepcopy(self.generator)
                 coming = (_draw(generator, i, most) for _ in range(left))
                 kept = []
-                for episode in crew.play(wave, coming, left, lambda n: progress(min(n, missing))):
+                for episode in workers.play(
+                    wave, coming, left, lambda n: progress(min(n, missing))
+                ):
                     if self.steps[i] < quota:
                         kept.append(with_stacks(self.pool, episode))
                         self.steps[i] += len(episode)
@@ -210,9 +216,9 @@ class Recorder(Stateful):
                 yield kept
 
 
-def _draw(generator: np.random.Generator, level: int, count: int) -> Wave:
+def _draw(generator: np.random.Generator, level: int, count: int) -> EpisodeBatch:
     seeds = generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
-    return Wave(level, seeds.tolist())
+    return EpisodeBatch(level, seeds.tolist())
 
 
 def nearest_snapshot(returns: Sequence[float], best_return: float, checkpoint: float) -> int:

@@ -18,7 +18,7 @@ from .rollouts import evaluate
 from .score_document import ScoreDocument
 
 
-def check_fit(policy: Policy, pool: EnvPool) -> None:
+def check_spaces(policy: Policy, pool: EnvPool) -> None:
     """Observations need the same structure, and actions the same bounds as well."""
 
     def layout(observations: Space, actions: Space) -> Any:
@@ -42,7 +42,7 @@ def check_fit(policy: Policy, pool: EnvPool) -> None:
 def score(
     pool: EnvPool, policy: Policy, config: EvaluationConfig, monitor: Monitor
 ) -> ScoreDocument:
-    check_fit(policy, pool)
+    check_spaces(policy, pool)
     check_independence(pool.config)
     outcomes = evaluate(
         pool,

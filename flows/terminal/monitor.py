@@ -33,7 +33,7 @@ class ListeningMonitor(Monitor):
 
 
 @contextlib.contextmanager
-def as_in_a_run(player: str, monitor: Monitor) -> Iterator[None]:
+def like_a_stage(player: str, monitor: Monitor) -> Iterator[None]:
     """One thread, so that returns repeat; whatever the env prints stays out of the results; and
     whatever the policy or the env raises is one message."""
     import torch

@@ -9,10 +9,10 @@ from small_runs import probe
 from demoflow.rl_core import StageError
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.play.demos import Recorder
-from demoflow.rl_core.play.demos_config import DemosConfig
-from demoflow.rl_core.play.function_policy import FunctionPolicy
-from demoflow.rl_core.play.rollouts import evaluate
+from demoflow.rl_core.rollout.demos import Recorder
+from demoflow.rl_core.rollout.demos_config import DemosConfig
+from demoflow.rl_core.rollout.function_policy import FunctionPolicy
+from demoflow.rl_core.rollout.rollouts import evaluate
 
 # Each answers 1 at an episode's third step alone, which Tally pays 1 for.
 COUNTERS = {
