@@ -163,9 +163,9 @@ def growth(workspace, turns):
     from demoflow.rl_core import TrainingData
     from demoflow.rl_core.envs.config import EnvConfig
     from demoflow.rl_core.envs.pool import EnvPool
-    from demoflow.rl_core.play.demos import Recorder
-    from demoflow.rl_core.play.demos_config import DemosConfig
-    from demoflow.rl_core.play.function_policy import FunctionPolicy
+    from demoflow.rl_core.rollout.demos import Recorder
+    from demoflow.rl_core.rollout.demos_config import DemosConfig
+    from demoflow.rl_core.rollout.function_policy import FunctionPolicy
     from demoflow.rl_core.students.dt_config import DTConfig
 
     def costs(steps):
