@@ -1,9 +1,10 @@
 """The settings that every student has."""
 
 import inspect
+import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral
+from numbers import Integral, Real
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
 
 from pydantic import (
@@ -83,6 +84,12 @@ class StudentConfig(StageConfig):
 
     algo: str
     """Default: the student's name if that is an algorithm's, and otherwise `bc`."""
+    datasets: tuple[str, ...] | Mapping[str, float] = ("demos",)
+    """What it trains on. A list of names is pooled, so that every step is equally likely. A table
+    gives each its share of every batch: `{ demos = 0.7, new = 0.3 }`."""
+    init: str | None = None
+    """Start from this student, `expert`, a `models:/…` URI or a policy folder. The architecture
+    and the normalisers come with it."""
     updates: Count = 10_000
     """The budget, in gradient steps."""
     batch_size: Size = 128
@@ -112,6 +119,24 @@ class StudentConfig(StageConfig):
         """A user's config may make settings of these names, which pydantic takes for a mistake."""
         super().__init_subclass__(**keywords)
         warnings.filterwarnings("ignore", 'Field name "(window|needs|column_windows)" .* shadows')
+
+    @field_validator("datasets", mode="before")
+    @classmethod
+    def _names_or_shares(cls, given: Any) -> Any:
+        """Checked here, as pydantic would complain once for each type of the union."""
+        given = [given] if isinstance(given, str) else given
+        if not isinstance(given, list | tuple | Mapping) or not given:
+            raise ValueError(f"should be a list of names or a table of shares, not {given!r}")
+        for name in given:
+            if not isinstance(name, str):
+                raise ValueError(f"should name datasets, and {name!r} is no name")
+            if list(given).count(name) > 1:
+                raise ValueError(f"lists '{name}' twice. To weigh it more, give a table of shares")
+        for name, share in given.items() if isinstance(given, Mapping) else ():
+            is_number = isinstance(share, Real) and not isinstance(share, bool)
+            if not (is_number and 0 < float(share) < math.inf):
+                raise ValueError(f"the share of '{name}' should be a number above 0, not {share!r}")
+        return given
 
     @model_validator(mode="after")
     def _temperature_samples(self) -> "StudentConfig":
