@@ -4,11 +4,15 @@ this, so that a model can take the table's own rows."""
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Discrete
 
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.schema import Part, Schema
 from ...rl_core.base.spaces import Tree
 
 
@@ -22,6 +26,38 @@ class Entry(TypedDict):
 class Legend(TypedDict):
     observations: list[Entry]
     actions: list[Entry]
+
+
+def implied_schema(
+    observation_space: Space, action_space: Space, legend: Mapping[str, Any] | None
+) -> Schema:
+    """The schema of a file that stores none."""
+    schema = Schema.of(observation_space, action_space)
+    if not legend:
+        return schema
+    return Schema(
+        tuple(_named(part, legend["observations"]) for part in schema.observations),
+        tuple(_named(part, legend["actions"]) for part in schema.actions),
+    )
+
+
+def _named(part: Part, entries: Sequence[Mapping[str, Any]]) -> Part:
+    names, categories = [], None
+    for entry in entries:
+        if part.path not in ((), (entry["part"],)):
+            continue
+        if "span" in entry:
+            names += [f"{entry['name']}[{i}]" for i in range(*entry["span"])]
+        else:
+            names.append(entry["name"])
+        if "categories" in entry and isinstance(part.space, Discrete):
+            # An env may have more than the table showed.
+            unnamed = range(len(entry["categories"]), int(part.space.n))
+            categories = (*entry["categories"], *(f"#{code}" for code in unnamed))
+    try:
+        return replace(part, names=tuple(names), categories=categories)
+    except InputError:  # a column that was taken twice names no one element
+        return part
 
 
 def assemble(entries: Sequence[Entry], columns: Sequence[np.ndarray]) -> Tree:

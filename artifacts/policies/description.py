@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import is_masked, space_from_json
-from ..datasets.legend import Legend
+from ..datasets.legend import Legend, implied_schema
 from ..store.files import FileList, read_sealed, verify_files, write_sealed
 
 VERSION = 3  # a policy is written in the oldest version whose readers would act as it does
@@ -26,8 +27,17 @@ class Description(Architecture):
     digest: str
     env: dict[str, Any] | None  # the `[env]` that it was trained for
     acting: dict[str, Any]  # attributes to set, such as `target_return`
+    schema: NotRequired[dict[str, Any]]  # if it says more than the spaces
     legend: NotRequired[Legend]  # the columns of the table that it learned from
     files: FileList
+
+
+def schema_in(description: Description) -> Schema:
+    if "schema" in description:
+        return Schema.from_json(description["schema"])
+    observations = space_from_json(description["observation_space"])
+    actions = space_from_json(description["action_space"])
+    return implied_schema(observations, actions, description.get("legend"))
 
 
 def write_description(folder: Path, description: Description) -> None:
@@ -38,6 +48,10 @@ def write_description(folder: Path, description: Description) -> None:
 def _version_for(description: Description) -> int:
     if _targets_its_default_return(description) or description["settings"].get("wrapped_actions"):
         return 3
+    if "schema" in description:  # earlier readers would take a DataFrame's columns by position
+        schema = schema_in(description)
+        if any(part.names or part.categories for part in (*schema.observations, *schema.actions)):
+            return 3
     return 2 if is_masked(space_from_json(description["observation_space"])) else 1
 
 

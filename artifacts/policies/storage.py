@@ -19,6 +19,7 @@ from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.usercode.references import is_user_file, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
+from ..datasets.legend import implied_schema
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
 from .bundles import (
@@ -29,7 +30,7 @@ from .bundles import (
     policy_references,
     references_to_trust,
 )
-from .description import Architecture, Description, read_description, write_description
+from .description import Architecture, Description, read_description, schema_in, write_description
 
 # Where the code of each policy that was read lies, so that it can be saved again.
 bundled_in: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
@@ -74,8 +75,12 @@ def save_policy(
     }
     code = find_sources(policy_references(architecture), bundle.folder, ours=False).hashes()
     digest = hashlib.sha256(hash_json([architecture, code, data, *depends]).encode())
-    if legend := getattr(policy, "legend", None):
-        digest.update(hash_json(legend).encode())
+    schema, legend = getattr(policy, "schema", None), getattr(policy, "legend", None)
+    if legend and (schema is None or schema.is_implied):
+        schema = implied_schema(policy.observation_space, policy.action_space, legend)
+    meaning = schema.to_json() if schema and not schema.is_implied else None
+    if meaning:
+        digest.update(hash_json(meaning).encode())
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
@@ -88,6 +93,8 @@ def save_policy(
         acting={},
         files=list_files(folder),
     )
+    if meaning:
+        description["schema"] = meaning
     if legend:
         description["legend"] = legend
     write_description(folder, description)
@@ -124,6 +131,7 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 f"{' '.join(str(error).split())}{user_line(error)}. It must pass its own arguments "
                 "on to NetworkPolicy.__init__."
             ) from error
+    policy.schema = schema_in(description)
     if "legend" in description and isinstance(policy, NetworkPolicy):
         policy.legend = description["legend"]
     if references_to_trust(description):
