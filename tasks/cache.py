@@ -35,10 +35,10 @@ def find_slot(
     workspace: Workspace,
     stage: Stage,
     inputs: Mapping[str, Ref],
-    present: CurrentInputs | None = None,
+    current: CurrentInputs | None = None,
 ) -> Found:
     """The place of the output that read what is here now. Others are kept, as edits get undone."""
-    present = present or CurrentInputs(stage.base, workspace.hashes)
+    current = current or CurrentInputs(stage.base, workspace.hashes)
     key, damaged = stage.key(inputs), None
     first, made = Slot(workspace, stage.kind, key), list[tuple[Manifest, Slot]]()
     further = (Slot(workspace, stage.kind, p.name) for p in first.folder.parent.glob(f"{key}-*"))
@@ -50,7 +50,7 @@ def find_slot(
             damaged = slot
     newest: list[Read] = []
     for manifest, slot in sorted(made, key=lambda pair: -pair[0]["created"]):
-        changed = present.changed(manifest["reads"]) + _unverified(manifest["unseen"], stage)
+        changed = current.changed(manifest["reads"]) + _unverified(manifest["unseen"], stage)
         if not changed:
             return Found(slot, [])
         newest = newest or changed
@@ -67,16 +67,16 @@ def _unverified(unseen: Iterable[Read], stage: Stage) -> list[Read]:
 
 def changed_reads(slot: Slot, stage: Stage) -> list[Read]:
     """What has changed since an earlier try read it. If anything has, its checkpoint is void."""
-    review = _Review(slot, stage)
-    return review.changed + _unverified(sorted(review.seen.unseen), stage)
+    states = _ReadStates(slot, stage)
+    return states.changed + _unverified(sorted(states.seen.unseen), stage)
 
 
 def drop_if_stale(slot: Slot, stage: Stage) -> list[Read]:
     """Call before computing. Gives what has changed, if that cost a checkpoint."""
-    spoiled, resumes = changed_reads(slot, stage), slot.resumes
-    if spoiled:
+    changed, resumes = changed_reads(slot, stage), slot.resumes
+    if changed:
         slot.abandon()
-    return spoiled if resumes else []
+    return changed if resumes else []
 
 
 @memoized_lookups()
@@ -86,14 +86,14 @@ def keep(
     """Make a computed stage an output, unless what it was computed from has changed meanwhile."""
     for ref in inputs.values():
         open_output(slot.workspace, ref)
-    review = _Review(slot, stage)
+    states = _ReadStates(slot, stage)
     different = differences(stage, slot.workspace)
     for name in different:
-        if name in stage.files and review.seen.wrote(Read("folder", name, ""), stage.base):
+        if name in stage.files and states.seen.wrote(Read("folder", name, ""), stage.base):
             raise writes_to_input(name)
     # These may be no inputs: native code writes files unseen, and launchers set variables.
-    unsure = [read for read in review.changed if read.kind in ("probe", "variable")]
-    changed = [read.label for read in review.changed if read not in unsure]
+    unsure = [read for read in states.changed if read.kind in ("probe", "variable")]
+    changed = [read.label for read in states.changed if read not in unsure]
     if changed := different or changed:
         raise StageError(
             f"{', '.join(list(dict.fromkeys(changed))[:3])} changed while it ran, so the result "
@@ -101,10 +101,10 @@ def keep(
         )
     # So the result is kept. But what the stage changes may be an input, which cannot be checked.
     names = {(read.kind, read.name) for read in unsure}
-    steady = [read for read in review.unchanged if (read.kind, read.name) not in names]
-    unseen = review.seen.unseen | {
+    stable = [read for read in states.unchanged if (read.kind, read.name) not in names]
+    unseen = states.seen.unseen | {
         Read("unseen", f"Your code uses {read.label}, which changes as it runs", stage.run)
-        for read in (*review.rewritten, *unsure)
+        for read in (*states.rewritten, *unsure)
     }
     (journal := JournalReader(slot.partial)).read()
     return slot.commit(
@@ -114,9 +114,9 @@ def keep(
             "metrics": result.metrics,
             "failure": result.failure,
             "identity": stage.identity(inputs),
-            "reads": _beyond_the_key(steady, stage),
+            "reads": _beyond_the_key(stable, stage),
             "unseen": sorted(unseen),
-            "cautions": list(dict.fromkeys(journal.cautions + review.seen.cautions)),
+            "cautions": list(dict.fromkeys(journal.cautions + states.seen.cautions)),
             "created": time.time(),
             "seconds": seconds,
         }
@@ -131,7 +131,7 @@ def differences(stage: Stage, workspace: Workspace) -> list[str]:
     return [files.get(name, name) for name in keyed | found if keyed.get(name) != found.get(name)]
 
 
-class _Review:
+class _ReadStates:
     """Sorts what the tries in a partial folder have read by what has become of it."""
 
     def __init__(self, slot: Slot, stage: Stage) -> None:

@@ -103,7 +103,7 @@ def produce(request: Request) -> Any:
 
 
 def _find_or_compute(request: Request, runtime: Runtime) -> Produced:
-    with _holding(request, runtime):
+    with _locked(request, runtime):
         slot = request.slot
         try:
             output = None if request.refresh else slot.verified()
@@ -118,7 +118,7 @@ def _find_or_compute(request: Request, runtime: Runtime) -> Produced:
 
 
 @contextmanager
-def _holding(request: Request, runtime: Runtime) -> Iterator[None]:
+def _locked(request: Request, runtime: Runtime) -> Iterator[None]:
     """The key's lock, waited for in a way that a stop can interrupt."""
     lock, waited = request.workspace.lock(request.stage.key(request.inputs)), 0
     while True:
@@ -142,8 +142,8 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
             f"The cluster's machine {socket.gethostname()} differs from this one in "
             f"{', '.join(different[:5])}. Install the same versions on both."
         )
-    if spoiled := drop_if_stale(slot, stage):
-        warn(runtime, f"{request.title}: starting again: {spoiled[0].reason}.")
+    if changed := drop_if_stale(slot, stage):
+        warn(runtime, f"{request.title}: starting again: {changed[0].reason}.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
     follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)

@@ -1,4 +1,4 @@
-"""Hashes of the user's files and folders. What is large is read again only when it was touched."""
+"""Hashes of the user's files and folders. A large file is hashed again only if its stat changed."""
 
 import contextlib
 import os
@@ -11,29 +11,29 @@ from pathlib import Path
 from ...rl_core.base.errors import InputError
 from .files import hash_file, hash_json, write_atomically
 
-NOTED_BYTES = 2**18  # below this, hashing a file is as quick as reading a note
+CACHED_BYTES = 2**18  # below this, hashing a file is as quick as reading its cached hash
 # What editors, file managers and tools leave in a folder.
 LITTER = re.compile(
     r"\.DS_Store|__pycache__|\.ipynb_checkpoints|\.git|\.demoflow|\.#.*|#.*#|.*~|\..*\.sw[a-p]"
     r"|\.~lock\..*#|~\$.*|\.nfs[0-9a-f]{8,}"
 )
-_known: dict[str, str] = {}
+_in_memory: dict[str, str] = {}
 
 
-def hash_content(path: Path, notes: Path | None = None) -> str:
-    """`notes` is a folder in a workspace, where hashes are kept for other processes."""
+def hash_content(path: Path, cache: Path | None = None) -> str:
+    """`cache` is a folder in a workspace, where hashes are kept for other processes."""
     if path.is_dir():
-        files = files_in(path, skip=notes.parent if notes else None)
+        files = files_in(path, skip=cache.parent if cache else None)
 
         def hash_all() -> str:
-            return hash_json({name: hash_content(path / name, notes) for name in files})
+            return hash_json({name: hash_content(path / name, cache) for name in files})
 
-        return _remembered(path, files, hash_all, notes)
+        return _cached(path, files, hash_all, cache)
     if not path.is_file():
         raise InputError(f"{path} does not exist.")
     status = path.stat()
-    noted = notes if status.st_size >= NOTED_BYTES else None
-    return _remembered(path, {"": status}, lambda: hash_file(path), noted)
+    cached = cache if status.st_size >= CACHED_BYTES else None
+    return _cached(path, {"": status}, lambda: hash_file(path), cached)
 
 
 def files_in(folder: Path, skip: Path | None = None) -> dict[str, os.stat_result]:
@@ -60,25 +60,25 @@ def files_in(folder: Path, skip: Path | None = None) -> dict[str, os.stat_result
     return files
 
 
-def _remembered(
-    path: Path, files: dict[str, os.stat_result], compute: Callable[[], str], notes: Path | None
+def _cached(
+    path: Path, files: dict[str, os.stat_result], compute: Callable[[], str], cache: Path | None
 ) -> str:
     # File times are coarse, so a file that has only just changed may change again unseen.
     if time.time() - max((status.st_ctime for status in files.values()), default=0) < 2:
         return compute()
     states = {name: (s.st_ino, s.st_size, s.st_ctime_ns) for name, s in files.items()}
     state = hash_json([str(path), states])[:32]
-    if state not in _known:
-        noted = notes and notes.parent.is_dir()
-        _known[state] = _through(notes / state, compute) if notes and noted else compute()
-    return _known[state]
+    if state not in _in_memory:
+        has_workspace = cache is not None and cache.parent.is_dir()
+        _in_memory[state] = _on_disk(cache / state, compute) if has_workspace else compute()
+    return _in_memory[state]
 
 
-def _through(note: Path, compute: Callable[[], str]) -> str:
+def _on_disk(entry: Path, compute: Callable[[], str]) -> str:
     with contextlib.suppress(OSError, ValueError):
-        if re.fullmatch(r"[0-9a-f]{64}", digest := note.read_text()):
+        if re.fullmatch(r"[0-9a-f]{64}", digest := entry.read_text()):
             return digest
     digest = compute()
     with contextlib.suppress(OSError):  # `plan` works on a read-only workspace
-        write_atomically(note, digest.encode())
+        write_atomically(entry, digest.encode())
     return digest

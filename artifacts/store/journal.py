@@ -1,4 +1,4 @@
-"""What a running stage tells the world, as files in its folder.
+"""A running stage's progress, metrics and warnings, as files in its folder.
 
 The stage only appends to them. Progress bars, Prefect and MLflow follow from another process, so
 they can neither slow training down nor fail it.
@@ -112,7 +112,8 @@ class JournalReader:
                 entry: dict[str, Any] = json.loads(line)
                 if "warning" in entry:
                     warnings.append(entry["warning"])
-                    self.cautions += [] if "once" in entry else [entry["warning"]]
+                    if "once" not in entry:
+                        self.cautions.append(entry["warning"])
                     continue
                 for name, value in entry["metrics"].items():
                     if entry["step"] > self._last_steps.get(name, -1):

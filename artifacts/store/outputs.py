@@ -61,7 +61,7 @@ class Identity(TypedDict):
     libraries: dict[str, str]  # versions
 
 
-class Account(TypedDict):
+class Summary(TypedDict):
     """What a stage made, and from what."""
 
     digest: str
@@ -76,7 +76,7 @@ class Account(TypedDict):
     seconds: float  # with the parts before each resume
 
 
-class Manifest(Account):
+class Manifest(Summary):
     kind: str
     key: str
     id: str  # of the computation
@@ -174,7 +174,7 @@ class Slot:
     def abandon(self) -> None:
         shutil.rmtree(self.partial, ignore_errors=True)
 
-    def commit(self, account: Account) -> Output:
+    def commit(self, summary: Summary) -> Output:
         kept = (
             path
             for path in self.partial.rglob("*")
@@ -183,7 +183,7 @@ class Slot:
             not in (*SCRATCH_FILES, *SCRATCH_FOLDERS, "manifest.json")
         )
         files = list_files(self.partial, kept)
-        content = Manifest(kind=self.kind, key=self.key, id=self.begin(), **account, files=files)
+        content = Manifest(kind=self.kind, key=self.key, id=self.begin(), **summary, files=files)
         write_sealed(self.partial / "manifest.json", "stage", VERSION, content)
         self.remove()
         self.partial.rename(self.folder)

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
 from ...rl_core.base.errors import InputError, StageError
-from ...rl_core.usercode.libraries import own_version, place_of
+from ...rl_core.usercode.libraries import distribution_version, place_of
 from ...rl_core.usercode.syntax import parse_source
 from .content_hashes import LITTER, hash_content
 from .files import hash_json
@@ -74,7 +74,11 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
         return hash_json(os.environ[place]) if place in os.environ else ABSENT
     if kind == "library":
         found = place_of(place)
-        return hash_json([own_version(place), hash_content(found, notes)]) if found else ABSENT
+        return (
+            hash_json([distribution_version(place), hash_content(found, notes)])
+            if found
+            else ABSENT
+        )
     if kind == "link":
         return hash_json(os.readlink(place))
     if kind == "listing":

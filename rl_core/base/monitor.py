@@ -1,4 +1,4 @@
-"""How a training loop talks to the world. This one listens to nothing; a stage passes its own."""
+"""Progress, metrics, warnings and checkpoints of a training loop. The base class ignores them."""
 
 import math
 import warnings
@@ -35,7 +35,7 @@ class Monitor:
         return None
 
 
-_listeners: list[tuple[Monitor, set[str]]] = []  # each with what it has been told
+_listeners: list[tuple[Monitor, set[str]]] = []  # each with what it has been seen
 
 
 @contextmanager
@@ -56,9 +56,9 @@ def warn(message: str, repeat: bool = True) -> None:
     if not _listeners:
         warnings.warn(message, stacklevel=2)
         return
-    monitor, told = _listeners[-1]
-    if message not in told:
-        told.add(message)
+    monitor, seen = _listeners[-1]
+    if message not in seen:
+        seen.add(message)
         (monitor.warn if repeat else monitor.notify)(message)
 
 

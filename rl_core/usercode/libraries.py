@@ -3,6 +3,7 @@
 import os
 import sys
 import sysconfig
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -11,6 +12,7 @@ from pathlib import Path
 from .memo import memoized
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_real_path = cache(os.path.realpath)
 
 
 def place_of(name: str) -> Path | None:
@@ -18,7 +20,7 @@ def place_of(name: str) -> Path | None:
 
     Not from `sys.modules`, which may hold another experiment's module of this name.
     """
-    finders = (finder for finder in sys.meta_path if not hasattr(finder, "serves_user_code"))
+    finders = (finder for finder in sys.meta_path if not hasattr(finder, "finds_user_code"))
     spec = next(filter(None, (finder.find_spec(name, None) for finder in finders)), None)
     if spec is None or not (spec.has_location or spec.submodule_search_locations):
         return None
@@ -33,56 +35,38 @@ def is_installed(place: Path | str) -> bool:
     path = str(place)
     if "/site-packages/" in path or "/dist-packages/" in path or path.startswith(_STANDARD_LIBRARY):
         return True
-    for root in map(_real, sys.path):
-        if path.startswith(root + os.sep) and _is_library(
-            root, path[len(root) + 1 :].partition(os.sep)[0]
-        ):
-            return True
-    return False
+    roots = (_real_path(os.path.abspath(root)) + os.sep for root in sys.path)
+    return any(
+        _is_library(root, path.removeprefix(root).partition(os.sep)[0])
+        for root in roots
+        if path.startswith(root)
+    )
 
 
 @memoized
 def library_version(module: str) -> str:
-    if version := own_version(module):
+    """Of the distribution that installed a top-level module, which may have another name."""
+    if version := distribution_version(module):
         return version
-    return " ".join(map(own_version, _distributions(module, tuple(sys.path)))) or "absent"
+    names = sorted(set(_distributions_by_module(*sys.path).get(module, ())))
+    return " ".join(map(distribution_version, names)) or "absent"
 
 
-def own_version(name: str) -> str:
+def distribution_version(name: str) -> str:
     """Empty if no distribution has this name."""
-    found = next(iter(metadata.distributions(name=name)), None) if name else None
-    text = found and (found.read_text("METADATA") or found.read_text("PKG-INFO"))
-    # Its `version` would parse a whole README first.
-    return (text or "").partition("\nVersion:")[2].partition("\n")[0].strip()
+    return next((found.version for found in metadata.distributions(name=name)), "")
 
 
 @cache
-def _distributions(module: str, path: tuple[str, ...]) -> list[str]:
-    """Those that installed it. `metadata.packages_distributions` would take a second."""
-
-    def provides(found: metadata.Distribution) -> bool:
-        if names := found.read_text("top_level.txt"):
-            return module in names.split()
-        files = f"\n{found.read_text('RECORD')}"
-        return f"\n{module}/" in files or f"\n{module}." in files
-
-    return sorted({found.name for found in metadata.distributions() if provides(found)})
-
-
-def _real(root: str) -> str:
-    return _resolved(os.path.abspath(root))
-
-
-_resolved = cache(os.path.realpath)
+def _distributions_by_module(*path: str) -> Mapping[str, list[str]]:
+    return metadata.packages_distributions()
 
 
 @cache
 def _is_library(root: str, top: str) -> bool:
-    if _has_compiled_modules(Path(root, top)):
-        return True
-    records = (file.read_bytes() for file in Path(root).glob("*.dist-info/RECORD"))
-    starts = (os.fsencode(f"{top}/"), os.fsencode(f"{top},"))
-    return any(line.startswith(starts) for record in records for line in record.splitlines())
+    installed = map(metadata.Distribution.at, Path(root).glob("*.dist-info"))
+    files = (file for distribution in installed for file in distribution.files or ())
+    return _has_compiled_modules(Path(root, top)) or any(file.parts[0] == top for file in files)
 
 
 def _has_compiled_modules(package: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Look at each source file once for one piece of work, though it may be edited before the next."""
+"""Memoize lookups of source files for one operation only, as they may be edited before the next."""
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
@@ -9,27 +9,27 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_answers: ContextVar[dict[Hashable, Any] | None] = ContextVar("answers", default=None)
+_results: ContextVar[dict[Hashable, Any] | None] = ContextVar("results", default=None)
 
 
 @contextmanager
 def memoized_lookups() -> Iterator[None]:
-    """Within this block, `memoized` functions keep their answers."""
-    outer = _answers.get()
-    token = _answers.set({} if outer is None else outer)
+    """Within this block, `memoized` functions cache their results."""
+    outer = _results.get()
+    token = _results.set({} if outer is None else outer)
     try:
         yield
     finally:
-        _answers.reset(token)
+        _results.reset(token)
 
 
 def memoized(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
-    def look(*arguments: P.args, **keywords: P.kwargs) -> T:
-        if (answers := _answers.get()) is None:
+    def lookup(*arguments: P.args, **keywords: P.kwargs) -> T:
+        if (results := _results.get()) is None:
             return function(*arguments, **keywords)
-        if (key := (function, arguments, *keywords.items())) not in answers:
-            answers[key] = function(*arguments, **keywords)
-        return answers[key]
+        if (key := (function, arguments, *keywords.items())) not in results:
+            results[key] = function(*arguments, **keywords)
+        return results[key]
 
-    return look
+    return lookup

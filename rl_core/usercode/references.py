@@ -1,7 +1,8 @@
 """Load what a reference names: `.experts.dqn:DQN`, `my_env.py:MyEnv` or `package.module:name`.
 
-The user's modules are served one by one and from their source, so their folder shadows no library,
-and neither stale bytecode nor another model's module of the same name can be run by mistake.
+The user's modules are imported one by one from their source, and their folder is never put on
+`sys.path`. So it shadows no library, and neither stale bytecode nor another model's module of the
+same name can be run by mistake.
 """
 
 import importlib
@@ -24,7 +25,7 @@ from .sources import Module, find_sources, is_ours, is_reference, locate
 RUNS_SOURCE = "demoflow.runs_source"  # an audit event, with a file's path and the bytes that run
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
-_not_users: set[str] = set()  # modules, of which a worker has thousands
+_library_modules: set[str] = set()  # so that each of thousands is classified once
 
 
 @contextmanager
@@ -56,7 +57,7 @@ def load_module(reference: str) -> ModuleType:
         if module is None or module.ours:
             return importlib.import_module(target if module is None else f"demoflow.{module.name}")
         with _finder.lock:
-            _finder.serve(list(find_sources([reference], base, ours=False).modules))
+            _finder.register(list(find_sources([reference], base, ours=False).modules))
             return importlib.import_module(module.name)
     except DemoflowError:
         raise
@@ -77,15 +78,15 @@ def user_line(error: BaseException) -> str:
 def unload_user_code() -> None:
     """For a stage: the user's modules run anew, each as its file was when it was first needed."""
     with _finder.lock:
-        _finder.held = {}
-        for name in sys.modules.keys() - _not_users:
+        _finder.frozen = {}
+        for name in sys.modules.keys() - _library_modules:
             module = sys.modules.get(name)
             file = vars(module).get("__file__") if type(module) is ModuleType else None
             if name != "__main__" and isinstance(file, str) and is_user_file(file):
                 del sys.modules[name]
             elif file:
-                _not_users.add(name)
-        _finder.forget()
+                _library_modules.add(name)
+        _finder.unload()
 
 
 class _SourceLoader(SourceFileLoader):
@@ -97,19 +98,19 @@ class _SourceLoader(SourceFileLoader):
 
 
 class _Finder:
-    serves_user_code = True
+    finds_user_code = True
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self._served: dict[str, tuple[Path, bytes]] = {}  # a namespace package has its folder
-        self.held: dict[Path, bytes] | None = None  # in a stage, edits do not reach its modules
+        self._sources: dict[str, tuple[Path, bytes]] = {}  # a namespace package has its folder
+        self.frozen: dict[Path, bytes] | None = None  # in a stage, edits do not reach its modules
 
-    def forget(self) -> None:
-        for name in self._served:
+    def unload(self) -> None:
+        for name in self._sources:
             sys.modules.pop(name, None)
-        self._served = {}
+        self._sources = {}
 
-    def serve(self, modules: list[Module]) -> None:
+    def register(self, modules: list[Module]) -> None:
         wanted: dict[str, tuple[Path, bytes]] = {}
         for module in modules:
             assert module.file
@@ -121,14 +122,14 @@ class _Finder:
         if any(not self._is_current(name, *source) for name, source in wanted.items()):
             for name in wanted:  # all of them, as each may hold parts of the others
                 sys.modules.pop(name, None)
-        self._served |= wanted
+        self._sources |= wanted
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name not in self._served:
+        if name not in self._sources:
             return None
-        file, source = self._served[name]
+        file, source = self._sources[name]
         if file.is_dir():
             spec = ModuleSpec(name, None, is_package=True)
             spec.submodule_search_locations = [str(file)]
@@ -138,19 +139,19 @@ class _Finder:
         return importlib.util.spec_from_file_location(name, file, loader=loader)
 
     def _source(self, file: Path) -> bytes:
-        if self.held is None:
+        if self.frozen is None:
             return file.read_bytes()
-        if file not in self.held:
-            self.held[file] = file.read_bytes()
-        return self.held[file]
+        if file not in self.frozen:
+            self.frozen[file] = file.read_bytes()
+        return self.frozen[file]
 
     def _is_current(self, name: str, file: Path, source: bytes) -> bool:
         loaded = getattr(sys.modules.get(name), "__file__", None)
         library = loaded and Path(loaded) != file and is_installed(loaded)
         if name in sys.stdlib_module_names or library:
             raise InputError(f"{file} has the name of a library's module. Rename it.")
-        if name in self._served:
-            return self._served[name] == (file, source)
+        if name in self._sources:
+            return self._sources[name] == (file, source)
         return loaded is None or Path(loaded).resolve() == file
 
 

@@ -1,4 +1,4 @@
-"""What a Python file says, apart from how it is written."""
+"""A Python file's imports, and a hash of its syntax tree that ignores formatting and comments."""
 
 import ast
 import hashlib
@@ -13,7 +13,7 @@ from ..base.errors import InputError
 from .memo import memoized
 
 # They follow from the rest of the tree, or say only how it was spelled.
-_LEFT_OUT = {"ctx", "kind", "type_comment", "type_ignores"}
+_IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
 # In Python 3.11.7, threads that parse at once can raise a SystemError (CPython issue 106905).
 _PARSING = threading.Lock()
 
@@ -44,7 +44,7 @@ def parse(file: Path) -> Syntax:
 
 @lru_cache(maxsize=2048)
 def parse_source(source: bytes) -> Syntax:
-    tree, imports, words = tree_of(source), [], []
+    tree, imports, tokens = tree_of(source), [], []
     for node in _statements(tree):
         if isinstance(node, ast.Import):
             imports += [Import(0, alias.name, whole=True) for alias in node.names]
@@ -52,11 +52,11 @@ def parse_source(source: bytes) -> Syntax:
             imports.append(Import(node.level, node.module or ""))
             names = (f"{node.module or ''}.{alias.name}".lstrip(".") for alias in node.names)
             imports += [Import(node.level, name, whole=True) for name in names]
-    _spell(tree, words)
+    _serialize(tree, tokens)
     if b"__doc__" in source or b"getdoc" in source:  # so a docstring may be data, such as a map
         texts = (node.value for node in _statements(tree) if type(node) is ast.Expr)
-        words += [ascii(text.value) for text in texts if type(text) is ast.Constant]
-    return Syntax(hashlib.sha256(" ".join(words).encode()).hexdigest()[:16], imports)
+        tokens += [ascii(text.value) for text in texts if type(text) is ast.Constant]
+    return Syntax(hashlib.sha256(" ".join(tokens).encode()).hexdigest()[:16], imports)
 
 
 @lru_cache(maxsize=2048)
@@ -76,7 +76,7 @@ def modules_in_strings(source: bytes) -> list[str]:
 def file_names_in(source: bytes) -> set[str]:
     """The strings that read like a file's name, but for those under `if __name__ == …`."""
     tree = tree_of(source)
-    tree.body = [s for s in tree.body if not _tests(s, "__name__")]
+    tree.body = [s for s in tree.body if not _is_test_of(s, "__name__")]
     texts = (node.value for node in ast.walk(tree) if isinstance(node, ast.Constant))
     return {t for t in texts if isinstance(t, str) and re.fullmatch(r"[^\n\0]{1,250}\.\w+", t)}
 
@@ -84,13 +84,13 @@ def file_names_in(source: bytes) -> set[str]:
 def _statements(node: ast.AST) -> Iterator[ast.AST]:
     """The statements below a node that can run."""
     for name in ("body", "orelse", "finalbody", "handlers", "cases"):
-        if not (name == "body" and _tests(node, "TYPE_CHECKING")):
+        if not (name == "body" and _is_test_of(node, "TYPE_CHECKING")):
             for statement in getattr(node, name, ()):
                 yield statement
                 yield from _statements(statement)
 
 
-def _tests(node: ast.AST, variable: str) -> bool:
+def _is_test_of(node: ast.AST, variable: str) -> bool:
     """Whether it is `if variable:` or `if variable == …:`."""
     match node:
         case ast.If(ast.Name(name) | ast.Compare(ast.Name(name), [ast.Eq()])):
@@ -98,29 +98,32 @@ def _tests(node: ast.AST, variable: str) -> bool:
     return False
 
 
-def _spell(node: Any, words: list[str]) -> None:
+def _serialize(node: Any, tokens: list[str]) -> None:
     """Unlike `ast.dump`, this leaves out empty fields, which each version of Python adds to."""
     kind = type(node)
     if kind is list:
-        words.append("[")
+        tokens.append("[")
         for item in node:
             if not (type(item) is ast.Expr and type(item.value) is ast.Constant):  # a docstring
-                _spell(item, words)
-        words.append("]")
+                _serialize(item, tokens)
+        tokens.append("]")
     elif kind is ast.JoinedStr:
-        words.append("f")
-        _spell(_joined(node.values), words)
+        tokens.append("f")
+        _serialize(_joined(node.values), tokens)
     elif kind is ast.Constant:
-        words.append(ascii(node.value))  # repr() depends on the version of Unicode
+        tokens.append(ascii(node.value))  # repr() depends on the version of Unicode
     elif isinstance(node, ast.AST):
-        words.append(f"{kind.__name__}(")
+        tokens.append(f"{kind.__name__}(")
         for name in kind._fields:
-            if name not in _LEFT_OUT and (value := getattr(node, name, None)) not in (None, []):
-                words.append(name)
-                _spell(value, words)
-        words.append(")")
+            if name not in _IGNORED_FIELDS and (value := getattr(node, name, None)) not in (
+                None,
+                [],
+            ):
+                tokens.append(name)
+                _serialize(value, tokens)
+        tokens.append(")")
     else:
-        words.append(ascii(node))
+        tokens.append(ascii(node))
 
 
 def _joined(values: list[Any]) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Tell from the call stack whose reading it is."""
+"""Attribute a read to the user's code, an env, a library or demoflow, by the call stack."""
 
 import sys
 import sysconfig
@@ -15,11 +15,11 @@ Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demof
 Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thread"]
 
 _PYTHON = sysconfig.get_path("stdlib")
-_PASS_VARIABLES_ON = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
+_ENVIRON_WRAPPERS = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
 _CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/rollout/expert_copies.py"
 # These start helper programs or open sockets to find cores, compilers, codecs and fonts, or to
 # write logs. None of that is an input of the code that calls them.
-_HOUSEKEEPERS = {
+_IGNORED_LIBRARIES = {
     *("ctypes", "platform", "uuid", "logging", "distro", "cpuinfo", "psutil"),
     *("torch", "triton", "numba", "joblib", "threadpoolctl", "tqdm", "tensorboard", "debugpy"),
     *("matplotlib", "pygame", "glfw", "OpenGL", "imageio", "imageio_ffmpeg", "moviepy"),
@@ -64,8 +64,8 @@ def module_of(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__"))
 
 
-def asking_for_variable() -> FrameType | None:
-    return next((frame for frame in stack() if module_of(frame) not in _PASS_VARIABLES_ON), None)
+def variable_reader() -> FrameType | None:
+    return next((frame for frame in stack() if module_of(frame) not in _ENVIRON_WRAPPERS), None)
 
 
 def in_env() -> bool:
@@ -76,13 +76,13 @@ def in_expert() -> bool:
     return any(frame.f_code.co_filename == _CALLS_EXPERT for frame in stack())
 
 
-def in_housekeeping() -> bool:
+def in_ignored_library() -> bool:
     """Whether one of those libraries was called on the way here from the user's code, or ours."""
     for frame in stack():
         if owner_of(frame.f_code.co_filename) not in ("python", "library"):
             break
         module = module_of(frame)
-        if module.partition(".")[0] in _HOUSEKEEPERS or module.endswith(".resource_tracker"):
+        if module.partition(".")[0] in _IGNORED_LIBRARIES or module.endswith(".resource_tracker"):
             return True
     return False
 

@@ -1,4 +1,4 @@
-"""Hear of what this process opens, asks about, imports and starts, and tell a stage's Watcher."""
+"""Audit hooks that pass what this process opens, stats, imports and starts to a stage's Watcher."""
 
 import os
 import sys
@@ -44,10 +44,10 @@ class Hooks:
 
     def __init__(self) -> None:
         self._watcher: Watcher | None = None
-        self._fault: Exception | None = None
+        self._error: Exception | None = None
         self._process: ProcessState | None = None
         self._hooked, self._busy = False, threading.local()
-        self._graph = ImportGraph(lambda name: self._tell(Watcher.imported, name))
+        self._graph = ImportGraph(lambda name: self._dispatch(Watcher.imported, name))
 
     def follow_imports(self) -> ProcessState:
         """Call before importing what the user's code may import too."""
@@ -63,60 +63,60 @@ class Hooks:
             self._wrap_environ()
             for name, kind in UNAUDITED.items():
                 self._wrap(name, kind)
-            sys.addaudithook(self._hear)
+            sys.addaudithook(self._on_event)
         self._watcher = watcher = Watcher(stage, process)
         self._graph.begin(stage.libraries)
         return watcher
 
     def end(self) -> None:
-        fault, self._watcher, self._fault = self._fault, None, None
-        if fault:
-            raise fault
+        error, self._watcher, self._error = self._error, None, None
+        if error:
+            raise error
 
-    def _hear(self, event: str, arguments: tuple[Any, ...]) -> None:
+    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event not in HANDLERS or (watcher := self._watcher) is None:
             return
         if event == "open" and _is_users_bytecode(arguments[0]):
             raise FileNotFoundError  # so that the source is run, which may be newer
-        self._tell(HANDLERS[event], *arguments)
-        if self._fault and event == "open" and watcher.is_checkpoint(arguments[0]):
-            raise self._fault  # rather than at the end of a long training
+        self._dispatch(HANDLERS[event], *arguments)
+        if self._error and event == "open" and watcher.is_checkpoint(arguments[0]):
+            raise self._error  # rather than at the end of a long training
 
-    def _tell(self, handler: Callable[..., None], *arguments: Any) -> None:
-        """Noting opens files too. If it fails, the stage does, whatever the user's code catches."""
+    def _dispatch(self, handler: Callable[..., None], *arguments: Any) -> None:
+        """Recording opens files too. Its failure fails the stage, whatever user code catches."""
         if (watcher := self._watcher) is None or getattr(self._busy, "now", False):
             return
         self._busy.now = True
         try:
             handler(watcher, *arguments)
         except Exception as error:
-            self._fault = error
+            self._error = error
         finally:
             self._busy.now = False
 
     def _wrap(self, name: str, kind: Kind) -> None:
-        plain = getattr(os, name)
+        original = getattr(os, name)
 
         def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
             if options.get("dir_fd") is None:
-                self._tell(Watcher.read, kind, path)
-            return plain(path, *arguments, **options)
+                self._dispatch(Watcher.read, kind, path)
+            return original(path, *arguments, **options)
 
-        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if plain in able:
-                able.add(wrapped)
+        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            if original in supported:
+                supported.add(wrapped)
         setattr(os, name, wrapped)
 
     def _wrap_environ(self) -> None:
-        tell = self._tell
+        dispatch = self._dispatch
 
         class Environ(type(os.environ)):
             def __getitem__(self, name: Any) -> Any:
-                tell(Watcher.read_variable, os.fsdecode(name))
+                dispatch(Watcher.read_variable, os.fsdecode(name))
                 return super().__getitem__(name)
 
             def __iter__(self) -> Iterator[str]:
-                tell(Watcher.listed_variables)
+                dispatch(Watcher.listed_variables)
                 return super().__iter__()
 
         variables: list[Any] = [os.environ, os.environb]

@@ -1,4 +1,4 @@
-"""What compiled code may open, of which no audit hook hears."""
+"""Files that compiled code may open, which raises no audit event."""
 
 import os
 import re

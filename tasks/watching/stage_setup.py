@@ -1,4 +1,4 @@
-"""Set a process up so that all that a stage reads in it is seen, or else is noted as unseen."""
+"""Start recording what a stage reads in this process."""
 
 import contextlib
 import os
@@ -70,9 +70,9 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
 
 
 def _try_env(env: EnvConfig) -> None:
-    """A model holds its env. So a stage that does not play must still see what that reads, and
+    """A model holds its env. So a stage with no rollouts must still see what that reads, and
     which of the folders in its arguments it only writes in."""
-    # The stages that play it report its faults.
+    # The stages that run it report its errors.
     with contextlib.suppress(DemoflowError), warnings_to(Monitor()), EnvPool(env) as pool:
         policy = RandomPolicy(pool.observation_space, pool.action_space)
         for _ in islice(play(pool, policy, [0]), TRIAL_STEPS):
@@ -81,12 +81,12 @@ def _try_env(env: EnvConfig) -> None:
 
 def _begin(stage: WatchedStage) -> Watcher:
     """In this process, and in those that it starts for its envs."""
-    _forget_users_code()
+    _unload_user_envs()
     groups.initializers = [partial(_begin, stage)]
     return hooks.begin(stage)
 
 
-def _forget_users_code() -> None:
+def _unload_user_envs() -> None:
     """Its modules run again for each stage, so that each is seen to read what they read."""
     for name, spec in list(gymnasium.registry.items()):
         home = sys.modules.get(getattr(spec.entry_point, "__module__", ""))

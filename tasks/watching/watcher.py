@@ -1,4 +1,4 @@
-"""Decide which of the things that a stage reads and writes are its own, and note those."""
+"""Decide which of a process's reads and writes can affect its stage's result, and record those."""
 
 import glob
 import os
@@ -24,15 +24,15 @@ from ...rl_core.usercode.libraries import is_installed, place_of
 from ...rl_core.usercode.syntax import parse_source
 from .call_stack import (
     Reader,
-    asking_for_variable,
     in_env,
     in_expert,
     in_glob,
-    in_housekeeping,
+    in_ignored_library,
     module_of,
     owner_of,
     reader,
     stack,
+    variable_reader,
 )
 from .native_reads import parts_of_model
 
@@ -67,7 +67,7 @@ class WatchedStage:
 
 @dataclass
 class ProcessState:
-    """What earlier stages have left in a process, and so goes into later ones."""
+    """What earlier stages have left in a process, which later ones inherit."""
 
     path: set[str]  # `sys.path`, before the user's code could change it
     libraries: dict[str, Read] = field(default_factory=dict)  # as they were when imported
@@ -81,8 +81,10 @@ class Watcher:
 
     def __init__(self, stage: WatchedStage, process: ProcessState) -> None:
         self.stage, self.process, self.log = stage, process, ReadLog(Path(stage.partial))
-        self._notes = Path(stage.workspace) / "hashes"
-        self._looked: dict[tuple[str, str, bool], Any] = {}  # with the file's times when it was
+        self._hash_cache = Path(stage.workspace) / "hashes"
+        self._stat_cache: dict[
+            tuple[str, str, bool], Any
+        ] = {}  # each file's times when it was hashed
         self._own: set[str] = set()  # the files that it wrote, and the folders that it made
         self._copying: set[tuple[CodeType, int]] = set()  # the lines that go through all variables
         self._listed = {name: self._state_of_listed(name) for name in stage.listed}
@@ -92,7 +94,7 @@ class Watcher:
         for read in self._read_by_env:
             if read.kind != "unseen" or stage.plays:
                 self.log.add("read", read)
-        self._look_at_assumed()
+        self._record_assumed()
 
     def opened(self, path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, int) and module_of(next(stack())) in SPAWNERS:
@@ -102,7 +104,7 @@ class Watcher:
         if flags & (os.O_WRONLY | os.O_RDWR):
             self.wrote(path)
             if self.is_checkpoint(path):
-                self._look_at_assumed()  # a checkpoint must know all that went into it
+                self._record_assumed()  # a checkpoint must know all that went into it
                 self._check_listed()
 
     def read(self, kind: Kind, given: Any) -> None:
@@ -118,12 +120,12 @@ class Watcher:
             if who == "user" and kind == "file":
                 self.unseen("reads the workspace")
             return
-        read = self._note("code" if source else kind, path, os.path.isabs(given))
+        read = self._record("code" if source else kind, path, os.path.isabs(given))
         if read and who == "env":
             self._read_by_env.add(read)
         if read and kind == "probe":
             for part in parts_of_model(path):
-                self._note("probe", part, os.path.isabs(given))
+                self._record("probe", part, os.path.isabs(given))
 
     def globbed(self, root: Any, pattern: Any) -> None:
         given = os.path.join(glob.escape(os.fsdecode(root)), os.fsdecode(pattern))
@@ -133,7 +135,7 @@ class Watcher:
 
     def ran(self, path: str, source: bytes) -> None:
         if not self._is_stored(path):  # a bundle is part of an input
-            self._note("code", path, False, parse_source(source).hash)
+            self._record("code", path, False, parse_source(source).hash)
 
     def imported(self, name: str) -> None:
         if name not in self.process.libraries:
@@ -141,9 +143,9 @@ class Watcher:
             if place is None or not (is_installed(place) or place.suffix == ".so"):
                 return
             if str(place.parent) in self.process.path:
-                read = Read("library", name, state_of("library", name, self._notes))
+                read = Read("library", name, state_of("library", name, self._hash_cache))
             else:  # the user's code put its folder on the path
-                state = state_of("folder", str(place), self._notes)
+                state = state_of("folder", str(place), self._hash_cache)
                 read = Read("folder", os.path.relpath(place, self.stage.base), state, str(place))
             self.process.libraries[name] = read
         self.log.add("read", self.process.libraries[name])
@@ -152,14 +154,15 @@ class Watcher:
         for path in filter(None, map(_absolute, given)):
             if not self._is_stored(path):
                 self.log.add("written", path)
-                self._own.update([path] * own)
+                if own:
+                    self._own.add(path)
 
     def made_folder(self, path: Any, mode: int, dir_fd: int) -> None:
         if dir_fd < 0:
             self.wrote(path, own=not os.path.isdir(path))
 
     def read_variable(self, name: str) -> None:
-        frame = asking_for_variable()
+        frame = variable_reader()
         if not frame or PER_PROCESS.fullmatch(name) or _line(frame) in self._copying:
             return
         installed = module_of(frame).partition(".")[0] in self.stage.packages
@@ -170,7 +173,7 @@ class Watcher:
 
     def listed_variables(self) -> None:
         """Which of them matter cannot be known, and some differ in every shell."""
-        if frame := asking_for_variable():
+        if frame := variable_reader():
             self._copying.add(_line(frame))
             settings = module_of(frame).startswith("pydantic_settings")
             if settings or owner_of(frame.f_code.co_filename) == "user":
@@ -185,8 +188,10 @@ class Watcher:
         name = os.path.basename(os.fsdecode(program))
         party = "env" if in_env() else "expert" if in_expert() else None
         if party not in self.stage.declared:
-            self.unseen(f"runs {name}" + f", and {party}.files lists nothing" * bool(party))
-        elif self._user_of_unseen():
+            self.unseen(
+                f"runs {name}, and {party}.files lists nothing" if party else f"runs {name}"
+            )
+        elif self._responsible():
             self.log.add("caution", f"{name} is taken to read only what {party}.files lists.")
             words = [part for word in arguments for part in os.fsdecode(word).split()]
             for path in filter(os.path.isfile, [shutil.which(program) or "", *words]):
@@ -194,13 +199,13 @@ class Watcher:
 
     def unseen(self, what: str) -> None:
         """The code does something whose result the cache cannot check."""
-        if who := self._user_of_unseen():
+        if who := self._responsible():
             read = self._add(Read("unseen", f"{who} {what}", self.stage.run))
             if reader() == "env":
                 self._read_by_env.add(read)
 
-    def _user_of_unseen(self) -> str | None:
-        if in_housekeeping() or (in_env() and not self.stage.plays):
+    def _responsible(self) -> str | None:
+        if in_ignored_library() or (in_env() and not self.stage.plays):
             return None
         return {**WATCHED, "thread": "A thread"}.get(reader())
 
@@ -220,20 +225,22 @@ class Watcher:
         if kind in ("listing", "probe") and in_glob():
             return None
         if kind == "probe" and not self.stage.plays and in_env():
-            return None  # such as a log, which it may not play long enough to write
+            return None  # such as a log, which so short a rollout may not write
         return who if who in WATCHED or (who == "thread" and at_home) else None
 
-    def _note(self, kind: Kind, path: str, absolute: bool, state: str | None = None) -> Read | None:
-        """None if it is the stage's own work, or was noted already as it is now."""
+    def _record(
+        self, kind: Kind, path: str, absolute: bool, state: str | None = None
+    ) -> Read | None:
+        """None if it is the stage's own work, or was recorded already as it is now."""
         if self._own and not self._own.isdisjoint(map(str, (path, *Path(path).parents))):
             return None
         if state is None and kind not in ("glob", "folder"):
             times, look = _times(path), (kind, path, in_expert())
-            if self._looked.get(look) == times:
+            if self._stat_cache.get(look) == times:
                 return None
-            self._looked[look] = times
+            self._stat_cache[look] = times
         base = glob.escape(self.stage.base) if kind == "glob" else self.stage.base
-        state = state or state_of(kind, path, self._notes)
+        state = state or state_of(kind, path, self._hash_cache)
         return self._add(Read(kind, os.path.relpath(path, base), state, path if absolute else ""))
 
     def _add(self, read: Read) -> Read:
@@ -242,9 +249,9 @@ class Watcher:
             self.log.add("by_expert", read)
         return read
 
-    def _look_at_assumed(self) -> None:
+    def _record_assumed(self) -> None:
         for kind, name in self.stage.assumed:
-            self._note(kind, self._from_base(name), os.path.isabs(name))
+            self._record(kind, self._from_base(name), os.path.isabs(name))
 
     def _check_listed(self) -> None:
         for name, state in self._listed.items():
@@ -255,10 +262,10 @@ class Watcher:
     def _check_bundled(self, kind: Kind, path: str) -> None:
         """A function expert runs from a copy, and must not miss what lies beside the original."""
         name = path.removeprefix(f"{self.stage.partial}/policy/code/")
-        if name == path or state_of(kind, path, self._notes) != ABSENT or reader() != "user":
+        if name == path or state_of(kind, path, self._hash_cache) != ABSENT or reader() != "user":
             return
         for original in (os.path.join(root, name) for root in self.stage.roots):
-            if original not in self._own and state_of(kind, original, self._notes) != ABSENT:
+            if original not in self._own and state_of(kind, original, self._hash_cache) != ABSENT:
                 raise InputError(
                     f"The expert looks for {os.path.relpath(original, self.stage.base)} beside its "
                     "own file, but it runs from a copy that holds only its imports and "
@@ -267,7 +274,7 @@ class Watcher:
                 )
 
     def _state_of_listed(self, name: str) -> str:
-        return state_of("folder", self._from_base(name), self._notes)
+        return state_of("folder", self._from_base(name), self._hash_cache)
 
     def _from_base(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.stage.base, name))

@@ -38,7 +38,7 @@ class Workers:
         self._idle: list[subprocess.Popen[str]] = []
         self._guard = threading.Lock()
 
-    def run(self, job: Job, meanwhile: Callable[[], None]) -> dict[str, Any]:
+    def run(self, job: Job, poll: Callable[[], None]) -> dict[str, Any]:
         """The job's Result, as a dict."""
         worker = self._take()
         assert worker.stdin and worker.stdout
@@ -46,7 +46,7 @@ class Workers:
             with contextlib.suppress(BrokenPipeError):
                 print(json.dumps(asdict(job)), file=worker.stdin, flush=True)
             while not select.select([worker.stdout], [], [], POLL_SECONDS)[0]:
-                meanwhile()
+                poll()
                 if worker.poll() is not None:  # a child of its own may hold the pipe open
                     _kill(worker)
             line = worker.stdout.readline()
