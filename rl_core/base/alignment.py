@@ -1,8 +1,9 @@
 """Align two schemas by name, or refuse and name the difference."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import permutations
 
 import numpy as np
 from gymnasium.spaces import Box, Discrete
@@ -118,9 +119,17 @@ def align(source: Schema, target: Schema, owners: tuple[str, str]) -> Alignment:
         raise _mismatch(f"{one} runs at {source.rate:g} Hz, and {other} at {target.rate:g} Hz")
     if source.robot and target.robot and name_key(source.robot) != name_key(target.robot):
         raise _mismatch(f"{one} is of the robot '{source.robot}', and {other} of '{target.robot}'")
-    observations = _conversions(source.observations, target.observations, owners)
-    actions = _conversions(source.actions, target.actions, owners)
-    _conversions(target.actions, source.actions, (other, one))
+    actions = tuple(
+        _conversion(*pair, owners) for pair in _pairs(source.actions, target.actions, owners)
+    )
+    for pair in _pairs(target.actions, source.actions, (other, one)):
+        _conversion(*pair, (other, one))
+    observations = tuple(
+        _mask_conversion(ours, theirs, actions, owners)
+        if ours.kind == theirs.kind == "mask"
+        else _conversion(ours, theirs, owners)
+        for ours, theirs in _pairs(source.observations, target.observations, owners)
+    )
     return Alignment(source, target, observations, actions)
 
 
@@ -130,36 +139,36 @@ def merge_schemas(schemas: Mapping[str, Schema]) -> Schema:
     It has the first one's layout, with every category and the widest bounds.
     """
     (first_owner, first), *_ = schemas.items()
-    matches: dict[str, list[Part]] = {}  # each one's part for each of the first's
-    for index, (owner, schema) in enumerate(schemas.items()):
-        for earlier in list(schemas)[:index]:  # every pair, as the first may have no names
-            align(schemas[earlier], schema, (earlier, owner))
-            align(schema, schemas[earlier], (owner, earlier))
-        aligned = align(schema, first, (owner, first_owner))
-        matches[owner] = [c.source for c in (*aligned.observation_parts, *aligned.action_parts)]
-    parts = [
-        _merged(dict(zip(matches, each, strict=True)))
-        for each in zip(*matches.values(), strict=True)
-    ]
-    observations, actions = parts[: len(first.observations)], parts[len(first.observations) :]
+    for (one, ours), (other, theirs) in permutations(schemas.items(), 2):
+        align(ours, theirs, (one, other))  # every pair, as the first may have no names
+    aligned = {owner: align(s, first, (owner, first_owner)) for owner, s in schemas.items()}
+    actions = tuple(
+        _merged({owner: a.action_parts[i].source for owner, a in aligned.items()})
+        for i in range(len(first.actions))
+    )
+    observations = tuple(
+        _merged_mask(part, actions[0], schemas.values())
+        if part.kind == "mask"
+        else _merged({owner: a.observation_parts[i].source for owner, a in aligned.items()})
+        for i, part in enumerate(first.observations)
+    )
     return Schema(
-        tuple(_in_action_order(part, actions[0]) for part in observations),
-        tuple(actions),
+        observations,
+        actions,
         next((schema.rate for schema in schemas.values() if schema.rate), None),
         next((schema.robot for schema in schemas.values() if schema.robot), None),
     )
 
 
-def _conversions(
+def _pairs(
     sources: Sequence[Part], targets: Sequence[Part], owners: tuple[str, str]
-) -> tuple[Conversion, ...]:
-    found = []
+) -> Iterator[tuple[Part, Part]]:
+    """Each target, after the source's part that holds it."""
     for target in targets:
         if (source := next(_candidates(target, sources, len(targets)), None)) is None:
             has = _listed([_label(part) for part in sources])
             raise _mismatch(f"{owners[1]} has '{_label(target)}', but {owners[0]} has only: {has}")
-        found.append(_conversion(source, target, owners))
-    return tuple(found)
+        yield source, target
 
 
 def _candidates(target: Part, sources: Sequence[Part], targets: int) -> Iterator[Part]:
@@ -188,7 +197,7 @@ def _conversion(source: Part, target: Part, owners: tuple[str, str]) -> Conversi
     elements = None
     if source.names and target.names:
         elements = _positions(target.names, source.names)
-        if elements is not None and (elements < 0).any() and target.kind != "mask":
+        if elements is not None and (elements < 0).any():
             missing = _listed([target.names[i] for i in np.flatnonzero(elements < 0)])
             raise _mismatch(f"{other} has {missing}, but {one} has only: {_listed(source.names)}")
     if elements is None and source.shape != target.shape:
@@ -198,6 +207,18 @@ def _conversion(source: Part, target: Part, owners: tuple[str, str]) -> Conversi
     if (source.categories or target.categories) and source.space != target.space:
         raise differ(*(_listed(part.categories) or part.space for part in (source, target)))
     return Conversion(source, target, elements)
+
+
+def _mask_conversion(
+    source: Part, target: Part, actions: Sequence[Conversion], owners: tuple[str, str]
+) -> Conversion:
+    """A mask has an element for each discrete action, so it follows the actions' names."""
+    ours, theirs = actions[0].source.categories, actions[0].target.categories
+    if len(actions) == 1 and ours and theirs:
+        return Conversion(source, target, _positions(theirs, ours))
+    if source.shape != target.shape or not _unchanged(actions, [c.source for c in actions]):
+        raise _mismatch(f"{owners[0]} and {owners[1]} lay out their action masks differently")
+    return Conversion(source, target)
 
 
 def _positions(wanted: Sequence[str], among: Sequence[str]) -> np.ndarray | None:
@@ -221,9 +242,7 @@ def _merged(parts: Mapping[str, Part]) -> Part:
         if len(union) > len(categories):
             categories = tuple(sorted(union.values()))
         return replace(merged, space=Discrete(len(categories)), categories=categories)
-    if first.kind == "mask" or all(
-        p.space == first.space and p.names == first.names for p in every
-    ):
+    if all(p.space == first.space and p.names == first.names for p in every):
         return merged
     limits = [
         _conversion(replace(part, path=()), merged, ("", ""))(np.stack(bounds(part.space)))
@@ -252,11 +271,18 @@ def _agreed(parts: Mapping[str, Part], field: str) -> tuple[str, ...] | None:
     return named.get(first)
 
 
-def _in_action_order(part: Part, action: Part) -> Part:
-    """A mask has an element for each of the action's categories."""
-    if part.kind != "mask" or not (part.names and action.categories):
-        return part
-    return replace(part, space=ActionMask(len(action.categories)), names=action.categories)
+def _merged_mask(mask: Part, action: Part, schemas: Iterable[Schema]) -> Part:
+    """With an element for each of the merged actions. Its names are those of a table's columns."""
+    if not action.categories:
+        return mask
+    columns: dict[str, str] = {}
+    for schema in schemas:
+        names = next(part.names for part in schema.observations if part.kind == "mask")
+        for category, name in zip(schema.actions[0].categories or (), names or (), strict=False):
+            columns.setdefault(name_key(category), name)
+    names = tuple(columns.get(name_key(category), "") for category in action.categories)
+    usable = all(names) and len(set(map(name_key, names))) == len(names)
+    return replace(mask, space=ActionMask(len(names)), names=names if usable else None)
 
 
 def _unchanged(conversions: Sequence[Conversion], sources: Sequence[Part]) -> bool:

@@ -60,13 +60,17 @@ def test_a_merge_has_every_category():
 def test_a_mask_follows_the_merged_actions():
     def logs(*moves):
         space = Dict(action_mask=ActionMask(2), x=Box(0, 1))
-        known = {"names": {"action_mask": moves}, "categories": {"action": moves}}
+        known = {
+            "names": {"action_mask": [f"can_{m}" for m in moves]},
+            "categories": {"action": moves},
+        }
         return Schema.of(space, Discrete(2), **known)
 
     merged = merge_schemas({"a": logs("hold", "sell"), "b": logs("buy", "sell")})
     rows = {"action_mask": np.array([[1, 1]]), "x": np.zeros((1, 1))}
     aligned = align(logs("buy", "sell"), merged, OWNERS).observations(rows)
     assert aligned["action_mask"].tolist() == [[1, 0, 1]]
+    assert merged.observations[0].names == ("can_buy", "can_hold", "can_sell")
 
 
 def test_a_model_takes_its_columns_from_wider_logs_but_a_merge_drops_none():
