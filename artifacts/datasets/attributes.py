@@ -3,7 +3,6 @@
 from typing import Any, NotRequired, TypedDict
 
 from ..store.files import FileList
-from .legend import Legend
 
 VERSION = 2  # only for Dict or Tuple actions and action masks, which version 1 did not have
 
@@ -24,7 +23,11 @@ class Attributes(TypedDict):
     action_space: dict[str, Any]
     observation_arrays: list[ObservationArray]
     action_arrays: NotRequired[list[ActionArray]]  # without it, the one array `actions`
-    legend: NotRequired[Legend]  # if it was imported from a table
+    # Releases before the schema wrote none of these three, and a table's `legend` instead.
+    schema: NotRequired[dict[str, Any]]
+    tasks: NotRequired[list[str]]  # the sentences that `episodes/tasks` counts through
+    sources: NotRequired[list[str]]  # likewise, for `episodes/sources`
+    legend: NotRequired[Any]
     extras: list[str]
     has_rewards: bool
     digest: str

@@ -37,6 +37,9 @@ class Column:
             if self.length % size == 0:
                 self._write_chunk()
 
+    def pad(self, rows: int) -> None:
+        self.append(np.zeros((rows, *self.buffer.shape[1:]), self.buffer.dtype))
+
     def finish(self, group: zarr.Group) -> None:
         if used := self.length % len(self.buffer):
             self.buffer[used:] = 0

@@ -3,20 +3,31 @@
 import math
 import os
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, cast, overload
 
 import numpy as np
 import zarr
 
-from ...rl_core.base.episode import Ending, Episode, EpisodeTable, StackedFrames, stack_frames
+from ...rl_core.base.episode import (
+    INTERVENTION,
+    Ending,
+    Episode,
+    EpisodeTable,
+    StackedFrames,
+    stack_frames,
+)
 from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import Tree, build_tree, space_from_json
 from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
 from .attributes import VERSION, ActionArray, Attributes, ObservationArray
+from .implied import dataset_schema, episode_sources
 from .scratch_rows import ScratchRows
 
 ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
+SUCCESSES = (None, True, False)  # likewise
 MAX_CACHED_BYTES = 256 * 2**20  # of one column
 
 
@@ -33,7 +44,7 @@ def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
 
 
 class Dataset(Sequence[Episode]):
-    """A sequence of episodes, with `observation_space`, `action_space` and `provenance`."""
+    """A sequence of episodes, with their `schema`, its two spaces, and a `provenance`."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,6 +72,13 @@ class Dataset(Sequence[Episode]):
         self.observation_space = space_from_json(self._attributes["observation_space"])
         self.action_space = space_from_json(self._attributes["action_space"])
         self.legend = self._attributes.get("legend")
+        if "schema" in self._attributes:
+            self.schema = Schema.from_json(self._attributes["schema"])
+        else:
+            self.schema = dataset_schema(
+                self.observation_space, self.action_space, self._attributes
+            )
+        self._is_implied = self.schema.is_implied
         self.extras: list[str] = self._attributes["extras"]
         self.has_rewards: bool = self._attributes["has_rewards"]
         self._parts = {tuple(p["path"]): p for p in self._attributes["observation_arrays"]}
@@ -72,6 +90,34 @@ class Dataset(Sequence[Episode]):
         self._observation_offsets = self._read("episodes/observation_offsets")
         self.lengths = np.diff(self._step_offsets)
         self.endings = np.array(ENDINGS)[self._read("episodes/endings")]
+
+    @cached_property
+    def tasks(self) -> list[str | None]:
+        """Each episode's sentence."""
+        if "tasks" in self._attributes:
+            return self._decoded("tasks", (None, *self._attributes["tasks"]))
+        if "task_index" not in self.extras:
+            return [None] * len(self)
+        indices = self._read("extras/task_index")[self._step_offsets[:-1]]
+        sources = episode_sources(self.provenance, len(self))
+        return [s.get("tasks", {}).get(str(i)) for s, i in zip(sources, indices, strict=True)]
+
+    @cached_property
+    def successes(self) -> list[bool | None]:
+        """Whether each episode succeeded."""
+        if "schema" in self._attributes:
+            return self._decoded("successes", SUCCESSES)
+        if "success" not in self.extras:
+            return [None] * len(self)
+        steps = np.split(self._read("extras/success"), self._step_offsets[1:-1])
+        return [bool(flags.any()) for flags in steps]
+
+    @cached_property
+    def sources(self) -> list[str | None]:
+        """The file or the policy that each episode came from."""
+        if "sources" in self._attributes:
+            return self._decoded("sources", (None, *self._attributes["sources"]))
+        return [source.get("name") for source in episode_sources(self.provenance, len(self))]
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -95,14 +141,22 @@ class Dataset(Sequence[Episode]):
             )
 
         has_seed = self._read("episodes/has_seed", one)[0]
-        return Episode(
+        extras = {name: self._read(f"extras/{name}", steps) for name in self.extras}
+        flagged = INTERVENTION in extras and "schema" in self._attributes
+        if flagged and not self._read("episodes/has_intervention", one)[0]:
+            del extras[INTERVENTION]
+        episode = Episode(
             build_tree(self.observation_space, lambda place: observations(self._parts[place])),
             self._actions(steps),
             self._read("rewards", steps) if self.has_rewards else None,
             self.endings[index].item(),
             int(self._read("episodes/seeds", one)[0]) if has_seed else None,
-            {name: self._read(f"extras/{name}", steps) for name in self.extras},
+            extras,
+            self.tasks[index],
+            self.successes[index],
+            self.sources[index],
         )
+        return episode if self._is_implied else episode.with_schema(self.schema)
 
     def returns(self) -> np.ndarray | None:
         """Each episode's return, or None if rewards were not recorded."""
@@ -137,7 +191,12 @@ class Dataset(Sequence[Episode]):
             self._read("rewards") if self.has_rewards else None,
             {name: self._read(f"extras/{name}") for name in self.extras},
             self.endings,
+            self.schema,
+            self.tasks,
         )
+
+    def _decoded(self, name: str, values: Sequence[Any]) -> list[Any]:
+        return [values[code] for code in self._read(f"episodes/{name}").tolist()]
 
     def _actions(self, rows: slice = slice(None)) -> Tree:
         return build_tree(self.action_space, lambda at: self._read(self._action_arrays[at], rows))

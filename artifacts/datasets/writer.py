@@ -13,8 +13,10 @@ import numpy as np
 import zarr
 from gymnasium import Space
 
-from ...rl_core.base.episode import Episode
+from ...rl_core.base.alignment import SchemaMismatch, align
+from ...rl_core.base.episode import INTERVENTION, Episode
 from ...rl_core.base.errors import DamagedError, InputError
+from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import (
     Leaf,
     SpaceCheck,
@@ -29,11 +31,12 @@ from ...rl_core.base.state import State
 from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
 from .attributes import VERSION, ActionArray, Attributes, ObservationArray
 from .column import Column
-from .legend import Legend
-from .reader import ENDINGS
+from .legend import implied_schema
+from .reader import ENDINGS, SUCCESSES
 from .stream import Stream, Values, blocks_of
 
 GROUPS = ("episodes", "observations", "actions", "rewards", "extras")
+INTERVENTIONS = f"extras/{INTERVENTION}"
 
 
 class DatasetWriter:
@@ -42,20 +45,35 @@ class DatasetWriter:
     The folder must be new or empty. A bad episode raises DamagedError, naming it and the step; a
     `with` block that raises leaves nothing behind. With `frame_stack` n, each image observation
     must be the last n frames.
+
+    Give the two spaces, a `schema`, or both. Without a schema, it takes that of the first episode
+    that was read from a dataset with these spaces. Other datasets' episodes are aligned to it.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
-        observation_space: Space,
-        action_space: Space,
+        observation_space: Space | None = None,
+        action_space: Space | None = None,
         *,
+        schema: Schema | None = None,
         frame_stack: int = 1,
         provenance: Mapping[str, Any] | None = None,
-        legend: Legend | None = None,
+        legend: Any = None,
     ) -> None:
         self.path, self.provenance, self._legend = Path(path), dict(provenance or {}), legend
+        if observation_space is None or action_space is None:
+            if schema is None:
+                raise InputError("DatasetWriter needs the two spaces, or a schema.")
+            observation_space, action_space = schema.observation_space, schema.action_space
         self._spaces = space_to_json(observation_space), space_to_json(action_space)
+        self._implied = Schema.of(observation_space, action_space)
+        if schema and not self._has_spaces_of(schema):
+            raise InputError(
+                f"The schema describes {schema.observation_space} and {schema.action_space}, not "
+                f"{observation_space} and {action_space}."
+            )
+        self.schema = schema or self._implied
         observed, acted = list(leaves(observation_space)), list(leaves(action_space))
         self._observations = [
             ObservationArray(
@@ -77,12 +95,23 @@ class DatasetWriter:
         self._columns: dict[str, Column] = {}
         self._files: FileList = {}
         self._claimed, self._made_folder = False, not self.path.exists()
-        self.episodes = 0
+        self.episodes = self._steps = 0
+        self._tasks: dict[str, int] = {}  # each one's code, from 1
+        self._sources: dict[str, int] = {}
         # Chained through the episodes.
-        self.digest = hash_json(
+        self._digest = hash_json(
             {"observation_space": self._spaces[0], "action_space": self._spaces[1]}
             | ({"legend": legend} if legend else {})
         )
+        if legend and not schema:
+            self.schema = implied_schema(observation_space, action_space, legend)
+
+    @property
+    def digest(self) -> str:
+        """Of the schema and the episodes, but for their sources, so no file's name counts."""
+        if self.schema == self._implied:
+            return self._digest
+        return hash_json({"episodes": self._digest, "schema": self.schema.to_json()})
 
     def __enter__(self) -> Self:
         self._claim()
@@ -97,20 +126,32 @@ class DatasetWriter:
                 self._discard()
 
     def add(self, episode: Episode) -> None:
+        episode = self._aligned(episode)
         columns = self._checked(episode)
         self._check_like_earlier(columns)
         self._claim()
-        digest = hashlib.sha256(self.digest.encode())
+        digest = hashlib.sha256(self._digest.encode())
         for name, values in sorted(columns.items()):
-            if name not in self._columns:
-                self._columns[name] = Column(self.path, name, values, self._files)
-            column = self._columns[name]
+            column = self._column(name, values)
             digest.update(f"{name} {column.buffer.dtype} {values.shape}".encode())
             for block in blocks_of(values):
                 stored = np.ascontiguousarray(block, column.buffer.dtype)
                 column.append(stored)
                 digest.update(stored.reshape(-1).view(np.uint8).data)
-        self.digest = digest.hexdigest()
+        success = None if episode.success is None else bool(episode.success)
+        if episode.task or success is not None:
+            digest.update(hash_json([episode.task or None, success]).encode())
+        for name, value in {
+            "episodes/tasks": np.array([_code(self._tasks, episode.task)], np.uint32),
+            "episodes/sources": np.array([_code(self._sources, episode.source)], np.uint32),
+            "episodes/successes": np.array([SUCCESSES.index(success)], np.uint8),
+            "episodes/has_intervention": np.array([INTERVENTIONS in columns]),
+        }.items():
+            self._column(name, value).append(value)
+        if INTERVENTIONS in self._columns and INTERVENTIONS not in columns:
+            self._columns[INTERVENTIONS].pad(len(episode))
+        self._digest = digest.hexdigest()
+        self._steps += len(episode)
         self.episodes += 1
 
     def close(self) -> None:
@@ -129,6 +170,9 @@ class DatasetWriter:
             version=self._version,
             observation_space=self._spaces[0],
             action_space=self._spaces[1],
+            schema=self.schema.to_json(),
+            tasks=list(self._tasks),
+            sources=list(self._sources),
             observation_arrays=self._observations,
             extras=sorted(n.removeprefix("extras/") for n in self._columns if "extras/" in n),
             has_rewards="rewards" in self._columns,
@@ -149,17 +193,54 @@ class DatasetWriter:
             name: {"length": c.length, "tail": c.buffer[: c.length % len(c.buffer)]}
             for name, c in self._columns.items()
         }
-        counts = {"episodes": self.episodes, "digest": self.digest}
-        return {"columns": columns, "files": self._files, **counts}
+        return {
+            "columns": columns,
+            "files": self._files,
+            "episodes": self.episodes,
+            "steps": self._steps,
+            "digest": self._digest,
+            "schema": self.schema.to_json(),
+            "tasks": list(self._tasks),
+            "sources": list(self._sources),
+        }
 
     def load_state_dict(self, state: State) -> None:
         """Go on in the folder that the saved writer was filling."""
         verify_files(self.path, state["files"])
-        self._files, self.episodes, self.digest = state["files"], state["episodes"], state["digest"]
+        self._files, self._digest = state["files"], state["digest"]
+        self.episodes, self._steps = state["episodes"], state["steps"]
+        self.schema = Schema.from_json(state["schema"])
+        self._tasks = {text: code for code, text in enumerate(state["tasks"], 1)}
+        self._sources = {text: code for code, text in enumerate(state["sources"], 1)}
         self._claimed = True
         for name, saved in state["columns"].items():
             column = self._columns[name] = Column(self.path, name, saved["tail"], self._files)
             column.length, column.buffer[: len(saved["tail"])] = saved["length"], saved["tail"]
+
+    def _has_spaces_of(self, schema: Schema) -> bool:
+        spaces = schema.observation_space, schema.action_space
+        return tuple(map(space_to_json, spaces)) == self._spaces
+
+    def _aligned(self, episode: Episode) -> Episode:
+        if episode.schema is None or episode.schema is self.schema:
+            return episode
+        if self.schema == self._implied and self._has_spaces_of(episode.schema):
+            self.schema = episode.schema
+        if episode.schema == self.schema:
+            return episode
+        owners = f"the dataset of episode {self.episodes}", "the one being written"
+        try:
+            return align(episode.schema, self.schema, owners).episode(episode)
+        except SchemaMismatch as error:
+            hint = "To relabel it, add `episode.with_schema(schema)` in its place."
+            raise SchemaMismatch(f"{error} {hint}") from None
+
+    def _column(self, name: str, like: Values) -> Column:
+        if name not in self._columns:
+            self._columns[name] = Column(self.path, name, like, self._files)
+            if name == INTERVENTIONS:  # the earlier episodes had none
+                self._columns[name].pad(self._steps)
+        return self._columns[name]
 
     def _claim(self) -> None:
         """The folder is no longer empty afterwards, so a second writer is refused too."""
@@ -187,6 +268,10 @@ class DatasetWriter:
         steps = len(episode)
         if steps == 0:
             raise self._refusal(None, "it has no steps")
+        if not all(isinstance(text, str | None) for text in (episode.task, episode.source)):
+            raise self._refusal(None, "its task and its source must each be text, or None")
+        if episode.success not in SUCCESSES:
+            raise self._refusal(None, "its success must be True, False or None")
         columns = {a["array"]: self._fit("the action", episode.actions, a) for a in self._actions}
         if any(len(values) != steps for values in columns.values()):
             raise self._refusal(None, "the parts of its actions differ in length")
@@ -229,12 +314,14 @@ class DatasetWriter:
         """The first episode fixes the columns, with their shapes and types."""
         if not self._columns:
             return
-        shapes = {name: values.shape[1:] for name, values in columns.items()}
-        earlier = {name: column.buffer.shape[1:] for name, column in self._columns.items()}
-        if different := {name for name, _ in shapes.items() ^ earlier.items()}:
-            raise self._refusal(None, f"{min(different)} is not as in the earlier episodes")
-        for name, values in columns.items():
-            if values.dtype != (dtype := self._columns[name].buffer.dtype):
+        for name in sorted(columns.keys() | self._columns.keys()):
+            values, column = columns.get(name), self._columns.get(name)
+            optional = name == INTERVENTIONS or name.startswith("episodes/")
+            if optional and (values is None or column is None):
+                continue
+            if values is None or column is None or values.shape[1:] != column.buffer.shape[1:]:
+                raise self._refusal(None, f"{name} is not as in the earlier episodes")
+            if values.dtype != (dtype := column.buffer.dtype):
                 values = np.asarray(values)
                 with np.errstate(all="ignore"):
                     stored = values.astype(dtype)
@@ -280,6 +367,10 @@ class DatasetWriter:
     def _refusal(self, step: int | None, what: str) -> DamagedError:
         where = f"Episode {self.episodes}" + ("" if step is None else f", step {step}")
         return DamagedError(f"{where}: {what}.")
+
+
+def _code(codes: dict[str, int], text: str | None) -> int:
+    return codes.setdefault(text, len(codes) + 1) if text else 0
 
 
 def _named(group: str, parts: list[tuple[TreePath, Leaf]]) -> dict[str, tuple[TreePath, Leaf]]:

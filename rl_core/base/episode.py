@@ -1,16 +1,26 @@
 """One episode, and many laid end to end."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from gymnasium import Space
 
-from .schema import Schema
-from .spaces import Tree, concatenate, tree_length
+from .schema import Part, Schema, name_key
+from .spaces import Tree, TreePath, concatenate, tree_length
 
 Ending: TypeAlias = Literal["terminated", "truncated", "unknown"]
+INTERVENTION = "intervention"  # the one extra column that only some of a dataset's episodes need
+
+
+def tree_leaves(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
+    if isinstance(tree, dict | tuple):
+        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
+            yield from tree_leaves(part, (*path, key))
+    else:
+        yield path, tree
 
 
 def stack_frames(frames: np.ndarray, stack: int) -> np.ndarray:  # [T, ...] -> [T, stack, ...]
@@ -46,6 +56,8 @@ class Episode:
     task: str | None = None  # a sentence
     success: bool | None = None
     source: str | None = None  # the file or the policy that it came from
+    # Its dataset's, if that says more than the spaces. `replace` drops it: it may no longer hold.
+    schema: Schema | None = field(default=None, init=False, repr=False)
 
     def __len__(self) -> int:
         return tree_length(self.actions)
@@ -65,6 +77,44 @@ class Episode:
     @property
     def total_reward(self) -> float | None:
         return None if self.rewards is None else float(np.sum(self.rewards, dtype=np.float64))
+
+    @property
+    def id(self) -> str:
+        """A hash of the observations, actions and rewards.
+
+        A merge keeps it: named elements and categories count by name, and numbers as float32.
+        """
+        parts = (*self.schema.observations, *self.schema.actions) if self.schema else ()
+        observed = sorted(tree_leaves(self.observations), key=lambda leaf: leaf[0])
+        acted = sorted(tree_leaves(self.actions), key=lambda leaf: leaf[0])
+        digest = hashlib.sha256(str(len(self)).encode())
+        for index, (_, values) in enumerate(observed + acted):
+            for column in _canonical(np.asarray(values), parts[index] if parts else None):
+                digest.update(column)
+        if self.rewards is not None:
+            digest.update(np.asarray(self.rewards, "<f4").tobytes())
+        return digest.hexdigest()[:16]
+
+    def with_schema(self, schema: Schema) -> "Episode":
+        episode = replace(self)
+        object.__setattr__(episode, "schema", schema)
+        return episode
+
+
+def _canonical(values: np.ndarray, part: Part | None) -> Iterator[bytes]:
+    """The bytes of one part, whatever order and type a dataset stores it in."""
+    if part and part.categories:
+        yield "\0".join(name_key(part.categories[code]) for code in values).encode()
+    elif part and part.names:
+        columns = values.reshape(len(values), -1).T.astype("<f4")
+        by_name = dict(zip(map(name_key, part.names), columns, strict=True))
+        for name in sorted(by_name):
+            if part.kind != "mask" or by_name[name].any():  # a merge may add actions to a mask
+                yield by_name[name].tobytes()
+    elif values.dtype == np.uint8 and values.ndim > 2:  # images
+        yield values.tobytes()
+    else:
+        yield values.astype("<f4").tobytes()
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,6 +138,10 @@ class EpisodeTable:
         cls, episodes: Sequence[Episode], observation_space: Space, action_space: Space
     ) -> "EpisodeTable":
         rewards = [e.rewards for e in episodes if e.rewards is not None]
+        extras = [dict(e.extras) for e in episodes]
+        if any(INTERVENTION in columns for columns in extras):
+            for episode, columns in zip(episodes, extras, strict=True):
+                columns.setdefault(INTERVENTION, np.zeros(len(episode), bool))  # none is marked
         return cls(
             observation_space,
             action_space,
@@ -96,7 +150,7 @@ class EpisodeTable:
             step_offsets=np.cumsum([0] + [len(e) for e in episodes]),
             actions=concatenate([e.actions for e in episodes]),
             rewards=np.concatenate(rewards) if len(rewards) == len(episodes) else None,
-            extras=concatenate([dict(e.extras) for e in episodes]),
+            extras=concatenate(extras),
             endings=np.array([e.ending for e in episodes]),
             tasks=[e.task for e in episodes],
         )

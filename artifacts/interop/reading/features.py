@@ -1,7 +1,7 @@
 """Pick, rename, slice and join a source's named arrays, as `observation_keys` and its kin ask."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +9,13 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict
 
+from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import DamagedError, InputError, suggest
-from ....rl_core.base.spaces import MASK_KEY, Tree, TreePath, bounds, build_tree, leaves
+from ....rl_core.base.schema import Part
+from ....rl_core.base.spaces import MASK_KEY, Tree, bounds, build_tree, leaves
 from ...datasets.stream import map_rows
 from ..import_options import split_keys
+from .labels import described, labels_of
 
 WHOLE = "observation"  # the one key of an observation that is not a Dict
 _RANGE = r"\s*(?:-?\d+|-?\d*\s*:\s*-?\d*)\s*"
@@ -103,6 +106,13 @@ def as_action(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarr
     return np.asarray(joined(tuple(values)) if len(values) > 1 else values[0])
 
 
+def action_part(features: Sequence[Feature], parts: Mapping[str, Part]) -> Part:
+    """Describes what `as_action` gives. `parts` has one for each of the features' keys."""
+    action = as_action(features, {key: labels_of(part) for key, part in parts.items()})
+    space = Box(-np.inf, np.inf, action.shape[1:], np.float32)
+    return described(Part((), "action", "numbers", space), action)
+
+
 def as_reward(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray | None:
     if not features:
         return None
@@ -128,14 +138,6 @@ def _limits(space: Space) -> Tree:
     """The lowest and the highest observation, as two rows."""
     rows = {place: np.stack(bounds(leaf)).astype(leaf.dtype) for place, leaf in leaves(space)}
     return build_tree(space, rows.__getitem__)
-
-
-def tree_leaves(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any]]:
-    if isinstance(tree, dict | tuple):
-        for key, part in tree.items() if isinstance(tree, dict) else enumerate(tree):
-            yield from tree_leaves(part, (*path, key))
-    else:
-        yield path, tree
 
 
 def joined(tree: Tree) -> np.ndarray:

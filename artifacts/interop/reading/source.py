@@ -16,6 +16,7 @@ from gymnasium import Space
 
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
+from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree
 from ...datasets.legend import Legend
 from ..import_options import ImportOptions, option
@@ -57,6 +58,9 @@ class Source:
     frame_stack: int = 1  # image observations are known to be stacks of the last so many frames
     single_flag: bool = False  # episodes that are given as terminated may have timed out
     chosen: bool = False  # the reader has applied `observation_keys` itself
+    # What the file says of the observations and actions that `episodes` gives: names, kinds,
+    # categories, rate and robot. It may leave parts out. Its bounds are not used: see the spaces.
+    schema: Schema | None = None
     legend: Legend | None = None  # a table's columns
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
 
