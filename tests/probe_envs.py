@@ -263,12 +263,47 @@ class Panel(gym.Env):
         return self.cue
 
 
+class Arm(gym.Env):
+    """Three steps. Each pays 1 for turning towards the sign of the joint `pan`.
+
+    `joints` and `actions` give their order, and `allowed` is the action mask.
+    """
+
+    observation_space = Dict(joints=Box(-1, 1, (2,)), load=Box(0, 1, (1,)))
+    action_space = Discrete(3)
+
+    def __init__(
+        self, joints=("pan", "lift"), actions=("left", "right", "rest"), allowed=None, rate=10
+    ):
+        self.joints, self.actions = list(joints), list(actions)
+        self.mask = np.isin(actions, allowed or actions)
+        declared = {"names": {"joints": joints}, "categories": {"action": actions}}
+        self.metadata = {"schema": declared | {"rate": rate, "robot": "arm"}}
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = self.total = 0
+        return self.look(), {"action_mask": self.mask}
+
+    def step(self, action):
+        reward = self.actions[action] == ("right" if self.pan > 0 else "left")
+        self.steps, self.total = self.steps + 1, self.total + reward
+        info = {"action_mask": self.mask, "is_success": self.total == 3}
+        return self.look(), float(reward), self.steps == 3, False, info
+
+    def look(self):
+        self.pan, other = self.np_random.choice([-1, 1], 2)
+        joints = [self.pan if name == "pan" else other for name in self.joints]
+        return {"joints": np.array(joints, np.float32), "load": np.zeros(1, np.float32)}
+
+
 def panel_expert(cue):
     on = int(cue[0] > 0)
     return {"dial": cue, "lever": 1 + on, "pad": [on, 2 * on], "switch": [on]}
 
 
 for env in (
+    Arm,
     Reporting,
     Doors,
     Panel,

@@ -1,6 +1,6 @@
 """The `[env]` table."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -75,6 +75,11 @@ class EnvConfig(Config):
 
     def with_kwargs(self, kwargs: Mapping[str, Any]) -> "EnvConfig":
         return self.model_copy(update={"kwargs": {**self.kwargs, **kwargs}})
+
+    @property
+    def student_keys(self) -> Sequence[str]:
+        """The students' view of an env that shows the expert's too. Empty: all that it shows."""
+        return self.observe if self.expert_observe else ()
 
     def for_expert(self) -> "EnvConfig":
         observe = self.expert_observe or self.observe

@@ -70,6 +70,15 @@ def select(tree: Tree, keys: Sequence[str]) -> Tree:
     return type(tree)({key: tree[key] for key in sorted(keys)}) if keys else tree
 
 
+class Select(gym.ObservationWrapper):
+    def __init__(self, env: gym.Env, keys: Sequence[str]) -> None:
+        super().__init__(env)
+        self.keys, self.observation_space = keys, select(env.observation_space, keys)
+
+    def observation(self, observation: Any) -> Any:
+        return select(observation, self.keys)
+
+
 def is_atari(config: EnvConfig) -> bool:
     spec = None if is_reference(config.id) else find_spec(config.id)
     return spec is not None and spec.entry_point == "ale_py.env:AtariEnv"
@@ -146,7 +155,7 @@ def _with_view(env: gym.Env, config: EnvConfig) -> gym.Env:
         raise InputError(f"it shows no '{missing[0]}'. {suggest(missing[0], space.spaces)}")
     if config.expert_observe:
         return wrappers.FilterObservation(env, keys)
-    return wrappers.TransformObservation(env, lambda seen: select(seen, keys), select(space, keys))
+    return Select(env, keys)
 
 
 def _check_spaces(env: gym.Env) -> None:

@@ -21,6 +21,7 @@ from .groups import EnvFault, LocalEnvs, SubprocessEnvs
 from .making import is_atari, layers
 from .masks import ShowMask
 from .native import native_form
+from .schemas import env_schema
 
 LONGEST_UNLIMITED_EPISODE = 10_000
 
@@ -41,6 +42,7 @@ class EnvPool:
         self._group = SubprocessEnvs(config, stream) if config.subprocesses else self._local
         self.env = env = self._local.envs[0] = self._local.make()
         self.observation_space, self.action_space = env.observation_space, env.action_space
+        self.schema = env_schema(env)
         # As it is without `action_mask`.
         self.own_space = env.own_space if isinstance(env, ShowMask) else env.observation_space
         self._native = native_form(self.env, config)

@@ -28,9 +28,9 @@ from ..base.spaces import (
 from ..base.state import Stateful
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
+from .adapter import adapt, expert_outputs, view
 from .demos_config import DemosConfig, Level
 from .rollouts import play
-from .views import expert_in, student_view, teaching
 from .workers import RolloutWorkers
 
 
@@ -91,7 +91,7 @@ def record_frames(
     space, stacked = _stacked_parts(pool)
 
     def kept(observations: Tree) -> Tree:
-        seen = student_view(pool, observations)
+        seen = view(pool, observations, pool.config.student_keys)
         return build_tree(
             space, lambda p: leaf_at(seen, p)[:, -1].copy() if p in stacked else leaf_at(seen, p)
         )
@@ -129,7 +129,7 @@ def with_stacks(pool: EnvPool, episode: Episode) -> Episode:
 
 def _stacked_parts(pool: EnvPool) -> tuple[Space, set[TreePath]]:
     """What demos record, and the stacked images in it."""
-    space = student_view(pool, pool.observation_space)
+    space = view(pool, pool.observation_space, pool.config.student_keys)
     images = {path for path, leaf in leaves(space) if is_image(leaf)}
     return space, images if images and frame_stack(pool.config) > 1 else set()
 
@@ -154,7 +154,7 @@ class LevelPlayer:
     ) -> list[Episode]:
         if wave.level not in self._loaded:
             level = self.mix[wave.level]
-            teacher = expert_in(pool, self.teacher(level))
+            teacher = adapt(pool, self.teacher(level), pool.config.expert_observe)
             self._loaded = {wave.level: NoisyPolicy(teacher, level.noise)}
         policy, noisy = self._loaded[wave.level], any(level.noise for level in self.mix)
 
@@ -162,7 +162,7 @@ class LevelPlayer:
             # Logits and values are small, and recording them always keeps the demos' cache key
             # free of which students there are.
             intended = {"intended_actions": policy.intended_column} if noisy else {}
-            return teaching(policy.teacher, observations) | intended
+            return expert_outputs(policy.teacher, observations) | intended
 
         return record_frames(pool, policy, wave.seeds, extras, progress)
 

@@ -9,8 +9,8 @@ from ..base.errors import StageError
 from ..base.policy import Policy
 from ..base.spaces import Tree, leaf_at, leaves, take
 from ..envs.pool import EnvPool, Step
+from .adapter import adapt
 from .measures import final_values, successes_in
-from .views import seeing
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class RolloutStep:
 
 def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[RolloutStep]:
     """Play one episode for each seed, side by side, each to its end."""
-    running, policy = list(range(len(seeds))), seeing(pool, policy)
+    running, policy = list(range(len(seeds))), adapt(pool, policy)
     floats = [path for path, leaf in leaves(pool.action_space) if np.dtype(leaf.dtype).kind == "f"]
     observations = pool.reset(running, seeds)
     policy.reset(None, seeds)

@@ -1,48 +1,27 @@
 """Score a policy by the evaluation's protocol."""
 
-from typing import Any
-
 import numpy as np
-from gymnasium import Space
 
-from ..base.errors import InputError
 from ..base.monitor import Monitor
 from ..base.policy import Policy
-from ..base.spaces import bounds, is_masked, leaves, shape_of
 from ..base.statistics import mean_interval
 from ..envs.independence import check_independence
 from ..envs.making import env_details
 from ..envs.pool import EnvPool
+from .adapter import adapt
 from .evaluation_config import EvaluationConfig
 from .rollouts import evaluate
 from .score_document import ScoreDocument
 
 
 def check_spaces(policy: Policy, pool: EnvPool) -> None:
-    """Observations need the same structure, and actions the same bounds as well."""
-
-    def layout(observations: Space, actions: Space) -> Any:
-        shapes = [(path, shape_of(leaf)) for path, leaf in leaves(observations)]
-        limits = [
-            (path, [bound.astype(np.float32).tolist() for bound in bounds(leaf)])
-            for path, leaf in leaves(actions)
-        ]
-        return shapes, limits
-
-    masked = is_masked(policy.observation_space)
-    shown = pool.observation_space if masked else pool.own_space
-    if layout(policy.observation_space, policy.action_space) != layout(shown, pool.action_space):
-        hint = " It needs env.action_mask = true." * (masked and not pool.config.action_mask)
-        raise InputError(
-            f"The policy does not fit '{pool.config.id}'. It maps {policy.observation_space} to "
-            f"{policy.action_space}; the env has {shown} and {pool.action_space}.{hint}"
-        )
+    adapt(pool, policy)
 
 
 def score(
     pool: EnvPool, policy: Policy, config: EvaluationConfig, monitor: Monitor
 ) -> ScoreDocument:
-    check_spaces(policy, pool)
+    adapt(pool, policy)  # refuses before the env is examined
     check_independence(pool.config)
     outcomes = evaluate(
         pool,

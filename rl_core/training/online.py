@@ -43,6 +43,7 @@ def train_expert(
             spaces = pool.observation_space, pool.action_space
             task = Task(*spaces, own_seed, torch.device(device), pool.env, frame_stack(env))
             learner = build(own, task)
+            learner.policy.schema = pool.schema
             return OnlineLoop(own, learner, pool, validation_pool, own_seed, generator, score)
 
         if config.trials == 1:

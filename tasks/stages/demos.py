@@ -20,10 +20,10 @@ from ...rl_core.base.policy import Policy
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.making import env_details, frame_stack
 from ...rl_core.envs.pool import EnvPool
+from ...rl_core.rollout.adapter import view
 from ...rl_core.rollout.demos import Recorder, nearest_snapshot
 from ...rl_core.rollout.demos_config import DemosConfig, Level
 from ...rl_core.rollout.replaying import Replayer
-from ...rl_core.rollout.views import student_view
 from ...rl_core.rollout.workers import RolloutWorkers
 from ..workers.job import Job, Result
 
@@ -43,7 +43,7 @@ def compute(job: Job, journal: Journal) -> Result:
         recorder, details = _recorder(job, pool, config), env_details(pool.env)
         writer = DatasetWriter(
             job.result_path,
-            student_view(pool, pool.observation_space),
+            view(pool, pool.observation_space, env.student_keys),
             pool.action_space,
             frame_stack=frame_stack(env),
             provenance=provenance | ({"env_details": details} if details else {}),

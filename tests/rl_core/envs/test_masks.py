@@ -14,12 +14,11 @@ from demoflow.rl_core.base.spaces import ActionMask, space_to_json, take
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.experts.dqn import DQN
+from demoflow.rl_core.rollout.adapter import adapt, schema_of_view
 from demoflow.rl_core.rollout.demos import Recorder
 from demoflow.rl_core.rollout.demos_config import DemosConfig
 from demoflow.rl_core.rollout.function_policy import FunctionPolicy
 from demoflow.rl_core.rollout.rollouts import evaluate
-from demoflow.rl_core.rollout.scoring import check_spaces
-from demoflow.rl_core.rollout.views import student_view
 from demoflow.rl_core.training import online
 
 PLACES = ["info", "method", "observation", "dict"]
@@ -105,12 +104,12 @@ def test_an_expert_without_masks_gets_its_own_view_and_the_mask_beside_it(tmp_pa
     with EnvPool(env) as pool, EnvPool(env.for_student()) as students:
         config = DemosConfig(steps=60, mix=[{}, {"noise": 1}])
         episodes = list(chain(*Recorder(pool, lambda _: teacher, config, 0).waves()))
-        assert student_view(pool, pool.observation_space) == students.observation_space
+        assert schema_of_view(pool, pool.config.student_keys) == students.schema
     assert set(episodes[0].observations) == {"observation", "action_mask"}
     assert {episode.total_reward for episode in episodes[:10]} == {3}
     assert set(np.concatenate([episode.rewards for episode in episodes[10:]])) == {0, 1}
     with EnvPool(env.for_expert()) as pool:
-        check_spaces(teacher, pool)
+        adapt(pool, teacher)
         assert evaluate(pool, teacher, [0]).returns == [3]
 
 
@@ -157,7 +156,7 @@ def test_noise_on_a_tree_keeps_the_mask_and_what_was_intended():
 def test_actions_of_any_space_reach_the_env_as_its_space_has_them(space):
     with EnvPool(probe("AnySpaces", action_space=space)) as pool:
         policy = RandomPolicy(pool.observation_space, space)
-        check_spaces(policy, pool)
+        adapt(pool, policy)
         assert evaluate(pool, policy, range(5)).lengths == [3] * 5
 
 

@@ -1,0 +1,167 @@
+"""Where a policy meets an env: it gets its own view, in its own order, or is refused."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from ..base.actions import option_counts
+from ..base.alignment import Alignment, SchemaMismatch, align
+from ..base.policy import Envs, Policy
+from ..base.schema import Schema
+from ..base.spaces import MASK_KEY, ActionMask, Tree, bounds, is_masked
+from ..envs.making import select
+from ..envs.masks import with_mask, without_mask
+from ..envs.pool import EnvPool
+from ..envs.schemas import masked_schema, view_schema
+
+
+def adapt(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:
+    """The policy, for the pool's observations and actions: itself, if those are its own.
+
+    With `env.expert_observe` the pool shows two views, and `keys` are the policy's.
+    """
+    if is_masked(policy.observation_space) and not pool.config.action_mask:
+        raise SchemaMismatch("The policy needs env.action_mask = true.")
+    if pool.config.action_mask and not is_masked(policy.observation_space):
+        policy = MaskedPolicy(policy)
+    env_name = f"the env '{pool.config.id}'"
+    alignment = align(schema_of_view(pool, keys), _schema_of(policy), (env_name, "the policy"))
+    _check_action_bounds(alignment, env_name)
+    if not alignment.is_identity:
+        policy = AlignedPolicy(policy, alignment)
+    return ViewPolicy(policy, pool, keys) if keys else policy
+
+
+def view(pool: EnvPool, tree: Tree, keys: Sequence[str]) -> Tree:
+    """These keys' parts of a batch of the pool's observations, or of its space. No keys: all."""
+    selected = select(tree, keys)
+    return with_mask(selected, tree[MASK_KEY]) if keys and pool.config.action_mask else selected
+
+
+def schema_of_view(pool: EnvPool, keys: Sequence[str]) -> Schema:
+    if not keys:
+        return pool.schema
+    space = select(pool.observation_space, keys)
+    schema = view_schema(pool.schema, space, keys[0] if len(keys) == 1 else None)
+    if pool.config.action_mask:
+        return masked_schema(schema, view(pool, pool.observation_space, keys))
+    return schema
+
+
+def expert_outputs(policy: Any, observations: Tree) -> dict[str, np.ndarray]:
+    """Its logits and values, if it is a policy that has any."""
+    return policy.teach(observations) if hasattr(policy, "teach") else {}
+
+
+class PolicyWrapper:
+    """Takes observations and gives actions as `schema` has them."""
+
+    def __init__(self, policy: Any, schema: Schema) -> None:
+        self.policy, self.schema = policy, schema
+        self.observation_space, self.action_space = schema.observation_space, schema.action_space
+
+    def convert(self, observations: Tree) -> Tree:
+        return observations
+
+    def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
+        self.policy.reset(envs, seeds)
+
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        return self.policy.act(self.convert(observations), envs)
+
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
+        self.policy.observe(actions, rewards, envs)
+
+    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
+        return expert_outputs(self.policy, self.convert(observations))
+
+
+class ViewPolicy(PolicyWrapper):
+    """Shows a policy only some keys of the pool's observations."""
+
+    def __init__(self, policy: Policy, pool: EnvPool, keys: Sequence[str]) -> None:
+        super().__init__(policy, pool.schema)
+        self.pool, self.keys = pool, keys
+
+    def convert(self, observations: Tree) -> Tree:
+        return view(self.pool, observations, self.keys)
+
+
+class MaskedPolicy(PolicyWrapper):
+    """A policy that was trained without action masks, kept to the actions that they allow."""
+
+    def __init__(self, policy: Policy) -> None:
+        mask = ActionMask(max(1, sum(option_counts(policy.action_space))))
+        space = with_mask(policy.observation_space, mask)
+        super().__init__(policy, masked_schema(_schema_of(policy), space))
+
+    def convert(self, observations: Tree) -> Tree:
+        return without_mask(observations, self.policy.observation_space)
+
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        return self.policy.act(self.convert(observations), envs, mask=observations[MASK_KEY])
+
+
+class AlignedPolicy(PolicyWrapper):
+    """A policy with the alignment's target schema, for data in the layout of its source."""
+
+    def __init__(self, policy: Policy, alignment: Alignment) -> None:
+        super().__init__(policy, alignment.source)
+        self.alignment = alignment
+        masks = [part for part in alignment.observation_parts if part.target.kind == "mask"]
+        self._unnamed_mask = any(not (m.source.names and m.target.names) for m in masks)
+
+    def convert(self, observations: Tree) -> Tree:
+        converted = self.alignment.observations(observations)
+        if self._unnamed_mask:
+            converted[MASK_KEY] = converted[MASK_KEY][:, self._option_order]
+        return converted
+
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        return self.alignment.source_actions(super().act(observations, envs))
+
+    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
+        super().observe(self.alignment.actions(actions), rewards, envs)
+
+    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
+        columns = super().teach(observations)
+        if "logits" in columns:
+            columns["logits"] = columns["logits"][:, np.argsort(self._option_order)]
+        return columns
+
+    @cached_property
+    def _option_order(self) -> np.ndarray:
+        """Where each of the policy's logits or mask flags lies among the source's."""
+        sources, order = self.alignment.source.actions, []
+        for part in self.alignment.action_parts:
+            start = sum(sum(option_counts(p.space)) for p in sources[: sources.index(part.source)])
+            counts = option_counts(part.source.space)
+            flags = np.split(start + np.arange(sum(counts)), np.cumsum(counts[:-1], dtype=int))
+            if part.codes is not None:
+                flags = [flags[0][np.argsort(part.codes)]]
+            elif part.elements is not None and counts:
+                flags = [flags[i] for i in part.elements]
+            order += flags
+        return np.concatenate(order)
+
+
+def _schema_of(policy: Policy) -> Schema:
+    """A policy of the user's own may have none."""
+    schema = getattr(policy, "schema", None)
+    return schema or Schema.of(policy.observation_space, policy.action_space)
+
+
+def _check_action_bounds(alignment: Alignment, env_name: str) -> None:
+    """Observations may have other bounds. Actions may not, as a policy scales them by its own."""
+    for part in alignment.action_parts:
+        limits = np.array(bounds(part.source.space), np.float32).reshape(2, -1)
+        limits = limits if part.elements is None else limits[:, part.elements]
+        own_limits = np.array(bounds(part.target.space), np.float32).reshape(2, -1)
+        other_categories = part.codes is not None and (part.codes < 0).any()
+        if other_categories or not np.array_equal(limits, own_limits):
+            own, envs = (p.categories or p.space for p in (part.target, part.source))
+            raise SchemaMismatch(
+                f"'{part.target.name}' is {envs} in {env_name}, and {own} in the policy."
+            )
