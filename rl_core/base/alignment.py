@@ -11,10 +11,10 @@ from gymnasium.spaces import Box, Discrete
 from .episode import Episode
 from .errors import InputError
 from .schema import Part, Schema, name_key
-from .spaces import ActionMask, Tree, bounds, build_tree, leaf_at, tree_length
+from .spaces import ActionMask, Leaf, Tree, bounds, build_tree, leaf_at, tree_length
 
 RATE_TOLERANCE = 0.01  # 29.97 Hz is 30 Hz
-SAME_KIND = {"angles": "numbers"}  # a source may not know that its numbers are angles
+SAME_KIND = {"angles": "numbers", "depth": "numbers"}  # an env cannot tell these from numbers
 
 
 class SchemaMismatch(InputError):
@@ -233,7 +233,7 @@ def _merged(parts: Mapping[str, Part]) -> Part:
     merged = replace(
         first,
         name=next((p.name for p in every if p.name not in ("observation", "action")), first.name),
-        kind="angles" if any(part.kind == "angles" for part in every) else first.kind,
+        kind=next((part.kind for part in every if part.kind != "numbers"), first.kind),
         names=_agreed(parts, "names"),
         unit=next((part.unit for part in every if part.unit), None),
     )
@@ -245,8 +245,7 @@ def _merged(parts: Mapping[str, Part]) -> Part:
     if all(p.space == first.space and p.names == first.names for p in every):
         return merged
     limits = [
-        _conversion(replace(part, path=()), merged, ("", ""))(np.stack(bounds(part.space)))
-        for part in every
+        _conversion(replace(part, path=()), merged, ("", ""))(_limits(part.space)) for part in every
     ]
     low, high = np.min(limits, (0, 1)), np.max(limits, (0, 1))
     if isinstance(first.space, Discrete):
@@ -255,6 +254,11 @@ def _merged(parts: Mapping[str, Part]) -> Part:
     if isinstance(first.space, Box):
         return replace(merged, space=Box(low.astype(dtype), high.astype(dtype), dtype=dtype))
     raise _mismatch(f"'{_label(first)}' has different spaces in {' and '.join(parts)}")
+
+
+def _limits(space: Leaf) -> np.ndarray:  # [2, ...]
+    """In a Box's own type, as float64 cannot hold every int64."""
+    return np.stack((space.low, space.high) if isinstance(space, Box) else bounds(space))
 
 
 def _agreed(parts: Mapping[str, Part], field: str) -> tuple[str, ...] | None:
