@@ -12,7 +12,7 @@ from ..reading.arrays import check_ends, check_rows, locate, read_whole, split
 from ..reading.features import as_action, as_reward, choose
 from ..reading.limits import MAX_PARTS, check_limit
 from ..reading.source import Request, Source, damage
-from ..reading.zarr_store import Store
+from ..reading.zarr_store import Store, ZarrArray
 
 # They follow from the action, so they are no part of the default observation.
 REWARDS = ("reward", "rewards")
@@ -37,9 +37,9 @@ def read(path: Path, request: Request) -> Source:
     if not keys:
         raise InputError("It has no key left to be the observation.")
     check_limit("The observation", len(keys), MAX_PARTS, "parts")
-    columns = {key: store.array(present[key]) for key in (*others, *outcomes, *keys)}
+    columns = {key: ZarrArray(store, present[key]) for key in (*others, *outcomes, *keys)}
 
-    stored_ends = store.array("meta/episode_ends")
+    stored_ends = ZarrArray(store, "meta/episode_ends")
     if missing := stored_ends.first_missing_chunk():
         raise DamagedError(f"{missing[1]} is missing.")
     ends = check_ends("episode_ends", read_whole("episode_ends", stored_ends))

@@ -1,16 +1,13 @@
 """Unpack a zip or tar archive of a dataset or a policy into the workspace, once."""
 
 import lzma
-import os
 import shutil
 import stat
 import tarfile
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, suppress
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
@@ -22,14 +19,6 @@ from ..formats import EPISODE_ENDS
 
 MAX_MEMBERS = 10**6
 OWN_FORMATS = {"policy.pth", "parameters", "xl/workbook.xml"}  # a member that marks each
-
-
-@dataclass(frozen=True)
-class Member:
-    name: str
-    size: int
-    plain: bool  # a file, and not a link or a device
-    open: Callable[[], IO[bytes] | None]
 
 
 def is_zip(path: Path) -> bool:
@@ -58,64 +47,60 @@ def is_archive(path: Path) -> bool:
 
 def unpacked(archive: Path, workspace: Workspace) -> Path:
     workspace.create()
-    notes = workspace.root / "hashes"
-    digest = hash_content(archive, notes)
+    digest = hash_content(archive, workspace.hashes)
     home = workspace.root / "downloads" / f"{digest}.unpacked"
     folder, note = home / (archive.name.partition(".")[0] or "files"), home / ".sha256"
     with workspace.lock(f"download-{digest[:32]}"):
         for found in home.glob("[!.]*") if note.exists() else ():
-            if hash_content(found, notes).encode() == note.read_bytes():
-                os.utime(home)
+            if hash_content(found, workspace.hashes).encode() == note.read_bytes():
                 return found
         shutil.rmtree(home, ignore_errors=True)
         folder.mkdir(parents=True)
         try:
             _unpack(archive, folder)
-        except BaseException:
-            shutil.rmtree(home, ignore_errors=True)
-            raise
-        write_atomically(note, hash_content(folder, notes).encode())
+            write_atomically(note, hash_content(folder, workspace.hashes).encode())
+        except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError) as e:
+            raise DamagedError(f"{archive} is cut short or damaged: {e}.") from e
+        except (OSError, RuntimeError) as error:  # a full disk, or a password
+            raise StageError(f"Cannot unpack {archive}: {error}.") from error
+        finally:
+            if not note.exists():
+                shutil.rmtree(home, ignore_errors=True)
     return folder
 
 
 def _unpack(archive: Path, folder: Path) -> None:
     """Only plain files are made, so no later member can be led outside by a link."""
     room = shutil.disk_usage(folder).free
-    try:
-        with ExitStack() as files:
-            for count, member in enumerate(_members(archive, files), 1):
-                if count > MAX_MEMBERS:
-                    raise InputError(f"{archive} is over the limit of {MAX_MEMBERS:,} files.")
-                if (room := room - member.size) < 0:
-                    raise StageError(f"{archive} unpacks to more than the workspace's disk holds.")
-                if not member.plain:
-                    raise InputError(
-                        f"{archive} holds {member.name!r}, which is a link or a device. Pack it "
-                        "again with the files themselves."
-                    )
-                place = inside(archive, member.name).relative_to(archive)
-                if "__MACOSX" in place.parts or place.name.startswith("._"):
-                    continue
-                (folder / place).parent.mkdir(parents=True, exist_ok=True)
-                if source := member.open():
-                    with source, (folder / place).open("wb") as output:
-                        shutil.copyfileobj(source, output)
-    except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError) as error:
-        raise DamagedError(f"{archive} is cut short or damaged: {error}.") from error
-    except (OSError, RuntimeError) as error:  # a full disk, or a password
-        raise StageError(f"Cannot unpack {archive}: {error}.") from error
+    for count, (name, size, content) in enumerate(_members(archive), 1):
+        room -= size
+        if count > MAX_MEMBERS:
+            raise InputError(f"{archive} is over the limit of {MAX_MEMBERS:,} files.")
+        if room < 0:
+            raise StageError(f"{archive} unpacks to more than the workspace's disk holds.")
+        if content is None:
+            raise InputError(
+                f"{archive} holds {name!r}, which is a link or a device. Pack it again with the "
+                "files themselves."
+            )
+        place = inside(archive, name).relative_to(archive)
+        if "__MACOSX" not in place.parts and not place.name.startswith("._"):
+            (folder / place).parent.mkdir(parents=True, exist_ok=True)
+            with content, (folder / place).open("wb") as output:
+                shutil.copyfileobj(content, output)
 
 
-def _members(archive: Path, files: ExitStack) -> Iterator[Member]:
-    if not is_zip(archive):
-        tar = files.enter_context(tarfile.open(archive))  # noqa: SIM115
-        for item in tar:
-            if not item.isdir():
-                yield Member(item.name, item.size, item.isfile(), partial(tar.extractfile, item))
-        return
-    zipped = files.enter_context(zipfile.ZipFile(archive))
-    for entry in zipped.infolist():
-        name = entry.filename.replace("\\", "/")  # as Windows PowerShell writes them
-        if not name.endswith("/"):
-            plain = not stat.S_ISLNK(entry.external_attr >> 16)
-            yield Member(name, entry.file_size, plain, partial(zipped.open, entry))
+def _members(archive: Path) -> Iterator[tuple[str, int, IO[bytes] | None]]:
+    """Each one's name, size and content. A link or a device has no content."""
+    if is_zip(archive):
+        with zipfile.ZipFile(archive) as zipped:
+            for entry in zipped.infolist():
+                name = entry.filename.replace("\\", "/")  # as Windows PowerShell writes them
+                if not name.endswith("/"):
+                    is_link = stat.S_ISLNK(entry.external_attr >> 16)
+                    yield name, entry.file_size, None if is_link else zipped.open(entry)
+    else:
+        with tarfile.open(archive) as tar:
+            for item in tar:
+                if not item.isdir():
+                    yield item.name, item.size, tar.extractfile(item) if item.isfile() else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
+from pathlib import Path
 from typing import Any
 
 from ....rl_core.base.errors import DemoflowError, InputError, StageError, missing_extra
@@ -47,17 +48,30 @@ class Remote:
             raise FileNotFoundError
         return found
 
-    @contextmanager
-    def reading(self, file: RemoteFile, start: int) -> Iterator[tuple[Any, int]]:
-        """A stream, and the byte that it starts at: a web server may not be able to resume."""
-        if not self.web:
-            with self.system.open(file.path, block_size=BLOCK_BYTES, cache_type="none") as stream:
-                stream.seek(start)
-                yield stream, start
+    def copy(self, file: RemoteFile, part: Path) -> Iterator[int]:
+        """Resumes from what `part` holds, if it can. Yields its size as it grows."""
+        size = part.stat().st_size if file.version and part.exists() else 0
+        if size and size == file.size:
             return
-        headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={start}-"} if start else {})
-        with self.system.open(file.path, block_size=0, size=file.size, headers=headers) as stream:
-            yield stream, start if stream.r.status == 206 else 0
+        options: dict[str, Any] = {"block_size": BLOCK_BYTES, "cache_type": "none"}
+        if self.web:
+            headers = {"Accept-Encoding": "identity"}
+            if size:
+                headers["Range"] = f"bytes={size}-"
+            options = {"block_size": 0, "size": file.size, "headers": headers}
+        with self.system.open(file.path, **options) as stream, part.open("ab") as output:
+            if not self.web:
+                stream.seek(size)
+            elif stream.r.status != 206:  # the server ignored the range
+                size = 0
+            output.truncate(size)
+            while block := stream.read(BLOCK_BYTES):
+                size += output.write(block)
+                yield size
+        if file.size not in (None, size):
+            if size > (file.size or 0):
+                part.unlink()
+            raise ConnectionError(f"{size:,} bytes came, not {file.size:,}")
 
 
 def _file_system(url: Url) -> Any:

@@ -94,4 +94,4 @@ def _unwrapped(path: Path) -> Path:
 
 def _listed(paths: list[Path], folder: Path) -> str:
     names = [path.relative_to(folder).as_posix() for path in paths]
-    return ", ".join(names[:20]) + f" and {len(names) - 20} more" * (len(names) > 20)
+    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
