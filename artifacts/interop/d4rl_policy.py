@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box
-from torch import nn
 
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.nets.imported_mlp import ImportedMLP
@@ -33,11 +32,11 @@ def read_d4rl_policy(path: Path, spaces: tuple[Space, Space] | None) -> Imported
                     "ones with relu or tanh are supported."
                 )
             hidden = [f"fc{i}" for i in range(sum(str(name).startswith("fc") for name in stored))]
-            layers = [
-                {part: _weights(stored, f"{name}/{part}") for part in ("weight", "bias")}
+            *layers, log_std = (
+                (_weights(stored, f"{name}/weight"), _weights(stored, f"{name}/bias"))
                 for name in (*hidden, "last_fc", "last_fc_log_std")
-            ]
-        inputs, outputs = layers[0]["weight"].shape[1], len(layers[-1]["bias"])
+            )
+        inputs, outputs = layers[0][0].shape[1], len(log_std[1])
         own = Box(-np.inf, np.inf, (inputs,), np.float64), Box(-1, 1, (outputs,))
         observations, actions = spaces or own
         if observations.shape != (inputs,) or actions != own[1]:
@@ -45,15 +44,14 @@ def read_d4rl_policy(path: Path, spaces: tuple[Space, Space] | None) -> Imported
                 f"{path} does not fit the env. It maps {inputs} numbers to {own[1]}; the env has "
                 f"{observations} and {actions}."
             )
-        sizes = [len(layer["bias"]) for layer in layers[:-2]]
-        with torch.random.fork_rng(devices=[]):  # building it draws weights that are then replaced
-            policy = ImportedMLP(observations, actions, sizes, ACTIVATIONS[activation], squash=True)
-        linears = [m for m in (*policy.trunk, policy.head, policy.log_std) if type(m) is nn.Linear]
-        for linear, layer in zip(linears, layers, strict=True):
-            linear.load_state_dict(layer)
-    except (OSError, LookupError, ValueError, RuntimeError) as error:
+    except (OSError, LookupError, ValueError) as error:
         raise DamagedError(f"{path} is cut short or damaged: {error}") from error
-    return policy.eval()
+    try:
+        return ImportedMLP.of_layers(
+            (observations, actions), ACTIVATIONS[activation], layers, log_std, squash=True
+        )
+    except InputError as error:
+        raise DamagedError(f"{path} is damaged: {error}.") from None
 
 
 def _text(group: h5py.Group, name: str) -> str:

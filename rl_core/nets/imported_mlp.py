@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ ACTIVATIONS = (
     *("Tanh", "ReLU", "LeakyReLU", "ReLU6", "ELU", "CELU", "SELU", "GELU", "SiLU", "Mish"),
     *("Sigmoid", "Softplus", "Softsign", "Hardtanh", "Hardswish", "Identity"),
 )
+Layer = tuple[Tensor, Tensor]  # weight and bias
 
 
 class ImportedMLP(NetworkPolicy):
@@ -79,6 +81,27 @@ class ImportedMLP(NetworkPolicy):
             sizes = [self.encoder.size, *value_hidden]
             self.value = _layers(sizes, activation).append(nn.Linear(sizes[-1], 1))
 
+    @classmethod
+    def of_layers(
+        cls,
+        spaces: tuple[Space, Space],
+        activation: str,
+        layers: Sequence[Layer],  # the head is the last
+        log_std: Layer | None = None,
+        value: Sequence[Layer] = (),
+        **settings: Any,
+    ) -> Self:
+        hidden, value_hidden = ([len(bias) for _, bias in net[:-1]] for net in (layers, value))
+        settings["value_hidden"] = value_hidden if value else None
+        with torch.random.fork_rng(devices=[]):  # building it draws weights that are then replaced
+            policy = cls(*spaces, hidden, activation, **settings)
+        _fill([*policy.trunk, policy.head], layers)
+        if value:
+            _fill(list(policy.value), value)
+        if log_std:
+            _fill([policy.log_std], [log_std])
+        return policy.eval()
+
     @property
     def sample(self) -> bool:
         return self._sample
@@ -132,3 +155,14 @@ class ImportedMLP(NetworkPolicy):
 def _layers(sizes: Sequence[int], activation: str) -> nn.Sequential:
     pairs = ((nn.Linear(a, b), getattr(nn, activation)()) for a, b in pairwise(sizes))
     return nn.Sequential(*(layer for pair in pairs for layer in pair))
+
+
+def _fill(modules: Sequence[nn.Module], layers: Sequence[Layer]) -> None:
+    linears = [module for module in modules if isinstance(module, nn.Linear)]
+    for linear, (weight, bias) in zip(linears, layers, strict=True):
+        if (weight.shape, bias.shape) != (linear.weight.shape, linear.bias.shape):
+            raise InputError(
+                f"a layer has shape {tuple(weight.shape)} where the spaces and the other layers "
+                f"call for {tuple(linear.weight.shape)}"
+            )
+        linear.load_state_dict({"weight": weight, "bias": bias})

@@ -7,7 +7,6 @@ import io
 import json
 import re
 import zipfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +14,14 @@ import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
-from ....rl_core.base.monitor import warn
-from ....rl_core.base.spaces import SpaceCheck, leaves
-from ....rl_core.nets.imported_mlp import ACTIVATIONS, ImportedMLP
-from ....rl_core.nets.network_policy import NetworkPolicy
-from .files import NO_STATISTICS, sb3_env_id, statistics_file, zoo_settings
-from .pickles import Statistics, read_arrays, read_statistics
+from ....rl_core.base.spaces import leaves
+from ....rl_core.nets.imported_mlp import ACTIVATIONS, ImportedMLP, Layer
+from .files import NO_STATISTICS, statistics_file, zoo_settings
+from .pickles import Statistics, read_array, read_statistics
 from .spaces import model_spaces
-
-__all__ = ["read_sb3", "sb3_env_id"]
 
 MAX_MEMBER_BYTES = 2**30
 MAX_WEIGHTS = 2**28
@@ -47,18 +42,8 @@ UNDERSTOOD = {
 NOT_USED_IN_ACTING = r"q_net_target\.|critic|(actor\.)?(sde_features_extractor\.|log_std$)"
 GSDE = "it explores with gSDE, whose noise is not reproduced"
 
-Layer = tuple[Tensor, Tensor]  # weight and bias
 
-
-@dataclass(frozen=True)
-class Network:
-    layers: list[Layer]  # the head is the last
-    settings: dict[str, Any]
-    log_std: Layer | None = None
-    value: list[Layer] = field(default_factory=list)
-
-
-def read_sb3(path: Path, spaces: tuple[Space, Space] | None) -> NetworkPolicy:
+def read_sb3(path: Path, spaces: tuple[Space, Space] | None) -> ImportedMLP:
     """`spaces` are the env's observation and action spaces. Without them the zip's are used."""
     data, weights = _read_zip(path)
     statistics = (file := statistics_file(path)) and read_statistics(file)
@@ -72,7 +57,7 @@ def read_sb3(path: Path, spaces: tuple[Space, Space] | None) -> NetworkPolicy:
         raise InputError(f"{path} cannot be used: {error}.") from None
     except (LookupError, TypeError, ValueError, AttributeError, AssertionError) as error:
         raise DamagedError(f"{path} is damaged or incomplete: {error!r}.") from error
-    return policy.eval()
+    return policy
 
 
 def _read_zip(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -118,57 +103,35 @@ def _check_wrappers(
     for name in ("env_wrapper", "vec_env_wrapper", "frame_stack"):
         if zoo.get(name, "1") != "1":
             raise InputError(f"its config.yml sets {name}, which is not reproduced")
-    if has_statistics or not (zoo.get("normalize") or data.get("_last_original_obs")):
+    if has_statistics:
         return
     # On-policy models keep an original observation only under VecNormalize. The others always do.
-    if "normalize" in zoo or algorithm == "ppo" or _saw_normalised(data, space):
+    has_original = data.get("_last_original_obs")
+    if "normalize" in zoo or (algorithm == "ppo" and has_original):
         raise InputError(
             "it was trained under VecNormalize, and the statistics are missing. Put its "
             "vecnormalize.pkl beside it"
         )
-    if zoo or path.with_name(NO_STATISTICS).is_file():
-        return
-    if not _saw_raw(data):
+    stated = zoo or path.with_name(NO_STATISTICS).is_file()
+    if has_original and not (stated or _is_raw(data, space)):
         raise InputError(
             "its zip does not show whether it was trained under VecNormalize. If it was, put its "
             f"vecnormalize.pkl beside it. If not, put an empty file named {NO_STATISTICS} there"
         )
-    warn(
-        f"{path.name} is played on raw observations, as its last one in training looks raw. If it "
-        "was trained under VecNormalize, put its vecnormalize.pkl beside it."
-    )
 
 
-def _saw_raw(data: dict[str, Any]) -> bool:
-    """Whether the model's last observation is like the env's own, as a normalised one is not."""
-    seen, original = (read_arrays(data.get(name)) for name in ("_last_obs", "_last_original_obs"))
-    pairs = [(seen[key], original[key]) for key in seen.keys() & original.keys()]
-    if not pairs or any(one.shape != other.shape for one, other in pairs):
-        return False
-    now, before = (
-        np.hstack([rows.reshape(len(rows), -1) for rows in side])  # [envs, size]
-        for side in zip(*pairs, strict=True)
-    )
-    a_step_apart = np.linalg.norm(now - before) < 0.3 * np.linalg.norm(before)
-    # An angle's cosine and sine, side by side, lie on the unit circle until they are normalised.
-    radii = np.hypot(*(np.vstack([now, before])[:, s] for s in (slice(-1), slice(1, None))))
-    return bool(a_step_apart or (np.abs(radii - 1) < 1e-5).all(axis=0).any())
+def _is_raw(data: dict[str, Any], space: Space) -> bool:
+    """Whether the zip proves that its observations were not normalised.
 
-
-def _saw_normalised(data: dict[str, Any], space: Space) -> bool:
-    """Whether the model's last observation is one that the env cannot have given.
-
-    That it differs from `_last_original_obs` shows nothing: with no VecNormalize, that field holds
-    the observation of the step before.
+    VecNormalize changes only Boxes, and moves an angle's cosine and sine off the unit circle.
     """
-    seen, original = (read_arrays(data.get(name)) for name in ("_last_obs", "_last_original_obs"))
-    for place, leaf in leaves(space):
-        if (key := str(place[0]) if place else None) in seen.keys() & original.keys():
-            check, rows = SpaceCheck(leaf), (seen[key], original[key])
-            outside = [check.problem(values) is not None for values in rows]
-            if rows[0].dtype != rows[1].dtype or outside == [True, False]:
-                return True
-    return False
+    if not any(isinstance(leaf, Box) for _, leaf in leaves(space)):
+        return True
+    last = read_array(data.get("_last_obs"))  # [envs, size]
+    if last is None or last.ndim != 2:
+        return False
+    on_circle = np.abs(np.hypot(last[:, :-1], last[:, 1:]) - 1) < 1e-6
+    return bool(on_circle.all(axis=0).any())
 
 
 def _build(
@@ -188,15 +151,7 @@ def _build(
     network = {"ppo": _ppo, "dqn": _dqn, "sac": _sac}[algorithm](unread, options, gsde)
     if others := [name for name in unread if not re.match(NOT_USED_IN_ACTING, name)]:
         raise InputError(f"it is not a plain MLP: it has the weights {others[0]}")
-    hidden = [len(bias) for _, bias in network.layers[:-1]]
-    with torch.random.fork_rng(devices=[]):  # building it draws weights that are then replaced
-        policy = ImportedMLP(*spaces, hidden, activation, **network.settings)
-    _fill([*policy.trunk, policy.head], network.layers)
-    if network.value:
-        _fill(list(policy.value), network.value)
-    if network.log_std:
-        _fill([policy.log_std], [network.log_std])
-    return policy
+    return ImportedMLP.of_layers(spaces, activation, **network)
 
 
 def _activation(options: dict[str, Any], default: str) -> str:
@@ -210,39 +165,37 @@ def _activation(options: dict[str, Any], default: str) -> str:
     return name[1]
 
 
-def _ppo(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> Network:
+def _ppo(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> dict[str, Any]:
+    """Takes its layers out of `weights`, and gives the arguments of `ImportedMLP.of_layers`."""
     shared = _take_layers(weights, "mlp_extractor.shared_net")  # before version 1.8
     layers = [*shared, *_take_layers(weights, "mlp_extractor.policy_net")]
     layers.append(_take(weights, "action_net"))
+    network: dict[str, Any] = {"layers": layers, "squash": bool(options.get("squash_output"))}
     value = [*shared, *_take_layers(weights, "mlp_extractor.value_net")]
-    value = [*value, _take(weights, "value_net")] if "value_net.weight" in weights else []
-    settings = {
-        "squash": bool(options.get("squash_output")),
-        "value_hidden": [len(bias) for _, bias in value[:-1]] if value else None,
-        "no_sampling": GSDE if gsde else None,
-    }
-    if settings["squash"] and not gsde:
-        raise InputError("it sets squash_output without gSDE")
-    if gsde or "log_std" not in weights:
-        return Network(layers, settings, value=value)
-    return Network(layers, settings, (torch.zeros_like(layers[-1][0]), weights["log_std"]), value)
-
-
-def _dqn(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> Network:
-    layers = _take_layers(weights, "q_net.q_net") or [_take(weights, "q_net.q_net.0")]
-    return Network(layers, {"q_values": True, "no_sampling": "DQN has no distribution over them"})
-
-
-def _sac(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> Network:
-    layers = _take_layers(weights, "actor.latent_pi")
-    if "actor.mu.0.weight" in weights:  # followed by a clip
-        layers.append(_take(weights, "actor.mu.0"))
-        clip = float(options.get("clip_mean", 2.0))
-        return Network(layers, {"squash": True, "clip_mean": clip, "no_sampling": GSDE})
-    layers.append(_take(weights, "actor.mu"))
+    if "value_net.weight" in weights:
+        network["value"] = [*value, _take(weights, "value_net")]
     if gsde:
-        return Network(layers, {"squash": True, "no_sampling": GSDE})
-    return Network(layers, {"squash": True}, _take(weights, "actor.log_std"))
+        return network | {"no_sampling": GSDE}
+    if network["squash"]:
+        raise InputError("it sets squash_output without gSDE")
+    if "log_std" in weights:
+        network["log_std"] = torch.zeros_like(layers[-1][0]), weights["log_std"]
+    return network
+
+
+def _dqn(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> dict[str, Any]:
+    layers = _take_layers(weights, "q_net.q_net") or [_take(weights, "q_net.q_net.0")]
+    return {"layers": layers, "q_values": True, "no_sampling": "DQN has no distribution over them"}
+
+
+def _sac(weights: dict[str, Tensor], options: dict[str, Any], gsde: bool) -> dict[str, Any]:
+    clipped = "actor.mu.0.weight" in weights  # gSDE's head is followed by a clip
+    layers = _take_layers(weights, "actor.latent_pi")
+    layers.append(_take(weights, "actor.mu.0" if clipped else "actor.mu"))
+    if gsde or clipped:
+        clip = float(options.get("clip_mean", 2.0)) if clipped else None
+        return {"layers": layers, "squash": True, "clip_mean": clip, "no_sampling": GSDE}
+    return {"layers": layers, "squash": True, "log_std": _take(weights, "actor.log_std")}
 
 
 def _take(weights: dict[str, Tensor], name: str) -> Layer:
@@ -255,17 +208,6 @@ def _take_layers(weights: dict[str, Tensor], name: str) -> list[Layer]:
     while f"{name}.{2 * len(layers)}.weight" in weights:
         layers.append(_take(weights, f"{name}.{2 * len(layers)}"))
     return layers
-
-
-def _fill(modules: list[nn.Module], layers: list[Layer]) -> None:
-    linears = [module for module in modules if isinstance(module, nn.Linear)]
-    for linear, (weight, bias) in zip(linears, layers, strict=True):
-        if (weight.shape, bias.shape) != (linear.weight.shape, linear.bias.shape):
-            raise InputError(
-                f"a layer has shape {tuple(weight.shape)} where the spaces and the other layers "
-                f"call for {tuple(linear.weight.shape)}"
-            )
-        linear.load_state_dict({"weight": weight, "bias": bias})
 
 
 def _standardise(policy: ImportedMLP, statistics: Statistics) -> None:

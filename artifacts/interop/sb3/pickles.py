@@ -33,18 +33,17 @@ class _Record:
     name: ClassVar[str]
     arguments: tuple[Any, ...]
     state: Any
-    items: dict[Any, Any]
 
     def __new__(cls, *arguments: Any) -> Self:
         record = super().__new__(cls)
-        record.arguments, record.state, record.items = arguments, None, {}
+        record.arguments, record.state = arguments, None
         return record
 
     def __setstate__(self, state: Any) -> None:
         self.state = state
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        self.items[key] = value  # of an OrderedDict
+        """Of an OrderedDict, which only the parts that are not read have."""
 
 
 class _Unpickler(pickle.Unpickler):
@@ -68,14 +67,12 @@ def read_statistics(path: Path) -> Statistics:
         raise DamagedError(f"{path} is damaged, or is not a saved VecNormalize: {error}") from error
 
 
-def read_arrays(field: Any) -> dict[str | None, np.ndarray]:
-    """A pickled observation in a zip's `data`, keyed as Statistics are. Empty if it is not one."""
+def read_array(field: Any) -> np.ndarray | None:
+    """A pickled array in a zip's `data`, or None if it is not one."""
     try:
-        stored = _records(base64.b64decode(field[":serialized:"]))
-        parts = stored if isinstance(stored, dict) else stored.items or {None: stored}
-        return {key: _stored_array(part) for key, part in parts.items()}
+        return _stored_array(_records(base64.b64decode(field[":serialized:"])))
     except Exception:  # a damaged pickle can raise nearly anything
-        return {}
+        return None
 
 
 def _records(data: bytes) -> Any:

@@ -104,7 +104,6 @@ def write_statistics(monkeypatch):
         ("sac-Pendulum-v1", -142.65),
     ],
 )
-@pytest.mark.filterwarnings("ignore:.*played on raw observations")
 def test_real_models_score_as_in_sb3_once_saved_as_ours(shared_data, tmp_path, name, expected):
     path = shared_data / "sb3" / name / "model.zip"
     save_policy(read_sb3(path, None), tmp_path, None)
@@ -235,36 +234,21 @@ def test_no_pickle_is_run_and_damage_is_named(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("seen", "normalised"),
-    [
-        (np.float32([[1.1, 2, 3]]), False),  # the step after the original one
-        (np.float32([[1, -9.5, 3]]), True),  # outside the space
-        (np.float64([[0.1, 0.2, 0.3]]), True),  # of another type than the env's
-    ],
+    ("last", "raw"),
+    [([5, 0.6, 0.8], True), ([1.1, 2, 3], False), ([0.3, -1, 0.5], False)],
+    ids=["a_cosine_and_sine", "near_the_original", "far_from_it"],
 )
-def test_an_off_policy_model_without_its_statistics(tmp_path, seen, normalised):
-    last = {"_last_obs": seen, "_last_original_obs": np.float32([[1, 2, 3]])}
+def test_an_off_policy_zip_is_shown_to_be_raw_or_needs_a_choice(tmp_path, last, raw):
     data = {
-        k: {":serialized:": base64.b64encode(pickle.dumps(v)).decode()} for k, v in last.items()
-    }
-    path = write_model(tmp_path / "m.zip", "dqn", layers(DQN, outputs=4), (STATE, CHOICE), **data)
-    with pytest.raises(InputError, match="missing") if normalised else pytest.warns(match="raw"):
-        read_sb3(path, None)
-
-
-def test_a_zip_that_does_not_show_its_observations_to_be_raw_needs_a_choice(tmp_path):
-    last = {
-        "_last_obs": np.float32([[0.3, -1, 0.5]]),
-        "_last_original_obs": np.float32([[1, 2, 3]]),
-    }
-    data = {
-        k: {":serialized:": base64.b64encode(pickle.dumps(v)).decode()} for k, v in last.items()
+        name: {":serialized:": base64.b64encode(pickle.dumps(np.float32([row]))).decode()}
+        for name, row in (("_last_obs", last), ("_last_original_obs", [1, 2, 3]))
     }
     weights = layers(DQN, outputs=4)
     path = write_model(tmp_path / "m.zip", "dqn", weights, (STATE, CHOICE), **data)
-    with pytest.raises(InputError, match=r"empty file named vecnormalize\.none"):
-        load_policy(path)
-    (tmp_path / "vecnormalize.none").touch()
+    if not raw:
+        with pytest.raises(InputError, match=r"pkl beside it\. If not, .* vecnormalize\.none"):
+            load_policy(path)
+        (tmp_path / "vecnormalize.none").touch()
     actions = load_policy(path).act(OBSERVATIONS)
     assert actions.tolist() == by_hand(weights, DQN, relu).argmax(1).tolist()
 
