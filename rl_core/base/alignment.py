@@ -1,6 +1,7 @@
 """Align two schemas by name, or refuse and name the difference."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
@@ -223,8 +224,11 @@ def _mask_conversion(
 
 def _positions(wanted: Sequence[str], among: Sequence[str]) -> np.ndarray | None:
     """Of each wanted name, or -1 where it is missing. None if the two are the same."""
-    index = {name_key(name): i for i, name in enumerate(among)}
-    found = [index.get(name_key(name), -1) for name in wanted]
+    exact = {name: i for i, name in enumerate(among)}
+    # Letter case counts only where it tells two names apart, as `T` and `t`.
+    counts = Counter(name_key(name) for names in (wanted, among) for name in names)
+    loose = {name_key(name): i for name, i in exact.items() if counts[name_key(name)] <= 2}
+    found = [exact.get(name, loose.get(name_key(name), -1)) for name in wanted]
     return None if found == list(range(len(among))) else np.array(found)
 
 
@@ -238,9 +242,12 @@ def _merged(parts: Mapping[str, Part]) -> Part:
         unit=next((part.unit for part in every if part.unit), None),
     )
     if categories := _agreed(parts, "categories"):
-        union = {name_key(text): text for p in reversed(every) for text in p.categories or ()}
+        union = list(categories)
+        for texts in filter(None, (part.categories for part in every)):
+            if (found := _positions(texts, union)) is not None:
+                union += [text for text, at in zip(texts, found, strict=True) if at < 0]
         if len(union) > len(categories):
-            categories = tuple(sorted(union.values()))
+            categories = tuple(sorted(union))
         return replace(merged, space=Discrete(len(categories)), categories=categories)
     if all(p.space == first.space and p.names == first.names for p in every):
         return merged
@@ -285,7 +292,7 @@ def _merged_mask(mask: Part, action: Part, schemas: Iterable[Schema]) -> Part:
         for category, name in zip(schema.actions[0].categories or (), names or (), strict=False):
             columns.setdefault(name_key(category), name)
     names = tuple(columns.get(name_key(category), "") for category in action.categories)
-    usable = all(names) and len(set(map(name_key, names))) == len(names)
+    usable = all(names) and len(set(names)) == len(names)
     return replace(mask, space=ActionMask(len(names)), names=names if usable else None)
 
 

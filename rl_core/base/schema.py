@@ -54,7 +54,7 @@ class Part:
             if (texts := getattr(self, field)) is None:
                 continue
             object.__setattr__(self, field, texts := tuple(map(str, texts)))
-            if len(texts) != count or len(set(map(name_key, texts))) != count:
+            if len(texts) != count or len(set(texts)) != count:
                 raise InputError(
                     f"'{self.name}' is {self.space}, so it takes {count} different {field}, "
                     f"not: {', '.join(texts[:20])}."

@@ -107,3 +107,14 @@ def test_an_unnamed_schema_cannot_join_two_orders():
 def test_json_keeps_all():
     for schema in (arm(rate=30, robot="so100"), plant("007", "012")):
         assert Schema.from_json(schema.to_json()) == schema and not schema.is_implied
+
+
+def test_letter_case_counts_where_it_tells_names_apart():
+    def log(*names):
+        return Schema.of(Box(0, 1, (len(names),)), Discrete(2), names={"observation": names})
+
+    rows = np.array([[1, 2, 3]])
+    aligned = align(log("t", "Flow", "T"), log("T", "t", "flow"), OWNERS).observations(rows)
+    assert aligned.tolist() == [[3, 1, 2]]
+    with pytest.raises(InputError, match="The model has t,"):
+        align(log("T", "flow"), log("T", "t"), OWNERS)
