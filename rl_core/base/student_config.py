@@ -90,6 +90,8 @@ class StudentConfig(StageConfig):
     init: str | None = None
     """Start from this student, `expert`, a `models:/…` URI or a policy folder. The architecture
     and the normalisers come with it."""
+    trust: bool = False
+    """Run the code that an `init` from another workspace bundles."""
     updates: Count = 10_000
     """The budget, in gradient steps."""
     batch_size: Size = 128
