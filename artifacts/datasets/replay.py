@@ -1,10 +1,11 @@
-"""Play a dataset's actions in an env from their reset seeds, and compare what happens."""
+"""Replay a dataset's actions in an env from their reset seeds, and compare what happens."""
 
 from typing import Any
 
 import numpy as np
 from gymnasium import Space
 
+from ...rl_core.base.alignment import Alignment, align
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.monitor import Monitor
@@ -20,8 +21,9 @@ from ...rl_core.base.spaces import (
     tree_length,
 )
 from ...rl_core.envs.pool import EnvPool
+from .out_of_bounds import OutOfBounds
 from .reader import Dataset
-from .warnings import Strays, check_strays
+from .wording import part_label
 
 TOLERANCE = 1e-5  # relative, and absolute near 0: float32, and other machines' rounding
 
@@ -31,27 +33,22 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
 
     The first difference raises DamagedError. The other episodes must lie in the env's spaces.
     """
-    guessed = "action" in dataset.provenance.get("guessed_spaces", ())
-    actions = dataset.action_space, pool.action_space
-    if _shapes(dataset.observation_space) != _shapes(pool.observation_space) or not (
-        _shapes(actions[0]) == _shapes(actions[1]) if guessed else same_choices(*actions)
-    ):
-        raise InputError(
-            f"The dataset does not fit '{pool.config.id}'. It has {dataset.observation_space} and "
-            f"{actions[0]}; the env has {pool.observation_space} and {actions[1]}."
-        )
-    parts, lossy = dict(leaves(dataset.observation_space)), _was_lossy(dataset.provenance)
+    alignment = _alignment(dataset, pool)
+    parts, lossy = dict(leaves(pool.observation_space)), _was_lossy(dataset.provenance)
     compared = [place for place, leaf in parts.items() if not (lossy and is_image(leaf))]
     if len(compared) < len(parts):
         monitor.warn(
             "The frames were once JPEG or video, or were resized, so they are not compared."
         )
-    seen, played = Strays(pool.observation_space), Strays(pool.action_space, "actions")
+    observations = OutOfBounds(pool.observation_space)
+    actions = OutOfBounds(pool.action_space, "actions")
     replayed = 0
     for index, episode in enumerate(dataset):
+        if alignment:
+            episode = alignment.episode(episode)
         if episode.seed is None:
-            seen.add(episode.observations)
-            played.add(episode.actions)
+            observations.add(episode.observations)
+            actions.add(episode.actions)
         else:
             if difference := _first_difference(episode, pool, compared):
                 raise DamagedError(
@@ -60,9 +57,24 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
                 )
             replayed += 1
         monitor.progress(index + 1, len(dataset))
-    for strays in (seen, played):
-        check_strays(strays, pool.config, monitor.warn)
+    observations.check(pool.config, monitor.warn)
+    actions.check(pool.config, monitor.warn)
     return replayed
+
+
+def _alignment(dataset: Dataset, pool: EnvPool) -> Alignment | None:
+    """None if the dataset names nothing: the kinds that guessed spaces imply prove nothing."""
+    guessed = dataset.provenance.get("guessed_spaces", ())
+    own, envs = dataset.action_space, pool.action_space
+    same_actions = _shapes(own) == _shapes(envs) if "action" in guessed else same_choices(own, envs)
+    if _shapes(dataset.observation_space) != _shapes(pool.observation_space) or not same_actions:
+        raise InputError(
+            f"The dataset does not fit '{pool.config.id}'. It has {dataset.observation_space} and "
+            f"{own}; the env has {pool.observation_space} and {envs}."
+        )
+    if dataset.schema.is_implied:
+        return None
+    return align(dataset.schema, pool.schema, ("the dataset", f"the env '{pool.config.id}'"))
 
 
 def _shapes(space: Space) -> dict[TreePath, tuple[int, ...]]:
@@ -90,7 +102,7 @@ def _first_difference(
                 continue
             apart = ~np.isclose(stored, actual, TOLERANCE, TOLERANCE)
             if apart.any():
-                name = "the observation" + "".join(f"[{key!r}]" for key in place)
+                name = part_label("the observation", place)
                 values = (np.asarray(side)[apart][0] for side in (stored, actual))
                 return row, "{} holds {:g} where the env gives {:g}".format(name, *values)
         return None

@@ -34,6 +34,7 @@ from .column import Column
 from .legend import implied_schema
 from .reader import ENDINGS, SUCCESSES
 from .stream import Stream, Values, blocks_of
+from .wording import damage, part_label
 
 GROUPS = ("episodes", "observations", "actions", "rewards", "extras")
 INTERVENTIONS = f"extras/{INTERVENTION}"
@@ -95,7 +96,7 @@ class DatasetWriter:
         self._columns: dict[str, Column] = {}
         self._files: FileList = {}
         self._claimed, self._made_folder = False, not self.path.exists()
-        self.episodes = self._steps = 0
+        self.episodes = self.steps = 0
         self._tasks: dict[str, int] = {}  # each one's code, from 1
         self._sources: dict[str, int] = {}
         # Chained through the episodes.
@@ -151,7 +152,7 @@ class DatasetWriter:
         if INTERVENTIONS in self._columns and INTERVENTIONS not in columns:
             self._columns[INTERVENTIONS].pad(len(episode))
         self._digest = digest.hexdigest()
-        self._steps += len(episode)
+        self.steps += len(episode)
         self.episodes += 1
 
     def close(self) -> None:
@@ -197,7 +198,7 @@ class DatasetWriter:
             "columns": columns,
             "files": self._files,
             "episodes": self.episodes,
-            "steps": self._steps,
+            "steps": self.steps,
             "digest": self._digest,
             "schema": self.schema.to_json(),
             "tasks": list(self._tasks),
@@ -208,7 +209,7 @@ class DatasetWriter:
         """Go on in the folder that the saved writer was filling."""
         verify_files(self.path, state["files"])
         self._files, self._digest = state["files"], state["digest"]
-        self.episodes, self._steps = state["episodes"], state["steps"]
+        self.episodes, self.steps = state["episodes"], state["steps"]
         self.schema = Schema.from_json(state["schema"])
         self._tasks = {text: code for code, text in enumerate(state["tasks"], 1)}
         self._sources = {text: code for code, text in enumerate(state["sources"], 1)}
@@ -239,7 +240,7 @@ class DatasetWriter:
         if name not in self._columns:
             self._columns[name] = Column(self.path, name, like, self._files)
             if name == INTERVENTIONS:  # the earlier episodes had none
-                self._columns[name].pad(self._steps)
+                self._columns[name].pad(self.steps)
         return self._columns[name]
 
     def _claim(self) -> None:
@@ -335,12 +336,10 @@ class DatasetWriter:
 
     def _fit(self, what: str, tree: Any, array: ActionArray) -> Values:
         """One part of a tree, in its space's type. A stream is checked as it is read."""
-        name, check = (
-            what + "".join(f"[{k!r}]" for k in array["path"]),
-            self._checks[array["array"]],
-        )
+        path = tuple(array["path"])
+        name, check = part_label(what, path), self._checks[array["array"]]
         try:
-            values = leaf_at(tree, tuple(array["path"]))
+            values = leaf_at(tree, path)
         except (KeyError, IndexError, TypeError):
             raise self._refusal(None, f"{name} is missing") from None
 
@@ -365,8 +364,7 @@ class DatasetWriter:
         return stacks[:, -1]
 
     def _refusal(self, step: int | None, what: str) -> DamagedError:
-        where = f"Episode {self.episodes}" + ("" if step is None else f", step {step}")
-        return DamagedError(f"{where}: {what}.")
+        return damage(self.episodes, step, what)
 
 
 def _code(codes: dict[str, int], text: str | None) -> int:

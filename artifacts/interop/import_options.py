@@ -30,6 +30,12 @@ class ImportOptions(Config):
     """Those that hold the action; several are joined. Default: the format's own."""
     reward_key: Keys = None
     """Those that hold the reward; several are summed. Default: the format's own, or none."""
+    task: Annotated[str, Field(min_length=1)] | None = None
+    """One sentence for all the episodes, in place of any that the source has."""
+    rate: Positive | None = None
+    """The steps a second, for a source that does not record them. One with another is refused."""
+    robot: Annotated[str, Field(min_length=1)] | None = None
+    """The robot's type, in place of any that the source has."""
     next_observation_keys: Annotated[Texts, Field(min_length=1)] | None = None
     """A table's columns that hold the observation after the step, in the same order."""
     episode_key: Keys = None
@@ -48,7 +54,7 @@ class ImportOptions(Config):
     Default: told from the usual step."""
     missing: Literal["refuse", "drop", "previous"] = "refuse"
     """For a table's missing values. `drop` leaves the row out and cuts the episode there.
-    `previous` holds the last value of an observation or action, and drops what that cannot mend."""
+    `previous` holds the last value of an observation or action, and drops what that cannot fill."""
     category_keys: Texts = ()
     """A table's columns to take as categories, though they hold numbers."""
     date_format: str | None = None
@@ -65,7 +71,7 @@ class ImportOptions(Config):
     clip_actions: bool = False
     """Clip the actions into the env's bounds, in place of refusing those outside."""
     resize: tuple[Size, Size] | None = None
-    """Resize all pictures to this height and width."""
+    """Resize all images to this height and width."""
     fill_missing_chunks: bool = False
     """Read a diffusion-policy store's missing chunks as its fill value, in place of refusing it."""
     max_episode_steps: Count | None = None

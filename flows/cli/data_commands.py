@@ -23,10 +23,15 @@ IMPORT_FLAGS = {
         ("--reward-key", "KEYS", "what holds the reward; several are summed"),
         ("--action-kind", "KIND", "discrete or continuous; default: a guess"),
         ("--clip-actions", "", "clip the actions into the env's bounds"),
-        ("--resize", "H,W", "resize all pictures"),
+        ("--resize", "H,W", "resize all images"),
         ("--max-episode-steps", "N", "the data's step limit; a table's series is cut there"),
         ("--steps", "N", "take whole episodes until there are this many steps; default: all"),
         ("--skip-missing", "", "go on without absent cameras, episodes, rewards or columns"),
+    ),
+    "what the source does not say": (
+        ("--task", "TEXT", "one sentence for all the episodes"),
+        ("--rate", "HZ", "the steps a second"),
+        ("--robot", "TYPE", "the robot's type"),
     ),
     "tables": (
         ("--episode-key", "KEYS", "what tells episodes or units apart"),

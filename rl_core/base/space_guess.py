@@ -21,13 +21,20 @@ def describe_guess(name: str, space: Space) -> str:
     )
 
 
+def as_space(tree: Tree) -> Space:
+    """From dicts and tuples of spaces."""
+    if isinstance(tree, dict):
+        return Dict({key: as_space(part) for key, part in tree.items()})
+    return Tuple(map(as_space, tree)) if isinstance(tree, tuple) else tree
+
+
 def guess_observation_space(observations: Tree) -> Space:
     """From types and shapes alone: a range seen in the data is no bound on the env."""
-    if isinstance(observations, dict):
-        return Dict({key: guess_observation_space(part) for key, part in observations.items()})
-    if isinstance(observations, tuple):
-        return Tuple(guess_observation_space(part) for part in observations)
-    shape, dtype = observations.shape[1:], observations.dtype.newbyteorder("=")
+    return as_space(map_tree(_unbounded, observations))
+
+
+def _unbounded(values: np.ndarray) -> Box:
+    shape, dtype = values.shape[1:], values.dtype.newbyteorder("=")
     if dtype.kind == "b":
         return Box(0, 1, shape, np.int8)
     if dtype.kind == "f":
@@ -43,17 +50,9 @@ def guess_action_space(blocks: Iterable[Tree], kind: str | None) -> Space:
             spans = map_tree(lambda values: Span(values.shape[1:]), block)
         if _structure(block) == _structure(spans):  # the caller names what differs
             map_tree(Span.add, spans, block)
-
-    def space(tree: Tree) -> Space:
-        if isinstance(tree, dict):
-            return Dict({key: space(part) for key, part in tree.items()})
-        if isinstance(tree, tuple):
-            return Tuple(space(part) for part in tree)
-        if tree is None or not tree.low.size:
-            raise DamagedError("It holds no actions.")
-        return tree.space(kind)
-
-    return space(spans)
+    if spans is None:
+        raise DamagedError("It holds no actions.")
+    return as_space(map_tree(lambda span: span.space(kind), spans))
 
 
 def _structure(tree: Tree) -> Tree:
@@ -82,6 +81,8 @@ class Span:
             self.seen.update(np.unique(values[np.isfinite(values)]).tolist())
 
     def space(self, kind: str | None) -> Space:
+        if not self.low.size:
+            raise DamagedError("It holds no actions.")
         low, high = (np.where(self.low <= self.high, side, 0) for side in (self.low, self.high))
         if kind == "discrete" and not self.whole:
             raise InputError("action_kind is discrete, but not all actions are whole numbers.")

@@ -17,6 +17,6 @@ def read(path: Path, request: Request) -> Source:
         None if "observation" in guessed else dataset.observation_space,
         None if "action" in guessed else dataset.action_space,
         frame_stack=dataset.frame_stack,
-        legend=None if request.options.observation_keys else dataset.legend,
+        schema=None if dataset.schema.is_implied else dataset.schema,
         facts={"digest": dataset.digest, "provenance": dataset.provenance},
     )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -108,9 +108,9 @@ def as_action(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarr
 
 def action_part(features: Sequence[Feature], parts: Mapping[str, Part]) -> Part:
     """Describes what `as_action` gives. `parts` has one for each of the features' keys."""
-    action = as_action(features, {key: labels_of(part) for key, part in parts.items()})
+    action = as_action(features, {key: labels_of(part, part.shape) for key, part in parts.items()})
     space = Box(-np.inf, np.inf, action.shape[1:], np.float32)
-    return described(Part((), "action", "numbers", space), action)
+    return replace(described(Part((), "action", "numbers", space), action), name="action")
 
 
 def as_reward(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarray | None:

@@ -6,9 +6,9 @@ from functools import partial
 import numpy as np
 from gymnasium import Space
 
+from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.spaces import Tree, build_tree, leaves, map_tree, shape_of
 from ...datasets.stream import map_rows
-from .features import tree_leaves
 
 
 def outline(tree: Tree) -> str:
@@ -19,7 +19,7 @@ def outline(tree: Tree) -> str:
 def fitted(tree: Tree, space: Space) -> Tree | None:
     """The values in the space's own shapes, or None if they are not that space's.
 
-    Formats add axes of length one and flatten rows, but nothing else is reshaped: a picture with
+    Formats add axes of length one and flatten rows, but nothing else is reshaped: an image with
     its channels first must not pass for one with them last.
     """
     found, wanted = dict(tree_leaves(tree)), dict(leaves(space))

@@ -19,6 +19,7 @@ from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree
 from ...datasets.legend import Legend
+from ...datasets.wording import damage as damage
 from ..import_options import ImportOptions, option
 from .features import choose
 
@@ -63,10 +64,6 @@ class Source:
     schema: Schema | None = None
     legend: Legend | None = None  # a table's columns
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
-
-
-def damage(episode: int, step: int | None, what: str) -> DamagedError:
-    return DamagedError(f"Episode {episode}{'' if step is None else f', step {step}'}: {what}.")
 
 
 def time_out_guess(count: int, limit: int) -> str:

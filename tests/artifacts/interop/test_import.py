@@ -109,7 +109,7 @@ def test_several_sources_make_one_dataset(tmp_path):
     damaged = files.imitation(tmp_path / "c.npz", rews=np.array([0, 0, 0, np.nan, 0]))
     assert "c.npz. Episode 1, step 0" in refused([first, damaged])
     wider = files.imitation(tmp_path / "d.npz", obs=np.zeros((7, 2)))
-    assert "but another source has" in refused([first, wider], status=2)
+    assert "is of shape (1,) in the source" in refused([first, wider], status=2)
 
 
 def test_what_is_no_source_exits_2(tmp_path):
