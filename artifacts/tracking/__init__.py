@@ -1,1 +1,1 @@
-"""MLflow's runs and registry, as a mirror of the workspace."""
+"""MLflow's runs and registry, as a record of what the workspace holds."""

@@ -1,202 +1,238 @@
-"""The workspace's `mlflow.db`: created, migrated, restored, or told that it has moved."""
+"""The workspace's `mlflow.db`: created, migrated, backed up, restored, and moved.
+
+Runs can be put back from the stages, but version numbers, aliases and decisions cannot. So the file
+is copied to `mlflow.backup` whenever its model registry has changed.
+"""
 
 import contextlib
 import os
 import shutil
 import sqlite3
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from ...rl_core.base.errors import StageError
+from ...rl_core.base.errors import DamagedError, StageError
 from ..store.files import sync, write_atomically
 from ..store.workspace import Workspace
 from . import mlflow_adapter as adapter
-from .mlflow_adapter import open_tables
-from .registry_backup import (
-    Backup,
-    back_up,
-    backup_file,
-    contradicts,
-    is_outdated,
-    latest_registry,
-    read_backup,
-)
+from .mlflow_adapter import Rows, open_tables
+from .rebuild import rebuild_registry
 
 ALWAYS_CHECKED_BYTES = 32 * 2**20  # reading every page of this takes about a tenth of a second
-_DAMAGE = (sqlite3.SQLITE_ERROR, sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+UNREADABLE = (sqlite3.Error, UnicodeDecodeError)
+_DAMAGE = (
+    sqlite3.SQLITE_ERROR,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_CONSTRAINT,
+)
 
 
 def sqlite_uri(database: Path) -> str:
     return "sqlite:///" + str(database).replace("%", "%25").replace("?", "%3F")
 
 
-def home_note(workspace: Workspace) -> Path:
+def home_file(workspace: Workspace) -> Path:
     """Says where the workspace was when its database was last opened."""
     return workspace.root / "mlflow.home"
 
 
-def is_at_home(workspace: Workspace) -> bool:
-    note = home_note(workspace)
-    return note.is_file() and note.read_bytes() == workspace.root.as_uri().encode()
+def backup_file(workspace: Workspace) -> Path:
+    return workspace.root / "mlflow.backup"
 
 
-def damage_of(workspace: Workspace, thorough: bool = False) -> str | None:
-    """What is wrong with it. Unless `thorough`, only the registry of a large one is read."""
-    database, backup = workspace.mlflow_database, read_backup(workspace)
+def prepare(workspace: Workspace, thorough: bool, warn: Callable[[str], None]) -> None:
+    """Make it fit to open. Unless `thorough`, only the registry of a large one is checked."""
+
+    def report(repair: str) -> None:  # the log keeps it, as a scheduled run's warning may go unread
+        warn(repair)
+        with (workspace.root / "mlflow-repairs.log").open("a", encoding="utf-8") as log:
+            print(time.strftime("%F %T"), repair, file=log)
+
+    if not (is_intact(workspace, thorough) and _has_latest_schema(workspace)):
+        with workspace.lock("mlflow"):
+            if fault := _fault(workspace, thorough):
+                _restore(workspace, fault, report)
+            if not _has_latest_schema(workspace):
+                _migrate(workspace, report)
+            _relocate(workspace)
+    back_up(workspace, thorough)
+
+
+def is_intact(workspace: Workspace, thorough: bool = False) -> bool:
+    """Whether it needs neither restoring nor relocating. Imports no MLflow."""
+    return _last_home(workspace) == workspace.root.as_uri() and not _fault(workspace, thorough)
+
+
+def back_up(workspace: Workspace, thorough: bool = False) -> None:
+    """If the registry has changed. A damaged or older database never replaces the backup."""
+    database, backup = workspace.mlflow_database, backup_file(workspace)
+    # It is done without in a workspace that is read-only.
+    with contextlib.suppress(OSError, *UNREADABLE), workspace.lock("mlflow-backup"):
+        saved = -1 if damage_of(backup, thorough) else _changes(backup)
+        with open_tables(database) as tables:
+            changes, checksum = tables.registry_state()
+            if changes < saved or (changes == saved and checksum):
+                return
+            tables.seal_registry()
+        with _scratch(backup) as copy:
+            copy_database(database, copy)
+            if not damage_of(copy, thorough=True):
+                copy.replace(backup)
+                sync(workspace.root)
+                (workspace.root / "mlflow.aliases").unlink(missing_ok=True)  # see rebuild.py
+
+
+def damage_of(database: Path, thorough: bool) -> str | None:
+    if not _exists(database):
+        return "it is gone"
     try:
         with open_tables(database) as tables:
-            ask = tables.connection.execute
-            ask("BEGIN")  # no writer may change it meanwhile
+            tables.connection.execute("BEGIN")  # no writer may change it meanwhile
             if tables.revision() is None:
                 return "it has no schema"
-            if (size := database.stat().st_size) % ask("PRAGMA page_size").fetchone()[0]:
+            size = database.stat().st_size
+            if size % tables.pragma("page_size"):
                 return "it is cut short"
-            checked = thorough or size <= ALWAYS_CHECKED_BYTES
-            if checked and ask("PRAGMA quick_check(1)").fetchone()[0] != "ok":
+            if (thorough or size <= ALWAYS_CHECKED_BYTES) and tables.pragma("quick_check") != "ok":
                 return "some of its pages are garbled"
-            if not tables.registry_is_intact() or (backup and contradicts(tables, backup)):
-                return "its model registry is garbled"
-    except UnicodeDecodeError:
-        return "its schema is garbled"
-    except sqlite3.DatabaseError as error:
-        # Text that cannot be decoded is an error of Python's, which has no code.
-        if getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF not in _DAMAGE:
+            return None if tables.registry_is_intact() else "its model registry is garbled"
+    except UNREADABLE as error:
+        if not is_damage(error):
             raise
         return str(error).splitlines()[0][:200]
+
+
+def is_damage(error: BaseException) -> bool:
+    """Whether a database's content is at fault, and not its disk or a lock."""
+    # Text that cannot be decoded is an error of Python's, which has no code.
+    code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
+    return code in _DAMAGE and not isinstance(error, OSError)
+
+
+def _fault(workspace: Workspace, thorough: bool) -> str | None:
+    """Why it must be restored."""
+    database, backup = workspace.mlflow_database, backup_file(workspace)
+    if damage := damage_of(database, thorough):
+        return damage
+    # An old copy, or one that MLflow made after a deletion.
+    if _changes(backup) > _changes(database) and not damage_of(backup, thorough=True):
+        return "it is older than its backup"
     return None
 
 
-def prepare(workspace: Workspace, thorough: bool = False) -> None:
-    """Make it fit to open, with the registry that it last had."""
-    if not _is_ready(workspace, thorough):
-        with workspace.lock("mlflow"):
-            _mend(workspace, thorough)
-    back_up(workspace)
+def _restore(workspace: Workspace, fault: str, report: Callable[[str], None]) -> None:
+    """From its backup, or else anew; with the latest registry that can be read."""
+    database, backup = workspace.mlflow_database, backup_file(workspace)
+    has_backup = not damage_of(backup, thorough=True)
+    registry = None
+    if not has_backup or _changes(database) > _changes(backup):
+        registry = _read_registry(database)
+    if registry is None and not has_backup:
+        if backup.exists():
+            raise DamagedError(
+                f"{database} and its backup {backup.name} are both damaged, so the champions are "
+                "not known. Restore either; or delete the backup, which loses every alias."
+            )
+        registry = rebuild_registry(workspace)
+
+    with _scratch(database) as new:
+        if has_backup:
+            copy_database(backup, new)
+        else:
+            adapter.create_schema(sqlite_uri(new), workspace.mlflow_artifacts.as_uri())
+        with open_tables(new) as tables:
+            if registry:
+                tables.replace_registry(registry)
+            aliases = [f"{m}@{alias} (version {number})" for m, alias, number in tables.aliases()]
+        aside = (
+            shutil.copyfile(database, _dated(database, "damaged")) if _exists(database) else None
+        )
+        database.write_bytes(b"")
+        for journal in workspace.root.glob("mlflow.db-*"):  # SQLite would replay it
+            journal.unlink()
+        copy_database(new, database)
+    adapter.drop_connections()
+    if has_backup or aside or registry:  # else it is a new workspace's first
+        kept = f" It is set aside as {aside.name}." if aside else ""
+        report(
+            f"{database} could not be used: {fault}.{kept} The registered models are restored, "
+            f"with {', '.join(aliases) or 'no aliases'}. The next run puts back any lost records."
+        )
 
 
-def take_news(workspace: Workspace) -> list[str]:
-    """The repairs that nobody has been told of, whichever process made them."""
-    if not (file := workspace.root / "mlflow.news").exists():
-        return []
-    with workspace.lock("mlflow"), contextlib.suppress(FileNotFoundError):
-        news = file.read_text("utf-8", "replace").splitlines()
-        file.unlink()
-        return news
-    return []
-
-
-def _is_ready(workspace: Workspace, thorough: bool) -> bool:
+def _migrate(workspace: Workspace, report: Callable[[str], None]) -> None:
+    """On a copy, as a kill during MLflow's migrations would leave it unusable."""
     database = workspace.mlflow_database
-    if not _holds_data(database) or not is_at_home(workspace) or damage_of(workspace, thorough):
-        return False
-    with open_tables(database) as tables:
-        return tables.revision() == adapter.revisions()[0] and not is_outdated(workspace)
+    with _scratch(database) as new:
+        copy_database(database, new)
+        try:
+            adapter.upgrade_schema(sqlite_uri(new))
+        except Exception as error:
+            if not is_damage(getattr(error, "orig", error)):
+                raise
+            raise StageError(
+                f"{database} cannot be migrated: {str(error).splitlines()[0][:200]}. If a newer "
+                "MLflow wrote it, install that. Otherwise move the file away, and it is restored."
+            ) from error
+        copy_database(database, before := _dated(database, "backup"))
+        copy_database(new, database)
+    report(f"{database} was migrated to this MLflow's schema. Its backup is {before}.")
 
 
-def _mend(workspace: Workspace, thorough: bool) -> None:
-    database = workspace.mlflow_database
-    if not _holds_data(database):
-        if _create(workspace, latest_registry(workspace)):
-            _report_restored(workspace, "was gone, and is made anew")
-    elif damage := damage_of(workspace, thorough) or _migrate(workspace):
-        backup, aside = latest_registry(workspace), _dated(database, "damaged")
-        shutil.copyfile(database, aside)
-        os.truncate(database, 0)
-        _create(workspace, backup)
-        _report_restored(workspace, f"was damaged: {damage}. It is set aside as {aside.name}")
-    elif is_outdated(workspace):
-        _copy(database, aside := _dated(database, "backup"))
-        _restore(workspace, database, latest_registry(workspace))
-        older = f"was older than {backup_file(workspace).name}. It is copied to {aside.name}"
-        _report_restored(workspace, older)
-    _mend_paths(workspace, database)
-    write_atomically(home_note(workspace), workspace.root.as_uri().encode())
+def _relocate(workspace: Workspace) -> None:
+    """MLflow stores absolute paths. It also says where it was made, should `home_file` be lost."""
+    home, artifacts = workspace.root.as_uri(), workspace.mlflow_artifacts.name
+    with open_tables(workspace.mlflow_database) as tables:
+        for old in {_last_home(workspace), tables.artifact_root().removesuffix(f"/{artifacts}")}:
+            if old != home and old.startswith("file:///"):
+                for folder in (artifacts, workspace.stages.name):
+                    tables.replace_in_paths(f"{old}/{folder}", f"{home}/{folder}")
+    write_atomically(home_file(workspace), home.encode())
 
 
-def _holds_data(database: Path) -> bool:
+def _last_home(workspace: Workspace) -> str:
+    file = home_file(workspace)
+    return file.read_text("utf-8", "replace") if file.is_file() else ""
+
+
+def _has_latest_schema(workspace: Workspace) -> bool:
+    with open_tables(workspace.mlflow_database) as tables:
+        return tables.revision() == adapter.latest_revision()
+
+
+def _changes(database: Path) -> int:
+    with contextlib.suppress(*UNREADABLE), open_tables(database) as tables:
+        return tables.registry_state()[0]
+    return -1
+
+
+def _read_registry(database: Path) -> Rows | None:
+    with contextlib.suppress(*UNREADABLE), open_tables(database) as tables:
+        return tables.registry() if tables.registry_is_intact() else None
+    return None
+
+
+def _exists(database: Path) -> bool:
     """Whatever opens a deleted database leaves an empty file."""
     return database.exists() and database.stat().st_size > 0
 
 
-def _create(workspace: Workspace, backup: Backup) -> bool:
-    """Whether there were models to restore."""
-    # SQLite would play the former database's journal back into the new one.
-    for leftover in workspace.root.glob("mlflow.db-*"):
-        leftover.unlink()
-    with _replacement(workspace) as new:
-        adapter.create_schema(sqlite_uri(new), workspace.mlflow_artifacts.as_uri())
-        _restore(workspace, new, backup)
-    adapter.drop_connections()
-    return bool(backup["registry"]["registered_models"])
-
-
-def _restore(workspace: Workspace, database: Path, backup: Backup) -> None:
-    with open_tables(database) as tables:
-        tables.restore(backup["registry"], backup["training_runs"])
-        _mend_paths(workspace, database, backup["home"])
-        tables.count_changes(at_least=backup["changes"] + 1)  # last, as it says that all is there
-
-
-def _migrate(workspace: Workspace) -> str | None:
-    """To the installed MLflow's schema. Returns why it cannot be, and then changes nothing."""
-    database = workspace.mlflow_database
-    with open_tables(database) as tables:
-        revision = tables.revision()
-    if revision == adapter.revisions()[0]:
-        return None
-    if revision not in adapter.revisions():
-        raise StageError(
-            f"{database} has a schema ({revision}) that this MLflow does not know. Install the "
-            "newer MLflow that wrote it; or move the file away, and the next run starts a new one."
-        )
-    backup = _dated(database, "backup")
-    _copy(database, backup)
-    try:
-        with _replacement(workspace) as new:
-            _copy(database, new)
-            adapter.upgrade_schema(sqlite_uri(new))
-    except Exception as error:
-        backup.unlink()
-        code = getattr(getattr(error, "orig", error), "sqlite_errorcode", sqlite3.SQLITE_ERROR)
-        if isinstance(error, OSError) or code & 0xFF not in (*_DAMAGE, sqlite3.SQLITE_CONSTRAINT):
-            raise  # such as a full disk, which is no fault of the database's
-        return f"its schema cannot be migrated ({str(error).splitlines()[0][:200]})"
-    _report(workspace, f"{database} was migrated to this MLflow's schema. Its backup is {backup}.")
-    return None
-
-
-def _mend_paths(workspace: Workspace, database: Path, *earlier_homes: str) -> None:
-    """The database says where it was made, so the note may be garbled or gone."""
-    home, note = workspace.root.as_uri(), home_note(workspace)
-    folders = workspace.mlflow_artifacts.name, workspace.stages.name
-    with open_tables(database) as tables:
-        noted = note.read_text("utf-8", "replace") if note.is_file() else ""
-        made_in = tables.artifact_root().removesuffix(f"/{folders[0]}")
-        for old in {noted, made_in, *earlier_homes} - {home}:
-            for folder in folders if old.startswith("file:///") else ():
-                tables.replace_in_paths(f"{old}/{folder}", f"{home}/{folder}")
-
-
 @contextlib.contextmanager
-def _replacement(workspace: Workspace) -> Iterator[Path]:
-    """A database to work on, which becomes the workspace's in one transaction.
-
-    A kill during MLflow's migrations would leave it unusable. It is copied in, not renamed, so
-    that a server which has the file open sees the change.
-    """
-    for leftover in workspace.root.glob("mlflow-new-*"):
+def _scratch(database: Path) -> Iterator[Path]:
+    """Hold a lock. The name is new each time, as MLflow keeps its connections by name."""
+    for leftover in database.parent.glob(f".{database.name}.*"):
         leftover.unlink()
-    new = workspace.root / f"mlflow-new-{os.urandom(4).hex()}.db"
+    new = database.with_name(f".{database.name}.{os.urandom(4).hex()}")
     try:
         yield new
-        _copy(new, workspace.mlflow_database)
-        sync(workspace.root)
     finally:
         new.unlink(missing_ok=True)
 
 
-def _copy(source: Path, destination: Path) -> None:
+def copy_database(source: Path, destination: Path) -> None:
+    """In one transaction, which a server that has either file open sees."""
     with open_tables(source) as tables, contextlib.closing(sqlite3.connect(destination)) as copy:
         tables.connection.backup(copy)
 
@@ -205,18 +241,6 @@ def _dated(database: Path, word: str) -> Path:
     return database.with_name(f"mlflow-{word}-{time.strftime('%Y%m%d-%H%M%S')}.db")
 
 
-def _report_restored(workspace: Workspace, what_happened: str) -> None:
-    with open_tables(workspace.mlflow_database) as tables:
-        aliases = [f"{a.model}@{a.alias} (version {a.version})" for a in tables.aliases()]
-    _report(
-        workspace,
-        f"{workspace.mlflow_database} {what_happened}. The registered models are restored, with "
-        f"{', '.join(aliases) or 'no aliases'}. Each experiment's next run puts its runs back.",
-    )
-
-
-def _report(workspace: Workspace, repair: str) -> None:
-    """The log keeps it, as a scheduled run's warning may go unread."""
-    for name, when in (("mlflow.news", ""), ("mlflow-repairs.log", time.strftime("%F %T "))):
-        with (workspace.root / name).open("a", encoding="utf-8") as file:
-            print(when + repair, file=file)
+def take_news(workspace: Workspace) -> list[str]:
+    """Nothing: `connect` warns of its own repairs. To be deleted with its last caller."""
+    return []

@@ -5,9 +5,6 @@ import sqlite3
 
 from ...rl_core.base.errors import DemoflowError, StageError
 
-_BUSY = ("REQUEST_LIMIT_EXCEEDED", "RESOURCE_EXHAUSTED", "TEMPORARILY_UNAVAILABLE")
-_REFUSED = ("UNAUTHENTICATED", "CUSTOMER_UNAUTHORIZED", "PERMISSION_DENIED")
-
 
 class TransientError(StageError):
     """It may be worth trying again."""
@@ -30,30 +27,51 @@ def is_refusal(error: Exception) -> bool:
     return getattr(error, "error_code", None) == "INVALID_PARAMETER_VALUE"
 
 
-def _diagnose(error: Exception) -> tuple[type[StageError], str]:
-    """MLflow wraps what went wrong, and gives the HTTP status only in its words."""
-    causes: list[BaseException] = [error]
-    while (cause := causes[-1].__cause__ or causes[-1].__context__) and cause not in causes:
-        causes.append(cause)
-    text, code = str(error), getattr(error, "error_code", None)
-    kinds = {base.__name__ for cause in causes for base in type(cause).__mro__}
-    match = re.search(r"too many (\d{3}) error|error code (\d{3}) !=|^(\d{3}) \w+ Error", text)
-    status = int(match[match.lastindex or 0]) if match else None
+def causes(error: BaseException | None) -> list[BaseException]:
+    """The error, then the one that it was raised from, and so on."""
+    chain = []
+    while error is not None and error not in chain:
+        chain.append(error)
+        error = error.__cause__ or error.__context__
+    return chain
 
-    if local := next((cause for cause in causes if isinstance(cause, sqlite3.Error)), None):
-        return Outage if "is locked" in str(local) else StageError, str(local)
-    if status in (401, 403) or code in _REFUSED:
+
+def _diagnose(error: Exception) -> tuple[type[StageError], str]:
+    from mlflow.exceptions import MlflowException, RestException
+    from requests import exceptions as http
+    from sqlalchemy.exc import OperationalError
+
+    status = None
+    for cause in causes(error):  # MLflow wraps what went wrong
+        match cause:
+            case sqlite3.Error():
+                is_busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+                return Outage if is_busy else StageError, str(cause)
+            case http.SSLError():
+                break
+            case http.ConnectionError() | http.Timeout() | http.ChunkedEncodingError():
+                return Outage, "it cannot be reached"
+            case OperationalError() if not isinstance(cause.orig, sqlite3.Error):
+                return Outage, "it cannot be reached"
+            case http.RetryError():  # urllib3 keeps the status only in its message
+                status = int(found[1]) if (found := re.search(r"many (\d+)", str(cause))) else 503
+            case http.HTTPError() if cause.response is not None:
+                status = cause.response.status_code
+            case MlflowException(error_code="RESOURCE_DOES_NOT_EXIST"):  # a record, not the API
+                break
+            case RestException():
+                status = cause.get_http_status_code()
+            case MlflowException() if cause.get_http_status_code() != 500:  # 500 is its default
+                status = cause.get_http_status_code()
+    if status in (401, 403):
         return StageError, (
             "it refuses these credentials. Check MLFLOW_TRACKING_USERNAME and "
             "MLFLOW_TRACKING_PASSWORD, or MLFLOW_TRACKING_TOKEN"
         )
-    if status in (408, 429, 502, 503, 504) or code in _BUSY:
-        return Outage, f"it is busy or restarting ({status or code})"
-    if status == 500 or ("RestException" in kinds and code == "INTERNAL_ERROR"):
+    if status in (408, 429, 502, 503, 504):
+        return Outage, f"it is busy or restarting ({status})"
+    if status == 500:
         return TransientError, "it answers with an error of its own (500). Its log has the cause"
     if status == 404:
         return StageError, "what answers there is not MLflow's API (404). Check the address"
-    broken = {"ConnectionError", "Timeout", "ChunkedEncodingError", "OperationalError"}
-    if kinds & broken and "SSLError" not in kinds:
-        return Outage, "it cannot be reached"
-    return StageError, (text.strip() or type(error).__name__).splitlines()[0][:300]
+    return StageError, (str(error).strip() or repr(error)).splitlines()[0][:300]

@@ -8,11 +8,13 @@ import itertools
 import json
 import os
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from ..store.files import hash_json
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -43,24 +45,14 @@ _REGISTRY = (
 Rows: TypeAlias = dict[str, list[dict[str, Any]]]  # by table
 
 
-class Alias(NamedTuple):
-    model: str
-    alias: str
-    version: int
-    digest: str | None
-
-
-class VersionRow(NamedTuple):
-    source: str
-    run_id: str
-    tags: dict[str, str]
-
-
 class Tables:
     """A SQLite database of MLflow's."""
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self.connection = connection
+
+    def pragma(self, name: str) -> Any:
+        return self._rows(f"PRAGMA {name}")[0][0]
 
     def revision(self) -> str | None:
         rows = self._rows("SELECT version_num FROM alembic_version")
@@ -76,80 +68,68 @@ class Tables:
             for table, column in _PATH_COLUMNS:
                 self._rows(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", old, new)
 
-    def aliases(self) -> list[Alias]:
-        rows = self._rows(
-            "SELECT a.name, a.alias, a.version, t.value FROM registered_model_aliases a "
-            "LEFT JOIN model_version_tags t "
-            "ON (t.name, t.version, t.key) = (a.name, a.version, 'digest') ORDER BY 1, 2"
-        )
-        return [Alias(*row) for row in rows]
+    def aliases(self) -> list[tuple[str, str, int]]:
+        """Each with its model before it, and its version after."""
+        return self._rows("SELECT name, alias, version FROM registered_model_aliases ORDER BY 1, 2")
 
-    def finished_run(self, run_id: str) -> dict[str, str] | None:
-        """Its tags. None if it, or its experiment, is deleted."""
-        found = self._rows(
-            "SELECT 1 FROM runs r JOIN experiments e USING (experiment_id) WHERE run_uuid = ? AND "
-            "(r.status, r.lifecycle_stage, e.lifecycle_stage) = ('FINISHED', 'active', 'active')",
-            run_id,
+    def is_finished(self, run_id: str) -> bool:
+        """False also if it, or its experiment, is deleted."""
+        query = (
+            "SELECT r.status, r.lifecycle_stage, e.lifecycle_stage "
+            "FROM runs r JOIN experiments e USING (experiment_id) WHERE run_uuid = ?"
         )
-        tags = self._rows("SELECT key, value FROM tags WHERE run_uuid = ?", run_id)
-        return dict(tags) if found else None
+        return self._rows(query, run_id) == [("FINISHED", "active", "active")]
 
-    def version(self, model: str, number: int) -> VersionRow | None:
-        which = "name = ? AND version = ?"
-        found = self._rows(
-            f"SELECT source, run_id FROM model_versions WHERE {which} AND current_stage != ?",
-            model,
-            number,
-            DELETED,
+    def version(self, model: str, number: int) -> tuple[str, dict[str, str]] | None:
+        """Its location and its tags. None if it is deleted."""
+        query = (
+            "SELECT source, key, value FROM model_versions JOIN model_version_tags "
+            "USING (name, version) WHERE name = ? AND version = ? AND current_stage != ?"
         )
-        tags = self._rows(f"SELECT key, value FROM model_version_tags WHERE {which}", model, number)
-        return VersionRow(found[0][0], found[0][1], dict(tags)) if found else None
-
-    def has_models(self) -> bool:
-        return bool(self._rows("SELECT 1 FROM registered_models LIMIT 1"))
+        rows = self._rows(query, model, number, DELETED)
+        return (rows[0][0], {key: value for _, key, value in rows}) if rows else None
 
     def registry(self) -> Rows:
-        return {table: self._named_rows(f"{table} ORDER BY rowid") for table in _REGISTRY}
+        return {table: self._named_rows(table) for table in _REGISTRY}
+
+    def registry_state(self) -> tuple[int, str | None]:
+        """How many of its rows have been written, and its checksum if it is sealed since."""
+        if not self._rows("SELECT 1 FROM sqlite_master WHERE name = 'demoflow_registry'"):
+            return -1, None
+        query = "SELECT changes, iif(revision = ?, checksum, NULL) FROM demoflow_registry"
+        return next(iter(self._rows(query, self.revision())), (-1, None))
+
+    def seal_registry(self) -> None:
+        """Store its checksum, as SQLite keeps none. Triggers clear it on any client's change."""
+        with self.connection:
+            self._rows("BEGIN IMMEDIATE")
+            self._rows(
+                "CREATE TABLE IF NOT EXISTS demoflow_registry AS "
+                "SELECT 0 AS changes, NULL AS checksum, NULL AS revision"
+            )
+            for table, event in itertools.product(_REGISTRY, ("insert", "update", "delete")):
+                self._rows(  # a migration may have dropped it
+                    f"CREATE TRIGGER IF NOT EXISTS demoflow_{table}_{event} "
+                    f"AFTER {event} ON {table} "
+                    "BEGIN UPDATE demoflow_registry SET changes = changes + 1, checksum = NULL; END"
+                )
+            checksum = self.registry_state()[1] or hash_json(self.registry())
+            self._rows(
+                "UPDATE demoflow_registry SET checksum=?, revision=?", checksum, self.revision()
+            )
 
     def registry_is_intact(self) -> bool:
-        """Its pages, and its indexes against its rows."""
-        return all(self._rows(f"PRAGMA integrity_check({t})") == [("ok",)] for t in _REGISTRY)
+        """Checks its pages, its indexes against its rows, and its checksum."""
+        if any(self.pragma(f"integrity_check({table})") != "ok" for table in _REGISTRY):
+            return False
+        return self.registry_state()[1] in (None, hash_json(self.registry()))
 
-    def training_runs(self) -> Rows:
-        """The runs that versions name. Without their digests, a later run fills them again."""
-        named = "run_uuid IN (SELECT run_id FROM model_versions)"
-        ours = "key LIKE 'demoflow.%' AND key != 'demoflow.digest'"
-        return {
-            "experiments": self._named_rows("experiments"),
-            "runs": self._named_rows(f"runs WHERE {named}"),
-            "tags": self._named_rows(f"tags WHERE {named} AND ({ours} OR key = 'mlflow.runName')"),
-        }
-
-    def changes(self) -> int:
-        """How many of the registry's rows have been written. -1 if that is not counted."""
-        counted = self._rows("SELECT 1 FROM sqlite_master WHERE name = 'demoflow_changes'")
-        rows = counted and self._rows("SELECT total FROM demoflow_changes")
-        return rows[0][0] if rows else -1
-
-    def count_changes(self, at_least: int = 0) -> None:
-        """A migration may drop the triggers, so they are made whenever they are missing."""
-        self._rows("CREATE TABLE IF NOT EXISTS demoflow_changes AS SELECT 0 AS total")
-        for table, event in itertools.product(_REGISTRY, ("insert", "update", "delete")):
-            self._rows(
-                f"CREATE TRIGGER IF NOT EXISTS demoflow_{event}_{table} AFTER {event} ON {table} "
-                "BEGIN UPDATE demoflow_changes SET total = total + 1; END"
-            )
+    def replace_registry(self, registry: Rows) -> None:
         with self.connection:
-            self._rows("UPDATE demoflow_changes SET total = ?1 WHERE total < ?1", at_least)
-
-    def restore(self, registry: Rows, training_runs: Rows) -> None:
-        """These models take the place of their namesakes. All else stays."""
-        with self.connection:
-            for model, table in itertools.product(registry["registered_models"], _REGISTRY):
-                self._rows(f"DELETE FROM {table} WHERE name = ?", model["name"])
-            for table in (*_REGISTRY, "experiments", "runs", "tags"):
+            for table in _REGISTRY:
+                self._rows(f"DELETE FROM {table}")
                 columns = [column[1] for column in self._rows(f"PRAGMA table_info({table})")]
-                for row in (registry | training_runs).get(table, ()):
+                for row in registry.get(table, ()):
                     known = {f'"{name}"': row[name] for name in columns if name in row}
                     names, marks = ", ".join(known), ", ".join("?" * len(known))
                     insert = f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({marks})"
@@ -164,8 +144,8 @@ class Tables:
                 "LEFT JOIN runs r ON r.run_uuid = v.run_id WHERE t.key = 'model_id'"
             )
 
-    def _named_rows(self, source: str) -> list[dict[str, Any]]:
-        cursor = self.connection.execute(f"SELECT * FROM {source}")
+    def _named_rows(self, table: str) -> list[dict[str, Any]]:
+        cursor = self.connection.execute(f"SELECT * FROM {table} ORDER BY rowid")
         names = [column[0] for column in cursor.description]
         return [dict(zip(names, row, strict=True)) for row in cursor]
 
@@ -175,19 +155,17 @@ class Tables:
 
 @contextmanager
 def open_tables(database: Path) -> Iterator[Tables]:
-    """Never creates the file. Not read-only: a killed writer's journal must be played back."""
+    """Never creates the file. Not read-only: a killed writer's journal must be replayed."""
     with closing(sqlite3.connect(f"{database.as_uri()}?mode=rw", 20, uri=True)) as connection:
         yield Tables(connection)
 
 
 @cache
-def revisions() -> Sequence[str]:
-    """Of the schemas that the installed MLflow knows, the newest first."""
+def latest_revision() -> str:
+    """Of the installed MLflow's schema."""
     from mlflow.store.db import utils
 
-    config = utils._get_alembic_config(db_url="")
-    scripts = utils.ScriptDirectory.from_config(config)  # type: ignore[attr-defined]
-    return [script.revision for script in scripts.walk_revisions()]
+    return utils._get_latest_schema_revision()
 
 
 def create_schema(uri: str, artifacts: str) -> None:
@@ -197,13 +175,10 @@ def create_schema(uri: str, artifacts: str) -> None:
 
 
 def upgrade_schema(uri: str) -> None:
-    from mlflow.store.db import utils
+    """As `mlflow db upgrade` does."""
+    from mlflow.db import upgrade
 
-    engine = utils.create_sqlalchemy_engine(uri)
-    try:
-        utils._upgrade_db(engine)
-    finally:
-        engine.dispose()
+    upgrade.main([uri], standalone_mode=False)
 
 
 def drop_connections() -> None:

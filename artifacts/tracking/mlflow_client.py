@@ -5,7 +5,7 @@ import os
 import sqlite3
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -15,12 +15,20 @@ from ...rl_core.base.errors import StageError
 from ..store.login import login_at
 from ..store.one_host import claim, other_host
 from ..store.workspace import Workspace, turn_telemetry_off
-from .database import home_note, prepare, sqlite_uri
+from .database import back_up, home_file, prepare, sqlite_uri
 from .failures import failure_of
-from .registry_backup import back_up
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
+
+_DEFAULTS = {
+    # MLflow's own would wait for minutes on a server that is down.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "3",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+}
 
 
 def chosen_uri() -> str | None:
@@ -43,20 +51,22 @@ def database_owner(workspace: Workspace) -> Workspace | None:
         return None
     database = Path(unquote(uri.removeprefix("sqlite:///").partition("?")[0])).resolve()
     owner = Workspace(database.parent)
-    is_ours = owner == workspace or home_note(owner).exists()
+    is_ours = owner == workspace or home_file(owner).exists()
     return owner if database == owner.mlflow_database and is_ours else None
 
 
-def connect(workspace: Workspace, thorough: bool = False) -> "MlflowClient":
+def print_warning(message: str) -> None:
+    print(f"Warning: {message}", file=sys.stderr)
+
+
+def connect(
+    workspace: Workspace, thorough: bool = False, warn: Callable[[str], None] = print_warning
+) -> "MlflowClient":
     """A workspace's damaged database is restored. `thorough` checks even a large one whole."""
     turn_telemetry_off()
-    # MLflow's own defaults would wait for minutes on a server that is down.
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "3")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR", "1")
-    os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-    os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
+    for name, value in _DEFAULTS.items():
+        os.environ.setdefault(name, value)
     warnings.filterwarnings("ignore", "IProgress not found")  # MLflow's tqdm, in a notebook
-    os.environ.setdefault("MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT", "true")
     from mlflow import MlflowClient
 
     if "MLFLOW_LOGGING_LEVEL" not in os.environ:  # what it logs, it also raises
@@ -69,7 +79,7 @@ def connect(workspace: Workspace, thorough: bool = False) -> "MlflowClient":
         user, _, password = login.partition(":")
         os.environ.update(MLFLOW_TRACKING_USERNAME=user, MLFLOW_TRACKING_PASSWORD=password)
     if owner:
-        prepare(owner, thorough)
+        prepare(owner, thorough, warn)
     elif uri.startswith("sqlite") and workspace.root.exists():
         with workspace.lock("mlflow"):  # processes that create a database at once fail
             MlflowClient(uri, uri).search_experiments(max_results=1)
@@ -78,7 +88,7 @@ def connect(workspace: Workspace, thorough: bool = False) -> "MlflowClient":
 
 @contextmanager
 def writing(workspace: Workspace) -> Iterator[None]:
-    """Keeps other hosts out of a SQLite database meanwhile, and then backs its registry up."""
+    """Keeps other hosts out of a SQLite database meanwhile, and then backs it up."""
     if not tracking_uri(workspace).startswith("sqlite"):
         yield
         return

@@ -13,7 +13,7 @@ from ..policies.description import read_description
 from ..store.files import read_sealed
 from ..store.results import EstimateRecord, ScoreRecord, up_to_date
 from ..store.workspace import Workspace
-from .database import home_note
+from .database import home_file
 from .mlflow_client import chosen_uri, connect, readable_errors
 
 if TYPE_CHECKING:
@@ -85,7 +85,7 @@ def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
 
 def has_registry(workspace: Workspace) -> bool:
     """The note of the database's place outlives the database."""
-    return bool(chosen_uri()) or workspace.mlflow_database.exists() or home_note(workspace).exists()
+    return bool(chosen_uri()) or workspace.mlflow_database.exists() or home_file(workspace).exists()
 
 
 def open_registry(workspace: Workspace, thorough: bool = False) -> "MlflowClient":

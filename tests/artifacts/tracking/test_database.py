@@ -1,4 +1,4 @@
-"""The workspace's `mlflow.db` is migrated after a backup, or made anew with its registry."""
+"""The workspace's `mlflow.db` is migrated, moved, or restored from its backup."""
 
 import contextlib
 import os
@@ -12,15 +12,13 @@ from types import SimpleNamespace
 import gymnasium as gym
 import pytest
 from projects import call
-from registered import files_of, flip_a_bit, publish
+from registered import files_of, publish
 
 from demoflow.artifacts import load_policy
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.artifacts.tracking import mlflow_adapter
-from demoflow.artifacts.tracking.database import sqlite_uri
+from demoflow.artifacts.tracking.database import damage_of, sqlite_uri
 from demoflow.artifacts.tracking.mlflow_client import connect
-from demoflow.artifacts.tracking.registry_backup import read_backup
-from demoflow.artifacts.tracking.runs import Tracker
 from demoflow.rl_core import StageError
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
@@ -54,7 +52,7 @@ def home(original, tmp_path):
 
 def repairs(home):
     told = []
-    return Tracker(home, told.append).client, " ".join(told)
+    return connect(home, True, told.append), " ".join(told)
 
 
 def revision_of(database):
@@ -103,15 +101,16 @@ def weights_of(home, uri):
     "lose", [os.unlink, cut_at_a_page, zero_the_second_half, change_a_cell, replace_by_mlflows_own]
 )
 def test_the_registry_outlives_its_database_even_in_a_workspace_that_has_moved(
-    original, home, lose
+    original, home, lose, capsys
 ):
     before = Workspace(original)
     lose(home.mlflow_database)
     assert weights_of(home, CHAMPION) == weights_of(before, "models:/made-bc/2")
+    told = capsys.readouterr().err.removeprefix("Warning: ")
     assert files_of(SimpleNamespace(workspace=home.root), CHAMPION).is_relative_to(home.root)
 
-    client, told = repairs(home)
-    assert registry_of(client) == registry_of(connect(before))
+    assert registry_of(connect(home)) == registry_of(connect(before))
+    assert len(connect(home).search_runs(["1"])) == len(connect(before).search_runs(["1"])) > 0
     assert "made-bc@champion (version 2), made-dt@staging (version 1)" in told
     assert told in (home.root / "mlflow-repairs.log").read_text() and repairs(home)[1] == ""
     assert publish(SimpleNamespace(workspace=home.root), "bc", a_policy()) == "models:/made-bc/4"
@@ -120,7 +119,7 @@ def test_the_registry_outlives_its_database_even_in_a_workspace_that_has_moved(
     assert [path.name for path in home.root.parent.parent.iterdir()] == ["My%20Project why?"]
 
 
-def test_an_old_copy_of_the_database_keeps_its_runs_and_gets_the_newer_registry(home):
+def test_an_old_copy_of_the_database_gives_way_to_the_backup(home):
     runs = len(connect(home).search_runs(["1"]))
     old = home.mlflow_database.read_bytes()
     uri = publish(SimpleNamespace(workspace=home.root), "bc", a_policy())
@@ -145,11 +144,12 @@ def test_a_change_by_another_client_is_saved_from_a_database_that_is_damaged_els
 
 
 def test_a_damaged_backup_is_written_again_and_with_both_damaged_nothing_is_decided(home):
-    backup = home.root / "registry.json"
-    flip_a_bit(backup)
-    connect(home)
-    assert read_backup(home)
-    flip_a_bit(backup)
+    backup = home.root / "mlflow.backup"
+    assert repairs(home)[1] == ""
+    change_a_cell(backup)
+    assert damage_of(backup, thorough=True)
+    assert repairs(home)[1] == "" and not damage_of(backup, thorough=True)
+    change_a_cell(backup)
     overwrite(home.mlflow_database)
     outcome = call("promote", "models:/made-bc/1", "--workspace", home.root)
     assert outcome.status == 1 and "are both damaged" in outcome.stderr
@@ -172,7 +172,7 @@ def test_a_workspace_that_had_no_backup_keeps_its_aliases_and_numbers(tmp_path, 
     assert found == digests if opened else found.items() <= digests.items()
     with mlflow_adapter.open_tables(home.mlflow_database) as tables:
         assert aliases and tables.aliases() == aliases
-    for model, alias, _, _ in aliases:
+    for model, alias, _ in aliases:
         assert call("compare", f"models:/{model}@{alias}", "--workspace", home.root).status == 0
         experiment, _, name = model.rpartition("-")
         uri = publish(SimpleNamespace(workspace=home.root), name, a_policy(), experiment=experiment)
@@ -183,9 +183,9 @@ def test_an_older_schema_is_migrated_after_a_backup(home):
     from alembic import command
     from mlflow.store.db.utils import _get_alembic_config
 
-    newest, older = mlflow_adapter.revisions()[:2]
     plain = shutil.copy(home.mlflow_database, home.root.parent.parent / "older.db")
-    command.downgrade(_get_alembic_config(sqlite_uri(plain)), older)
+    command.downgrade(_get_alembic_config(sqlite_uri(plain)), "-1")
+    newest, older = revision_of(home.mlflow_database), revision_of(plain)
     shutil.copy(plain, home.mlflow_database)
 
     client, told = repairs(home)
@@ -200,7 +200,7 @@ def test_a_newer_schema_is_left_as_it_is(home):
     with contextlib.closing(sqlite3.connect(home.mlflow_database)) as database, database:
         database.execute("UPDATE alembic_version SET version_num = 'ffffffffffff'")
     before = home.mlflow_database.read_bytes()
-    with pytest.raises(StageError, match="Install the newer MLflow that wrote it"):
+    with pytest.raises(StageError, match="If a newer MLflow wrote it, install that"):
         repairs(home)
     assert home.mlflow_database.read_bytes() == before
 
