@@ -21,11 +21,7 @@ from .runtime import Runtime
 # time so far, within these bounds.
 BATCH_SECONDS = (3.0, 15.0)
 LOG_SECONDS = 15.0
-UNITS = {
-    "student": "updates",
-    "evaluation": "episodes",
-    "estimate": "backups",
-}  # the others count steps
+UNITS = {"student": "updates", "evaluation": "episodes", "estimate": "backups"}  # else steps
 SHOWN = ("validation_score", "validation_return", "loss")  # the first that there is
 
 T = TypeVar("T")
@@ -60,7 +56,7 @@ class Follower:
         self.runtime, self.title, self.record = runtime, title, record
         (folder / "progress").unlink(missing_ok=True)  # an earlier try's is past its checkpoint
         self.reader = JournalReader(folder)
-        self.unsent, _ = self.reader.read()  # an earlier try's cautions are shown at the end
+        self.unsent, _ = self.reader.read()  # an earlier try's warnings are shown at the end
         self.pace = Pace(UNITS.get(record.kind, "steps"), may_stop_early=record.kind == "expert")
         self.latest: dict[str, float] = {}
         self.run: StageRun | None = None

@@ -29,8 +29,10 @@ class Pace:
             return ""
         rate = (done - seen[0][1]) / (now - seen[0][0])
         speed = f"{rate:,.0f}" if rate >= 10 else f"{rate:.2g}"
-        left = "up to " * self.may_stop_early + _duration(max(total - done, 0) / rate)
-        return f"{speed}{f' {self.unit}' if self.unit else ''}/s, {left} left"
+        left = _duration(max(total - done, 0) / rate)
+        if self.may_stop_early:
+            left = f"up to {left}"
+        return f"{speed} {self.unit}".strip() + f"/s, {left} left"
 
 
 def _duration(seconds: float) -> str:

@@ -17,6 +17,8 @@ from pathlib import Path
 from typing import Any
 from uuid import UUID
 
+from ..artifacts.store.workspace import turn_telemetry_off
+
 DRAIN_SECONDS = 10
 
 
@@ -25,6 +27,7 @@ DRAIN_SECONDS = 10
 
 def configured_api() -> str | None:
     """The API URL that Prefect would use: from a variable, a settings file or a profile."""
+    turn_telemetry_off()
     if "prefect" not in sys.modules:
         if url := os.environ.get("PREFECT_API_URL"):
             return url
@@ -45,12 +48,6 @@ def _has_settings_files() -> bool:
         os.access(file, os.R_OK) and file.is_file() and mark in file.read_bytes().lower()
         for file, mark in ((Path(".env"), b"prefect_"), (Path("pyproject.toml"), b"tool.prefect"))
     )
-
-
-def import_client() -> None:
-    """What a flow would import as it begins, for a caller that is waiting anyway."""
-    for module in ("flow_engine", "task_engine", "events.worker", "artifacts"):
-        importlib.import_module(f"prefect.{module}")
 
 
 @contextmanager
@@ -147,7 +144,7 @@ def next_cron_time(cron: str) -> datetime | None:
 
 @cache
 def _cron_parser() -> Any:
-    """By its path, as its name would import the whole of Prefect."""
+    """By its path, as importing Prefect would double the time of `plan` and of a cached run."""
     package = importlib.util.find_spec("prefect")
     assert package and package.origin
     file = Path(package.origin).parent / "_vendor" / "croniter" / "croniter.py"
@@ -160,37 +157,8 @@ def _cron_parser() -> Any:
 # The server
 
 
-def server_app(ui: bool) -> Any:
-    """Prefect's API as an ASGI app; with `ui`, also its pages and its scheduler."""
-    from prefect.server import api
-    from prefect.server.api import server
-    from prefect.settings import Settings
-
-    # A router is built when a request first passes it, which for all of them takes two seconds.
-    busy = (api.root, api.admin, api.csrf_token, api.flows, api.flow_runs, api.logs, api.events)
-    first = [module.router for module in (*busy, api.artifacts, api.task_runs)]
-    others = [router for router in server.API_ROUTERS if not any(router is r for r in first)]
-    server.API_ROUTERS = (*first, *others)  # pyright: ignore[reportAttributeAccessIssue]
-    # It keys a cache of apps, of which there is one here, and takes half a second each time.
-    Settings.hash_key = lambda self: ""
-    return server.create_app(ephemeral=not ui, final=True)
-
-
-def uses_default_database() -> bool:
-    """Whether the server's database is `prefect.db` in its home, rather than the user's own."""
-    from prefect.settings import get_current_settings
-
-    settings = get_current_settings()
-    url = settings.server.database.connection_url
-    return not url or url.get_secret_value() == f"sqlite+aiosqlite:///{settings.home}/prefect.db"
-
-
 def create_tables(uri: str) -> None:
-    """Today's tables at once, as Prefect's migrations take seconds to arrive at them.
-
-    They lack some unused columns and indexes that a later migration may expect. So migrate a copy
-    of the rows in tables that `migrate` has made, and never these tables themselves.
-    """
+    """Today's tables at once, as Prefect's migrations take three seconds to arrive at them."""
     from alembic.runtime.migration import MigrationContext
     from alembic.script import ScriptDirectory
     from prefect.server.database.alembic_commands import alembic_config
@@ -212,9 +180,8 @@ def create_tables(uri: str) -> None:
     engine.dispose()
 
 
-def migrate(revision: str = "head") -> None:
-    """Run Prefect's migrations on the server's database, up to this one."""
-    from prefect.server.database.alembic_commands import alembic_upgrade
-    from prefect.utilities.asyncutils import run_sync_in_worker_thread
+def migrate() -> None:
+    """Run Prefect's migrations on the server's database."""
+    from prefect.server.database import provide_database_interface
 
-    asyncio.run(run_sync_in_worker_thread(alembic_upgrade, revision))
+    asyncio.run(provide_database_interface().create_db())

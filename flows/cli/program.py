@@ -1,13 +1,12 @@
 """The `demoflow` command. Each subcommand imports what it needs only when it runs."""
 
-import errno
 import os
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
-from ...rl_core.base.errors import DemoflowError, InputError, StageError
+from ...rl_core.base.errors import DemoflowError, StageError
 from . import (
     data_commands,
     decision_commands,
@@ -62,12 +61,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
     except OSError as error:
-        cause = (
-            "The disk is full"
-            if error.errno in (errno.ENOSPC, errno.EDQUOT)
-            else error.strerror or error
-        )
-        print(f"Error: {cause}{f': {error.filename}' if error.filename else ''}.", file=sys.stderr)
+        file = f": {error.filename}" if error.filename else ""
+        print(f"Error: {error.strerror or error}{file}.", file=sys.stderr)
         return 1
     return 0
 
@@ -78,8 +73,6 @@ def _handle(arguments: Namespace) -> None:
     try:
         with downloading_once():
             arguments.handler(arguments)
-    except InputError:
-        raise
     except Exception as error:
         from ...artifacts.store.workspace import Workspace
         from ..run.full_disk import full_disk_message

@@ -4,17 +4,15 @@ import asyncio
 import os
 import re
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.database import prepare
+from ...artifacts.tracking.database import back_up, prepare
 from ...artifacts.tracking.mlflow_adapter import drop_connections, server_app
 from ...artifacts.tracking.mlflow_client import connect, database_owner, tracking_uri, writing
-from ...artifacts.tracking.registry_backup import back_up
-from .process import ServerProcess, serve
-
-_held = ExitStack()  # for as long as the server's process lives
+from .process import ServerProcess, Warn, serve
 
 
 class MlflowServer(ServerProcess):
@@ -37,7 +35,7 @@ def mlflow_login() -> str | None:
 
 
 def _backing_up(app: Any, workspace: Workspace) -> Any:
-    """An alias that is set in the UI is in the registry's backup before the UI hears so."""
+    """An alias that is set in the UI is in the backup before the UI hears so."""
 
     async def serve_request(scope: dict[str, Any], receive: Any, send: Any) -> None:
         async def send_after_backup(message: dict[str, Any]) -> None:
@@ -48,24 +46,26 @@ def _backing_up(app: Any, workspace: Workspace) -> Any:
         in_registry = re.search("/registered-models/|/model-versions/", scope.get("path", ""))
         if not in_registry or scope.get("method") == "GET":
             return await app(scope, receive, send)
-        await asyncio.to_thread(prepare, workspace)  # or damage would pass for part of this change
+        # First, or damage would pass for part of this change.
+        await asyncio.to_thread(prepare, workspace, thorough=False, warn=print)
         drop_connections()
         await app(scope, receive, send_after_backup)
 
     return serve_request
 
 
-def _app(workspace: Workspace, listener: socket.socket) -> Any:
+@contextmanager
+def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iterator[Any]:
     from .guard import Guard
 
-    _held.enter_context(writing(workspace))
-    connect(workspace, thorough=True)
-    store, artifacts = tracking_uri(workspace), workspace.mlflow_artifacts.as_uri()
-    app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
-    if owner := database_owner(workspace):
-        app = _backing_up(app, owner)
-    return Guard(app, listener, mlflow_login())
+    with writing(workspace):
+        connect(workspace, thorough=True, warn=warn)
+        store, artifacts = tracking_uri(workspace), workspace.mlflow_artifacts.as_uri()
+        app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
+        if owner := database_owner(workspace):
+            app = _backing_up(app, owner)
+        yield Guard(app, listener, mlflow_login())
 
 
 if __name__ == "__main__":
-    serve(_app)
+    serve(_open_app)

@@ -7,42 +7,31 @@ killed parent.
 import os
 import secrets
 import socket
-import sys
 import tempfile
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 from ...artifacts.store.one_host import claim
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import sqlite_uri
-from ...rl_core.base.errors import InputError
+from ...artifacts.tracking.database import sqlite_uri
+from ...rl_core.base.errors import StageError
 from ...tasks import prefect_adapter
 from .prefect_database import prepare_database
-from .process import ServerProcess, serve, warn_parent
+from .process import ServerProcess, Warn, serve
 
-ONE_HOST = "is using this workspace's Prefect database, and SQLite is safe on one host only"
-
-
-class _OnOneHost(ServerProcess):
-    def _claim(self, workspace: Workspace) -> str | None:
-        """The host that is using the database already, if there is one."""
-        self.held = ExitStack()
-        return self.held.enter_context(claim(workspace, "prefect"))
-
-    def stop(self) -> None:
-        with self.held:
-            super().stop()
+IN_USE = "is using this workspace's Prefect database, and SQLite is safe on one host only"
+NOT_SHOWN = (
+    "So this run will not show in Prefect's UI. To have it there, set PREFECT_API_URL to a server "
+    "that every host reaches."
+)
 
 
-class PrefectServer(_OnOneHost):
+class PrefectServer(ServerProcess):
     """With the UI and the scheduler, for `demoflow up`."""
 
     def __init__(self, workspace: Workspace, listener: socket.socket) -> None:
-        if other := self._claim(workspace):
-            raise InputError(
-                f"The host {other} {ONE_HOST}. Wait for its runs to end, or start `up` there."
-            )
         home = workspace.prefect_home
         defaults = {
             "PREFECT_SERVER_UI_API_URL": "/api",  # right by any name, and through a tunnel
@@ -56,18 +45,11 @@ class PrefectServer(_OnOneHost):
         super().__init__("Prefect", __name__, workspace, listener, home / "up.log", settings)
 
 
-class TemporaryServer(_OnOneHost):
+class TemporaryServer(ServerProcess):
     """The API alone, for as long as one command."""
 
     def __init__(self, workspace: Workspace) -> None:
         workspace.create()
-        if other := self._claim(workspace):
-            print(
-                f"Warning: The host {other} {ONE_HOST}. So this run will not show in Prefect's UI. "
-                "To have it there, set PREFECT_API_URL to a server that every host reaches.",
-                file=sys.stderr,
-            )
-            workspace = Workspace(Path(self.held.enter_context(tempfile.TemporaryDirectory())))
         # Whoever reaches the API can run code, and any user of this machine can reach the port.
         self.auth = f"demoflow:{secrets.token_hex(16)}"
         listener = socket.create_server(("127.0.0.1", 0))
@@ -87,27 +69,33 @@ def _settings(workspace: Workspace, ui: bool) -> dict[str, str]:
     }
 
 
-_for_life = ExitStack()
-
-
-def _app(workspace: Workspace, listener: socket.socket) -> Any:
+@contextmanager
+def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iterator[Any]:
+    from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings, temporary_settings
 
     from .guard import Guard
     from .retry import RetryWhenBusy
 
-    with workspace.lock("prefect"):
-        if prefect_adapter.uses_default_database():
-            # Prefect's own URL would have a `%20` or `?` in the path read as URL syntax.
-            database = workspace.prefect_home / "prefect.db"
-            url = sqlite_uri(database).replace("sqlite", "sqlite+aiosqlite", 1)
-            _for_life.enter_context(temporary_settings({"server.database.connection_url": url}))
-            prepare_database(database, warn_parent)
+    settings, database = get_current_settings(), workspace.prefect_home / "prefect.db"
+    ui, url = settings.server.ui.enabled, settings.server.database.connection_url
+    with ExitStack() as stack:
+        if url and url.get_secret_value() != f"sqlite+aiosqlite:///{settings.home}/prefect.db":
+            with workspace.lock("prefect"):  # the user's own database
+                prefect_adapter.migrate()
         else:
-            prefect_adapter.migrate()
-    app = prefect_adapter.server_app(get_current_settings().server.ui.enabled)
-    return Guard(RetryWhenBusy(app), listener)
+            if host := stack.enter_context(claim(workspace, "prefect")):
+                if ui:
+                    raise StageError(f"The host {host} {IN_USE}. Wait, or start `up` there.")
+                warn(f"The host {host} {IN_USE}. {NOT_SHOWN}")
+                database = Path(stack.enter_context(tempfile.TemporaryDirectory()), "prefect.db")
+            # Prefect's own URL would have a `%20` or `?` in the path read as URL syntax.
+            url = sqlite_uri(database).replace("sqlite", "sqlite+aiosqlite", 1)
+            stack.enter_context(temporary_settings({"server.database.connection_url": url}))
+            with workspace.lock("prefect"):
+                prepare_database(database, warn)
+        yield Guard(RetryWhenBusy(create_app(ephemeral=not ui)), listener)
 
 
 if __name__ == "__main__":
-    serve(_app)
+    serve(_open_app)

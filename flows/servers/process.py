@@ -4,8 +4,7 @@ The parent opens the port, so a taken one is known at once. The server stops whe
 input closes, which the operating system does however the parent ends.
 """
 
-import contextlib
-import errno
+import atexit
 import gc
 import os
 import socket
@@ -13,39 +12,19 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TypeAlias
 
 from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.child_process import exit_with_parent
-from ...rl_core.base.errors import InputError, StageError
+from ...rl_core.base.errors import StageError
 
 STOP_SECONDS = 10
-NEARBY_PORTS = 20
 READY, WARNING = "ready", "Warning: "  # how the lines begin that a server tells its parent
 
-
-def listen_near(host: str, port: int) -> socket.socket:
-    """On this port or one soon after it, so that links mostly stay the same; else on any."""
-    for nearby in range(port, min(port + NEARBY_PORTS, 2**16)):
-        with contextlib.suppress(InputError):
-            return listen(host, nearby, "")
-    return listen(host, 0, "")
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """`flag` is the option that chooses the port."""
-    if not 0 <= port < 2**16:
-        raise InputError(f"{flag} must be from 0 to 65535, not {port}.")
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family)
-    except (OSError, TypeError) as error:  # TypeError: the host cannot be encoded
-        number = getattr(error, "errno", None)
-        if number not in (errno.EADDRINUSE, errno.EACCES):
-            raise InputError(f"--host: '{host}' is not an address of this machine.") from error
-        why = "is taken by another program" if number == errno.EADDRINUSE else "is not allowed"
-        raise InputError(f"Port {port} {why}. Choose another with {flag}.") from error
+Warn: TypeAlias = Callable[[str], None]
+OpenApp: TypeAlias = Callable[[Workspace, socket.socket, Warn], AbstractContextManager[Any]]
 
 
 class ServerProcess:
@@ -95,50 +74,52 @@ class ServerProcess:
             self.process.wait()
 
 
-_parent: TextIO | None = None
+def collect_garbage_less_often() -> None:
+    """Call before importing Prefect or MLflow. Searching their objects for cycles takes seconds."""
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)  # or they are searched once more at exit
 
 
-def warn_parent(message: str) -> None:
-    """For a server's process, before it is ready."""
-    print(WARNING + " ".join(message.split("\n")), file=_parent, flush=True)
+def serve(open_app: OpenApp) -> None:
+    """The main function of a server's process. `open_app` gives its ASGI app."""
+    import uvicorn
 
-
-def serve(make_app: Callable[[Workspace, socket.socket], Any]) -> None:
-    """The main function of a server's process."""
-    global _parent
-    gc.disable()  # starting makes no garbage, and looking for some takes a tenth of its time
+    collect_garbage_less_often()
     workspace, listener = Workspace(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
-    parent = _parent = os.fdopen(os.dup(1), "w")
+    parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
-    running: list[Any] = []
+
+    def tell_parent(text: str) -> None:
+        print(text.strip().partition("\n")[0], file=parent, flush=True)
+
+    running: list[uvicorn.Server] = []
 
     def stop() -> None:
-        if running:
+        for server in running:
             time.sleep(0.1)  # for the last events to reach the service that records tasks
-            running[0].should_exit = True
+            server.should_exit = True
             time.sleep(STOP_SECONDS / 2)
-
-    exit_with_parent(stop, status=0)
-    import uvicorn
 
     class Server(uvicorn.Server):
         async def startup(self, sockets: list[socket.socket] | None = None) -> None:
             await super().startup(sockets)
             if self.started:
                 running.append(self)
-                gc.freeze()
-                gc.enable()
-                print(READY, file=parent, flush=True)
+                tell_parent(READY)
 
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().shutdown(sockets)
-            os._exit(0)  # all is written, and tearing the interpreter down takes a second
-
+    exit_with_parent(stop, status=0)
     try:
-        app = make_app(workspace, listener)
-        Server(
-            uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1)
-        ).run([listener])
+        with open_app(workspace, listener, lambda text: tell_parent(WARNING + text)) as app:
+            config = uvicorn.Config(
+                app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1
+            )
+            Server(config).run([listener])
     except Exception as error:  # told directly, as a full disk has no room for the log
-        print(str(error).strip().partition("\n")[0] or repr(error), file=parent, flush=True)
+        tell_parent(str(error) or repr(error))
         raise
+    os._exit(0)  # all is written, and tearing the interpreter down takes a second
+
+
+def listen(host: str, port: int, flag: str) -> socket.socket:
+    """To be deleted with its last caller."""
+    return socket.create_server((host, port))

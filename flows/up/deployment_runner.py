@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -54,11 +54,13 @@ class Runner:
         deployments: Sequence[Deployment],
         limit: int,
         cluster: str | None,
-        servers: Sequence[ServerProcess],
+        servers: Mapping[str, ServerProcess],
     ) -> None:
         self.workspace, self.deployments, self.limit = workspace, deployments, limit
-        self.cluster, self.servers = cluster, servers
-        self.owner = Owner.of(workspace, any(server.name == "Prefect" for server in servers))
+        self.cluster = cluster
+        # Each run holds these too, so the servers outlast a killed `up` until it has ended.
+        self.pipes = [s.process.stdin.fileno() for s in servers.values() if s.process.stdin]
+        self.owner = Owner.of(workspace, has_own_server="prefect" in servers)
         self.children: dict[UUID, Child] = {}
         self.reachable = True
 
@@ -158,8 +160,7 @@ class Runner:
             [sys.executable, "-P", "-m", module, str(run.id), self.cluster or ""],
             stdin=subprocess.PIPE,
             stdout=sys.stderr,
-            # If `up` is killed, the servers stay until this run has recorded its end.
-            pass_fds=[s.process.stdin.fileno() for s in self.servers if s.process.stdin],
+            pass_fds=self.pipes,
             start_new_session=True,
             env=os.environ | {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
         )

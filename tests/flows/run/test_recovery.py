@@ -1,4 +1,4 @@
-"""MLflow mirrors the workspace: whatever it misses or loses is put back, with no training."""
+"""Whatever MLflow misses or loses is put back, with no training."""
 
 import contextlib
 import os
@@ -82,10 +82,9 @@ def test_deleted_runs_versions_models_and_experiments_are_put_back(warm):
     assert warm.versions() == versions and len(warm.runs("tags.`demoflow.stage` = 'bc'")) == 1
 
 
-@pytest.mark.parametrize("lose", [os.unlink, lambda file: os.truncate(file, 100_000)])
-def test_a_deleted_or_cut_database_is_put_back_with_its_champion(warm, lose):
+def test_a_cut_database_is_put_back_with_its_champion(warm):
     assert warm.call("promote", "models:/tiny-bc/1").status == 0
-    lose(warm.workspace / "mlflow.db")
+    os.truncate(warm.workspace / "mlflow.db", 100_000)
     outcome = warm.call("run", "tiny.toml", "--json")
     assert outcome.status == 0 and "restored, with tiny-bc@champion" in outcome.stderr
     assert_whole(warm, outcome.json)

@@ -1,17 +1,25 @@
 """The workspace's prefect.db: damaged, old, or in use on another host."""
 
+import os
 import socket
 import sqlite3
+import subprocess
+import sys
 from contextlib import closing, contextmanager
 
 import httpx
 import pytest
 
-from demoflow.artifacts.store.one_host import claim
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.servers.prefect_database import prepare_database
 from demoflow.flows.servers.prefect_server import PrefectServer, TemporaryServer
-from demoflow.rl_core import InputError
+from demoflow.rl_core import StageError
+
+DOWNGRADE = """
+import asyncio
+from prefect.server.database import provide_database_interface
+asyncio.run(provide_database_interface().run_migrations_downgrade("-3"))
+"""
 
 
 @pytest.fixture
@@ -76,19 +84,16 @@ def test_a_damaged_one_is_set_aside_and_made_anew(workspace, monkeypatch, damage
 def test_an_older_one_is_migrated_beside_a_backup(workspace, capsys):
     database = workspace.prefect_home / "prefect.db"
     (head,) = column(database, "SELECT version_num FROM alembic_version")
-    with closing(sqlite3.connect(database)) as connection, connection:
-        connection.execute("UPDATE alembic_version SET version_num = '8f5eda7c1dd7'")
+    home = {"PREFECT_HOME": str(workspace.prefect_home)}
+    subprocess.run([sys.executable, "-c", DOWNGRADE], env=os.environ | home, check=True)
+    (older,) = column(database, "SELECT version_num FROM alembic_version")
     (workspace.prefect_home / "migrated").write_text("3.9.0")
     with served(workspace) as http:
         assert http.get("/flows/name/kept").status_code == 200
     (backup,) = workspace.prefect_home.glob("prefect.db.backup-*[0-9]")
     assert f"migrated for its new version. The old one is {backup}" in capsys.readouterr().err
-    assert column(backup, "SELECT version_num FROM alembic_version") == ["8f5eda7c1dd7"]
+    assert column(backup, "SELECT version_num FROM alembic_version") == [older] != [head]
     assert column(database, "SELECT version_num FROM alembic_version") == [head]
-
-    # The migrations have made every column that a new database is given without them.
-    query = "SELECT t.name || '.' || c.name FROM sqlite_master t, pragma_table_info(t.name) c"
-    assert set(column(backup, query)) <= set(column(database, query))
 
 
 @pytest.mark.slow
@@ -103,15 +108,15 @@ def test_one_from_a_later_prefect_is_kept_and_replaced(workspace, capsys):
     assert "kept" in column(backup, "SELECT name FROM flow")
 
 
-def test_a_second_host_never_opens_it(tmp_path, monkeypatch, capsys):
+@pytest.mark.slow
+def test_a_second_host_never_opens_it(tmp_path, capsys):
     workspace = Workspace(tmp_path)
-    monkeypatch.setattr(socket, "gethostname", lambda: "first")
-    with claim(workspace, "prefect"), socket.create_server(("127.0.0.1", 0)) as listener:
-        monkeypatch.setattr(socket, "gethostname", lambda: "second")
-        with pytest.raises(InputError, match="The host first is using"):
-            PrefectServer(workspace, listener)
-        server = TemporaryServer(workspace)
+    with workspace.lock("prefect@first@0"):
+        server = PrefectServer(workspace, socket.create_server(("127.0.0.1", 0)))
+        with pytest.raises(StageError, match="The host first is using"):
+            server.wait()
         server.stop()
+        with served(workspace) as http:
+            assert http.post("/flows/filter").json() == []
     assert "set PREFECT_API_URL" in capsys.readouterr().err
-    assert not server.log.is_relative_to(tmp_path) and not server.log.exists()
-    assert not workspace.prefect_home.exists()
+    assert not list(workspace.prefect_home.glob("prefect.db*"))

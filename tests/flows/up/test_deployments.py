@@ -68,7 +68,7 @@ def test_what_was_set_in_the_ui_outlasts_edits_and_restarts(client, tmp_path):
     assert schedules() == {"added": True} and client.read_deployment(deployment.id).paused
 
 
-def test_one_that_the_last_release_made_is_taken_over(client, tmp_path):
+def test_one_that_an_earlier_release_made_is_taken_over(client, tmp_path):
     from prefect.client.schemas.actions import DeploymentScheduleCreate
     from prefect.client.schemas.schedules import CronSchedule
 
@@ -132,11 +132,11 @@ def test_checking_a_cron_line_imports_no_prefect():
 
 
 def test_a_default_port_that_is_taken_is_left_for_another(monkeypatch, capsys):
-    from demoflow.flows.up import services
+    from demoflow.flows.servers import ports
 
     with socket.create_server(("127.0.0.1", 0)) as other_program:
         taken = other_program.getsockname()[1]
-        monkeypatch.setitem(services.PORTS, "mlflow", taken)
-        with services._listen("mlflow", "127.0.0.1", None) as listener:
+        monkeypatch.setitem(ports.PORTS, "mlflow", taken)
+        with ports.listen("mlflow", "127.0.0.1", None) as listener:
             port = listener.getsockname()[1]
     assert port != taken and f"Port {taken} is taken, so {port} is" in capsys.readouterr().err

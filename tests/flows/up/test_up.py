@@ -1,6 +1,5 @@
 """`demoflow up` with its real servers, through their APIs and in a browser. The tests share one."""
 
-import json
 import re
 import socket
 import sqlite3
@@ -95,8 +94,9 @@ def test_an_alias_that_is_set_in_the_ui_is_backed_up_at_once(up):
     alias = {"name": "tiny-dt", "alias": "staging", "version": "1"}
     url = f"{up.mlflow}/ajax-api/2.0/mlflow/registered-models/alias"
     up.http.post(url, json=alias).raise_for_status()
-    backup = json.loads((up.project.workspace / "registry.json").read_text())
-    assert [row["alias"] for row in backup["registry"]["registered_model_aliases"]] == ["staging"]
+    with closing(sqlite3.connect(up.project.workspace / "mlflow.backup")) as backup:
+        aliases = backup.execute("SELECT alias FROM registered_model_aliases").fetchall()
+    assert aliases == [("staging",)]
 
 
 def test_every_recipe_and_file_is_a_deployment(up):
