@@ -88,7 +88,6 @@ def fit(
         ).policy
     if isinstance(policy, DecisionTransformer):
         policy.target_return = None  # it still has validation's
-    policy.legend = getattr(episodes, "legend", None)
     for name in config.acting:
         if (value := getattr(config, name)) is not None:
             setattr(policy, name, value)

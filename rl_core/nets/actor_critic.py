@@ -75,7 +75,7 @@ class ActorCritic(NetworkPolicy):
         return self.action_codec.log_prob(outputs, actions, self.log_std)
 
     @torch.no_grad()
-    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
         """Columns for distillation. The logits are not masked, as students mask them alike."""
         features = self.trunk(self.encoder(self.to_rows(observations)))
         columns = {"values": self.critic(features).squeeze(1) * self.value_scale}

@@ -146,9 +146,9 @@ class ChunkPolicy(MemoryPolicy):
         return super().describe() | {"execute": self.execute}
 
     @torch.inference_mode()
-    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
+    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:
         if not self.remembers:
-            return super().act(observations, envs, mask)
+            return super().action_outputs(observations, envs)
         self.packer.check(observations)
         history, device = self.history, self.action_scale.device
         vectors, pictures = (
@@ -163,11 +163,7 @@ class ChunkPolicy(MemoryPolicy):
             history.hold("plan", due, self._plan_for(due))
         outputs = history.held("plan", ids)[torch.arange(len(ids)), torch.from_numpy(turns)]
         history.steps[ids] += 1
-        if self.sample:
-            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(ids)))
-        if mask is not None:
-            outputs = self.action_codec.masked(outputs, outputs.new_tensor(mask))
-        return self.best_actions(outputs)
+        return self.sampled(outputs, envs)
 
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None

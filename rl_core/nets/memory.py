@@ -64,7 +64,7 @@ class History:
 
 
 class MemoryPolicy(NetworkPolicy):
-    """Subclasses give `recall`, which needs no state, and an `act` that keeps `self.history`."""
+    """Subclasses give `recall`, which is stateless, and `action_outputs`, which uses `history`."""
 
     plays_back = False  # whether it reads the episode's actions and rewards too
     noise_shape: tuple[int, ...] | None = None  # of the standard normal noise that it takes

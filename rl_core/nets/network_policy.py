@@ -1,6 +1,7 @@
 """A policy that is a torch network, and can be stored."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -32,7 +33,7 @@ class NetworkPolicy(nn.Module):
         self.settings = settings
         self.sample, self.sampling_temperature = False, 1.0
         self.schema = Schema.of(observation_space, action_space)  # its demos may know more
-        self.legend: Any = None  # its demos' column names and categories, if they had any
+        self.code_folder: Path | None = None  # of one that was loaded: the code that it bundles
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
         self.packer = Packer(observation_space)
@@ -81,19 +82,27 @@ class NetworkPolicy(nn.Module):
 
     @torch.no_grad()
     def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
-        rows = self.to_rows(observations)
-        drawn = self.sample and not self.discrete
-        outputs = self.perturbed(rows, self._noise(envs, len(rows))) if drawn else self(rows)
-        return self.choose(self.apply_mask(outputs, rows, mask), envs)
+        outputs = self.action_outputs(observations, envs)
+        if mask is not None:
+            outputs = self.action_codec.masked(outputs, outputs.new_tensor(mask))
+        return self.best_actions(outputs)
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass
 
-    def choose(self, outputs: Tensor, envs: Envs = None) -> Tree:
-        """The env's actions for the network's outputs. If it samples, discrete ones are drawn."""
-        if self.sample and self.discrete:
-            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(outputs)))
-        return self.best_actions(outputs)
+    @torch.no_grad()
+    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:  # [B, action_size]
+        """The outputs that it acts on: masked, and with its noise if it samples."""
+        rows = self.to_rows(observations)
+        if self.sample and not self.discrete:
+            return self.apply_mask(self.perturbed(rows, self._noise(envs, len(rows))), rows)
+        return self.sampled(self.apply_mask(self(rows), rows), envs)
+
+    def sampled(self, outputs: Tensor, envs: Envs) -> Tensor:
+        """If it samples, outputs whose best discrete actions are a draw."""
+        if not self.sample:
+            return outputs
+        return self.action_codec.perturb(outputs, self._noise(envs, len(outputs)))
 
     def best_actions(self, outputs: Tensor) -> Tree:
         return self.to_env(self.action_codec.best(outputs.float().cpu().numpy()))

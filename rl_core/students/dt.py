@@ -214,7 +214,7 @@ class DecisionTransformer(MemoryPolicy):
     # Acting. Each observation is encoded once, and its token kept.
 
     @torch.inference_mode()
-    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
+    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:
         rows, history = self.to_rows(observations), self.history
         ids = history.admit(envs, len(rows))
         if history.awaiting[ids].any():
@@ -238,9 +238,7 @@ class DecisionTransformer(MemoryPolicy):
         tokens = torch.stack([history.get(kind, ids, steps) for kind in TOKENS], dim=2)
         start, newest = (torch.from_numpy(x).to(rows.device) for x in (start, newest))
         outputs = self.predict(tokens, start, newest[:, None])[:, 0]
-        if self.sample:
-            outputs = self.action_codec.perturb(outputs, self._noise(envs, len(rows)))
-        return self.best_actions(self.apply_mask(outputs, rows, mask))
+        return self.apply_mask(self.sampled(outputs, envs), rows)
 
     @torch.inference_mode()
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:

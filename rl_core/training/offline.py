@@ -28,8 +28,7 @@ from .devices import resolve_precision
 from .expert_labeler import ExpertLabeler
 from .randomness import DefaultGenerators
 from .ranks import Ranks
-from .validation import Target, Validator, copy_weights, eval_mode
-from .validation_queue import ValidationQueue, helpers_for
+from .validation import Target, Validator, eval_mode
 
 LOG_POINTS = 100
 VALIDATION_EPISODES = 20
@@ -77,7 +76,8 @@ def train_student(
         learner = build(config, data)
         if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
             raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
-        queue = None
+        learner.policy.schema = demos.schema or learner.policy.schema
+        validator = None
         if env and plays_episodes(config) and ranks.leads:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
@@ -86,9 +86,8 @@ def train_student(
             target = None if validation.stop_return is None else Target(validation.stop_return)
             episodes = validation.episodes or VALIDATION_EPISODES
             validator = Validator(pool, learner.policy, target, episodes, score=score)
-            helpers = 0 if env.allow_dependence else helpers_for(device)
-            queue = stack.enter_context(ValidationQueue(validator, helpers))
-        return OfflineLoop(config, learner, data, queue, generator, ranks).run(monitor or Monitor())
+        loop = OfflineLoop(config, learner, data, validator, generator, ranks)
+        return loop.run(monitor or Monitor())
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -103,7 +102,7 @@ def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
 class OfflineLoop(Stateful):
     saved = (
         "learner",
-        "queue",
+        "validator",
         "generator",
         "averages",
         "weight_average",
@@ -116,12 +115,12 @@ class OfflineLoop(Stateful):
         config: StudentConfig,
         learner: Learner,
         data: TrainingData,
-        queue: ValidationQueue | None,
+        validator: Validator | None,
         generator: DefaultGenerators,
         ranks: Ranks,
     ) -> None:
         self.config, self.learner, self.data = config, learner, data
-        self.queue, self.generator, self.ranks = queue, generator, ranks
+        self.validator, self.generator, self.ranks = validator, generator, ranks
         self.averages = Averages()
         self.weight_average = WeightAverage(learner.policy, config.averaging_rate())
         self.updates = 0
@@ -136,7 +135,7 @@ class OfflineLoop(Stateful):
         started = time.perf_counter() - self.seconds
         validate_every = config.validation.every or max(1, config.updates // 10)
         log_every = max(1, config.updates // LOG_POINTS)
-        averages, reached_at, device = self.averages, None, self.data.device.type
+        averages, reached, device = self.averages, False, self.data.device.type
         mixed = resolve_precision(config.precision, device) == "bfloat16"
         # Its cache would keep old weights for a learner that takes several steps in an update.
         precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
@@ -156,21 +155,21 @@ class OfflineLoop(Stateful):
                     self._verify_tapes()
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
-            if validating and (reached_at := ranks.share(self._validate(monitor))):
+            if validating and (reached := ranks.share(self._validate(monitor))):
                 break
             if saving:
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
         self.weight_average.swap()
-        if self.queue:
-            metrics |= self.queue.validator.keep_best()
+        if self.validator:
+            metrics |= self.validator.keep_best()
         if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
             raise StageError("Training diverged: the last weights hold NaN. Try a lower lr.")
         metrics |= self._held_out() | getattr(learner, "summary", dict)()
         metrics |= {
-            "updates": reached_at or self.updates,
-            "stop_reason": "target" if reached_at else "budget",
+            "updates": self.updates,
+            "stop_reason": "target" if reached else "budget",
             "train_seconds": time.perf_counter() - started,
         }
         held_out = self.data.held_out_episodes.tolist(), self.data.held_out_blocks
@@ -184,18 +183,15 @@ class OfflineLoop(Stateful):
                 raise StageError(f"{error} Set world_size = 1, which redoes it.") from None
             raise
 
-    def _validate(self, monitor: Monitor) -> int | None:
-        """The update whose weights reached the target, if any has."""
+    def _validate(self, monitor: Monitor) -> bool:
+        """Whether the present weights reach the target."""
         with self.weight_average.applied():
             monitor.log(self.updates, self._held_out())
-            if not self.queue:
-                return None
-            self.queue.add(self.updates, copy_weights(self.learner.policy))
-        for verdict in self.queue.verdicts(finish=self.updates == self.config.updates):
-            monitor.log(verdict.update, verdict.metrics)
-            if verdict.reached:
-                return verdict.update
-        return None
+            if not self.validator:
+                return False
+            metrics, reached = self.validator.validate()
+        monitor.log(self.updates, metrics)
+        return reached
 
     def _held_out(self) -> dict[str, float]:
         """The learner's `validate` metrics, as means over the held-out steps."""

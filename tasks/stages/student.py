@@ -29,7 +29,6 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     student = train_student(
         learner_of(config), config, demos, job.seed, env, job.device, monitor, expert, score
     )
-    student.policy.legend = dataset.legend
     if Ranks().leads:  # for the report
         held_out = {"episodes": student.held_out_episodes, "blocks": student.held_out_blocks}
         (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))

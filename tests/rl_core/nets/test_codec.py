@@ -31,7 +31,7 @@ def test_an_action_comes_back_from_the_networks_form_and_from_its_own_features(s
     policy, generator = MLPPolicy(Box(0, 1, (1,)), space), np.random.default_rng(0)
     codec, actions = policy.action_codec, stack([random_action(space, generator) for _ in range(9)])
     ours = policy.from_env(torch.from_numpy(codec.flatten(actions)))
-    back = policy.choose(codec.features(ours))
+    back = policy.best_actions(codec.features(ours))
     np.testing.assert_allclose(codec.flatten(back), codec.flatten(actions), atol=1e-6)
     assert all(space.contains(take(back, (row, ...))) for row in range(9))
 
