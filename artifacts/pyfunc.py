@@ -1,16 +1,17 @@
 """How `mlflow.pyfunc` loads our models. Stored models name this module, so it must not move."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
+import pandas as pd
 from gymnasium.spaces import Box, Dict, Discrete, Tuple
 from mlflow.exceptions import MlflowException
 
 from ..rl_core.base.actions import option_counts
 from ..rl_core.base.errors import InputError
+from ..rl_core.base.schema import Part
 from ..rl_core.base.spaces import (
     MASK_KEY,
     Leaf,
@@ -23,10 +24,10 @@ from ..rl_core.base.spaces import (
     tree_length,
 )
 from ..rl_core.nets.memory import MemoryPolicy, has_memory
-from .datasets.legend import Legend, from_frame, to_columns
-from .interop.reading.fitting import fitted
 from .loading import load_policy
-from .policies.storage import with_acting
+from .policies.frames import ELEMENT, from_columns, has_names, json_keys, to_columns
+from .policies.storage import episode_keys, with_acting
+from .tracking.packaging import serve_every_request_form
 
 NUMBER = Box(-np.inf, np.inf, ())
 
@@ -40,57 +41,75 @@ class PyfuncPolicy:
         self.policy = policy
 
     def predict(self, model_input: Any) -> Tree:
-        """Actions for a batch of raw observations.
+        """Actions for a batch of raw observations. Named columns are answered with a DataFrame.
 
         A policy with memory takes one episode so far, as a dict, and gives its next actions. So
         nothing is kept between calls, and callers' episodes cannot mix.
         """
-        policy = self.policy
         try:
-            if has_memory(policy) and (legend := _legend_for(model_input, policy)):
-                return _next_rows(policy, model_input, legend)
-            if has_memory(policy):
-                return _by_name(_next_actions(policy, model_input))
-            actions = policy.act(_observations(model_input, policy))
-            if legend := _legend_for(model_input, policy):
-                return type(model_input)(to_columns(legend["actions"], actions), model_input.index)
-            return _by_name(actions)
+            return _predict(self.policy, model_input)
         except InputError as error:
             raise RefusedInput.invalid_parameter_value(str(error)) from None
 
 
-def _legend_for(data: Any, policy: Any) -> Legend | None:
-    """For a DataFrame with named columns, given to a policy that learned from a table."""
-    named = hasattr(data, "columns") and any(isinstance(name, str) for name in data.columns)
-    return getattr(policy, "legend", None) if named else None
+def _predict(policy: Any, data: Any) -> Tree:
+    keys, index = episode_keys(policy), None
+    is_episode = bool(keys) and isinstance(data, Mapping) and "observations" in data
+    columns = None if is_episode else _named_columns(data, policy.schema.observations)
+    if not has_memory(policy):
+        actions, index = policy.act(_observations(data, policy)), getattr(data, "index", None)
+    elif is_episode and set(data) <= set(keys):
+        actions = _next_actions(policy, data)
+    elif columns and not policy.plays_back:  # one unit's latest rows
+        actions = _next_actions(policy, {"observations": data})
+    else:
+        wanted = f"its last {policy.history.length} 'observations', or all so far"
+        if policy.plays_back:
+            wanted = (
+                "T + 1 'observations', T 'actions', T 'rewards', and optionally a 'target_return'"
+            )
+        if policy.noise_shape:
+            wanted += f", and optionally 'noise' of shape {policy.noise_shape}"
+        raise InputError(f"This policy takes the episode so far: a dict of {wanted}.")
+    if not columns:
+        return json_keys(actions)
+    # A table with columns such as `x[0]` holds no lists.
+    lists = not any(ELEMENT.fullmatch(str(name)) for name in columns)
+    named = to_columns(policy.schema.actions, actions, lists)
+    cells = {name: c.tolist() if c.ndim > 1 else c for name, c in named.items()}
+    return pd.DataFrame(cells, index if isinstance(index, pd.Index) else None)
 
 
-def _next_rows(policy: MemoryPolicy, frame: Any, legend: Legend) -> Any:
-    """The frame holds one unit's latest rows."""
-    if policy.plays_back:
-        raise InputError(
-            "This policy takes the episode so far: a dict of T + 1 'observations', which may be a "
-            "DataFrame, T 'actions' and T 'rewards'."
-        )
-    actions = _next_actions(policy, {"observations": frame})
-    return type(frame)(to_columns(legend["actions"], actions))
+def _named_columns(data: Any, parts: Sequence[Part]) -> dict[str, list[Any]] | None:
+    """From a DataFrame, a dict of columns or a list of rows. None for the space's own form."""
+    if not has_names(parts):
+        return None
+    if isinstance(data, pd.DataFrame):
+        if not data.columns.is_unique:
+            raise InputError(
+                f"Two columns are named '{data.columns[data.columns.duplicated()][0]}'."
+            )
+        named = any(isinstance(name, str) for name in data.columns)
+        return {str(name): cells.tolist() for name, cells in data.items()} if named else None
+    data = _unwrapped(data)
+    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        data = {name: [row.get(name) for row in data] for name in data[0]}
+    if not isinstance(data, Mapping) or all(p.path and str(p.path[0]) in data for p in parts):
+        return None
+    return {name: _cells(values) for name, values in data.items()}
 
 
-def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
-    keys = {"observations", *["noise"] * bool(policy.noise_shape)}
-    keys |= {"actions", "rewards", "target_return"} if policy.plays_back else set()
-    if not isinstance(episode, Mapping) or not {"observations"} <= {*episode} <= keys:
-        wanted = (
-            "T + 1 'observations', T 'actions', T 'rewards', and optionally a 'target_return'"
-            if policy.plays_back
-            else f"its last {policy.history.length} 'observations', or all so far"
-        )
-        noise = f", and optionally 'noise' of shape {policy.noise_shape}" * bool(policy.noise_shape)
-        raise InputError(f"This policy takes the episode so far: a dict of {wanted}{noise}.")
+def _cells(values: Any) -> list[Any]:
+    """MLflow's server makes an array of each value, even of a lone one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    cells = values if isinstance(values, list | tuple) else [values]
+    return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]
+
+
+def _next_actions(policy: MemoryPolicy, episode: Mapping[str, Any]) -> Tree:
     given = {}
     if policy.plays_back:
-        played = episode.get("actions", [])
-        given["actions"] = _tree("actions", played, policy.action_space)
+        given["actions"] = _tree("actions", episode.get("actions", []), policy)
         given["rewards"] = _batch("rewards", episode.get("rewards", []), NUMBER).astype(np.float64)
     if "noise" in episode:
         given["noise"] = _batch("noise", [episode["noise"]], Box(-1, 1, policy.noise_shape))[0]
@@ -102,15 +121,10 @@ def _next_actions(policy: MemoryPolicy, episode: Any) -> Tree:
 
 
 def _observations(data: Any, policy: Any) -> Tree:
-    space = policy.observation_space
-    if legend := _legend_for(data, policy):
-        data = fitted(from_frame(legend["observations"], data), space) if len(data) else []
-    elif hasattr(data, "to_numpy"):  # a DataFrame
-        data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
-        data = np.ravel(data) if isinstance(space, Discrete) else data
-    if not tree_length(observations := _tree("observations", data, space)):
+    observations = _tree("observations", data, policy)
+    if not tree_length(observations):
         raise InputError("There are no observations.")
-    if is_masked(space):
+    if is_masked(policy.observation_space):
         counts = np.array(option_counts(policy.action_space))
         allowed = np.add.reduceat(observations[MASK_KEY] != 0, np.cumsum(counts) - counts, axis=1)
         if len(stuck := np.flatnonzero(~allowed.all(axis=1))):
@@ -118,8 +132,21 @@ def _observations(data: Any, policy: Any) -> Tree:
     return observations
 
 
-def _tree(what: str, data: Any, space: Space) -> Tree:
-    parts, empty = {}, data.size == 0 if isinstance(data, np.ndarray) else data == []
+def _tree(what: str, data: Any, policy: Any) -> Tree:
+    """The policy's "observations" or "actions", from any of the forms that they come in."""
+    schema = policy.schema
+    parts = getattr(schema, what)
+    space = policy.action_space if what == "actions" else policy.observation_space
+    if columns := _named_columns(data, parts):
+        if len(sizes := {len(cells) for cells in columns.values()}) > 1:
+            raise InputError(f"The columns differ in length: {sorted(sizes)}.")
+        # A table has other columns too. On a robot, another joint means another robot.
+        found = from_columns(parts, columns, strict=bool(schema.robot or schema.rate))
+        data = build_tree(space, found.__getitem__)
+    elif isinstance(data, pd.DataFrame):
+        data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
+        data = np.ravel(data) if isinstance(space, Discrete) else data
+    batches, empty = {}, data.size == 0 if isinstance(data, np.ndarray) else data == []
     for path, leaf in leaves(space):
         name, values = what + "".join(f"[{key!r}]" for key in path), data
         try:
@@ -127,28 +154,22 @@ def _tree(what: str, data: Any, space: Space) -> Tree:
                 values = _part(values, key)
         except (LookupError, TypeError):
             raise InputError(f"{name} is missing. The space is {space}.") from None
-        parts[path] = _batch(name, values, leaf)
-    if len(sizes := {len(part) for part in parts.values()}) > 1:
+        batches[path] = _batch(name, values, leaf)
+    if len(sizes := {len(batch) for batch in batches.values()}) > 1:
         raise InputError(f"The {what}' parts differ in length: {sorted(sizes)}.")
-    return build_tree(space, parts.__getitem__)
+    return build_tree(space, batches.__getitem__)
 
 
-def _by_name(actions: Tree) -> Tree:
-    """JSON would show a Tuple's parts as a batch, so they are named "0", "1", …."""
-    if isinstance(actions, tuple):
-        actions = {str(i): part for i, part in enumerate(actions)}
-    return {k: _by_name(v) for k, v in actions.items()} if isinstance(actions, dict) else actions
+def _unwrapped(values: Any) -> Any:
+    """MLflow's server wraps inner dicts in arrays of objects."""
+    return values.tolist() if isinstance(values, np.ndarray) and values.dtype == object else values
 
 
 def _part(values: Any, key: str | int) -> Any:
     """From a dict of batches, or a batch of dicts. JSON names a Tuple's parts "0", "1", …."""
-    if isinstance(values, np.ndarray) and values.dtype == object:  # how MLflow wraps inner dicts
-        values = values.tolist()
-    if isinstance(values, Mapping):
+    if isinstance(values := _unwrapped(values), Mapping):
         return values[key if key in values else str(key)]
-    rows = [
-        row.tolist() if getattr(row, "dtype", None) == np.dtype(object) else row for row in values
-    ]
+    rows = [_unwrapped(row) for row in values]
     if rows and all(isinstance(row, Mapping) for row in rows):
         return [_part(row, key) for row in rows]
     if isinstance(values, tuple):
@@ -176,4 +197,5 @@ def _batch(name: str, values: Any, space: Leaf) -> np.ndarray:
 
 
 def _load_pyfunc(data_path: str) -> PyfuncPolicy:
+    serve_every_request_form()
     return PyfuncPolicy(load_policy(data_path))

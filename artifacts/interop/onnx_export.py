@@ -17,16 +17,7 @@ from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import InputError, StageError, missing_extra
 from ...rl_core.base.packing import PackedPart
 from ...rl_core.base.policy import EpisodeGenerators, Policy
-from ...rl_core.base.spaces import (
-    Tree,
-    bounds,
-    build_tree,
-    is_image,
-    leaf_at,
-    space_to_json,
-    stack,
-    take,
-)
+from ...rl_core.base.spaces import bounds, build_tree, is_image, leaf_at, space_to_json, stack, take
 from ...rl_core.nets.memory import has_memory
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.standalone import Standalone
@@ -62,27 +53,23 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
         policy.sample = sample
     write_atomically(path, _convert(policy) if sample else model)
 
-    def describe(ports: Any, dtypes: list[Any]) -> list[dict[str, Any]]:
-        return [
-            {"name": port.name, "dtype": np.dtype(dtype).name, "shape": port.shape}
-            for port, dtype in zip(ports, dtypes, strict=True)
-        ]
-
-    feed = _feed(policy, _episode(policy, 1))
-    dtypes = [part.space.dtype for part in policy.action_codec.parts]
     return {
-        "inputs": describe(session.get_inputs(), [values.dtype for values in feed.values()]),
-        "outputs": describe(session.get_outputs(), dtypes),
+        "inputs": [_describe(port) for port in session.get_inputs()],
+        "outputs": [_describe(port) for port in session.get_outputs()],
         "largest_difference": largest,
     }
 
 
+def _describe(port: Any) -> dict[str, Any]:
+    name = port.type.removeprefix("tensor(").removesuffix(")")
+    dtype = {"float": "float32", "double": "float64"}.get(name, name)
+    return {"name": port.name, "dtype": dtype, "shape": port.shape}
+
+
 def _convert(policy: NetworkPolicy) -> bytes:
     feed, parts = _feed(policy, _episode(policy, 4)), policy.action_codec.parts
-    rows, steps = (
-        torch.export.Dim("seen" if has_memory(policy) else "batch"),
-        torch.export.Dim("steps"),
-    )
+    rows = torch.export.Dim("seen" if has_memory(policy) else "batch")
+    steps = torch.export.Dim("steps")
     lengths = {"observations": {0: rows}, "actions": {0: steps}, "rewards": {0: steps}, "noise": {}}
     try:
         with _quiet(), torch.no_grad():
@@ -105,10 +92,9 @@ def _convert(policy: NetworkPolicy) -> bytes:
     about = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
+        "schema": policy.schema.to_json(),
         "sample": policy.sample,
     }
-    if legend := getattr(policy, "legend", None):
-        about["columns"] = legend
     program.model.metadata_props["demoflow"] = json.dumps(about | _memory(policy))
     return program.model_proto.SerializeToString()
 
@@ -130,7 +116,7 @@ def _memory(policy: NetworkPolicy) -> dict[str, Any]:
 
 
 def _check(policy: NetworkPolicy, session: Any) -> float:
-    """Plays both through one episode, so that a policy with a memory of its own is found out."""
+    """Runs both through one episode, so that a policy with a memory of its own is found out."""
     episode, codec = _episode(policy, CHECKED_STEPS), policy.action_codec
     wanted, given = [], []
     policy.reset(None, [0])
@@ -188,12 +174,10 @@ def _episode(policy: NetworkPolicy, steps: int) -> Episode:
 def _feed(
     policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
-    def named(name: str, tree: Tree, parts: list[PackedPart]) -> dict[str, np.ndarray]:
-        return {_name(name, part): leaf_at(tree, part.path) for part in parts}
-
-    feed = named("observations", episode.observations, policy.packer.parts)
+    seen, acted = policy.packer.parts, policy.action_codec.parts
+    feed = {_name("observations", p): leaf_at(episode.observations, p.path) for p in seen}
     if has_memory(policy) and policy.plays_back:
-        feed |= named("actions", episode.actions, policy.action_codec.parts)
+        feed |= {_name("actions", p): leaf_at(episode.actions, p.path) for p in acted}
         feed["rewards"] = np.asarray(episode.rewards)
     if has_memory(policy) and policy.noise_shape:
         generator = generator or np.random.default_rng(0)

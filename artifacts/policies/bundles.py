@@ -20,8 +20,6 @@ from ..store.workspace import Workspace
 from .description import read_description
 
 MAX_BUNDLED_BYTES = 256 * 2**20  # of one data file
-
-
 # The settings of a policy that may name code of the user's.
 CODE_SETTINGS = ("encoder", "function", "feature_function")
 
@@ -51,13 +49,10 @@ def env_files(env: EnvConfig) -> list[str]:
 
 def env_folders(env: EnvConfig) -> list[str]:
     """The folders that its arguments name, but for those that hold far more than an env's data."""
-    folders = {
-        text: (env.base / text).resolve() for text in _texts(env) if os.path.isdir(env.base / text)
-    }
-    inner = (env.base.resolve(), Path(tempfile.gettempdir()).resolve())
-    return sorted(
-        t for t, path in folders.items() if not any(i.is_relative_to(path) for i in inner)
-    )
+    broad = (env.base.resolve(), Path(tempfile.gettempdir()).resolve())
+    folders = {text for text in _texts(env) if os.path.isdir(env.base / text)}
+    holders = {folder for path in broad for folder in (path, *path.parents)}
+    return sorted(text for text in folders if (env.base / text).resolve() not in holders)
 
 
 def _texts(env: EnvConfig) -> Iterator[str]:
@@ -90,32 +85,29 @@ class Bundle:
 
     def add_files(self, names: Iterable[str]) -> None:
         """Those below the experiment's folder keep their place. Others are left where they are."""
-        for path in (Path(os.path.normpath(self.base / name)) for name in names):
-            for file in (
-                [path / name for name in sorted(files_in(path))] if path.is_dir() else [path]
-            ):
-                fits = file.is_file() and file.stat().st_size <= MAX_BUNDLED_BYTES
-                self._data += [file] * fits
-                if fits and file.is_relative_to(self.base):
-                    self._copy(file.relative_to(self.base).as_posix(), file)
+        for name in names:
+            path = Path(os.path.normpath(self.base / name))
+            files = [path / inner for inner in sorted(files_in(path))] if path.is_dir() else [path]
+            for file in files:
+                if file.is_file() and file.stat().st_size <= MAX_BUNDLED_BYTES:
+                    self._data.append(file)
+                    if file.is_relative_to(self.base):
+                        self._copy(file.relative_to(self.base).as_posix(), file)
 
     def place_beside_modules(self) -> None:
         """Modules from any folder lie at the top here, and may find their data by `__file__`."""
         for root, file in itertools.product(sorted(self.roots), self._data):
-            name = file.is_relative_to(root) and file.relative_to(root).as_posix()
-            if name and not (self.folder / name).exists():
-                self._copy(name, file)
+            if file.is_relative_to(root) and not (self.folder / file.relative_to(root)).exists():
+                self._copy(file.relative_to(root).as_posix(), file)
 
     def add_env(self, env: EnvConfig, written: Collection[str] = ()) -> dict[str, Any]:
         """`written` are the folders among its arguments that hold its output."""
         stored = env.model_dump(mode="json", exclude=set(UNKEYED))
         if env_references(stored):
-            folders = (
-                f
-                for f in env_folders(env)
-                if os.path.relpath(env.base / f, env.base) not in written
-            )
-            self.add_files([*env_files(env), *folders])
+            folders = {
+                os.path.relpath(env.base / name, env.base): name for name in env_folders(env)
+            }
+            self.add_files([*env_files(env), *(folders[f] for f in folders if f not in written)])
         for part in (stored, *stored["wrappers"]):
             part["id"] = self.add(part["id"])
         return stored
@@ -147,11 +139,8 @@ def mark_trusted(
 
 def require_trust(references: list[str], folder: Path, workspace: Workspace, trust: bool) -> None:
     """Code runs unasked only in the workspace that it was trained in, beside its source files."""
-    if (
-        trust
-        or not references
-        or os.environ.get("DEMOFLOW_TRUST_CODE", "").lower() in ("1", "true")
-    ):
+    trust = trust or os.environ.get("DEMOFLOW_TRUST_CODE", "").lower() in ("1", "true")
+    if trust or not references:
         return
     note = _trust_note(read_description(folder), workspace)
     with contextlib.suppress(DamagedError, OSError, LookupError, TypeError):

@@ -8,8 +8,9 @@ from typing import Any, NotRequired, TypedDict, cast
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import is_masked, space_from_json
-from ..datasets.legend import Legend, implied_schema
+from ..datasets.legend import implied_schema
 from ..store.files import FileList, read_sealed, verify_files, write_sealed
+from .frames import has_names
 
 VERSION = 3  # a policy is written in the oldest version whose readers would act as it does
 
@@ -28,7 +29,8 @@ class Description(Architecture):
     env: dict[str, Any] | None  # the `[env]` that it was trained for
     acting: dict[str, Any]  # attributes to set, such as `target_return`
     schema: NotRequired[dict[str, Any]]  # if it says more than the spaces
-    legend: NotRequired[Legend]  # the columns of the table that it learned from
+    legend: NotRequired[dict[str, Any]]  # what earlier releases stored in its place
+    episode: NotRequired[list[str]]  # what it takes of the episode so far, if it has a memory
     files: FileList
 
 
@@ -46,13 +48,13 @@ def write_description(folder: Path, description: Description) -> None:
 
 
 def _version_for(description: Description) -> int:
-    if _targets_its_default_return(description) or description["settings"].get("wrapped_actions"):
+    schema = schema_in(description)
+    # Earlier readers would take a DataFrame's columns by position.
+    named = "schema" in description and has_names((*schema.observations, *schema.actions))
+    wraps = description["settings"].get("wrapped_actions")
+    if named or wraps or _targets_its_default_return(description):
         return 3
-    if "schema" in description:  # earlier readers would take a DataFrame's columns by position
-        schema = schema_in(description)
-        if any(part.names or part.categories for part in (*schema.observations, *schema.actions)):
-            return 3
-    return 2 if is_masked(space_from_json(description["observation_space"])) else 1
+    return 2 if is_masked(schema.observation_space) else 1
 
 
 def _targets_its_default_return(description: Mapping[str, Any]) -> bool:

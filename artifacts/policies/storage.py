@@ -4,7 +4,7 @@ import hashlib
 import inspect
 import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,6 +16,7 @@ from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
+from ...rl_core.nets.memory import has_memory
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.usercode.references import is_user_file, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
@@ -47,8 +48,9 @@ def save_policy(
     depends: Sequence[str] = (),
     written: Sequence[str] = (),
     scripts: Sequence[str] = (),
+    acting: Mapping[str, Any] | None = None,
 ) -> str:
-    """Returns the policy's digest. `env` is where `demoflow evaluate` plays it by default.
+    """Returns the policy's digest. `env` is where `demoflow evaluate` runs it by default.
 
     The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
     References start from `base`, or the current folder. Whatever `folder` held is replaced.
@@ -90,7 +92,8 @@ def save_policy(
         **architecture,
         digest=digest.hexdigest(),
         env=stored_env,
-        acting={},
+        acting=dict(acting or {}),
+        episode=episode_keys(policy),
         files=list_files(folder),
     )
     if meaning:
@@ -137,6 +140,14 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
     if references_to_trust(description):
         bundled_in[policy] = code
     return with_acting(with_acting(policy, **description["acting"]), **acting)
+
+
+def episode_keys(policy: Any) -> list[str]:
+    """What a stateless call takes of the episode so far. None of it, if it has no memory."""
+    if not has_memory(policy):
+        return []
+    past = ["actions", "rewards", "target_return"] if policy.plays_back else []
+    return ["observations", *past, *(["noise"] if policy.noise_shape else [])]
 
 
 def with_acting(policy: Any, **acting: Any) -> Any:

@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete
 
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core import InputError, NetworkPolicy
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import ActionMask
 from demoflow.rl_core.rollout.function_policy import FunctionPolicy
 from demoflow.rl_core.usercode.references import load_reference
@@ -59,6 +60,22 @@ def test_a_loaded_function_is_saved_with_its_own_code(linear, tmp_path):
     assert load_policy("again", trust=True).act(OBSERVATIONS).tolist() == [0] * 5 + [1] * 5
 
 
+def test_a_schema_is_kept_and_its_names_change_the_digest_and_the_version(linear, tmp_path):
+    policy, stored = FunctionPolicy(SEEN, CHOICES, "own_linear.py:act"), []
+    for known in (
+        {},
+        {"rate": 10},
+        {"names": {"observation": "xyz"}},
+        {"names": {"observation": "zyx"}},
+    ):
+        policy.schema, folder = Schema.of(SEEN, CHOICES, **known), tmp_path / str(len(stored))
+        save_policy(policy, folder)
+        assert load_policy(folder, trust=True).schema == policy.schema
+        stored.append(json.loads((folder / "policy.json").read_text()))
+    assert len({about["digest"] for about in stored}) == 4 and "schema" not in stored[0]
+    assert [about["version"] for about in stored] == [1, 1, 3, 3]
+
+
 def test_a_folder_that_holds_anything_is_refused(linear, tmp_path):
     with pytest.raises(InputError, match="already exists"):
         save_policy(linear(SEEN, CHOICES), tmp_path)
@@ -75,7 +92,7 @@ def test_a_class_of_the_running_script_is_refused_with_the_way_on(tmp_path):
 @pytest.mark.parametrize(
     ("space", "version"), [(SEEN, 1), (Dict(observation=SEEN, action_mask=ActionMask(4)), 2)]
 )
-def test_only_a_masked_policy_needs_the_second_version(linear, tmp_path, space, version):
+def test_a_masked_policy_needs_the_second_version(linear, tmp_path, space, version):
     save_policy(linear(space, CHOICES), "saved")
     assert json.loads((tmp_path / "saved" / "policy.json").read_text())["version"] == version
     assert load_policy("saved", trust=True).observation_space == space

@@ -1,6 +1,7 @@
 """Registered models behind MLflow's scoring server, asked in JSON."""
 
 import contextlib
+import json
 import os
 import signal
 import socket
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import httpx
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
@@ -17,11 +19,14 @@ from projects import wait_for
 from registered import files_of, publish, small_dt
 
 from demoflow.rl_core import InputError, fit
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import ActionMask
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 NESTED = Dict(goal=Discrete(3), arm=Tuple([Box(-1, 1, (2,)), Box(0, 255, (8, 8), np.uint8)]))
 TORQUE = Box(-9, 9, (2,))
+ARM = Box(-9, 9, (3,))
+CAMERA = Dict(state=ARM, velocity=ARM, top=Box(0, 255, (8, 8), np.uint8))
 MASKED = Dict(observation=Box(-9, 9, (3,)), action_mask=ActionMask(5))
 RANDOM = np.random.default_rng(0)
 VECTORS = RANDOM.normal(size=(6, 3))
@@ -35,6 +40,16 @@ ROWS = [
     for goal, angles, picture in zip(COLUMNS["goal"], *COLUMNS["arm"].values(), strict=True)
 ]
 EPISODE = {"observations": COLUMNS, "actions": VECTORS[1:, 1:].tolist(), "rewards": [1, 0, 2, 0, 1]}
+
+JOINTS = ["pan", "lift", "grip"]
+SHUFFLED = pd.DataFrame(VECTORS, columns=JOINTS)[["grip", "pan", "lift"]]
+
+
+def robot(policy, *parts):
+    """With the names that a LeRobot dataset gives."""
+    names = dict.fromkeys(parts, JOINTS) | {"action": ["left", "right"]}
+    policy.schema = Schema.of(policy.observation_space, TORQUE, names=names, rate=30, robot="arm")
+    return policy
 
 
 @pytest.fixture(scope="module")
@@ -53,12 +68,15 @@ def served(new_project):
         "mixed": small_dt(TORQUE, Dict(arm=TORQUE, grip=Tuple([Discrete(2)]))),
         "masked": MLPPolicy(MASKED, MultiDiscrete([2, 3]), [8]),
         "flow": fit("flow-matching", {"observations": VECTORS, "actions": VECTORS}, updates=1),
+        "arm": robot(MLPPolicy(ARM, TORQUE, [8]), "observation"),
+        "arm-dt": robot(small_dt(ARM, TORQUE), "observation"),
+        "camera": robot(MLPPolicy(CAMERA, TORQUE, [8]), "state", "velocity"),
     }
-    project.models, project.apps = {}, {}
+    project.folders, project.models, project.apps = {}, {}, {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("_MLFLOW_IS_IN_SERVING_ENVIRONMENT", "true")  # which the app would leave set
         for name, policy in project.policies.items():
-            folder = files_of(project, publish(project, name, policy))
+            project.folders[name] = folder = files_of(project, publish(project, name, policy))
             project.models[name] = mlflow.pyfunc.load_model(str(folder), suppress_warnings=True)
             project.apps[name] = TestClient(scoring_server.init(project.models[name]))
     return project
@@ -92,6 +110,12 @@ def test_every_form_of_request_gives_the_policys_actions(served, name, request_b
         ("nested", {"arm": COLUMNS["arm"]}, "observations['goal'] is missing"),
         ("nested", COLUMNS | {"goal": [0, 1]}, "parts differ in length"),
         ("nested", COLUMNS | {"goal": [0, 1, 2, 3, 0, 0]}, "row 3 holds 3, which is outside"),
+        ("arm", {"pan": [0], "lift": [0]}, "'grip' is missing. This policy takes: pan, lift, grip"),
+        ("arm", dict.fromkeys([*JOINTS, "elbow"], 0), "'elbow' is unknown"),
+        ("arm", {"pan": [0, 1], "lift": [0], "grip": [0]}, "differ in length"),
+        ("arm", {"pan": "far", "lift": 0, "grip": 0}, "'pan' must hold a number"),
+        ("arm-dt", SHUFFLED.to_dict("records"), "takes the episode so far"),
+        ("camera", dict.fromkeys(JOINTS, 0), "'state.pan' is missing"),
         ("dt", VECTORS.tolist(), "takes the episode so far"),
         ("dt", EPISODE | {"target": 3}, "takes the episode so far"),
         ("dt", EPISODE | {"rewards": [1]}, "needs 5 actions and rewards, not 5 and 1"),
@@ -102,6 +126,60 @@ def test_a_wrong_request_is_told_why(served, name, inputs, message):
     response = served.apps[name].post("/invocations", json={"inputs": inputs})
     assert response.status_code == 400 and message in response.json()["message"]
     assert "Traceback" not in response.text
+
+
+@pytest.mark.parametrize(
+    "request_body",
+    [
+        {"dataframe_split": SHUFFLED.to_dict("split")},
+        {"dataframe_records": SHUFFLED.rename(columns=str.upper).to_dict("records")},
+        {"instances": SHUFFLED.to_dict("records")},
+        {"inputs": SHUFFLED.to_dict("records")},
+        {"inputs": SHUFFLED.to_dict("list")},
+    ],
+)
+def test_joints_are_taken_by_name_in_any_order(served, request_body):
+    response = served.apps["arm"].post("/invocations", json=request_body)
+    wanted = pd.DataFrame(served.policies["arm"].act(VECTORS), columns=["left", "right"])
+    assert response.json() == {"predictions": wanted.to_dict("records")}
+
+
+def test_a_model_with_names_has_a_signature_and_still_takes_arrays(served):
+    model, policy = served.models["arm"], served.policies["arm"]
+    inputs, outputs = model.metadata.get_input_schema(), model.metadata.get_output_schema()
+    assert [(spec.name, spec.type.name) for spec in inputs] == [(n, "double") for n in JOINTS]
+    assert outputs.input_names() == ["left", "right"]
+    assert Schema.from_json(model.metadata.metadata["schema"]) == policy.schema
+    wanted = policy.act(VECTORS).tolist()
+    assert model.predict(VECTORS).tolist() == model.predict(VECTORS.tolist()).tolist() == wanted
+    response = served.apps["arm"].post("/invocations", json={"inputs": VECTORS.tolist()})
+    assert response.json() == {"predictions": wanted}
+    whole = SHUFFLED.round().astype(int).set_axis(list("uvwxyz"))
+    assert model.predict(whole).index.tolist() == list("uvwxyz")
+    as_csv = {"content": SHUFFLED.to_csv(index=False), "headers": {"Content-Type": "text/csv"}}
+    rows = served.apps["arm"].post("/invocations", **as_csv).json()["predictions"]
+    np.testing.assert_allclose(pd.DataFrame(rows), wanted, atol=1e-6)
+
+
+def test_joints_by_name_beside_an_image_and_in_an_episode(served):
+    parts = {"state": VECTORS, "velocity": -VECTORS, "top": PARTS["arm"][1]}
+    frame = SHUFFLED.add_prefix("state.").join(-SHUFFLED.add_prefix("velocity."))
+    model, wanted = served.models["camera"], served.policies["camera"].act(parts)
+    np.testing.assert_array_equal(model.predict(frame.assign(top=list(parts["top"]))), wanted)
+    np.testing.assert_array_equal(model.predict(parts), wanted, strict=True)
+
+    actions = pd.DataFrame(VECTORS[1:, 1:], columns=["left", "right"])
+    episode = {"observations": SHUFFLED, "actions": actions[["right", "left"]], "rewards": [1] * 5}
+    wanted = served.policies["arm-dt"].act_after(VECTORS, VECTORS[1:, 1:], np.ones(5))
+    np.testing.assert_allclose(served.models["arm-dt"].predict(episode), wanted, atol=1e-6)
+
+
+def test_every_model_takes_its_own_example(served):
+    for name, model in served.models.items():
+        assert len(model.predict(model.input_example)), name
+        example = (served.folders[name] / "serving_input_example.json").read_text()
+        response = served.apps[name].post("/invocations", json=json.loads(example))
+        assert response.status_code == 200, (name, response.text)
 
 
 def test_nan_is_refused_in_python_too(served):
@@ -166,7 +244,7 @@ def test_actions_with_parts_are_taken_and_given_by_name(served):
     assert second["grip"] == {"0": wanted["grip"][0].tolist()}
 
 
-def test_a_masked_policy_plays_only_what_each_request_allows(served):
+def test_a_masked_policy_takes_only_what_each_request_allows(served):
     def ask(**parts):
         inputs = {"observation": VECTORS[:2].tolist(), **parts}
         return served.apps["masked"].post("/invocations", json={"inputs": inputs}).json()

@@ -14,6 +14,7 @@ from demoflow.artifacts.interop.onnx_export import export_onnx
 from demoflow.artifacts.policies.storage import save_policy
 from demoflow.rl_core import InputError, StageError, fit
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import ActionMask, leaf_at, leaves, map_tree, take
 from demoflow.rl_core.experts.dqn import QPolicy
 from demoflow.rl_core.experts.sac import SquashedGaussian
@@ -65,6 +66,8 @@ def test_raw_pendulum_observations_agree_scaling_included(tmp_path):
     observations = np.stack([env.step(np.float32([1.5]))[0] for _ in range(100)])
     policy = SquashedGaussian(env.observation_space, env.action_space, [16])
     torch.nn.init.normal_(policy.network.linears[-1].weight, std=0.1)
+    names = {"observation": ["cos", "sin", "speed"], "action": ["torque"]}
+    policy.schema = Schema.of(env.observation_space, env.action_space, names=names, rate=20)
     save_policy(fitted(policy, observations), tmp_path / "swing", None)
 
     outcome = call("export", tmp_path / "swing", "--format", "onnx", "--output", tmp_path, "--json")
@@ -77,6 +80,9 @@ def test_raw_pendulum_observations_agree_scaling_included(tmp_path):
     run = runner(policy, tmp_path / "swing.onnx")
     np.testing.assert_allclose(run(observations), wanted, atol=1e-5, rtol=0)
     np.testing.assert_allclose(run(observations[:1]), wanted[:1], atol=1e-5, rtol=0)
+    metadata = onnxruntime.InferenceSession(tmp_path / "swing.onnx").get_modelmeta()
+    about = json.loads(metadata.custom_metadata_map["demoflow"])
+    assert Schema.from_json(about["schema"]) == policy.schema
     assert b"standalone.py" not in (tmp_path / "swing.onnx").read_bytes()
 
 

@@ -67,7 +67,7 @@ def test_evaluate_repeats_a_runs_score(finished, policy):
         (["models:/tiny-bc/9"], "no such version"),
         (["models:/tiny-bc"], "should be models:/NAME/VERSION"),
         (["nowhere"], "nowhere does not exist"),
-        (["models:/tiny-bc/1", "--env", "Pendulum-v1"], "does not fit 'Pendulum-v1'"),
+        (["models:/tiny-bc/1", "--env", "Pendulum-v1"], "in the env 'Pendulum-v1'"),
         (["models:/tiny-bc/1", "--episodes", "0"], "episodes: should be greater"),
         (["models:/tiny-bc/1", "--target-return", "5"], "takes no target_return"),
     ],

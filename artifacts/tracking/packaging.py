@@ -1,0 +1,110 @@
+"""A stored policy as an MLflow model, with its schema, a signature and an input example."""
+
+import math
+import tempfile
+from collections.abc import Mapping, Sequence
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import mlflow.pyfunc
+import numpy as np
+import pandas as pd
+from mlflow import types
+from mlflow.models import Model, ModelSignature
+from mlflow.types.schema import AnyType, Array, Object, Property
+
+from ...rl_core.base.schema import Part, Schema
+from ...rl_core.base.spaces import Tree, bounds, build_tree, map_tree
+from ..policies.description import copy_policy, read_description, schema_in
+from ..policies.frames import has_names, json_keys, to_columns
+
+LOADER = "demoflow.artifacts.pyfunc"
+# Not demoflow itself: it is on no package index, where the name could be anyone's.
+REQUIREMENTS = ("mlflow", "torch", "gymnasium", "numpy", "safetensors")
+MAX_EXAMPLE_VALUES = 10_000  # an image would be megabytes of JSON
+
+
+def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id: str) -> None:
+    """The model holds its own copy of the policy, so it outlives the stage's output."""
+    description = read_description(policy)
+    schema, signature, example = schema_in(description), None, None
+    if (episode := description.get("episode")) is not None:  # earlier releases did not say
+        signature, example = _signature(schema, episode), _example(schema, episode)
+    with tempfile.TemporaryDirectory() as scratch:
+        copy_policy(policy, Path(scratch) / "policy", acting)
+        mlflow.pyfunc.save_model(
+            folder,
+            loader_module=LOADER,
+            data_path=str(Path(scratch) / "policy"),
+            mlflow_model=Model(model_id=model_id, signature=signature),
+            input_example=example,
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in REQUIREMENTS],
+            metadata={"demoflow_version": version("demoflow"), "schema": schema.to_json()},
+        )
+
+
+def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
+    """It describes the columns, and is not enforced. MLflow would refuse arrays, integers in a
+    column of doubles and other letter cases, which the model takes, and checks by itself."""
+    if not has_names(schema.observations):
+        return None
+    inputs = _column_types(schema.observations, _row(schema.observations, schema.observation_space))
+    outputs = _column_types(schema.actions, _row(schema.actions, schema.action_space))
+    if "rewards" in episode:
+        rows = Array(Object([Property(name, kind) for name, kind in inputs.items()]))
+        others = [types.ColSpec(AnyType(), name, required=False) for name in episode[1:]]
+        signature = ModelSignature(types.Schema([types.ColSpec(rows, "observations"), *others]))
+    else:
+        specs = ([types.ColSpec(of[name], name) for name in of] for of in (inputs, outputs))
+        signature = ModelSignature(*map(types.Schema, specs))
+    signature._is_signature_from_type_hint = True  # MLflow's one way to leave the checks to a model
+    return signature
+
+
+@cache
+def serve_every_request_form() -> None:
+    """For a signature that it does not enforce, MLflow's server would take `inputs` alone, and no
+    `dataframe_split`. This has it parse our models' requests as if they had no signature."""
+    from mlflow.pyfunc import scoring_server
+
+    parse = scoring_server._parse_json_data
+
+    def parse_ours(data: Any, metadata: Any, input_schema: Any) -> Any:
+        flavor = getattr(metadata, "flavors", {}).get("python_function", {})
+        ours = flavor.get("loader_module") == LOADER
+        return parse(data, None, None) if ours else parse(data, metadata, input_schema)
+
+    scoring_server._parse_json_data = parse_ours
+
+
+def _column_types(parts: Sequence[Part], row: Tree) -> dict[str, Any]:
+    found = {}
+    for name, cells in to_columns(parts, row).items():
+        kind = types.DataType[{"U": "string", "f": "double"}.get(cells.dtype.kind, "long")]
+        for _ in cells.shape[1:]:
+            kind = Array(kind)
+        found[name] = kind
+    return found
+
+
+def _example(schema: Schema, episode: Sequence[str]) -> Any:
+    parts = schema.observations
+    if sum(math.prod(part.shape) for part in parts) > MAX_EXAMPLE_VALUES:
+        return None
+    row = _row(parts, schema.observation_space)
+    if not has_names(parts):
+        observations = json_keys(map_tree(np.ndarray.tolist, row))
+        return {"observations": observations} if episode else observations
+    frame = pd.DataFrame({name: cells.tolist() for name, cells in to_columns(parts, row).items()})
+    return {"observations": frame.to_dict("records")} if "rewards" in episode else frame
+
+
+def _row(parts: Sequence[Part], space: Any) -> Tree:
+    """A batch of one: zeros where the bounds allow, and a mask that allows everything."""
+    values = {
+        part.path: np.clip(part.kind == "mask", *bounds(part.space)).astype(part.dtype)[None]
+        for part in parts
+    }
+    return build_tree(space, values.__getitem__)
