@@ -25,6 +25,13 @@ unknown key is refused, as is [one with no effect](commands.md#settings-with-no-
 paths start from the file's folder. `demoflow recipes cartpole` prints a file to start from.
 """
 
+DATASETS = """\
+## `[datasets.NAME]`
+
+A further dataset, with the keys of `[demos]`, which is the dataset `demos`. See
+[graph.md](graph.md).
+"""
+
 
 @cache
 def own_descriptions(model: type) -> dict[str, str]:
@@ -72,7 +79,9 @@ def reference() -> str:
     sections = [INTRODUCTION, section("## Top level", rows(Experiment))]
     families = {ExpertConfig: EXPERTS, StudentConfig: STUDENTS}
     for name, field in Experiment.model_fields.items():
-        if model := next(nested_models(field.annotation), None):
+        if name == "datasets":
+            sections.append(DATASETS)
+        elif model := next(nested_models(field.annotation), None):
             table = "students.NAME" if model is StudentConfig else name
             sections.append(section(f"## `[{table}]`", rows(model)))
             for algo, algorithm in families.get(model, {}).items():

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypedDict
 
@@ -25,33 +25,13 @@ class Compute(TypedDict):
     world_size: int
 
 
-class Details(TypedDict):
-    """What a stage must know that is not in its key. Each kind of stage sets its own."""
-
-    env: dict[str, Any]  # the settings of `[env]` that change no result
-    source: str  # a loaded expert's
-    files: list[str]  # those that it reads
-    sources: list[str]  # of imported demos
-    processes: int | None  # those that record demos
-    acting: dict[str, Any]  # how a student acts
-    nodes: int  # those that its ranks are spread over
-    rendezvous: str | None
-    policy: str  # the name of what an evaluation plays
-    protocol: str
+def dataset_role(index: int) -> str:
+    return f"demos.{index}" if index else "demos"
 
 
-NO_DETAILS = Details(
-    env={},
-    source="",
-    files=[],
-    sources=[],
-    processes=None,
-    acting={},
-    nodes=1,
-    rendezvous=None,
-    policy="",
-    protocol="",
-)
+def digest_as(role: str, ref: Ref) -> str:
+    """Of the part of an output that this role reads, such as an expert's snapshots."""
+    return ref.side_digests.get(role, ref.digest)
 
 
 @dataclass(frozen=True)
@@ -63,28 +43,35 @@ class Stage:
     runtime: Compute
     code: dict[str, str]
     libraries: dict[str, str]
+    shares: dict[str, float]  # of each batch, by a dataset's role; empty if they are pooled
 
     # What it is not made of.
     name: str
-    inputs: dict[str, str] = field(default_factory=dict)  # role -> the name of an earlier stage
-    labels: dict[str, str] = field(default_factory=dict)  # section -> its name in the file
-    details: Details = field(default_factory=NO_DETAILS.copy)
-    base: str = "."  # the folder that relative paths start from
-    references: tuple[str, ...] = ()  # the code that it runs
-    files: tuple[str, ...] = ()  # other files of the user's that it reads
-    folders: tuple[str, ...] = ()  # those that its env's arguments name, to read or to write in
-    plays: bool = True  # if not, it at most makes its env
-    checkpoint_seconds: float = 60.0
-    declared: tuple[str, ...] = ()  # "env" and "expert", if their `files` list what they read
-    assume_unchanged: bool = False
+    table: str  # of its own settings in the file, such as "students.bc"
+    inputs: dict[str, str]  # role -> the name of an earlier stage
+    details: dict[str, Any]  # what it must know that changes no result, such as a source's path
+    base: str  # the folder that relative paths start from
+    references: tuple[str, ...]  # the code that it runs
+    files: tuple[str, ...]  # other files of the user's that it reads
+    folders: tuple[str, ...]  # those that its env's arguments name, to read or to write in
+    plays: bool  # whether it steps its env
+    checkpoint_seconds: float
+    declared: tuple[str, ...]  # "env" and "expert", if their `files` list what they read
+    assume_unchanged: bool
     run: str = ""  # the id of the run that asks for it
 
     def identity(self, inputs: Mapping[str, Ref]) -> Identity:
+        settings, datasets = self._portable(self.settings), self.datasets_by_content(inputs)
+        digests = {role: digest_as(role, ref) for role, ref in inputs.items()}
+        if len(datasets) == len(self.dataset_roles):  # `plan` may not know them all yet
+            digests |= {dataset_role(i): inputs[role].digest for i, role in enumerate(datasets)}
+        if self.shares:
+            settings["shares"] = [self.shares[role] for role in datasets]
         return {
             "kind": self.kind,
-            "settings": self._portable(self.settings),
+            "settings": settings,
             "seed": self.seed,
-            "inputs": {role: r.side_digests.get(role, r.digest) for role, r in inputs.items()},
+            "inputs": digests,
             "runtime": self.runtime,
             "code": self.code,
             "libraries": self.libraries,
@@ -92,6 +79,15 @@ class Stage:
 
     def key(self, inputs: Mapping[str, Ref]) -> str:
         return hash_json(self.identity(inputs))[:KEY_LENGTH]
+
+    @property
+    def dataset_roles(self) -> list[str]:
+        return [role for role in self.inputs if role.partition(".")[0] == "demos"]
+
+    def datasets_by_content(self, inputs: Mapping[str, Ref]) -> list[str]:
+        """Their roles, in an order that neither their names nor their listing can change."""
+        roles = [role for role in self.dataset_roles if role in inputs]
+        return sorted(roles, key=lambda role: (inputs[role].digest, self.shares.get(role, 0)))
 
     @property
     def params(self) -> dict[str, Any]:

@@ -13,8 +13,11 @@ from dataclasses import asdict, replace
 
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
+from demoflow.flows.plan.env_defaults import with_env_defaults
+from demoflow.flows.plan.facts import gather_facts
 from demoflow.flows.plan.forecast import plan, remember
-from demoflow.flows.plan.graph import build_graph, stages_to_refresh
+from demoflow.flows.plan.graph import Graph, load_graph
+from demoflow.flows.plan.stages import build_stages
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import StageError
 from demoflow.tasks.cache import drop_if_stale, find_slot, keep
@@ -99,11 +102,9 @@ class Runner:
         If the variable TRACED is set, `self.ran` has the files whose code each stage ran.
         `at_checkpoint(stage)` is called after each one. If it returns True, the worker is killed.
         """
-        experiment = _load(file, overrides, workspace)
-        home, chain = experiment.workspace, build_graph(experiment, 0)
-        run = uuid.uuid4().hex
-        chain = [replace(stage, run=run) for stage in chain]
-        refreshed, outputs = stages_to_refresh(chain, refresh), {}
+        graph, run, outputs = _load(file, overrides, workspace, refresh), uuid.uuid4().hex, {}
+        experiment, home = graph.experiment, graph.experiment.workspace
+        chain = [replace(stage, run=run) for stage in graph.seeded(0)]
         self.computed, self.restarted, self.ran = set(), set(), {}
         home.create()
         try:
@@ -112,11 +113,11 @@ class Runner:
                     inputs = {role: outputs[name].ref for role, name in stage.inputs.items()}
                     pin(stage.key(inputs))
                     slot = find_slot(home, stage, inputs).slot
-                    if stage.name in refreshed or slot.usable() is None:
+                    if stage.name in graph.refreshed or slot.usable() is None:
                         self.computed.add(stage.name)
                         self._compute(slot, stage, inputs, at_checkpoint)
                     outputs[stage.name] = slot.read()
-                    remember(home, experiment.name, 0, stage.name, outputs[stage.name])
+                    remember(home, experiment.name, 0, stage, outputs[stage.name])
         finally:
             if "idle" not in self.reply:
                 self._send(None)
@@ -145,10 +146,18 @@ class Runner:
 
 def forecast(file, *overrides, workspace=None):
     """The reasons that `plan` gives for each stage that is not cached."""
-    experiment = _load(file, overrides, workspace)
-    stages = plan(experiment, experiment.workspace)["stages"]
+    stages = plan(_load(file, overrides, workspace))["stages"]
     return {stage["name"]: stage["reasons"] for stage in stages if not stage["cached"]}
 
 
-def _load(file, overrides, workspace):
-    return load_experiment(file, overrides, None, workspace or file.parent / ".demoflow")
+def unchecked_stages(source, overrides=(), seed=0):
+    """By name. They need not be able to run."""
+    experiment = load_experiment(source, overrides)
+    facts = gather_facts(experiment)
+    experiment = with_env_defaults(experiment, facts.env)
+    graph = Graph(experiment, facts, build_stages(experiment, facts), set(), ())
+    return {stage.name: stage for stage in graph.seeded(seed)}
+
+
+def _load(file, overrides, workspace, refresh=()):
+    return load_graph(file, overrides, None, workspace or file.parent / ".demoflow", refresh)

@@ -5,14 +5,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from bare_runs import unchecked_stages
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from small_runs import numbered_demos, small
 
 from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.flows.plan.graph import build_graph
-from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import BitFlip, Episode, InputError, TrainingData, Transitions
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.spaces import map_tree
@@ -109,11 +108,12 @@ def test_a_new_goal_was_achieved_in_its_own_episode(endings, capacity, strategy)
         assert (rewards[row], discounts[row]) == ((1, 0) if goal == state else (0, 0.5))
 
 
+ENV = "import gymnasium\ndef make(a, b): return gymnasium.make('CartPole-v1')"
 CARTPOLE = {"env": {"id": "CartPole-v1"}}
 
 
 def keys(settings, *changes):
-    return {s.name: s.key({}) for s in build_graph(load_experiment(settings, changes), seed=0)}
+    return {name: stage.key({}) for name, stage in unchecked_stages(settings, changes).items()}
 
 
 def other_values(value):
@@ -139,6 +139,7 @@ def settings_in(table, place=()):
 def test_every_setting_of_every_algorithm_changes_a_key():
     elsewhere = {"algo", "device", "nodes", "rendezvous", "encoder", "env_kwargs", "subprocesses"}
     elsewhere.add("sampling_temperature")  # which is refused without `sample`
+    elsewhere |= {"datasets", "init", "trust"}  # which name inputs: see test_keys.py
     sections = [("expert", algo) for algo in EXPERTS if algo != "load"]
     for section, algo in sections + [("students.s", algo) for algo in STUDENTS]:
         chosen = f"{section}.algo={algo}"
@@ -168,7 +169,7 @@ def test_names_paths_order_and_log_settings_change_no_key(name, seconds, random)
         return {k: shuffled(v) if isinstance(v, dict) else v for k, v in items}
 
     def written(folder):
-        (path := Path(folder) / "env.py").write_text("def make(a, b): ...")
+        (path := Path(folder) / "env.py").write_text(ENV)
         env = {"id": f"{path}:make", "kwargs": {"a": 1, "b": 2}}
         return {"env": env, "students": {"bc": {"lr": 0.1, "updates": 5}}}
 

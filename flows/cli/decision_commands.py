@@ -1,4 +1,4 @@
-"""`demoflow sweep`, `compare`, `report`, `promote` and `export`."""
+"""`demoflow compare`, `report`, `promote` and `export`."""
 
 import contextlib
 import sys
@@ -7,27 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from ...rl_core.base.errors import InputError
-from ..settings.jobs import check_jobs
 from .arguments import Parser, add_command, print_json
-from .experiment_commands import add_experiment_arguments
 
 MAX_REPORT_EPISODES = 1000
 
 
 def add_commands(commands: Any) -> None:
-    parser = add_command(commands, "sweep", sweep)
-    add_experiment_arguments(parser)
-    parser.add_argument(
-        "--grid",
-        action="append",
-        required=True,
-        metavar="KEY=A,B",
-        help="values to try, such as students.bc.lr=1e-3,3e-4; repeat it for every combination",
-    )
-    parser.add_argument(
-        "--jobs", type=int, metavar="N", help="stages at once, if the cores allow it"
-    )
-
     add_command(commands, "compare", compare).add_argument(
         "subjects",
         nargs="+",
@@ -74,62 +59,6 @@ def add_commands(commands: Any) -> None:
 
 def _add_trust(parser: Parser) -> None:
     parser.add_argument("--trust", action="store_true", help="run code that a model brings with it")
-
-
-def sweep(arguments: Namespace) -> None:
-    """Run every combination of some settings, and compare them."""
-    check_jobs(arguments.jobs)
-    from ..plan.graph import build_graph, stages_to_refresh
-    from ..plan.grid import load_variants
-    from ..plan.preflight import check_experiment
-
-    variants = load_variants(
-        arguments.experiment, arguments.grid, arguments.set, arguments.seeds, arguments.workspace
-    )
-    for variant in variants:
-        try:
-            check_experiment(variant.experiment)
-            stages_to_refresh(build_graph(variant.experiment, 0), arguments.refresh)
-        except InputError as error:
-            raise InputError(f"With {variant.label}: {error}") from None
-
-    from ...artifacts.store.workspace import Workspace
-    from ..run.head_start import head_start
-
-    workspace = Workspace.find(arguments.workspace)
-    base = variants[0].experiment
-    with head_start(workspace, arguments.jobs or base.jobs or 1, base.name):
-        from ..run.execution import RunFailed
-        from ..run.sweep_flow import run_sweep
-
-        try:
-            result = run_sweep(
-                arguments.experiment,
-                arguments.grid,
-                overrides=arguments.set,
-                seeds=list(base.seeds),
-                refresh=arguments.refresh,
-                jobs=arguments.jobs,
-                workspace=str(workspace.root),
-            )
-        except RunFailed as failure:
-            _show_sweep(failure.result, arguments.json)
-            raise
-        _show_sweep(result, arguments.json)
-
-
-def _show_sweep(result: dict[str, Any], as_json: bool) -> None:
-    from ..compare.comparison_tables import print_comparison
-    from ..terminal.tables import print_scores
-
-    if as_json:
-        print_json(result)
-    elif result["comparison"]["groups"] or result["comparison"]["estimates"]:
-        print_comparison(result["comparison"])
-    else:  # there is no env to score in, and no reward
-        for run in result["runs"]:
-            print(f"\n{', '.join(run['overrides'])}")
-            print_scores(run)
 
 
 def compare(arguments: Namespace) -> None:

@@ -13,7 +13,7 @@ from ..terminal.json_values import valid_json
 from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
-    from ..settings.experiment import Experiment
+    from ..plan.graph import Graph
 
 
 def add_commands(commands: Any) -> None:
@@ -26,7 +26,9 @@ def add_commands(commands: Any) -> None:
         help="stages computed at once (default: the file's `jobs`, else 1 or a cluster's threads)",
     )
     parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
-    add_experiment_arguments(add_command(commands, "plan", plan))
+    parser = add_command(commands, "plan", plan)
+    add_experiment_arguments(parser)
+    parser.add_argument("--graph", action="store_true", help="draw which stage depends on which")
     add_command(commands, "recipes", recipes, json=False).add_argument(
         "name", nargs="?", metavar="NAME"
     )
@@ -55,47 +57,35 @@ def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
     )
 
 
-def checked_experiment(arguments: Namespace) -> "Experiment":
-    """With `check_stages`, this refuses wrong input before any server starts."""
-    from ..settings.experiment import load_experiment
-
-    experiment = load_experiment(
-        arguments.experiment, arguments.set, arguments.seeds, arguments.workspace
-    )
-
-    from ..plan.preflight import check_experiment
-
-    check_experiment(experiment)
-    return experiment
-
-
-def check_stages(experiment: "Experiment", refresh: list[str], cluster: str | None = None) -> None:
-    from ..plan.graph import build_graph, stages_to_refresh
+def graph_of(arguments: Namespace, cluster: str | None = None) -> "Graph":
+    """Wrong input is refused here, before any server starts."""
+    from ..plan.graph import load_graph
     from ..run.cluster import before_asking
 
     with before_asking(cluster):
-        stages_to_refresh(build_graph(experiment, experiment.seeds[0]), refresh)
+        return load_graph(
+            arguments.experiment,
+            arguments.set,
+            arguments.seeds,
+            arguments.workspace,
+            arguments.refresh,
+        )
 
 
 def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
-    experiment = checked_experiment(arguments)
     check_jobs(arguments.jobs)
+    graph = graph_of(arguments, arguments.cluster)
 
-    from ..servers.prefect_api import is_watched
-
-    workspace = experiment.workspace
-    watched = is_watched(workspace)
-    # A first run has the longest wait. A wrong `refresh` is found only later, and gets one line.
-    if is_first := not (watched or workspace.stages.is_dir() or arguments.refresh):
-        print(f"{experiment.name}: starting", file=sys.stderr)
-    check_stages(experiment, arguments.refresh, arguments.cluster)
-
+    from ..run.handover import handing_over
     from ..run.head_start import head_start
     from ..run.receipts import Outlook, look_ahead
+    from ..servers.prefect_api import is_watched
     from ..terminal.display import progress_display
     from ..terminal.tables import print_scores
 
+    experiment, workspace = graph.experiment, graph.experiment.workspace
+    watched = is_watched(workspace)
     show = print_json if arguments.json else print_scores
     if arguments.refresh or arguments.cluster:
         outlook = Outlook(computes=not arguments.cluster)
@@ -103,7 +93,7 @@ def run(arguments: Namespace) -> None:
         # A watched run's JSON must name the new run in MLflow, so it waits for the flow.
         with progress_display() as display:
             listener = None if watched and arguments.json else display
-            outlook = look_ahead(experiment, arguments.experiment, arguments.set, listener)
+            outlook = look_ahead(graph, listener)
     with contextlib.ExitStack() as stack:
         if outlook.result:
             show(outlook.result)
@@ -111,7 +101,8 @@ def run(arguments: Namespace) -> None:
                 return
             sys.stdout.flush()
         workers = (arguments.jobs or experiment.jobs or 1) if outlook.computes else 0
-        stack.enter_context(head_start(workspace, workers, None if is_first else experiment.name))
+        stack.enter_context(head_start(workspace, workers, experiment.name))
+        stack.enter_context(handing_over(graph))
         if outlook.result:  # the flow runs only so that it shows in Prefect and MLflow
             stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
 
@@ -138,15 +129,18 @@ def run(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     """Say what a run would compute, what is cached, and what has changed."""
-    experiment = checked_experiment(arguments)
-    check_stages(experiment, arguments.refresh)
+    graph = graph_of(arguments)
 
-    from ...artifacts.store.workspace import Workspace
+    from ..plan.drawing import draw
     from ..plan.forecast import plan as make_plan
     from ..terminal.tables import print_plan
 
-    result = make_plan(experiment, Workspace.find(arguments.workspace), arguments.refresh)
-    (print_json if arguments.json else print_plan)(result)
+    if arguments.json:
+        print_json(make_plan(graph))
+    elif arguments.graph:
+        print(draw(graph.stages))
+    else:
+        print_plan(make_plan(graph))
 
 
 def recipes(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""`demoflow tune`."""
+"""`demoflow tune` and `sweep`."""
 
 import importlib.util
 import shlex
@@ -8,7 +8,7 @@ from typing import Any
 from ...rl_core.base.errors import InputError, missing_extra
 from ..settings.jobs import MAX_JOBS, check_jobs
 from .arguments import add_command, print_json
-from .experiment_commands import add_experiment_arguments, check_stages
+from .experiment_commands import add_experiment_arguments
 
 SHOWN_TRIALS = 10
 
@@ -38,10 +38,25 @@ def add_commands(commands: Any) -> None:
     parser.add_argument("--jobs", type=int, metavar="N", help="stages computed at once")
     parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
 
+    parser = add_command(commands, "sweep", sweep)
+    add_experiment_arguments(parser)
+    parser.add_argument(
+        "--grid",
+        action="append",
+        required=True,
+        metavar="KEY=A,B",
+        help="values to try, such as students.bc.lr=1e-3,3e-4; repeat it for every combination",
+    )
+    parser.add_argument(
+        "--jobs", type=int, metavar="N", help="stages at once, if the cores allow it"
+    )
+
 
 def tune(arguments: Namespace) -> None:
     """Search for the settings that give a policy its best validation score."""
     from ..plan.study import MAX_TRIALS, load_study
+    from ..run.cluster import before_asking
+    from ..run.handover import handing_over
     from ..run.head_start import head_start
 
     check_jobs(arguments.jobs)
@@ -52,18 +67,19 @@ def tune(arguments: Namespace) -> None:
             raise InputError(f"--{flag} must be from {least} to {most:,}, not {value}.")
     if importlib.util.find_spec("optuna") is None:
         raise missing_extra("`tune`", "tune")
-    base = load_study(
-        arguments.experiment,
-        arguments.param,
-        arguments.policy,
-        arguments.set,
-        arguments.seeds,
-        arguments.workspace,
-    ).base
-    check_stages(base, [], arguments.cluster)
+    with before_asking(arguments.cluster):
+        study = load_study(
+            arguments.experiment,
+            arguments.param,
+            arguments.policy,
+            arguments.set,
+            arguments.seeds,
+            arguments.workspace,
+        )
 
+    base = study.graph.experiment
     workers = 0 if arguments.cluster else arguments.jobs or base.jobs or 1
-    with head_start(base.workspace, workers, base.name):
+    with head_start(base.workspace, workers, base.name), handing_over(study):
         from ..run.execution import RunFailed
         from ..run.tune_flow import run_tuning
 
@@ -79,12 +95,12 @@ def tune(arguments: Namespace) -> None:
                 **{name: vars(arguments)[name] for name in passed_on},
             )
         except RunFailed as failure:
-            _show(failure.result, arguments)
+            _show_tuning(failure.result, arguments)
             raise
-        _show(result, arguments)
+        _show_tuning(result, arguments)
 
 
-def _show(result: dict[str, Any], arguments: Namespace) -> None:
+def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
     from ..terminal.tables import number, print_scores, print_table
 
     if arguments.json:
@@ -107,3 +123,50 @@ def _show(result: dict[str, Any], arguments: Namespace) -> None:
     print_scores(result["run"])
     seeds = f" --seeds {shlex.quote(','.join(arguments.seeds))}" if arguments.seeds else ""
     print(f"\ndemoflow run {shlex.quote(arguments.experiment)}{seeds} {best['set']}")
+
+
+def sweep(arguments: Namespace) -> None:
+    """Run every combination of some settings, and compare them."""
+    from ..plan.grid import load_variants
+    from ..run.handover import handing_over
+    from ..run.head_start import head_start
+
+    check_jobs(arguments.jobs)
+    source, grid, overrides = arguments.experiment, arguments.grid, arguments.set
+    variants = load_variants(
+        source, grid, overrides, arguments.seeds, arguments.workspace, arguments.refresh
+    )
+    base = variants[0].graph.experiment
+    with head_start(base.workspace, arguments.jobs or base.jobs or 1, base.name):
+        from ..run.execution import RunFailed
+        from ..run.sweep_flow import run_sweep
+
+        try:
+            with handing_over(variants):
+                result = run_sweep(
+                    source,
+                    grid,
+                    overrides=overrides,
+                    seeds=list(base.seeds),
+                    refresh=arguments.refresh,
+                    jobs=arguments.jobs,
+                    workspace=str(base.workspace.root),
+                )
+        except RunFailed as failure:
+            _show_sweep(failure.result, arguments.json)
+            raise
+        _show_sweep(result, arguments.json)
+
+
+def _show_sweep(result: dict[str, Any], as_json: bool) -> None:
+    from ..compare.comparison_tables import print_comparison
+    from ..terminal.tables import print_scores
+
+    if as_json:
+        print_json(result)
+    elif result["comparison"]["groups"] or result["comparison"]["estimates"]:
+        print_comparison(result["comparison"])
+    else:  # there is no env to score in, and no reward
+        for run in result["runs"]:
+            print(f"\n{', '.join(run['overrides'])}")
+            print_scores(run)

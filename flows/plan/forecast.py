@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
@@ -16,9 +16,8 @@ from ...artifacts.tracking.runs import flatten
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.usercode.memo import memoized_lookups
 from ...tasks.cache import Found, changed_reads, find_slot
-from ...tasks.stage import Stage
-from ..settings.experiment import Experiment
-from .graph import build_graph, stages_to_refresh
+from ...tasks.stage import Stage, digest_as
+from .graph import Graph
 
 
 class LastRun(TypedDict):
@@ -28,6 +27,7 @@ class LastRun(TypedDict):
     kind: str
     key: str
     identity: Identity
+    named: dict[str, Any]  # the settings that name its inputs, which are not in its identity
 
 
 def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
@@ -35,31 +35,33 @@ def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str)
     return workspace.root / "experiments" / folder / str(seed) / f"{stage.replace(':', '.')}.json"
 
 
-def remember(workspace: Workspace, experiment: str, seed: int, stage: str, output: Output) -> None:
+def remember(
+    workspace: Workspace, experiment: str, seed: int, stage: Stage, output: Output
+) -> None:
     """Note what this experiment last used for a stage, which a later miss is compared with."""
-    made, file = output.manifest, _last_run_file(workspace, experiment, seed, stage)
+    made, file = output.manifest, _last_run_file(workspace, experiment, seed, stage.name)
     note = LastRun(
         experiment=experiment,
         seed=seed,
-        stage=stage,
+        stage=stage.name,
         kind=made["kind"],
         key=made["key"],
         identity=made["identity"],
+        named=_named_inputs(stage),
     )
     write_atomically(file, json.dumps(note).encode())
 
 
 @contextmanager
-def cached_outputs(
-    experiment: Experiment, workspace: Workspace
-) -> Iterator[list[tuple[int, Stage, Output]] | None]:
+def cached_outputs(graph: Graph) -> Iterator[list[tuple[int, Stage, Output]] | None]:
     """Each stage's seed and output, or None unless all are cached. `gc` spares them meanwhile."""
+    experiment, workspace = graph.experiment, graph.experiment.workspace
 
     def find(pin: Callable[[str], None]) -> list[tuple[int, Stage, Output]] | None:
         hits, present = [], CurrentInputs(str(experiment.base), workspace.hashes)
         for seed in experiment.seeds:
             known: dict[str, Ref] = {}
-            for stage in build_graph(experiment, seed):
+            for stage in graph.seeded(seed):
                 inputs = {role: known[name] for role, name in stage.inputs.items()}
                 pin(stage.key(inputs))
                 output = find_slot(workspace, stage, inputs, present).slot.usable()
@@ -77,36 +79,38 @@ def cached_outputs(
 
 
 @memoized_lookups()
-def plan(
-    experiment: Experiment, workspace: Workspace, refresh: Sequence[str] = ()
-) -> dict[str, Any]:
-    entries, cautions = [], set[str]()
+def plan(graph: Graph) -> dict[str, Any]:
+    experiment, workspace = graph.experiment, graph.experiment.workspace
+    entries, cautions, datasets = [], set[str](), dict[str, Path]()
     present = CurrentInputs(str(experiment.base), workspace.hashes)
     for seed in experiment.seeds:
-        chain, known = build_graph(experiment, seed), dict[str, Ref]()
-        refreshed = stages_to_refresh(chain, refresh)
-        for stage in chain:
+        known: dict[str, Ref] = {}
+        for stage in graph.seeded(seed):
+            names = list(dict.fromkeys(stage.inputs.values()))
             inputs = {role: known[name] for role, name in stage.inputs.items() if name in known}
-            waiting = [name for name in dict.fromkeys(stage.inputs.values()) if name not in known]
+            waiting = [f"waits for {name}" for name in names if name not in known]
             found = None if waiting else find_slot(workspace, stage, inputs, present)
-            output, reasons = _look(found, stage, stage.name in refreshed)
+            output, reasons = _look(found, stage, stage.name in graph.refreshed)
             if output is None and not reasons:
                 last = _last_run_file(workspace, experiment.name, seed, stage.name)
-                reasons = _changes(stage, stage.identity(inputs), last)
+                reasons = _changes(stage, inputs, last) + waiting or ["its output is gone"]
                 if stage.kind == "expert" and (kept := _upgraded_expert(stage, last, workspace)):
                     cautions.add(
                         "The expert will be trained again, as demoflow or a library has changed. "
                         f'To keep it, replace [expert] by algo = "load" and source = "{kept}", or '
                         "its models:/ URI."
                     )
-                reasons += [f"waits for {name}" for name in waiting]
-                reasons = reasons or ["its output is gone"]
             if output is not None and not output.manifest["failure"]:
                 known[stage.name] = output.ref
                 cautions.update(output.cautions)
+                if stage.kind == "demos":
+                    datasets[stage.name] = output.path
             entry = {"name": stage.name, "kind": stage.kind, "seed": seed, "cached": bool(output)}
             entry |= {name: stage.runtime[name] for name in ("device", "threads", "world_size")}
-            entries.append(entry | {"key": found and found.slot.key, "reasons": reasons})
+            entry |= {"inputs": names, "key": found and found.slot.key, "reasons": reasons}
+            entries.append(entry)
+    if datasets:
+        graph.check_datasets(datasets)
     warnings = {"warnings": sorted(cautions)} if cautions else {}
     return {"name": experiment.name, "stages": entries} | warnings
 
@@ -145,23 +149,21 @@ def _upgraded_expert(stage: Stage, last_run: Path, workspace: Workspace) -> Path
     return made.path if same and upgraded and new["expert.algo"] != "load" else None
 
 
-def _changes(stage: Stage, now: Identity, last_run: Path) -> list[str]:
+def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     try:
-        before = read_json(last_run)["identity"]
+        note = read_json(last_run)
+        before, now = note["identity"], stage.identity(inputs)
     except (DamagedError, KeyError):
         return ["not run yet"]
-
-    def settings(identity: Identity) -> dict[str, Any]:
-        named = {stage.labels.get(k, k): v for k, v in identity["settings"].items()}
-        return flatten(
-            {**named, **identity["runtime"], **identity["libraries"], "seed": identity["seed"]}
-        )
-
-    old, new = settings(before), settings(now)
+    named = _named_inputs(stage)
+    old, new = _settings(stage, before), _settings(stage, now)
+    if _content(before) != _content(now):  # else its inputs were at most renamed
+        old, new = old | flatten(note.get("named", named)), new | flatten(named)
     changed = [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
     if algo := [name for name in changed if name.endswith(".algo")]:
         changed = algo  # another algorithm has other settings and other code
     reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
+
     code = [n for n in before["code"] | now["code"] if before["code"].get(n) != now["code"].get(n)]
     files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
     reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
@@ -169,10 +171,41 @@ def _changes(stage: Stage, now: Identity, last_run: Path) -> list[str]:
     if code and not algo:
         more = f" and {len(code) - 3} more" if len(code) > 3 else ""
         reasons.append(f"code changed: {', '.join(code[:3])}{more}")
-    inputs = [
-        role for role, digest in now["inputs"].items() if before["inputs"].get(role) != digest
-    ]
-    return reasons + [f"{name} changed" for name in dict.fromkeys(stage.inputs[r] for r in inputs)]
+
+    used = before["inputs"].values()
+    other = [stage.inputs[r] for r, ref in inputs.items() if digest_as(r, ref) not in used]
+    return reasons + [f"{name} changed" for name in dict.fromkeys(other)]
+
+
+def _content(identity: Identity) -> tuple[Any, ...]:
+    return identity["inputs"], identity["settings"].get("shares")
+
+
+def _settings(stage: Stage, identity: Identity) -> dict[str, Any]:
+    """By the keys that they have in the file."""
+    policy = stage.inputs.get("policy") or stage.inputs.get("expert")
+    places = {
+        stage.kind: stage.table,
+        "options": f"{stage.table}.options",
+        "init": f"{stage.table}.init",
+        "acting": f"students.{policy}",
+        "score": "evaluation.score",
+    }
+    named = {places.get(k, k): v for k, v in identity["settings"].items() if k != "shares"}
+    return flatten(
+        {**named, **identity["runtime"], **identity["libraries"], "seed": identity["seed"]}
+    )
+
+
+def _named_inputs(stage: Stage) -> dict[str, Any]:
+    datasets = [stage.inputs[role] for role in stage.dataset_roles]
+    shares = {stage.inputs[role]: share for role, share in stage.shares.items()}
+    settings = {
+        "demos": {"policy": stage.inputs.get("expert")},
+        "student": {"datasets": shares or datasets, "init": stage.inputs.get("init")},
+        "estimate": {"dataset": stage.inputs.get("demos")},
+    }
+    return {f"{stage.table}.{key}": value for key, value in settings.get(stage.kind, {}).items()}
 
 
 def _show(value: Any) -> str:

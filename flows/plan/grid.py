@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...artifacts.store.files import hash_json
+from ...artifacts.store.outputs import Ref
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.parsing import about
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment
-from .graph import build_graph
+from .graph import Graph, resolve
 
 MAX_RUNS = 1000  # variants × seeds
 NOT_SETTINGS = {
@@ -22,11 +24,7 @@ NOT_SETTINGS = {
 @dataclass(frozen=True)
 class Variant:
     choices: tuple[str, ...]  # each like "students.bc.lr=3e-4"
-    experiment: Experiment
-
-    @property
-    def label(self) -> str:
-        return ", ".join(self.choices)
+    graph: Graph
 
 
 def load_variants(
@@ -35,6 +33,7 @@ def load_variants(
     overrides: Sequence[str] = (),
     seeds: Sequence[int | str] | None = None,
     workspace: str | None = None,
+    refresh: Sequence[str] = (),
 ) -> list[Variant]:
     """Every combination, the last axis changing fastest."""
     axes: dict[str, list[str]] = {}
@@ -45,22 +44,25 @@ def load_variants(
         axes[key] = [f"{key}={value}" for value in values]
     count = math.prod(map(len, axes.values()))
 
-    variants: dict[str, Variant] = {}
+    experiments: dict[tuple[str, ...], Experiment] = {}
+    labels: dict[str, str] = {}  # by a hash of the settings
     for choices in itertools.product(*axes.values()):
-        try:
+        label = ", ".join(choices)
+        with about(f"With {label}"):
             experiment = load_experiment(source, [*overrides, *choices], seeds, workspace)
-            variant = Variant(choices, experiment)
-        except InputError as error:
-            raise InputError(f"With {', '.join(choices)}: {error}") from None
-        if (runs := count * len(variant.experiment.seeds)) > MAX_RUNS:
+        if (runs := count * len(experiment.seeds)) > MAX_RUNS:
             raise InputError(
                 f"This sweep has {runs:,} runs, counting seeds, and the limit is {MAX_RUNS:,}."
             )
-        twin = variants.setdefault(hash_json(variant.experiment.model_dump(mode="json")), variant)
-        if twin is not variant:
-            raise InputError(f"--grid: '{twin.label}' and '{variant.label}' are the same settings.")
-    experiments = [variant.experiment for variant in variants.values()]
-    return [Variant(v.choices, v.experiment.among(lambda: experiments)) for v in variants.values()]
+        if (settings := hash_json(experiment.model_dump(mode="json"))) in labels:
+            raise InputError(f"--grid: '{labels[settings]}' and '{label}' are the same settings.")
+        experiments[choices], labels[settings] = experiment, label
+
+    variants, others = [], list(experiments.values())
+    for choices, experiment in experiments.items():
+        with about(f"With {', '.join(choices)}"):
+            variants.append(Variant(choices, resolve(experiment, refresh, others)))
+    return variants
 
 
 def split_values(text: str) -> list[str]:
@@ -92,7 +94,7 @@ def _parse_axis(axis: str) -> tuple[str, list[str]]:
 
 def stage_labels(variants: Sequence[Variant]) -> list[dict[str, str]]:
     """For each variant's stages, the choices that make a difference to them."""
-    ancestries = [_ancestries(variant.experiment) for variant in variants]
+    ancestries = [_ancestries(variant.graph) for variant in variants]
     sharers: dict[tuple[str, str], list[Variant]] = defaultdict(list)
     for variant, stages in zip(variants, ancestries, strict=True):
         for stage in stages.items():
@@ -109,11 +111,10 @@ def _common(variants: Sequence[Variant]) -> list[str]:
     return [c for c in variants[0].choices if all(c in other.choices for other in variants)]
 
 
-def _ancestries(experiment: Experiment) -> dict[str, str]:
+def _ancestries(graph: Graph) -> dict[str, str]:
     """By stage, a hash of all that its key will depend on."""
-    hashes: dict[str, str] = {}
-    for stage in build_graph(experiment, seed=-1):  # which no pinned seed can equal
-        hashes[stage.name] = hash_json(
-            [stage.identity({}), {role: hashes[name] for role, name in stage.inputs.items()}]
-        )
-    return hashes
+    refs: dict[str, Ref] = {}
+    for stage in graph.stages:
+        key = stage.key({role: refs[name] for role, name in stage.inputs.items()})
+        refs[stage.name] = Ref(stage.kind, key, digest=key)
+    return {name: ref.key for name, ref in refs.items()}

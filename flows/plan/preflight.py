@@ -2,81 +2,90 @@
 
 import contextlib
 import re
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.interop.source_checks import check_sources
 from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.machine import usable_memory
 from ...rl_core.base.monitor import Monitor, warnings_to
 from ...rl_core.base.packing import Packer
+from ...rl_core.base.parsing import about
 from ...rl_core.base.policy import RandomPolicy
+from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import is_image
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.goals import Goals
-from ...rl_core.envs.independence import check_independence, refuse_running_statistics
+from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.making import frame_stack, make_env
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.replay_config import ReplayConfig
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...rl_core.rollout.rollouts import evaluate
+from ...rl_core.students.chunk_config import ChunkConfig
 from ...rl_core.students.supervised_config import SupervisedConfig
-from ...rl_core.usercode.references import load_reference, starting_from
+from ...rl_core.usercode.references import load_reference
 from ...rl_core.usercode.sources import is_reference, locate
-from ..settings.experiment import Experiment
-from .demo_sources import demo_paths
-from .expert_source import is_function
-from .no_effect import check_settings
-from .suitability import check_actions, columns_for
+from ..settings.experiment import Demos, Experiment
+from .facts import Facts, has_function_expert
+from .suitability import check_actions, check_schemas, columns_for
 
 
-def check_experiment(experiment: Experiment) -> None:
-    # Standard output is kept for results, whatever the user's code prints.
-    with starting_from(experiment.base), contextlib.redirect_stdout(sys.stderr):
-        _check_demos(experiment)
-        if isinstance(experiment.expert, ReplayConfig):
-            _check_warmup(experiment.expert)
-        for name, student in experiment.students.items():
-            _check_student(f"students.{name}", student, experiment)
-        if env := experiment.env:
-            for name, protocol in experiment.evaluation.protocols.items():
-                _check_changes(f"evaluation.protocols.{name}", env, protocol.env_kwargs)
-            _check_in_env(experiment, env)
-        check_settings(experiment)
+def check_experiment(experiment: Experiment, facts: Facts) -> None:
+    for name, student in experiment.students.items():
+        _check_student(f"students.{name}", student, experiment)
+    check_schemas(experiment, facts, {})
+    if not (experiment.env and facts.env):
+        return
+    env, schema = experiment.env, facts.env.student
+    if experiment.expert:
+        _check_expert(experiment.expert, experiment, env.for_expert(), facts.env.expert)
+    for name, dataset in experiment.all_datasets.items():
+        if not dataset.source:
+            _check_recording(experiment.outline[name].table, dataset, experiment)
+            _check_changes(experiment.outline[name].table, env, dataset.env_kwargs)
+    for name, student in experiment.students.items():
+        _check_student_in_env(f"students.{name}", student, env, schema)
+    for name, protocol in experiment.evaluation.protocols.items():
+        _check_changes(f"evaluation.protocols.{name}", env, protocol.env_kwargs)
+    if not experiment.expert:
+        _check_by_rollouts(env.for_student(), experiment.evaluation)
 
 
-@contextlib.contextmanager
-def _about(key: str) -> Iterator[None]:
-    try:
-        yield
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from error
+def _check_expert(
+    config: ExpertConfig, experiment: Experiment, env: EnvConfig, schema: Schema
+) -> None:
+    check_actions("expert", config, schema.action_space, env.id)
+    stack = frame_stack(env) if is_image(schema.observation_space) else 1
+    _check_size("expert", config, Packer(schema.observation_space), stack)
+    _check_changes("expert", env, config.env_kwargs)
+    if isinstance(config, LoadConfig) and has_function_expert(experiment):
+        with about("expert.source"):
+            _check_reference(config.source, experiment.base)
+    if isinstance(config, ReplayConfig):
+        _check_warmup(config)
+        if config.her:
+            with contextlib.closing(make_env(env)) as made, about("expert.her"):
+                Goals(made)
 
 
-def _check_demos(experiment: Experiment) -> None:
-    demos, expert = experiment.demos, experiment.expert
-    if demos.source:
-        with _about("demos.source"):
-            paths = demo_paths(experiment)
-            if demos.where_from and (missing := [path for path in paths if not path.exists()]):
-                raise InputError(f"There is no {missing[0]}. {demos.where_from}")
-            check_sources(paths, demos.options)
-    elif demos.replay and isinstance(expert, LoadConfig):
-        raise InputError("demos.replay: a loaded expert has no training episodes. Use demos.mix.")
-    elif isinstance(expert, LoadConfig) and any(level.checkpoint < 1 for level in demos.mix):
-        raise InputError("demos.mix: a loaded expert has no earlier checkpoint. Use noise.")
+def _check_recording(place: str, dataset: Demos, experiment: Experiment) -> None:
+    policy = experiment.policies[dataset.policy]
+    if dataset.needs_snapshots and isinstance(policy, LoadConfig | StudentConfig):
+        who = "a loaded expert" if isinstance(policy, LoadConfig) else "a student"
+        if dataset.replay:
+            raise InputError(f"{place}.replay: {who} has no training episodes. Use {place}.mix.")
+        raise InputError(f"{place}.mix: {who} has no earlier checkpoint. Use noise.")
 
 
 def _check_warmup(config: ReplayConfig) -> None:
     budget = config.max_steps - config.discarded_steps
-    less = ", less the other starts' steps" * (config.trials > 1)
+    less = ", less the other starts' steps" if config.trials > 1 else ""
     for key in ("warmup_steps", "batch_size"):
         if (steps := getattr(config, key) or 0) >= budget:
             raise InputError(
@@ -88,19 +97,34 @@ def _check_warmup(config: ReplayConfig) -> None:
 def _check_student(place: str, config: StudentConfig, experiment: Experiment) -> None:
     validation = config.validation
     if experiment.env is None and (validation.episodes or validation.stop_return is not None):
-        raise InputError(f"{place}.validation: playing episodes needs an [env].")
-    if config.needs_expert and experiment.expert is None:
-        raise InputError(f"{place}.algo: '{config.algo}' needs an [expert] to ask.")
+        raise InputError(f"{place}.validation: running episodes needs an [env].")
+    if config.init == "expert" and has_function_expert(experiment):
+        raise InputError(f"{place}.init: the expert is a function, with no weights to start from.")
     encoder = config.encoder if isinstance(config, SupervisedConfig) else None
     for reference in config.code_references():
-        with _about(f"{place}.encoder" if reference == encoder else place):
+        with about(f"{place}.encoder" if reference == encoder else place):
             _check_reference(reference, experiment.base)
-    if "logits" in columns_for(config) and not experiment.demos.source:
-        expert, need = experiment.expert, f"{place}: it needs an expert's logits"
-        if isinstance(expert, LoadConfig) and is_function(expert, experiment):
+    for name in config.datasets if "logits" in columns_for(config) else ():
+        dataset, need = experiment.all_datasets[name], f"{place}: it needs an expert's logits"
+        if dataset.source:
+            continue
+        if dataset.policy == "expert" and has_function_expert(experiment):
             raise InputError(f"{need}, and a function gives none.")
-        if experiment.demos.replay:
-            raise InputError(f"{need}, and demos.replay records none.")
+        if dataset.replay:
+            raise InputError(f"{need}, and {experiment.outline[name].table}.replay records none.")
+
+
+def _check_student_in_env(
+    place: str, config: StudentConfig, env: EnvConfig, schema: Schema
+) -> None:
+    if env.action_mask and isinstance(config, ChunkConfig) and config.executed > 1:
+        raise InputError(
+            f"{place}.execute: with env.action_mask it must be 1, as later steps' masks are not "
+            "known yet."
+        )
+    check_actions(place, config, schema.action_space, env.id)
+    _check_size(place, config, Packer(schema.observation_space), 1)
+    _check_changes(f"{place}.validation", env, config.validation.env_kwargs)
 
 
 def _check_reference(reference: str, base: Path) -> None:
@@ -115,35 +139,11 @@ def _check_reference(reference: str, base: Path) -> None:
 
 def _check_changes(place: str, env: EnvConfig, kwargs: Mapping[str, Any]) -> None:
     if kwargs:
-        with _about(f"{place}.env_kwargs"):
+        with about(f"{place}.env_kwargs"):
             make_env(env.with_kwargs(kwargs)).close()
 
 
-def _check_in_env(experiment: Experiment, config: EnvConfig) -> None:
-    with contextlib.closing(make_env(config.for_student())) as env:
-        refuse_running_statistics(config, env)
-        for name, student in experiment.students.items():
-            check_actions(f"students.{name}", student, env.action_space, config.id)
-            _check_size(f"students.{name}", student, Packer(env.observation_space), 1)
-            _check_changes(f"students.{name}.validation", config, student.validation.env_kwargs)
-    _check_changes("demos", config, experiment.demos.env_kwargs)
-    if (expert := experiment.expert) is None:
-        _check_by_playing(config.for_student(), experiment.evaluation)
-        return
-    _check_changes("expert", config.for_expert(), expert.env_kwargs)
-    if isinstance(expert, LoadConfig) and is_function(expert, experiment):
-        with _about("expert.source"):
-            _check_reference(expert.source, experiment.base)
-    with contextlib.closing(make_env(config.for_expert())) as env:
-        check_actions("expert", expert, env.action_space, config.id)
-        stack = frame_stack(config) if is_image(env.observation_space) else 1
-        _check_size("expert", expert, Packer(env.observation_space), stack)
-        if isinstance(expert, ReplayConfig) and expert.her:
-            with _about("expert.her"):
-                Goals(env)
-
-
-def _check_by_playing(config: EnvConfig, evaluation: EvaluationConfig) -> None:
+def _check_by_rollouts(config: EnvConfig, evaluation: EvaluationConfig) -> None:
     """What an expert's stage finds at once. With none, it would be found after the students."""
     with warnings_to(Monitor()), contextlib.chdir(config.base):  # the evaluations will warn
         check_independence(config)

@@ -4,18 +4,20 @@ import contextlib
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import combinations_with_replacement
 
 from ...rl_core.base.errors import InputError, suggest
+from ...rl_core.base.parsing import about
 from ...rl_core.experts.load_config import LoadConfig
 from ..settings.experiment import Experiment, load_experiment
+from ..settings.outline import upstream
+from ..settings.overrides import is_within, key_of
+from .graph import Graph, resolve
 from .no_effect import check_settings
-from .preflight import check_experiment
 from .search import Param
 
 MAX_TRIALS = 10_000
-VALIDATION_EPISODES = 20  # for a student that would play none
+VALIDATION_EPISODES = 20  # for a student that would run none
 # These change what a validation score means, so the search would pick the easiest test.
 JUDGING = re.compile(
     r"env_kwargs|validation(\.(episodes|confirm_episodes|max_episode_steps|env_kwargs)|$)"
@@ -24,29 +26,30 @@ JUDGING = re.compile(
 
 @dataclass(frozen=True)
 class Study:
-    source: str
     params: tuple[Param, ...]
     policy: str  # whose validation score or estimate is sought
-    overrides: tuple[str, ...]  # of every trial
-    base: Experiment  # with those overrides
-
-    def settings(self, values: Mapping[str, str]) -> list[str]:
-        return [f"{key}={value}" for key, value in values.items()]
-
-    def experiment(self, values: Mapping[str, str]) -> Experiment:
-        overrides = [*self.overrides, *self.settings(values)]
-        return load_experiment(self.source, overrides, self.base.seeds, self.base.workspace.root)
+    graph: Graph  # with the overrides that every trial has
 
     @property
     def judged_stage(self) -> str:
-        return self.policy if self.base.env else f"estimate:{self.policy}"
+        return self.policy if self.graph.experiment.env else f"estimate:{self.policy}"
 
     @property
     def tuned_stages(self) -> list[str]:
         """Those that differ between trials."""
-        sections = {param.key.split(".")[0] for param in self.params}
-        first = 0 if "expert" in sections else 1 if "demos" in sections else 2
-        return ["expert", "demos", self.policy, self.judged_stage][first:]
+        experiment = self.graph.experiment
+        return [
+            name
+            for name in experiment.outline
+            if any(_reaches(param.key, name, experiment) for param in self.params)
+        ]
+
+    def trial(self, values: Mapping[str, str]) -> Graph:
+        return resolve(_with(self.graph.experiment, values), is_trial=True)
+
+
+def as_overrides(values: Mapping[str, str]) -> list[str]:
+    return [f"{key}={value}" for key, value in values.items()]
 
 
 def load_study(
@@ -72,36 +75,43 @@ def load_study(
     if policy != "expert" and base.env:
         validation = base.students[policy].validation
         if not validation.episodes and validation.stop_return is None:
-            overrides = [*overrides, f"students.{policy}.validation.episodes={VALIDATION_EPISODES}"]
-            base = load_experiment(source, overrides, seeds, workspace)
-    study = Study(source, parsed, policy, tuple(overrides), base)
-    variants = partial(_variants, study)
-    check_experiment(base.among(variants))
+            key = f"students.{policy}.validation.episodes"
+            base = _with(base, {key: str(VALIDATION_EPISODES)})
+    variants = list(_variants(base, parsed))
+    graph = resolve(base, variants=variants)
     for param in parsed:
         for value in param.values:
-            try:
-                check_settings(study.experiment({param.key: value}).among(variants))
-            except InputError as error:
-                raise InputError(f"With {param.key}={value}: {error}") from None
-        _check_fractions(study, param)
-    return study
+            with about(f"With {param.key}={value}"):
+                check_settings(_with(base, {param.key: value}), graph.facts.env, variants)
+        _check_fractions(base, param)
+    return Study(parsed, policy, graph)
 
 
-def _variants(study: Study) -> Iterator[Experiment]:
+def _with(base: Experiment, values: Mapping[str, str]) -> Experiment:
+    overrides = [o for o in base.origin.overrides if key_of(o) != "seeds"] + as_overrides(values)
+    return load_experiment(base.origin.source, overrides, base.seeds, base.workspace.root)
+
+
+def _reaches(key: str, stage: str, experiment: Experiment) -> bool:
+    tables = (each.table for each in upstream(experiment.outline, stage).values())
+    return any(is_within(key_of(key), table) for table in tables)
+
+
+def _variants(base: Experiment, params: Sequence[Param]) -> Iterator[Experiment]:
     """Each two of the listed values and ranges' ends, as one setting may switch another on."""
-    choices = [{param.key: value} for param in study.params for value in param.values]
+    choices = [{param.key: value} for param in params for value in param.values]
     for one, other in combinations_with_replacement(choices, 2):
         if one is other or one.keys() != other.keys():
             with contextlib.suppress(InputError):
-                yield study.experiment(one | other)
+                yield _with(base, one | other)
 
 
-def _check_fractions(study: Study, param: Param) -> None:
+def _check_fractions(base: Experiment, param: Param) -> None:
     """Whole ends pass for a setting that is a count, though nothing between them would."""
     if param.kind in ("log", "uniform"):
         low, high = map(float, param.values)
         try:
-            study.experiment({param.key: str(low + min(high - low, 1) / 2)})
+            _with(base, {param.key: str(low + min(high - low, 1) / 2)})
         except InputError:
             kind = "logint" if param.kind == "log" else "int"
             raise InputError(
@@ -110,12 +120,12 @@ def _check_fractions(study: Study, param: Param) -> None:
 
 
 def _policy_to_judge(experiment: Experiment, keys: Sequence[str], asked: str | None) -> str:
-    trains_expert = experiment.expert and not isinstance(experiment.expert, LoadConfig)
-    known = [*experiment.students, *["expert"] * bool(trains_expert)]
+    known = [name for name, p in experiment.policies.items() if not isinstance(p, LoadConfig)]
     named = {key.split(".")[1] for key in keys if key.startswith("students.")}
     if all(key.startswith("expert.") for key in keys):
         named = {"expert"}
-    candidates = [asked] if asked else sorted(named) or list(experiment.students)
+    reached = [s for s in experiment.students if any(_reaches(k, s, experiment) for k in keys)]
+    candidates = [asked] if asked else sorted(named) or reached or list(experiment.students)
     if len(candidates) != 1:
         raise InputError(
             f"A study judges one policy. Name it with --policy: {', '.join(candidates or known)}."
@@ -127,13 +137,15 @@ def _policy_to_judge(experiment: Experiment, keys: Sequence[str], asked: str | N
 
 
 def _check_key(key: str, experiment: Experiment, policy: str) -> None:
-    own = "expert." if policy == "expert" else f"students.{policy}."
-    setting = key.removeprefix(own)
-    if not key.startswith((own,) if policy == "expert" else (own, "expert.", "demos.")):
+    outline = experiment.outline
+    setting = key.removeprefix(f"{outline[policy].table}.")
+    fixed_logs = experiment.env or experiment.estimate.dataset
+    logs = None if experiment.env else outline[f"estimate:{policy}"].inputs["demos"]
+    if not _reaches(key, policy, experiment):
         why = f"is not among the settings that train {policy}"
-    elif key.startswith(own) and JUDGING.match(setting):
+    elif JUDGING.match(setting) or (setting == "datasets" and not fixed_logs):
         why = "changes how a trial is judged, so scores could not be compared"
-    elif key.startswith("demos.") and experiment.env is None:
+    elif logs and _reaches(key, logs, experiment):
         why = "changes the logs that a trial is judged by, so estimates could not be compared"
     elif policy != "expert" and setting in experiment.students[policy].acting:
         why = "matters only when the policy is evaluated. Use `sweep`"

@@ -13,12 +13,11 @@ from typing import TYPE_CHECKING, Any
 from ...artifacts.tracking.mlflow_client import tracking_uri
 from ...rl_core.base.errors import InputError, StageError, missing_extra
 from ...rl_core.training.devices import Hardware, assuming
-from ..plan.graph import build_graph
-from ..settings.experiment import Experiment
 
 if TYPE_CHECKING:
     from ...tasks.remote import Survey
     from ...tasks.runtime import Runtime
+    from ..plan.graph import Graph
 
 CONNECT_SECONDS = 10
 
@@ -42,16 +41,16 @@ def before_asking(address: str | None) -> AbstractContextManager[None]:
 
 
 @contextmanager
-def computing_on(address: str | None, runtime: "Runtime", experiment: Experiment) -> Iterator[int]:
+def computing_on(address: str | None, runtime: "Runtime", graph: "Graph") -> Iterator[int]:
     """Call from inside a flow. Gives the number of stages that there is room for at once.
 
     Stages that are built within it are for the workers' devices, and not this machine's.
+    `graph` is one that was built `before_asking`.
     """
     if not address:
         yield 1
         return
-    with before_asking(address):
-        wants_gpu = any(stage.runtime["device"] == "cuda" for stage in build_graph(experiment, 0))
+    wants_gpu = any(stage.runtime["device"] == "cuda" for stage in graph.stages)
     from prefect_dask.task_runners import DaskTaskRunner
 
     from ...tasks.remote import MLFLOW_VARIABLES

@@ -1,4 +1,4 @@
-"""Carry experiments out: their stages, their records, their results and their promotions."""
+"""Run experiments: their stages, their records, their results and their promotions."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -6,18 +6,17 @@ from typing import Any
 
 from ...artifacts.store.results import Variant, save_latest, save_seed
 from ...artifacts.tracking.runs import Parent
-from ...rl_core.base.errors import DemoflowError, InputError, StageError, suggest
+from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
 from ..compare.promotion import Promoter
 from ..plan.forecast import remember
-from ..plan.graph import build_graph, stages_to_refresh
-from ..plan.suitability import check_demos
-from ..settings.experiment import Experiment, ExperimentSource
+from ..plan.graph import Graph
+from ..settings.outline import upstream
 from ..terminal.documents import Decision, RunDocument
 from ..terminal.monitor import ListeningMonitor
 from .command_log import command_in_progress
-from .naming import split_label
+from .naming import label_of
 from .recording import Recording
 from .records import (
     estimate_results,
@@ -45,33 +44,32 @@ class RunFailed(DemoflowError):
 class Execution:
     """One experiment, as it runs.
 
-    In a sweep, `label` names the variant, and `stage_labels` the part of it that each stage feels.
-    `source`, `overrides` and `grid` are as the command had them. With `until`, it is a trial: that
-    stage and those before it run, and nothing is registered, promoted or kept for `compare`.
+    In a sweep or a study, `choices` are the last of its overrides, which make it a variant, and
+    `stage_labels` those that reach each stage. With `until`, it is a trial: that stage and its
+    inputs run, and nothing is registered, promoted or kept for `compare`.
     """
 
     def __init__(
         self,
-        experiment: Experiment,
-        refresh: Sequence[str],
-        label: str = "",
+        graph: Graph,
+        choices: Sequence[str] = (),
         stage_labels: Mapping[str, str] | None = None,
         *,
-        source: ExperimentSource | None = None,
-        overrides: Sequence[str] = (),
         grid: Sequence[str] = (),
         until: str | None = None,
     ) -> None:
-        self.experiment, self.label = experiment, redact(label)
+        self.graph, self.experiment = graph, graph.experiment
+        self.label, self.is_trial = redact(", ".join(choices)), until is not None
         self.stage_labels: dict[str, str] = redact(dict(stage_labels or {}))
-        self.is_trial, self.invocation = until is not None, invocation(source, overrides, grid)
-        self.chains = {seed: self._chain(seed, refresh, until) for seed in experiment.seeds}
+        source, overrides = self.experiment.origin.source, self.experiment.origin.overrides
+        self.invocation = invocation(source, overrides[: len(overrides) - len(choices)], grid)
+        self.chains = {seed: self._nodes(seed, until) for seed in self.experiment.seeds}
         self.nodes = [node for chain in self.chains.values() for node in chain.values()]
-        changes = [*overrides, *split_label(label)]
-        self.recording = Recording(experiment, self.nodes, changes, models=not self.is_trial)
+        self.recording = Recording(self.experiment, self.nodes, overrides, models=not self.is_trial)
         self.promotions: list[Decision] = []
         self._undecided: dict[DemoflowError, str] = {}
-        self._contenders = self._policies_to_promote()
+        # A sweep or a study explores; it must not change what is served.
+        self._contenders = [] if choices else self.experiment.promoted
 
     @property
     def parent(self) -> Parent | None:
@@ -111,10 +109,11 @@ class Execution:
         assert node.output
         # A sweep's variants must not pass for what the experiment itself last ran.
         name = f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
-        remember(runtime.workspace, name, node.seed, node.stage.name, node.output)
+        remember(runtime.workspace, name, node.seed, node.stage, node.output)
         self.recording.stage_done(node, runtime)
         if node.stage.kind == "demos":
-            check_demos(self.experiment, node.output.path)
+            datasets = (other for other in node.chain.values() if other.stage.kind == "demos")
+            self.graph.check_datasets({n.stage.name: n.output.path for n in datasets if n.output})
 
     def save(self, runtime: Runtime) -> Variant:
         """Its seeds' results. Returns its entry among the experiment's latest."""
@@ -148,32 +147,19 @@ class Execution:
                 monitor.end("failed")
                 self._undecided[StageError(f"Not decided. {error}")] = monitor.title
 
-    def _chain(self, seed: int, refresh: Sequence[str], until: str | None) -> dict[str, Node]:
-        stages, chain = build_graph(self.experiment, seed), dict[str, Node]()
-        refreshed = stages_to_refresh(stages, refresh)
-        for stage in stages:
-            parts = [self.stage_labels.get(stage.name, self.label)]
-            parts += [f"seed {seed}"] if len(self.experiment.seeds) > 1 else []
+    def _nodes(self, seed: int, until: str | None) -> dict[str, Node]:
+        experiment, chain = self.experiment, dict[str, Node]()
+        wanted = upstream(experiment.outline, until) if until else experiment.outline
+        stages = {stage.name: stage for stage in self.graph.seeded(seed) if stage.name in wanted}
+        for name, stage in stages.items():
+            parts = [self.stage_labels.get(name, self.label)]
+            parts += [f"seed {seed}"] if len(experiment.seeds) > 1 else []
             suffix = ", ".join(filter(None, parts))
-            title = f"{stage.name} ({suffix})" if suffix else stage.name
-            chain[stage.name] = Node(stage, seed, title, stage.name in refreshed, chain)
-        if until is not None:
-            needed = {until, *(node.stage.name for node in chain[until].ancestors)}
-            for name in chain.keys() - needed:
-                del chain[name]
+            title = f"{name} ({suffix})" if suffix else name
+            scored = stages[stage.inputs.get("policy", name)]  # an evaluation has no seed itself
+            label = label_of(wanted[name], scored.seed, experiment)
+            chain[name] = Node(stage, seed, title, label, name in self.graph.refreshed, chain)
         return chain
-
-    def _policies_to_promote(self) -> list[str]:
-        if (config := self.experiment.promotion) is None or self.is_trial:
-            return []
-        known = {n.stage.name: None for n in self.nodes if n.stage.kind in ("expert", "student")}
-        for name in config.policies or ():
-            if name not in known:
-                hint = suggest(name, known)
-                raise InputError(f"promotion.policies: there is no policy '{name}'. {hint}")
-        if self.label:  # a sweep explores; it must not change what is served
-            return []
-        return list(dict.fromkeys(config.policies or self.experiment.students or known))
 
     def _challenge(self, policy: Node, monitor: ListeningMonitor, runtime: Runtime) -> None:
         assert self.experiment.promotion

@@ -1,4 +1,4 @@
-"""The flow: env → expert → demos → students → evaluation → registry."""
+"""The flow that runs an experiment's graph."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,15 +10,15 @@ from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
 from ...tasks.runtime import Listener, open_runtime
 from ...tasks.workers.pool import started_early
-from ..plan.preflight import check_experiment
+from ..plan.graph import Graph, load_graph
 from ..servers.prefect_api import is_watched
-from ..settings.experiment import load_experiment
 from ..settings.jobs import MAX_JOBS, check_jobs
 from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
 from ..terminal.json_values import valid_json
-from .cluster import computing_on
+from .cluster import before_asking, computing_on
 from .execution import Execution, RunFailed, execute
+from .handover import handed_over, handing_over
 from .receipts import keep_receipt, look_ahead
 from .run_page import publish_results
 from .run_result import RunResult
@@ -32,20 +32,15 @@ class ExperimentFlow(WorkspaceFlow):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         given, result, workers = self.given(args, kwargs), None, 0
         is_plain = not ({"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get())
-        home = Workspace.find(given.get("workspace"))
-        if is_plain and not given.get("cluster") and not is_watched(home):
-            given = self.validate_parameters(given)
-            check_jobs(given.get("jobs"))
-            source, overrides = given["experiment"], given.get("overrides") or ()
-            loaded = load_experiment(source, overrides, given.get("seeds"), home.root)
-            check_experiment(loaded)
-            workers = 1
-            if not given.get("refresh"):
+        home, graph = Workspace.find(given.get("workspace")), handed_over()
+        if is_plain and not (graph or given.get("cluster") or is_watched(home)):
+            graph, workers = _resolve(**self.validate_parameters(given)), 1
+            if not graph.refreshed:
                 with progress_display() as display:
-                    outlook = look_ahead(loaded, source, overrides, display)
+                    outlook = look_ahead(graph, display)
                 result, workers = outlook.result, int(outlook.computes)
         if result is None:
-            with started_early(workers):
+            with started_early(workers), handing_over(graph):
                 result = super().__call__(*args, **kwargs)
         return RunResult(valid_json(result)) if isinstance(result, dict) else result
 
@@ -87,19 +82,33 @@ def run_in_flow(
     cluster: str | None = None,
 ) -> RunDocument:
     """Call from inside a flow."""
-    check_jobs(jobs)
-    loaded = load_experiment(experiment, overrides or (), seeds, workspace)
-    check_experiment(loaded)
-    home, overrides = loaded.workspace, overrides or ()
+    graph: Graph = handed_over() or _resolve(
+        experiment, overrides, seeds, refresh, jobs, workspace, cluster
+    )
+    home = graph.experiment.workspace
     home.create()
-    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime, loaded) as places:
-        execution = Execution(loaded, refresh or (), overrides=overrides, source=experiment)
-        execute([execution], jobs or loaded.jobs or min(places, MAX_JOBS), runtime)
+    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime, graph) as places:
+        execution = Execution(graph.for_present_hardware() if cluster else graph)
+        execute([execution], jobs or graph.experiment.jobs or min(places, MAX_JOBS), runtime)
         publish_results([execution], home)
     if execution.errors:
         raise RunFailed(execution.result(), min(error.exit_status for error in execution.errors))
-    keep_receipt(execution, experiment, overrides)
+    keep_receipt(execution)
     return execution.result()
+
+
+def _resolve(
+    experiment: str | Path | dict[str, Any],
+    overrides: Sequence[str] | None = None,
+    seeds: Sequence[int | str] | None = None,
+    refresh: Sequence[str] | None = None,
+    jobs: int | None = None,
+    workspace: str | Path | None = None,
+    cluster: str | None = None,
+) -> Graph:
+    check_jobs(jobs)
+    with before_asking(cluster):
+        return load_graph(experiment, overrides or (), seeds, workspace, refresh or ())
 
 
 run_experiment = ExperimentFlow.of(_run_experiment, "demoflow")

@@ -1,9 +1,11 @@
 """Names that tell runs apart by their seeds and overrides."""
 
-import re
 from collections.abc import Sequence
 
 from ...rl_core.base.redaction import redact
+from ..settings.experiment import Experiment
+from ..settings.outline import Outline, upstream
+from ..settings.overrides import is_within, key_of
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
 NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion")
@@ -37,14 +39,24 @@ def stage_label(name: str, kind: str, seed: int | None, overrides: Sequence[str]
     return _label([] if seed is None else [seed], changes)
 
 
-def split_label(label: str) -> list[str]:
-    """A sweep variant's label, as the overrides that it lists."""
-    return [choice for choice in re.split(r", (?=[\w.-]+=)", label) if "=" in choice]
+def label_of(stage: Outline, seed: int | None, experiment: Experiment) -> str:
+    """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
+    outline = experiment.outline
+    reaching = {each.table for each in upstream(outline, stage.name).values()}
+    others = {each.table for each in outline.values()} - reaching
+    own = outline[stage.inputs.get("policy", stage.name)].table
+    changes = [
+        f"{key.removeprefix(f'{own}.') if own.startswith('students.') else key}={value}"
+        for key, value in _changes(experiment.origin.overrides)
+        if any(is_within(key, table) for table in reaching)
+        or not (key.startswith("students.") or any(is_within(key, table) for table in others))
+    ]
+    return _label([] if seed is None else [seed], changes)
 
 
 def _changes(overrides: Sequence[str]) -> list[tuple[str, str]]:
     parts = (override.partition("=") for override in overrides)
-    values = {key.strip(): " ".join(redact(value).split()) for key, _, value in parts}
+    values = {key_of(key): " ".join(redact(value).split()) for key, _, value in parts}
     return [
         (key, value if len(value) <= MAX_OVERRIDE else f"…{value[1 - MAX_OVERRIDE :]}")
         for key, value in values.items()

@@ -5,7 +5,6 @@ in MLflow. While all of those stand, running it again could only give the same r
 """
 
 import contextlib
-from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -20,6 +19,7 @@ from ...rl_core.base.errors import DemoflowError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Listener
 from ..plan.forecast import cached_outputs, remember
+from ..plan.graph import Graph
 from ..settings.experiment import Experiment
 from ..terminal.documents import RunDocument
 
@@ -45,7 +45,7 @@ class Outlook:
     result: RunDocument | None = None  # if no flow is needed to give it
 
 
-def keep_receipt(execution: "Execution", source: object, overrides: Sequence[str]) -> None:
+def keep_receipt(execution: "Execution") -> None:
     experiment, result = execution.experiment, execution.result()
     # Having decided a promotion, a run says something else the next time.
     computed = not all(node.cached for node in execution.nodes)
@@ -65,24 +65,22 @@ def keep_receipt(execution: "Execution", source: object, overrides: Sequence[str
                 _records(experiment),
                 mirror,
             )
-            write_sealed(_file(experiment, source, overrides), "receipt", VERSION, asdict(receipt))
+            write_sealed(_file(experiment), "receipt", VERSION, asdict(receipt))
 
 
-def look_ahead(
-    experiment: Experiment, source: object, overrides: Sequence[str], listener: Listener | None
-) -> Outlook:
+def look_ahead(graph: Graph, listener: Listener | None) -> Outlook:
     """If it has a result, the run is done, and `listener` has heard of its stages.
 
     With no listener, it only says whether there is anything to compute.
     """
-    workspace = experiment.workspace
+    experiment, workspace = graph.experiment, graph.experiment.workspace
     if not workspace.stages.is_dir():
         return Outlook(computes=True)
-    with cached_outputs(experiment, workspace) as hits:
+    with cached_outputs(graph) as hits:
         if hits is None or listener is None:
             return Outlook(computes=hits is None)
         try:
-            stored = read_sealed(_file(experiment, source, overrides), "receipt", VERSION)
+            stored = read_sealed(_file(experiment), "receipt", VERSION)
             receipt = Receipt(*(stored[name] for name in Receipt.__annotations__))
             if (
                 receipt.outputs != [output.manifest["id"] for _, _, output in hits]
@@ -96,7 +94,7 @@ def look_ahead(
         except DemoflowError:
             return Outlook(computes=False)
         for seed, stage, output in hits:
-            remember(workspace, experiment.name, seed, stage.name, output)
+            remember(workspace, experiment.name, seed, stage, output)
     cautions: dict[str, str] = {}  # each with the first stage that has it
     for title, (_, _, output) in zip(receipt.titles, hits, strict=True):
         cautions |= {text: title for text in output.cautions if text not in cautions}
@@ -109,11 +107,12 @@ def look_ahead(
     return Outlook(computes=False, result=receipt.result)
 
 
-def _file(experiment: Experiment, source: object, overrides: Sequence[str]) -> Path:
+def _file(experiment: Experiment) -> Path:
     """A result holds paths in the workspace, and `compare` quotes the command that made it."""
     settings = experiment.model_dump(mode="json", exclude={"jobs", "schedule"})
+    source, overrides = experiment.origin.source, experiment.origin.overrides
     typed = [None if isinstance(source, dict) else str(source), list(overrides)]
-    order = [list(experiment.students), list(experiment.evaluation.protocols)]
+    order = list(experiment.outline)
     settings, typed = redact([settings, typed])  # a URL may be signed anew
     name = hash_json([settings, order, typed, str(experiment.workspace.root), version("demoflow")])
     return experiment.workspace.root / "receipts" / f"{name[:32]}.json"

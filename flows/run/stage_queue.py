@@ -24,8 +24,6 @@ from ...tasks.stage_task import Request, task_for
 from ...tasks.workers.process import explain
 from ..servers.up_note import mlflow_link, mlflow_url
 
-# Chains by which each kind lags, for each further job. Short evaluations fill the gaps at the end.
-LAGS = {"expert": 0, "demos": 0, "student": 1, "evaluation": 5, "estimate": 1}
 ALWAYS_COMPUTED = (
     "The cache cannot see what that gives, so every run computes this stage. If the result depends "
     "only on its settings and listed files, set assume_unchanged = true."
@@ -34,11 +32,12 @@ ALWAYS_COMPUTED = (
 
 @dataclass(eq=False)
 class Node:
-    """A stage in one seed's chain, and what became of it."""
+    """A stage for one seed, and what became of it."""
 
     stage: Stage
     seed: int
-    title: str
+    title: str  # in the terminal and in Prefect
+    label: str  # in MLflow: its seed, and the overrides that reach it
     refresh: bool
     chain: "dict[str, Node]" = field(repr=False)  # this seed's nodes, by name
 
@@ -125,12 +124,17 @@ def run_nodes(
 
 
 def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
-    """Chain by chain, so that results come early.
+    """Seed by seed, so that results come early.
 
-    With several jobs, early stages run a few chains ahead. Otherwise the last would run alone.
+    With several jobs, a stage starts sooner the longer the path that waits for it. Otherwise the
+    last seed's would run alone. Evaluations, for which nothing waits, fill the gaps at the end.
     """
     places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
-    return sorted(nodes, key=lambda n: places[id(n.chain)] + (jobs - 1) * LAGS[n.stage.kind])
+    waiting = dict.fromkeys(nodes, 0)
+    for node in reversed(nodes):
+        for earlier in node.inputs.values():
+            waiting[earlier] = max(waiting[earlier], waiting[node] + 1)
+    return sorted(nodes, key=lambda n: places[id(n.chain)] - 2 * (jobs - 1) * waiting[n])
 
 
 def _charts_link(parent: Parent, runtime: Runtime) -> str:

@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from typing import Any
 
 from ...artifacts.store.results import read_results
-from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.machine import usable_cores
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import open_runtime
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
-from ..plan.grid import load_variants, stage_labels
+from ..plan.grid import Variant, load_variants, stage_labels
 from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
 from .execution import Execution, RunFailed, execute
+from .handover import handed_over
 from .workspace_flow import WorkspaceFlow
 
 
@@ -33,14 +33,15 @@ def _run_sweep(
     workspace: str | None = None,
 ) -> dict[str, Any]:
     """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
-    variants = load_variants(experiment, grid, overrides or (), seeds, workspace)
-    asked: dict[str, Any] = {"source": experiment, "overrides": overrides or (), "grid": grid}
+    variants: list[Variant] = handed_over() or load_variants(
+        experiment, grid, overrides or (), seeds, workspace, refresh or ()
+    )
     executions = [
-        Execution(variant.experiment, refresh or (), variant.label, labels, **asked)
+        Execution(variant.graph, variant.choices, labels, grid=grid)
         for variant, labels in zip(variants, stage_labels(variants), strict=True)
     ]
-    home, cores = Workspace.find(workspace), usable_cores()
-    jobs = jobs or variants[0].experiment.jobs or 1
+    first, cores = variants[0].graph.experiment, usable_cores()
+    name, home, jobs = first.name, first.workspace, jobs or first.jobs or 1
     home.create()
     with progress_display() as display, open_runtime(home, display) as runtime:
         if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:
@@ -53,7 +54,6 @@ def _run_sweep(
         {"overrides": redact(list(variant.choices))} | execution.result()
         for variant, execution in zip(variants, executions, strict=True)
     ]
-    name = variants[0].experiment.name
     result: dict[str, Any] = {"name": name, "jobs": fitting, "runs": runs}
     result["comparison"] = compare(experiment_entries(read_results(home, name)), home)
     # Variants that share a stage share its error.

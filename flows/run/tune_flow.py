@@ -18,12 +18,13 @@ from ...rl_core.base.redaction import redact
 from ...rl_core.estimation.config import MAX_STRAYING
 from ...tasks.runtime import Runtime, open_runtime
 from ..plan.search import Search
-from ..plan.study import Study, load_study
+from ..plan.study import Study, as_overrides, load_study
 from ..settings.documents import setting_value
 from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
-from .cluster import computing_on
+from .cluster import before_asking, computing_on
 from .execution import Execution, RunFailed, execute
+from .handover import handed_over
 from .run_page import publish_results
 from .workspace_flow import WorkspaceFlow
 
@@ -39,12 +40,14 @@ class Trial:
 
     def as_json(self) -> dict[str, Any]:
         params = redact({key: setting_value(text) for key, text in self.values.items()})
-        about = {"cached": self.cached, "mlflow_run_id": self.mlflow_run_id, "error": self.error}
         return {
             "number": self.number,
             "params": params,
             "score": self.score,
-        } | about
+            "cached": self.cached,
+            "mlflow_run_id": self.mlflow_run_id,
+            "error": self.error,
+        }
 
 
 def _run_tuning(
@@ -63,14 +66,17 @@ def _run_tuning(
     cluster: str | None = None,
 ) -> dict[str, Any]:
     """Search `params`, whose entries are like `students.bc.lr=log:1e-4:1e-2`."""
-    study = load_study(experiment, params, policy, overrides or (), seeds, workspace)
-    search, base = Search(study.params, search_seed, sampler), study.base
+    with before_asking(cluster):
+        study: Study = handed_over() or load_study(
+            experiment, params, policy, overrides or (), seeds, workspace
+        )
+    search, base = Search(study.params, search_seed, sampler), study.graph.experiment
     done: list[Trial] = []
     base.workspace.create()
     with (
         progress_display() as display,
         open_runtime(base.workspace, display) as runtime,
-        computing_on(cluster, runtime, base) as places,
+        computing_on(cluster, runtime, study.graph) as places,
     ):
         jobs = jobs or base.jobs or min(places, MAX_JOBS)
         if jobs > (most := batch * len(base.seeds)):
@@ -112,7 +118,7 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
         if execution := executions.get(trial.number):
             _read_score(trial, execution, study.judged_stage)
         outcome = trial.error or f"{trial.score:.4g}"
-        said = redact(f"trial {trial.number} ({', '.join(study.settings(trial.values))})")
+        said = redact(f"trial {trial.number} ({', '.join(as_overrides(trial.values))})")
         runtime.listener.ended(said, outcome)
         get_run_logger().info("%s: %s", said, outcome)
     shared = {
@@ -125,12 +131,10 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
 
 
 def _execution(study: Study, trial: Trial, until: str | None) -> Execution:
-    label = ", ".join(study.settings(trial.values))
-    names = ["expert", "demos", study.policy, study.judged_stage]
-    stage_labels = {name: label if name in study.tuned_stages else "" for name in names}
-    experiment = study.experiment(trial.values)
-    asked: dict[str, Any] = {"source": study.source, "overrides": study.overrides, "until": until}
-    return Execution(experiment, (), label, stage_labels, **asked)
+    graph, choices = study.trial(trial.values), as_overrides(trial.values)
+    labels = dict.fromkeys(graph.experiment.outline, "")
+    labels |= dict.fromkeys(study.tuned_stages, ", ".join(choices))
+    return Execution(graph, choices, labels, until=until)
 
 
 def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
@@ -145,7 +149,7 @@ def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
     names = ("validation_score", "validation_return", "estimated_return")
     scores = [next((each[name] for name in names if name in each), math.nan) for each in metrics]
     if any(each.get("straying", 0) > MAX_STRAYING for each in metrics):
-        trial.error = "It strays too far from the logs for its estimate to be trusted."
+        trial.error = "Too many of its steps are out of the logs' distribution for an estimate."
     elif all(score is not None and math.isfinite(score) for score in scores):
         trial.score = fmean(scores)
     else:
@@ -159,7 +163,7 @@ def _run_the_best(
     winner = _execution(study, best, until=None)
     execute([winner], jobs, runtime)
     publish_results([winner], runtime.workspace)
-    overrides = redact([*study.overrides, *study.settings(best.values)])
+    overrides = redact(list(winner.experiment.origin.overrides))
     line = shlex.join(word for override in overrides for word in ("--set", override))
     result["best"] = best.as_json() | {"overrides": overrides, "set": line}
     result["run"] = winner.result()

@@ -40,7 +40,7 @@ def read_document(path: Path) -> dict[str, Any]:
 def plain(value: Any, place: str = "", depth: int = 0) -> Any:
     """Only what JSON can hold, since settings are hashed and stored as JSON."""
     if depth > MAX_DEPTH:
-        raise ValueError(f"it is nested deeper than {MAX_DEPTH} levels")
+        raise InputError(f"it is nested deeper than {MAX_DEPTH} levels.")
     if isinstance(value, dict):
         prefix = f"{place}." if place else ""
         return {str(k): plain(v, f"{prefix}{k}", depth + 1) for k, v in value.items()}
@@ -50,14 +50,20 @@ def plain(value: Any, place: str = "", depth: int = 0) -> Any:
         return str(value)
     if value is None or isinstance(value, str | int | float):
         return value
-    raise ValueError(f"{place} holds a {type(value).__name__}, which a file could not")
+    raise InputError(f"{place} holds a {type(value).__name__}, which a file could not.")
+
+
+def table_at(value: Any, place: str) -> dict[str, Any]:
+    if value is not None and not isinstance(value, dict):
+        raise InputError(f"{place}: should be a table of settings, not {value!r}.")
+    return {} if value is None else value
 
 
 def setting_value(text: str) -> Any:
     """A value from the command line: TOML, `null`, or else plain text."""
     try:
         return None if text == "null" else plain(tomllib.loads(f"value = {text}")["value"])
-    except (ValueError, RecursionError):
+    except (ValueError, InputError, RecursionError):
         return text
 
 

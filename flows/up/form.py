@@ -13,7 +13,7 @@ FIELD_OF_FLAG = {"set": "Overrides", "seeds": "Seeds", "refresh": "Refresh", "jo
 def form_schema(experiment: Experiment) -> dict[str, Any]:
     """Flat text fields: Prefect's UI mixes up the variants of nested settings."""
     students = list(experiment.students)
-    stages = ["expert"] * (experiment.expert is not None) + ["demos", *students]
+    stages = [name for name in experiment.outline if ":" not in name]
     seeds = ", ".join(map(str, experiment.seeds[:10]))
     example = f"students.{students[0]}.lr=3e-4" if students else "evaluation.episodes=20"
     fields = {

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
@@ -11,9 +12,18 @@ from .errors import InputError, suggest
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def parse(model: type[Model], data: Any, place: str = "") -> Model:
+@contextmanager
+def about(place: str) -> Iterator[None]:
+    """Start a refusal from within with the file or the key that it is about."""
     try:
-        return model.model_validate(data)
+        yield
+    except InputError as error:
+        raise InputError(f"{place}: {error}".removeprefix(": ")) from error
+
+
+def parse(model: type[Model], data: Any, place: str = "", context: Any = None) -> Model:
+    try:
+        return model.model_validate(data, context=context)
     except ValidationError as failure:
         # A misspelt key also leaves the right one missing; the misspelling is the cause.
         error = min(failure.errors(), key=lambda error: error["type"] != "extra_forbidden")

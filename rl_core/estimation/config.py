@@ -13,6 +13,8 @@ UPDATES_PER_ROUND = 250
 class EstimateConfig(Config):
     enabled: bool = True
     """With rewards and no `[env]`, estimate each student's return in a model of the logs."""
+    dataset: str | None = None
+    """The logs that every estimate is made on. Default: the last of a student's `datasets`."""
     horizon: Annotated[Count, Field(le=100_000)] | None = None
     """The most steps whose rewards are added up. Default: whole episodes, or 500 of a series."""
     members: Annotated[Size, Field(ge=3, le=50)] = 8
@@ -39,3 +41,4 @@ class Estimate(TypedDict):
     logged: float  # what the logs themselves earned
     logged_members: list[float]  # in each member's episodes
     horizon: int
+    left_out: NotRequired[str]  # the logged steps that were not used, in words

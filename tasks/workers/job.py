@@ -54,8 +54,23 @@ class Job:
     def result_path(self) -> Path:
         return Path(self.folder) / RESULT_NAMES[self.stage.kind]
 
+    @property
+    def init_path(self) -> Path | None:
+        """The policy that a student starts from."""
+        if "init" in self.inputs:
+            return self.input("init").path
+        return Path(self.folder) / "init" if "init" in self.stage.settings else None
+
     def input(self, role: str) -> Output:
         return open_output(self.home, self.inputs[role])
+
+    def datasets(self) -> list[tuple[str, str, Output, float | None]]:
+        """A student's, in its key's order. Each one's role, name, output and share."""
+        stage = self.stage
+        return [
+            (role, stage.inputs[role], self.input(role), stage.shares.get(role))
+            for role in stage.datasets_by_content(self.inputs)
+        ]
 
     def enter(self) -> None:
         """Set this process up for the job, whatever it did before."""

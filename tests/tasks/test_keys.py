@@ -10,15 +10,14 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from bare_runs import forecast
+from bare_runs import forecast, unchecked_stages
 
 from demoflow.artifacts.interop import formats
 from demoflow.artifacts.policies.description import copy_policy
 from demoflow.artifacts.store.files import hash_json
 from demoflow.artifacts.store.outputs import Ref
 from demoflow.flows.plan.forecast import plan
-from demoflow.flows.plan.graph import build_graph
-from demoflow.flows.settings.experiment import load_experiment
+from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.usercode.libraries import library_version
 from demoflow.rl_core.usercode.references import load_reference
@@ -33,7 +32,7 @@ TRAINED = LEARNED | {"expert", "demos", "evaluate:expert"}
 def keys(*changes, seed=0):
     """As if every key gave a result of its own."""
     refs = {}
-    for stage in build_graph(load_experiment("cartpole", changes), seed):
+    for stage in unchecked_stages("cartpole", changes, seed).values():
         key = stage.key({role: refs[name] for role, name in stage.inputs.items()})
         refs[stage.name] = Ref(stage.kind, key, hash_json(key))
     return {name: ref.key for name, ref in refs.items()}
@@ -75,8 +74,7 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
 
 
 def chain_of(**settings):
-    experiment = load_experiment({"env": {"id": "CartPole-v1"}} | settings)
-    return {stage.name: stage for stage in build_graph(experiment, 0)}
+    return unchecked_stages({"env": {"id": "CartPole-v1"}} | settings)
 
 
 def test_an_experts_subprocesses_are_for_its_own_stage():
@@ -172,8 +170,7 @@ def test_an_upgrade_is_told_with_the_way_to_keep_the_expert(runner, tmp_path, mo
     monkeypatch.setattr("demoflow.tasks.stage.library_version", lambda name: "99")
 
     def warnings(*changes):
-        experiment = load_experiment(file, changes, None, tmp_path / ".demoflow")
-        return plan(experiment, experiment.workspace).get("warnings", [])
+        return plan(load_graph(file, changes, None, tmp_path / ".demoflow")).get("warnings", [])
 
     assert "→ 99" in forecast(file)["expert"][0] and not warnings("expert.gamma=0.5")
     way = re.search(r'(algo = ".*") and (source = ".*")', warnings()[0])

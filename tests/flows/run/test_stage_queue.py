@@ -1,14 +1,14 @@
 import pytest
 
+from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.run.execution import Execution
 from demoflow.flows.run.stage_queue import in_starting_order
-from demoflow.flows.settings.experiment import load_experiment
 
 
 @pytest.fixture
 def nodes(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return Execution(load_experiment("cartpole", ["seeds=[0,1,2]"]), ()).nodes
+    return Execution(load_graph("cartpole", ["seeds=[0,1,2]"])).nodes
 
 
 def test_one_job_finishes_a_seed_before_the_next(nodes):

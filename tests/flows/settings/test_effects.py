@@ -17,10 +17,8 @@ from gymnasium.spaces import Box
 
 from demoflow.artifacts import DatasetWriter
 from demoflow.artifacts.store.journal import Journal
-from demoflow.flows.plan.graph import build_graph
-from demoflow.flows.plan.preflight import check_experiment
-from demoflow.flows.plan.suitability import check_demos
-from demoflow.flows.settings.experiment import Experiment, load_experiment
+from demoflow.flows.plan.graph import load_graph
+from demoflow.flows.settings.experiment import Experiment
 from demoflow.rl_core import Episode, InputError
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.errors import DemoflowError
@@ -366,7 +364,7 @@ def keys_of(model, prefix=""):
     """Without the tables that are always there, which are no settings themselves."""
     for name, field in model.model_fields.items():
         nested = next(nested_models(field.annotation), None)
-        if model is Experiment and name in ("expert", "students"):
+        if model is Experiment and name in ("expert", "datasets", "students"):
             continue
         if not nested or not (model is Experiment or isinstance(field.default, nested)):
             yield prefix + name
@@ -450,11 +448,10 @@ def folder(tmp_path_factory):
 
 def results(settings, overrides):
     """What each stage gives, as far as it is asked for. Earlier results are reused."""
-    changed = load_experiment(settings, overrides, workspace=".demoflow")
-    check_experiment(changed)
-    home, outputs = changed.workspace, {}
+    graph = load_graph(settings, overrides, workspace=".demoflow")
+    home, outputs, datasets = graph.experiment.workspace, {}, {}
     home.create()
-    for stage in build_graph(changed, changed.seeds[0]):
+    for stage in graph.seeded(graph.experiment.seeds[0]):
         inputs = {role: outputs[name].ref for role, name in stage.inputs.items()}
         if (slot := find_slot(home, stage, inputs).slot).usable() is None:
             slot.begin()
@@ -465,7 +462,8 @@ def results(settings, overrides):
             keep(slot, stage, inputs, result, seconds=0)
         outputs[stage.name] = output = slot.read()
         if stage.kind == "demos":
-            check_demos(changed, output.path)
+            datasets[stage.name] = output.path
+            graph.check_datasets(datasets)
         yield stage.name, outcome(stage.kind, output)
 
 

@@ -2,12 +2,13 @@
 
 import pytest
 
+from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import InputError
 
 
 def expert(env, **settings):
-    return load_experiment({"env": {"id": env}, "expert": settings}).expert
+    return load_graph({"env": {"id": env}, "expert": settings}).experiment.expert
 
 
 @pytest.mark.parametrize(

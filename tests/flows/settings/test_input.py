@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from projects import call
 
-from demoflow.flows.plan.preflight import check_experiment
+from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.flows.settings.recipe_book import recipe_files
 from demoflow.rl_core import InputError
@@ -164,9 +164,9 @@ def test_a_printed_recipe_is_the_recipe(name):
     assert load_experiment(f"{name}.toml").model_dump() == load_experiment(name).model_dump()
     if name.startswith("pusht"):
         with pytest.raises(InputError, match=r"206 human demos.* --set demos.source=https://"):
-            check_experiment(load_experiment(name))
+            load_graph(name)
     else:
-        check_experiment(load_experiment(name))
+        load_graph(name)
 
 
 @pytest.mark.parametrize(
@@ -178,7 +178,7 @@ def test_the_reference_settings_are_accepted(file):
 
 @pytest.mark.parametrize("name", ["bitflip-100", "pong-pixels"])
 def test_the_long_examples_are_accepted(name):
-    check_experiment(load_experiment(ROOT / "examples" / f"{name}.toml"))
+    load_graph(ROOT / "examples" / f"{name}.toml")
 
 
 def test_planning_imports_no_heavy_library():

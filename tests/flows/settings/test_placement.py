@@ -1,6 +1,6 @@
 import pytest
 
-from demoflow.flows.plan.graph import build_graph
+from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core.base.errors import InputError
 from demoflow.rl_core.training.devices import Hardware, assuming, resolve_device
@@ -8,7 +8,7 @@ from demoflow.rl_core.training.devices import Hardware, assuming, resolve_device
 
 def on_the_gpu(recipe, *overrides):
     with assuming(Hardware(cuda=True)):
-        chain = build_graph(load_experiment(recipe, ["device=auto", *overrides]), 0)
+        chain = load_graph(recipe, ["device=auto", *overrides]).stages
     return {stage.name for stage in chain if stage.runtime["device"] == "cuda"}
 
 

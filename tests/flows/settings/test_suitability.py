@@ -8,9 +8,7 @@ from gymnasium.spaces import Box, Discrete, MultiDiscrete
 from switchboard import ACTIONS
 
 from demoflow.artifacts import DatasetWriter
-from demoflow.flows.plan.preflight import check_experiment
-from demoflow.flows.plan.suitability import check_demos
-from demoflow.flows.settings.experiment import load_experiment
+from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core import Episode, InputError
 
 
@@ -20,8 +18,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def check(**settings):
-    check_experiment(experiment := load_experiment(settings))
-    return experiment
+    return load_graph(settings)
 
 
 def write_demos(path, actions=None, rewards=None, ending="terminated"):
@@ -55,7 +52,7 @@ def test_a_methods_name_never_means_another_method(name):
 
 def test_a_student_is_what_its_name_or_its_algo_says():
     students = {"DT": {}, "small": {}, "bc_2": {}, "gail": {"algo": "iql"}}
-    parsed = check(env={"id": "CartPole-v1"}, students=students).students
+    parsed = check(env={"id": "CartPole-v1"}, students=students).experiment.students
     assert [student.algo for student in parsed.values()] == ["dt", "bc", "bc", "iql"]
 
 
@@ -93,10 +90,10 @@ def test_what_a_replay_cannot_give_is_refused(settings, message):
 def test_demos_that_lack_what_a_later_student_needs_are_refused(tmp_path, demos, student, message):
     write_demos(tmp_path / "demos", **demos)
     plain = check(demos={"source": "demos"}, students={"bc": {}})
-    check_demos(plain, tmp_path / "demos")
+    plain.check_datasets({"demos": tmp_path / "demos"})
     both = check(demos={"source": "demos"}, students={"bc": {}, "last": student})
     with pytest.raises(InputError, match=f"students.last.*{message}"):
-        check_demos(both, tmp_path / "demos")
+        both.check_datasets({"demos": tmp_path / "demos"})
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,137 @@
+"""What an experiment's file cannot say: its env's schemas, and what its sources are.
+
+They are looked up once, and the checks and the stages are made from them.
+"""
+
+import contextlib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from ...artifacts.interop.models import is_foreign_model, model_files
+from ...artifacts.interop.remote.sources import local_path, policies_in
+from ...artifacts.interop.remote.urls import is_url
+from ...artifacts.interop.source_checks import check_sources
+from ...artifacts.loading import policy_folder
+from ...artifacts.policies.bundles import policy_references, references_to_trust, require_trust
+from ...artifacts.policies.description import Description, read_description
+from ...artifacts.store.content_hashes import hash_content
+from ...rl_core.algorithms import POLICIES
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.parsing import about
+from ...rl_core.base.schema import Schema
+from ...rl_core.envs.config import EnvConfig
+from ...rl_core.envs.independence import refuse_running_statistics
+from ...rl_core.envs.making import make_env
+from ...rl_core.envs.schemas import env_schema
+from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.usercode.sources import find_sources, is_reference
+from ..settings.experiment import Demos, Experiment
+
+
+class EnvViews(NamedTuple):
+    student: Schema
+    expert: Schema
+
+
+@dataclass(frozen=True)
+class PolicySource:
+    """A policy that the user brings. Its content identifies it, and never its name."""
+
+    place: str  # a path on this machine, a `models:/` URI, or a reference to a function
+    code: tuple[str, ...]  # references to what runs it, but for what it bundles
+    settings: dict[str, Any] = field(default_factory=dict)  # that stand for it in a key
+    files: tuple[str, ...] = ()
+    description: Description | None = None  # if it is stored in our format
+
+
+@dataclass(frozen=True)
+class Facts:
+    env: EnvViews | None
+    sources: dict[str, list[Path]]  # of each imported dataset
+    expert: PolicySource | None  # if it is loaded
+    inits: dict[str, PolicySource]  # by student, where `init` is no stage
+
+
+def gather_facts(experiment: Experiment) -> Facts:
+    outline, sources, expert, inits = experiment.outline, {}, None, {}
+    for name, dataset in experiment.all_datasets.items():
+        if dataset.source:
+            with about(f"{outline[name].table}.source"):
+                sources[name] = _dataset_paths(dataset, experiment)
+    env = env_views(experiment)
+    if isinstance(experiment.expert, LoadConfig):
+        with about("expert.source"):
+            expert = _loaded_expert(experiment.expert, experiment)
+    for name, student in experiment.students.items():
+        if student.init and "init" not in outline[name].inputs:
+            with about(f"students.{name}.init"):
+                place = _place_of(student.init, experiment)
+                inits[name] = _stored_policy(place, f"students.{name}", student.trust, experiment)
+    return Facts(env, sources, expert, inits)
+
+
+def env_views(experiment: Experiment) -> EnvViews | None:
+    if (env := experiment.env) is None:
+        return None
+    student = _schema_of(env.for_student())
+    return EnvViews(student, _schema_of(env.for_expert()) if env.expert_observe else student)
+
+
+def has_function_expert(experiment: Experiment) -> bool:
+    if not isinstance(expert := experiment.expert, LoadConfig):
+        return False
+    file = experiment.base / Path(expert.source.partition("#")[0]).expanduser()
+    return is_reference(expert.source) and not (is_url(expert.source) or file.exists())
+
+
+def _schema_of(config: EnvConfig) -> Schema:
+    with contextlib.closing(make_env(config)) as env:
+        refuse_running_statistics(config, env)
+        return env_schema(env)
+
+
+def _dataset_paths(dataset: Demos, experiment: Experiment) -> list[Path]:
+    """In the order of their content, so that neither their order nor a copy changes the data."""
+    paths = [local_path(source, experiment.base, experiment.workspace) for source in dataset.source]
+    for path in paths:
+        if dataset.where_from and not path.exists():
+            raise InputError(f"There is no {path}. {dataset.where_from}")
+    check_sources(paths, dataset.options)
+    by_digest = {hash_content(path, experiment.workspace.hashes): path for path in paths}
+    return [by_digest[digest] for digest in sorted(by_digest)]
+
+
+def _loaded_expert(config: LoadConfig, experiment: Experiment) -> PolicySource:
+    if has_function_expert(experiment):
+        settings = {"source": config.source, "files": list(config.files)}
+        return PolicySource(config.source, (POLICIES["function"],), settings, config.files)
+    path = Path(place := _place_of(config.source, experiment))
+    if is_foreign_model(path):
+        files = tuple(map(str, model_files(path)))
+        return PolicySource(place, (POLICIES["imported-mlp"],), files=files)
+    if path.suffix == ".py":
+        raise InputError(f"name a function in a file of your own, as in {path.name}:act.")
+    return _stored_policy(place, "expert", config.trust, experiment)
+
+
+def _place_of(source: str, experiment: Experiment) -> str:
+    if source.startswith("models:/"):
+        return source
+    return str(local_path(source, experiment.base, experiment.workspace, policies_in))
+
+
+def _stored_policy(place: str, table: str, trust: bool, experiment: Experiment) -> PolicySource:
+    with policy_folder(place, experiment.workspace) as folder:
+        description = read_description(folder)
+        try:
+            require_trust(references_to_trust(description), folder, experiment.workspace, trust)
+        except InputError as error:
+            way_on = f"set {table}.trust = true"
+            raise InputError(str(error).replace("pass trust=True or --trust", way_on)) from error
+        code = [*find_sources(policy_references(description), folder / "code").outside()]
+    if description["kind"] in POLICIES:
+        code.insert(0, POLICIES[description["kind"]])
+    acting = {k: v for k, v in description["acting"].items() if v is not None and v is not False}
+    model = {"digest": description["digest"], "acting": acting}  # its digest leaves `acting` out
+    return PolicySource(place, tuple(code), {"model": model}, description=description)

@@ -1,0 +1,319 @@
+"""Fill in each stage of an experiment's outline: the settings, code and files of its key."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...artifacts.interop.formats import format_of
+from ...artifacts.interop.source_checks import reader_references
+from ...artifacts.policies.bundles import env_files, env_folders, env_references
+from ...rl_core.algorithms import EXPERTS, STUDENTS
+from ...rl_core.base.config import StageConfig
+from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.student_config import StudentConfig
+from ...rl_core.envs.config import UNKEYED, EnvConfig
+from ...rl_core.envs.making import simulator_references
+from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.no_effect import has_images
+from ...rl_core.rollout.evaluation_config import Protocol
+from ...rl_core.students.supervised_config import ParallelConfig
+from ...rl_core.training.devices import is_large, resolve_device, resolve_precision
+from ...tasks.stage import Compute, Stage, fingerprint
+from ..settings.experiment import Experiment
+from ..settings.outline import Outline
+from .facts import Facts
+
+EACH_SEED = -1  # stands for each of the experiment's `seeds`
+ON_ONE_CORE = Compute(device="cpu", threads=1, precision="float32", world_size=1)
+
+
+def build_stages(experiment: Experiment, facts: Facts) -> list[Stage]:
+    builder = StageBuilder(experiment, facts)
+    build = {
+        "expert": builder.loaded_expert if facts.expert else builder.trained_expert,
+        "demos": builder.dataset,
+        "student": builder.student,
+        "evaluation": builder.evaluation,
+        "estimate": builder.estimate,
+    }
+    return [build[outline.kind](outline) for outline in builder.outline.values()]
+
+
+class StageBuilder:
+    def __init__(self, experiment: Experiment, facts: Facts) -> None:
+        self.experiment, self.facts, self.env = experiment, facts, experiment.env
+        self.outline, self.policies = experiment.outline, experiment.policies
+        self.score = {"score": experiment.evaluation.score}  # for the stages that validate
+
+    def trained_expert(self, outline: Outline) -> Stage:
+        config = self.experiment.expert
+        assert config
+        return self._stage(
+            outline,
+            "expert",
+            settings={"expert": _own(config, "subprocesses")} | self.score,
+            seed=_seed(config),
+            runtime=self._runtime(config, "expert"),
+            code=self._policy_code("expert"),
+            env=self._expert_env(config),
+            env_kwargs=config.env_kwargs,
+        )
+
+    def loaded_expert(self, outline: Outline) -> Stage:
+        config, source = self.experiment.expert, self.facts.expert
+        assert isinstance(config, LoadConfig) and source
+        used = ("algo", "target_return", "target_score", "validation", "env_kwargs")
+        settings = {name: _own(config)[name] for name in used} | source.settings
+        function = [source.place] if "source" in source.settings else []
+        return self._stage(
+            outline,
+            "loaded_expert",
+            settings={"expert": settings} | self.score,
+            seed=0,
+            runtime=self._runtime(config, "expert"),
+            code=[*source.code, *function],
+            files=source.files,
+            env=self._expert_env(config),
+            env_kwargs=config.env_kwargs,
+            details={"source": source.place, "files": list(config.files)},
+        )
+
+    def dataset(self, outline: Outline) -> Stage:
+        is_imported = outline.name in self.facts.sources
+        return self._imported(outline) if is_imported else self._recorded(outline)
+
+    def _imported(self, outline: Outline) -> Stage:
+        config, paths = self.experiment.all_datasets[outline.name], self.facts.sources[outline.name]
+        sources = [str(path) for path in paths]
+        return self._stage(
+            outline,
+            "imported_demos",
+            settings={"options": config.options.model_dump(mode="json")},
+            seed=config.seed or 0,
+            runtime=ON_ONE_CORE,
+            code=reader_references(paths),
+            files=sources,
+            env=self.env and self.env.for_student(),
+            plays=False,
+            details={"sources": sources},
+        )
+
+    def _recorded(self, outline: Outline) -> Stage:
+        assert self.env
+        config, env = self.experiment.all_datasets[outline.name], self.env
+        demos = _own(config, "source", "policy", "where_from", "options", "processes")
+        settings: dict[str, Any] = {"demos": demos}
+        policy, env_kwargs = self.policies[config.policy], config.env_kwargs
+        if isinstance(policy, StudentConfig):  # it sees and acts as in its evaluation
+            env, settings["acting"] = env.for_student(), _acting(policy)
+            samples = settings["acting"].pop("sample", False)
+            demos["sample"] = config.sample if "sample" in config.model_fields_set else samples
+        elif config.replay:
+            env_kwargs = settings["expert_env_kwargs"] = _own(policy)["env_kwargs"]
+            if "steps" not in config.model_fields_set:  # all of the expert's training
+                demos["steps"] = None
+        return self._stage(
+            outline,
+            "demos",
+            settings=settings,
+            seed=_seed(config),
+            runtime=self._runtime(config, config.policy),
+            code=self._policy_code(config.policy),
+            env=env,
+            env_kwargs=env_kwargs,
+            details={"processes": config.processes},
+        )
+
+    def student(self, outline: Outline) -> Stage:
+        config, env = self.experiment.students[outline.name], self.env
+        code, runtime = self._policy_code(outline.name), self._runtime(config, outline.name)
+        runtime["precision"] = resolve_precision(config.precision, runtime["device"])
+        details: dict[str, Any] = {"acting": _acting(config)}
+        keyed_elsewhere = ["datasets", "init", "trust", "precision", *config.acting]
+        if isinstance(config, ParallelConfig):
+            keyed_elsewhere += ["world_size", "nodes", "rendezvous"]
+            runtime["world_size"] = config.world_size
+            details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
+        settings: dict[str, Any] = {"student": _own(config, *keyed_elsewhere)}
+        module = "ranked_student" if runtime["world_size"] > 1 else "student"
+        if init := self.facts.inits.get(outline.name):
+            settings["init"] = {"digest": init.settings["model"]["digest"]}
+            details["source"] = init.place
+            module, code = "stored_init", [f"..tasks.stages.{module}:compute", *code]
+        if config.needs_expert:
+            code += self._policy_code("expert")
+        elif env:
+            env = env.for_student()
+        validates = bool(config.validation.episodes) or config.validation.stop_return is not None
+        return self._stage(
+            outline,
+            module,
+            settings=settings | (self.score if validates else {}),
+            seed=_seed(config),
+            runtime=runtime,
+            code=code,
+            env=env,
+            env_kwargs=config.validation.env_kwargs,
+            plays=validates or config.needs_expert,
+            shares=_shares(config, outline),
+            details=details,
+        )
+
+    def evaluation(self, outline: Outline) -> Stage:
+        assert self.env
+        name, _, protocol = outline.name.removeprefix("evaluate:").partition(":")
+        config, policy = self.experiment.evaluation, self.policies.get(name)
+        changes = config.protocols.get(protocol or "default", Protocol())
+        evaluation = config.model_dump(mode="json", exclude={"protocols", "reference"})
+        evaluation["episodes"] = changes.episodes or config.episodes
+        env = self.env.for_expert() if name == "expert" else self.env.for_student()
+        return self._stage(
+            outline,
+            "evaluation",
+            settings={"evaluation": evaluation, "acting": _acting(policy)},
+            seed=None,
+            runtime=self._runtime(policy, name) if policy else ON_ONE_CORE,
+            code=self._policy_code(name) if policy else [],
+            env=env.with_kwargs(changes.env_kwargs),
+            details={"policy": name, "protocol": protocol or "default"},
+        )
+
+    def estimate(self, outline: Outline) -> Stage:
+        name = outline.inputs["policy"]
+        estimate = self.experiment.estimate.model_dump(mode="json", exclude={"enabled", "dataset"})
+        return self._stage(
+            outline,
+            "estimate",
+            settings={"estimate": estimate, "acting": _acting(self.policies[name])},
+            seed=None,
+            runtime=ON_ONE_CORE,
+            code=self._policy_code(name),
+            plays=False,
+            details={"policy": name},
+        )
+
+    def _stage(
+        self,
+        outline: Outline,
+        module: str,  # in tasks/stages/
+        *,
+        settings: dict[str, Any],
+        seed: int | None,
+        runtime: Compute,
+        code: Sequence[str],
+        files: Sequence[str] = (),
+        env: EnvConfig | None = None,
+        env_kwargs: Mapping[str, Any] | None = None,  # changes to the env that it also runs with
+        plays: bool = True,
+        shares: dict[str, float] | None = None,
+        details: dict[str, Any] | None = None,
+    ) -> Stage:
+        """Adds what follows from its env and its inputs, and hashes its code and files."""
+        experiment, loaded = self.experiment, self.facts.expert
+        references, details = [f"..tasks.stages.{module}:compute", *code], details or {}
+        files, folders, declared = [*files], [], []
+        if loaded and loaded.description and "expert" in outline.inputs.values():
+            settings["expert_acting"] = loaded.settings["model"]["acting"]
+        if env:
+            settings["env"] = env.model_dump(mode="json", exclude=set(UNKEYED))
+            details["env"] = env.model_dump(include=set(UNKEYED))
+            references += [*env_references(settings["env"]), *simulator_references(env)]
+            changed = env.with_kwargs(env_kwargs or {})
+            files += sorted({*env_files(env), *env_files(changed)})
+            folders += sorted({*env_folders(env), *env_folders(changed)})
+        if env and env.files:
+            declared.append("env")
+        if isinstance(experiment.expert, LoadConfig) and experiment.expert.files:
+            declared.append("expert")
+        hashes, libraries = fingerprint(
+            tuple(references), tuple(files), experiment.base, experiment.workspace.hashes
+        )
+        return Stage(
+            **outline._asdict(),
+            settings=settings,
+            seed=seed,
+            runtime=runtime,
+            code=hashes,
+            libraries=libraries,
+            shares=shares or {},
+            details=details,
+            base=str(experiment.base),
+            references=tuple(references),
+            files=tuple(files),
+            folders=tuple(folders),
+            plays=plays,
+            checkpoint_seconds=experiment.checkpoint_seconds,
+            declared=tuple(declared),
+            assume_unchanged=experiment.assume_unchanged,
+        )
+
+    def _policy_code(self, name: str) -> list[str]:
+        """References to what trains and runs a policy. One with an `init` is of that one's kind."""
+        if name == "expert" and self.facts.expert:
+            return list(self.facts.expert.code)
+        config = self.policies[name]
+        ours = (EXPERTS if name == "expert" else STUDENTS).get(config.algo)
+        references = [ours.learner if ours else config.algo]
+        if ours and isinstance(ours.settings, str):
+            references.append(ours.settings)
+        if isinstance(config, StudentConfig):
+            references += config.code_references()
+        if name in self.facts.inits:
+            references += self.facts.inits[name].code
+        elif init := self.outline[name].inputs.get("init"):
+            references += self._policy_code(init)
+        return references
+
+    def _runtime(self, config: StageConfig, policy: str) -> Compute:
+        """A policy runs where it is trained, so `auto` goes by the policy that a stage runs."""
+        asked = config.device or self.experiment.device
+        device = resolve_device(asked, lambda: self._benefits_from_gpu(policy))
+        threads = config.threads or self.experiment.threads
+        return {**ON_ONE_CORE, "device": device, "threads": threads}
+
+    def _benefits_from_gpu(self, name: str) -> bool:
+        """Whether a policy sees images, or has a large network."""
+        config, env = self.policies[name], self.facts.env
+        if isinstance(config, ExpertConfig):
+            assert env
+            is_trained = not isinstance(config, LoadConfig)
+            return has_images(env.expert.observation_space) or (is_trained and is_large(config))
+        if (init := self.outline[name].inputs.get("init")) and self._benefits_from_gpu(init):
+            return True
+        if env:
+            images = has_images(env.student.observation_space)
+        else:  # sources are not read before their stage runs: only a table is known to hold none
+            paths = [path for dataset in config.datasets for path in self.facts.sources[dataset]]
+            images = any(format_of(path) != "table" for path in paths)
+        return images or is_large(config) or bool(config.code_references())
+
+    def _expert_env(self, config: ExpertConfig) -> EnvConfig:
+        assert self.env
+        own = config.model_dump(include={"subprocesses"}, exclude_none=True)
+        return self.env.for_expert().model_copy(update=own)
+
+
+def _own(config: StageConfig, *others: str) -> dict[str, Any]:
+    """A config's settings, but for those that are keyed elsewhere or not at all."""
+    return config.model_dump(mode="json", exclude={*StageConfig.model_fields, *others})
+
+
+def _seed(config: StageConfig) -> int:
+    return EACH_SEED if config.seed is None else config.seed
+
+
+def _acting(config: StageConfig | None) -> dict[str, Any]:
+    if not isinstance(config, StudentConfig):
+        return {}
+    return config.model_dump(mode="json", include=set(config.acting))
+
+
+def _shares(config: StudentConfig, outline: Outline) -> dict[str, float]:
+    """By role. They add up to 1, and are rounded so that 7 to 3 has the key of 0.7 to 0.3."""
+    if not isinstance(shares := config.datasets, Mapping) or len(shares) == 1:
+        return {}
+    total = sum(sorted(shares.values()))
+    return {
+        role: float(f"{shares[name] / total:.12g}")
+        for role, name in outline.inputs.items()
+        if name in shares
+    }

@@ -1,0 +1,101 @@
+"""An experiment's stages by name, with their inputs. Every order of stages follows from these."""
+
+from collections.abc import Collection, Iterator, Mapping
+from graphlib import CycleError, TopologicalSorter
+from typing import TYPE_CHECKING, NamedTuple
+
+from ...rl_core.base.errors import InputError, suggest
+from ...tasks.stage import dataset_role
+
+if TYPE_CHECKING:
+    from .experiment import Experiment
+
+
+class Outline(NamedTuple):
+    name: str
+    kind: str
+    table: str  # of its own settings, such as "students.bc"
+    inputs: dict[str, str]  # role -> the name of another stage
+
+
+def outline_of(experiment: "Experiment") -> dict[str, Outline]:
+    """Each after its inputs. Refuses an unknown name, and a cycle."""
+    stages = {stage.name: stage for stage in _datasets_and_policies(experiment)}
+    sorter = TopologicalSorter({name: stage.inputs.values() for name, stage in stages.items()})
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        raise InputError(
+            f"These stages form a cycle, so none can start: {' → '.join(error.args[1])}."
+        ) from None
+    order: list[Outline] = []
+    while ready := sorter.get_ready():
+        order += [stage for stage in stages.values() if stage.name in ready]  # as the file has them
+        sorter.done(*ready)
+    return {stage.name: stage for stage in (*order, *_evaluations(experiment))}
+
+
+def upstream(outline: Mapping[str, Outline], name: str) -> dict[str, Outline]:
+    """This stage, and all that it depends on."""
+    needed = {name}
+    for stage in reversed(list(outline.values())):
+        if stage.name in needed:
+            needed.update(stage.inputs.values())
+    return {name: stage for name, stage in outline.items() if name in needed}
+
+
+def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:
+    datasets, policies = experiment.all_datasets, experiment.policies
+    if experiment.expert:
+        yield Outline("expert", "expert", "expert", {})
+    for name, dataset in datasets.items():
+        table, inputs = name if name == "demos" else f"datasets.{name}", {}
+        if not dataset.source:
+            inputs["expert"] = _known(f"{table}.policy", dataset.policy, "policy", policies)
+            if dataset.needs_snapshots:
+                inputs["snapshots"] = dataset.policy
+        yield Outline(name, "demos", table, inputs)
+    for name, student in experiment.students.items():
+        table = f"students.{name}"
+        inputs = {
+            dataset_role(index): _known(f"{table}.datasets", dataset, "dataset", datasets)
+            for index, dataset in enumerate(sorted(student.datasets))
+        }
+        if student.needs_expert:
+            if not experiment.expert:
+                raise InputError(f"{table}.algo: '{student.algo}' needs an [expert] to ask.")
+            inputs["expert"] = "expert"
+        if student.init is not None and not _is_stored(student.init, experiment):
+            inputs["init"] = _known(f"{table}.init", student.init, "policy", policies)
+        yield Outline(name, "student", table, inputs)
+    for name in experiment.promoted:
+        _known("promotion.policies", name, "policy", policies)
+
+
+def _evaluations(experiment: "Experiment") -> Iterator[Outline]:
+    if experiment.env:
+        for protocol in dict.fromkeys(["default", *experiment.evaluation.protocols]):
+            suffix = "" if protocol == "default" else f":{protocol}"
+            yield Outline(f"evaluate:random{suffix}", "evaluation", "evaluation", {})
+            for name in experiment.policies:
+                inputs = {"policy": name}
+                yield Outline(f"evaluate:{name}{suffix}", "evaluation", "evaluation", inputs)
+    elif experiment.estimate.enabled:
+        for name, student in experiment.students.items():
+            logs = experiment.estimate.dataset or list(student.datasets)[-1]
+            _known("estimate.dataset", logs, "dataset", experiment.all_datasets)
+            inputs = {"policy": name, "demos": logs}
+            yield Outline(f"estimate:{name}", "estimate", "estimate", inputs)
+
+
+def _is_stored(init: str, experiment: "Experiment") -> bool:
+    """Whether `init` is a URI or a path. A stage's name comes before a folder's."""
+    if init in experiment.policies or not init.strip():
+        return False
+    return any(mark in init for mark in "/:.~") or (experiment.base / init).is_dir()
+
+
+def _known(key: str, name: str, what: str, known: Collection[str]) -> str:
+    if name not in known:
+        raise InputError(f"{key}: there is no {what} '{name}'. {suggest(name, known)}".strip())
+    return name
