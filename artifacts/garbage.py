@@ -1,4 +1,4 @@
-"""Find the stage outputs and checkpoints that nothing needs, and free them."""
+"""Find the stage outputs, checkpoints and downloads that nothing needs, and free them."""
 
 import contextlib
 import os
@@ -6,34 +6,35 @@ import re
 import shutil
 import time
 import uuid
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import Timeout
 
 from ..rl_core.base.errors import DamagedError
 from .store.files import read_json
-from .store.outputs import RESULT_NAMES, Slot
+from .store.outputs import RESULT_NAMES, Identity, Slot, outside_policy
 from .store.pins import pinned_keys, pins_lock
-from .store.results import experiment_names, latest_time, read_results
+from .store.results import SeedRecord, experiment_names, latest_time, read_results
 from .store.workspace import Workspace
 from .tracking.mlflow_client import connect, readable_errors
 from .tracking.registry import has_registry
 
 DAY = 86_400
+RUNNING, RESUMING = "a running command", "resuming"
+LATEST, ALIASED = "an experiment's latest run", "an aliased model"
+OUR_FOLDERS = r"[0-9a-f]{32,64}(-\d+)?(\.partial|\.unpacked|(\.\w{8})*\.removed)?"
 
 
 @dataclass(frozen=True)
 class Item:
-    slot: Slot
     folder: Path
-    bytes: int
-    kept_for: str | None  # None if it can be freed
-
-    @property
-    def what(self) -> str:
-        return {"": self.slot.kind, ".partial": "checkpoint"}.get(self.folder.suffix, "leftover")
+    what: str  # a kind of stage, "checkpoint", "download" or "leftover"
+    lock: str  # the name of the one that guards it
+    bytes: int = 0
+    kept_for: str | None = None  # None if it can be freed
 
 
 def size_of(path: Path) -> int:
@@ -47,67 +48,104 @@ def size_of(path: Path) -> int:
 
 
 def survey(workspace: Workspace, checkpoint_days: float) -> list[Item]:
-    needs = _Needs(workspace, checkpoint_days, _aliased(workspace))
+    needed = _needed(workspace, checkpoint_days, _aliased(workspace))
     return [
-        Item(slot, folder, size_of(folder), needs.of(slot, folder))
-        for slot, folder in _folders(workspace)
+        replace(item, bytes=size_of(item.folder), kept_for=needed.get(item.folder))
+        for item in _items(workspace)
     ]
 
 
 def free(workspace: Workspace, items: Sequence[Item], checkpoint_days: float) -> list[Item]:
     """Gives those that were freed: since the survey, a run may have come to need some."""
-    aliased, freed = _aliased(workspace), []
-    trash = {
-        item.folder: item.folder.with_suffix(f".{uuid.uuid4().hex[:8]}.removed") for item in items
-    }
+    aliased, trash = _aliased(workspace), dict[Item, Path]()
     with pins_lock(workspace):  # no run can take up a key meanwhile
-        needs = _Needs(workspace, checkpoint_days, aliased)
-        for item in items:
+        needed = _needed(workspace, checkpoint_days, aliased)
+        for item in (item for item in items if item.folder not in needed):
             with (
                 contextlib.suppress(Timeout, FileNotFoundError),
-                item.slot.lock().acquire(timeout=0),
+                workspace.lock(item.lock).acquire(timeout=0),
             ):
-                if not needs.of(item.slot, item.folder):
-                    item.folder.rename(
-                        trash[item.folder]
-                    )  # a kill cannot leave half of it in place
-                    freed.append(item)
-    for item in freed:
+                # Renamed first, so that a kill cannot leave half of it in place.
+                suffix = f".{uuid.uuid4().hex[:8]}.removed"
+                trash[item] = item.folder.rename(item.folder.with_suffix(suffix))
+    for folder in trash.values():
         with contextlib.suppress(FileNotFoundError):  # another `gc` was quicker
-            shutil.rmtree(trash[item.folder])
-    return freed
+            shutil.rmtree(folder)
+    return list(trash)
 
 
-class _Needs:
-    def __init__(self, workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> None:
-        # In this order, as a run records what it used before it gives up its pins.
-        self.running, self.latest = pinned_keys(workspace), _latest_keys(workspace)
-        self.aliased, self.checkpoint_days = aliased, checkpoint_days
+def _items(workspace: Workspace) -> Iterator[Item]:
+    """Only folders that demoflow itself would have named so."""
+    places = {workspace.stages / kind: kind for kind in RESULT_NAMES}
+    for place, kind in (places | {workspace.root / "downloads": "download"}).items():
+        for folder in sorted(place.glob("*")):
+            if (
+                re.fullmatch(OUR_FOLDERS, folder.name)
+                and folder.is_dir()
+                and not folder.is_symlink()
+            ):
+                what = {".partial": "checkpoint", ".removed": "leftover"}.get(folder.suffix, kind)
+                prefix = "download-" if kind == "download" else ""
+                yield Item(folder, what, prefix + folder.name[:32])
 
-    def of(self, slot: Slot, folder: Path) -> str | None:
-        """What a folder is kept for, if anything."""
-        if slot.plain_key in self.running:
-            return "a running command"
-        if folder == slot.partial:
-            recent = time.time() - _last_change(folder) < self.checkpoint_days * DAY
-            return "resuming" if recent else None
-        if folder != slot.folder:
-            return None
+
+def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> dict[Path, str]:
+    """What each folder is kept for. `aliased` holds keys and digests."""
+    # In this order, as a run records what it used before it gives up its pins.
+    running, latest = pinned_keys(workspace), _latest_records(workspace)
+    keys = {stage["key"] for record in latest for stage in record["stages"]}
+    keys |= _noted_keys(workspace)
+    items, needed = [i for i in _items(workspace) if i.what != "leftover"], dict[Path, str]()
+    for item in items:
+        if item.lock in running:
+            needed[item.folder] = RUNNING
+        elif item.what == "checkpoint":
+            if time.time() - _last_change(item.folder) < checkpoint_days * DAY:
+                needed[item.folder] = RESUMING
+        elif item.folder.name in aliased:
+            needed[item.folder] = ALIASED
+        elif item.folder.name in keys:
+            needed[item.folder] = LATEST
+    _add_ancestors(needed, aliased, items, workspace)
+
+    # An unfinished run has no record of its sources yet, so it may need any download.
+    unfinished = RUNNING if running else RESUMING if RESUMING in needed.values() else None
+    used = {part for r in latest for path in r["sources"] for part in re.split("[/.]", path)}
+    for item in (item for item in items if item.what == "download"):
+        if reason := LATEST if item.folder.stem in used else unfinished:
+            needed[item.folder] = reason
+    return needed
+
+
+def _add_ancestors(
+    needed: dict[Path, str], aliased: set[str], items: Sequence[Item], workspace: Workspace
+) -> None:
+    """Follows digests, so an init is found even if another experiment trained it."""
+    inputs: dict[Path, list[str]] = defaultdict(list)
+    outputs: dict[str, dict[Path, float]] = defaultdict(dict)  # by digest, with when it was made
+    for item in items:
         with contextlib.suppress(DamagedError):
-            if self.aliased & {slot.key, slot.read().ref.digest}:
-                return "an aliased model"
-        return "an experiment's latest run" if slot.key in self.latest else None
+            if item.what == "checkpoint":
+                inputs[item.folder] = _input_digests(read_json(item.folder / "identity"))
+            elif item.what in RESULT_NAMES:
+                manifest = Slot(workspace, item.what, item.folder.name).read().manifest
+                inputs[item.folder] = _input_digests(manifest["identity"])
+                outputs[manifest["digest"]][item.folder] = manifest["created"]
+    wanted = [(digest, ALIASED, None) for digest in aliased]
+    wanted += [(digest, why, folder) for folder, why in needed.items() for digest in inputs[folder]]
+    while wanted:
+        digest, why, user = wanted.pop()
+        # One output with that digest is enough. A loaded expert's may be that of its source.
+        copies = {folder: made for folder, made in outputs[digest].items() if folder != user}
+        if copies and needed.keys().isdisjoint(copies):
+            original = min(copies, key=copies.__getitem__)
+            needed[original] = why
+            wanted += [(earlier, why, original) for earlier in inputs[original]]
 
 
-def _folders(workspace: Workspace) -> Iterator[tuple[Slot, Path]]:
-    """Only what demoflow itself would have named so."""
-    for kind in RESULT_NAMES:
-        for folder in sorted((workspace.stages / kind).glob("*")):
-            name = re.fullmatch(
-                r"([0-9a-f]{32}(?:-\d+)?)(\.partial|(\.\w{8})*\.removed)?", folder.name
-            )
-            if name and folder.is_dir() and not folder.is_symlink():
-                yield Slot(workspace, kind, name[1]), folder
+def _input_digests(identity: Identity) -> list[str]:
+    outside = outside_policy(identity["settings"])
+    return [*identity["inputs"].values(), *([outside] if outside else [])]
 
 
 def _last_change(folder: Path) -> float:
@@ -117,14 +155,14 @@ def _last_change(folder: Path) -> float:
         return time.time()
 
 
-def _latest_keys(workspace: Workspace) -> set[str]:
-    keys = {
-        stage["key"]
-        for name in experiment_names(workspace)
-        for variant in read_results(workspace, name)
-        for record in variant["seeds"]
-        for stage in record["stages"]
-    }
+def _latest_records(workspace: Workspace) -> list[SeedRecord]:
+    variants = (v for name in experiment_names(workspace) for v in read_results(workspace, name))
+    return [record for variant in variants for record in variant["seeds"]]
+
+
+def _noted_keys(workspace: Workspace) -> set[str]:
+    """Each stage is noted as it ends, so these cover runs that did not."""
+    keys = set()
     for file in workspace.root.glob("experiments/*/*/*.json"):
         with contextlib.suppress(DamagedError, KeyError, TypeError):
             note = read_json(file)
@@ -140,14 +178,20 @@ def _aliased(workspace: Workspace) -> set[str]:
     if not has_registry(workspace):
         return set()
     names = ("digest", "dataset_digest", "expert_digest", "evaluation_key", "estimate_key")
-    found, token = set(), None
+    found, versions, token = set(), [], None
     with readable_errors(workspace):
         client = connect(workspace)
-        while True:
+        while token != "":
             page = client.search_registered_models(max_results=1000, page_token=token)
-            for model in page:
-                for number in set(model.aliases.values()):
-                    tags = client.get_model_version(model.name, number).tags
-                    found |= {tags[name] for name in names if name in tags}
-            if not (token := page.token):
-                return found
+            versions += [
+                client.get_model_version(m.name, n) for m in page for n in m.aliases.values()
+            ]
+            token = page.token or ""
+        while versions:
+            tags = versions.pop().tags
+            found.update(*(tags[name].split() for name in names if name in tags))
+            # An init's own output may have been freed before it was used. Its version knows.
+            if (init := tags.get("init_digest")) and init not in found:
+                found.add(init)
+                versions += client.search_model_versions(f"tags.digest = '{init}'")
+    return found

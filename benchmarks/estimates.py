@@ -5,7 +5,7 @@ distortion of its own, and they explore. Twelve students learn from those logs. 
 from the logs alone, with the default settings, and then played in the env.
 
 With --narrow, they are also estimated from episodes of the best operator alone, who does not
-explore. Those are the cases that set the limit on straying.
+explore. Those are the cases that set the limit on the OOD share.
 """
 
 import argparse
@@ -18,14 +18,12 @@ from estimates_envs import PROBLEMS
 from measuring import print_heading, print_row
 from scipy import stats
 
-from demoflow.flows.compare.estimates import estimated_gap
+from demoflow.flows.compare.significance import estimated_difference
 from demoflow.rl_core import Episode, fit
 from demoflow.rl_core.base.episode import EpisodeTable
 from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.estimation.config import EstimateConfig
-from demoflow.rl_core.estimation.logs import read_logs
-from demoflow.rl_core.estimation.model import Model
-from demoflow.rl_core.estimation.rollouts import estimate_in
+from demoflow.rl_core.estimation.rollouts import estimate_returns
 
 EXPLORATION = 0.2  # an operator's share of random actions
 DISTORTIONS = np.linspace(0, 1, 8)
@@ -90,20 +88,16 @@ def prepare(problem, seed):
     return *tables, students, np.array(truth)
 
 
-def estimate_all(students, table, config):
-    """As `estimate_return`, but with one fit of the model, which is the same for every policy."""
-    model = Model(read_logs(table, config), config, Monitor())
-    return [estimate_in(model, student) for student in students.values()]
-
-
 def tally(estimates, truth):
     values = np.array([estimate["value"] for estimate in estimates])
     given = [(e, true) for e, true in zip(estimates, truth, strict=True) if e["low"] is not None]
     pairs = list(itertools.combinations(np.argsort(-values), 2))
     confidence = 1 - 0.05 / len(pairs)  # as `compare` has it
-    decided = [
-        (a, b) for a, b in pairs if estimated_gap([estimates[a]], [estimates[b]], confidence).better
-    ]
+    intervals = {
+        (a, b): estimated_difference([estimates[a]], [estimates[b]], confidence)[1]
+        for a, b in pairs
+    }
+    decided = [pair for pair, interval in intervals.items() if interval and interval[0] > 0]
     return {
         "correlation": stats.spearmanr(values, truth).statistic if np.ptp(values) else 0,
         "error": np.abs(values - truth).mean() / np.ptp(truth),
@@ -135,16 +129,18 @@ def print_summary(title, tallies):
         )
 
 
-def print_by_straying(cases):
-    print_heading("Straying", "Policies", "Truth in the members' interval", "With the bias bound")
+def covers(estimate, true):
+    """Whether its interval would, whatever its OOD share."""
+    low, high = estimated_difference([estimate | {"straying": 0}], [], 0.95)[1]
+    return low <= true <= high
+
+
+def print_by_ood_share(cases):
+    print_heading("OOD", "Policies", "Truth in the members' interval", "With the bias bound")
     for low, high in itertools.pairwise([0, 0.02, 0.1, 0.25, 0.5, 1.001]):
         ours = [(e, true) for e, true in cases if low <= e["straying"] < high]
         held = [
-            sum(gap.low <= true <= gap.high for gap, true in gaps)
-            for gaps in (
-                [(estimated_gap([e | {"bias": [0, 0]}], [], 0.95), true) for e, true in ours],
-                [(estimated_gap([e], [], 0.95), true) for e, true in ours],
-            )
+            sum(covers(e | change, true) for e, true in ours) for change in ({"bias": [0, 0]}, {})
         ]
         print_row(f"{low:.0%} to {high:.0%}", len(ours), *held)
 
@@ -165,8 +161,8 @@ def main():
         if arguments.narrow:
             sources["Narrow logs"] = narrow, EstimateConfig(horizon=limit)
         for title, (table, config) in sources.items():
-            estimates = estimate_all(students, table, config)
-            print_heading(f"{title} of {name}, seed {seed}", "True", "Estimate", "95%", "Straying")
+            estimates = estimate_returns(students, table, config, Monitor())
+            print_heading(f"{title} of {name}, seed {seed}", "True", "Estimate", "95%", "OOD")
             for student, true, e in zip(students, truth, estimates, strict=True):
                 span = "" if e["low"] is None else f"{e['low']:.4g} to {e['high']:.4g}"
                 print_row(student, f"{true:.4g}", f"{e['value']:.4g}", span, f"{e['straying']:.0%}")
@@ -174,7 +170,7 @@ def main():
             cases += zip(estimates, truth, strict=True)
     for title in sources:
         print_summary(title, tallies[title])
-    print_by_straying(cases)
+    print_by_ood_share(cases)
 
 
 if __name__ == "__main__":

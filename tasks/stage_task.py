@@ -1,8 +1,9 @@
 """The Prefect task that gives a stage's output, by finding it or by computing it."""
 
+import json
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -12,11 +13,14 @@ from prefect import Task, task
 from prefect.runtime import task_run
 from prefect.states import Cancelled
 
+from ..artifacts.store.files import write_atomically
 from ..artifacts.store.journal import earlier_seconds
-from ..artifacts.store.outputs import Output, Ref, Slot
+from ..artifacts.store.outputs import Output, Ref, Slot, outside_policy
+from ..artifacts.store.results import Input, datasets_of
 from ..artifacts.store.workspace import Workspace
 from ..artifacts.tracking.runs import Parent, StageRecord
 from ..rl_core.base.errors import DamagedError, StageError
+from ..rl_core.base.redaction import redact
 from .cache import differences, drop_if_stale, find_slot, keep
 from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
@@ -47,9 +51,26 @@ class Request:
 
     def record(self, computation: str) -> StageRecord:
         stage, key = self.stage, self.stage.key(self.inputs)
+        edges = made_from(stage, self.inputs, self.workspace)
         return StageRecord(
-            computation, stage.name, stage.kind, key, stage.params, self.inputs, self.parent
+            computation, stage.name, stage.kind, key, stage.params, self.inputs, self.parent, edges
         )
+
+
+def made_from(stage: Stage, inputs: Mapping[str, Ref], workspace: Workspace) -> list[Input]:
+    """Its inputs, as the records of lineage name them."""
+    edges = [Input(role=r, name=stage.inputs[r], digest=ref.digest) for r, ref in inputs.items()]
+    if stage.kind == "student":
+        datasets = {edge["role"]: edge for edge in datasets_of(edges)}
+        weights = stage.shares or {  # pooled, so that every step is equally likely
+            role: Slot(workspace, "demos", inputs[role].key).read().metrics["steps"]
+            for role in datasets
+        }
+        for role, edge in datasets.items():
+            edge["share"] = weights[role] / sum(weights.values())
+    if digest := outside_policy(stage.settings):
+        edges.append(Input(role="init", name=redact(stage.details["source"]), digest=digest))
+    return [edge for edge in edges if edge["role"] != "snapshots"]  # which are the expert's
 
 
 class Produced(TypedDict):
@@ -148,6 +169,10 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
     runtime.listener.started(request.title)
     follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)
     try:
+        # For `gc`, which keeps what a checkpoint stands on.
+        write_atomically(
+            slot.partial / "identity", json.dumps(stage.identity(request.inputs)).encode()
+        )
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
             result = runtime.workers.run(job, follower.look)

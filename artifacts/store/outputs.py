@@ -36,7 +36,8 @@ RESULT_NAMES = {
     "evaluation": "score",
     "estimate": "estimate",
 }
-SCRATCH_FILES, SCRATCH_FOLDERS = ("id", "progress", "seconds"), ("checkpoint", "ranks", "reads")
+SCRATCH_FILES = ("id", "identity", "progress", "seconds")
+SCRATCH_FOLDERS = ("checkpoint", "ranks", "reads")
 
 
 @dataclass(frozen=True)
@@ -201,6 +202,12 @@ class Slot:
         if self.folder.exists():
             self.folder.rename(trash)
             shutil.rmtree(trash)
+
+
+def outside_policy(settings: Mapping[str, Any]) -> str | None:
+    """The digest of a student's init or a loaded expert's source, if that is no stage's output."""
+    model = settings.get("init") or settings.get("expert", {}).get("model")
+    return model and model["digest"]
 
 
 def open_output(workspace: Workspace, ref: Ref) -> Output:

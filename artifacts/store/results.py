@@ -38,7 +38,7 @@ class Conditions(TypedDict):
     evaluation: Episodes
 
 
-class Anchors(TypedDict):
+class Reference(TypedDict):
     """The scores that are normalised to 0 and to 1."""
 
     random: float
@@ -50,56 +50,69 @@ class ScoreRecord(ScoreDocument):
 
     key: str  # of its evaluation
     conditions: Conditions
-    reference: Anchors | None  # takes the place of the two baselines' scores
-    random_return: NotRequired[float]
+    reference: Reference | None  # takes the place of the two baselines' scores
     random_score: NotRequired[float]
-    expert_return: NotRequired[float]
     expert_score: NotRequired[float]
     reads: NotRequired[list[Read]]  # what its env read besides its code; stored as lists
     folder: NotRequired[str]  # the experiment's, which those start from, from the workspace
-
-
-class PolicyScore(ScoreRecord):
-    stage: str
-    policy: str
-    model_uri: str | None
 
 
 class EstimateRecord(Estimate):
     """Also a registered model's `estimate.json`."""
 
     key: str  # of its stage
+    dataset: str  # the name of the one that it was made on
     demos_key: str
-    demos_digest: str  # two estimates are ranked only if they share this and the settings
+    demos_digest: str
     settings: dict[str, Any]
 
 
-class PolicyEstimate(EstimateRecord):
-    stage: str
+class OfPolicy(TypedDict):
+    stage: str  # the evaluation's or the estimate's
     policy: str
     model_uri: str | None
 
 
-class StageEntry(TypedDict):
+class PolicyScore(ScoreRecord, OfPolicy): ...
+
+
+class PolicyEstimate(EstimateRecord, OfPolicy): ...
+
+
+class Input(TypedDict):
+    """An edge of the experiment's graph."""
+
+    role: str  # "demos", "demos.1", …, "init", "expert" or "policy"
+    name: str  # a stage's; or for an init from elsewhere, its URI or folder
+    digest: str
+    share: NotRequired[float]  # a dataset's, of a student's batches
+
+
+class StageSummary(TypedDict):
     name: str
     kind: str
-    key: str
     digest: str
-    inputs: list[str]  # names of stages
     algo: str | None
     imitates: NotRequired[bool]  # a student's: whether its held-out figures say how good it is
-    acting: dict[str, Any]
+    made_from: list[Input]
     metrics: dict[str, Any]
     mlflow_run_id: str | None
     model_uri: str | None
+
+
+class StageEntry(StageSummary):
+    key: str
+    inputs: list[str]  # names of stages, which earlier releases read
+    acting: dict[str, Any]
 
 
 class SeedRecord(TypedDict):
     seed: int
     stages: list[StageEntry]
     scores: list[PolicyScore]
-    estimates: NotRequired[list[PolicyEstimate]]
+    estimates: list[PolicyEstimate]
     failed: list[str]  # names of stages
+    sources: list[str]  # the files in the workspace that its stages read, such as downloads
 
 
 class Invocation(TypedDict):
@@ -149,29 +162,47 @@ def read_results(workspace: Workspace, experiment: str) -> list[StoredVariant]:
             variant["seeds"] = sorted(seeds, key=lambda record: record["seed"])
             reference = variant["settings"]["evaluation"].get("reference")
             for record in variant["seeds"]:
+                _upgrade_seed(record)
                 for score in record["scores"]:
-                    up_to_date(score)["reference"] = reference
-                for stage in (s for s in record["stages"] if s["kind"] == "student"):
-                    stage.setdefault("imitates", stage["algo"] != "iql")  # as it was in 0.1.0
+                    score["reference"] = reference
     except DamagedError as error:
         raise DamagedError(f"{error} Running '{experiment}' again puts it back.") from error
     return variants
 
 
-def up_to_date(score: ScoreRecord) -> ScoreRecord:
-    """Fills in what 0.1.0 did not store. Its scores are all returns."""
-    stored = cast(dict[str, Any], score)
-    if "score_name" not in stored:
+def _upgrade_seed(record: SeedRecord) -> None:
+    """Fills in what earlier releases did not store. Their stages were named as their roles."""
+    record.setdefault("sources", [])
+    for result in (*record["scores"], *record.setdefault("estimates", [])):
+        up_to_date(result)
+    digests = {stage["name"]: stage["digest"] for stage in record["stages"]}
+    for stage in record["stages"]:
+        inputs = [Input(role=name, name=name, digest=digests[name]) for name in stage["inputs"]]
+        stage.setdefault("made_from", inputs)
+        if stage["kind"] == "student":
+            stage.setdefault("imitates", stage["algo"] != "iql")
+
+
+def up_to_date(stored: Any) -> Any:
+    """A score or an estimate, with what earlier releases did not store."""
+    if "demos_digest" in stored:
+        stored.setdefault("dataset", "demos")
+    elif "score_name" not in stored:  # 0.1.0's scores are all returns
         same = {"mean_return": "mean_score", "returns": "scores", "interval": "score_interval"}
         same |= {"random_return": "random_score", "expert_return": "expert_score"}
         stored |= {new: stored[old] for old, new in same.items() if old in stored}
         stored |= {"score_name": "return", "reference": None}
         stored["conditions"]["evaluation"]["score"] = "return"
         stored["conditions"]["env"].setdefault("action_mask", False)
-    return score
+    return stored
 
 
-def anchors_of(score: ScoreRecord) -> tuple[float | None, float | None]:
+def datasets_of(inputs: Sequence[Input]) -> list[Input]:
+    return [edge for edge in inputs if edge["role"].partition(".")[0] == "demos"]
+
+
+def reference_scores(score: ScoreRecord) -> tuple[float | None, float | None]:
+    """Those that are normalised to 0 and to 1."""
     if reference := score["reference"]:
         return reference["random"], reference["expert"]
     return score.get("random_score"), score.get("expert_score")

@@ -5,19 +5,19 @@ import json
 import re
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import DamagedError, DemoflowError
 from ...rl_core.envs.config import EnvConfig
-from ..policies.description import copy_policy, read_description
+from ..policies.description import read_description
 from ..store.files import hash_file, hash_json, sync, write_sealed
 from ..store.outputs import Output
-from ..store.results import EstimateRecord, ScoreRecord
+from ..store.results import EstimateRecord, Input, ScoreRecord
 from ..store.workspace import slug
+from .lineage import mlflow_digest
 from .mlflow_adapter import DESCRIPTION, show_version, upload
 from .registry import (
     SCORE_VERSION,
@@ -30,12 +30,15 @@ from .registry import (
     uri_of,
     verify_model,
 )
-from .runs import DATASET, Tracker, dataset_digest
-from .text import as_key, as_params, described, markdown_text, page_link
+from .runs import Tracker
+from .text import as_key, as_params, described, markdown_text, version_link
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
+
+TAGGED_METRICS = {"score_name", "mean_score", "mean_return", "normalized_score", "episodes"}
+TAGGED_METRICS |= {"estimated_return", "straying"}
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ class Candidate:
     run_id: str  # of the stage that trained it
     title: str = ""  # "bc (seed 0)"
     params: Mapping[str, Any] = field(default_factory=dict)  # its own, and earlier stages'
-    lineage: Mapping[str, str] = field(default_factory=dict)  # tags: its algo, dataset and expert
+    lineage: Mapping[str, str] = field(default_factory=dict)  # tags: its algo, datasets and init
+    datasets: Sequence[Input] = ()
+    stages: Sequence[Mapping[str, Any]] = ()  # its own and all that it stands on, for lineage.json
+    origins: Mapping[str, str] = field(default_factory=dict)  # paragraphs for its description
     acting: Mapping[str, Any] = field(default_factory=dict)  # how it acted in its evaluation
     score: ScoreRecord | None = None  # None if there is no env
     estimate: EstimateRecord | None = None  # only if there is none
@@ -68,22 +74,22 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         mended = version is not None and _mend(client, version, candidate)
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
-        runs = [candidate.run_id, candidate.score_run_id, dict(candidate.lineage)]
+        runs = [
+            candidate.run_id,
+            candidate.score_run_id,
+            dict(candidate.lineage),
+            candidate.origins,
+        ]
         state = hash_json([runs, candidate.score or candidate.estimate])[:16]
         acts_so = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
         if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
             _record_score(client, version, candidate)
-            _record_estimate(client, version, candidate)
+            _add_file(client, version, "lineage", {"stages": candidate.stages})
             _record_links(tracker, version, candidate)
             _set_tags(client, version, {"demoflow.env": env, "demoflow.recorded": state})
     return uri_of(version)
-
-
-def version_link(uri: str) -> str:
-    name, _, number = uri.removeprefix("models:/").rpartition("/")
-    return page_link(uri, f"models/{name}/versions/{number}")
 
 
 def _given(acting: Mapping[str, Any]) -> dict[str, Any]:
@@ -148,25 +154,12 @@ def _create_version(
 def _upload(
     client: "MlflowClient", model_id: str, location: str, policy: Path, acting: Mapping[str, Any]
 ) -> str:
-    """The model holds its own copy, so it outlives the stage's output. Gives MLmodel's hash."""
-    import mlflow.pyfunc
-    from mlflow.models import Model
+    """Gives MLmodel's hash."""
+    from .packaging import write_model  # which imports MLflow
 
     with tempfile.TemporaryDirectory() as scratch:
-        copy, model = Path(scratch) / "policy", Path(scratch) / "model"
-        copy_policy(policy, copy, acting)
-        mlflow.pyfunc.save_model(
-            model,
-            loader_module="demoflow.artifacts.pyfunc",
-            data_path=str(copy),
-            mlflow_model=Model(model_id=model_id),
-            # Not demoflow itself: it is on no package index, where the name could be anyone's.
-            pip_requirements=[
-                f"{name}=={installed_version(name).split('+')[0]}"
-                for name in ("mlflow", "torch", "gymnasium", "numpy", "safetensors")
-            ],
-            metadata={"demoflow_version": installed_version("demoflow")},
-        )
+        model = Path(scratch) / "model"
+        write_model(model, policy, acting, model_id)
         _store(client, model, location)
         return hash_file(model / "MLmodel")
 
@@ -197,10 +190,9 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
     client, run_id = tracker.client, candidate.run_id
     known, now = client.get_run(run_id).data, int(time.time() * 1000)
     # A logged model's page shows the datasets that its metrics name.
-    demos = candidate.lineage.get("dataset_digest")
-    dataset = (DATASET, dataset_digest(demos)) if demos else (None, None)
-    metrics = []
-    values = {**candidate.policy.metrics, **candidate.metrics}
+    datasets = {f"share.{edge['name']}": edge for edge in candidate.datasets}
+    shares = {name: edge.get("share") for name, edge in datasets.items()}
+    values, metrics = {**candidate.policy.metrics, **shares, **candidate.metrics}, []
     # A logged model's page keeps this order.
     for given in sorted(
         values, key=lambda name: (name != "mean_score", name not in candidate.metrics)
@@ -214,7 +206,8 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
             # A point that the run has already is stored once, and the model gets it too.
             same = last is not None and last.value == value
             when = (last.timestamp, last.step) if last and same else (now, len(history))
-            on = (None, None) if given in candidate.metrics else dataset
+            edge = datasets.get(given)
+            on = (edge["name"], mlflow_digest(edge["digest"])) if edge else (None, None)
             metrics.append(Metric(name, float(value), *when, version.tags["model_id"], *on))
     # A param cannot change, and other settings upstream may have led to the very same demos.
     params = {k: v for k, v in as_params(candidate.params).items() if k not in known.params}
@@ -222,21 +215,16 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
 
 
 def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
-    if (score := candidate.score) is None:
-        return
-    _add_file(client, version, "score", score)
-    about = {
-        "env": score["conditions"]["env"]["id"],
-        "evaluation_seed": score["conditions"]["evaluation"]["seed"],
-        "evaluation_key": score["key"],
-    }
-    _set_tags(client, version, {**candidate.metrics, **about})
-
-
-def _record_estimate(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
+    """Or its estimate. The rest of its figures are metrics, so that its page stays short."""
+    tags = {name: value for name, value in candidate.metrics.items() if name in TAGGED_METRICS}
+    if score := candidate.score:
+        _add_file(client, version, "score", score)
+        tags["env"], tags["evaluation_key"] = score["conditions"]["env"]["id"], score["key"]
+        tags["evaluation_seed"] = score["conditions"]["evaluation"]["seed"]
     if estimate := candidate.estimate:
         _add_file(client, version, "estimate", estimate)
-        _set_tags(client, version, {**candidate.metrics, "estimate_key": estimate["key"]})
+        tags["estimate_key"] = estimate["key"]
+    _set_tags(client, version, tags)
 
 
 def _add_file(client: "MlflowClient", version: "ModelVersion", name: str, record: Any) -> None:
@@ -253,14 +241,13 @@ def _store(client: "MlflowClient", files: Path, location: str) -> None:
 
 
 def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
-    client, lineage = tracker.client, candidate.lineage
-    sources = [candidate.run_id, lineage.get("dataset_run_id"), lineage.get("expert_run_id")]
+    client = tracker.client
     scored_in = f", in {tracker.link(candidate.score_run_id)}" if candidate.score_run_id else ""
     score = {"Score": markdown_text(candidate.score_words) + scored_in}
-    origins = {"Made from": " · ".join(tracker.link(run_id) for run_id in sources if run_id)}
+    origins = dict(candidate.origins)
     description = described(version.description, score | origins)
     client.update_model_version(version.name, version.version, description)
-    _set_tags(client, version, lineage)
+    _set_tags(client, version, candidate.lineage)
     model = client.get_logged_model(version.tags["model_id"])
     note = described(model.tags.get(DESCRIPTION), score | origins)
     show_version(client, model.model_id, version.name, version.version, note)

@@ -1,27 +1,28 @@
 """MLflow runs, as a mirror of stage outputs. Whatever is missing there is put back from here."""
 
 import itertools
-import json
+import re
 import time
 import warnings
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ..store.journal import JournalReader, Point
 from ..store.outputs import Output, Ref, open_output
+from ..store.results import Input, datasets_of
 from ..store.workspace import Workspace
-from .database import take_news
 from .failures import is_refusal
+from .lineage import dataset_input
 from .mlflow_adapter import DESCRIPTION, PARENT_RUN
-from .mlflow_client import connect, database_owner
-from .text import MAX_VALUE, as_key, as_params, described, page_link
+from .mlflow_client import connect
+from .registry import uri_of
+from .text import MAX_VALUE, as_key, as_params, described, markdown_text, page_link, version_link
 from .text import flatten as flatten
 
 if TYPE_CHECKING:
     from mlflow.entities import Metric, Run
-
-DATASET = "demos"
 
 
 @dataclass(frozen=True)
@@ -45,18 +46,13 @@ class StageRecord:
     params: Mapping[str, Any]
     inputs: Mapping[str, Ref]
     parent: Parent | None  # None while MLflow is out of reach
-
-
-def dataset_digest(digest: str) -> str:
-    return digest[:32]  # MLflow allows 36 characters
+    made_from: Sequence[Input] = ()
 
 
 class Tracker:
     def __init__(self, workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> None:
         self.workspace, self.warn = workspace, warn
-        self.client = connect(workspace, thorough=True)
-        for repair in take_news(database_owner(workspace) or workspace):
-            warn(repair)
+        self.client = connect(workspace, thorough=True, warn=warn)
         self._links: dict[str, str] = {}  # by run id
         self._run_ids: dict[str, str] = {}  # by computation
         self._refused: set[str] = set()
@@ -90,9 +86,8 @@ class Tracker:
             tags[PARENT_RUN] = run.data.tags.get(PARENT_RUN, parent.run_id)  # restored: none
         else:
             about = {"computation": stage.computation, "kind": stage.kind, "key": stage.key}
-            about |= {"stage": stage.name} | {
-                f"input.{k}": v.digest for k, v in stage.inputs.items()
-            }
+            about["stage"] = stage.name
+            about |= {f"input.{edge['role']}": edge["digest"] for edge in stage.made_from}
             own = {f"demoflow.{name}": value for name, value in about.items()}
             title = f"{stage.name} ({parent.label})" if parent.label else stage.name
             run = self.client.create_run(
@@ -100,16 +95,18 @@ class Tracker:
             )
         self._remember(stage.computation, run)
         self.send(run.info.run_id, params=as_params(stage.params), tags=tags)
-        self.describe(run, self._origins(stage))
-        if "demos" in stage.inputs:
-            self._log_dataset(run.info.run_id, open_output(self.workspace, stage.inputs["demos"]))
+        self.describe(run, self.origins(stage))
+        for edge in datasets_of(stage.made_from):
+            dataset = dataset_input(edge, open_output(self.workspace, stage.inputs[edge["role"]]))
+            with self.workspace.lock("mlflow-datasets"):  # two runs that add one at once fail
+                self.client.log_inputs(run.info.run_id, [dataset])
         return StageRun(self, run)
 
     def ensure_stage(self, stage: StageRecord, output: Output) -> str | None:
         """The id of a finished stage's run, which is put back or completed if need be."""
         run = self.find(stage.computation)
         if run and "demoflow.digest" in run.data.tags:
-            self.describe(run, self._origins(stage))  # their runs may have been made anew
+            self.describe(run, self.origins(stage))  # their runs may have been made anew
             return run.info.run_id
         if stage_run := self.open_stage(stage):
             stage_run.finish(output)
@@ -125,6 +122,20 @@ class Tracker:
         if run_id not in self._links:
             self._links[run_id] = _link(self.client.get_run(run_id))
         return self._links[run_id]
+
+    def origins(self, stage: StageRecord) -> dict[str, str]:
+        """Paragraphs for a description, on what the stage was made from."""
+        paragraphs, headings = defaultdict(list), {"demos": "Datasets", "init": "Started from"}
+        for edge in stage.made_from:
+            heading = headings.get(edge["role"].partition(".")[0], "Made from")
+            paragraphs[heading].append(self._origin(edge, stage.inputs.get(edge["role"])))
+        return {heading: " · ".join(parts) for heading, parts in paragraphs.items()}
+
+    def version_with(self, digest: str, hint: str) -> str | None:
+        """The first version with these weights, of the model in the URI `hint` if possible."""
+        versions = self.client.search_model_versions(f"tags.digest = '{digest}'")
+        named = [v for v in versions if v.name in re.split("[/@]", hint)] or versions
+        return uri_of(min(named, key=lambda v: v.creation_timestamp)) if named else None
 
     def describe(self, run: "Run", paragraphs: Mapping[str, str]) -> None:
         old = run.data.tags.get(DESCRIPTION, "")
@@ -174,13 +185,18 @@ class Tracker:
             return error
         return None
 
-    def _origins(self, stage: StageRecord) -> dict[str, str]:
+    def _origin(self, edge: Input, ref: Ref | None) -> str:
+        """Its name, with links to its run and, for an init, its version."""
         links = []
-        for ref in stage.inputs.values():
+        if ref:
             computation = open_output(self.workspace, ref).manifest["id"]
             if computation in self._run_ids or self.find(computation):
                 links.append(self.link(self._run_ids[computation]))
-        return {"Made from": " · ".join(dict.fromkeys(links))}
+        if edge["role"] == "init" and (uri := self.version_with(edge["digest"], edge["name"])):
+            links.append(version_link(uri))
+        share = f", {edge['share']:.0%} of each batch" if "share" in edge else ""
+        name = f"{markdown_text(edge['name'])} ({edge['digest'][:8]}{share})"
+        return f"{name}: {', '.join(links)}" if links else name
 
     def _remember(self, computation: str, run: "Run") -> "Run":
         self._run_ids[computation], self._links[run.info.run_id] = run.info.run_id, _link(run)
@@ -217,16 +233,6 @@ class Tracker:
     def _search(self, query: str) -> "list[Run]":
         experiments = self.client.search_experiments(max_results=50_000)
         return self.client.search_runs([e.experiment_id for e in experiments], query)
-
-    def _log_dataset(self, run_id: str, dataset: Output) -> None:
-        from mlflow.entities import Dataset, DatasetInput, InputTag
-
-        source, digest = json.dumps({"uri": dataset.path.as_uri()}), dataset.ref.digest
-        profile = json.dumps(dataset.metrics)
-        entity = Dataset(DATASET, dataset_digest(digest), "local", source, profile=profile)
-        context = InputTag("mlflow.data.context", "training")
-        with self.workspace.lock("mlflow-datasets"):  # two runs that add one dataset at once fail
-            self.client.log_inputs(run_id, [DatasetInput(entity, [context])])
 
 
 def _name(record: Any) -> str:

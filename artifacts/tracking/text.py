@@ -38,6 +38,11 @@ def page_link(words: str, page: str) -> str:
     return f"[{markdown_text(words)}](#/{page}?workflowType=machine_learning)"
 
 
+def version_link(uri: str) -> str:
+    name, _, number = uri.removeprefix("models:/").rpartition("/")
+    return page_link(uri, f"models/{name}/versions/{number}")
+
+
 def described(description: str | None, paragraphs: Mapping[str, str]) -> str:
     """With these paragraphs, by their headings, in place of their earlier forms.
 

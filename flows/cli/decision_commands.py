@@ -28,13 +28,13 @@ def add_commands(commands: Any) -> None:
         type=int,
         default=10,
         metavar="N",
-        help="for each return that a DT is asked for; 0 plays nothing at all; default: 10",
+        help="for each of a DT's target returns; 0 runs no policy at all; default: 10",
     )
     _add_trust(parser)
 
     parser = add_command(commands, "promote", promote)
     parser.add_argument("uri", metavar="URI", help="such as models:/cartpole-bc/2")
-    parser.add_argument("--episodes", metavar="N", help="that both play; default: 100")
+    parser.add_argument("--episodes", metavar="N", help="that both are run on; default: 100")
     parser.add_argument(
         "--margin", metavar="R", help="the least gain; default: 1%% of the champion's score"
     )
@@ -62,7 +62,7 @@ def _add_trust(parser: Parser) -> None:
 
 
 def compare(arguments: Namespace) -> None:
-    """Say which models or experiments score higher, and whether that is more than luck."""
+    """Say which models or experiments score higher, and whether the difference is significant."""
     from ...artifacts.store.workspace import Workspace
     from ..compare.comparison_tables import print_comparison
     from ..compare.entries import find_entries
@@ -110,8 +110,10 @@ def promote(arguments: Namespace) -> None:
 
     given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
     given = {name: value for name, value in given.items() if value is not None}
-    if arguments.rollback and (flags := [*given, *["score"] * bool(arguments.score)]):
-        raise InputError(f"--rollback tests nothing, so it takes no --{flags[0]}.")
+    if arguments.rollback and (given or arguments.score):
+        raise InputError(
+            f"--rollback tests nothing, so it takes no --{next(iter(given), 'score')}."
+        )
     config = parse(PromotionConfig, given)
     score = arguments.score and parse(EvaluationConfig, {"score": arguments.score}).score
 
@@ -129,9 +131,9 @@ def promote(arguments: Namespace) -> None:
         (print_json if arguments.json else print_rollback)(undone)
         return
     with readable_errors(workspace), progress_display() as display:
-        monitor = ListeningMonitor(display, "play")
-        contest = Promoter(workspace, config, monitor, arguments.trust, score)
-        decision = contest.promote(arguments.uri, by_hand=True)
+        monitor = ListeningMonitor(display, "evaluate")
+        promoter = Promoter(workspace, config, monitor, arguments.trust, score)
+        decision = promoter.promote(arguments.uri, by_hand=True)
     (print_json if arguments.json else print_promotion)(decision)
 
 

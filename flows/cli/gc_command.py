@@ -26,11 +26,12 @@ def add_commands(commands: Any) -> None:
 
 
 def gc(arguments: Namespace) -> None:
-    """Show the workspace's disk use, and free old checkpoints and unreferenced stages."""
+    """Show disk use, and free the stages, checkpoints and downloads that nothing needs."""
     from rich.filesize import decimal
 
-    from ...artifacts.garbage import free, survey
+    from ...artifacts.garbage import RESUMING, free, survey
     from ...artifacts.store.workspace import Workspace
+    from ..terminal.tables import counted
 
     if not arguments.older_than >= 0:
         raise InputError(f"--older-than must be 0 or more days, not {arguments.older_than:g}.")
@@ -41,8 +42,7 @@ def gc(arguments: Namespace) -> None:
     usage, unneeded = _usage(workspace, items), [item for item in items if not item.kept_for]
 
     def amount(some: "list[Item]") -> str:
-        size = decimal(sum(item.bytes for item in some))
-        return f"{size} in {len(some):,} folder{'s' * (len(some) != 1)}"
+        return f"{decimal(sum(item.bytes for item in some))} in {counted(len(some), 'folder')}"
 
     if not arguments.json:
         _print_usage(usage)
@@ -56,7 +56,7 @@ def gc(arguments: Namespace) -> None:
         verdict = f"Freed {amount(freed)}."
     else:
         verdict = "Nothing was freed. --yes frees without asking."
-    if any(item.kept_for == "resuming" for item in items):
+    if any(item.kept_for == RESUMING for item in items):
         verdict += " Recent checkpoints are kept for resuming; --older-than 0 frees them."
 
     if arguments.json:
@@ -93,20 +93,20 @@ def _usage(workspace: "Workspace", items: "list[Item]") -> list[dict[str, Any]]:
 def _print_usage(usage: list[dict[str, Any]]) -> None:
     from rich.filesize import decimal
 
-    from ..terminal.tables import print_table
+    from ..terminal.tables import print_rows
 
+    total = {"what": "total", "bytes": sum(row["bytes"] for row in usage)}
     rows = [
-        [row["what"], str(row.get("folders", "")), decimal(row["bytes"])]
-        + (
-            [str(row["unneeded_folders"]), decimal(row["unneeded_bytes"])]
-            if row.get("unneeded_folders")
-            else ["", ""]
-        )
-        for row in usage
+        {
+            "what": row["what"],
+            "folders": str(row.get("folders", "")),
+            "size": decimal(row["bytes"]),
+            "unneeded": str(row.get("unneeded_folders") or ""),
+            "can be freed": decimal(row["unneeded_bytes"]) if row.get("unneeded_folders") else "",
+        }
+        for row in (*usage, total)
     ]
-    rows.append(["total", "", decimal(sum(row["bytes"] for row in usage)), "", ""])
-    headings = ["what", "folders", "size", "unneeded", "can be freed"]
-    print_table(headings, rows, numeric=headings[1:])
+    print_rows(rows)
 
 
 def _agrees(question: str) -> bool:

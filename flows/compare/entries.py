@@ -1,28 +1,21 @@
 """The rows of a comparison: what the user named, with the scores that are stored for it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from ...artifacts.store.files import hash_json
-from ...artifacts.store.results import (
-    Conditions,
-    EstimateRecord,
-    ScoreRecord,
-    StoredVariant,
-    Variant,
-    read_results,
-)
+from ...artifacts.store.results import StoredVariant, Variant, read_results, up_to_date
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.documents import SUFFIXES
 
 
 class Model(NamedTuple):
-    score: ScoreRecord
+    record: Any  # a ScoreRecord, or with no env an EstimateRecord
     uri: str | None = None
     seed: int | None = None
 
@@ -41,37 +34,31 @@ class Entry:
     failed_seeds: list[int] = field(default_factory=list)
 
     @property
-    def scores(self) -> list[ScoreRecord]:
-        return [model.score for model in self.models]
+    def records(self) -> list[Any]:
+        return [model.record for model in self.models]
 
     @property
-    def conditions(self) -> Conditions:
-        return self.scores[0]["conditions"]
+    def is_estimated(self) -> bool:
+        return "demos_digest" in self.records[0]
+
+    @property
+    def conditions(self) -> Any:
+        return conditions_of(self.records[0])
+
+    @property
+    def mean(self) -> float:
+        measure = "value" if self.is_estimated else "mean_score"
+        return float(np.mean([record[measure] for record in self.records]))
 
     def table(self, of: Literal["scores", "returns"] = "scores") -> np.ndarray:  # [seeds, episodes]
-        return np.array([score[of] for score in self.scores])
+        return np.array([score[of] for score in self.records])
 
 
-@dataclass
-class EstimatedEntry:
-    """Likewise for policies with no env. All its estimates are from the same logs and settings."""
-
-    name: str
-    algo: str | None = None
-    models: list[tuple[EstimateRecord, str | None]] = field(default_factory=list)  # with URIs
-    ranked: bool = True
-
-    @property
-    def estimates(self) -> list[EstimateRecord]:
-        return [estimate for estimate, _ in self.models]
-
-    @property
-    def conditions(self) -> list[object]:
-        return estimate_conditions(self.estimates[0])
-
-
-def estimate_conditions(estimate: EstimateRecord) -> list[object]:
-    return [estimate["demos_digest"], estimate["settings"]]
+def conditions_of(record: Any) -> Any:
+    """What two scores, or two estimates, must share to be ranked against each other."""
+    if "demos_digest" in record:
+        return [record["demos_digest"], record["settings"], record.get("left_out")]
+    return record["conditions"]
 
 
 def experiment_name(text: str) -> str:
@@ -83,7 +70,7 @@ def experiment_name(text: str) -> str:
     return text
 
 
-def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry | EstimatedEntry]:
+def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
     """Each subject is a model's URI, an experiment, or `EXPERIMENT/POLICY`."""
     named = {
         subject: experiment_name(subject).partition("/")
@@ -91,85 +78,58 @@ def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry | 
         if not subject.startswith("models:")
     }
     several = len({experiment for experiment, _, _ in named.values()}) > 1
-    entries: dict[tuple[str, str], Entry | EstimatedEntry] = {}
+    entries: dict[tuple[str, str], Entry] = {}
     for subject in subjects:
         if subject in named:
             experiment, _, policy = named[subject]
-            variants = read_results(workspace, experiment)
-            found = experiment_entries(variants, f"{experiment}/" * several, policy)
-            if not found and policy:
-                records = [record for variant in variants for record in variant["seeds"]]
-                known = {s["policy"] for r in records for s in r["scores"] + r.get("estimates", [])}
-                hint = suggest(policy, sorted(known))
-                raise InputError(f"'{experiment}' has no scores for '{policy}'. {hint}".strip())
-            if not found:
-                raise InputError(
-                    f"'{experiment}' has no scores: it has no env and no estimates, or its "
-                    "evaluations failed."
-                )
+            found = _named_entries(
+                experiment, policy, f"{experiment}/" if several else "", workspace
+            )
         else:
             from ...artifacts.tracking.registry import read_score
 
             record, uri = read_score(subject, workspace)
-            found = [
-                Entry(subject, [Model(record, uri)])
-                if "conditions" in record
-                else EstimatedEntry(subject, None, [(record, uri)])
-            ]
+            found = [Entry(subject, [Model(up_to_date(record), uri)])]
         for entry in found:
             first = entries.setdefault((entry.name, hash_json(entry.conditions)), entry)
             first.ranked |= entry.ranked
     return list(entries.values())
 
 
-def experiment_entries(
-    variants: Sequence[StoredVariant], prefix: str = "", only: str = ""
-) -> list[Entry | EstimatedEntry]:
+def _named_entries(experiment: str, policy: str, prefix: str, workspace: Workspace) -> list[Entry]:
+    everything = experiment_entries(read_results(workspace, experiment), prefix)
+    if not everything:
+        raise InputError(
+            f"'{experiment}' has no scores: it has no env or estimates, or its evaluations failed."
+        )
+    if not policy:
+        return everything
+    if not (found := [replace(e, ranked=True) for e in everything if e.policy == policy]):
+        hint = suggest(policy, sorted({str(entry.policy) for entry in everything}))
+        raise InputError(f"'{experiment}' has no scores for '{policy}'. {hint}".strip())
+    return found
+
+
+def experiment_entries(variants: Sequence[StoredVariant], prefix: str = "") -> list[Entry]:
     """A sweep's variants share a row wherever they share the policy and its evaluation."""
-    return [*_scored(variants, prefix, only), *_estimated(variants, prefix, only)]
-
-
-def _estimated(variants: Sequence[StoredVariant], prefix: str, only: str) -> list[EstimatedEntry]:
-    entries: dict[tuple[str, str], EstimatedEntry] = {}
-    for variant, record in ((v, record) for v in variants for record in v["seeds"]):
-        algos = {stage["name"]: stage["algo"] for stage in record["stages"]}
-        for estimate in record.get("estimates", ()):
-            if only in ("", policy := estimate["policy"]):
-                name = prefix + titled(variant, estimate["stage"], policy)
-                row = name, hash_json(estimate_conditions(estimate))
-                entry = entries.setdefault(row, EstimatedEntry(name, algos[policy]))
-                if all(estimate["key"] != other["key"] for other in entry.estimates):
-                    entry.models.append((estimate, estimate["model_uri"]))
-    return list(entries.values())
-
-
-def _scored(variants: Sequence[StoredVariant], prefix: str, only: str) -> list[Entry]:
     entries: dict[tuple[str, str], Entry] = {}
     for variant in variants:
-        for record in variant["seeds"]:
-            algos = {stage["name"]: stage["algo"] for stage in record["stages"]}
-            for score in record["scores"]:
-                if only not in ("", policy := score["policy"]):
-                    continue
-                name = prefix + titled(variant, score["stage"], policy)
-                if (row := (name, hash_json(score["conditions"]))) not in entries:
-                    ranked = bool(only) or policy != "random"
-                    failed = _seeds_without(variant, score["stage"])
+        results = {seed["seed"]: [*seed["scores"], *seed["estimates"]] for seed in variant["seeds"]}
+        algos = {s["name"]: s["algo"] for seed in variant["seeds"] for s in seed["stages"]}
+        for seed, records in results.items():
+            for record in records:
+                policy, stage = record["policy"], record["stage"]
+                name = prefix + titled(variant, stage, policy)
+                if (row := (name, hash_json(conditions_of(record)))) not in entries:
+                    failed = [s for s in results if all(r["stage"] != stage for r in results[s])]
+                    ranked = policy != "random"
                     entries[row] = Entry(
                         name, [], ranked, policy, algos.get(policy), variant, failed
                     )
                 # A pinned or shared stage is one result, however many seeds used it.
-                if all(score["key"] != other["key"] for other in entries[row].scores):
-                    entries[row].models.append(Model(score, score["model_uri"], record["seed"]))
+                if all(record["key"] != other["key"] for other in entries[row].records):
+                    entries[row].models.append(Model(record, record["model_uri"], seed))
     return list(entries.values())
-
-
-def _seeds_without(variant: StoredVariant, evaluation: str) -> list[int]:
-    return [
-        record["seed"]
-        for record in variant["seeds"]
-        if all(score["stage"] != evaluation for score in record["scores"])
-    ]
 
 
 def titled(variant: Variant, stage: str, name: str) -> str:

@@ -9,10 +9,11 @@ from ...artifacts.store.results import StoredVariant
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.comparison import seeds_to_decide, sign_interval
 from ..terminal.documents import Advice
+from ..terminal.tables import counted
 from .entries import Entry
 
 MAX_MORE_SEEDS = 50
-SEEDS_FOR_A_SPREAD = 3
+SEEDS_FOR_A_VARIANCE = 3
 
 
 def advise(first: Entry, second: Entry, confidence: float, workspace: Workspace) -> Advice:
@@ -24,19 +25,19 @@ def advise(first: Entry, second: Entry, confidence: float, workspace: Workspace)
     sides = [first, second]
     # A row of one result, for all its experiment's seeds, is pinned or loaded: it cannot grow.
     if untried := [e for e in sides if e.variant and len(e.variant["seeds"]) == 1]:
-        more = SEEDS_FOR_A_SPREAD - 1
-        reason = f"One seed shows no spread to go by. After {more} more, ask again"
+        more = SEEDS_FOR_A_VARIANCE - 1
+        reason = f"One seed shows no variance. After {more} more, compare again"
         return advice(None, reason, untried, more)
-    if not (growing := [entry for entry in sides if len(entry.scores) > 1]):
+    if not (growing := [entry for entry in sides if len(entry.models) > 1]):
         reason = "Each is one model, so only more episodes (evaluation.episodes) could decide"
         return advice(None, reason, [], 0)
     exact = sign_interval(first.table(), second.table(), confidence)
     if exact and exact[0] <= 0:
         reason = "Too few episodes tell them apart, so it takes more (evaluation.episodes)"
         return advice(None, reason, [], 0)
-    observed = "at the observed difference and spread"
+    observed = "at the observed difference and variance"
     if more := seeds_to_decide(first.table(), second.table(), confidence, MAX_MORE_SEEDS):
-        reason = f"About {more} more seed{'s' * (more > 1)} would decide, {observed}"
+        reason = f"About {counted(more, 'more seed')} would decide, {observed}"
         return advice(more, reason, growing, more)
     return advice(None, f"Not even {MAX_MORE_SEEDS} more seeds would decide, {observed}", [], 0)
 

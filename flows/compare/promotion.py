@@ -9,14 +9,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from ...artifacts.loading import policy_folder
 from ...artifacts.store.files import hash_json
-from ...artifacts.store.results import EstimateRecord
+from ...artifacts.store.results import EstimateRecord, up_to_date
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.database import take_news
-from ...artifacts.tracking.mlflow_client import database_owner, writing
+from ...artifacts.tracking.mlflow_client import writing
 from ...artifacts.tracking.registry import (
     estimate_in,
     find_version,
@@ -29,15 +28,15 @@ from ...artifacts.tracking.registry import (
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.estimation.config import MAX_STRAYING, Estimate
+from ...rl_core.estimation.config import MAX_STRAYING
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
-from .entries import estimate_conditions
-from .estimated_test import check_columns, estimate_like, judge_estimates
-from .paired_test import check_power, judge, play_both
+from .entries import conditions_of
+from .head_to_head import HeadToHead
+from .significance import estimated_test, paired_test
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -45,7 +44,7 @@ if TYPE_CHECKING:
 
 ALIAS, CHALLENGER = "champion", "challenger"
 UNSCORED = "It has no score, so nothing shows that it is any good"
-STRAYS = "It strays so far from the logs that its estimate cannot tell whether it is any good"
+OOD = "Too many of its steps are out of the logs' distribution for its estimate to be trusted"
 
 
 class Verdict(TypedDict):
@@ -69,73 +68,76 @@ class Promoter:
     def promote(self, uri: str, *, by_hand: bool) -> Decision:
         """A win that has since been undone counts again only `by_hand`."""
         client = open_registry(self.workspace, thorough=True)
-        for repair in take_news(database_owner(self.workspace) or self.workspace):
-            self.monitor.warn(repair)
         with _one_at_a_time(self.workspace, find_version(client, uri).name):
             candidate = find_version(client, uri)
             champion = _champion(client, candidate.name)
-            ours, theirs = uri_of(candidate), uri_of(champion) if champion else None
-            estimated = is_estimated(candidate)
-            assumption = f" {ASSUMPTION}" * estimated
+            unchanged: Decision = {
+                "candidate": uri_of(candidate),
+                "previous": champion and uri_of(champion),
+                "champion": champion and uri_of(champion),
+                "promoted": False,
+                "challenger": False,
+                "reason": "",
+                "test": None,
+            }
+            changes = self._challenge(client, candidate, champion, by_hand)
+            return cast(Decision, unchanged | changes)
 
-            def outcome(promoted: bool, reason: str, test: PairedTest | None = None) -> Decision:
-                return {
-                    "candidate": ours,
-                    "previous": theirs,
-                    "champion": ours if promoted else theirs,
-                    "promoted": promoted,
-                    "challenger": False,
-                    "reason": reason,
-                    "test": test,
-                }
+    def _challenge(
+        self,
+        client: "MlflowClient",
+        candidate: "ModelVersion",
+        champion: "ModelVersion | None",
+        by_hand: bool,
+    ) -> dict[str, Any]:
+        """The reason, and whatever else of the decision is not as it was."""
+        uri, estimated = uri_of(candidate), is_estimated(candidate)
+        assumption = f" {ASSUMPTION}" if estimated else ""
+        if champion and uri_of(champion) == uri:
+            return {"reason": "It is the champion already."}
+        if champion and _identity(champion) == _identity(candidate):
+            return {"reason": "The champion has the same weights, and acts the same."}
+        if by_hand and estimated and self.score not in (None, "return"):
+            raise InputError(f"--score: {uri} has no env, so only its return is estimated.")
+        if by_hand and estimated and "episodes" in self.config.model_fields_set:
+            raise InputError(f"--episodes: {uri} has no env, so no episodes are run.")
+        if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
+            return {"reason": f"It was rolled back on {when[:10]}."}
+        if not by_hand and (lack := _lack_of_evidence(candidate)):
+            reason = f"{lack}.{assumption} To promote it anyway: demoflow promote {uri}"
+            _set_tag(client, candidate, "promotion", f"Not promoted. {reason}")
+            return {"reason": reason}
 
-            if ours == theirs:
-                return outcome(False, "It is the champion already.")
-            if champion and _identity(champion) == _identity(candidate):
-                return outcome(False, "The champion has the same weights, and acts the same.")
-            if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
-                return outcome(False, f"It was rolled back on {when[:10]}.")
-            if estimated and self.score not in (None, "return") and by_hand:
-                raise InputError(f"--score: {ours} has no env, so only its return is estimated.")
-            if estimated and "episodes" in self.config.model_fields_set and by_hand:
-                raise InputError(f"--episodes: {ours} has no env, so nothing is played.")
-            if not by_hand and (doubt := _doubt(candidate)):
-                note = f"{doubt}.{assumption} To promote it anyway: demoflow promote {ours}"
-                _set_tag(client, candidate, "promotion", f"Not promoted. {note}")
-                return outcome(False, note)
-            if estimated and theirs:
-                check_columns(ours, theirs, self.workspace)
+        measure = self.score or candidate.tags.get("score_name", "return")
+        tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
+        verdict = _stored(candidate.tags[tag]) if tag in candidate.tags else None
+        if verdict and not self._decides_again(verdict, by_hand):
+            earlier = f"This was decided on {verdict['time'][:10]}. "
+            if not verdict["won"] or not (by_hand or verdict.get("pending")):
+                reason = earlier + verdict["reason"] + assumption + _next_step(verdict, uri)
+                return {"reason": reason, "test": verdict["test"]}
+            self._check(candidate)
+        else:
+            verdict, earlier = self._decide(candidate, champion, measure), ""
 
-            measure = self.score or candidate.tags.get("score_name", "return")
-            tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
-            verdict = _stored(candidate.tags[tag]) if tag in candidate.tags else None
-            if verdict and not self._decides_again(verdict, by_hand):
-                earlier = f"This was decided on {verdict['time'][:10]}. "
-                if not verdict["won"] or not (by_hand or verdict.get("pending")):
-                    reason = earlier + verdict["reason"] + assumption + _way_on(verdict, ours)
-                    return outcome(False, reason, verdict["test"])
-                self._check(candidate)
-            else:
-                verdict, earlier = self._decide(candidate, champion, measure), ""
-
-            may_replace = by_hand or self.config.on_estimates or not (estimated and champion)
-            promoted = verdict["won"] and may_replace
-            verdict["pending"] = pending = verdict["won"] and not may_replace
-            reason = verdict["reason"] + assumption
-            if promoted:
-                _crown(client, candidate, champion)
-            elif pending:
-                client.set_registered_model_alias(candidate.name, CHALLENGER, candidate.version)
-                reason += (
-                    " So a run replaces the champion only with promotion.on_estimates = true. "
-                    f"To do it yourself: demoflow promote {ours}"
-                )
-            # After the move: a kill in between then costs a note, and not the promotion.
-            word = "Promoted" if promoted else "Not promoted"
-            rival = f" over version {champion.version}" if champion else ""
-            _set_tag(client, candidate, "promotion", f"{word}{rival}. {reason}")
-            _set_tag(client, candidate, tag, json.dumps(verdict))
-            return {**outcome(promoted, earlier + reason, verdict["test"]), "challenger": pending}
+        may_replace = by_hand or self.config.on_estimates or not (estimated and champion)
+        verdict["pending"] = verdict["won"] and not may_replace
+        reason, word, changes = verdict["reason"] + assumption, "Not promoted", {}
+        if verdict["pending"]:
+            client.set_registered_model_alias(candidate.name, CHALLENGER, candidate.version)
+            changes = {"challenger": True}
+            reason += (
+                " So a run replaces the champion only with promotion.on_estimates = true. "
+                f"To do it yourself: demoflow promote {uri}"
+            )
+        elif verdict["won"]:
+            _make_champion(client, candidate, champion)
+            word, changes = "Promoted", {"promoted": True, "champion": uri}
+        # After the move: a kill in between then costs a note, and not the promotion.
+        rival = f" over version {champion.version}" if champion else ""
+        _set_tag(client, candidate, "promotion", f"{word}{rival}. {reason}")
+        _set_tag(client, candidate, tag, json.dumps(verdict))
+        return changes | {"reason": earlier + reason, "test": verdict["test"]}
 
     def _decides_again(self, verdict: Verdict, by_hand: bool) -> bool:
         """A lost test gets another chance only from a person, and only on more episodes."""
@@ -148,45 +150,34 @@ class Promoter:
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
     ) -> Verdict:
         self._check(candidate)
-        reason = "There was no champion."
+        reason, ours = "There was no champion.", self._estimate(candidate)
+        lack = _lack_of_evidence(candidate)
         if champion:
-            episodes = self.config.episodes
-            first_seed = _fresh_seed(candidate, champion, episodes)
-            evaluation = EvaluationConfig(episodes=episodes, seed=first_seed, score=measure)
             uris = uri_of(candidate), uri_of(champion)
-            if played := play_both(uris, evaluation, self.workspace, self.trust, self.monitor):
-                check_power(*played, self.config.confidence)
-                won, reason, test = judge(*played, first_seed, self.config)
-                return {"won": won, "reason": reason, "test": test, "time": _now()}
+            pair = HeadToHead(*uris, self.workspace, self.trust, self.monitor)
+            seed = _fresh_seed(candidate, champion, self.config.episodes)
+            evaluation = EvaluationConfig(episodes=self.config.episodes, seed=seed, score=measure)
+            if scores := pair.scores(evaluation):
+                return _verdict(*paired_test(scores[0], scores[1], seed, self.config))
+            if ours and not lack:
+                theirs = self._estimate(champion)
+                # Estimates with no `bias` were made by an earlier method.
+                both = [each for each in (ours, theirs) if each and "bias" in each]
+                if len(both) < 2 or conditions_of(both[0]) != conditions_of(both[1]):
+                    both = pair.estimates(ours)
+                return _verdict(*estimated_test(both[0], both[1], ours["dataset"], self.config))
             reason = "Neither it nor the champion has an env to be tested in."
-        if doubt := _doubt(candidate):
-            reason += f" {doubt}: it is promoted only because you asked."
-        elif ours := self._estimate(candidate):
-            if champion:
-                won, reason = self._against(ours, candidate, champion)
-                return {"won": won, "reason": reason, "test": None, "time": _now()}
+        if lack:
+            reason += f" {lack}: it is promoted only because you asked."
+        elif ours:
             reason += f" Its score is {estimate_words(ours)}."
-        return {"won": True, "reason": reason, "test": None, "time": _now()}
-
-    def _against(
-        self, ours: EstimateRecord, candidate: "ModelVersion", champion: "ModelVersion"
-    ) -> tuple[bool, str]:
-        def paired(version: "ModelVersion") -> Estimate:
-            """Stored estimates with no `bias` were made by another method."""
-            stored = self._estimate(version)
-            if (
-                stored
-                and "bias" in stored
-                and estimate_conditions(stored) == estimate_conditions(ours)
-            ):
-                return stored
-            return estimate_like(ours, uri_of(version), self.workspace, self.trust, self.monitor)
-
-        return judge_estimates(paired(candidate), paired(champion), self.config)
+        return _verdict(True, reason)
 
     def _estimate(self, version: "ModelVersion") -> EstimateRecord | None:
+        if not is_estimated(version):
+            return None
         with model_folder(uri_of(version), self.workspace) as folder:
-            return estimate_in(folder) if is_estimated(version) else None
+            return up_to_date(estimate_in(folder))
 
     def _check(self, version: "ModelVersion") -> None:
         """What is served must be whole, and its score must be of the env that it has."""
@@ -226,14 +217,14 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
     return {"previous": uri_of(champion), "champion": uri_of(earlier) if earlier else None}
 
 
-def _doubt(version: "ModelVersion") -> str | None:
+def _lack_of_evidence(version: "ModelVersion") -> str | None:
     """Why only a person may promote it."""
     if not is_estimated(version):
         return None if is_scored(version) else UNSCORED
-    return STRAYS if float(version.tags["straying"]) > MAX_STRAYING else None
+    return OOD if float(version.tags["straying"]) > MAX_STRAYING else None
 
 
-def _way_on(verdict: Verdict, uri: str) -> str:
+def _next_step(verdict: Verdict, uri: str) -> str:
     if verdict["won"]:
         return " The alias has since been moved."
     if test := verdict["test"]:
@@ -244,7 +235,9 @@ def _way_on(verdict: Verdict, uri: str) -> str:
     return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
 
 
-def _crown(client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None") -> None:
+def _make_champion(
+    client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None"
+) -> None:
     _set_tag(client, winner, "promotion.replaced", loser.tags["digest"] if loser else "none")
     if loser:  # several versions have one digest, if only their envs differ
         _set_tag(client, winner, "promotion.replaced_version", str(loser.version))
@@ -270,7 +263,7 @@ def _identity(version: "ModelVersion") -> str:
 def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: int) -> int:
     """The first of a run of seeds that neither was trained, validated or evaluated on.
 
-    The pair fixes it, so that even a lost record gives no second roll of the dice.
+    The pair fixes it, so that even a lost record gives no second draw.
     """
     pair = sorted([_identity(candidate), _identity(champion)])
     scored = [v.tags for v in (candidate, champion) if "evaluation_seed" in v.tags]
@@ -285,7 +278,12 @@ def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: i
 def _verdict_tag(champion: "ModelVersion | None", measure: str) -> str:
     """A verdict holds for one champion, by one measure or one estimate."""
     rival = _identity(champion) if champion else "none"
-    return f"promotion.against.{rival}" + f".{hash_json(measure)[:8]}" * (measure != "return")
+    suffix = "" if measure == "return" else f".{hash_json(measure)[:8]}"  # as 0.1.0 stored it
+    return f"promotion.against.{rival}{suffix}"
+
+
+def _verdict(won: bool, reason: str, test: PairedTest | None = None) -> Verdict:
+    return {"won": won, "reason": reason, "test": test, "time": _now()}
 
 
 def _stored(tag: str) -> Verdict:

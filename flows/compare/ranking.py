@@ -1,15 +1,14 @@
-"""Compare entries: their scores, and which differences are more than luck."""
+"""Compare entries: their scores or estimates, and which differences are significant."""
 
 import itertools
 import json
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 
 import numpy as np
 
 from ...artifacts.store.files import hash_json
-from ...artifacts.store.results import anchors_of
+from ...artifacts.store.results import reference_scores
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import flatten
 from ...rl_core.base.comparison import (
@@ -18,69 +17,76 @@ from ...rl_core.base.comparison import (
     probability_of_improvement,
     score_difference,
 )
-from ...rl_core.base.statistics import binary_outcomes, mean_interval
-from ..terminal.documents import Comparison, Group, Pair, Summary
-from .entries import Entry, EstimatedEntry
-from .estimates import MAX_ENTRIES_FOR_ALL_PAIRS, compare_estimates
+from ...rl_core.base.statistics import Interval, binary_outcomes, mean_interval
+from ..terminal.documents import Comparison, EstimateGroup, EstimateSummary, Group, Pair, Summary
+from .entries import Entry, Model
 from .more_seeds import advise
+from .significance import estimated_difference
 
-ERROR_RATE = 0.05  # the chance of any wrong verdict among one protocol's pairs
+ERROR_RATE = 0.05  # the family-wise error rate of one table's verdicts
+MAX_ENTRIES_FOR_ALL_PAIRS = 5
+LOGS = "the logs"
 
 
-def compare(
-    entries: Sequence[Entry | EstimatedEntry], workspace: Workspace | None = None
-) -> Comparison:
+def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> Comparison:
     """Entries are ranked only within a group. The commands that it advises are for `workspace`."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        if isinstance(entry, Entry):
-            groups[hash_json(entry.conditions)].append(entry)
-    conditions = [flatten(group[0].conditions) for group in groups.values()]
+        groups[hash_json(entry.conditions)].append(entry)
+    scored = [group for group in groups.values() if not group[0].is_estimated]
+    conditions = [flatten(group[0].conditions) for group in scored]
     differing = [
         name
         for name in dict.fromkeys(itertools.chain(*conditions))
         if len({json.dumps(one.get(name)) for one in conditions}) > 1
     ]
-    home = workspace or Workspace.find()
-    estimated = [entry for entry in entries if isinstance(entry, EstimatedEntry)]
     return {
-        "groups": [_group(group, home) for group in groups.values()],
-        "estimates": compare_estimates(estimated, ERROR_RATE),
+        "groups": [_score_group(group, workspace or Workspace.find()) for group in scored],
+        "estimates": [_estimate_group(group) for group in groups.values() if group[0].is_estimated],
         "differences": differing,
     }
 
 
-def _group(entries: list[Entry], workspace: Workspace) -> Group:
-    entries = sorted(entries, key=lambda entry: -entry.table().mean())
+def _rank(entries: list[Entry]) -> tuple[list[Entry], list[tuple[Entry, Entry]], float]:
+    """The best first; the pairs to show, each with its higher mean first; and their confidence."""
+    entries = sorted(entries, key=lambda entry: -entry.mean)
     ranked = [entry for entry in entries if entry.ranked]
-    # Every pair counts, shown or not: which ones are shown depends on the scores.
-    confidence = 1 - ERROR_RATE / max(1, math.comb(len(ranked), 2))
-    if len(ranked) <= MAX_ENTRIES_FOR_ALL_PAIRS:
-        pairs = list(itertools.combinations(ranked, 2))
-    else:
-        place, best = next(
-            ((i, e) for i, e in enumerate(ranked) if e.policy != "expert"), (0, ranked[0])
-        )
-        pairs = [(e, best) for e in ranked[:place]] + [(best, e) for e in ranked[place + 1 :]]
+    pairs = list(itertools.combinations(ranked, 2))
+    # Every pair counts for Bonferroni, shown or not: which ones are shown depends on the scores.
+    confidence = 1 - ERROR_RATE / max(1, len(pairs))
+    if len(ranked) > MAX_ENTRIES_FOR_ALL_PAIRS:
+        best = next((entry for entry in ranked if entry.policy != "expert"), ranked[0])
+        pairs = [(first, second) for first, second in pairs if best is first or best is second]
+    return entries, pairs, confidence
+
+
+def _pair(first: Entry, second: Entry, gap: float, interval: Interval | None) -> Pair:
     return {
-        "conditions": entries[0].conditions,
-        "entries": [_summary(entry) for entry in entries],
-        "pair_confidence": confidence,
-        "pairs": [_pair(first, second, confidence, workspace) for first, second in pairs],
+        "first": first.name,
+        "second": second.name,
+        "difference": gap,
+        "interval": interval and list(interval),
+        "verdict": "better" if interval and interval[0] > 0 else "cannot tell",
     }
 
 
-def _summary(entry: Entry) -> Summary:
-    table, returns = entry.table(), entry.table("returns")
-    mean, interval, return_interval = (
-        float(table.mean()),
-        mean_interval(table),
-        mean_interval(returns),
-    )
+def _score_group(entries: list[Entry], workspace: Workspace) -> Group:
+    entries, pairs, confidence = _rank(entries)
+    return {
+        "conditions": entries[0].conditions,
+        "entries": [_score_summary(entry) for entry in entries],
+        "pair_confidence": confidence,
+        "pairs": [_score_pair(first, second, confidence, workspace) for first, second in pairs],
+    }
+
+
+def _score_summary(entry: Entry) -> Summary:
+    table, returns, mean = entry.table(), entry.table("returns"), entry.mean
+    interval, return_interval = mean_interval(table), mean_interval(returns)
     iqm, iqm_interval = interquartile_mean(table.mean(1) if len(table) > 1 else table[0])
     if binary_outcomes(table) or (iqm_interval and iqm_interval[0] == iqm_interval[1]):
         iqm_interval = None  # its method needs scores that vary continuously
-    ends = [_mean_of(end) for end in zip(*map(anchors_of, entry.scores), strict=True)]
+    ends = [_mean_of(end) for end in zip(*map(reference_scores, entry.records), strict=True)]
     scaled = normalized(mean, *ends)
     scaled_interval = None
     if scaled is not None and interval:
@@ -90,7 +96,7 @@ def _summary(entry: Entry) -> Summary:
         "algo": entry.algo,
         "seeds": len(entry.models),
         "over": "seeds" if len(entry.models) > 1 else "episodes",
-        "score_name": entry.scores[0]["score_name"],
+        "score_name": entry.records[0]["score_name"],
         "mean_score": mean,
         "score_interval": interval and list(interval),
         "mean_return": float(np.mean(returns)),
@@ -99,7 +105,7 @@ def _summary(entry: Entry) -> Summary:
         "iqm_interval": iqm_interval and list(iqm_interval),
         "normalized_score": scaled,
         "normalized_interval": scaled_interval,
-        "success_rate": _mean_of([score["success_rate"] for score in entry.scores]),
+        "success_rate": _mean_of([score["success_rate"] for score in entry.records]),
         "models": [
             {
                 "seed": seed,
@@ -118,19 +124,45 @@ def _mean_of(values: Sequence[float | None]) -> float | None:
     return float(np.mean(known)) if known else None
 
 
-def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) -> Pair:
-    """The first has the higher mean."""
+def _score_pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) -> Pair:
     ours, theirs = first.table(), second.table()
-    gap, interval = score_difference(ours, theirs, confidence)
+    pair = _pair(first, second, *score_difference(ours, theirs, confidence))
     single = len(ours) == len(theirs) == 1
     samples = (ours[0], theirs[0]) if single else (ours.mean(1), theirs.mean(1))
-    decided = interval is not None and interval[0] > 0
+    pair["probability_of_improvement"] = probability_of_improvement(*samples)
+    decided = pair["verdict"] == "better"
+    pair["advice"] = None if decided else advise(first, second, confidence, workspace)
+    return pair
+
+
+def _estimate_group(entries: list[Entry]) -> EstimateGroup:
+    """With a row for the return that was logged."""
+    first = entries[0].records[0]
+    logged = {"value": first["logged"], "members": first["logged_members"]}
+    logs = Entry(LOGS, [Model(first | logged | {"straying": 0, "bias": [0, 0]})])
+    entries, pairs, confidence = _rank([*entries, logs])
     return {
-        "first": first.name,
-        "second": second.name,
-        "difference": gap,
-        "interval": interval and list(interval),
-        "probability_of_improvement": probability_of_improvement(*samples),
-        "verdict": "better" if decided else "cannot tell",
-        "advice": None if decided else advise(first, second, confidence, workspace),
+        "dataset": first["dataset"],
+        "demos_digest": first["demos_digest"],
+        "horizon": first["horizon"],
+        "entries": [_estimate_summary(entry) for entry in entries],
+        "pair_confidence": confidence,
+        "pairs": [
+            _pair(a, b, *estimated_difference(a.records, b.records, confidence)) for a, b in pairs
+        ],
+    }
+
+
+def _estimate_summary(entry: Entry) -> EstimateSummary:
+    value, interval = estimated_difference(entry.records, [], 0.95)
+    low, high = interval or (None, None)
+    return {
+        "name": entry.name,
+        "algo": entry.algo,
+        "seeds": len(entry.models),
+        "value": value,
+        "low": low,
+        "high": high,
+        "straying": None if entry.name == LOGS else max(e["straying"] for e in entry.records),
+        "model_uri": max(entry.models, key=lambda model: model.record["value"]).uri,
     }

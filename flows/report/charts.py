@@ -1,4 +1,4 @@
-"""The report's pictures, each as a `data:` URI. Names in them are drawn as they were typed."""
+"""The report's images, each as a `data:` URI. Names in them are drawn as they were typed."""
 
 import base64
 import io
@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from PIL import Image
 
-from ..terminal.documents import EstimateSummary, Summary
+from ..compare.comparison_tables import Mean
 
 Curve = tuple[Sequence[float], Sequence[float]]
 BLUE, GREY = "#2563a8", "#8a929c"
@@ -57,30 +57,7 @@ def _chart(
     chart.uri = _data_uri("image/svg+xml", svg.getvalue())
 
 
-def scores(entries: Sequence[Summary], narrow: bool = False) -> str:
-    rows = [
-        (
-            e["name"],
-            e["mean_score"],
-            e["score_interval"] or [],
-            [m["mean_score"] for m in e["models"]],
-        )
-        for e in entries
-    ]
-    return _intervals(rows, f"mean {entries[0]['score_name']}", narrow)
-
-
-def estimates(entries: Sequence[EstimateSummary], narrow: bool = False) -> str:
-    rows = [
-        (e["name"], e["value"], [end for end in (e["low"], e["high"]) if end is not None], [])
-        for e in entries
-    ]
-    return _intervals(rows, "estimated return", narrow)
-
-
-def _intervals(
-    entries: Sequence[tuple[str, float, list[float], list[float]]], measure: str, narrow: bool
-) -> str:
+def means(entries: Sequence[Mean], measure: str, narrow: bool) -> str:
     """Each mean with its interval, and a mark for each seed. If `narrow`, names go above them."""
     size = (3.6, 0.7 + 0.45 * len(entries)) if narrow else (9.5, 0.7 + 0.3 * len(entries))
     with _chart(measure, "", size) as chart:
@@ -118,25 +95,26 @@ def curves(lines: Mapping[str, Sequence[Curve]], x: str, y: str) -> str:
     return chart.uri
 
 
-def spread(returns: np.ndarray) -> str:
+def histogram(returns: np.ndarray) -> str:
     with _chart("return", "episodes") as chart:
         # Returns that differ only by rounding cannot be cut into bins.
-        pad = max(0.5, 1e-6 * abs(returns).max()) * (np.ptp(returns) <= 1e-9 * abs(returns).max())
+        size = abs(returns).max()
+        pad = max(0.5, 1e-6 * size) if np.ptp(returns) <= 1e-9 * size else 0
         chart.axes.hist(returns, 30, range=(returns.min() - pad, returns.max() + pad), color=BLUE)
         chart.axes.yaxis.set_major_locator(MaxNLocator(5, integer=True))
     return chart.uri
 
 
 def target_vs_achieved(
-    asked: Sequence[float], achieved: np.ndarray, seen: tuple[float, float]
+    targets: Sequence[float], achieved: np.ndarray, logged: tuple[float, float]
 ) -> str:
-    """`achieved` is [targets, episodes], and `seen` the range of the demos' returns."""
-    with _chart("return asked for", "return achieved") as chart:
+    """`achieved` is [targets, episodes], and `logged` the range of the datasets' returns."""
+    with _chart("target return", "return achieved") as chart:
         axes = chart.axes
-        axes.axvspan(*seen, color="#eef3f9", label="in the demos", zorder=0)
-        axes.plot(asked, asked, "--", color=GREY, lw=1, label="as asked")
-        axes.plot(np.repeat(asked, achieved.shape[1]), achieved.ravel(), ".", c=BLUE, alpha=0.25)
-        axes.plot(asked, achieved.mean(1), "o-", color=BLUE, label="mean")
+        axes.axvspan(*logged, color="#eef3f9", label="in the data", zorder=0)
+        axes.plot(targets, targets, "--", color=GREY, lw=1, label="on target")
+        axes.plot(np.repeat(targets, achieved.shape[1]), achieved.ravel(), ".", c=BLUE, alpha=0.25)
+        axes.plot(targets, achieved.mean(1), "o-", color=BLUE, label="mean")
         axes.legend(fontsize=8)
     return chart.uri
 
@@ -163,10 +141,26 @@ def confusion(options: Sequence[str], counts: np.ndarray) -> str:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
             axes.text(column, row, str(count or ""), ha="center", va="center", c=colour, size=8)
-        axes.set_xticks(range(len(options)), options)
-        axes.set_yticks(range(len(options)), options)
+        labels = [_short(option, 14) for option in options]
+        axes.set_xticks(range(len(labels)), labels, rotation=90 if len("".join(labels)) > 30 else 0)
+        axes.set_yticks(range(len(labels)), labels)
         axes.invert_yaxis()
         axes.grid(False)
+    return chart.uri
+
+
+def graph(edges: Mapping[tuple[str, str], str], order: Sequence[str]) -> str:
+    """Nodes go down the diagonal, so that no edge crosses one. `edges` holds their labels."""
+    with _chart("", "", (1.0 + 0.8 * len(order), 0.3 + 0.4 * len(order))) as chart:
+        axes, box = chart.axes, {"boxstyle": "round", "fc": "#eef3f9", "ec": BLUE}
+        for i, name in enumerate(order):
+            axes.text(i - 0.1, i, _short(name, 40), va="center", bbox=box)
+        for (source, target), label in edges.items():
+            i, j = order.index(source), order.index(target)
+            axes.plot([i, i, j - 0.2], [i, j, j], ">-", color=GREY, lw=1, ms=4, markevery=[2])
+            axes.text(i + 0.05, j - 0.08, label, size=8)
+        axes.set(xlim=(-0.3, len(order)), ylim=(len(order) - 0.5, -0.5))
+        axes.axis("off")
     return chart.uri
 
 

@@ -34,7 +34,7 @@ class FilmProcess:
         end_children([self._child] if self._child else [])
 
     def film(self, env: EnvConfig, load: Callable[[], Policy], seed: int) -> Film:
-        """A film with no rewards could not be played at all."""
+        """A film with no rewards could not be run at all."""
         if self._death is None:
             self._child = child = self._child or Child.start(__name__)
             with contextlib.suppress(EOFError, OSError):

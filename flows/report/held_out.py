@@ -1,62 +1,65 @@
 """What a student would have done in steps that it was not trained on. It needs no env."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from gymnasium import Space
 from gymnasium.spaces import Box
 
 from ...artifacts.store.files import read_json
+from ...rl_core.base.alignment import align
 from ...rl_core.base.episode import Episode
-from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.policy import Policy
-from ...rl_core.base.spaces import Tree, concatenate, leaf_at, leaves, shape_of, take
+from ...rl_core.base.schema import Schema
+from ...rl_core.base.spaces import Tree, concatenate, leaf_at, take
 from . import charts
-from .page import Part, Picture
+from .page import Figure, Part
 from .stages import StoredStage
 
-EPISODES, MAX_STEPS = 2, 500
-MAX_TRACKS, MAX_CHOICES, MAX_OPTIONS = 8, 3, 10  # that are drawn
+EPISODES, MAX_STEPS = 2, 500  # from each dataset
+MAX_TRACKS, MAX_MATRICES, MAX_CATEGORIES = 8, 3, 10  # that are drawn
 
 
 class Column(NamedTuple):
-    """One number of an action, at each step."""
+    """One element of an action, at each step."""
 
     name: str
     continuous: bool
+    categories: tuple[str, ...] | None
     demonstrated: np.ndarray
     predicted: np.ndarray
 
 
 def predictions(made: StoredStage, trust: bool) -> Iterator[Part]:
-    output, demos = made.output(), made.demos()
-    if output is None or demos is None:
-        raise DamagedError(made.gone)
-    file = output.folder / "held_out.json"
-    note = read_json(file) if file.exists() else {}
-    spans = [(index, 0, int(demos.lengths[index])) for index in note.get("episodes", [])]
-    if not (spans := [*spans, *note.get("blocks", [])][:EPISODES]):
-        yield f"{made.title} names no held-out episodes."
-        return
-    policy, episodes = made.policy(trust), []
-    for index, start, stop in spans:
-        stop = min(stop, start + MAX_STEPS)
-        episodes.append(_columns(demos.action_space, *replay(policy, demos[index], start, stop)))
-        if continuous := [column for column in episodes[-1] if column.continuous]:
-            cut = f", steps {start} to {stop - 1}" * int(stop - start < demos.lengths[index])
-            yield _tracks(continuous, f"{made.caption}: held-out episode {index}{cut}.")
-    choices = [same for same in zip(*episodes, strict=True) if not same[0].continuous]
-    for same in choices[:MAX_CHOICES]:
-        yield _confusion(same, made.caption)
-    if len(choices) > MAX_CHOICES:
-        yield f"{MAX_CHOICES} of an action's {len(choices)} choices are shown."
+    file, policy = made.output.folder / "held_out.json", made.policy(trust)
+    stored = read_json(file) if file.exists() else {}
+    for source in made.datasets:
+        # By each dataset's digest, but for earlier releases, which had only one.
+        held_out, dataset = stored.get(source.stage["digest"], stored), source.dataset()
+        spans = [(index, 0, int(dataset.lengths[index])) for index in held_out.get("episodes", [])]
+        caption, episodes = f"{made.caption}, on {source.stage['name']}", []
+        alignment = align(dataset.schema, policy.schema, (source.title, made.title))
+        for index, start, stop in [*spans, *held_out.get("blocks", [])][:EPISODES]:
+            stop = min(stop, start + MAX_STEPS)
+            episode = alignment.episode(replace(dataset[index], extras={}))
+            episodes.append(_columns(policy.schema, *replay(policy, episode, start, stop)))
+            if continuous := [column for column in episodes[-1] if column.continuous]:
+                steps = f"steps {start} to {stop - 1}"
+                yield _tracks(continuous, f"{caption}: held-out episode {index}, {steps}.")
+        if not episodes:
+            yield f"{caption}: no episodes were held out."
+        discrete = [same for same in zip(*episodes, strict=True) if not same[0].continuous]
+        for same in discrete[:MAX_MATRICES]:
+            yield _confusion(same, caption)
+        if len(discrete) > MAX_MATRICES:
+            yield f"{MAX_MATRICES} of an action's {len(discrete)} discrete elements are shown."
 
 
 def replay(
     policy: Policy, episode: Episode, start: int = 0, stop: int = MAX_STEPS
 ) -> tuple[Tree, Tree]:
-    """The demonstrated actions and the policy's, which is told at each step what was played."""
+    """The demonstrated actions and the policy's, whose history holds the demonstrated ones."""
     stop, predicted = min(stop, len(episode)), []
     rewards = np.zeros(stop) if episode.rewards is None else episode.rewards
     policy.reset(None, [0])
@@ -67,36 +70,34 @@ def replay(
     return take(episode.actions, slice(start, stop)), concatenate(predicted)
 
 
-def _columns(space: Space, demonstrated: Tree, predicted: Tree) -> list[Column]:
+def _columns(schema: Schema, demonstrated: Tree, predicted: Tree) -> list[Column]:
     columns = []
-    for path, leaf in leaves(space):
-        name, size = ".".join(map(str, path)) or "action", int(np.prod(shape_of(leaf)))
-        both = [np.reshape(leaf_at(tree, path), (-1, size)) for tree in (demonstrated, predicted)]
-        columns += [
-            Column(
-                f"{name} {i}" if size > 1 else name, isinstance(leaf, Box), *(x[:, i] for x in both)
-            )
-            for i in range(size)
-        ]
+    for part in schema.actions:
+        size, continuous = int(np.prod(part.shape)), isinstance(part.space, Box)
+        numbered = [f"{part.name} {i}" for i in range(size)] if size > 1 else [part.name]
+        both = [np.reshape(leaf_at(t, part.path), (-1, size)).T for t in (demonstrated, predicted)]
+        for name, *values in zip(part.names or numbered, *both, strict=True):
+            columns.append(Column(name, continuous, part.categories, *values))
     return columns
 
 
-def _tracks(columns: list[Column], caption: str) -> Picture:
-    names, _, demonstrated, predicted = zip(*columns[:MAX_TRACKS], strict=True)
-    some = f" {MAX_TRACKS} of {len(columns)} parts are shown." * (len(columns) > MAX_TRACKS)
-    uri = charts.tracks(names, np.stack(demonstrated, 1), np.stack(predicted, 1))
-    return Picture(uri, caption + some)
+def _tracks(columns: list[Column], caption: str) -> Figure:
+    names, _, _, demonstrated, predicted = zip(*columns[:MAX_TRACKS], strict=True)
+    if len(columns) > MAX_TRACKS:
+        caption += f" {MAX_TRACKS} of {len(columns)} elements are shown."
+    return Figure(charts.tracks(names, np.stack(demonstrated, 1), np.stack(predicted, 1)), caption)
 
 
-def _confusion(episodes: tuple[Column, ...], caption: str) -> Picture:
+def _confusion(episodes: tuple[Column, ...], caption: str) -> Figure:
+    name, categories = episodes[0].name, episodes[0].categories
     demonstrated = np.concatenate([column.demonstrated for column in episodes]).astype(int)
     predicted = np.concatenate([column.predicted for column in episodes]).astype(int)
     seen, times = np.unique([demonstrated, predicted], return_counts=True)
-    options = np.sort(seen[np.argsort(-times, kind="stable")[:MAX_OPTIONS]])
-    counts = (demonstrated == options[:, None]).astype(int) @ (predicted[:, None] == options)
-    some = f" The {MAX_OPTIONS} commonest options are shown." * (len(seen) > MAX_OPTIONS)
-    agreed = f"{(demonstrated == predicted).mean():.1%} of {len(predicted):,} held-out steps"
-    return Picture(
-        charts.confusion([str(option) for option in options], counts),
-        f"{caption}: the same {episodes[0].name} in {agreed}.{some}",
-    )
+    shown = np.sort(seen[np.argsort(-times, kind="stable")[:MAX_CATEGORIES]])
+    counts = (demonstrated == shown[:, None]).astype(int) @ (predicted[:, None] == shown)
+    accuracy = (demonstrated == predicted).mean()
+    caption += f": the same {name} in {accuracy:.1%} of {len(predicted):,} held-out steps."
+    if len(seen) > MAX_CATEGORIES:
+        caption += f" The {MAX_CATEGORIES} commonest values are shown."
+    labels = [categories[code] if categories else str(code) for code in shown]
+    return Figure(charts.confusion(labels, counts), caption)

@@ -1,14 +1,17 @@
 """The report's HTML. Everything put into it is escaped, and it may load and run nothing."""
 
-from dataclasses import dataclass, field
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 import jinja2
 
+from ..terminal.tables import TEXT_COLUMNS, Row, tabulate
+
 
 @dataclass(frozen=True)
-class Picture:
+class Figure:
     uri: str
     caption: str
     kind: Literal["chart", "wide", "film"] = "chart"
@@ -19,8 +22,13 @@ class Picture:
 class Table:
     headings: list[str]
     rows: list[list[str]]
-    numeric: list[str] = field(default_factory=list)
+    numeric: Collection[str] = ()
     folded_under: str = ""
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], folded_under: str = "") -> "Table":
+        headings, cells = tabulate(rows)
+        return cls(headings, cells, set(headings) - TEXT_COLUMNS, folded_under)
 
 
 @dataclass(frozen=True)
@@ -28,16 +36,10 @@ class Code:
     code: str
 
 
-Part = str | Picture | Table | Code
+Part = str | Figure | Table | Code
 
 
-@dataclass(frozen=True)
-class Section:
-    title: str
-    parts: list[Part]
-
-
-def render(name: str, subtitle: str, sections: list[Section]) -> str:
+def render(name: str, subtitle: str, sections: dict[str, list[Part]]) -> str:
     template = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     pages = jinja2.Environment(autoescape=True, trim_blocks=True)
     return (

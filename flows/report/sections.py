@@ -1,8 +1,10 @@
 """What goes into an experiment's report."""
 
 import tempfile
+import textwrap
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from functools import cached_property
@@ -11,34 +13,41 @@ from pathlib import Path
 
 import numpy as np
 
+from ...artifacts.datasets.reader import Dataset
+from ...artifacts.loading import stored_env
 from ...artifacts.store.journal import JournalReader
+from ...artifacts.store.outputs import Output
 from ...artifacts.store.results import StoredVariant
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_adapter import upload
 from ...artifacts.tracking.mlflow_client import readable_errors
 from ...artifacts.tracking.registry import open_registry
 from ...artifacts.tracking.text import as_params
-from ...rl_core.base.errors import DemoflowError, InputError
+from ...rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ...tasks.runtime import Listener
 from ..compare import comparison_tables
 from ..compare.entries import experiment_entries, titled
 from ..compare.ranking import compare
 from ..terminal.monitor import ListeningMonitor, like_a_stage
-from ..terminal.tables import not_imitating, number
-from . import charts as report_charts
-from .episodes import player_of
+from ..terminal.scored_env import scored_env
+from ..terminal.tables import counted, held_out_cells, held_out_notes, number
+from . import charts
+from .episodes import best_and_worst, target_and_achieved
 from .film_process import FilmProcess
 from .held_out import predictions
-from .page import Code, Part, Picture, Section, Table, render
+from .page import Code, Figure, Part, Table, render
 from .stages import StoredStage, stages_by_name
 
+# By kind of stage. An expert's loss says little about its score.
 CURVES = {
-    "validation_score": "validation score",
-    "validation_return": "validation return",
-    "loss": "loss",
-    "held_out_loss": "held-out loss",
+    "expert": {"validation_score": "validation score"},
+    "student": {
+        "validation_score": "validation score",
+        "loss": "loss",
+        "held_out_loss": "held-out loss",
+    },
 }
-MAX_VARIANTS = len(report_charts.COLOURS)  # of one stage, in its pictures
+MAX_VARIANTS = len(charts.COLOURS)  # of one stage, in its figures
 MAX_OPEN_ROWS = 20
 
 
@@ -47,26 +56,27 @@ class Report:
     name: str
     variants: list[StoredVariant]
     workspace: Workspace
-    episodes: int  # for each of a DT's targets; with 0, nothing is played
+    episodes: int  # for each of a DT's targets; with 0, no policy is run
     trust: bool
     listener: Listener
 
     def page(self) -> str:
         with FilmProcess() as films:
-            asked, episodes = self._played(films)
-        sections = [
-            Section("Scores", list(self._scores())),
-            Section("Learning curves", _notes_first(list(self._curves()))),
-            Section("Returns in the demos", _notes_first(list(self._demos()))),
-            Section("Predicted and demonstrated actions", _notes_first(self._predicted())),
-            Section("Asked for and achieved", asked),
-            Section("Best and worst episodes", _notes_first(episodes)),
-            Section("Lineage", list(self._lineage())),
-        ]
+            predicted, targets, episodes = self._run_policies(films)
+        sections = {
+            "Scores": list(self._scores()),
+            "Learning curves": _notes_first(self._curves()),
+            "Datasets": _notes_first(self._datasets()),
+            "Predicted and demonstrated actions": _notes_first(predicted),
+            "Target and achieved returns": targets,
+            "Best and worst episodes": _notes_first(episodes),
+            "Lineage": [self._graph(), *self._lineage()],
+        }
         seeds = sorted({record["seed"] for v in self.variants for record in v["seeds"]})
-        about = [f"Seed{'s' * (len(seeds) > 1)} {', '.join(map(str, seeds))}"]
-        about += [f"{len(self.variants)} variants"] * (len(self.variants) > 1)
-        about += [f"written {datetime.now():%Y-%m-%d %H:%M} by demoflow {version('demoflow')}"]
+        about = [f"{'Seeds' if len(seeds) > 1 else 'Seed'} {', '.join(map(str, seeds))}"]
+        if len(self.variants) > 1:
+            about.append(f"{len(self.variants)} variants")
+        about.append(f"written {datetime.now():%Y-%m-%d %H:%M} by demoflow {version('demoflow')}")
         return render(name=self.name, subtitle=" · ".join(about), sections=sections)
 
     def log(self, page: str) -> str | None:
@@ -86,19 +96,12 @@ class Report:
 
     def _scores(self) -> Iterator[Part]:
         comparison = compare(experiment_entries(self.variants), self.workspace)
-        for group in comparison["groups"]:
-            yield comparison_tables.heading(group, comparison["differences"])
-            caption = "Means with their 95% intervals. Each grey mark is one seed."
-            wide, narrow = (report_charts.scores(group["entries"], n) for n in (False, True))
-            yield Picture(wide, caption, "wide", narrow)
-            yield from _tables(
-                [comparison_tables.score_table(group), comparison_tables.pair_table(group)]
-            )
-        for estimated in comparison["estimates"]:
-            yield comparison_tables.estimate_heading(estimated)
-            wide, narrow = (report_charts.estimates(estimated["entries"], n) for n in (False, True))
-            yield Picture(wide, "Estimates with their 95% intervals.", "wide", narrow)
-            yield from _tables(comparison_tables.estimate_tables(estimated))
+        for ranking in comparison_tables.rankings(comparison):
+            yield ranking.heading
+            wide, narrow = (charts.means(ranking.means, ranking.measure, n) for n in (False, True))
+            caption = "Means with their 95% intervals. A grey mark is one seed."
+            yield Figure(wide, caption, "wide", narrow)
+            yield from (Table.of(rows) for rows in ranking.tables if rows)
         yield from comparison_tables.notes(comparison)
         for words, commands in comparison_tables.advice(comparison):
             yield from [words, *map(Code, commands)]
@@ -116,102 +119,108 @@ class Report:
                 "No policy was scored in an env. These figures say how closely each copies the "
                 "held-out episodes."
             )
-            names = sorted({n for m in imitators for n in m.stage["metrics"] if "held_out_" in n})
-            rows = [
-                [m.title, m.stage["algo"] or "", str(m.record["seed"])]
-                + [f"{m.stage['metrics'][n]:.4g}" if n in m.stage["metrics"] else "" for n in names]
-                for m in imitators
-            ]
-            numeric = ["seed", *(n.removeprefix("held_out_").replace("_", " ") for n in names)]
-            yield Table(["policy", "algo", *numeric], rows, numeric)
-        yield from not_imitating(m.stage["name"] for m in students if not m.stage.get("imitates"))
+            about = [{"policy": m.title, "seed": str(m.record["seed"])} for m in imitators]
+            cells = (held_out_cells(made.stage) for made in imitators)
+            yield Table.of([first | rest for first, rest in zip(about, cells, strict=True)])
+        yield from held_out_notes(made.stage for made in students)
 
     def _curves(self) -> Iterator[Part]:
         for name, members in self._stages.items():
-            if (kind := members[0].stage["kind"]) == "demos":
-                continue
-            shown, some = _first_variants(members)
-            lines = defaultdict(lambda: defaultdict[str, list[report_charts.Curve]](list))
-            for made in shown:
-                if (output := made.output()) is None:
-                    yield made.gone
-                    continue
-                points, _ = JournalReader(output.folder).read()
-                label = made.title.removeprefix(name)[2:-1]
-                for metric in CURVES:
-                    if curve := [point for point in points if point.name == metric]:
-                        line = [point.step for point in curve], [point.value for point in curve]
-                        lines[metric][label].append(line)
-            # An expert's loss says little about how well it plays.
-            for metric in ["validation_score", "validation_return"] if kind == "expert" else CURVES:
+            kind, shown = members[0].stage["kind"], _first_variants(members)
+            if len(shown) < len(members):
+                yield f"{name}: {MAX_VARIANTS} of its variants are shown."
+            lines = defaultdict(lambda: defaultdict[str, list[charts.Curve]](list))
+            for made in shown if kind in CURVES else ():
+                try:
+                    for metric, curve in _curves_of(made.output).items():
+                        lines[metric][made.title.removeprefix(name)[2:-1]].append(curve)
+                except DamagedError as error:
+                    yield str(error)
+            for metric, words in CURVES.get(kind, {}).items():
                 if metric in lines:
                     unit = "env steps" if kind == "expert" else "updates"
-                    uri = report_charts.curves(lines[metric], unit, CURVES[metric])
-                    yield Picture(uri, f"{name}: {CURVES[metric]}, a line for each seed.{some}")
+                    uri = charts.curves(lines[metric], unit, words)
+                    yield Figure(uri, f"{name}: {words}, a line for each seed.")
 
-    def _demos(self) -> Iterator[Part]:
-        pooled: dict[str, list[np.ndarray]] = defaultdict(list)
-        shown, some = _first_variants(self._of_kind("demos"))
-        yield from [some.strip()] if some else []
-        for made in shown:
-            if (returns := made.demo_returns()) is not None:
-                pooled[made.title].append(returns)
-            else:
-                yield f"The {made.title} have no rewards." if made.output() else made.gone
-        for title, seeds in pooled.items():
-            returns = np.concatenate(seeds)
-            over = f" of {len(seeds)} seeds" * (len(seeds) > 1)
+    def _datasets(self) -> Iterator[Part]:
+        seeds: dict[str, list[Dataset]] = defaultdict(list)
+        for members in self._stages.values():
+            for made in _first_variants(members) if members[0].stage["kind"] == "demos" else ():
+                try:
+                    dataset = made.dataset()
+                    seeds[made.title].append(dataset)
+                except DamagedError as error:
+                    yield str(error)
+        if seeds:
+            yield Table.of([_dataset_row(title, datasets) for title, datasets in seeds.items()])
+        for title, datasets in seeds.items():
+            if not all(dataset.has_rewards for dataset in datasets):
+                yield f"The dataset '{title}' has no rewards."
+                continue
+            returns = np.concatenate([dataset.returns() for dataset in datasets])  # type: ignore
             caption = (
-                f"{title}: {len(returns):,} episodes{over}, "
-                f"from {number(returns.min())} to {number(returns.max())}, "
-                f"with a mean of {number(returns.mean())}."
+                f"{title}: {len(returns):,} episodes of {counted(len(datasets), 'seed')}, with "
+                f"returns from {number(returns.min())} to {number(returns.max())}, and a mean of "
+                f"{number(returns.mean())}."
             )
-            yield Picture(report_charts.spread(returns), caption)
+            yield Figure(charts.histogram(returns), caption)
 
-    def _played(self, films: FilmProcess) -> tuple[list[Part], list[Part]]:
-        """Each policy's best model plays."""
-        asked: list[Part] = []
-        episodes: list[Part] = []
-        for made, *_ in self._stages.values():
-            if made.score and self.episodes:
-                monitor = ListeningMonitor(self.listener, f"play:{made.stage['name']}")
-                try:
-                    with (
-                        like_a_stage(made.title, monitor),
-                        player_of(made, self.trust, monitor) as player,
-                    ):
-                        episodes += player.best_and_worst(films)
-                        asked += player.asked_and_achieved(self.episodes)
-                    monitor.end()
-                except DemoflowError as error:
-                    monitor.end("failed")
-                    self.listener.warning(note := f"{made.title} could not play. {error}")
-                    episodes.append(note)
-        return asked, episodes
+    def _run_policies(self, films: FilmProcess) -> tuple[list[Part], list[Part], list[Part]]:
+        """Each one's best seed: on held-out episodes, for several targets, and filmed."""
+        predicted, targets, episodes = list[Part](), list[Part](), list[Part]()
+        for made, *_ in self._stages.values() if self.episodes else ():
+            if made.stage["kind"] == "student":
+                with self._running(made, predicted):
+                    predicted += predictions(made, self.trust)
+            if made.score:
+                with self._running(made, episodes) as monitor:
+                    stored = stored_env(made.output.path, self.workspace, self.trust)
+                    assert stored
+                    with scored_env(made.output.path, stored, self.workspace) as env:
+                        episodes += best_and_worst(made, env, self.trust, films, monitor)
+                        targets += target_and_achieved(
+                            made, env, self.trust, self.episodes, monitor
+                        )
+        return predicted, targets, episodes
 
-    def _predicted(self) -> list[Part]:
-        parts: list[Part] = []
-        for made, *_ in self._stages.values():
-            if made.stage["kind"] == "student" and self.episodes:
-                try:
-                    with like_a_stage(made.title, ListeningMonitor(self.listener, made.title)):
-                        parts += predictions(made, self.trust)
-                except DemoflowError as error:
-                    self.listener.warning(note := f"{made.title} could not predict. {error}")
-                    parts.append(note)
-        return parts
+    @contextmanager
+    def _running(self, made: StoredStage, parts: list[Part]) -> Iterator[ListeningMonitor]:
+        """A failure becomes a note among the `parts`."""
+        monitor = ListeningMonitor(self.listener, f"report:{made.stage['name']}")
+        try:
+            with like_a_stage(made.title, monitor):
+                yield monitor
+            monitor.end()
+        except DemoflowError as error:
+            monitor.end("failed")
+            parts.append(note := f"{made.title} could not be run. {error}")
+            self.listener.warning(note)
+
+    def _graph(self) -> Part:
+        """Who learned from what."""
+        edges, order = {}, []
+        for name, (made, *_) in self._stages.items():
+            for edge in made.stage["made_from"]:
+                label = "init" if edge["role"] == "init" else "acts"
+                edges[edge["name"], name] = f"{edge['share']:.0%}" if "share" in edge else label
+                order.append(edge["name"])
+            order.append(name)
+        if not edges:
+            return "No stage was made from another."
+        caption = "Who learned from what. A percentage is a dataset's share of each batch."
+        return Figure(charts.graph(edges, list(dict.fromkeys(order))), caption, "wide")
 
     def _lineage(self) -> Iterator[Part]:
         rows = []
         everything = self._of_kind("expert", "demos", "student")
         for made in sorted(everything, key=lambda made: made.record["seed"]):
-            stage, digests = made.stage, {s["name"]: s["digest"] for s in made.record["stages"]}
-            sources = ", ".join(f"{name} {digests[name][:8]}" for name in stage["inputs"])
+            stage = made.stage
+            sources = ", ".join(f"{e['name']} {e['digest'][:8]}" for e in stage["made_from"])
             cells = [made.title, made.record["seed"], stage["algo"], stage["digest"][:8], sources]
             cells += [stage["model_uri"], stage["mlflow_run_id"]]
             rows.append(["" if cell is None else str(cell) for cell in cells])
         headings = ["stage", "seed", "algo", "digest", "made from", "model", "MLflow run"]
-        yield Table(headings, rows, [], f"{len(rows)} stages" * (len(rows) > MAX_OPEN_ROWS))
+        yield Table(headings, rows, (), f"{len(rows)} stages" if len(rows) > MAX_OPEN_ROWS else "")
         settings = [as_params(variant["settings"]) for variant in self.variants]
         rows = [
             [name, " | ".join(dict.fromkeys(one[name] for one in settings if name in one))]
@@ -228,20 +237,41 @@ class Report:
         return [m for members in self._stages.values() for m in members if m.stage["kind"] in kinds]
 
 
-def _tables(tables: list[comparison_tables.Table]) -> Iterator[Table]:
-    for headings, rows in tables:
-        if rows:
-            yield Table(headings, rows, [n for n in headings if n not in comparison_tables.WORDS])
+def _curves_of(output: Output) -> dict[str, charts.Curve]:
+    curves = defaultdict(lambda: ([], []))
+    for point in JournalReader(output.folder).read()[0]:
+        curves[point.name][0].append(point.step)
+        curves[point.name][1].append(point.value)
+    if "validation_return" in curves:  # earlier releases logged no score where it was the return
+        curves.setdefault("validation_score", curves["validation_return"])
+    return dict(curves)
 
 
-def _first_variants(members: list[StoredStage]) -> tuple[list[StoredStage], str]:
-    """As many as can be told apart in a picture, and a sentence if that is not all."""
-    titles = list(dict.fromkeys(made.title for made in members))
-    note = f" {MAX_VARIANTS} of {len(titles)} variants are shown." * (len(titles) > MAX_VARIANTS)
-    return [made for made in members if made.title in titles[:MAX_VARIANTS]], note
+def _dataset_row(title: str, seeds: list[Dataset]) -> dict[str, str]:
+    schema = seeds[0].schema
+    observations, actions = (
+        ", ".join(name for part in parts for name in part.names or [f"{part.name} {part.shape}"])
+        for parts in (schema.observations, schema.actions)
+    )
+    return {
+        "dataset": title,
+        "episodes": f"{sum(map(len, seeds)):,}",
+        "steps": f"{sum(dataset.lengths.sum() for dataset in seeds):,}",
+        "Hz": number(schema.rate),
+        "robot": schema.robot or "",
+        "observations": textwrap.shorten(observations, 200),
+        "actions": textwrap.shorten(actions, 200),
+    }
 
 
-def _notes_first(parts: list[Part]) -> list[Part]:
-    """Each note once, and none among the pictures, which lie side by side."""
+def _first_variants(members: list[StoredStage]) -> list[StoredStage]:
+    """As many as can be told apart in a figure."""
+    titles = list(dict.fromkeys(made.title for made in members))[:MAX_VARIANTS]
+    return [made for made in members if made.title in titles]
+
+
+def _notes_first(parts: Iterable[Part]) -> list[Part]:
+    """Each note once, and none among the figures, which lie side by side."""
+    parts = list(parts)
     notes = dict.fromkeys(part for part in parts if isinstance(part, str))
     return [*notes, *(part for part in parts if not isinstance(part, str))]

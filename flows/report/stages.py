@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,13 @@ import numpy as np
 from ...artifacts.datasets.reader import Dataset, open_dataset
 from ...artifacts.loading import load_policy
 from ...artifacts.store.outputs import Output, Slot
-from ...artifacts.store.results import PolicyScore, SeedRecord, StageEntry, StoredVariant
+from ...artifacts.store.results import (
+    PolicyScore,
+    SeedRecord,
+    StageEntry,
+    StoredVariant,
+    datasets_of,
+)
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import DamagedError
 from ..compare.entries import titled
@@ -42,32 +49,30 @@ class StoredStage:
     def caption(self) -> str:
         return f"{self.title}, seed {self.record['seed']}"
 
-    @property
-    def gone(self) -> str:
-        return f"The files of {self.caption} are gone or damaged. Run the experiment again."
-
-    def output(self) -> Output | None:
+    @cached_property
+    def output(self) -> Output:
         output = Slot(self.workspace, self.stage["kind"], self.stage["key"]).usable()
-        return output if output and output.ref.digest == self.stage["digest"] else None
+        if output is None or output.ref.digest != self.stage["digest"]:
+            raise DamagedError(
+                f"The files of {self.caption} are gone or damaged. Run the experiment again."
+            )
+        return output
 
     def policy(self, trust: bool) -> Any:
         """Set to act as it did in its evaluation."""
         from ...artifacts.policies.storage import with_acting  # which imports torch
 
-        if (output := self.output()) is None:
-            raise DamagedError(self.gone)
-        policy = load_policy(output.path, workspace=self.workspace.root, trust=trust)
+        policy = load_policy(self.output.path, workspace=self.workspace.root, trust=trust)
         return with_acting(policy, **self.stage["acting"])
 
-    def demos(self) -> Dataset | None:
-        """This seed's. None if they are gone."""
-        stage = next(stage for stage in self.record["stages"] if stage["kind"] == "demos")
-        output = replace(self, stage=stage).output()
-        return open_dataset(output.path) if output else None
+    def dataset(self) -> Dataset:
+        return open_dataset(self.output.path)
 
-    def demo_returns(self) -> np.ndarray | None:
-        """None if the demos are gone, or have no rewards."""
-        return None if (demos := self.demos()) is None else demos.returns()
+    @property
+    def datasets(self) -> "list[StoredStage]":
+        """Those that a student trained on."""
+        names = [edge["name"] for edge in datasets_of(self.stage["made_from"])]
+        return [replace(self, stage=s) for s in self.record["stages"] if s["name"] in names]
 
 
 def stages_by_name(
@@ -81,7 +86,7 @@ def stages_by_name(
                 if stage["kind"] not in ("evaluation", "estimate"):
                     made = StoredStage(stage, record, variant, workspace)
                     first = groups[stage["name"]].setdefault(stage["key"], made)
-                    if made.mean_score > first.mean_score:  # a DT asked for another return
+                    if made.mean_score > first.mean_score:  # a DT with another target
                         groups[stage["name"]][stage["key"]] = made
     return {
         name: sorted(group.values(), key=lambda made: -made.mean_score)

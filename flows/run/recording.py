@@ -5,22 +5,33 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import fmean
+from typing import Any
 
+from ...artifacts.store.results import datasets_of
 from ...artifacts.tracking.failures import Outage
-from ...artifacts.tracking.registering import Candidate, register, version_link
+from ...artifacts.tracking.lineage import lineage_tags, schema_of
+from ...artifacts.tracking.registering import Candidate, register
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
-from ...artifacts.tracking.text import markdown_text
+from ...artifacts.tracking.text import markdown_text, version_link
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
+from ...tasks.stage_task import Request
 from ..settings.experiment import Experiment
 from ..terminal.tables import estimate_words, number, score_words
 from .command_log import Command
-from .naming import run_name, stage_label
-from .records import baselines, estimate_record, normalized_score, score_record
+from .naming import run_name
+from .records import (
+    baselines,
+    estimate_record,
+    input_refs,
+    normalized_score,
+    score_record,
+    stage_summary,
+)
 from .stage_queue import Node
 
-MAX_LINKS = 12  # of each sort, in a parent's description
+MAX_LINKS = 12  # of each sort, in a description
 
 
 class Recording:
@@ -44,14 +55,18 @@ class Recording:
         runtime.mlflow.track(self._open_parent)
 
     def stage_done(self, node: Node, runtime: Runtime) -> None:
-        """A score is normalised by the baselines', so a model waits for them."""
+        """A score is normalised by the baselines', so a model waits for them. It also waits for
+        the models that it stands on, which its lineage names.
+        """
         track = runtime.mlflow.track
         if self.parent or track(self._open_parent):
             track(partial(self._record_stage, node))
         for policy in self._unregistered(list(node.chain.values())):
             needed = [policy, *policy.ancestors]
-            needed += [judge, *baselines(judge).values()] if (judge := policy.judge) else []
-            if all(other.run_id for other in needed):
+            if evaluation := policy.judge:
+                needed += [evaluation, *baselines(evaluation).values()]
+            earlier = [n.model_uri for n in policy.ancestors if n.stage.kind != "demos"]
+            if all(other.run_id for other in needed) and all(earlier):
                 track(partial(self._register, policy))
 
     @property
@@ -114,23 +129,20 @@ class Recording:
             run_name(experiment.name, experiment.seeds, self.overrides),
         )
         for node in self.nodes:
-            node.parent = replace(self.parent, label=self._label(node))
+            node.parent = replace(self.parent, label=node.label)
         return self.parent
 
-    def _label(self, node: Node) -> str:
-        scored = node.inputs.get("policy", node)  # an evaluation has no seed of its own
-        return stage_label(node.stage.name, node.stage.kind, scored.stage.seed, self.overrides)
+    def _stage_record(self, node: Node) -> StageRecord:
+        assert node.output
+        home = self.experiment.workspace
+        request = Request(node.stage, input_refs(node), node.title, home, node.parent)
+        return request.record(node.output.manifest["id"])
 
     def _record_stage(self, node: Node, tracker: Tracker) -> None:
         assert node.output
-        stage, output = node.stage, node.output
-        inputs = {role: other.output.ref for role, other in node.inputs.items() if other.output}
-        key = stage.key(inputs)
-        record = StageRecord(
-            output.manifest["id"], stage.name, stage.kind, key, stage.params, inputs, node.parent
-        )
-        with tracker.workspace.lock(key):  # another command may be at it
-            node.run_id = tracker.ensure_stage(record, output)
+        record = self._stage_record(node)
+        with tracker.workspace.lock(record.key):  # another command may be at it
+            node.run_id = tracker.ensure_stage(record, node.output)
 
     def _unregistered(self, nodes: Sequence[Node]) -> Iterator[Node]:
         """Policies whose default evaluations or estimates, if they have any, are done."""
@@ -141,43 +153,45 @@ class Recording:
 
     def _register(self, policy: Node, tracker: Tracker) -> None:
         assert policy.output and policy.run_id
-        stage, params = policy.stage, policy.stage.params
-        lineage = {"algo": params["algo"], "seed": str(stage.seed)}
-        for source in policy.ancestors:
-            assert source.output
-            name = source.stage.name
-            tag = "dataset" if name == "demos" else name
-            lineage[f"{tag}_digest"] = source.output.ref.digest
-            lineage |= {f"{tag}_run_id": source.run_id} if source.run_id else {}
-            params = params | {name: source.stage.settings.get(name, {})}
+        stage, record, ancestors = policy.stage, self._stage_record(policy), policy.ancestors
+        stages = [self._lineage_entry(node, tracker) for node in (policy, *ancestors)]
+        runs = [node.run_id for node in (policy, *ancestors) if node.run_id]
         candidate = Candidate(
             name=stage.name,
             policy=policy.output,
             run_id=policy.run_id,
-            title=f"{stage.name} ({self._label(policy)})",
-            params=params,
-            lineage=lineage,
+            title=f"{stage.name} ({policy.label})",
+            params=stage.params | _upstream_settings(ancestors),
+            lineage={"algo": stage.params["algo"], "seed": str(stage.seed)} | lineage_tags(stages),
+            datasets=datasets_of(record.made_from),
+            stages=stages,
+            origins=tracker.origins(record) | {"Made from": _listed(runs, tracker.link)},
             acting=stage.details.get("acting", {}),
-            score_words="none, as there is no env to play in",
+            score_words="none, as there is no env",
         )
-        if (judge := policy.judge) and judge.stage.kind == "evaluation":
-            score = score_record(judge, self.experiment)
-            candidate = replace(
-                candidate,
-                score=score,
-                score_run_id=judge.run_id,
-                score_words=score_words(score),
-                metrics=judge.metrics | {"normalized_score": normalized_score(score)},
-            )
-        elif judge and (estimate := estimate_record(judge)):
-            candidate = replace(
-                candidate,
-                estimate=estimate,
-                score_run_id=judge.run_id,
-                score_words=estimate_words(estimate),
-                metrics=judge.metrics,
-            )
+        if evaluation := policy.judge:
+            candidate = replace(candidate, **self._score_fields(evaluation))
         policy.model_uri = register(tracker, self.experiment.name, candidate)
+
+    def _score_fields(self, evaluation: Node) -> dict[str, Any]:
+        fields = {"score_run_id": evaluation.run_id, "metrics": evaluation.metrics}
+        if evaluation.stage.kind == "evaluation":
+            score = score_record(evaluation, self.experiment)
+            fields["metrics"] = evaluation.metrics | {"normalized_score": normalized_score(score)}
+            return fields | {"score": score, "score_words": score_words(score)}
+        if estimate := estimate_record(evaluation):
+            return fields | {"estimate": estimate, "score_words": estimate_words(estimate)}
+        return {}
+
+    def _lineage_entry(self, node: Node, tracker: Tracker) -> dict[str, Any]:
+        """An init is named by its version's number, as an alias moves."""
+        summary = stage_summary(node, self.experiment)
+        for edge in summary["made_from"]:
+            if edge["name"].startswith("models:/"):
+                edge["name"] = tracker.version_with(edge["digest"], edge["name"]) or edge["name"]
+        if node.output and node.stage.kind == "demos":
+            return {**summary, "schema": schema_of(node.output).to_json()}
+        return dict(summary)
 
     def _means(self) -> dict[str, float]:
         """Over the seeds: each policy's scores, or else its estimates and validations."""
@@ -208,7 +222,15 @@ class Recording:
         }
 
 
+def _upstream_settings(ancestors: Sequence[Node]) -> dict[str, Any]:
+    """Those of the expert and of recorded datasets, by their tables in the file."""
+    stages = (node.stage for node in ancestors if node.stage.kind != "student")
+    return {stage.table: stage.settings.get(stage.kind, {}) for stage in stages}
+
+
 def _listed(items: Sequence[str], show: Callable[[str], str]) -> str:
     distinct = list(dict.fromkeys(items))
-    more = [f"and {len(distinct) - MAX_LINKS} more"] * (len(distinct) > MAX_LINKS)
-    return " · ".join([*map(show, distinct[:MAX_LINKS]), *more])
+    shown = " · ".join(map(show, distinct[:MAX_LINKS]))
+    return (
+        shown if len(distinct) <= MAX_LINKS else f"{shown} · and {len(distinct) - MAX_LINKS} more"
+    )

@@ -2,25 +2,29 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from ...artifacts.store.files import hash_json, read_json
+from ...artifacts.store.outputs import Ref
 from ...artifacts.store.reads import Read
 from ...artifacts.store.results import (
     Conditions,
     EstimateRecord,
     Invocation,
-    PolicyEstimate,
+    OfPolicy,
     PolicyScore,
     ScoreRecord,
     SeedRecord,
     StageEntry,
-    anchors_of,
+    StageSummary,
+    reference_scores,
 )
 from ...rl_core.base.comparison import normalized
 from ...rl_core.base.redaction import redact
 from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
+from ...tasks.stage_task import made_from
 from ..settings.experiment import Experiment, ExperimentSource, find_file
 from ..terminal.documents import EstimateResult, ScoreResult, StageResult
 from .naming import NO_RESULT
@@ -83,8 +87,8 @@ def score_record(evaluation: Node, experiment: Experiment) -> ScoreRecord:
         },
     }
     for name, node in baselines(evaluation).items():
-        for measure in ("return", "score") if node.output else ():
-            score[f"{name}_{measure}"] = node.metrics[f"mean_{measure}"]
+        if node.output:
+            score[f"{name}_score"] = node.metrics["mean_score"]
     reference = experiment.evaluation.reference
     seen = [r for n in (random, evaluation) if n.output for r in n.output.manifest["reads"]]
     return score | {
@@ -100,107 +104,97 @@ def _listed_files(stage: Stage) -> Iterator[Read]:
     """These are in its key, and so not among its reads."""
     for i, name in enumerate(stage.files):
         place = os.path.relpath(os.path.join(stage.base, name), stage.base)
-        yield Read("folder", place, stage.code[f"file {i}"], name * os.path.isabs(name))
+        yield Read("folder", place, stage.code[f"file {i}"], name if os.path.isabs(name) else "")
 
 
 def estimate_record(node: Node) -> EstimateRecord | None:
-    """None for another kind of stage, and for demos that allow no estimate."""
-    if not (estimate := _estimate(node)):
+    """None for another kind of stage, and for a dataset that allows no estimate."""
+    if node.stage.kind != "estimate" or node.output is None:
         return None
-    demos = node.inputs["demos"].output
-    assert node.output and demos
-    about = {"key": node.output.ref.key, "settings": node.stage.settings["estimate"]}
-    return estimate | about | {"demos_key": demos.ref.key, "demos_digest": demos.ref.digest}
+    if not (estimate := read_json(node.output.path / "estimate.json")):
+        return None
+    demos = input_refs(node)["demos"]
+    return estimate | {
+        "key": node.output.ref.key,
+        "settings": node.stage.settings["estimate"],
+        "dataset": node.stage.inputs["demos"],
+        "demos_key": demos.key,
+        "demos_digest": demos.digest,
+    }
 
 
 def estimate_results(nodes: Sequence[Node]) -> list[EstimateResult]:
+    records = {node: estimate_record(node) for node in nodes}
     return [
-        EstimateResult(
-            policy=node.stage.details["policy"],
-            seed=node.seed,
-            **estimate,
-            model_uri=_model_uri(node),
-        )
-        for node in nodes
-        if (estimate := _estimate(node))
+        EstimateResult(**_of_policy(node), seed=node.seed, **estimate)
+        for node, estimate in records.items()
+        if estimate
     ]
-
-
-def _estimate(node: Node) -> Any:
-    output = node.output if node.stage.kind == "estimate" else None
-    return output and read_json(output.path / "estimate.json")
 
 
 def normalized_score(score: ScoreRecord) -> float | None:
-    return normalized(score["mean_score"], *anchors_of(score))
+    return normalized(score["mean_score"], *reference_scores(score))
+
+
+def input_refs(node: Node) -> dict[str, Ref]:
+    return {role: other.output.ref for role, other in node.inputs.items() if other.output}
+
+
+def stage_summary(node: Node, experiment: Experiment) -> StageSummary:
+    assert node.output
+    stage = node.stage
+    summary: StageSummary = {
+        "name": stage.name,
+        "kind": stage.kind,
+        "digest": node.output.ref.digest,
+        "algo": stage.params.get("algo"),
+        "made_from": made_from(stage, input_refs(node), experiment.workspace),
+        "metrics": node.metrics,
+        "mlflow_run_id": node.run_id,
+        "model_uri": node.model_uri,
+    }
+    if stage.kind == "student":
+        summary["imitates"] = experiment.students[stage.name].imitates
+    return summary
 
 
 def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
-    stages: list[StageEntry] = []
-    scores: list[PolicyScore] = []
-    for node in chain:
-        if (output := node.output) is None:
-            continue
-        stage = node.stage
-        entry: StageEntry = {
-            "name": stage.name,
-            "kind": stage.kind,
-            "key": output.ref.key,
-            "digest": output.ref.digest,
-            "inputs": sorted(set(stage.inputs.values())),
-            "algo": stage.params.get("algo"),
-            "acting": stage.details.get("acting", {}),
-            "metrics": output.metrics,
-            "mlflow_run_id": node.run_id,
-            "model_uri": node.model_uri,
-        }
-        if stage.kind == "student":
-            entry["imitates"] = experiment.students[stage.name].imitates
-        stages.append(entry)
-        if stage.kind == "evaluation":
-            scores.append(
-                PolicyScore(
-                    **score_record(node, experiment),
-                    stage=stage.name,
-                    policy=stage.details["policy"],
-                    model_uri=_model_uri(node),
-                )
-            )
-    failed = [node.stage.name for node in chain if node.error]
-    estimates = [
-        PolicyEstimate(
-            **estimate,
-            stage=node.stage.name,
-            policy=node.stage.details["policy"],
-            model_uri=_model_uri(node),
+    done = {node: node.output for node in chain if node.output}
+    stages = [
+        StageEntry(
+            **stage_summary(node, experiment),
+            key=output.ref.key,
+            inputs=sorted(set(node.stage.inputs.values())),
+            acting=node.stage.details.get("acting", {}),
         )
-        for node in chain
-        if (estimate := estimate_record(node))
+        for node, output in done.items()
     ]
+    scores = [
+        PolicyScore(**score_record(node, experiment), **_of_policy(node))
+        for node in done
+        if node.stage.kind == "evaluation"
+    ]
+    root = experiment.workspace.root
+    paths = [Path(p) for n in chain for p in (*n.stage.files, n.stage.details.get("source", ""))]
     return SeedRecord(
-        seed=chain[0].seed, stages=stages, scores=scores, estimates=estimates, failed=failed
+        seed=chain[0].seed,
+        stages=stages,
+        scores=scores,
+        estimates=list(estimate_results(chain)),
+        failed=[node.stage.name for node in chain if node.error],
+        sources=sorted({p.relative_to(root).as_posix() for p in paths if p.is_relative_to(root)}),
     )
 
 
 def stage_result(node: Node, experiment: Experiment) -> StageResult:
     assert node.output
-    stage = node.stage
-    result: StageResult = {
-        "name": stage.name,
-        "kind": stage.kind,
-        "seed": node.seed,
-        "cached": node.cached,
-        "seconds": round(node.seconds, 3),
-        "path": str(node.output.path),
-        "digest": node.output.ref.digest,
-        "mlflow_run_id": node.run_id,
-        "metrics": node.output.metrics,
-    }
-    if stage.kind in ("expert", "student"):
-        result["algo"], result["model_uri"] = stage.params["algo"], node.model_uri
-    if stage.kind == "student":
-        result["imitates"] = experiment.students[stage.name].imitates
-    return result
+    return StageResult(
+        **stage_summary(node, experiment),
+        seed=node.seed,
+        cached=node.cached,
+        seconds=round(node.seconds, 3),
+        path=str(node.output.path),
+    )
 
 
 def score_result(evaluation: Node, experiment: Experiment) -> ScoreResult:
@@ -213,13 +207,15 @@ def score_result(evaluation: Node, experiment: Experiment) -> ScoreResult:
         normalized_score=normalized_score(record),
         reference=record["reference"],
         protocol=details["protocol"],
-        model_uri=_model_uri(evaluation),
+        model_uri=_of_policy(evaluation)["model_uri"],
     )
 
 
-def _model_uri(evaluation: Node) -> str | None:
-    policy = evaluation.inputs.get("policy")
-    return policy and policy.model_uri
+def _of_policy(evaluation: Node) -> OfPolicy:
+    """For an evaluation or an estimate. The random policy has no stage."""
+    stage, policy = evaluation.stage, evaluation.inputs.get("policy")
+    uri = policy.model_uri if policy else None
+    return {"stage": stage.name, "policy": stage.details["policy"], "model_uri": uri}
 
 
 def _without_view(settings: Mapping[str, Any]) -> dict[str, Any]:

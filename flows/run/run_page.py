@@ -1,8 +1,8 @@
 """What a finished run shows in Prefect: its results, its curves, and links to MLflow."""
 
 import base64
+import json
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import quote
 
 from prefect import get_run_logger
@@ -13,11 +13,12 @@ from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
 from ..servers.up_note import mlflow_link, mlflow_url
-from ..terminal.tables import score_rows
+from ..terminal.tables import score_rows, tabulate
 from .curves import Curve, draw_curves
 from .execution import Execution
 
 MAX_PANELS, MAX_LINES = 12, 10
+CURVES = {"expert": ["validation_score"], "student": ["validation_score", "loss"]}
 
 
 def publish_results(executions: Sequence[Execution], workspace: Workspace) -> None:
@@ -28,7 +29,8 @@ def publish_results(executions: Sequence[Execution], workspace: Workspace) -> No
         on_page(lambda p=page, a=about: create_markdown_artifact(p, key="results", description=a))
     if parent := next((execution.parent for execution in executions if execution.parent), None):
         page = f"experiments/{parent.experiment_id}/runs"
-        page += f"/{parent.run_id}" * (len(executions) == 1)
+        if len(executions) == 1:
+            page += f"/{parent.run_id}"
         get_run_logger().info(
             "The results are in MLflow: %s", mlflow_link(mlflow_url(workspace), page)
         )
@@ -36,7 +38,7 @@ def publish_results(executions: Sequence[Execution], workspace: Workspace) -> No
 
 def _page(execution: Execution, mlflow: str) -> str:
     result = execution.result()
-    headings, rows = score_rows(result)
+    headings, rows = tabulate(score_rows(result))
     parts = [f"**Failed:** {markdown_text(error)}" for error in result.get("errors", ())]
     if rows:
         cells = [[_cell(text, mlflow) for text in row] for row in rows]
@@ -74,8 +76,8 @@ def _cell(text: str, mlflow: str) -> str:
     return f"[{markdown_text(text)}]({link})"
 
 
-def _as_list(ids: Sequence[Any]) -> str:
-    return quote("[" + ",".join(f'"{each}"' for each in ids) + "]")
+def _as_list(ids: Sequence[str]) -> str:
+    return quote(json.dumps(ids, separators=(",", ":")))
 
 
 def _curves(execution: Execution) -> dict[str, list[Curve]]:
@@ -84,10 +86,7 @@ def _curves(execution: Execution) -> dict[str, list[Curve]]:
     for node in execution.nodes:
         if node.output and node.seed in execution.experiment.seeds[:MAX_LINES]:
             points, _ = JournalReader(node.output.folder).read()
-            scored = any(point.name == "validation_score" for point in points)
-            names = ["validation_score" if scored else "validation_return"]
-            names += ["loss"] * (node.stage.kind == "student")
-            for name in names:
+            for name in CURVES.get(node.stage.kind, ()):
                 if len(curve := [(p.step, p.value) for p in points if p.name == name]) > 1:
                     title = f"{node.stage.name}: {name.replace('_', ' ')}"
                     panels.setdefault(title, []).append(curve)

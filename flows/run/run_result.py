@@ -4,7 +4,7 @@ from html import escape
 from typing import TYPE_CHECKING, Any, cast
 
 from ..terminal.documents import RunDocument
-from ..terminal.tables import score_rows
+from ..terminal.tables import score_rows, tabulate
 
 if TYPE_CHECKING:
     import pandas
@@ -18,7 +18,7 @@ class RunResult(dict[str, Any]):
         import pandas
 
         students = [
-            {"policy": stage["name"], "seed": stage["seed"], "model_uri": stage.get("model_uri")}
+            {"policy": stage["name"], "seed": stage["seed"], "model_uri": stage["model_uri"]}
             | stage["metrics"]
             for stage in self["stages"]
             if stage["kind"] == "student"
@@ -28,7 +28,7 @@ class RunResult(dict[str, Any]):
         return table.reindex(columns=[*first, *table.columns.drop(first)])
 
     def _repr_html_(self) -> str | None:
-        headings, rows = score_rows(cast(RunDocument, self))
+        headings, rows = tabulate(score_rows(cast(RunDocument, self)))
 
         def line(cells: list[str], tag: str) -> str:
             return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"

@@ -1,27 +1,18 @@
 """The shapes of the documents that `--json` prints. Fields are only ever added to them."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
-from ...artifacts.store.results import Anchors, Conditions
-from ...rl_core.estimation.config import Estimate
+from ...artifacts.store.results import Conditions, PolicyEstimate, Reference, StageSummary
 from ...rl_core.rollout.score_document import ScoreDocument
 
 # run and evaluate
 
 
-class StageResult(TypedDict):
-    name: str
-    kind: str
+class StageResult(StageSummary):
     seed: int
     cached: bool
     seconds: float
     path: str
-    digest: str
-    mlflow_run_id: str | None
-    metrics: dict[str, Any]
-    algo: NotRequired[str]  # an expert's or a student's
-    imitates: NotRequired[bool]  # a student's
-    model_uri: NotRequired[str | None]
 
 
 class ScoreResult(ScoreDocument):
@@ -30,13 +21,11 @@ class ScoreResult(ScoreDocument):
     protocol: str
     model_uri: str | None
     normalized_score: NotRequired[float | None]
-    reference: NotRequired[Anchors | None]
+    reference: NotRequired[Reference | None]
 
 
-class EstimateResult(Estimate):
-    policy: str
+class EstimateResult(PolicyEstimate):
     seed: int
-    model_uri: str | None
 
 
 class PairedTest(TypedDict):
@@ -60,7 +49,7 @@ class Decision(TypedDict):
     previous: str | None
     champion: str | None
     promoted: bool
-    challenger: NotRequired[bool]  # it won on an estimate, and got that alias instead
+    challenger: bool  # it won on an estimate, and got that alias instead
     reason: str
     test: PairedTest | None
 
@@ -124,9 +113,9 @@ class Pair(TypedDict):
     second: str
     difference: float
     interval: list[float] | None
-    probability_of_improvement: float
     verdict: Literal["better", "cannot tell"]
-    advice: Advice | None
+    probability_of_improvement: NotRequired[float]  # estimates have neither this nor the next
+    advice: NotRequired[Advice | None]
 
 
 class Group(TypedDict):
@@ -137,32 +126,25 @@ class Group(TypedDict):
 
 
 class EstimateSummary(TypedDict):
-    """The mean of a row's estimates; or for the logs' row, what they really earned."""
+    """The mean of a row's estimates; or for the logs' row, their observed return."""
 
     name: str
     algo: str | None
     seeds: int
     value: float
-    low: float | None  # None if it strays too far
+    low: float | None  # None if too many of its steps are out of distribution
     high: float | None
-    straying: float | None
+    straying: float | None  # the share of such steps
     model_uri: str | None  # of the seed with the highest estimate
 
 
-class EstimatePair(TypedDict):
-    first: str
-    second: str
-    difference: float
-    interval: list[float] | None
-    verdict: Literal["better", "cannot tell"]
-
-
 class EstimateGroup(TypedDict):
+    dataset: str
     demos_digest: str
     horizon: int
     entries: list[EstimateSummary]
     pair_confidence: float
-    pairs: list[EstimatePair]
+    pairs: list[Pair]
 
 
 class Comparison(TypedDict):

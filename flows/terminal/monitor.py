@@ -1,4 +1,4 @@
-"""Play episodes in the command's own process."""
+"""Run episodes in the command's own process."""
 
 import contextlib
 import sys
@@ -12,11 +12,11 @@ from ...tasks.workers.process import explain
 
 
 class ListeningMonitor(Monitor):
-    """Shows progress, and nothing at all if no episode needs playing."""
+    """Shows progress, from the first that there is."""
 
-    def __init__(self, listener: Listener, title: str) -> None:
+    def __init__(self, listener: Listener, title: str, unit: str = "episodes") -> None:
         self.listener, self.title, self.started = listener, title, False
-        self.pace = Pace("episodes")
+        self.pace = Pace(unit)
 
     def progress(self, done: int, total: int) -> None:
         if not self.started:
@@ -33,7 +33,7 @@ class ListeningMonitor(Monitor):
 
 
 @contextlib.contextmanager
-def like_a_stage(player: str, monitor: Monitor) -> Iterator[None]:
+def like_a_stage(policy: str, monitor: Monitor) -> Iterator[None]:
     """One thread, so that returns repeat; whatever the env prints stays out of the results; and
     whatever the policy or the env raises is one message."""
     import torch
@@ -46,6 +46,6 @@ def like_a_stage(player: str, monitor: Monitor) -> Iterator[None]:
     except DemoflowError:
         raise
     except Exception as error:
-        raise StageError(f"{player} failed while playing. {explain(error)}") from error
+        raise StageError(f"{policy} failed while acting. {explain(error)}") from error
     finally:
         torch.set_num_threads(threads)

@@ -29,7 +29,7 @@ def check_env_files(policy: Path, workspace: Workspace) -> tuple[list[Read], Pat
         raise InputError(
             f"This model's env reads {', '.join(changed[:3])}, which is not as it was when the "
             "model was scored. Put it back; or run the experiment again, for a version of the env "
-            "as it is now; or name the env to play in, with `evaluate --env`."
+            "as it is now; or name the env to use, with `evaluate --env`."
         )
     return reads, base
 

@@ -1,6 +1,6 @@
 """Results as tables on standard output. Every cell is plain text, whatever the user typed."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from rich import box
@@ -8,14 +8,20 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...rl_core.estimation.config import MAX_STRAYING, Estimate
+from ...artifacts.store.results import EstimateRecord, StageSummary
+from ...rl_core.estimation.config import MAX_STRAYING
 from ...rl_core.rollout.score_document import ScoreDocument
-from .documents import Decision, EstimateSummary, Rollback, RunDocument, ScoreResult, StageResult
+from .documents import Decision, EstimateResult, Rollback, RunDocument, ScoreResult, StageResult
 
-WORDS = ("policy", "algo", "protocol", "cached", "model")  # the other columns are numbers
+Row = dict[str, str]  # cells, by their headings
+Stages = dict[tuple[str, int], StageResult]  # by name and seed
+
+# The other columns hold numbers.
+TEXT_COLUMNS = {"policy", "algo", "protocol", "dataset", "cached", "model", "against", "verdict"}
+TEXT_COLUMNS |= {"best model", "what", "observations", "actions", "robot"}
 ASSUMPTION = (
-    "An estimate assumes that the logs hold everything that moved both the action and the reward, "
-    "which no log can show."
+    "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "
+    "the action and the reward. No log can show that."
 )
 
 
@@ -30,6 +36,25 @@ def print_table(
         table.add_row(*map(Text, row))
     # Never cut or folded to the terminal's width, so that a URI can be copied whole.
     Console(width=10_000).print(table)
+
+
+def tabulate(rows: Sequence[Row]) -> tuple[list[str], list[list[str]]]:
+    """Headings and cells, without the columns that are empty."""
+    headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    return headings, [[row[name] for name in headings] for row in rows]
+
+
+def print_rows(rows: Sequence[Row]) -> None:
+    if rows:
+        print_table(*tabulate(rows), numeric=rows[0].keys() - TEXT_COLUMNS)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def percent(share: float | None, digits: int = 1) -> str:
+    return "" if share is None else f"{share:.{digits}%}"
 
 
 def number(value: float | None) -> str:
@@ -47,120 +72,115 @@ def span(interval: Sequence[float] | None) -> str:
 def score_words(score: ScoreDocument) -> str:
     """Such as "return 498.2 (495.1 to 501.3) over 100 episodes"."""
     interval = f" ({span(score['score_interval'])})" if score["score_interval"] else ""
-    episodes = f"{score['episodes']:,} episode{'s' * (score['episodes'] != 1)}"
+    episodes = counted(score["episodes"], "episode")
     return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
 
 
-def estimate_span(estimate: Estimate | EstimateSummary) -> str:
-    low, high = estimate["low"], estimate["high"]
-    return "cannot tell" if low is None or high is None else span([low, high])
+def estimate_span(estimate: Mapping[str, Any]) -> str:
+    return "cannot tell" if estimate["low"] is None else span([estimate["low"], estimate["high"]])
 
 
-def estimate_words(estimate: Estimate) -> str:
+def estimate_words(estimate: EstimateRecord) -> str:
     return (
-        f"an estimate, not played: return {number(estimate['value'])} "
+        f"an estimate on the dataset '{estimate['dataset']}': return {number(estimate['value'])} "
         f"({estimate_span(estimate)}) over {estimate['horizon']:,} steps, "
-        f"where the logs earned {number(estimate['logged'])}"
+        f"where the logged return is {number(estimate['logged'])}"
     )
 
 
-def about_estimates(horizon: int, strayings: Iterable[tuple[str, float]]) -> list[str]:
-    """What a reader must know before trusting a table of them."""
-    far = dict.fromkeys(name for name, straying in strayings if straying > MAX_STRAYING)
-    return [
-        f"Nothing was played: returns over {horizon:,} steps are estimated from the logs. "
-        "Straying is the share of a policy's steps that are unlike any in the logs.",
+def estimate_notes(groups: Iterable[Mapping[str, Any]], ood: Mapping[str, float]) -> list[str]:
+    """What a reader must know before trusting estimates. `ood` is each policy's OOD share."""
+    datasets = dict.fromkeys(f"'{g['dataset']}' over {g['horizon']:,} steps" for g in groups)
+    notes = [
+        f"No env was run: returns are estimated from the logs, on {' and on '.join(datasets)}.",
+        "OOD is the share of a policy's steps that are out of the logs' distribution.",
         ASSUMPTION,
-        *(f"{name} strays too far from the logs for its estimate to be trusted." for name in far),
     ]
+    if len(datasets) > 1:
+        notes.append("Estimates on different datasets cannot be compared.")
+    far = [name for name, share in ood.items() if share > MAX_STRAYING]
+    return notes + [f"{name} has too many OOD steps to trust its estimate." for name in far]
 
 
-def score_rows(result: RunDocument) -> tuple[list[str], list[list[str]]]:
+def score_rows(result: RunDocument) -> list[Row]:
     """A run's scores; or with no env, its estimates, or else its figures on held-out episodes."""
     stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
     students = [stage for stage in result["stages"] if stage["kind"] == "student"]
     rows = [_score_row(score, stages) for score in result["scores"]]
-    rows = rows or _estimate_rows(result, stages)
-    rows = rows or [_held_out_row(stage) for stage in students]
-    headings = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
-    for name in ("seed", "protocol"):
-        if name in headings and len({row[name] for row in rows}) == 1:
-            headings.remove(name)
-    if "algo" in headings and all(stage.get("algo") == stage["name"] for stage in students):
-        headings.remove("algo")  # their names say it
-    return headings, [[row[name] for name in headings] for row in rows]
+    rows = rows or [_estimate_row(estimate, stages) for estimate in result.get("estimates", ())]
+    rows = rows or [
+        _policy_cells(stage["name"], stage["seed"], stages)
+        | held_out_cells(stage)
+        | _cost([stage])
+        | {"model": stage["model_uri"] or ""}
+        for stage in students
+    ]
+    same = [n for n in ("seed", "protocol", "dataset") if len({row.get(n) for row in rows}) < 2]
+    if all(stage["algo"] == stage["name"] for stage in students):
+        same.append("algo")
+    return [{name: cell for name, cell in row.items() if name not in same} for row in rows]
 
 
-def _score_row(score: ScoreResult, stages: dict[tuple[str, int], StageResult]) -> dict[str, str]:
+def _policy_cells(policy: str, seed: int, stages: Stages) -> Row:
+    algo = stages[policy, seed]["algo"] if (policy, seed) in stages else None
+    return {"policy": policy, "algo": algo or "", "seed": str(seed)}
+
+
+def _score_row(score: ScoreResult, stages: Stages) -> Row:
     """A policy's time is that of its training and its default evaluation."""
     policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
     names = [policy, f"evaluate:{policy}"]
     names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
-    target = None if score.get("asks_for_the_best") else score.get("target_return")
-    asked = "" if target is None else f" (for {target:.4g})"
-    trained, success = stages.get((policy, seed)), score["success_rate"]
-    row = {
-        "policy": policy + asked,
-        "algo": trained.get("algo", "") if trained else "",
-        "seed": str(seed),
+    row = _policy_cells(policy, seed, stages) | {
         "protocol": protocol,
         score["score_name"]: number(score["mean_score"]),
         "95% interval": span(score["score_interval"]),
         "normalised": number(score.get("normalized_score")) if score.get("reference") else "",
     }
+    if "target_return" in score and not score.get("asks_for_the_best"):
+        row["policy"] += f" (for {score['target_return']:.4g})"
     row.setdefault("return", number(score["mean_return"]))
-    row.setdefault("success", "" if success is None else f"{success:.1%}")
+    row.setdefault("success", percent(score["success_rate"]))
     cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
     return row | cost | {"model": score["model_uri"] or ""}
 
 
-def _estimate_rows(
-    result: RunDocument, stages: dict[tuple[str, int], StageResult]
-) -> list[dict[str, str]]:
-    rows = []
-    for estimate in result.get("estimates", ()):
-        policy, seed = estimate["policy"], estimate["seed"]
-        row = {
-            "policy": policy,
-            "algo": stages[policy, seed].get("algo", ""),
-            "seed": str(seed),
-            "estimated return": number(estimate["value"]),
-            "95% interval": estimate_span(estimate),
-            "the logs'": number(estimate["logged"]),
-            "straying": f"{estimate['straying']:.0%}",
-        }
-        cost = _cost([stages[policy, seed], stages[f"estimate:{policy}", seed]])
-        rows.append(row | cost | {"model": estimate["model_uri"] or ""})
-    return rows
-
-
-def _held_out_row(stage: StageResult) -> dict[str, str]:
-    def held_out(name: str, form: str) -> str:
-        value = stage["metrics"].get(f"held_out_{name}") if stage.get("imitates") else None
-        return "" if value is None else format(value, form)
-
-    return {
-        "policy": stage["name"],
-        "algo": stage.get("algo", ""),
-        "seed": str(stage["seed"]),
-        "held-out loss": held_out("loss", ".4g"),
-        "accuracy": held_out("accuracy", ".1%"),
-        "action error": held_out("action_error", ".4g"),
-        **_cost([stage]),
-        "model": stage.get("model_uri") or "",
+def _estimate_row(estimate: EstimateResult, stages: Stages) -> Row:
+    policy, seed = estimate["policy"], estimate["seed"]
+    return _policy_cells(policy, seed, stages) | {
+        "dataset": estimate["dataset"],
+        "estimated return": number(estimate["value"]),
+        "95% interval": estimate_span(estimate),
+        "logged return": number(estimate["logged"]),
+        "OOD": percent(estimate["straying"], 0),
+        **_cost([stages[policy, seed], stages[estimate["stage"], seed]]),
+        "model": estimate["model_uri"] or "",
     }
 
 
-def not_imitating(names: Iterable[str]) -> list[str]:
-    """Why these students have no held-out figures."""
+def held_out_cells(student: StageSummary) -> Row:
+    metrics = student["metrics"] if student.get("imitates") else {}
+
+    def cell(name: str, form: str) -> str:
+        return "" if metrics.get(name) is None else format(metrics[name], form)
+
+    return {
+        "held-out loss": cell("held_out_loss", ".4g"),
+        "accuracy": cell("held_out_accuracy", ".1%"),
+        "action error": cell("held_out_action_error", ".4g"),
+    }
+
+
+def held_out_notes(stages: Iterable[StageSummary]) -> list[str]:
+    """Why some students have no held-out figures."""
     return [
         f"{name} aims to do better than the demos, so how closely it copies them is no measure "
         "of it, and is left out."
-        for name in dict.fromkeys(names)
+        for name in dict.fromkeys(s["name"] for s in stages if s.get("imitates") is False)
     ]
 
 
-def _cost(stages: list[StageResult]) -> dict[str, str]:
+def _cost(stages: list[StageResult]) -> Row:
     if not stages:
         return {"time": "", "cached": ""}
     cached = [stage["cached"] for stage in stages]
@@ -171,14 +191,12 @@ def _cost(stages: list[StageResult]) -> dict[str, str]:
 
 
 def print_scores(result: RunDocument) -> None:
-    headings, rows = score_rows(result)
-    if rows:
-        print_table(headings, rows, numeric=[name for name in headings if name not in WORDS])
-    others = (stage["name"] for stage in result["stages"] if stage.get("imitates") is False)
+    print_rows(score_rows(result))
     if estimates := result.get("estimates"):
-        strayings = [(estimate["policy"], estimate["straying"]) for estimate in estimates]
-        print("", *about_estimates(estimates[0]["horizon"], strayings), sep="\n")
-    elif not result["scores"] and (notes := not_imitating(others)):
+        worst_last = sorted(estimates, key=lambda estimate: estimate["straying"])
+        ood = {estimate["policy"]: estimate["straying"] for estimate in worst_last}
+        print("", *estimate_notes(estimates, ood), sep="\n")
+    elif not result["scores"] and (notes := held_out_notes(result["stages"])):
         print("", *notes, sep="\n")
     for decision in result.get("promotions", ()):
         print()
@@ -189,7 +207,7 @@ def print_promotion(decision: Decision) -> None:
     candidate, previous = decision["candidate"], decision["previous"]
     if decision["promoted"]:
         print(f"{candidate} is now the champion{f', in place of {previous}' if previous else ''}.")
-    elif decision.get("challenger"):
+    elif decision["challenger"]:
         print(f"{candidate} is now the challenger. {previous} stays the champion.")
     elif previous != candidate:
         print(f"{candidate} is not promoted{f' over {previous}' if previous else ''}.")

@@ -34,8 +34,8 @@ def difference(
 ) -> tuple[float, Interval | None]:
     """How far the first's mean return is above the second's.
 
-    The luck of each side's training seeds and the luck of the episodes add up. With one model on
-    each side this is the paired t-interval, and with no luck in the episodes it is Welch's.
+    The variances over each side's training seeds and over episodes add up. With one model on each
+    side this is the paired t-interval, and with no variance over episodes it is Welch's.
     """
     unit = unit_of(first, second)
     first, second = first / unit, second / unit
@@ -98,14 +98,15 @@ def seeds_to_decide(
     sides = [side / unit for side in (first, second)]
     by_episode = sides[0].mean(0) - sides[1].mean(0)
     growing, episodes = [side for side in sides if len(side) > 1], len(by_episode)
-    # The episodes' luck has a part that averages out over seeds, and a part that stays.
+    # The variance over episodes has a part that averages out over seeds, and a part that stays.
     noises = [(_residual_variance(side), len(side)) for side in growing if episodes > 1]
-    passing = sum(noise / seeds for noise, seeds in noises)
-    luck = by_episode.var(ddof=1) if episodes > 1 else 0.0
+    residual = sum(noise / seeds for noise, seeds in noises)
+    variance = by_episode.var(ddof=1) if episodes > 1 else 0.0
     for more in range(1, most + 1) if growing else ():
         parts = [(side.mean(1).var(ddof=1), len(side) + more) for side in growing]
         left = sum(noise / (seeds + more) for noise, seeds in noises)
-        parts += [(max(luck - passing, 0) + left, episodes)] * (episodes > 1)
+        if episodes > 1:
+            parts.append((max(variance - residual, 0) + left, episodes))
         if _half_width(parts, confidence) < by_episode.mean():
             return more
     return None

@@ -1,19 +1,22 @@
 """Logged episodes as the estimator reads them: cut to a horizon, with each step's kind."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ..base.alignment import Alignment
 from ..base.endings import pile_up
 from ..base.episode import EpisodeTable
 from ..base.errors import InputError
 from ..base.packing import Packer
 from ..base.spaces import Tree, is_image, leaves, take
+from .aligning import unknown_rows
 from .config import EstimateConfig
 from .features import Features
 
-# The kinds of step. An episode's last often pays what no other does.
+# The kinds of step. An episode's last often has a reward of its own kind.
 CONTINUES, TERMINATES, IS_CUT = range(3)
 
 SERIES_HORIZON = 500  # by default, where there are too few episodes to take them whole
@@ -42,6 +45,7 @@ class Logs:
     first_observations: Tree  # [S, ...]
     cut_at: np.ndarray  # [S] the step at which it meets the time limit
     horizon: int
+    left_out: str  # a sentence on the steps that were not used, if any
 
     @property
     def segment(self) -> np.ndarray:  # [N]
@@ -53,12 +57,12 @@ class Logs:
 
     @property
     def reward_bounds(self) -> np.ndarray:  # [2, 2]
-        """The least and most that the steps before the last could earn; and the last.
+        """The least and most that the steps before the last could add up to; and the last.
 
         Each includes 0, as an episode may end early, or not in time.
         """
-        paid = self.rewards[self.kinds == CONTINUES], self.rewards[self.kinds != CONTINUES]
-        bounds = np.array([[r.min(initial=0), r.max(initial=0)] for r in paid])
+        rewards = self.rewards[self.kinds == CONTINUES], self.rewards[self.kinds != CONTINUES]
+        bounds = np.array([[r.min(initial=0), r.max(initial=0)] for r in rewards])
         return bounds * [[self.horizon], [1]]
 
     def mean_return(self, segments: np.ndarray) -> float:
@@ -73,13 +77,16 @@ class Logs:
         return float(reward @ np.cumprod([1, *(1 - ending[:-1])]))
 
 
-def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
+def read_logs(
+    table: EpisodeTable, config: EstimateConfig, alignments: Sequence[Alignment] = ()
+) -> Logs:
+    """A segment is censored at the first category that one of the `alignments` cannot convert."""
     if table.rewards is None:
-        raise NoEstimate("It needs rewards, which these demos do not record.")
+        raise NoEstimate("It needs rewards, which this dataset does not record.")
     if any(is_image(leaf) for _, leaf in leaves(table.observation_space)):
         raise NoEstimate(
             "It cannot simulate images. Score the students in an [env], or leave the images out "
-            "with demos.options.observation_keys."
+            "with the dataset's options.observation_keys."
         )
     terminated, at_limit = _endings(table, config)
     finished = terminated | at_limit
@@ -92,10 +99,11 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
     whole = len(lengths) >= ENOUGH_SEGMENTS and most >= ENOUGH_SEGMENTS * lengths.mean()
     counts = -(-lengths // horizon)
     episode, first = np.repeat(np.arange(len(lengths)), counts), _count_up(counts) * horizon
-    if not whole:  # counted back from the end, which may be what pays
+    if not whole:  # counted back from the end, which may hold the reward
         first += np.where(lengths > horizon, lengths % horizon, 0)[episode]
     sizes = np.minimum(lengths[episode] - first, horizon)
-    episode, first, sizes = (column[sizes > 0] for column in (episode, first, sizes))
+    sizes, left_out = _until_unknown(table, alignments, episode, first, sizes)
+    episode, first, sizes = episode[sizes > 0], first[sizes > 0], sizes[sizes > 0]
     kept = _sample(table, episode, first, sizes, most)
     episode, first, sizes = episode[kept], first[kept], sizes[kept]
     ends = terminated[episode] & (first + sizes == lengths[episode])
@@ -103,7 +111,7 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
     if len(starts) < MIN_SEGMENTS or sizes.sum() < MIN_STEPS:
         raise NoEstimate(
             f"It needs {MIN_STEPS} steps, with {MIN_SEGMENTS} episodes or spans of "
-            f"estimate.horizon ({horizon:,}), which these demos do not hold."
+            f"estimate.horizon ({horizon:,}), which this dataset lacks. {left_out}".strip()
         )
 
     of, within = episode.repeat(sizes), first.repeat(sizes) + _count_up(sizes)
@@ -127,6 +135,28 @@ def read_logs(table: EpisodeTable, config: EstimateConfig) -> Logs:
         first_observations=take(observations, sizes.cumsum() - sizes),
         cut_at=(lengths.max() if at_limit.any() else np.inf) - first - 1,
         horizon=horizon,
+        left_out=left_out,
+    )
+
+
+def _until_unknown(
+    table: EpisodeTable,
+    alignments: Sequence[Alignment],
+    episode: np.ndarray,
+    first: np.ndarray,
+    sizes: np.ndarray,
+) -> tuple[np.ndarray, str]:
+    """The segments' sizes up to a category that some policy lacks, and a sentence on the rest."""
+    unknown, where = unknown_rows(table, alignments)
+    start, end = table.observation_offsets[episode] + first, table.observation_offsets[episode + 1]
+    rows = np.append(np.flatnonzero(unknown), len(unknown))
+    stop = rows[rows.searchsorted(start)]
+    known = np.where(stop < end, (stop - start - 1).clip(0, sizes), sizes)
+    if (known == sizes).all():
+        return sizes, ""
+    return known, (
+        f"Left out: {(sizes - known).sum():,} of {sizes.sum():,} logged steps. An episode counts "
+        f"only until {where}, as not every policy was trained on that."
     )
 
 
@@ -138,7 +168,7 @@ def _endings(table: EpisodeTable, config: EstimateConfig) -> tuple[np.ndarray, n
     is_limit = len(counts) == 1 or only_cut_there or pile_up(counts, longest)
     at_limit = (lengths == longest) & is_limit
     terminated = (table.endings == "terminated") & ~at_limit
-    if _paid_at_the_end(table, ~terminated & ~at_limit):
+    if _rewarded_at_the_end(table, ~terminated & ~at_limit):
         return ~at_limit, at_limit
     unknown = (table.endings == "unknown") & ~at_limit
     if config.unknown_endings is None and unknown.sum() > 1:  # one is a log that stops midway
@@ -150,7 +180,7 @@ def _endings(table: EpisodeTable, config: EstimateConfig) -> tuple[np.ndarray, n
     return terminated | unknown & (config.unknown_endings == "terminated"), at_limit
 
 
-def _paid_at_the_end(table: EpisodeTable, episodes: np.ndarray) -> bool:
+def _rewarded_at_the_end(table: EpisodeTable, episodes: np.ndarray) -> bool:
     """Whether their rewards jump at the last step, as they do not where a recording just stops."""
     assert table.rewards is not None
     jumps, first = np.square(np.diff(table.rewards, prepend=0.0)), table.step_offsets[:-1]

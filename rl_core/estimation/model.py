@@ -32,14 +32,14 @@ def ridge(x: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, float]:  # [B, F], 
 class Residuals:
     """What one member's network missed on its held-out steps of one kind.
 
-    A last step may pay for the whole episode, which its state does not show. So those rewards are
-    also regressed on a `summary`: the step's hidden layer, and that layer's sum over the episode.
+    A last step's reward may be for the whole episode, which its state does not show. So it is also
+    regressed on a `summary`: the step's hidden layer, and that layer's sum over the episode.
     """
 
     def __init__(
-        self, places: np.ndarray, changes: np.ndarray, rewards: np.ndarray, summary: np.ndarray
+        self, points: np.ndarray, changes: np.ndarray, rewards: np.ndarray, summary: np.ndarray
     ) -> None:
-        self.tree, self.changes = KDTree(places), changes
+        self.tree, self.changes = KDTree(points), changes
         self.centre, self.weights = summary.mean(0), np.zeros(summary.shape[1])
         if summary.size and len(rewards) >= 10:
             x, y, half = summary - self.centre, rewards - rewards.mean(), summary.shape[1] // 2
@@ -48,11 +48,11 @@ class Residuals:
         self.rewards = rewards - (summary - self.centre) @ self.weights
 
     def near(
-        self, places: np.ndarray, summary: np.ndarray, draws: np.ndarray
+        self, points: np.ndarray, summary: np.ndarray, draws: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """One neighbour's change, and the mean of the neighbours' rewards."""
         count = min(NEIGHBOURS, self.tree.n)
-        rows = np.reshape(self.tree.query(places, count, eps=3)[1], (len(places), count))
+        rows = np.reshape(self.tree.query(points, count, eps=3)[1], (len(points), count))
         drawn = rows[np.arange(len(rows)), (draws * count).astype(int)]
         rewards = self.rewards[rows].mean(1) + (summary - self.centre) @ self.weights
         return self.changes[drawn], rewards
@@ -81,11 +81,11 @@ class Model:
             change, rewards, _, hidden = (column[0] for column in predicted)
             sums = np.add.reduceat(hidden, sizes.cumsum() - sizes).repeat(sizes, axis=0)
             used = past[rows] @ self.history_axes[k]
-            places = self._places(logs.states[rows], logs.actions[rows], used, generator)
+            points = self._points(logs.states[rows], logs.actions[rows], used, generator)
             for kind in np.unique(logs.kinds[rows]):
                 at = rows[ours := logs.kinds[rows] == kind]
                 self.residuals[k, kind] = Residuals(
-                    places[ours],
+                    points[ours],
                     logs.next_states[at] - logs.states[at] - change[ours],
                     logs.rewards[at] - rewards[ours, kind],
                     self._summary(kind, hidden[ours], sums[ours]),
@@ -108,12 +108,12 @@ class Model:
         kinds = np.select([is_cut, terminates], [IS_CUT, TERMINATES], CONTINUES)
         next_states = states + predicted.change
         rewards = np.take_along_axis(predicted.rewards, kinds[..., None], axis=2)[..., 0]
-        places = self._places(states, actions, history @ self.history_axes, generator)
+        points = self._points(states, actions, history @ self.history_axes, generator)
         draws = generator.random(running.shape)
         for (k, kind), residuals in self.residuals.items():
             if (ours := running[k] & (kinds[k] == kind)).any():
                 summary = self._summary(kind, predicted.hidden[k, ours], sums[k, ours])
-                change, reward = residuals.near(places[k, ours], summary, draws[k, ours])
+                change, reward = residuals.near(points[k, ours], summary, draws[k, ours])
                 next_states[k, ours] += change
                 rewards[k, ours] += reward
         return next_states, rewards, kinds
@@ -123,7 +123,7 @@ class Model:
             return np.zeros((len(last), 0))
         return np.concatenate([last, sums / self.logs.sizes.mean() ** 0.5], 1, dtype=np.float64)
 
-    def _places(
+    def _points(
         self,
         states: np.ndarray,
         actions: np.ndarray,

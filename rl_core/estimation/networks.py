@@ -34,7 +34,7 @@ def history(
     mean_action: np.ndarray,  # [..., A] so far
     last_change: np.ndarray,  # [..., F]
 ) -> np.ndarray:
-    """What an observation often leaves out: the clock, actions that are yet to tell, a velocity."""
+    """What an observation often leaves out: the clock, delayed actions, a velocity."""
     time, known = time[..., None], time[..., None] > 0
     parts = [2 * time.clip(max=1) - 1, ~known, *last_actions, mean_action, known * last_change]
     return np.concatenate(parts, axis=-1, dtype=np.float32)
@@ -63,8 +63,10 @@ class Ensemble(nn.Module):
         self.linear = np.linalg.solve(gram, x.T @ change[continues]).astype(np.float32)
         left = (change - self._linear(now)) * continues[:, None]
         self.change_scale = np.sqrt(np.square(left).sum(0) / max(1, len(x))) + 1e-4
-        paid = [logs.rewards[kinds == kind] if kind in kinds else np.zeros(1) for kind in range(3)]
-        self.reward_mean, self.reward_scale = np.array([(r.mean(), r.std()) for r in paid]).T
+        by_kind = [
+            logs.rewards[kinds == kind] if kind in kinds else np.zeros(1) for kind in range(3)
+        ]
+        self.reward_mean, self.reward_scale = np.array([(r.mean(), r.std()) for r in by_kind]).T
         reward = (logs.rewards - self.reward_mean[kinds]) / (self.reward_scale[kinds] + 1e-30)
         self.termination_rate = (kinds == TERMINATES).sum() / max(1, (kinds != IS_CUT).sum())
         columns = {"change": left / self.change_scale, "reward": reward, "kind": np.eye(3)[kinds]}
@@ -147,5 +149,5 @@ class Ensemble(nn.Module):
 
 
 def _draw(allowed: np.ndarray, count: int) -> Tensor:  # [K, N] bool -> [K, count] rows
-    choices = (torch.from_numpy(np.flatnonzero(own)) for own in allowed)
-    return torch.stack([rows[torch.randint(len(rows), (count,))] for rows in choices])
+    candidates = (torch.from_numpy(np.flatnonzero(own)) for own in allowed)
+    return torch.stack([rows[torch.randint(len(rows), (count,))] for rows in candidates])

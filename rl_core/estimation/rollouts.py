@@ -4,6 +4,7 @@ The policy is rolled out as in an env, with its memory, from the logs' own first
 that it never leaves costs what it would, which a bootstrapped value function smooths over.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,8 @@ from ..base.monitor import Monitor
 from ..base.policy import Policy
 from ..base.spaces import take
 from ..base.statistics import t_critical
+from ..rollout.adapter import AlignedPolicy
+from .aligning import align_logs
 from .config import MAX_STRAYING, Estimate, EstimateConfig
 from .logs import CONTINUES, read_logs
 from .model import Model
@@ -47,7 +50,8 @@ def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
         envs = np.flatnonzero(running).tolist()
         time = np.full(segments.shape, step / logs.sizes.max())
         past = history(time, recent, total / max(step, 1), change)
-        actions[running] = logs.acted.encode(chosen := policy.act(observations, envs))
+        chosen = policy.act(observations, envs)
+        actions[running] = logs.acted.encode(chosen)
         if np.isnan(actions).any():
             raise StageError("The policy chose a NaN action.")
         is_cut = logs.cut_at[segments] == step
@@ -74,38 +78,42 @@ def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
     return Rollouts(returns, sample[0], sample[1], states[~running][:PROBES])
 
 
-def estimate_in(model: Model, policy: Policy) -> Estimate:
+def _estimate(policy: Policy, model: Model) -> Estimate:
     logs, generator = model.logs, np.random.default_rng(0)
     episodes = int(np.clip(STEPS // logs.sizes.max(), MIN_EPISODES, MAX_EPISODES))
     starts = [logs.starts[half[logs.starts]] for half in model.held_out]
     segments = np.stack([np.resize(generator.permutation(own), episodes) for own in starts])
     returns, *steps = roll_out(policy, model, segments)
     members = returns.mean(1)
-    value, straying = float(members.mean()), model.support.straying(*steps)
+    value, ood = float(members.mean()), model.support.ood_share(*steps)
     # A member is a draw of the whole estimate, so their spread is not divided by their number.
     half = t_critical(len(members) - 1, 0.95) * float(members.std(ddof=1))
-    # What is out of distribution may earn anything that the logged rewards allow (Manski, 1990).
+    # What is out of distribution may get any return that the logged rewards allow (Manski, 1990).
     worst, best = logs.reward_bounds.sum(0)
-    down, up = (float(straying * max(0, room)) for room in (value - worst, best - value))
-    trusted = straying <= MAX_STRAYING
-    return {
+    down, up = (float(ood * max(0, room)) for room in (value - worst, best - value))
+    trusted = ood <= MAX_STRAYING
+    estimate: Estimate = {
         "value": value,
         "low": value - half - down if trusted else None,
         "high": value + half + up if trusted else None,
         "members": members.tolist(),
-        "straying": straying,
+        "straying": ood,
         "bias": [down, up],
         "logged": logs.mean_return(logs.starts),
         "logged_members": [logs.mean_return(own) for own in starts],
         "horizon": logs.horizon,
     }
+    if logs.left_out:
+        estimate["left_out"] = logs.left_out
+    return estimate
 
 
-def estimate_return(
-    policy: Policy,
-    table: EpisodeTable,
-    config: EstimateConfig | None = None,
-    monitor: Monitor | None = None,
-) -> Estimate:
-    config = config or EstimateConfig()
-    return estimate_in(Model(read_logs(table, config), config, monitor or Monitor()), policy)
+def estimate_returns(
+    policies: Mapping[str, Policy], table: EpisodeTable, config: EstimateConfig, monitor: Monitor
+) -> list[Estimate]:
+    """In one model of the steps that all of them can observe. A refusal uses their keys."""
+    alignments = [align_logs(table, policy, name) for name, policy in policies.items()]
+    model = Model(read_logs(table, config, alignments), config, monitor)
+    return [
+        _estimate(policy, model) for policy in map(AlignedPolicy, policies.values(), alignments)
+    ]

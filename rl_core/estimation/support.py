@@ -34,9 +34,9 @@ class Support:
         unseen = self._log_ratio(logs.states[~self.known], logs.actions[~self.known])
         self.least_log_ratio = min(np.log(MIN_RATIO), np.quantile(unseen, RARE))
 
-    def straying(self, states: np.ndarray, actions: np.ndarray, last_states: np.ndarray) -> float:
-        """The share of a policy's steps that are out. Where much is paid at the end, it may be
-        the share of its last states that are unlike the logs' last states.
+    def ood_share(self, states: np.ndarray, actions: np.ndarray, last_states: np.ndarray) -> float:
+        """The share of a policy's steps that are out. Where much of the reward comes at the end, it
+        may be the share of its last states that are unlike the logs' last states.
         """
         logs, everywhere = self.logs, np.ones(len(self.known), bool)
         out = self._log_ratio(states, actions) < self.least_log_ratio
@@ -44,9 +44,9 @@ class Support:
         out |= self._far(observed(states), observed(logs.states), everywhere)
         out |= self._far(acted(actions), acted(logs.actions), everywhere)
         ends_out = self._far(observed(last_states), observed(logs.states), logs.kinds != CONTINUES)
-        stakes = np.ptp(logs.reward_bounds, axis=1)
+        ranges = np.ptp(logs.reward_bounds, axis=1)
         at_the_end = (
-            ends_out.mean() * stakes[1] / stakes.sum() if len(ends_out) and stakes[1] else 0
+            ends_out.mean() * ranges[1] / ranges.sum() if len(ends_out) and ranges[1] else 0
         )
         return float(max(out.mean(), at_the_end))
 

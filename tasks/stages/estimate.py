@@ -1,4 +1,4 @@
-"""An estimate's stage: what a policy would earn, told from the demos alone."""
+"""An estimate's stage: a policy's return, estimated from a dataset alone."""
 
 import json
 from pathlib import Path
@@ -9,7 +9,7 @@ from ...artifacts.store.files import hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.estimation.config import EstimateConfig
 from ...rl_core.estimation.logs import NoEstimate
-from ...rl_core.estimation.rollouts import estimate_return
+from ...rl_core.estimation.rollouts import estimate_returns
 from ..workers.job import Job, Result
 
 METRICS = {
@@ -22,14 +22,16 @@ METRICS = {
 
 
 def compute(job: Job, journal: Journal) -> Result:
-    """Demos that allow no estimate give an empty one: their students are still wanted."""
+    """A dataset that allows no estimate gives an empty one: its students are still wanted."""
     settings, demos = job.stage.settings, open_dataset(job.input("demos").path)
     estimate = {}
     if demos.has_rewards:
         policy = read_policy(job.input("policy").path, **settings["acting"])
         table, config = demos.table(Path(job.folder)), EstimateConfig(**settings["estimate"])
         try:
-            estimate = estimate_return(policy, table, config, journal)
+            (estimate,) = estimate_returns({"the policy": policy}, table, config, journal)
+            if "left_out" in estimate:
+                journal.warn(estimate["left_out"])
         except NoEstimate as error:
             journal.warn(str(error))
     job.result_path.mkdir(exist_ok=True)

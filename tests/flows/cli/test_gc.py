@@ -1,7 +1,9 @@
 """`demoflow gc` frees what nothing needs, and only that."""
 
 import io
+import json
 import os
+import shutil
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -14,7 +16,6 @@ from demoflow.artifacts.garbage import free, survey
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.flows.plan.forecast import remember
 
 CHANGE = ("--set", "demos.steps=100")
 OUTDATED = {"demos", "bc", "dt", "evaluate:bc", "evaluate:dt"}
@@ -101,7 +102,31 @@ def test_a_stage_that_a_run_takes_up_after_the_survey_is_kept(littered, ended):
     with ExitStack() as run:
         run.enter_context(pinning(workspace))(wanted.key)
         if ended:
-            remember(workspace, "another", 0, "demos", wanted.read())
+            note = json.dumps({"experiment": "another", "key": wanted.key})
+            littered.write(".demoflow/experiments/another/0/demos.json", note)
             run.close()
         assert len(free(workspace, unneeded, 7)) == len(OUTDATED) - 1
     assert gone(littered) == OUTDATED - {"demos"}
+
+
+def test_a_checkpoint_keeps_the_dataset_that_it_was_training_on(littered):
+    assert littered.call("run", "tiny.toml", "--set", "students.bc.lr=1e30").status == 1
+    littered.run(*CHANGE)
+    littered.call("gc", "--yes")
+    assert gone(littered) == OUTDATED - {"demos"}
+    littered.call("gc", "--yes", "--older-than", 0)
+    assert gone(littered) == OUTDATED
+
+
+def test_an_unpacked_source_is_kept_while_the_latest_run_reads_it(littered):
+    def run_on(result):
+        demos = Path(stage(result, "demos")["path"])
+        shutil.make_archive(littered.folder / "demos", "gztar", demos.parent, demos.name)
+        littered.write("packed.toml", 'demos.source = "demos.tar.gz"\nstudents.bc.updates = 2')
+        littered.run("--set", "estimate.enabled=false", experiment="packed.toml")
+        return set(littered.workspace.glob("downloads/*/"))
+
+    earlier = run_on(littered.first)
+    latest = run_on(littered.run(*CHANGE)) - earlier
+    littered.call("gc", "--yes")
+    assert earlier and latest and set(littered.workspace.glob("downloads/*/")) == latest

@@ -306,7 +306,8 @@ def test_on_a_phone_the_report_hides_nothing_and_its_plot_is_drawn_to_fit(swept,
 
 def test_a_report_says_what_is_gone(warm):
     shutil.rmtree(warm.workspace / "stages" / "student")
-    warm.workspace.joinpath("mlflow.db").unlink()
+    for name in ("mlflow.db", "mlflow.backup"):
+        warm.workspace.joinpath(name).unlink(missing_ok=True)
     outcome = warm.call("report", "tiny", "--output", "new/page.html", "--episodes", 0)
     assert outcome.status == 0 and "not logged to MLflow" in outcome.stderr
     assert "The files of bc, seed 0 are gone" in Page(warm.folder / "new/page.html").text

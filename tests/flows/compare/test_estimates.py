@@ -68,9 +68,9 @@ def test_every_table_says_that_it_is_an_estimate(copy):
     run = copy.call("run", "plant.toml", *FEWER)
     assert "estimated return" in run.stdout and "held-out loss" not in run.stdout
     comparison = copy.call("compare", "plant")
-    assert "Nothing was played" in comparison.stdout and "the logs" in comparison.stdout
+    assert "No env was run" in comparison.stdout and "the logs" in comparison.stdout
     assert copy.call("report", "plant").status == 0
-    assert "Nothing was played" in (copy.folder / "plant-report.html").read_text()
+    assert "No env was run" in (copy.folder / "plant-report.html").read_text()
 
 
 def test_a_change_to_the_estimator_trains_nothing_and_gc_frees_the_old_ones(copy):
@@ -139,7 +139,7 @@ def test_every_run_asks_for_the_kind_of_ending_where_it_decides(project):
         assert not outcome.json.get("estimates") and "estimate.unknown_endings" in outcome.stderr
 
 
-def test_a_policy_that_strays_has_no_interval_anywhere(project):
+def test_an_out_of_distribution_policy_has_no_interval_anywhere(project):
     """The logs' action follows from what was observed, and this student has not learned how."""
     seen = np.random.default_rng(0).normal(size=600)
     log = {"episode": np.arange(600) // 5, "x": seen, "u": seen**2, "r": seen}
@@ -153,4 +153,4 @@ def test_a_policy_that_strays_has_no_interval_anywhere(project):
         (None, "cannot tell")
     ]
     assert project.call("report", "log", "--episodes", "0").status == 0
-    assert "strays too far" in (project.folder / "log-report.html").read_text()
+    assert "too many OOD steps" in (project.folder / "log-report.html").read_text()

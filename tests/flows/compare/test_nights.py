@@ -1,5 +1,7 @@
 """A nightly run on logs that change, with no env. The best action depends on the product."""
 
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -28,10 +30,11 @@ hidden = [16]
 """
 BEST = {"jam": 0, "ketchup": 1, "sauce": 0, "toffee": 1}
 ALL = ["jam", "ketchup", "sauce"]
+REPLACE = "--json", "--set", "promotion.on_estimates=true"
 ASSUMPTION = "the logs hold everything that moved both the action and the reward"
 
 
-def night(project, products, knows, *options):
+def night(project, products, knows, *options, settings=("off", "on")):
     """The operators mostly choose well for the products that they know, and badly for the rest."""
     generator, size = np.random.default_rng(0), 1200
     product = generator.choice(products, size)
@@ -42,10 +45,16 @@ def night(project, products, knows, *options):
         "product": product,
         "level": generator.random(size),
         "room": 20 + generator.random(size),
-        "heater": np.where(right, best, 1 - best),
+        "heater": np.array(settings)[np.where(right, best, 1 - best)],
         "margin": right.astype(float),
         "done": np.arange(size) % 3 == 2,
     }
+    if len(settings) > 2:  # a further one, which is tried now and then and earns nothing
+        tried = generator.random(size) < 0.1
+        log |= {
+            "heater": np.where(tried, settings[2], log["heater"]),
+            "margin": 1.0 * (right & ~tried),
+        }
     pd.DataFrame(log).to_csv(project.folder / "log.csv", index=False)
     return project.call("run", "nightly.toml", *options)
 
@@ -53,6 +62,11 @@ def night(project, products, knows, *options):
 def aliases(project):
     found = project.mlflow.get_registered_model("nightly-bc").aliases
     return {alias: int(number) for alias, number in found.items()}
+
+
+def values(decision):
+    """The candidate's estimate, and the champion's."""
+    return [float(v) for v in re.search(r"at (\S+) against (\S+):", decision["reason"]).groups()]
 
 
 @pytest.fixture(scope="module")
@@ -97,15 +111,40 @@ def test_columns_and_categories_are_matched_by_name(plant):
     result = night(plant, ["ketchup", "sauce"], ["ketchup"], *options).json
     (decision,), (ours,) = result["promotions"], result["estimates"]
     assert not decision["promoted"] and aliases(plant) == {"champion": 1}
-    theirs = float(decision["reason"].split(" against ")[1].split(":")[0])
-    assert theirs == pytest.approx(ours["value"], rel=0.25)  # each is right for one of the two
+    assert values(decision)[1] == pytest.approx(ours["value"], rel=0.25)  # each is right for one
 
 
-def test_a_category_that_the_champion_never_saw_is_named_and_nothing_is_decided(plant):
-    products = ["jam", "sauce", "toffee"]
-    by_run = night(plant, products, ["jam"], "--set", "promotion.on_estimates=true")
+def test_with_a_new_category_both_are_compared_on_what_both_know(plant):
+    """Told that sauce is ketchup, the champion would be wrong for it, and lose."""
+    outcome = night(plant, ["jam", "sauce", "toffee"], ["jam", "toffee"], *REPLACE)
+    (decision,) = outcome.json["promotions"]
+    assert outcome.status == 0 and aliases(plant) == {"champion": 1}
+    assert values(decision) == pytest.approx([1.5, 3], abs=0.5)
+    assert "Left out: " in decision["reason"] and "'product' is toffee" in decision["reason"]
+    assert "'product' is toffee" in plant.call("promote", "models:/nightly-bc/2").stdout
+
+    # Their stored estimates are of different logs.
+    groups = plant.call("compare", "models:/nightly-bc/1", "nightly", "--json").json["estimates"]
+    assert [[entry["seeds"] for entry in group["entries"]] for group in groups] == [[1, 1], [1, 1]]
+
+
+def test_actions_are_matched_by_name_and_one_that_the_logs_lack_is_out_of_distribution(plant):
+    """`boost` takes the code that `off` had."""
+    outcome = night(plant, ALL, ALL, *REPLACE, settings=("off", "on", "boost"))
+    (decision,) = outcome.json["promotions"]
+    assert decision["promoted"] and values(decision) == pytest.approx([3, 2], abs=0.4)
+
+    outcome = night(plant, ALL, ALL, *REPLACE, settings=("off", "warm"))
+    (decision,) = outcome.json["promotions"]
+    assert outcome.status == 0 and "out of distribution" in decision["reason"]
+    assert aliases(plant) == {"champion": 2}
+
+
+def test_logs_that_lack_a_column_of_the_champions_decide_nothing(plant):
+    fewer = "--set", "demos.options.observation_keys=['product', 'level']"
+    by_run = night(plant, ALL, ALL, *REPLACE, *fewer)
     for outcome in (by_run, plant.call("promote", "models:/nightly-bc/2")):
-        assert outcome.status != 0 and "'product' holds toffee" in outcome.stderr
+        assert outcome.status != 0 and "The champion has room, but the dataset" in outcome.stderr
     assert aliases(plant) == {"champion": 1}
 
 
@@ -113,7 +152,7 @@ def test_a_category_that_the_champion_never_saw_is_named_and_nothing_is_decided(
 def test_a_worse_night_after_the_database_is_zeroed_keeps_the_champion(plant, backup):
     digest = plant.mlflow.get_model_version("nightly-bc", 1).tags["digest"]
     if not backup:
-        (plant.workspace / "registry.json").unlink()
+        (plant.workspace / "mlflow.backup").unlink()
         plant.write(".demoflow/mlflow.aliases", f'[["nightly-bc", "champion", 1, "{digest}"]]')
     data = (database := plant.workspace / "mlflow.db").read_bytes()
     database.write_bytes(bytes(len(data) // 2) + data[len(data) // 2 :])

@@ -10,8 +10,8 @@ from registered import files_of, flip_a_bit, publish, scored
 from scipy import stats
 
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.flows.compare.paired_test import judge
 from demoflow.flows.compare.promotion import Promoter
+from demoflow.flows.compare.significance import paired_test
 from demoflow.flows.settings.promotion_config import PromotionConfig
 from demoflow.rl_core.base import seeds
 from demoflow.rl_core.base.monitor import Monitor
@@ -53,7 +53,7 @@ def champion(project, name="made-bet"):
 
 
 def test_only_a_sure_gain_that_meets_the_margin_is_promoted(arena):
-    for name, why in [("lucky", "may be luck"), ("slight", "is below the margin of 1.5")]:
+    for name, why in [("lucky", "is not significant"), ("slight", "is below the margin of 1.5")]:
         decision = arena.promote(arena.add(name))
         assert not decision["promoted"] and why in decision["reason"]
         assert champion(arena) == decision["champion"] == arena.base
@@ -110,7 +110,7 @@ def test_rollback_walks_back_through_the_champions(arena):
     assert arena.call("promote", "made-bet", "--rollback").status == 2
 
 
-def test_what_cannot_be_judged_leaves_the_champion(arena):
+def test_what_cannot_be_tested_leaves_the_champion(arena):
     elsewhere = arena.add("best", LOTTERY | {"max_episode_steps": 5})
     damaged = arena.add("better")
     flip_a_bit(files_of(arena, damaged) / "data/policy/weights.safetensors")
@@ -132,7 +132,9 @@ def test_what_cannot_be_judged_leaves_the_champion(arena):
 def test_the_test_is_scipys_and_passes_equals_one_time_in_twenty():
     config, generator = PromotionConfig(margin=0), np.random.default_rng(0)
     ours, theirs = generator.normal(0, 50, (2000, 20)) + generator.normal(100, 5, (2, 2000, 20))
-    won = [judge(scored(a), scored(b), 0, config)[0] for a, b in zip(ours, theirs, strict=True)]
+    won = [
+        paired_test(scored(a), scored(b), 0, config)[0] for a, b in zip(ours, theirs, strict=True)
+    ]
     assert won == list(stats.ttest_rel(ours, theirs, axis=1, alternative="greater").pvalue < 0.05)
     assert np.mean(won) == pytest.approx(0.05, abs=0.015)
 
@@ -200,7 +202,7 @@ def test_the_chosen_score_decides_and_each_score_has_its_own_verdict(project):
     assert test["candidate_return"] < test["champion_return"] == pytest.approx(0.5)
 
 
-def test_an_unscored_model_is_crowned_only_by_hand_which_says_so(project):
+def test_an_unscored_model_is_promoted_only_by_hand_which_says_so(project):
     uri = publish(project, "bet", always("base"))
     contest = Promoter(Workspace(project.workspace), PromotionConfig(), Monitor())
     assert f"demoflow promote {uri}" in contest.promote(uri, by_hand=False)["reason"]

@@ -2,6 +2,7 @@
 
 import contextlib
 import re
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,9 +12,8 @@ from browsing import chromium, new_page
 from projects import computed, score, stage
 
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.flows.run.naming import run_name, stage_label
+from demoflow.flows.run.naming import run_name
 from demoflow.flows.servers.mlflow_server import MlflowServer
-from demoflow.flows.servers.process import listen
 from demoflow.flows.servers.up_note import mlflow_link
 
 
@@ -21,7 +21,7 @@ from demoflow.flows.servers.up_note import mlflow_link
 def served(new_project, finished):
     """Its `second` run trained another BC, on the cached demos."""
     project = new_project().copy_from(finished)
-    listener = listen("127.0.0.1", 0, "")
+    listener = socket.create_server(("127.0.0.1", 0))
     project.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
     server = MlflowServer(Workspace(project.workspace), listener)
     try:
@@ -108,12 +108,8 @@ def test_names_tell_seeds_and_overrides_apart(served):
     assert [name_of(stage(run, "bc")) for run in runs] == ["bc (seed 0)", "bc (seed 0; lr=3e-4)"]
 
 
-def test_a_name_holds_only_the_overrides_that_reach_its_stage():
-    changes = ["students.bc.lr=1", "demos.steps=5", "jobs=2", "evaluation.episodes=3"]
-    assert stage_label("expert", "expert", 1, changes) == "seed 1"
-    assert stage_label("dt", "student", 1, changes) == "seed 1; demos.steps=5"
-    assert stage_label("evaluate:random", "evaluation", None, changes) == "evaluation.episodes=3"
-    assert run_name("x", range(9), changes[:1]) == "x (seeds 0,1,…,8; bc.lr=1)"
+def test_a_name_is_short_and_holds_no_secret():
+    assert run_name("x", range(9), ["students.bc.lr=1"]) == "x (seeds 0,1,…,8; bc.lr=1)"
     assert "secret" not in run_name("x", [0], ["demos.source=https://me:secret@example.org/a"])
 
 

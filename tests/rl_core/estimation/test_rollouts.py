@@ -8,18 +8,18 @@ from demoflow.rl_core import Episode, InputError
 from demoflow.rl_core.base.episode import EpisodeTable
 from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import tree_length
 from demoflow.rl_core.estimation.config import EstimateConfig
-from demoflow.rl_core.estimation.logs import read_logs
-from demoflow.rl_core.estimation.model import Model
-from demoflow.rl_core.estimation.rollouts import estimate_in
+from demoflow.rl_core.estimation.rollouts import estimate_returns
 
 SPACES = Box(-np.inf, np.inf, (1,)), Discrete(2)
 
 
 class Rule(RandomPolicy):
-    def __init__(self, rule):
-        super().__init__(*SPACES)
+    def __init__(self, rule, spaces):
+        super().__init__(*spaces)
+        self.schema = Schema.of(*spaces)
         self.rule = rule if callable(rule) else lambda seen: np.full(tree_length(seen), rule)
 
     def act(self, observations, envs=None):
@@ -28,8 +28,8 @@ class Rule(RandomPolicy):
 
 def estimates(episodes, *rules, spaces=SPACES, **settings):
     config = EstimateConfig(hidden=(16,), members=4, updates=2, **settings)
-    model = Model(read_logs(EpisodeTable.of(episodes, *spaces), config), config, Monitor())
-    return [estimate_in(model, Rule(rule)) for rule in rules]
+    policies = {f"rule {i}": Rule(rule, spaces) for i, rule in enumerate(rules)}
+    return estimate_returns(policies, EpisodeTable.of(episodes, *spaces), config, Monitor())
 
 
 def values(*arguments, **keywords):
