@@ -29,7 +29,7 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
         del settings["target_return"]
     # A NumPy number, such as a mean of returns, is no JSON.
     acting = {name: v.item() if hasattr(v, "item") else v for name, v in settings.items()}
-    code, home = storage.bundled_in.get(policy), Workspace.find()
+    code, home = getattr(policy, "code_folder", None), Workspace.find()
     bundled = files_in(code) if code and code.is_dir() else ()
     data = [name for name in bundled if not name.endswith(".py")]
     workspace = home if home.root.is_dir() else None

@@ -1,6 +1,7 @@
 """The user's own code inside a policy folder, under `code/`; and whether it may be run."""
 
 import contextlib
+import filecmp
 import itertools
 import json
 import os
@@ -113,10 +114,10 @@ class Bundle:
         return stored
 
     def _copy(self, name: str, file: Path) -> None:
-        if not self.origins.setdefault(name, file).samefile(file):
+        if not filecmp.cmp(self.origins.setdefault(name, file), file, shallow=False):
             raise InputError(f"{self.origins[name]} and {file} have one name. Rename one.")
         (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
-        if name in self.keep and file.read_bytes() != (self.folder / name).read_bytes():
+        if name in self.keep and not filecmp.cmp(file, self.folder / name, shallow=False):
             raise InputError(f"The model bundles its own {name}, unlike {file}. Rename yours.")
         shutil.copyfile(file, self.folder / name)
 

@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from safetensors.torch import load, save
@@ -17,10 +16,8 @@ from ...rl_core.base.errors import InputError
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.memory import has_memory
-from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.usercode.references import is_user_file, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
-from ..datasets.legend import implied_schema
 from ..store.files import hash_file, hash_json, list_files
 from ..store.workspace import Workspace
 from .bundles import (
@@ -32,9 +29,6 @@ from .bundles import (
     references_to_trust,
 )
 from .description import Architecture, Description, read_description, schema_in, write_description
-
-# Where the code of each policy that was read lies, so that it can be saved again.
-bundled_in: WeakKeyDictionary[Any, Path] = WeakKeyDictionary()
 
 
 def save_policy(
@@ -77,9 +71,7 @@ def save_policy(
     }
     code = find_sources(policy_references(architecture), bundle.folder, ours=False).hashes()
     digest = hashlib.sha256(hash_json([architecture, code, data, *depends]).encode())
-    schema, legend = getattr(policy, "schema", None), getattr(policy, "legend", None)
-    if legend and (schema is None or schema.is_implied):
-        schema = implied_schema(policy.observation_space, policy.action_space, legend)
+    schema = getattr(policy, "schema", None)
     meaning = schema.to_json() if schema and not schema.is_implied else None
     if meaning:
         digest.update(hash_json(meaning).encode())
@@ -98,8 +90,6 @@ def save_policy(
     )
     if meaning:
         description["schema"] = meaning
-    if legend:
-        description["legend"] = legend
     write_description(folder, description)
     if workspace and (references_to_trust(description) or env_references(description["env"])):
         mark_trusted(description, workspace, bundle.origins.values())
@@ -135,10 +125,8 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
                 "on to NetworkPolicy.__init__."
             ) from error
     policy.schema = schema_in(description)
-    if "legend" in description and isinstance(policy, NetworkPolicy):
-        policy.legend = description["legend"]
     if references_to_trust(description):
-        bundled_in[policy] = code
+        policy.code_folder = code  # so that it can be saved again
     return with_acting(with_acting(policy, **description["acting"]), **acting)
 
 

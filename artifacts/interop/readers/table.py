@@ -1,31 +1,32 @@
 """A table of logged steps: CSV, TSV, Parquet or plain .npz, in a file or a folder of shards."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete
+from gymnasium.spaces import Dict
 
 from ....rl_core.base.endings import Flagged, find_time_limit, find_unflagged_limit
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.scales import check_precision
+from ....rl_core.base.schema import Schema
 from ....rl_core.base.space_guess import guess_action_space
-from ....rl_core.base.spaces import MASK_KEY, ActionMask, Tree, shape_of
-from ...datasets.legend import Entry, assemble
+from ....rl_core.base.spaces import Tree, leaf_at
 from ..import_options import option
 from ..reading.features import joined
 from ..reading.source import Request, Source
 from ..tables.cells import Reader
+from ..tables.columns import assemble, describe
 from ..tables.cutting import Cutter
 from ..tables.files import Table
 from ..tables.leaks import measured_leaks
-from ..tables.masks import check_size, choices
+from ..tables.masks import masked_space
 from ..tables.names import usual
-from ..tables.roles import Roles, find_roles, leak_refusal, starting_command, with_usual_names
+from ..tables.roles import find_roles, leak_refusal, starting_command, with_usual_names
 from ..tables.series import SortedRows
 from ..tables.series import joined as joined_series
 
@@ -47,21 +48,21 @@ def read(path: Path, request: Request) -> Source:
             f"{others[0]} has no column '{roles.actions[0].name}'. If it is no part of the table, "
             "move it out of the folder, or start its name with _."
         )
-    rows, legend = SortedRows(table, roles, options.missing != "refuse", request.warn), roles.legend
+    rows = SortedRows(table, roles, options.missing != "refuse", request.warn)
     if roles.units and not roles.time and len(table.shards) > 1:
         dates = [name for name in table.names if reader.kind(name) == "dates"]
         for name in (usual(dates, "time_key") or dates or usual(table.names, "time_key"))[:1]:
             rows.check_file_order(name, reader)
     if not options.observation_keys:
         first = (episode for episode, _ in Cutter(rows, request).episodes())
-        if leaks := measured_leaks(legend["observations"], first):
-            raise leak_refusal(path, options, [cells.name for cells in roles.observations], leaks)
+        if leaks := measured_leaks(roles.observations, first):
+            raise leak_refusal(path, options, [column.name for column in roles.observations], leaks)
     _check_precision(rows)
     single_flag = bool(roles.terminated and not (roles.truncated or rows.has_outcome))
     if single_flag and not (request.step_limit or roles.units or roles.time or roles.following):
         request = replace(request, env_step_limit=_unflagged_limit(rows, request))
     # Under Gymnasium's name, a flag is a time-out only at a known limit.
-    named = all(cells.name.lower().startswith("terminat") for cells in roles.terminated)
+    named = all(column.name.lower().startswith("terminat") for column in roles.terminated)
     single_flag &= bool(request.step_limit or not named)
 
     @cache
@@ -83,25 +84,43 @@ def read(path: Path, request: Request) -> Source:
         for note in cutter.notes():
             request.warn(note)
 
-    def actions() -> Iterator[Tree]:
-        for series in rows.series(ordered=False):
-            columns = rows.columns(series)["actions"]
-            whole = np.isfinite(np.column_stack(columns)).all(axis=1)
-            if whole.any():
-                yield assemble(legend["actions"], [values[whole] for values in columns])
-
-    observation_space, action_space = _spaces(roles, actions, request)
+    # No rate: time stamps tell how often a logger wrote, which need not be how often anyone acted.
+    schema = Schema(
+        describe(roles.observations, "observation"), describe(roles.actions, "action", "action.")
+    )
     return Source(
         "table",
         episodes,
         rows.count,
-        observation_space,
-        action_space,
-        actions=actions,
+        schema.observation_space,
+        _action_space(rows, schema, request),
+        actions=partial(_actions, rows),
         single_flag=single_flag,
         chosen=True,
-        legend=legend,
+        schema=schema,
     )
+
+
+def _actions(rows: SortedRows) -> Iterator[Tree]:
+    for series in rows.series(ordered=False):
+        values = rows.by_role(series)["actions"]
+        if (whole := np.isfinite(values).all(axis=1)).any():
+            yield assemble(rows.roles.actions, values[whole])
+
+
+def _action_space(rows: SortedRows, schema: Schema, request: Request) -> Space | None:
+    """None for plain numbers, which are left to the importer's guess."""
+    masks = [] if request.has_env else rows.roles.masks
+    if not masks and not any(part.categories for part in schema.actions):
+        return None
+    spaces = {}
+    for part in schema.actions:
+        kind = "discrete" if masks and not part.path else request.options.action_kind
+        logged = (leaf_at(block, part.path) for block in _actions(rows))
+        spaces[part.path] = part.space if part.categories else guess_action_space(logged, kind)
+    space = spaces[()] if () in spaces else Dict({str(key): s for (key,), s in spaces.items()})
+    numbered = None if schema.actions[0].categories else _actions(rows)
+    return masked_space(space, masks, numbered) if masks else space
 
 
 def _check_precision(rows: SortedRows) -> None:
@@ -113,18 +132,13 @@ def _check_precision(rows: SortedRows) -> None:
             break
     if not pieces:
         return
-    columns = rows.columns(joined_series(pieces, goes_on=False))
-    named = {}
-    for role in ("observations", "actions"):
-        for entry, values in zip(rows.roles.legend[role], columns[role], strict=True):
-            if "span" in entry:
-                named |= {f"'{entry['name']}[{i}]'": values[:, i] for i in range(*entry["span"])}
-            else:
-                named[f"'{entry['name']}'"] = values
-    values = np.column_stack(list(named.values()))
-    targets = np.nan_to_num(np.column_stack([*columns["actions"], *columns["rewards"]]))
+    sample = rows.by_role(joined_series(pieces, goes_on=False))
+    columns = (*rows.roles.observations, *rows.roles.actions)
+    names = [f"'{name}'" for column in columns for name in column.elements]
+    values = np.hstack([sample["observations"], sample["actions"]])
+    targets = np.nan_to_num(np.hstack([sample["actions"], sample["rewards"]]))
     whole = np.isfinite(values).all(axis=1)
-    check_precision(values[whole], list(named), targets[whole])
+    check_precision(values[whole], names, targets[whole])
 
 
 def _unflagged_limit(rows: SortedRows, request: Request) -> int | None:
@@ -141,41 +155,3 @@ def _unflagged_limit(rows: SortedRows, request: Request) -> int | None:
             f"there. If they do not, set {option('max_episode_steps')}."
         )
     return limit
-
-
-def _spaces(
-    roles: Roles, actions: Callable[[], Iterator[Tree]], request: Request
-) -> tuple[Space, Space | None]:
-    """Actions that are plain numbers are left to the importer's guess."""
-    seen, acted = _parts(roles.legend["observations"]), _parts(roles.legend["actions"])
-    numeric = [name for name, part in acted.items() if isinstance(part, Box)]
-    masked, alone = bool(roles.masks and not request.has_env), len(acted) == 1
-    if not masked and len(numeric) == len(acted):
-        return _space(seen), None
-    for name in numeric:
-        blocks = (block if alone else block[name] for block in actions())
-        kind = "discrete" if masked and alone else request.options.action_kind
-        acted[name] = guess_action_space(blocks, kind)
-    if masked:
-        column, (size,) = roles.masks[0].name, shape_of(seen[MASK_KEY])
-        if alone and numeric and isinstance(acted[numeric[0]], Discrete):
-            acted[numeric[0]] = choices(actions(), column, size)
-        check_size(_space(acted), column, size)
-        seen[MASK_KEY] = ActionMask(size)
-    return _space(seen), _space(acted)
-
-
-def _parts(entries: Sequence[Entry]) -> dict[str, Space]:
-    sizes, parts = dict.fromkeys((entry["part"] for entry in entries), 0), {}
-    for entry in entries:
-        start, stop = entry.get("span", (0, 1))
-        sizes[entry["part"]] += stop - start
-        if "categories" in entry:
-            parts[entry["part"]] = Discrete(len(entry["categories"]))
-    return {
-        n: parts.get(n) or Box(-np.inf, np.inf, (size,), np.float32) for n, size in sizes.items()
-    }
-
-
-def _space(parts: dict[str, Space]) -> Space:
-    return Dict(parts) if len(parts) > 1 else next(iter(parts.values()))

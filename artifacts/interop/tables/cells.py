@@ -3,15 +3,15 @@
 import itertools
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
 
 from ....rl_core.base.errors import InputError
 from ..import_options import option
 from ..reading.source import Request
+from .columns import Column, as_matrix, row_of
 from .files import Table
 from .shards import literal
 
@@ -33,38 +33,6 @@ CLOCKS = (" %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p", ""
 Kind = Literal["numbers", "lists", "text", "dates", "other"]
 
 
-@dataclass(frozen=True)
-class Cells:
-    """How to read one column, or a date and a time of day."""
-
-    name: str
-    text: str  # SQL for the cell as it stands, NULL where it is missing
-    value: str  # SQL for a DOUBLE, or a list of them
-    length: int = 0  # of each list
-    column: str = ""  # if given, `value` is in terms of `x`, which stands for this
-    advice: str = ""  # for a refusal of one of its cells
-
-
-def row_of(columns: Sequence[Cells]) -> str:
-    """SQL for all their values as one list. A lambda serves thousands of columns at once."""
-    lists = []
-    for value, alike in itertools.groupby(columns, lambda cells: cells.value):
-        alike = list(alike)
-        if alike[0].column:
-            listed = ", ".join(cells.column for cells in alike)
-            lists.append(f"list_transform([{listed}], lambda x: {value})")
-        else:
-            lists += [f"list_resize(coalesce({value}, []), {c.length})" for c in alike if c.length]
-            lists += [f"[{value}]" for cells in alike if not cells.length]
-    return f"flatten([{', '.join(lists)}])::DOUBLE[]"
-
-
-def as_matrix(rows: pa.Array) -> np.ndarray:
-    """[T, width] from lists that `row_of` gave, with NaN for what is missing."""
-    values = rows.flatten().to_numpy(zero_copy_only=False).reshape(len(rows), -1)
-    return np.where(np.isfinite(values), values, np.nan)
-
-
 def _text(cell: str) -> str:
     return f"CASE WHEN lower(trim({cell})) NOT IN {MISSING} THEN trim({cell}) END"
 
@@ -79,7 +47,7 @@ class Reader:
     def text(self, name: str) -> str:
         return _text(f"{self._table.column(name)}::VARCHAR")
 
-    def label(self, name: str, forced: bool) -> Cells:
+    def label(self, name: str, forced: bool) -> Column:
         """Without the zeros that pad it, and with its accents written in one way."""
         text, cell, advice = self.text(name), f"trim({self._table.column(name)})", ""
         if self._is_text(name) and self.kind(name) == "text":
@@ -92,7 +60,7 @@ class Reader:
                 text = f"if({cell} = 'NA', 'NA', {text})"
             elif has_na:
                 advice = f" If its NA is a name, add the column to {option('category_keys')}."
-        return Cells(name, f"nfc_normalize(replace({text}, chr(0), ''))", "", advice=advice)
+        return Column(name, f"nfc_normalize(replace({text}, chr(0), ''))", "", advice=advice)
 
     def kind(self, name: str) -> Kind:
         stored = self._table.types[name]
@@ -107,12 +75,10 @@ class Reader:
                 f"INSERT INTO samples SELECT '{column}', shard, {self.text(name)} AS t FROM cells "
                 f"WHERE t NOTNULL LIMIT {SAMPLE_ROWS}"
             )
-            self._kinds[column] = self._sampled_kinds(f"name = '{column}'", 1).get(
-                column, "numbers"
-            )
+            self._kinds |= {column: "numbers"} | self._sampled_kinds(f"name = '{column}'", 1)
         return self._kinds[column]
 
-    def first_rows(self, columns: Sequence[Cells]) -> np.ndarray:  # [T, width]
+    def first_rows(self, columns: Sequence[Column]) -> np.ndarray:  # [T, width]
         rows = self._table.sql.sql(f"SELECT {row_of(columns)} AS v FROM cells LIMIT 2000")
         return as_matrix(rows.to_arrow_table()["v"].combine_chunks())
 
@@ -146,8 +112,9 @@ class Reader:
                 f"min((t, name)) FROM samples WHERE regexp_full_match(t, {literal(decimal)}) "
                 f"AND name IN (FROM unnest({list(names)})) AND shard IN (FROM unnest({shards}))"
             )
-            shown |= {mark: f"{sure[0]} in '{names[sure[1]]}'"} if sure else {}
-            possible |= {mark: f"{unsure[0]} in '{names[unsure[1]]}'"} if unsure else {}
+            for cells, cell in ((shown, sure), (possible, unsure)):
+                if cell:
+                    cells[mark] = f"{cell[0]} in '{names[cell[1]]}'"
         if len(shown) == 1:
             return next(iter(shown))
         if not shown and ("," not in possible or delimiter == ";"):
@@ -157,7 +124,7 @@ class Reader:
             f"Its decimal mark cannot be told from {examples}. Set {option('decimal')}."
         )
 
-    def numbers(self, name: str) -> Cells:
+    def numbers(self, name: str) -> Column:
         column, kind = self._table.column(name), self.kind(name)
         if kind == "lists":
             # As JSON, Python or NumPy writes them.
@@ -167,21 +134,21 @@ class Reader:
             first = f"SELECT len({value}) AS n FROM cells WHERE n > 0 LIMIT {SAMPLE_ROWS}"
             length = self._table.one(f"SELECT mode(n) FROM ({first})")[0] or 1
             whole = f"CASE WHEN len({value}) = {length} THEN {value} END"
-            return Cells(name, self.text(name), whole, length)
+            return Column(name, self.text(name), whole, span=range(length))
         if kind != "numbers":
             held = self._table.types[name] if kind == "other" else kind
             raise InputError(f"'{name}' holds {held}, where numbers are needed.")
         if not self._is_text(name):
-            return Cells(name, self.text(name), "x", column=f"{column}::DOUBLE")
+            return Column(name, self.text(name), "x", x=f"{column}::DOUBLE")
         value = _number("," if self._with_commas else ".")
         if 0 < len(self._with_commas) < len(self._table.shards):
             value = f"CASE WHEN shard IN {self._with_commas} THEN {value} ELSE {_number('.')} END"
-        return Cells(name, self.text(name), value, column=column)
+        return Column(name, self.text(name), value, x=column)
 
-    def categories(self, names: Sequence[str], forced: bool) -> tuple[list[str], list[Cells]]:
+    def categories(self, names: Sequence[str], forced: bool) -> list[Column]:
         """One list for all these columns. Letter case is ignored, and 3.0 is 3."""
         labels = [self.label(name, forced) for name in names]
-        texts = [rf"regexp_replace({cells.text}, '^(-?\d+)[.,]0+$', '\1')" for cells in labels]
+        texts = [rf"regexp_replace({label.text}, '^(-?\d+)[.,]0+$', '\1')" for label in labels]
         cells = " UNION ALL ".join(f"SELECT {text} AS t FROM cells" for text in texts)
         found = self._table.sql.execute(
             f"SELECT min(t), lower(t) AS key FROM ({cells}) WHERE t NOTNULL GROUP BY key "
@@ -200,18 +167,19 @@ class Reader:
                 f"values, so it cannot be a category. Leave it out of {option('observation_keys')}."
             )
         keys = f"[{', '.join(literal(key) for _, key in found)}]"
+        categories = tuple(text for text, _ in found)
         codes = [f"(list_position({keys}, lower({text})) - 1)::DOUBLE" for text in texts]
-        return [text for text, _ in found], [
-            replace(label, text=text, value=code)
+        return [
+            replace(label, text=text, value=code, categories=categories)
             for label, text, code in zip(labels, texts, codes, strict=True)
         ]
 
-    def flag(self, name: str) -> Cells:
+    def flag(self, name: str) -> Column:
         cell, number = self.text(name), f"TRY_CAST(replace({self.text(name)}, ',', '.') AS DOUBLE)"
         word = f"TRY_CAST({cell} AS BOOLEAN)::DOUBLE"
-        return Cells(name, cell, f"CASE WHEN {number} IN (0, 1) THEN {number} ELSE {word} END")
+        return Column(name, cell, f"CASE WHEN {number} IN (0, 1) THEN {number} ELSE {word} END")
 
-    def time(self, names: Sequence[str]) -> Cells:
+    def time(self, names: Sequence[str]) -> Column:
         """In seconds, for dates."""
         spelling, name = self._options.date_format, " and ".join(names)
         if len(names) == 1 and self.kind(names[0]) == "numbers" and not spelling:
@@ -222,7 +190,7 @@ class Reader:
             if typed := [i for i, shard in enumerate(self._table.shards) if not shard.delimiter]:
                 stored = f"CASE WHEN shard IN {typed} THEN TRY_CAST({text} AS TIMESTAMPTZ) END"
                 value = f"coalesce({value}, epoch({stored}))"
-            return Cells(name, text, value)
+            return Column(name, text, value)
         one_way, other_way = (_seconds(text, starts) for starts in (DAY_FIRST, MONTH_FIRST))
         either = f"regexp_matches({text}, '^\\d\\d?[-/]\\d\\d?[-/]')"
         first, second, differences, example, others = self._table.one(
@@ -236,9 +204,9 @@ class Reader:
                 f"'{name}' holds {example}, which may have its day or its month first. Set "
                 f"{option('date_format')}, such as '%d/%m/%Y %H:%M'."
             )
-        return Cells(name, text, one_way if first >= second else other_way)
+        return Column(name, text, one_way if first >= second else other_way)
 
-    def _digit_dates(self, name: str) -> Cells | None:
+    def _digit_dates(self, name: str) -> Column | None:
         """As a number, 20260331 is 70 short of the next day."""
         text = rf"regexp_replace({self.text(name)}, '[.,]0$', '')"
         first = "".join(self._table.one(f"SELECT {text} AS t FROM cells WHERE t NOTNULL LIMIT 1"))
@@ -248,7 +216,7 @@ class Reader:
         if not self._table.one(f"SELECT count({value}) = count({text}) FROM cells")[0]:
             return None
         self._warn(f"'{name}' is taken to hold dates, written as {spelling}.")
-        return Cells(name, text, value)
+        return Column(name, text, value)
 
     def _is_text(self, name: str) -> bool:
         return self._table.types[name] == "VARCHAR"
@@ -289,9 +257,9 @@ def _number(mark: str) -> str:
     # The other mark, spaces and apostrophes may only divide thousands.
     ungrouped = f"NOT regexp_matches(trim(x), '[{other}''{SPACES}]')"
     spelled = f"CASE WHEN {ungrouped} OR regexp_full_match(x, {grouped}) THEN {plain} END"
-    ways = ["TRY_CAST(x AS DOUBLE)"] * (mark == ".")  # which is quicker
-    ways += [f"TRY_CAST({spelled} AS DOUBLE)", "TRY_CAST(trim(x) AS BOOLEAN)::DOUBLE"]
-    return f"coalesce({', '.join(ways)})"
+    ways = f"TRY_CAST({spelled} AS DOUBLE), TRY_CAST(trim(x) AS BOOLEAN)::DOUBLE"
+    quick = "TRY_CAST(x AS DOUBLE), " if mark == "." else ""
+    return f"coalesce({quick}{ways})"
 
 
 def _seconds(text: str, starts: Sequence[str]) -> str:

@@ -1,7 +1,7 @@
 """Cut one unit's rows into episodes: at flags, gaps, missing values and the step limit."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -10,11 +10,11 @@ import numpy as np
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, InputError
 from ....rl_core.base.spaces import MASK_KEY, Tree, concatenate, take
-from ...datasets.legend import assemble
 from ..import_options import option
 from ..reading.source import Request
 from .clock import largest_step, parallel_files
-from .series import ROLES, Series, SortedRows, joined
+from .columns import assemble, by_element
+from .series import Series, SortedRows, joined
 
 NOTES = {
     "gaps": f"episodes are cut at {{:,}} gaps in time. To choose them, set {option('max_gap')}.",
@@ -47,7 +47,7 @@ class Cutter:
         self._rows, self._roles = rows, rows.roles
         self._options, self._limit = request.options, request.step_limit
         self._noted = Counter(dropped=len(rows.unnamed))
-        self._paid: Counter[str] = Counter()  # rows with a reward, by their place in an episode
+        self._rewarded: Counter[str] = Counter()  # rows with a reward, by their place in an episode
         # Some logs set `done` at time-outs too, and mark those in a second column.
         self._both_is_a_time_out = (
             bool(self._roles.terminated and self._roles.truncated) and not rows.truncates_alone()
@@ -61,7 +61,7 @@ class Cutter:
             stop = self._last_end(series) if series.goes_on else len(series)
             yield from self._episodes(series[:stop])
             held = [series[stop:]]
-        if self._noted["late"] and self._paid["between"] and not self._paid["first"]:
+        if self._noted["late"] and self._rewarded["between"] and not self._rewarded["first"]:
             raise InputError(
                 "Its rewards are a row late: no episode's first row has one, and last rows with no "
                 "action do. Move each to the row of the action that earned it."
@@ -79,25 +79,24 @@ class Cutter:
         return stop if stop > len(series) / 2 else len(series)
 
     def _episodes(self, series: Series) -> Iterator[tuple[Episode, int]]:
-        columns, count, breaks = self._rows.columns(series), len(series), self._breaks(series)
+        columns, count, breaks = self._rows.by_role(series), len(series), self._breaks(series)
         closes, ends = breaks.closes, breaks.ends.copy()
         flagged = breaks.terminated | breaks.truncated
         for cause, cuts in breaks.causes.items():
-            guessed = cause != "gaps" or not self._options.max_gap
-            self._noted[cause] += int(np.sum(cuts & ~flagged & ~closes)) * guessed
+            if cause != "gaps" or not self._options.max_gap:  # else the user chose them
+                self._noted[cause] += int(np.sum(cuts & ~flagged & ~closes))
         if self._options.missing == "previous":
-            for values in (*columns["observations"], *columns["actions"]):
+            for values in (columns["observations"], columns["actions"]):
                 self._noted["held"] += _hold_last(values, np.append(True, ends[:-1]), closes)
         # An episode goes on through a gap or a lost row, as far as its step limit is concerned.
-        starts = np.append(
-            0, np.flatnonzero(ends & (flagged | closes | ~breaks.causes["gaps"])) + 1
-        )
-        bad = self._bad_rows(series, columns, breaks)
+        real_ends = ends & (flagged | closes | ~breaks.causes["gaps"])
+        starts = np.append(0, np.flatnonzero(real_ends) + 1)
+        bad = self._bad_rows(series, breaks)
         ends |= bad | np.append(bad[1:], False)
 
         seen = self._observations(columns["observations"], closes)
         following = self._observations(columns["following"], np.ones(count, bool))
-        actions = assemble(self._roles.legend["actions"], [*map(np.nan_to_num, columns["actions"])])
+        actions = assemble(self._roles.actions, columns["actions"])
         rewards = self._rewards(columns["rewards"], np.append(True, ends[:-1]), closes)
         for first, end in pairwise([0, *np.flatnonzero(ends) + 1]):
             last = end - closes[end - 1]  # one past the last action
@@ -112,8 +111,8 @@ class Cutter:
                     ending = self._ending(breaks, slice(last - 1, end), stop - start, goes_on)
                 elif not self._options.max_episode_steps:
                     self._noted["limit"] += 1
-                paid = None if rewards is None else rewards[start:stop]
-                episode = Episode(observations, take(actions, slice(start, stop)), paid, ending)
+                earned = None if rewards is None else rewards[start:stop]
+                episode = Episode(observations, take(actions, slice(start, stop)), earned, ending)
                 yield episode, int(stop - starts[starts.searchsorted(start, "right") - 1])
 
     def _ending(self, breaks: Breaks, rows: slice, steps: int, goes_on: bool) -> Ending:
@@ -125,21 +124,19 @@ class Cutter:
         return "truncated" if truncated or at_limit or goes_on else "unknown"
 
     def _breaks(self, series: Series) -> Breaks:
-        columns, count = self._rows.columns(series), len(series)
-        terminated, truncated = (_is_set(columns[r], count) for r in ("terminated", "truncated"))
+        columns, count = self._rows.by_role(series), len(series)
+        terminated, truncated = ((columns[r] == 1).any(axis=1) for r in ("terminated", "truncated"))
         flagged = terminated | truncated
         causes = {k: np.append(v, False) for k, v in self._cuts(series, flagged[:-1]).items()}
         cut = np.any(list(causes.values()), axis=0) | (np.arange(count) == count - 1)
-        idle = np.all([_missing(values) for values in columns["actions"]], axis=0)
+        idle = np.isnan(columns["actions"]).all(axis=1)
         closes = idle & (cut | flagged | np.append(False, (flagged & ~cut)[:-1]))
         ends = cut | closes | (flagged & ~np.append(closes[1:], False))
-        jumps = np.zeros(count, bool)
-        for now, after in zip(columns["observations"], columns["following"], strict=False):
-            differs = np.abs(now[1:] - after[:-1]) > 1e-6 + 1e-5 * np.abs(after[:-1])
-            jumps[:-1] |= differs.any(axis=tuple(range(1, now.ndim)))
-        return Breaks(
-            terminated, truncated, causes | {"jumps": jumps & ~ends}, closes, ends | jumps
-        )
+        after = columns["following"][:-1]
+        differs = np.abs(columns["observations"][1:, : after.shape[1]] - after)
+        jumps = np.append((differs > 1e-6 + 1e-5 * np.abs(after)).any(axis=1), False)
+        causes["jumps"] = jumps & ~ends
+        return Breaks(terminated, truncated, causes, closes, ends | jumps)
 
     def _cuts(self, series: Series, flagged: np.ndarray) -> dict[str, np.ndarray]:
         """Where a row is not known to follow the one before it; each is [T - 1]."""
@@ -157,45 +154,43 @@ class Cutter:
         stops[parallel_files(time, shard) if files.any() else []] = True
         return {"gaps": steps > largest, "resets": (steps < 0) & ~stops, "files": stops}
 
-    def _observations(self, columns: Sequence[np.ndarray], last: np.ndarray) -> Tree:
-        if not columns:
+    def _observations(self, values: np.ndarray, last: np.ndarray) -> Tree:
+        if not values.size:
             return None
-        entries = self._roles.legend["observations"]
-        columns = [np.nan_to_num(values) for values in columns]
-        for cells in self._roles.observations[len(columns) :]:  # masks that have no next ones
-            columns.append(np.zeros((len(columns[0]), *[cells.length] * bool(cells.length))))
-        observations = assemble(entries, columns)
+        columns = self._roles.observations
+        if lacking := len(by_element(columns)) - values.shape[1]:  # masks that have no next ones
+            values = np.pad(values, [(0, 0), (0, lacking)])
+        observations = assemble(columns, values)
         if self._roles.masks:
-            # After the last step nothing is played, but a time-out's target looks ahead.
+            # No action follows the last step, but a time-out's target looks ahead.
             masks = observations[MASK_KEY]
             masks[last & ~masks.any(axis=1)] = 1
         return observations
 
     def _rewards(
-        self, columns: Sequence[np.ndarray], first: np.ndarray, closes: np.ndarray
+        self, terms: np.ndarray, first: np.ndarray, closes: np.ndarray
     ) -> np.ndarray | None:
-        if not columns:
+        if not terms.size:
             return None
-        rewards = np.sum([np.nan_to_num(values.reshape(-1)) for values in columns], axis=0)
-        self._paid["first"] += int(np.count_nonzero(rewards[first]))
-        self._paid["between"] += int(np.count_nonzero(rewards[~first & ~closes]))
+        rewards = np.nansum(terms, axis=1)
+        self._rewarded["first"] += int(np.count_nonzero(rewards[first]))
+        self._rewarded["between"] += int(np.count_nonzero(rewards[~first & ~closes]))
         late = np.flatnonzero(closes & ~first & (rewards != 0))
         rewards[late - 1] += rewards[late]
         self._noted["late"] += len(late)
         return rewards
 
-    def _bad_rows(
-        self, series: Series, columns: dict[str, list[np.ndarray]], breaks: Breaks
-    ) -> np.ndarray:
-        bad, refuses = np.zeros(len(series), bool), self._options.missing == "refuse"
-        for role in ROLES:
-            for cells, values in zip(getattr(self._roles, role), columns[role], strict=True):
-                closing_needs = role == "observations" and cells not in self._roles.masks
-                bad |= (lacks := _missing(values) & (~breaks.closes | closing_needs))
-                if refuses and lacks.any():
-                    raise self._rows.refusal(cells, *series.places[lacks.argmax()])
-        for time in columns["time"]:
-            same = (np.diff(time) == 0) & ~breaks.ends[:-1]
+    def _bad_rows(self, series: Series, breaks: Breaks) -> np.ndarray:
+        missing, refuses = np.isnan(series.values), self._options.missing == "refuse"
+        # A closing row needs only its observation, which comes first, and no mask.
+        needed = len(by_element(self._roles.observations)) - len(by_element(self._roles.masks))
+        missing[breaks.closes, needed:] = False
+        if refuses and missing.any():
+            element, row = np.argwhere(missing.T)[0]
+            raise self._rows.refusal(self._rows.elements[element], *series.places[row])
+        bad = missing.any(axis=1)
+        if self._roles.time:
+            same = (np.diff(series.values[:, -1]) == 0) & ~breaks.ends[:-1]
             if refuses and same.any():
                 one, other = series.places[same.argmax() :][:2]
                 place = self._rows.table.place
@@ -210,16 +205,9 @@ class Cutter:
         return bad
 
 
-def _missing(values: np.ndarray) -> np.ndarray:  # [T] or [T, length] -> [T]
-    return np.isnan(values).reshape(len(values), -1).sum(axis=1) > 0
-
-
-def _is_set(columns: Sequence[np.ndarray], count: int) -> np.ndarray:
-    return np.any([np.zeros(count, bool), *(values == 1 for values in columns)], axis=0)
-
-
-def _hold_last(values: np.ndarray, starts: np.ndarray, closes: np.ndarray) -> int:
+def _hold_last(values: np.ndarray, starts: np.ndarray, closes: np.ndarray) -> int:  # [T, width]
     """In place, and never from one episode into the next. Returns how many were filled."""
-    missing, rows = _missing(values), np.arange(len(values))
-    values[:] = values[np.maximum.accumulate(np.where(missing & ~starts, 0, rows))]
-    return int(np.sum(missing & ~closes & ~_missing(values)))
+    missing, rows = np.isnan(values), np.arange(len(values))[:, None]
+    latest = np.maximum.accumulate(np.where(missing & ~starts[:, None], 0, rows))
+    values[:] = np.take_along_axis(values, latest, axis=0)
+    return int(np.sum((missing & ~np.isnan(values))[~closes]))

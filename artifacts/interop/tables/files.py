@@ -73,7 +73,7 @@ class Table:
 
     def place(self, shard: int, line: int) -> str:
         where = f" of {self.files[shard]}" if self.files[shard] else ""
-        return f"row {line}{' below the header' * bool(self.shards[shard].delimiter)}{where}"
+        return f"row {line}{' below the header' if self.shards[shard].delimiter else ''}{where}"
 
     def files_without(self, name: str) -> list[str]:
         column = self.column(name)

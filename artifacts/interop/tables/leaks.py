@@ -6,8 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from ....rl_core.base.episode import Episode
-from ....rl_core.base.spaces import MASK_KEY, concatenate, take
-from ...datasets.legend import Entry, to_columns
+from .columns import Column, by_element
 from .names import usual, without_next, words
 
 SAMPLE_STEPS = 2000
@@ -32,26 +31,23 @@ def named_leaks(names: Sequence[str], chosen: bool) -> list[str]:
     return [name for name in names if name in twins]
 
 
-def measured_leaks(entries: Sequence[Entry], episodes: Iterable[Episode]) -> dict[str, str]:
-    """The columns whose values are those of the future, each with what it holds."""
-    now, later, rewards, steps = [], [], [], 0
+def measured_leaks(columns: Sequence[Column], episodes: Iterable[Episode]) -> dict[str, str]:
+    """A default observation's columns that hold the future, each with what it holds."""
+    numeric = [column for column in columns if not (column.categories or column.is_mask)]
+    if not numeric:
+        return {}
+    pieces, steps = [], 0
     for episode in episodes:
-        count = min(len(episode) - 1, SAMPLE_STEPS)
-        now.append(take(episode.observations, slice(count)))
-        later.append(take(episode.observations, slice(1, count + 1)))
-        rewards.append(np.zeros(count) if episode.rewards is None else episode.rewards[:count])
+        count, seen = min(len(episode) - 1, SAMPLE_STEPS), episode.observations
+        values = seen[numeric[0].part] if isinstance(seen, dict) else seen  # [T, len(names)]
+        rewards = np.zeros(count) if episode.rewards is None else episode.rewards[:count]
+        pieces.append((values[:count], values[1 : count + 1], rewards))
         if (steps := steps + count + 1) > SAMPLE_STEPS:
             break
-    if not (rewards and len(reward := np.concatenate(rewards))):
+    if not pieces:
         return {}
-    entries = [e for e in entries if "categories" not in e and e["part"] != MASK_KEY]
-    if not entries:
-        return {}
-    names = [e["name"] for e in entries for _ in range(*e.get("span", (0, 1)))]
-    now, later = (  # [steps, len(names)]
-        np.column_stack(list(to_columns(entries, concatenate(rows)).values()))
-        for rows in (now, later)
-    )
+    now, later, reward = map(np.concatenate, zip(*pieces, strict=True))
+    names = [column.name for column in by_element(numeric)]
     leaks = {}
     for i, name in enumerate(names):
         if _is_return_to_go(now[:, i], later[:, i], reward):
@@ -62,10 +58,8 @@ def measured_leaks(entries: Sequence[Entry], episodes: Iterable[Episode]) -> dic
             continue
         alike = np.isclose(now[moves[:8]], later[moves[:8], i, None], 1e-5, 0).mean(axis=0) > 0.5
         for j in np.flatnonzero(alike):
-            if (
-                names[j] != name
-                and np.isclose(now[moves, j], later[moves, i], 1e-5, 0).mean() > 0.7
-            ):
+            matches = np.isclose(now[moves, j], later[moves, i], 1e-5, 0)
+            if names[j] != name and matches.mean() > 0.7:
                 leaks[names[j]] = f"the next row's '{name}'"
     return leaks
 

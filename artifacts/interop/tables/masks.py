@@ -11,10 +11,10 @@ from gymnasium.spaces import Discrete
 from ....rl_core.base.actions import option_counts
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.spaces import MASK_KEY
-from ...datasets.legend import Entry
 from ..import_options import option
 from ..reading.features import Feature
-from .cells import Cells, Reader
+from .cells import Reader
+from .columns import Column, by_element
 from .names import without_next, words
 
 # A name's words, and then for one column of several, the action that it is of.
@@ -24,22 +24,18 @@ NAME = (
 )
 
 
-def mask_cells(reader: Reader, name: str) -> Cells:
+def read_mask(reader: Reader, name: str) -> Column:
     return reader.numbers(name) if reader.kind(name) == "lists" else reader.flag(name)
 
 
-def find_mask(
-    names: Sequence[str], actions: Sequence[tuple[Entry, Cells]], reader: Reader
-) -> list[Feature]:
+def find_mask(names: Sequence[str], actions: Sequence[Column], reader: Reader) -> list[Feature]:
     """Columns named as a mask, in the order of the actions. Under a name that may mean something
     else, such as `valid`, they must be flags that allow the logged actions."""
     families: dict[str, dict[str, str]] = defaultdict(dict)
     for name in names:
         if (match := re.fullmatch(NAME, words(name))) and without_next(name) is None:
             families[match[1]][match[2]] = name
-    if not families:
-        return []
-    categories = [words(text) for text in actions[0][0].get("categories", ())]
+    categories = [words(text) for text in actions[0].categories or ()]
     for stem, columns in sorted(families.items(), key=lambda item: "mask" not in item[0]):
         sure = re.search(r"actions? ?masks?$|(legal|valid|avail\w*|allowed) ?actions$", stem)
         if len(actions) == 1 and categories and set(categories) <= set(columns):
@@ -48,9 +44,9 @@ def find_mask(
             found = list(columns.values())
         else:
             continue
-        logged = reader.first_rows([cells for _, cells in actions])
-        flags = reader.first_rows([mask_cells(reader, name) for name in found])
-        if (logged % 1 > 0).any():  # the actions are no choices
+        logged = reader.first_rows(actions)
+        flags = reader.first_rows([read_mask(reader, name) for name in found])
+        if (logged % 1 > 0).any():  # the actions are not discrete
             continue
         if sure and (flags > 1).any():
             raise InputError(
@@ -74,33 +70,34 @@ def _allows(flags: np.ndarray, logged: np.ndarray) -> bool:  # [T, actions], [T,
     )
 
 
-def in_action_order(masks: Sequence[Feature], action: Entry) -> list[Feature]:
+def in_action_order(masks: Sequence[Feature], action: Column) -> list[Feature]:
     """Text actions are numbered by the alphabet, so their masks must be matched by name."""
-    masks, categories = list(masks), action.get("categories", [])
+    masks, categories = list(masks), action.categories or ()
     ends = [[m for m in masks if f" {words(m.key)}".endswith(f" {words(c)}")] for c in categories]
     if ends and all(ends):
         return [min(found, key=lambda m: len(m.key)) for found in ends]
     if not all(re.fullmatch(r"[-.\d]+", category) for category in categories):
         raise InputError(
-            f"'{masks[0].key}' does not say which flag is of which '{action['name']}'. Number the "
+            f"'{masks[0].key}' does not say which flag is of which '{action.name}'. Number the "
             f"actions, or give each a column such as `mask_{categories[0]}`."
         )
     return masks
 
 
-def choices(logged: Iterable[np.ndarray], first_column: str, size: int) -> Discrete:
-    """The mask knows of actions that were never logged, and `mask_1` that they count from 1."""
-    spans = np.array([(block.min(), block.max()) for block in logged])
-    low, high = int(spans.min()), int(spans.max())
-    from_one = low >= 1 and (high == size or re.search(r"\D0*1\W*$", first_column))
-    start = min(low, 1 if from_one else 0)
-    return Discrete(max(size, high - start + 1), start=start)
-
-
-def check_size(space: Space, first_column: str, size: int) -> None:
+def masked_space(
+    space: Space, masks: Sequence[Column], logged: Iterable[np.ndarray] | None
+) -> Space:
+    """A mask shows actions that were never logged. Give `logged` if the actions are numbers."""
+    size, first = len(by_element(masks)), masks[0].name
+    if isinstance(space, Discrete) and logged:
+        low, high = min(int(block.min()) for block in logged), int(space.start + space.n - 1)
+        from_one = low >= 1 and (high == size or re.search(r"\D0*1\W*$", first))  # as `mask_1` is
+        start = min(low, 1 if from_one else 0)
+        space = Discrete(max(size, high - start + 1), start=start)
     if sum(option_counts(space)) != size:
         raise InputError(
-            f"The mask '{first_column}' has {size} flags, which is not one for each option of "
-            f"the actions, {space}. Give the env, or if the actions are labels, set "
+            f"The mask '{first}' has {size} flags, which is not one for each option of the "
+            f"actions, {space}. Give the env, or if the actions are labels, set "
             f"{option('category_keys')}."
         )
+    return space

@@ -41,7 +41,9 @@ def without_next(name: str) -> str | None:
 def command(path: Path, options: ImportOptions, roles: Mapping[str, Sequence[str]]) -> str:
     flags = []
     for name, value in (options.model_dump(exclude_defaults=True) | dict(roles)).items():
-        if value:
-            listed = ",".join(map(str, value)) if isinstance(value, list | tuple) else str(value)
-            flags += [f"--{name.replace('_', '-')}", *[listed] * (value is not True)]
+        flag = f"--{name.replace('_', '-')}"
+        if value is True:
+            flags.append(flag)
+        elif value:
+            flags += [flag, ",".join(value) if isinstance(value, list | tuple) else str(value)]
     return shlex.join(["demoflow", "data", "import", str(path), "DEST", *flags])

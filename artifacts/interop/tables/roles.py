@@ -2,21 +2,21 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.spaces import MASK_KEY
-from ...datasets.legend import Entry, Legend
 from ..import_options import ImportOptions, option, split_keys
 from ..reading.features import WHOLE, Feature, choose
 from ..reading.source import Request
-from .cells import Cells, Reader
+from .cells import Reader
+from .columns import Column
 from .files import FILE
 from .leaks import named_leaks
-from .masks import find_mask, in_action_order, mask_cells
+from .masks import find_mask, in_action_order, read_mask
 from .names import EPISODE_ID, USUAL_NAMES, command, usual, without_next, words
 
 NUMBERS = "numbers"  # the part of a Dict that holds all that is no category
@@ -25,16 +25,18 @@ ROW_NUMBER = r"__index_level_\d+__|Unnamed: \d+"  # as pandas saves it
 
 @dataclass(frozen=True)
 class Roles:
-    legend: Legend
-    observations: list[Cells]  # the masks come last
-    masks: list[Cells]
-    following: list[Cells]  # the next observation's, if the table has them; may lack the masks
-    actions: list[Cells]
-    rewards: list[Cells]
-    terminated: list[Cells]
-    truncated: list[Cells]
-    time: list[Cells]  # one, or none
-    units: list[Cells]  # only their text is used
+    observations: list[Column]  # the masks come last
+    following: list[Column]  # the next observation's, if the table has them; may lack the masks
+    actions: list[Column]
+    rewards: list[Column]
+    terminated: list[Column]
+    truncated: list[Column]
+    time: list[Column]  # one, or none
+    units: list[Column]  # only their text is used
+
+    @property
+    def masks(self) -> list[Column]:
+        return [column for column in self.observations if column.is_mask]
 
 
 def with_usual_names(names: Sequence[str], options: ImportOptions) -> ImportOptions:
@@ -47,7 +49,9 @@ def with_usual_names(names: Sequence[str], options: ImportOptions) -> ImportOpti
         "reward_key": "rewards",
         "terminated_key": "terminals",
         "truncated_key": "timeouts",
-    } | ({} if options.observation_keys else {"next_observation_keys": "next_observations"})
+    }
+    if not options.observation_keys:
+        known["next_observation_keys"] = "next_observations"
     given = options.model_dump(exclude_defaults=True)
     return options.model_copy(
         update={key: (name,) for key, name in known.items() if name in names and key not in given}
@@ -61,11 +65,10 @@ def starting_command(path: Path, names: Sequence[str], reader: Reader) -> InputE
     seen = [name for name in found["observation_keys"] if without_next(name) is None]
     found["observation_keys"] = seen or rest or ["COLUMNS"]
     found["action_key"] = found["action_key"] or ["COLUMN"]
-    columns = ", ".join(f"{name} ({reader.kind(name)})" for name in names[:100])
+    columns = _listed([f"{name} ({reader.kind(name)})" for name in names[:101]], 100)
     return InputError(
-        f"Say which columns hold what, with {option('action_key')} at least. It has: {columns}"
-        f"{', …' * (len(names) > 100)}. Start from this, and check each role:\n"
-        + command(path, ImportOptions(), found)
+        f"Say which columns hold what, with {option('action_key')} at least. It has: {columns}. "
+        "Start from this, and check each role:\n" + command(path, ImportOptions(), found)
     )
 
 
@@ -78,9 +81,11 @@ def leak_refusal(
     following = [twins.get(words(name)) for name in rest]
     roles = ("reward_key", "terminated_key", "truncated_key")
     found = {role: usual(list(leaks), role) for role in roles}
-    found["next_observation_keys"] = [name for name in following if name] * all(following)
+    found["next_observation_keys"] = [str(name) for name in following] if all(following) else []
     found = {role: of for role, of in found.items() if not getattr(options, role)}
-    listed = ", ".join(f"'{name}'{f' ({what})' * bool(what)}" for name, what in leaks.items())
+    listed = ", ".join(
+        f"'{name}' ({what})" if what else f"'{name}'" for name, what in leaks.items()
+    )
     return InputError(
         f"The observation would hold what is not known before the action: {listed[:500]}. Name "
         f"its columns with {option('observation_keys')}, as in:\n"
@@ -115,46 +120,45 @@ def find_roles(path: Path, names: Sequence[str], reader: Reader, request: Reques
     keys = {role: [feature.key for feature in features] for role, features in chosen.items()}
     reader.settle_decimal_marks(seen + [k for r in keys if r != "episode_key" for k in keys[r]])
 
-    done, actions = _read(reader, chosen["action_key"], (), forced)
-    masks = [feature for feature in observed if feature.name == MASK_KEY]
+    actions, _ = _read(reader, chosen["action_key"], (), forced)
+    masks = []
     if request.masked or not (request.has_env or options.action_kind == "continuous"):
-        acted = [(entry, cells) for entry, (cells,) in zip(done, actions, strict=True)]
-        if not masks and (masks := find_mask(free, acted, reader)):
+        masks = [feature for feature in observed if feature.name == MASK_KEY]
+        if not masks and (masks := find_mask(free, actions, reader)):
             listed = ", ".join(mask.key for mask in masks)
             request.warn(f"its action mask is {listed}, so policies choose only what that allows.")
-    else:
-        masks = []
     observed, following = _paired(observed, following, masks)
-    if masks and len(done) == 1:
-        masks = in_action_order(masks, done[0])
+    if masks and len(actions) == 1:
+        masks = in_action_order(masks, actions[0])
     next_masks = [n for mask in masks for n in names if without_next(n) == words(mask.key)]
     if following and len(next_masks) == len(masks):
         following += [Feature(name) for name in next_masks]
     if not observed:
         raise InputError("It has no column left to be the observation.")
     if not specs:
-        listed = ", ".join(seen[:50]) + ", …" * (len(seen) > 50)
-        request.warn(f"the observation is all the other columns: {listed}.")
-    entries, observations = _read(reader, [*observed, *masks], following, forced)
-    if masks and {entry["part"] for entry in entries} == {NUMBERS, MASK_KEY}:
-        for entry in entries[: len(observed)]:  # as a masked env names it
-            entry["part"] = WHOLE
+        request.warn(f"the observation is all the other columns: {_listed(seen, 50)}.")
+    observations, next_observations = _read(reader, [*observed, *masks], following, forced)
+    columns, flags = observations[: len(observed)], observations[len(observed) :]
+    if masks and all(column.part == NUMBERS for column in columns):
+        columns = [replace(column, part=WHOLE) for column in columns]  # as a masked env names it
 
     rewards = [reader.numbers(key) for key in keys["reward_key"]]
-    if lists := [cells.name for cells in rewards if cells.length > 1]:
+    if lists := [column.name for column in rewards if len(column.elements) > 1]:
         raise InputError(f"'{lists[0]}' does not hold one number in each row, as a reward does.")
     return Roles(
-        Legend(observations=entries, actions=done),
-        observations=[columns[0] for columns in observations],
-        masks=[columns[0] for columns in observations[len(observed) :]],
-        following=[columns[1] for columns in observations[: len(following)]],
-        actions=[columns[0] for columns in actions],
+        observations=[*columns, *(replace(flag, is_mask=True) for flag in flags)],
+        following=next_observations,
+        actions=actions,
         rewards=rewards,
         terminated=[reader.flag(key) for key in keys["terminated_key"]],
         truncated=[reader.flag(key) for key in keys["truncated_key"]],
         time=[reader.time(keys["time_key"])] if keys["time_key"] else [],
         units=[reader.label(key, key in forced) for key in keys["episode_key"]],
     )
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    return ", ".join([*names[:most], "…"] if len(names) > most else names)
 
 
 def _choose(names: Sequence[str], specs: str | Sequence[str], role: str) -> list[Feature]:
@@ -218,27 +222,29 @@ def _paired(
 
 def _read(
     reader: Reader, features: Sequence[Feature], twins: Sequence[Feature], forced: set[str]
-) -> tuple[list[Entry], list[list[Cells]]]:
-    """For each feature its entry, and how to read it and any twin of it in the next observation."""
-    entries, cells = [], []
+) -> tuple[list[Column], list[Column]]:
+    """How to read the features, and any twins of theirs in the next observation."""
+    found = []
     for i, feature in enumerate(features):
-        alike = [feature.key, *(twin.key for twin in twins[i : i + 1])]
-        entry = Entry(name=feature.key, part=feature.name or NUMBERS)
-        if feature.name == MASK_KEY:
-            columns = [mask_cells(reader, key) for key in alike]
+        keys = [feature.key, *(twin.key for twin in twins[i : i + 1])]
+        part = feature.name or NUMBERS
+        if part == MASK_KEY:
+            pair = [read_mask(reader, key) for key in keys]
         elif feature.key in forced or reader.kind(feature.key) == "text":
-            entry["part"] = (feature.name or feature.key) + "_" * (feature.key == NUMBERS)
-            entry["categories"], columns = reader.categories(alike, feature.key in forced)
+            part = feature.name or (f"{NUMBERS}_" if feature.key == NUMBERS else feature.key)
+            pair = reader.categories(keys, feature.key in forced)
         else:
-            columns = [reader.numbers(key) for key in alike]
-        if columns[-1].length != (length := columns[0].length):
-            raise InputError(f"'{alike[-1]}' does not have the length of '{alike[0]}'.")
-        if length or feature.ranges:
-            (taken,) = feature.slices((length,)) if feature.ranges else [slice(None)]
-            entry["span"] = list(taken.indices(length)[:2])
-        entries.append(entry)
-        cells.append(columns)
-    parts = [entry["part"] for entry in entries]
-    if shared := [e for e in entries if "categories" in e and parts.count(e["part"]) > 1]:
-        raise InputError(f"'{shared[0]['name']}' is a category, so it needs a name of its own.")
-    return entries, cells
+            pair = [reader.numbers(key) for key in keys]
+        if pair[-1].span != pair[0].span:
+            raise InputError(f"'{keys[-1]}' does not have the length of '{keys[0]}'.")
+        if feature.ranges:
+            whole = pair[0].span or range(0)
+            span = whole[feature.slices((len(whole),))[0]]
+            ends = f"[{span.start + 1}:{span.stop}]"
+            pair = [replace(c, value=f"({c.value}){ends}", span=span) for c in pair]
+        found.append([replace(column, part=part) for column in pair])
+    columns = [pair[0] for pair in found]
+    parts = [column.part for column in columns]
+    if shared := [c.name for c in columns if c.categories and parts.count(c.part) > 1]:
+        raise InputError(f"'{shared[0]}' is a category, so it needs a name of its own.")
+    return columns, [pair[1] for pair in found[: len(twins)]]

@@ -9,8 +9,9 @@ import numpy as np
 
 from ....rl_core.base.errors import DamagedError, InputError
 from ..import_options import option
-from .cells import Cells, Reader, as_matrix, row_of
+from .cells import Reader
 from .clock import direction, true_order
+from .columns import Column, as_matrix, by_element, row_of
 from .files import Table
 from .flags import NOTES, settle_flag
 from .names import EPISODE_ID
@@ -47,29 +48,32 @@ class SortedRows:
         self, table: Table, roles: Roles, drop_unnamed: bool, warn: Callable[[str], None]
     ) -> None:
         self.table, self.roles = table, roles
-        self._places: dict[str, list[int | slice]] = {role: [] for role in ROLES}  # in `v`
-        self._width, read = 0, [cells for role in ROLES for cells in getattr(roles, role)]
+        self.elements: list[Column] = []  # the column of each value in `v`
+        self._places: dict[str, slice] = {}  # of each role
         for role in ROLES:
-            for cells in getattr(roles, role):
-                start, self._width = self._width, self._width + (cells.length or 1)
-                self._places[role].append(slice(start, self._width) if cells.length else start)
+            start = len(self.elements)
+            self.elements += by_element(getattr(roles, role))
+            self._places[role] = slice(start, len(self.elements))
+        read = [column for role in ROLES for column in getattr(roles, role)]
         units = [f"u{i}" for i in range(len(roles.units))]
         # One file may hold the unit 3 as 3.0.
         named = [
-            rf"regexp_replace({cells.text}, '^(-?\d+)[.,]0$', '\1') AS {unit}"
-            for unit, cells in zip(units, roles.units, strict=True)
+            rf"regexp_replace({column.text}, '^(-?\d+)[.,]0$', '\1') AS {unit}"
+            for unit, column in zip(units, roles.units, strict=True)
         ]
-        texts = [cells.text for cells in (*roles.units, *roles.time, *roles.actions[:9], *read[:9])]
+        texts = [
+            column.text for column in (*roles.units, *roles.time, *roles.actions[:9], *read[:9])
+        ]
         table.sql.execute(
             f"CREATE TABLE steps AS SELECT {', '.join(['shard', 'line', *named])}, "
             f"{row_of(read)} AS v, coalesce({', '.join(texts)}) ISNULL AS empty FROM cells; "
             "DELETE FROM steps WHERE empty AND list_count(v) = 0"
         )
         self.unnamed = np.empty((0, 2), int)  # the places of the rows that name no unit
-        for unit, cells in zip(units, roles.units, strict=True):
+        for unit, column in zip(units, roles.units, strict=True):
             query = f"DELETE FROM steps WHERE {unit} ISNULL RETURNING shard, line"
             if (places := table.sql.execute(query).fetchall()) and not drop_unnamed:
-                raise self.refusal(cells, *min(places))
+                raise self.refusal(column, *min(places))
             self.unnamed = np.array([*self.unnamed, *places], int).reshape(-1, 2)
         self._drop_copies(units, warn)
         if len(table.shards) > 1 and (repeats := drop_overlaps(table, units, bool(roles.time))):
@@ -85,24 +89,25 @@ class SortedRows:
             )
             self._unit, order = f"hash(shard, {self._unit})", ["shard", *order]
         self._direction = self._find_direction() if roles.time else 1
-        order += [f"v[{self._width}]"] * (not self._direction)
+        if not self._direction:
+            order.append("v[-1]")
         self._order = ", ".join([*order, "shard", "line DESC" if self._direction < 0 else "line"])
         self.has_outcome = False  # a flag tells how each unit ended, so it marks no time-outs
         self._settle_flags(warn)
         (self.count,) = table.one("SELECT count(*) FROM steps")
 
-    def columns(self, series: Series) -> dict[str, list[np.ndarray]]:
-        """For each role, [T] or [T, length] for each column."""
-        return {role: [series.values[:, at] for at in of] for role, of in self._places.items()}
+    def by_role(self, series: Series) -> dict[str, np.ndarray]:
+        """Views of its values, each [T, the role's width]."""
+        return {role: series.values[:, place] for role, place in self._places.items()}
 
-    def refusal(self, cells: Cells, shard: int, line: int) -> DamagedError:
-        query = f"SELECT {cells.text} FROM cells WHERE shard = {shard} AND line = {line}"
+    def refusal(self, column: Column, shard: int, line: int) -> DamagedError:
+        query = f"SELECT {column.text} FROM cells WHERE shard = {shard} AND line = {line}"
         (text,), place = self.table.one(query), self.table.place(shard, line)
         what = "has no value" if text is None else f"holds '{text[:60]}', which cannot be read,"
-        dates = f", or {option('date_format')}" * (cells in self.roles.time and bool(text))
+        dates = f", or {option('date_format')}" if text and column in self.roles.time else ""
         return DamagedError(
-            f"'{cells.name}' {what} in {place}. Mend it, or set {option('missing')} to drop or "
-            f"previous{dates}.{cells.advice}"
+            f"'{column.name}' {what} in {place}. Mend it, or set {option('missing')} to drop or "
+            f"previous{dates}.{column.advice}"
         )
 
     def check_file_order(self, name: str, reader: Reader) -> None:
@@ -128,20 +133,19 @@ class SortedRows:
 
     def truncates_alone(self) -> bool:
         """Whether any row is truncated and not terminated."""
-        ended, cut = (
-            f"(1 IN [{', '.join(f'v[{at + 1}]' for at in self._places[role] if type(at) is int)}])"
-            for role in ("terminated", "truncated")
-        )
+        ended, cut = (f"(1 IN [{self._sql(role)}])" for role in ("terminated", "truncated"))
         alone = f"FROM steps WHERE {cut} AND {ended} IS NOT TRUE"
         return self.table.one(f"SELECT EXISTS ({alone})")[0]
 
     def series(self, ordered: bool = True) -> Iterator[Series]:
         """Without `ordered`, the rows come in pieces that mean nothing."""
         held, size, unit = [], 0, None
-        query = f"SELECT {self._unit if ordered else 0} AS unit, shard, line, v FROM steps"
+        query = f"SELECT {self._unit} AS unit, shard, line, v FROM steps ORDER BY {self._order}"
+        if not ordered:
+            query = "SELECT 0 AS unit, shard, line, v FROM steps"
+        batch_rows = max(1, BATCH_ROWS * 16 // max(16, len(self.elements)))
         with self.table.sql.cursor() as cursor:
-            result = cursor.sql(query + f" ORDER BY {self._order}" * ordered)
-            for batch in result.to_arrow_reader(max(1, BATCH_ROWS * 16 // max(16, self._width))):
+            for batch in cursor.sql(query).to_arrow_reader(batch_rows):
                 places = np.stack([batch["shard"].to_numpy(), batch["line"].to_numpy()], axis=1)
                 rows, units = Series(places, as_matrix(batch["v"])), batch["unit"].to_numpy()
                 starts = np.flatnonzero(units[1:] != units[:-1]) + 1
@@ -160,19 +164,20 @@ class SortedRows:
         time, shard = series.values[:, -1], series.places[:, 0]
         return series[true_order(time, shard, one_unit=bool(self.roles.units))]
 
+    def _sql(self, role: str) -> str:
+        place = self._places[role]
+        return ", ".join(f"v[{i + 1}]" for i in range(place.start, place.stop))
+
     def _settle_flags(self, warn: Callable[[str], None]) -> None:
-        at = {
-            role: [1 + (place.start if isinstance(place, slice) else place) for place in places]
-            for role, places in self._places.items()
-        }
         unit = self._unit if self.roles.units else "shard"
-        acted = f"coalesce({', '.join(f'v[{i}]' for i in at['actions'])}) NOTNULL"
-        flags = (*self.roles.terminated, *self.roles.truncated)
-        for cells, i in zip(flags, at["terminated"] + at["truncated"], strict=True):
-            kind = settle_flag(self.table, cells.name, i, unit, self._order, acted, at["rewards"])
+        acted = f"coalesce({self._sql('actions')}) NOTNULL"
+        rewarded = f"list_bool_or([r != 0 FOR r IN [0, {self._sql('rewards')}]])"
+        for i in range(self._places["terminated"].start, self._places["truncated"].stop):
+            name = self.elements[i].name
+            kind = settle_flag(self.table, name, i + 1, unit, self._order, acted, rewarded)
             if kind:
                 self.has_outcome |= kind == "outcome"
-                warn(NOTES[kind].format(cells.name))
+                warn(NOTES[kind].format(name))
 
     def _find_direction(self) -> int:
         """From the table's first rows, as one unit may have too few to tell."""
@@ -185,7 +190,7 @@ class SortedRows:
 
     def _ids_start_again(self) -> bool:
         """Whether each file lists whole episodes one after another, from the same first id."""
-        ids = all(re.fullmatch(EPISODE_ID, cells.name, re.I) for cells in self.roles.units)
+        ids = all(re.fullmatch(EPISODE_ID, column.name, re.I) for column in self.roles.units)
         if self.roles.time or not (self.roles.units and ids and len(self.table.shards) > 1):
             return False
         (restarts,) = self.table.one(

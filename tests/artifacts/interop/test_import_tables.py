@@ -81,11 +81,11 @@ def test_units_become_episodes_and_text_becomes_categories(clean):
     assert first.observations["Mode"].tolist() == [1, 0, 1]
     assert (first.actions.tolist(), first.rewards.tolist()) == ([[0.25], [0.5]], [1.5, -2])
     assert (len(second), second.has_last_observation, second.ending) == (2, False, "unknown")
-    assert clean.legend["observations"] == [
-        {"name": "Temp (°C)", "part": "numbers"},
-        {"name": "Mode", "part": "Mode", "categories": ["boost", "eco"]},
-    ]
-    assert "Mode (boost | eco)" in call("data", "info", clean.path).stdout
+    mode, numbers = clean.schema.observations
+    assert (mode.names, mode.categories) == (("Mode",), ("boost", "eco"))
+    assert (numbers.names, clean.schema.actions[0].names) == (("Temp (°C)",), ("Valve",))
+    assert clean.schema.rate is None
+    assert "boost | eco" in call("data", "info", clean.path).stdout
 
 
 @pytest.mark.parametrize("how", SAVED)
@@ -205,9 +205,13 @@ def test_actions_may_be_categories_beside_numbers(tmp_path):
     assert dataset.action_space["numbers"].high.tolist() == [1.5]
 
 
-def test_tables_with_other_categories_are_not_joined(tmp_path):
-    sources = [csv(tmp_path, CLEAN), csv(tmp_path, CLEAN.replace("boost", "off"), "b.csv")]
-    assert "in one folder" in refused(sources, *KEYS, status=2)
+def test_tables_with_other_categories_and_column_orders_are_joined_by_name(tmp_path):
+    first = csv(tmp_path, "x,y,mode,u\n1,2,jam,0.5\n3,4,sauce,1\n")
+    second = csv(tmp_path, "u,mode,y,x\n0.5,sauce,6,5\n1,toffee,8,7\n", "b.csv")
+    dataset = imported([first, second], "--action-key", "u")
+    assert dataset.schema.observations[0].categories == ("jam", "sauce", "toffee")
+    assert [episode.observations["mode"].tolist() for episode in dataset] == [[0, 1], [1, 2]]
+    assert dataset[1].observations["numbers"].tolist() == [[5, 6], [7, 8]]
 
 
 def test_plain_npz(tmp_path):

@@ -11,8 +11,9 @@ from foreign_files import imported, refused, seen
 from gymnasium.spaces import Discrete
 from projects import call
 
-from demoflow.artifacts import open_dataset
+from demoflow.artifacts import open_dataset, pyfunc, save_policy
 from demoflow.artifacts.interop.tables import series
+from demoflow.rl_core import InputError, fit
 
 XU = ("--observation-keys", "x", "--action-key", "u")
 TIMED = (*XU, "--time-key", "t")
@@ -62,7 +63,7 @@ def test_every_shard_is_read_once_or_named(tmp_path):
 @pytest.mark.parametrize("word", ["sauce™", "ΔT", "≥5%", "A→B", "é", "Ω", "№1", "€"])
 def test_valid_utf8_is_utf8(tmp_path, word):
     source = write(tmp_path / "log.csv", x=[word, "0 plain"])
-    assert imported(source, *XU).legend["observations"][0]["categories"] == ["0 plain", word]
+    assert imported(source, *XU).schema.observations[0].categories == ("0 plain", word)
 
 
 def test_an_accent_is_the_same_as_a_character_of_its_own(tmp_path):
@@ -74,7 +75,7 @@ def test_an_encoding_may_show_only_late_in_a_file(tmp_path, monkeypatch):
     monkeypatch.setattr("demoflow.artifacts.interop.tables.csv_file.BLOCK", 64)
     (tmp_path / "log.csv").write_bytes(("x,u\n" + "a,1\n" * 300 + "café,0\n").encode("cp1252"))
     dataset = imported(tmp_path / "log.csv", *XU)
-    assert dataset.legend["observations"][0]["categories"] == ["a", "café"]
+    assert dataset.schema.observations[0].categories == ("a", "café")
 
 
 @pytest.mark.parametrize("alone", [True, False])
@@ -290,15 +291,49 @@ def test_an_env_decides_whether_a_mask_is_used(tmp_path):
     assert imported(source, *XU, "--env", "Taxi-v4").observation_space == Discrete(500)
 
 
-def test_a_policy_from_a_masked_table_is_served_no_forbidden_action(tmp_path):
-    from demoflow.artifacts import pyfunc, save_policy
-    from demoflow.rl_core import fit
+def served(source, *keys):
+    """A model trained on the table, as MLflow loads it."""
+    policy = fit("bc", imported(source, *keys), updates=60, lr=0.01)
+    save_policy(policy, source.with_suffix(""))
+    return pyfunc._load_pyfunc(str(source.with_suffix("")))
 
+
+def test_a_model_takes_categories_that_pandas_reads_as_numbers_unless_two_are_equal(tmp_path):
+    source = write(tmp_path / "a.csv", x=["007", "012", "1.50"] * 20, u=["go", "stop", "wait"] * 20)
+    model, frame = served(source, *XU, "--category-keys", "x"), pd.read_csv(source)
+    assert model.predict(frame)["u"].tolist() == frame["u"].tolist()
+    with pytest.raises(InputError, match=r"'x' holds '8'\. The logs had only: 1\.50, 007, 012"):
+        model.predict(pd.DataFrame({"x": [8]}))
+    source = write(tmp_path / "b.csv", x=["007", "7"] * 30, u=["go", "stop"] * 30)
+    model = served(source, *XU, "--category-keys", "x")
+    assert model.predict(pd.read_csv(source, dtype=str))["u"].tolist() == ["go", "stop"] * 30
+    with pytest.raises(InputError, match="may be 007 or 7"):
+        model.predict(pd.read_csv(source))
+
+
+def test_a_model_takes_lists_structs_and_names_that_differ_in_case_in_any_order(tmp_path):
+    values = np.random.default_rng(0).normal(size=(20, 6)).astype(np.float32)
+    frame = pd.DataFrame({"T": values[:, 0], "t": values[:, 1], "o": list(values[:, 1:5])})
+    frame = frame.assign(s=[{"angle": angle} for angle in values[:, 5]], u=list(values[:, :2]))
+    frame.to_parquet(source := tmp_path / "a.parquet")
+    model = served(source, "--observation-keys", "T,t,o[1:],s.*", "--action-key", "u")
+    assert model.policy.schema.observations[0].names == (
+        "T",
+        "t",
+        "o[1]",
+        "o[2]",
+        "o[3]",
+        "s.angle",
+    )
+    assert model.predict(frame.iloc[:, ::-1])["u"].tolist() == model.predict(values).tolist()
+    with pytest.raises(InputError, match="'t' is missing"):
+        model.predict(frame.drop(columns="t"))
+
+
+def test_a_policy_from_a_masked_table_is_served_no_forbidden_action(tmp_path):
     logged = np.tile(np.arange(3), 20)
     source = write(tmp_path / "a.csv", x=logged, u=logged, action_mask=[[1, 1, 1]] * 60)
-    policy = fit("bc", imported(source, *XU[2:]), updates=60, lr=0.01)
-    save_policy(policy, tmp_path / "model")
-    model = pyfunc._load_pyfunc(str(tmp_path / "model"))  # as MLflow loads it
+    model = served(source, *XU[2:])
     frame = pd.read_csv(source)
     assert model.predict(frame)["u"].tolist() == logged.tolist()
     frame["action_mask"] = [(np.arange(3) != action).tolist() for action in logged]
