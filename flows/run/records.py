@@ -58,7 +58,7 @@ def invocation(
 
 def baselines(evaluation: Node) -> dict[str, Node]:
     """The random policy's and the expert's evaluations under the same protocol, if any."""
-    protocol = evaluation.stage.details["protocol"]
+    protocol = evaluation.stage.details.get("protocol")  # an estimate has none
     return {
         node.stage.details["policy"]: node
         for node in evaluation.chain.values()

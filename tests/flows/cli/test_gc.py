@@ -1,7 +1,6 @@
 """`demoflow gc` frees what nothing needs, and only that."""
 
 import io
-import json
 import os
 import shutil
 import time
@@ -16,6 +15,8 @@ from demoflow.artifacts.garbage import free, survey
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
 from demoflow.artifacts.store.workspace import Workspace
+from demoflow.flows.plan.forecast import remember
+from demoflow.flows.plan.graph import load_graph
 
 CHANGE = ("--set", "demos.steps=100")
 OUTDATED = {"demos", "bc", "dt", "evaluate:bc", "evaluate:dt"}
@@ -102,8 +103,8 @@ def test_a_stage_that_a_run_takes_up_after_the_survey_is_kept(littered, ended):
     with ExitStack() as run:
         run.enter_context(pinning(workspace))(wanted.key)
         if ended:
-            note = json.dumps({"experiment": "another", "key": wanted.key})
-            littered.write(".demoflow/experiments/another/0/demos.json", note)
+            demos = load_graph(littered.folder / "tiny.toml").stages[1]
+            remember(workspace, "another", 0, demos, wanted.read())
             run.close()
         assert len(free(workspace, unneeded, 7)) == len(OUTDATED) - 1
     assert gone(littered) == OUTDATED - {"demos"}

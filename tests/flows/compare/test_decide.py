@@ -67,7 +67,7 @@ def test_shared_stages_run_once_and_a_failed_branch_loses_nothing_else(swept):
 def test_a_stage_is_named_by_the_choices_that_reach_it(project):
     grid = ["students.bc.hidden=[8, 8],[4]", "demos.steps=50,60", "students.dt.target_return=1,2"]
     variants = load_variants(project.folder / "tiny.toml", grid)
-    assert len(variants) == 8 and variants[0].experiment.students["bc"].hidden == (8, 8)
+    assert len(variants) == 8 and variants[0].graph.experiment.students["bc"].hidden == (8, 8)
     labels = stage_labels(variants)[0]
     assert (labels["expert"], labels["dt"]) == ("", "demos.steps=50")
     assert labels["evaluate:bc"] == "students.bc.hidden=[8, 8], demos.steps=50"
@@ -83,7 +83,7 @@ def test_jobs_do_not_overfill_the_cores(finished, jobs, threads, cores, fitting)
     from demoflow.flows.run.sweep_flow import jobs_that_fit
 
     variants = load_variants(finished.folder / "tiny.toml", [f"students.bc.threads={threads}"])
-    assert jobs_that_fit(jobs, [Execution(variants[0].experiment, ())], cores) == fitting
+    assert jobs_that_fit(jobs, [Execution(variants[0].graph)], cores) == fitting
 
 
 @pytest.mark.parametrize(
