@@ -64,7 +64,7 @@ def print_in_imports(title, pairs):
 
 
 def first(workspace, turns):
-    """Recording the demos and playing the evaluations count as overhead here."""
+    """Recording the demos and running the evaluations count as overhead here."""
     shown, pairs = [], []
     for turn in range(turns):
         start, _, ended, output = timeline(
@@ -127,7 +127,7 @@ def tracking(workspace, turns):
 
 def checkpoints(workspace, turns):
     from demoflow.artifacts.store.journal import Journal
-    from demoflow.flows.settings.experiment import load_experiment
+    from demoflow.flows.plan.graph import load_graph
     from demoflow.rl_core.algorithms import learner_of
     from demoflow.rl_core.training.online import train_expert
 
@@ -140,7 +140,7 @@ def checkpoints(workspace, turns):
     # It only collects, so it fills the replay much faster than any training does.
     changes = {"algo": "dqn", "max_steps": 10**9, "warmup_steps": 10**9}
     changes |= {"validation": {"every": 10**9, "episodes": 1}}
-    experiment = load_experiment({"env": {"id": "PongNoFrameskip-v4"}, "expert": changes})
+    experiment = load_graph({"env": {"id": "PongNoFrameskip-v4"}, "expert": changes}).experiment
     costs, journal = [], Timed(workspace, checkpoint_seconds=15)
     journal.progress = lambda done, total: len(costs) < 3 or sys.exit()
     with contextlib.suppress(SystemExit):

@@ -4,15 +4,14 @@ import os
 import socket
 import threading
 import time
-from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 from ..artifacts.store.workspace import Workspace
+from ..rl_core.base.errors import InputError
 from ..rl_core.training.devices import Hardware, hardware
 from .runtime import Listener, Origin, Runtime
 
-NEWS_SECONDS = 0.5
+POLL_SECONDS = 0.5
 MLFLOW_VARIABLES = (
     "MLFLOW_TRACKING_URI",
     "MLFLOW_REGISTRY_URI",
@@ -23,7 +22,7 @@ MLFLOW_VARIABLES = (
 
 
 class Relay(Listener):
-    """Sends what it hears to the flow's own listener, as Dask events."""
+    """Forwards to the flow's own listener, as Dask events."""
 
     def __init__(self, topic: str) -> None:
         from distributed import get_worker
@@ -35,7 +34,7 @@ class Relay(Listener):
         self.worker.log_event(self.topic, ["started", title])
 
     def progress(self, title: str, done: int, total: int, note: str) -> None:
-        if time.monotonic() - self.sent_at.get(title, 0) >= NEWS_SECONDS:
+        if time.monotonic() - self.sent_at.get(title, 0) >= POLL_SECONDS:
             self.sent_at[title] = time.monotonic()
             self.worker.log_event(self.topic, ["progress", title, done, total, note])
 
@@ -51,7 +50,7 @@ def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
     def stop_with_flow() -> None:  # Dask cannot interrupt a task that has started
         try:
             while workspace.is_locked(origin.name):
-                time.sleep(NEWS_SECONDS)
+                time.sleep(POLL_SECONDS)
         finally:
             with _guard:
                 _runtimes.pop(origin.name).workers.stop()
@@ -64,26 +63,23 @@ def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
         return _runtimes[origin.name]
 
 
-@dataclass(frozen=True)
-class Survey:
-    """What a Dask worker has, and can see of the flow that would use it."""
-
-    machine: str
-    shares_workspace: bool
-    reaches_prefect: bool
-    hardware: Hardware
-
-
-def survey(root: Path, lock: str, api: str, with_hardware: bool) -> Survey:
-    """The hardware only if asked, as finding a GPU imports torch."""
+def probe(root: Path, lock: str, api: str, sqlite_host: str | None, wants_gpu: bool) -> Hardware:
+    """Refuse this worker if a flow cannot use it. Only if asked does it import torch for a GPU."""
     import httpx
 
-    reaches_prefect = False
-    with suppress(httpx.HTTPError):
-        reaches_prefect = httpx.get(f"{api.rstrip('/')}/health", timeout=10) is not None
-    return Survey(
-        socket.gethostname(),
-        os.access(root, os.W_OK) and Workspace(root).is_locked(lock),
-        reaches_prefect,
-        hardware() if with_hardware else Hardware(),
-    )
+    if not (os.access(root, os.W_OK) and Workspace(root).is_locked(lock)):
+        raise InputError(
+            f"does not share {root}. It needs it at that path, with working file locks"
+        )
+    try:
+        httpx.get(f"{api.rstrip('/')}/health", timeout=10)
+    except httpx.HTTPError:
+        raise InputError(
+            f"cannot reach Prefect at {api}. Set PREFECT_API_URL to a server that it can"
+        ) from None
+    if sqlite_host not in (None, socket.gethostname()):
+        raise InputError(
+            "is on another machine, and SQLite is not safe to share over a network. "
+            "Set MLFLOW_TRACKING_URI to an MLflow server"
+        )
+    return hardware() if wants_gpu else Hardware()

@@ -1,5 +1,6 @@
 """Real servers and workspaces for the tests, kept apart from the user's own."""
 
+import compileall
 import os
 import tempfile
 from pathlib import Path
@@ -16,10 +17,15 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 from projects import Project  # noqa: E402
 
 from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off  # noqa: E402
+from demoflow.flows.servers.process import collect_garbage_less_often  # noqa: E402
 from demoflow.rl_core.training.devices import hardware  # noqa: E402
 from demoflow.tasks.prefect_adapter import drain  # noqa: E402
 
 turn_telemetry_off()
+collect_garbage_less_often()
+# Under PYTHONDONTWRITEBYTECODE, every command and worker would compile the source again.
+for package in ("flows", "tasks", "artifacts", "rl_core"):
+    compileall.compile_dir(Path(__file__).parent.parent / package, quiet=2)
 
 
 def pytest_runtest_setup(item):

@@ -24,7 +24,7 @@ ACTIONS = {
 
 
 class Switchboard(gym.Env):
-    """Four steps. Each pays the share of the action's entries that match the cue, so 4 is best."""
+    """Four steps. A reward is the share of the action's entries that match the cue."""
 
     observation_space = Box(-1, 1, (2,))  # the cue, and which space it is
 
@@ -54,7 +54,7 @@ def expert(seen):
 
 
 class Flicker(gym.Env):
-    """Random pictures, for 1 to 8 steps. With `home`, it raises in any other process."""
+    """Random images, for 1 to 8 steps. With `home`, it raises in any other process."""
 
     observation_space, action_space = Box(0, 255, (8, 8), np.uint8), Discrete(3)
 
@@ -70,8 +70,8 @@ class Flicker(gym.Env):
         if self.home not in (None, os.getpid()):
             raise RuntimeError("the licence is in use")
         self.left -= 1
-        picture = self.np_random.integers(256, size=(8, 8), dtype=np.uint8)
-        return picture, action, self.left == 0, False, {}
+        image = self.np_random.integers(256, size=(8, 8), dtype=np.uint8)
+        return image, action, self.left == 0, False, {}
 
 
 def random_teacher(observation_space, action_space, level):

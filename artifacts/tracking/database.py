@@ -116,10 +116,10 @@ def _fault(workspace: Workspace, thorough: bool) -> str | None:
     database, backup = workspace.mlflow_database, backup_file(workspace)
     if damage := damage_of(database, thorough):
         return damage
-    # An old copy, or one that MLflow made after a deletion.
-    if _changes(backup) > _changes(database) and not damage_of(backup, thorough=True):
-        return "it is older than its backup"
-    return None
+    saved = _changes(backup)
+    with open_tables(database) as tables:  # an old copy, or one that MLflow made after a deletion
+        is_older = tables.registry_state()[0] < saved
+    return "it is older than its backup" if is_older and not damage_of(backup, True) else None
 
 
 def _restore(workspace: Workspace, fault: str, report: Callable[[str], None]) -> None:

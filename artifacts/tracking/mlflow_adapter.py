@@ -72,7 +72,7 @@ class Tables:
         """Each with its model before it, and its version after."""
         return self._rows("SELECT name, alias, version FROM registered_model_aliases ORDER BY 1, 2")
 
-    def is_finished(self, run_id: str) -> bool:
+    def is_finished(self, run_id: str | None) -> bool:
         """False also if it, or its experiment, is deleted."""
         query = (
             "SELECT r.status, r.lifecycle_stage, e.lifecycle_stage "
@@ -80,13 +80,14 @@ class Tables:
         )
         return self._rows(query, run_id) == [("FINISHED", "active", "active")]
 
-    def version(self, model: str, number: int) -> tuple[str, dict[str, str]] | None:
-        """Its location and its tags. None if it is deleted."""
+    def version(self, uri: str) -> tuple[str, dict[str, str]] | None:
+        """The location and the tags of `models:/NAME/NUMBER`. None if it is deleted."""
+        _, model, number = uri.split("/")
         query = (
             "SELECT source, key, value FROM model_versions JOIN model_version_tags "
             "USING (name, version) WHERE name = ? AND version = ? AND current_stage != ?"
         )
-        rows = self._rows(query, model, number, DELETED)
+        rows = self._rows(query, model, int(number), DELETED)
         return (rows[0][0], {key: value for _, key, value in rows}) if rows else None
 
     def registry(self) -> Rows:

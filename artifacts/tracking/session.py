@@ -20,7 +20,7 @@ T = TypeVar("T")
 
 # From an outage's start: if MLflow has not answered this command at all, and if it has.
 PATIENCE_SECONDS = (30.0, 60.0)
-REST_SECONDS = 15.0  # the least between tries in an outage, while stages run
+BACKOFF_SECONDS = 15.0  # the least between tries in an outage, while stages run
 PAUSE_SECONDS = 2.0  # between tries at the end
 
 
@@ -31,18 +31,18 @@ class Session:
         self._opening, self._held = threading.Lock(), ExitStack()
         self._answered = False
         self._down_since: float | None = None
-        self._resting_until = 0.0
+        self._next_try_at = 0.0
         self._given_up: Outage | None = None
-        self._told: set[type] = set()
+        self._warned: set[type] = set()
 
     def track(self, action: Callable[[Tracker], T]) -> T | None:
         """None if it failed, or was not tried. The first failure of each kind is a warning."""
-        if time.monotonic() < self._resting_until:
+        if time.monotonic() < self._next_try_at:
             return None
         try:
             return self._try(action)
         except DemoflowError as failure:
-            self._tell(failure, "The run goes on, and will try again at its end.")
+            self._warn_once(failure, "The run goes on, and will try again at its end.")
             return None
 
     def retry(self, action: Callable[[Tracker], T]) -> T:
@@ -52,10 +52,10 @@ class Session:
             except TransientError as failure:
                 waited = time.monotonic() - (self._down_since or 0)
                 if waited < PATIENCE_SECONDS[self._answered]:
-                    self._tell(failure, "Waiting for it.")
+                    self._warn_once(failure, "Waiting for it.")
                     time.sleep(PAUSE_SECONDS)
                 elif isinstance(failure, Outage):
-                    self._tell(failure, "")
+                    self._warn_once(failure, "")
                     self.warn(
                         "MLflow is still away. The results are kept in the workspace, and the "
                         "next run that reaches it will record them."
@@ -76,9 +76,9 @@ class Session:
             failure, now = failure_of(error, tracking_uri(self.workspace)), time.monotonic()
             if isinstance(failure, TransientError):
                 self._down_since = self._down_since or started
-                self._resting_until = now + max(REST_SECONDS, 5 * (now - started))
+                self._next_try_at = now + max(BACKOFF_SECONDS, 5 * (now - started))
             raise failure from error.__cause__ if failure is error else error
-        self._answered, self._down_since, self._given_up, self._resting_until = True, None, None, 0
+        self._answered, self._down_since, self._given_up, self._next_try_at = True, None, None, 0
         return result
 
     def _open(self) -> Tracker:
@@ -90,7 +90,7 @@ class Session:
                     self._held = held.pop_all()
             return self._tracker
 
-    def _tell(self, failure: DemoflowError, next_step: str) -> None:
-        if type(failure) not in self._told:
-            self._told.add(type(failure))
+    def _warn_once(self, failure: DemoflowError, next_step: str) -> None:
+        if type(failure) not in self._warned:
+            self._warned.add(type(failure))
             self.warn(f"{failure} {next_step}".strip())

@@ -1,19 +1,16 @@
 """`demoflow run`, `plan` and `recipes`."""
 
-import contextlib
-import io
-import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.jobs import check_jobs
 from ..settings.recipe_book import recipe_files, summary
-from ..terminal.json_values import valid_json
 from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
     from ..plan.graph import Graph
+    from ..terminal.documents import RunDocument
 
 
 def add_commands(commands: Any) -> None:
@@ -78,53 +75,33 @@ def run(arguments: Namespace) -> None:
     graph = graph_of(arguments, arguments.cluster)
 
     from ..run.handover import handing_over
-    from ..run.head_start import head_start
-    from ..run.receipts import Outlook, look_ahead
-    from ..servers.prefect_api import is_watched
-    from ..terminal.display import progress_display
+    from ..run.startup import run_command
     from ..terminal.tables import print_scores
 
-    experiment, workspace = graph.experiment, graph.experiment.workspace
-    watched = is_watched(workspace)
     show = print_json if arguments.json else print_scores
-    if arguments.refresh or arguments.cluster:
-        outlook = Outlook(computes=not arguments.cluster)
-    else:
-        # A watched run's JSON must name the new run in MLflow, so it waits for the flow.
-        with progress_display() as display:
-            listener = None if watched and arguments.json else display
-            outlook = look_ahead(graph, listener)
-    with contextlib.ExitStack() as stack:
-        if outlook.result:
-            show(outlook.result)
-            if not watched:
-                return
-            sys.stdout.flush()
-        workers = (arguments.jobs or experiment.jobs or 1) if outlook.computes else 0
-        stack.enter_context(head_start(workspace, workers, experiment.name))
-        stack.enter_context(handing_over(graph))
-        if outlook.result:  # the flow runs only so that it shows in Prefect and MLflow
-            stack.enter_context(contextlib.redirect_stderr(io.StringIO()))
 
+    def flow() -> "RunDocument":
         from ..run.execution import RunFailed
         from ..run.experiment_flow import run_experiment
 
         try:
-            result = run_experiment(
-                arguments.experiment,
-                overrides=arguments.set,
-                seeds=list(experiment.seeds),
-                refresh=arguments.refresh,
-                jobs=arguments.jobs,
-                workspace=str(workspace.root),
-                cluster=arguments.cluster,
-            )
+            with handing_over(graph):
+                return run_experiment(
+                    arguments.experiment,
+                    overrides=arguments.set,
+                    seeds=list(graph.experiment.seeds),
+                    refresh=arguments.refresh,
+                    jobs=arguments.jobs,
+                    workspace=str(graph.experiment.workspace.root),
+                    cluster=arguments.cluster,
+                )
         except RunFailed as failure:
             show(failure.result)
             raise
-        if not outlook.result or result["scores"] != valid_json(outlook.result["scores"]):
-            show(result)
-        sys.stdout.flush()  # stopping the server takes a moment
+
+    run_command(
+        graph, flow, show, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json
+    )
 
 
 def plan(arguments: Namespace) -> None:

@@ -15,7 +15,6 @@ from ...rl_core.base.errors import InputError, StageError, missing_extra
 from ...rl_core.training.devices import Hardware, assuming
 
 if TYPE_CHECKING:
-    from ...tasks.remote import Survey
     from ...tasks.runtime import Runtime
     from ..plan.graph import Graph
 
@@ -71,7 +70,7 @@ def computing_on(address: str | None, runtime: "Runtime", graph: "Graph") -> Ite
             raise StageError(
                 f"The Dask scheduler at {address} cannot be reached: {str(cause).split(': ')[-1]}."
             ) from error
-        workers = _survey_workers(client, origin.name, runtime, patient=wants_gpu)
+        workers = _probe_workers(client, origin.name, runtime, wants_gpu)
         if wants_gpu:
             stack.enter_context(assuming(common_hardware(workers)))
 
@@ -98,48 +97,37 @@ def common_hardware(workers: Mapping[str, Hardware]) -> Hardware:
     return Hardware(bool(with_gpu), all(hardware.bfloat16 for hardware in workers.values()))
 
 
-def _survey_workers(
-    client: Any, lock: str, runtime: "Runtime", patient: bool
+def _probe_workers(
+    client: Any, lock: str, runtime: "Runtime", wants_gpu: bool
 ) -> dict[str, Hardware]:
-    """Refuse any that is unfit. If `patient`, wait until there is one and each has answered."""
+    """Refuse any that is unfit. For a GPU, wait until there is one and each has answered."""
     from prefect.settings import get_current_settings
 
-    def look(*arguments: Any) -> Any:  # sent by value, so that a worker without demoflow can say so
-        return importlib.import_module("demoflow.tasks.remote").survey(*arguments)
+    def probe(*arguments: Any) -> Any:  # sent by value, so that a worker without demoflow says so
+        return importlib.import_module("demoflow.tasks.remote").probe(*arguments)
 
-    root, api = runtime.workspace.root, get_current_settings().api.url
     if not client.nthreads():
         runtime.listener.warning("The cluster has no workers. Waiting for one to join.")
-        if patient:
+        if wants_gpu:
             client.wait_for_workers(1)
+    workspace, api = runtime.workspace, get_current_settings().api.url
+    sqlite_host = socket.gethostname() if tracking_uri(workspace).startswith("sqlite") else None
+    arguments = workspace.root, lock, api, sqlite_host, wants_gpu
     # As tasks: `Client.run` would import on a worker's event loop, and stop its heartbeat.
-    surveys = {
+    futures = {
         worker: client.submit(
-            look, root, lock, api, patient, workers=[worker], allow_other_workers=True, pure=False
+            probe, *arguments, workers=[worker], allow_other_workers=True, pure=False
         )
         for worker in client.nthreads()
     }
-    found: dict[str, Hardware] = {}
-    for worker, survey in surveys.items():
+    found = {}
+    for worker, future in futures.items():
         try:
-            seen: Survey = survey.result(timeout=None if patient else CONNECT_SECONDS)
+            found[worker] = future.result(timeout=None if wants_gpu else CONNECT_SECONDS)
         except TimeoutError:  # busy with other work; a stage will say if it is unfit
             break
+        except InputError as error:
+            raise InputError(f"The Dask worker {worker} {error}.") from error
         except Exception as error:
             raise StageError(f"The Dask worker {worker} cannot run demoflow: {error}.") from error
-        if not seen.shares_workspace:
-            problem = f"does not share {root}. It needs it at that path, with working file locks"
-        elif not seen.reaches_prefect:
-            problem = f"cannot reach Prefect at {api}. Set PREFECT_API_URL to a server that it can"
-        elif seen.machine != socket.gethostname() and tracking_uri(runtime.workspace).startswith(
-            "sqlite"
-        ):
-            problem = (
-                "is on another machine, and SQLite is not safe to share over a network. "
-                "Set MLFLOW_TRACKING_URI to an MLflow server"
-            )
-        else:
-            found[worker] = seen.hardware
-            continue
-        raise InputError(f"The Dask worker {worker} {problem}.")
     return found

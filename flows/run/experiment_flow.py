@@ -1,17 +1,15 @@
 """The flow that runs an experiment's graph."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from prefect.context import FlowRunContext
 
 from ...artifacts.interop.remote.downloads import downloading_once
-from ...artifacts.store.workspace import Workspace
 from ...tasks.runtime import Listener, open_runtime
-from ...tasks.workers.pool import started_early
 from ..plan.graph import Graph, load_graph
-from ..servers.prefect_api import is_watched
 from ..settings.jobs import MAX_JOBS, check_jobs
 from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
@@ -19,29 +17,26 @@ from ..terminal.json_values import valid_json
 from .cluster import before_asking, computing_on
 from .execution import Execution, RunFailed, execute
 from .handover import handed_over, handing_over
-from .receipts import keep_receipt, look_ahead
+from .receipts import keep_receipt
 from .run_page import publish_results
 from .run_result import RunResult
+from .startup import run_function
 from .workspace_flow import WorkspaceFlow
 
 
 class ExperimentFlow(WorkspaceFlow):
-    """With no server that is watched, a run that has a receipt needs no flow."""
+    """A plain call from Python resolves the experiment before any server starts."""
 
     @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        given, result, workers = self.given(args, kwargs), None, 0
+        given, flow = self.given(args, kwargs), partial(super().__call__, *args, **kwargs)
         is_plain = not ({"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get())
-        home, graph = Workspace.find(given.get("workspace")), handed_over()
-        if is_plain and not (graph or given.get("cluster") or is_watched(home)):
-            graph, workers = _resolve(**self.validate_parameters(given)), 1
-            if not graph.refreshed:
-                with progress_display() as display:
-                    outlook = look_ahead(graph, display)
-                result, workers = outlook.result, int(outlook.computes)
-        if result is None:
-            with started_early(workers), handing_over(graph):
-                result = super().__call__(*args, **kwargs)
+        if is_plain and not (handed_over() or given.get("cluster")):
+            graph = _resolve(**self.validate_parameters(given))
+            with handing_over(graph):
+                result = run_function(graph, flow)
+        else:
+            result = flow()
         return RunResult(valid_json(result)) if isinstance(result, dict) else result
 
 

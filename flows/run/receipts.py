@@ -5,28 +5,34 @@ in MLflow. While all of those stand, running it again could only give the same r
 """
 
 import contextlib
+import os
+import sqlite3
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...artifacts.store.files import hash_json, read_sealed, write_sealed
+from ...artifacts.store.files import hash_json, list_files, read_sealed, write_sealed
+from ...artifacts.store.one_host import other_host
 from ...artifacts.store.results import Variant, read_results, save_latest
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mirror import mirror_state
+from ...artifacts.tracking.database import back_up, is_intact
 from ...artifacts.tracking.mlflow_adapter import open_tables
+from ...artifacts.tracking.mlflow_client import database_owner
+from ...artifacts.tracking.registry import local_path
 from ...rl_core.base.errors import DemoflowError
 from ...rl_core.base.redaction import redact
-from ...tasks.runtime import Listener
 from ..plan.forecast import cached_outputs, remember
 from ..plan.graph import Graph
 from ..settings.experiment import Experiment
+from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
 
 if TYPE_CHECKING:
     from .execution import Execution
 
 VERSION = 1
+_FAULTS = (DemoflowError, OSError, sqlite3.Error)  # without a receipt, a run is only slower
 
 
 @dataclass(frozen=True)
@@ -36,13 +42,7 @@ class Receipt:
     outputs: list[str]  # the id of each stage's computation
     latest: Variant  # its entry in the workspace's results, which `compare` reads
     records: str  # a hash of its seeds' records there
-    mirror: str  # and of its records in MLflow
-
-
-@dataclass(frozen=True)
-class Outlook:
-    computes: bool
-    result: RunDocument | None = None  # if no flow is needed to give it
+    mlflow: str  # and of its records in MLflow
 
 
 def keep_receipt(execution: "Execution") -> None:
@@ -52,10 +52,10 @@ def keep_receipt(execution: "Execution") -> None:
     decided = any(computed or decision["promoted"] for decision in result.get("promotions", ()))
     if execution.errors or decided or not execution.recorded:
         return
-    with contextlib.suppress(DemoflowError, OSError):  # the next run is only slower without one
+    with contextlib.suppress(*_FAULTS):
         latest, *others = read_results(experiment.workspace, experiment.name)
         is_ours = not others and latest["mlflow_run_id"] == result["mlflow_run_id"]
-        if is_ours and (mirror := _mirror(experiment.workspace, result)):
+        if is_ours and (mlflow := _mlflow_state(experiment.workspace, result)):
             latest["seeds"] = []  # they are stored apart
             receipt = Receipt(
                 result,
@@ -63,48 +63,48 @@ def keep_receipt(execution: "Execution") -> None:
                 [node.output.manifest["id"] for node in execution.nodes if node.output],
                 latest,
                 _records(experiment),
-                mirror,
+                mlflow,
             )
             write_sealed(_file(experiment), "receipt", VERSION, asdict(receipt))
 
 
-def look_ahead(graph: Graph, listener: Listener | None) -> Outlook:
-    """If it has a result, the run is done, and `listener` has heard of its stages.
-
-    With no listener, it only says whether there is anything to compute.
-    """
+def result_from_receipt(graph: Graph) -> RunDocument | None:
+    """If there is one, the run is done, and its stages are shown as cached."""
     experiment, workspace = graph.experiment, graph.experiment.workspace
-    if not workspace.stages.is_dir():
-        return Outlook(computes=True)
-    with cached_outputs(graph) as hits:
-        if hits is None or listener is None:
-            return Outlook(computes=hits is None)
-        try:
-            stored = read_sealed(_file(experiment), "receipt", VERSION)
-            receipt = Receipt(*(stored[name] for name in Receipt.__annotations__))
+    if graph.refreshed:
+        return None
+    try:
+        stored = read_sealed(_file(experiment), "receipt", VERSION)
+        receipt = Receipt(*(stored[name] for name in Receipt.__annotations__))
+        with cached_outputs(graph) as hits:
             if (
-                receipt.outputs != [output.manifest["id"] for _, _, output in hits]
-                or receipt.mirror != _mirror(workspace, receipt.result)
+                hits is None
+                or receipt.outputs != [output.manifest["id"] for _, _, output in hits]
+                or receipt.mlflow != _mlflow_state(workspace, receipt.result)
                 or _has_abandoned_runs(workspace)
             ):
-                return Outlook(computes=False)
+                return None
             save_latest(workspace, experiment.name, [receipt.latest])
             if receipt.records != _records(experiment):
-                return Outlook(computes=False)
-        except DemoflowError:
-            return Outlook(computes=False)
-        for seed, stage, output in hits:
-            remember(workspace, experiment.name, seed, stage, output)
-    cautions: dict[str, str] = {}  # each with the first stage that has it
+                return None
+            for seed, stage, output in hits:
+                remember(workspace, experiment.name, seed, stage, output)
+    except (*_FAULTS, KeyError):  # KeyError: an earlier release's
+        return None
+    back_up(workspace)  # another client may have changed the registry
+
+    warnings: dict[str, str] = {}  # each with the first stage that has it
     for title, (_, _, output) in zip(receipt.titles, hits, strict=True):
-        cautions |= {text: title for text in output.cautions if text not in cautions}
-    for caution, title in cautions.items():
-        listener.warning(f"{title}: {caution}")
-    for title in receipt.titles:
-        listener.ended(title, "cached")
+        for text in output.cautions:
+            warnings.setdefault(text, title)
+    with progress_display() as display:
+        for text, title in warnings.items():
+            display.warning(f"{title}: {text}")
+        for title in receipt.titles:
+            display.ended(title, "cached")
     for stage in receipt.result["stages"]:
         stage["cached"], stage["seconds"] = True, 0.0
-    return Outlook(computes=False, result=receipt.result)
+    return receipt.result
 
 
 def _file(experiment: Experiment) -> Path:
@@ -123,16 +123,27 @@ def _records(experiment: Experiment) -> str:
     return hash_json([record for record in seeds if record["seed"] in experiment.seeds])
 
 
-def _mirror(workspace: Workspace, result: RunDocument) -> str | None:
-    runs = [result["mlflow_run_id"], *(stage["mlflow_run_id"] for stage in result["stages"])]
-    models = [stage["model_uri"] for stage in result["stages"] if "model_uri" in stage]
-    if not all(runs) or not all(models):
+def _mlflow_state(workspace: Workspace, result: RunDocument) -> str | None:
+    """A hash of its models. None if a record is missing, or only MLflow's client could tell."""
+    if (
+        database_owner(workspace) != workspace
+        or os.environ.get("MLFLOW_REGISTRY_URI")
+        or other_host(workspace, "mlflow")
+        or not is_intact(workspace)
+    ):
         return None
-    state = mirror_state(workspace, list(filter(None, runs)), list(filter(None, models)))
-    if state and "promotions" in result:  # they were decided against the champions of that time
-        with open_tables(workspace.mlflow_database) as tables:
-            return hash_json([state, tables.aliases()])
-    return state
+    with open_tables(workspace.mlflow_database) as tables:
+        if not all(tables.is_finished(run["mlflow_run_id"]) for run in (result, *result["stages"])):
+            return None
+        models = []
+        for uri in (stage["model_uri"] for stage in result["stages"] if "model_uri" in stage):
+            found = tables.version(uri) if uri else None
+            if found is None or (folder := local_path(found[0])) is None:
+                return None
+            models.append([found, list_files(folder)])
+        # Promotions were decided against the champions of that time.
+        aliases = tables.aliases() if "promotions" in result else None
+    return hash_json([version("mlflow"), models, aliases])
 
 
 def _has_abandoned_runs(workspace: Workspace) -> bool:

@@ -18,8 +18,8 @@ from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
 from .execution import RunFailed
 from .full_disk import full_disk_message
-from .head_start import open_mlflow
 from .naming import run_name
+from .startup import warm_up
 
 TASK_RUNNER: Any = ThreadPoolTaskRunner(max_workers=MAX_JOBS)  # a thread only watches a worker
 
@@ -39,7 +39,7 @@ class WorkspaceFlow(Flow):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         workspace = Workspace.find(self.given(args, kwargs).get("workspace"))
         try:
-            with prefect_api(workspace, lambda: open_mlflow(workspace)):
+            with prefect_api(workspace, lambda: warm_up(workspace)):
                 return super().__call__(*args, **kwargs)
         except RunFailed:
             raise

@@ -125,8 +125,3 @@ def _check_server(url: str, advice: str) -> None:
 
 def _place(url: str) -> str:
     return f"Prefect's server at {url.rpartition('@')[2]}"  # without any password
-
-
-def is_watched(workspace: Workspace) -> bool:
-    """Whether a server is there already, where someone may be looking for the run."""
-    return bool(configured_api() or running_note(workspace))

@@ -21,22 +21,22 @@ class RetryWhenBusy:
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         if scope["type"] != "http":
             return await self.app(scope, receive, send)
-        heard: list[Any] = []
+        received: list[Any] = []
         deadline = time.monotonic() + PATIENCE_SECONDS
-        while not await self._answered(dict(scope), heard, receive, send, deadline):
+        while not await self._answered(dict(scope), received, receive, send, deadline):
             await asyncio.sleep(PAUSE_SECONDS)
 
     async def _answered(
-        self, scope: dict[str, Any], heard: list[Any], receive: Any, send: Any, deadline: float
+        self, scope: dict[str, Any], received: list[Any], receive: Any, send: Any, deadline: float
     ) -> bool:
-        """One try. `heard` keeps the request's body for the next."""
-        replay, busy = list(heard), False
+        """One try. `received` keeps the request's body for the next."""
+        replay, busy = list(received), False
 
         async def receive_again() -> Any:
             if replay:
                 return replay.pop(0)
-            heard.append(await receive())
-            return heard[-1]
+            received.append(await receive())
+            return received[-1]
 
         async def send_unless_busy(message: dict[str, Any]) -> None:
             nonlocal busy

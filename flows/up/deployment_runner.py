@@ -32,7 +32,7 @@ from .served_run import GRACE_SECONDS
 
 
 @dataclass
-class Child:
+class RunProcess:
     run: Any  # the flow run, as it was when it was claimed
     title: str
     process: "subprocess.Popen[bytes]"
@@ -61,7 +61,7 @@ class Runner:
         # Each run holds these too, so the servers outlast a killed `up` until it has ended.
         self.pipes = [s.process.stdin.fileno() for s in servers.values() if s.process.stdin]
         self.owner = Owner.of(workspace, has_own_server="prefect" in servers)
-        self.children: dict[UUID, Child] = {}
+        self.children: dict[UUID, RunProcess] = {}
         self.reachable = True
 
     def __enter__(self) -> Self:
@@ -83,7 +83,7 @@ class Runner:
             self._watch()
             for deployment in self.deployments:
                 with contextlib.suppress(ObjectNotFound):
-                    deployment.rest(self.client)
+                    deployment.pause(self.client)
         self.client.__exit__(None, None, None)
 
     def poll(self) -> None:
@@ -94,7 +94,7 @@ class Runner:
                 self._start_due()
         except httpx.HTTPError as error:
             if self.reachable:
-                _say(f"Prefect's server does not answer ({error!r:.200}). Still trying.")
+                _log(f"Prefect's server does not answer ({error!r:.200}). Still trying.")
             self.reachable = False
         else:
             self.reachable = True
@@ -109,11 +109,11 @@ class Runner:
             if ended:
                 self._record_end(child, state)
                 del self.children[run_id]
-            elif not state or state.is_cancelling() or state.is_cancelled() or _is_set_aside(state):
+            elif not state or state.is_cancelling() or state.is_cancelled() or _is_paused(state):
                 child.stop()
 
-    def _record_end(self, child: Child, state: Any) -> None:
-        if state and not state.is_final() and not _is_set_aside(state):
+    def _record_end(self, child: RunProcess, state: Any) -> None:
+        if state and not state.is_final() and not _is_paused(state):
             state = (
                 Cancelled()
                 if child.stopped_at or state.is_cancelling()
@@ -122,16 +122,16 @@ class Runner:
             self.client.set_flow_run_state(child.run.id, state, force=True)
         close_abandoned(Runtime(self.workspace, Listener()))
         why = f": {state.message}" if state and state.message and not state.is_completed() else ""
-        _say(f"{child.title}: {state.name.lower() if state else 'deleted'}{why}")
+        _log(f"{child.title}: {state.name.lower() if state else 'deleted'}{why}")
 
     def _follow_files(self) -> None:
         for deployment in self.deployments:
             try:
                 if deployment.reread():
                     deployment.serve(self.client, self.owner)
-                    _say(f"{deployment.title}: its file has changed")
+                    _log(f"{deployment.title}: its file has changed")
             except InputError as error:
-                _say(f"Warning: {error}")
+                _log(f"Warning: {error}")
 
     def _start_due(self) -> None:
         served = {deployment.id: deployment for deployment in self.deployments}
@@ -149,8 +149,10 @@ class Runner:
                     self._start(run, served[run.deployment_id].name_of_run(run))
 
     def _has_room_for(self, run: Any) -> bool:
-        going = [_schedule_of(child.run) for child in self.children.values()]
-        return len(going) < self.limit and not (run.auto_scheduled and _schedule_of(run) in going)
+        running = [_schedule_of(child.run) for child in self.children.values()]
+        return len(running) < self.limit and not (
+            run.auto_scheduled and _schedule_of(run) in running
+        )
 
     def _start(self, run: Any, title: str) -> None:
         if self.client.set_flow_run_state(run.id, Pending()).status != SetStateStatus.ACCEPT:
@@ -164,13 +166,13 @@ class Runner:
             start_new_session=True,
             env=os.environ | {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
         )
-        self.children[run.id] = Child(run, title, process)
+        self.children[run.id] = RunProcess(run, title, process)
         # Without a pid, the UI has no Cancel button for it.
         self.client.update_flow_run(run.id, name=title, infrastructure_pid=str(process.pid))
-        _say(f"{title}: started")
+        _log(f"{title}: started")
 
 
-def _is_set_aside(state: Any) -> bool:
+def _is_paused(state: Any) -> bool:
     """It was paused in the UI. Resume schedules it again, perhaps before its process has ended."""
     return state.is_paused() or state.is_scheduled()
 
@@ -180,6 +182,6 @@ def _schedule_of(run: Any) -> tuple[UUID, UUID | None] | None:
     return (run.deployment_id, run.created_by and run.created_by.id) if run.auto_scheduled else None
 
 
-def _say(text: str) -> None:
+def _log(text: str) -> None:
     with contextlib.suppress(OSError):  # the terminal may have closed
         print(f"{time.strftime('%H:%M:%S')} {text}", file=sys.stderr, flush=True)

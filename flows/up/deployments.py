@@ -100,7 +100,7 @@ class Deployment:
             self.id = client.create_deployment(flow, self.name, paused=False, **settings)
         self._set_schedule(client, found.schedules if found else [])
 
-    def rest(self, client: "SyncPrefectClient") -> None:
+    def pause(self, client: "SyncPrefectClient") -> None:
         """Pause it until it is next served, or a shared server would go on scheduling it."""
         from prefect.client.schemas.actions import DeploymentUpdate
 

@@ -1,4 +1,4 @@
-"""One run of a deployment, in the process that the runner starts for it."""
+"""One run of a deployment, in a process of its own: `python -m … FLOW_RUN_ID CLUSTER`."""
 
 import contextlib
 import os
@@ -15,6 +15,7 @@ from prefect.runtime import flow_run
 from prefect.states import Cancelled, Failed
 
 from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.mlflow_client import print_warning
 from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
@@ -29,13 +30,10 @@ GRACE_SECONDS = 5.0  # from being asked to stop to being killed
 # An open page fetches a run's logs every 5 s, and only while it sees the run Running.
 SHOWN_SECONDS = 7.0
 
-# Not the form's to choose. Nor a ContextVar: Dask pickles the flow with the globals that it uses.
-_cluster: str | None = None
-
 
 class RunLog(Listener):
     def warning(self, message: str) -> None:
-        print(f"Warning: {message}", file=sys.stderr)
+        print_warning(message)
 
 
 class Stop(BaseException):
@@ -62,19 +60,13 @@ def run_deployment(**parameters: Any) -> Any:
 
 
 def _failure_of(parameters: dict[str, Any]) -> str | None:
-    """Carry the run out. None if it succeeds."""
+    """Run it. None if it succeeds."""
     form = None
     try:
         form = Form.read(parameters)
-        run_in_flow(
-            form.experiment,
-            form.overrides,
-            form.seeds,
-            form.refresh,
-            form.jobs,
-            RunLog(),
-            cluster=_cluster,
-        )
+        changes = form.overrides, form.seeds, form.refresh, form.jobs
+        cluster = sys.argv[2] or None  # not the form's to choose
+        run_in_flow(form.experiment, *changes, RunLog(), cluster=cluster)
     except InputError as error:
         return form.reword(str(error)) if form else str(error)
     except Exception as error:
@@ -95,9 +87,7 @@ def _raise_stop(*_: object) -> None:
 
 
 def main() -> None:
-    global _cluster
     signal.signal(signal.SIGUSR1, _raise_stop)
-    _cluster = sys.argv[2] or None
     # Outside the flow's own code, these leave it to the runner to record the end.
     with contextlib.suppress(Stop, DemoflowError):
         exit_with_parent(_ask_to_stop)

@@ -11,9 +11,8 @@ import pytest
 from projects import call, computed, stage
 
 from demoflow.artifacts.tracking.mlflow_adapter import drop_connections
-from demoflow.flows.run.receipts import look_ahead
-from demoflow.flows.settings.experiment import load_experiment
-from demoflow.tasks.runtime import Listener
+from demoflow.flows.plan.graph import load_graph
+from demoflow.flows.run.receipts import result_from_receipt
 
 AND_ITS_IMPORTS = (
     "import sys; from demoflow.flows.cli import main; status = main(sys.argv[1:]); "
@@ -41,8 +40,7 @@ def rerun(shared):
 
 def answer(project, *overrides):
     with contextlib.chdir(project.folder):
-        experiment = load_experiment("tiny.toml", overrides)
-        return look_ahead(experiment, "tiny.toml", overrides, Listener()).result
+        return result_from_receipt(load_graph("tiny.toml", overrides))
 
 
 def test_it_gives_the_flows_json_and_imports_nothing_slow(rerun):

@@ -36,7 +36,7 @@ def serve(client, folder, name, cron="0 3 29 2 *", comment=""):
 def test_two_workspaces_each_keep_their_own(client, tmp_path):
     first, second = (serve(client, tmp_path / folder, "shared") for folder in "ab")
     assert first.name == "shared" and second.name.startswith("shared@")
-    second.rest(client)
+    second.pause(client)
     kept, paused = (client.read_deployment(each.id) for each in (first, second))
     assert (kept.paused, kept.parameters["experiment"]) == (False, first.source)
     assert (paused.paused, paused.parameters["experiment"]) == (True, second.source)
@@ -60,7 +60,7 @@ def test_what_was_set_in_the_ui_outlasts_edits_and_restarts(client, tmp_path):
     client.create_deployment_schedules(deployment.id, [(yearly, True)])
     client.pause_deployment(deployment.id)
 
-    serve(client, tmp_path, "edited", comment="# a note").rest(client)
+    serve(client, tmp_path, "edited", comment="# a note").pause(client)
     assert schedules() == {"0 3 29 2 *": False, "added": True}
     serve(client, tmp_path, "edited", cron="0 4 29 2 *")
     assert schedules() == {"0 4 29 2 *": False, "added": True}
