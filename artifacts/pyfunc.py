@@ -1,12 +1,12 @@
 """How `mlflow.pyfunc` loads our models. Stored models name this module, so it must not move."""
 
 import copy
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
-from gymnasium.spaces import Box, Dict, Discrete, Tuple
+from gymnasium.spaces import Box, Discrete
 from mlflow.exceptions import MlflowException
 
 from ..rl_core.base.actions import option_counts
@@ -19,7 +19,6 @@ from ..rl_core.base.spaces import (
     Tree,
     build_tree,
     is_masked,
-    leaves,
     shape_of,
     tree_length,
 )
@@ -53,14 +52,13 @@ class PyfuncPolicy:
 
 
 def _predict(policy: Any, data: Any) -> Tree:
-    keys, index = episode_keys(policy), None
-    is_episode = bool(keys) and isinstance(data, Mapping) and "observations" in data
-    columns = None if is_episode else _named_columns(data, policy.schema.observations)
+    keys, schema = episode_keys(policy), policy.schema
+    if keys and isinstance(data, Mapping) and "observations" in data and set(data) <= set(keys):
+        return json_keys(_next_actions(policy, data))
+    columns, by_name = _columns(data, schema.observations)
     if not has_memory(policy):
-        actions, index = policy.act(_observations(data, policy)), getattr(data, "index", None)
-    elif is_episode and set(data) <= set(keys):
-        actions = _next_actions(policy, data)
-    elif columns and not policy.plays_back:  # one unit's latest rows
+        actions = policy.act(_observations(data, policy))
+    elif by_name and not policy.plays_back:  # the latest rows
         actions = _next_actions(policy, {"observations": data})
     else:
         wanted = f"its last {policy.history.length} 'observations', or all so far"
@@ -71,39 +69,12 @@ def _predict(policy: Any, data: Any) -> Tree:
         if policy.noise_shape:
             wanted += f", and optionally 'noise' of shape {policy.noise_shape}"
         raise InputError(f"This policy takes the episode so far: a dict of {wanted}.")
-    if not columns:
+    if not by_name:
         return json_keys(actions)
     # A table with columns such as `x[0]` holds no lists.
-    lists = not any(ELEMENT.fullmatch(str(name)) for name in columns)
-    named = to_columns(policy.schema.actions, actions, lists)
-    cells = {name: c.tolist() if c.ndim > 1 else c for name, c in named.items()}
-    return pd.DataFrame(cells, index if isinstance(index, pd.Index) else None)
-
-
-def _named_columns(data: Any, parts: Sequence[Part]) -> dict[str, list[Any]] | None:
-    """From a DataFrame, a dict of columns or a list of rows. None for the space's own form."""
-    if not has_names(parts):
-        return None
-    if isinstance(data, pd.DataFrame):
-        if not data.columns.is_unique:
-            raise InputError(
-                f"Two columns are named '{data.columns[data.columns.duplicated()][0]}'."
-            )
-        named = any(isinstance(name, str) for name in data.columns)
-        return {str(name): cells.tolist() for name, cells in data.items()} if named else None
-    data = _unwrapped(data)
-    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
-        data = {name: [row.get(name) for row in data] for name in data[0]}
-    if not isinstance(data, Mapping) or all(p.path and str(p.path[0]) in data for p in parts):
-        return None
-    return {name: _cells(values) for name, values in data.items()}
-
-
-def _cells(values: Any) -> list[Any]:
-    """MLflow's server makes an array of each value, even of a lone one."""
-    values = values.tolist() if hasattr(values, "tolist") else values
-    cells = values if isinstance(values, list | tuple) else [values]
-    return [cell.tolist() if hasattr(cell, "tolist") else cell for cell in cells]
+    named = to_columns(schema.actions, actions, lists=not any(map(ELEMENT.fullmatch, columns)))
+    index = data.index if isinstance(data, pd.DataFrame) and not keys else None
+    return pd.DataFrame({n: c.tolist() if c.ndim > 1 else c for n, c in named.items()}, index)
 
 
 def _next_actions(policy: MemoryPolicy, episode: Mapping[str, Any]) -> Tree:
@@ -134,47 +105,62 @@ def _observations(data: Any, policy: Any) -> Tree:
 
 def _tree(what: str, data: Any, policy: Any) -> Tree:
     """The policy's "observations" or "actions", from any of the forms that they come in."""
-    schema = policy.schema
-    parts = getattr(schema, what)
+    parts: Sequence[Part] = getattr(policy.schema, what)
     space = policy.action_space if what == "actions" else policy.observation_space
-    if columns := _named_columns(data, parts):
-        if len(sizes := {len(cells) for cells in columns.values()}) > 1:
-            raise InputError(f"The columns differ in length: {sorted(sizes)}.")
+    columns, by_name = _columns(data, parts)
+    if getattr(data, "size", None) == 0 or (isinstance(data, list) and not data):
+        found = {part.path: [] for part in parts}
+    elif by_name:
         # A table has other columns too. On a robot, another joint means another robot.
-        found = from_columns(parts, columns, strict=bool(schema.robot or schema.rate))
-        data = build_tree(space, found.__getitem__)
-    elif isinstance(data, pd.DataFrame):
-        data = data.to_dict("list") if isinstance(space, Dict | Tuple) else data.to_numpy()
-        data = np.ravel(data) if isinstance(space, Discrete) else data
-    batches, empty = {}, data.size == 0 if isinstance(data, np.ndarray) else data == []
-    for path, leaf in leaves(space):
-        name, values = what + "".join(f"[{key!r}]" for key in path), data
-        try:
-            for key in () if empty else path:
-                values = _part(values, key)
-        except (LookupError, TypeError):
-            raise InputError(f"{name} is missing. The space is {space}.") from None
-        batches[path] = _batch(name, values, leaf)
+        found = from_columns(parts, columns, strict=bool(policy.schema.robot or policy.schema.rate))
+    else:
+        found = {part.path: columns.get(_dotted(part)) for part in parts}
+    batches = {}
+    for part in parts:
+        name = what + "".join(f"[{key!r}]" for key in part.path)
+        if found[part.path] is None:
+            raise InputError(f"{name} is missing. The space is {space}.")
+        batches[part.path] = _batch(name, found[part.path], part.space)
     if len(sizes := {len(batch) for batch in batches.values()}) > 1:
         raise InputError(f"The {what}' parts differ in length: {sorted(sizes)}.")
     return build_tree(space, batches.__getitem__)
 
 
-def _unwrapped(values: Any) -> Any:
-    """MLflow's server wraps inner dicts in arrays of objects."""
-    return values.tolist() if isinstance(values, np.ndarray) and values.dtype == object else values
+def _columns(data: Any, parts: Sequence[Part]) -> tuple[dict[str, Any], bool]:
+    """Its batches by their dotted keys; and whether those are names, and not the space's keys."""
+    keys = set(map(_dotted, parts))
+    if not isinstance(data, pd.DataFrame):
+        columns = _flattened(data, keys)
+        return columns, has_names(parts) and "" not in columns and not keys <= columns.keys()
+    by_name = has_names(parts) and any(isinstance(name, str) for name in data.columns)
+    if not by_name and not parts[0].path:
+        values = data.to_numpy()
+        return {"": values.ravel() if isinstance(parts[0].space, Discrete) else values}, False
+    if not data.columns.is_unique:
+        raise InputError(f"Two columns are named '{data.columns[data.columns.duplicated()][0]}'.")
+    return _flattened(data.to_dict("list"), keys), by_name
 
 
-def _part(values: Any, key: str | int) -> Any:
-    """From a dict of batches, or a batch of dicts. JSON names a Tuple's parts "0", "1", …."""
-    if isinstance(values := _unwrapped(values), Mapping):
-        return values[key if key in values else str(key)]
-    rows = [_unwrapped(row) for row in values]
-    if rows and all(isinstance(row, Mapping) for row in rows):
-        return [_part(row, key) for row in rows]
-    if isinstance(values, tuple):
-        return values[key]  # type: ignore[index]
-    raise TypeError  # a list could be a Tuple's parts or a batch of Tuples
+def _flattened(data: Any, leaves: Collection[str], key: str = "") -> dict[str, Any]:
+    """From a dict of batches or a batch of dicts, at any depth. Anything else has the key ""."""
+    if isinstance(data, np.ndarray) and data.dtype == object:  # how MLflow wraps inner dicts
+        data = data.tolist()
+    if isinstance(data, tuple) and key not in leaves:  # a list would be a batch of Tuples
+        data = dict(enumerate(data))
+    elif isinstance(data, list | tuple) and data:
+        rows = [row.item() if getattr(row, "shape", None) == () else row for row in data]
+        if all(isinstance(row, Mapping) for row in rows):
+            data = {name: [row.get(name) for row in rows] for name in rows[0]}
+    if not isinstance(data, Mapping):
+        return {key: data}
+    found = {}
+    for name, inner in data.items():
+        found |= _flattened(inner, leaves, f"{key}.{name}" if key else str(name))
+    return found
+
+
+def _dotted(part: Part) -> str:
+    return ".".join(map(str, part.path))
 
 
 def _batch(name: str, values: Any, space: Leaf) -> np.ndarray:

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -44,78 +45,76 @@ def to_columns(parts: Sequence[Part], tree: Tree, lists: bool = True) -> dict[st
         if not names:
             columns[part.name] = values
         for name, cells in zip(names, values.reshape(len(values), -1).T, strict=False):
-            if lists and (element := ELEMENT.fullmatch(name)):
-                name = element[1]
+            if lists and ELEMENT.fullmatch(name):
+                name = _column_of(name)
                 cells = np.column_stack([columns[name], cells] if name in columns else [cells])
             columns[name] = cells
     return columns
 
 
 def from_columns(
-    parts: Sequence[Part], columns: Mapping[str, list[Any]], strict: bool
+    parts: Sequence[Part], columns: Mapping[str, Any], strict: bool
 ) -> dict[TreePath, Any]:
     """A batch for each part. Columns that none of them needs are refused only if `strict`."""
     wanted = [name for part, names in _names(parts) for name in names or [part.name]]
-    finder, batches = _Finder(columns, wanted), {}
-    for part, names in _names(parts):
-        by_element = names and (finder.has(names[0]) or not finder.has(part.name))
-        if part.categories:
-            name = names[0] if by_element else part.name
-            batches[part.path] = _codes(name, finder.cells(name), part.categories)
-        elif by_element:
-            values = np.column_stack([finder.numbers(name) for name in names])
-            batches[part.path] = values.reshape(len(values), *part.shape)
-        else:
-            batches[part.path] = finder.cells(part.name)
-    if strict and (unknown := [name for name in columns if name not in finder.used]):
-        raise InputError(f"The column '{unknown[0]}' is unknown. {finder.advice}")
-    return batches
+    advice = f"This policy takes: {', '.join(dict.fromkeys(map(_column_of, wanted)))}."
+    # Letter case is ignored. But beside a wanted `t`, `T` is another column.
+    by_key = {name_key(name): name for name in columns.keys() - set(wanted)}
+    unused = dict(columns)
 
+    def find(name: str) -> str | None:
+        return name if name in columns else by_key.get(name_key(name))
 
-class _Finder:
-    """Finds columns in any order and letter case, and inside lists and structs."""
+    def cells(name: str) -> list[Any]:
+        if (column := find(name)) is None:
+            raise InputError(f"The column '{name}' is missing. {advice}")
+        unused.pop(column, None)
+        return _cells(name, columns[column])
 
-    def __init__(self, columns: Mapping[str, list[Any]], wanted: Sequence[str]) -> None:
-        self._columns, self._lists, self.used = columns, {}, set()
-        # Beside a wanted `t`, `T` is another column.
-        self._keys = {name_key(str(name)): name for name in columns.keys() - set(wanted)}
-        listed = dict.fromkeys(ELEMENT.sub(r"\1", name) for name in wanted)
-        self.advice = f"This policy takes: {', '.join(listed)}."
+    @cache
+    def lists(name: str) -> np.ndarray:  # [B, length]
+        return np.array([_flat(cell) for cell in cells(name)])
 
-    def has(self, name: str) -> bool:
-        return any(self._find(n) is not None for n in (name, ELEMENT.sub(r"\1", name)))
-
-    def cells(self, name: str) -> list[Any]:
-        if (cells := self._find(name)) is None:
-            raise InputError(f"The column '{name}' is missing. {self.advice}")
-        for row, cell in enumerate(cells):
-            if cell is None or (isinstance(cell, float) and np.isnan(cell)):
-                raise InputError(f"'{name}' has no value in row {row}.")
-        return cells
-
-    def numbers(self, name: str) -> np.ndarray:  # [B]
-        element = ELEMENT.fullmatch(name)
+    def numbers(name: str) -> np.ndarray:  # [B]
         try:
-            if self._find(name) is not None or not element:
-                cells = self.cells(name)
-                return np.array(cells, np.float64).reshape(len(cells))
-            if element[1] not in self._lists:
-                self._lists[element[1]] = np.array([_flat(c) for c in self.cells(element[1])])
-            return self._lists[element[1]][:, int(element[2])]
+            if (element := ELEMENT.fullmatch(name)) and not find(name):
+                return lists(element[1])[:, int(element[2])]
+            return np.fromiter(cells(name), np.float64)
         except (TypeError, ValueError, IndexError):
             raise InputError(f"'{name}' must hold a number in each row.") from None
 
-    def _find(self, name: str) -> list[Any] | None:
-        key = name if name in self._columns else self._keys.get(name_key(name))
-        if key is not None:
-            self.used.add(key)
-            return self._columns[key]
-        # `obs.angle` may be a field of the dicts in `obs`, which is how pandas reads a struct.
-        outer, _, field = name.rpartition(".")
-        structs = self._find(outer) if outer else None
-        if structs and all(isinstance(cell, Mapping) and field in cell for cell in structs):
-            return [cell[field] for cell in structs]
-        return None
+    batches = {}
+    for part, names in _names(parts):
+        if names and find(part.name) and not (find(names[0]) or find(_column_of(names[0]))):
+            names = []  # it is given whole
+        if part.categories:
+            (name,) = names or [part.name]
+            batches[part.path] = _codes(name, cells(name), part.categories)
+        elif names:
+            values = [numbers(name) for name in names]
+            if len(sizes := set(map(len, values))) > 1:
+                raise InputError(f"The columns differ in length: {sorted(sizes)}.")
+            batches[part.path] = np.column_stack(values).reshape(-1, *part.shape)
+        else:
+            batches[part.path] = cells(part.name)
+    if strict and unused:
+        raise InputError(f"The column '{next(iter(unused))}' is unknown. {advice}")
+    return batches
+
+
+def _column_of(name: str) -> str:
+    return element[1] if (element := ELEMENT.fullmatch(name)) else name
+
+
+def _cells(name: str, values: Any) -> list[Any]:
+    """As Python's own values. MLflow's server makes an array of each, even of a lone one."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    cells = values if isinstance(values, list | tuple) else [values]
+    cells = [cell.item() if getattr(cell, "ndim", None) == 0 else cell for cell in cells]
+    for row, cell in enumerate(cells):
+        if cell is None or (isinstance(cell, float) and np.isnan(cell)):
+            raise InputError(f"'{name}' has no value in row {row}.")
+    return cells
 
 
 def _flat(cell: Any) -> np.ndarray:

@@ -11,6 +11,7 @@ from typing import Any
 import mlflow.pyfunc
 import numpy as np
 import pandas as pd
+from gymnasium import Space
 from mlflow import types
 from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import AnyType, Array, Object, Property
@@ -50,8 +51,8 @@ def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
     column of doubles and other letter cases, which the model takes, and checks by itself."""
     if not has_names(schema.observations):
         return None
-    inputs = _column_types(schema.observations, _row(schema.observations, schema.observation_space))
-    outputs = _column_types(schema.actions, _row(schema.actions, schema.action_space))
+    inputs = _column_types(schema.observations, schema.observation_space)
+    outputs = _column_types(schema.actions, schema.action_space)
     if "rewards" in episode:
         rows = Array(Object([Property(name, kind) for name, kind in inputs.items()]))
         others = [types.ColSpec(AnyType(), name, required=False) for name in episode[1:]]
@@ -79,9 +80,9 @@ def serve_every_request_form() -> None:
     scoring_server._parse_json_data = parse_ours
 
 
-def _column_types(parts: Sequence[Part], row: Tree) -> dict[str, Any]:
+def _column_types(parts: Sequence[Part], space: Space) -> dict[str, Any]:
     found = {}
-    for name, cells in to_columns(parts, row).items():
+    for name, cells in to_columns(parts, _row(parts, space)).items():
         kind = types.DataType[{"U": "string", "f": "double"}.get(cells.dtype.kind, "long")]
         for _ in cells.shape[1:]:
             kind = Array(kind)
@@ -101,7 +102,7 @@ def _example(schema: Schema, episode: Sequence[str]) -> Any:
     return {"observations": frame.to_dict("records")} if "rewards" in episode else frame
 
 
-def _row(parts: Sequence[Part], space: Any) -> Tree:
+def _row(parts: Sequence[Part], space: Space) -> Tree:
     """A batch of one: zeros where the bounds allow, and a mask that allows everything."""
     values = {
         part.path: np.clip(part.kind == "mask", *bounds(part.space)).astype(part.dtype)[None]
