@@ -1,10 +1,14 @@
 """What a dataset's `zarr.json` says about it. docs/formats.md explains each field."""
 
+from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+from ...rl_core.base.episode import Ending
 from ..store.files import FileList
 
 VERSION = 2  # only for Dict or Tuple actions and action masks, which version 1 did not have
+ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
+SUCCESSES = (None, True, False)  # likewise
 
 
 class ActionArray(TypedDict):
@@ -33,3 +37,10 @@ class Attributes(TypedDict):
     digest: str
     provenance: dict[str, Any]  # any JSON that the writer was given
     files: FileList
+
+
+def is_dataset(path: Path) -> bool:
+    """Whether this is one of ours, though it may be damaged."""
+    return (path / "episodes" / "step_offsets").is_dir() or (
+        (path / "zarr.json").is_file() and b"demoflow-dataset" in (path / "zarr.json").read_bytes()
+    )

@@ -1,5 +1,6 @@
 """What `demoflow data info` says about a dataset."""
 
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ def counts(dataset: Dataset) -> dict[str, Any]:
 
 def describe(dataset: Dataset) -> dict[str, Any]:
     returns = dataset.returns()
+    successes = [success for success in dataset.successes if success is not None]
     return counts(dataset) | {
         "min_return": None if returns is None else float(returns.min()),
         "max_return": None if returns is None else float(returns.max()),
@@ -31,7 +33,10 @@ def describe(dataset: Dataset) -> dict[str, Any]:
         "max_length": int(dataset.lengths.max()),
         "observation_space": " ".join(str(dataset.observation_space).split()),
         "action_space": " ".join(str(dataset.action_space).split()),
-        "columns": dataset.legend,
+        "schema": dataset.schema.to_json(),
+        "tasks": Counter(task for task in dataset.tasks if task),
+        "success_rate": float(np.mean(successes)) if successes else None,
+        "unknown_success": len(dataset) - len(successes),
         "extras": dataset.extras,
         "bytes": dataset.stored_bytes,
         "digest": dataset.digest,

@@ -12,7 +12,6 @@ import zarr
 
 from ...rl_core.base.episode import (
     INTERVENTION,
-    Ending,
     Episode,
     EpisodeTable,
     StackedFrames,
@@ -22,20 +21,19 @@ from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import Tree, build_tree, space_from_json
 from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
-from .attributes import VERSION, ActionArray, Attributes, ObservationArray
+from .attributes import (
+    ENDINGS,
+    SUCCESSES,
+    VERSION,
+    ActionArray,
+    Attributes,
+    ObservationArray,
+    is_dataset,
+)
 from .implied import dataset_schema, episode_sources
 from .scratch_rows import ScratchRows
 
-ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
-SUCCESSES = (None, True, False)  # likewise
 MAX_CACHED_BYTES = 256 * 2**20  # of one column
-
-
-def is_dataset(path: Path) -> bool:
-    """Whether this is one of ours, though it may be damaged."""
-    return (path / "episodes" / "step_offsets").is_dir() or (
-        (path / "zarr.json").is_file() and b"demoflow-dataset" in (path / "zarr.json").read_bytes()
-    )
 
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
@@ -71,7 +69,6 @@ class Dataset(Sequence[Episode]):
         self.provenance: dict[str, Any] = self._attributes["provenance"]
         self.observation_space = space_from_json(self._attributes["observation_space"])
         self.action_space = space_from_json(self._attributes["action_space"])
-        self.legend = self._attributes.get("legend")
         if "schema" in self._attributes:
             self.schema = Schema.from_json(self._attributes["schema"])
         else:

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,24 +17,14 @@ from ...rl_core.base.alignment import SchemaMismatch, align
 from ...rl_core.base.episode import INTERVENTION, Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.schema import Schema
-from ...rl_core.base.spaces import (
-    Leaf,
-    SpaceCheck,
-    TreePath,
-    is_image,
-    is_masked,
-    leaf_at,
-    leaves,
-    space_to_json,
-)
+from ...rl_core.base.spaces import is_masked, space_to_json
 from ...rl_core.base.state import State
 from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
-from .attributes import VERSION, ActionArray, Attributes, ObservationArray
+from .attributes import ENDINGS, SUCCESSES, VERSION, ActionArray, Attributes, ObservationArray
+from .checks import step_columns, stored_parts
 from .column import Column
-from .legend import implied_schema
-from .reader import ENDINGS, SUCCESSES
-from .stream import Stream, Values, blocks_of
-from .wording import damage, part_label
+from .stream import Values, blocks_of
+from .wording import damage
 
 GROUPS = ("episodes", "observations", "actions", "rewards", "extras")
 INTERVENTIONS = f"extras/{INTERVENTION}"
@@ -60,9 +50,8 @@ class DatasetWriter:
         schema: Schema | None = None,
         frame_stack: int = 1,
         provenance: Mapping[str, Any] | None = None,
-        legend: Any = None,
     ) -> None:
-        self.path, self.provenance, self._legend = Path(path), dict(provenance or {}), legend
+        self.path, self.provenance = Path(path), dict(provenance or {})
         if observation_space is None or action_space is None:
             if schema is None:
                 raise InputError("DatasetWriter needs the two spaces, or a schema.")
@@ -75,24 +64,9 @@ class DatasetWriter:
                 f"{observation_space} and {action_space}."
             )
         self.schema = schema or self._implied
-        observed, acted = list(leaves(observation_space)), list(leaves(action_space))
-        self._observations = [
-            ObservationArray(
-                path=list(place), array=name, frame_stack=frame_stack if is_image(leaf) else 1
-            )
-            for name, (place, leaf) in _named("observations", observed).items()
-        ]
-        self._actions = [
-            ActionArray(path=list(place), array=name)
-            for name, (place, _) in _named("actions", acted).items()
-        ]
-        # Recorded float observations need only be finite: they often stray past their bounds.
-        self._checks = {
-            name: SpaceCheck(leaf, float_bounds=group == "actions")
-            for group, parts in (("observations", observed), ("actions", acted))
-            for name, (_, leaf) in _named(group, parts).items()
-        }
-        self._version = VERSION if acted[0][0] or is_masked(observation_space) else 1
+        self._observations = stored_parts("observations", observation_space, frame_stack)
+        self._actions = stored_parts("actions", action_space)
+        self._version = VERSION if self._actions[0].path or is_masked(observation_space) else 1
         self._columns: dict[str, Column] = {}
         self._files: FileList = {}
         self._claimed, self._made_folder = False, not self.path.exists()
@@ -102,10 +76,7 @@ class DatasetWriter:
         # Chained through the episodes.
         self._digest = hash_json(
             {"observation_space": self._spaces[0], "action_space": self._spaces[1]}
-            | ({"legend": legend} if legend else {})
         )
-        if legend and not schema:
-            self.schema = implied_schema(observation_space, action_space, legend)
 
     @property
     def digest(self) -> str:
@@ -128,8 +99,10 @@ class DatasetWriter:
 
     def add(self, episode: Episode) -> None:
         episode = self._aligned(episode)
-        columns = self._checked(episode)
-        self._check_like_earlier(columns)
+        columns = step_columns(episode, self.episodes, self._observations, self._actions)
+        if self.episodes:
+            self._check_like_earlier(columns)
+        columns |= self._episode_columns(episode, len(columns[self._observations[0].array]))
         self._claim()
         digest = hashlib.sha256(self._digest.encode())
         for name, values in sorted(columns.items()):
@@ -139,6 +112,7 @@ class DatasetWriter:
                 stored = np.ascontiguousarray(block, column.buffer.dtype)
                 column.append(stored)
                 digest.update(stored.reshape(-1).view(np.uint8).data)
+        # An episode with none of these has the digest that it had before they were stored.
         success = None if episode.success is None else bool(episode.success)
         if episode.task or success is not None:
             digest.update(hash_json([episode.task or None, success]).encode())
@@ -174,17 +148,19 @@ class DatasetWriter:
             schema=self.schema.to_json(),
             tasks=list(self._tasks),
             sources=list(self._sources),
-            observation_arrays=self._observations,
+            observation_arrays=[
+                ObservationArray(path=list(p.path), array=p.array, frame_stack=p.frame_stack)
+                for p in self._observations
+            ],
             extras=sorted(n.removeprefix("extras/") for n in self._columns if "extras/" in n),
             has_rewards="rewards" in self._columns,
             digest=self.digest,
             provenance=self.provenance,
             files=dict(sorted((self._files | list_files(self.path, metadata)).items())),
         )
-        if self._actions[0]["path"]:
-            attributes["action_arrays"] = self._actions
-        if self._legend:
-            attributes["legend"] = self._legend
+        if self._actions[0].path:
+            arrays = [ActionArray(path=list(part.path), array=part.array) for part in self._actions]
+            attributes["action_arrays"] = arrays
         sync_files(self.path, attributes["files"])
         group.attrs.put(seal(attributes))
         sync(self.path / "zarr.json", self.path)
@@ -264,119 +240,40 @@ class DatasetWriter:
             with contextlib.suppress(OSError):
                 self.path.rmdir()
 
-    def _checked(self, episode: Episode) -> dict[str, Values]:
-        """The episode's part of each column."""
-        steps = len(episode)
-        if steps == 0:
-            raise self._refusal(None, "it has no steps")
-        if not all(isinstance(text, str | None) for text in (episode.task, episode.source)):
-            raise self._refusal(None, "its task and its source must each be text, or None")
-        if episode.success not in SUCCESSES:
-            raise self._refusal(None, "its success must be True, False or None")
-        columns = {a["array"]: self._fit("the action", episode.actions, a) for a in self._actions}
-        if any(len(values) != steps for values in columns.values()):
-            raise self._refusal(None, "the parts of its actions differ in length")
-        counts = set()
-        for array in self._observations:
-            values = self._fit("the observation", episode.observations, array)
-            counts.add(len(values))
-            stacked = array["frame_stack"] > 1
-            columns[array["array"]] = self._newest_frames(np.asarray(values)) if stacked else values
-        if len(counts) > 1 or not counts <= {steps, steps + 1}:
-            found = " and ".join(map(str, sorted(counts)))
-            raise self._refusal(None, f"it has {steps} actions but {found} observations")
-
-        others = {f"extras/{name}": np.asarray(values) for name, values in episode.extras.items()}
-        if episode.rewards is not None:
-            others["rewards"] = np.asarray(episode.rewards, np.float64)
-        for name, values in others.items():
-            if not re.fullmatch(r"(extras/)?[A-Za-z]\w*", name) or values.dtype.kind not in "biuf":
-                raise self._refusal(None, f"{name!r} must be a plain word that names numbers")
-            if values.shape[:1] != (steps,) or (name == "rewards" and values.ndim != 1):
-                raise self._refusal(
-                    None, f"it has {steps} actions but {name} of shape {values.shape}"
-                )
-            if len(bad := np.argwhere(~np.isfinite(values))):
-                raise self._refusal(int(bad[0, 0]), f"{name} holds NaN or infinity")
-
-        first = self.episodes == 0  # offsets start with a 0
-        for name, column, count in (
-            ("step_offsets", self._actions[0]["array"], steps),
-            ("observation_offsets", self._observations[0]["array"], counts.pop()),
-        ):
-            end = count + (0 if first else self._columns[column].length)
-            columns[f"episodes/{name}"] = np.array([0, end] if first else [end], np.int64)
-        columns["episodes/endings"] = np.array([ENDINGS.index(episode.ending)], np.uint8)
-        columns["episodes/seeds"] = np.array([episode.seed or 0], np.uint64)
-        columns["episodes/has_seed"] = np.array([episode.seed is not None])
-        return columns | others
+    def _episode_columns(self, episode: Episode, observations: int) -> dict[str, np.ndarray]:
+        """One row of each. The offsets start with a 0."""
+        start = [] if self.episodes else [0]
+        observed = self._columns[self._observations[0].array].length if self.episodes else 0
+        return {
+            "episodes/step_offsets": np.array([*start, self.steps + len(episode)], np.int64),
+            "episodes/observation_offsets": np.array([*start, observed + observations], np.int64),
+            "episodes/endings": np.array([ENDINGS.index(episode.ending)], np.uint8),
+            "episodes/seeds": np.array([episode.seed or 0], np.uint64),
+            "episodes/has_seed": np.array([episode.seed is not None]),
+        }
 
     def _check_like_earlier(self, columns: Mapping[str, Values]) -> None:
         """The first episode fixes the columns, with their shapes and types."""
-        if not self._columns:
-            return
-        for name in sorted(columns.keys() | self._columns.keys()):
+        names = {name for name in (*columns, *self._columns) if not name.startswith("episodes/")}
+        for name in sorted(names):
             values, column = columns.get(name), self._columns.get(name)
-            optional = name == INTERVENTIONS or name.startswith("episodes/")
-            if optional and (values is None or column is None):
+            if name == INTERVENTIONS and (values is None or column is None):
                 continue
             if values is None or column is None or values.shape[1:] != column.buffer.shape[1:]:
-                raise self._refusal(None, f"{name} is not as in the earlier episodes")
+                raise damage(self.episodes, None, f"{name} is not as in the earlier episodes")
             if values.dtype != (dtype := column.buffer.dtype):
                 values = np.asarray(values)
                 with np.errstate(all="ignore"):
                     stored = values.astype(dtype)
                     lost = np.argwhere((stored != values) | (stored.astype(values.dtype) != values))
                 if len(lost):
-                    raise self._refusal(
+                    raise damage(
+                        self.episodes,
                         int(lost[0, 0]),
                         f"{name} holds {values[tuple(lost[0])]}, which {dtype}, its type in the "
                         f"first episode, cannot hold. Give it as {values.dtype} from the start",
                     )
 
-    def _fit(self, what: str, tree: Any, array: ActionArray) -> Values:
-        """One part of a tree, in its space's type. A stream is checked as it is read."""
-        path = tuple(array["path"])
-        name, check = part_label(what, path), self._checks[array["array"]]
-        try:
-            values = leaf_at(tree, path)
-        except (KeyError, IndexError, TypeError):
-            raise self._refusal(None, f"{name} is missing") from None
-
-        def checked() -> Iterator[np.ndarray]:
-            start = 0
-            for block in map(np.asarray, blocks_of(values)):
-                if problem := check.problem(block):
-                    raise self._refusal(start + problem[0], f"{name} {problem[1]}")
-                start += len(block)
-                yield block.astype(check.dtype, copy=False)
-            if start != len(values):
-                raise self._refusal(start, f"{name} has {start:,} rows, not {len(values):,}")
-
-        if isinstance(values, Stream):
-            return Stream(values.shape, check.dtype, checked)
-        return next(checked())
-
-    def _newest_frames(self, stacks: np.ndarray) -> np.ndarray:  # [T, n, ...] -> [T, ...]
-        for step, stack in enumerate(stacks):
-            if not (stack[:-1] == (stacks[step - 1, 1:] if step else stack[-1])).all():
-                raise self._refusal(step, "the observation is not a stack of the last frames")
-        return stacks[:, -1]
-
-    def _refusal(self, step: int | None, what: str) -> DamagedError:
-        return damage(self.episodes, step, what)
-
 
 def _code(codes: dict[str, int], text: str | None) -> int:
     return codes.setdefault(text, len(codes) + 1) if text else 0
-
-
-def _named(group: str, parts: list[tuple[TreePath, Leaf]]) -> dict[str, tuple[TreePath, Leaf]]:
-    """Keys are the user's text, so they name arrays only if they are all plain and distinct."""
-    if not parts[0][0]:
-        return {group: parts[0]}
-    names = ["_".join(map(str, place)) for place, _ in parts]
-    plain = all(re.fullmatch(r"[A-Za-z0-9][A-Za-z0-9_-]{0,99}", name) for name in names)
-    if not plain or len({name.lower() for name in names}) < len(names):
-        names = [f"part{i}" for i in range(len(parts))]
-    return {f"{group}/{name}": part for name, part in zip(names, parts, strict=True)}

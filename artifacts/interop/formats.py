@@ -8,6 +8,7 @@ import zipfile
 from pathlib import Path
 
 from ...rl_core.base.errors import DamagedError, InputError
+from ..datasets.attributes import is_dataset
 from ..store.content_hashes import files_in
 
 # Each format, and its module in `readers`.
@@ -100,10 +101,7 @@ def aloha_files(path: Path) -> dict[int, Path]:
 
 
 def _folder_layout(path: Path) -> str:
-    root = path / "zarr.json"
-    if (path / "episodes" / "step_offsets").is_dir() or (
-        root.is_file() and b"demoflow-dataset" in root.read_bytes()
-    ):
+    if is_dataset(path):
         return "demoflow"
     if any((path / name).is_file() for name in (*EPISODE_ENDS, "data/.zgroup", "data/zarr.json")):
         return "diffusion-policy"

@@ -63,7 +63,6 @@ def import_data(
         with DatasetWriter(
             destination,
             schema=schema,
-            legend=feeds[0].source.legend,
             frame_stack=stacks.pop() if len(stacks) == 1 else 1,
             provenance={name: value for name, value in provenance.items() if value},
         ) as writer:

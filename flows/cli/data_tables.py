@@ -25,19 +25,27 @@ def print_description(about: dict[str, Any]) -> None:
     endings["unknown"] = about["unknown_ending"]
     low, mean, high = (number(about[f"{name}_return"]) for name in ("min", "mean", "max"))
     guessed = about["provenance"].get("guessed_spaces", ())
+    schema = about["schema"]
     rows = {
         "episodes": f"{about['episodes']:,}",
         "steps": f"{about['steps']:,} ({about['min_length']:,} to {about['max_length']:,} in each)",
         "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
         "return": f"mean {mean}, from {low} to {high}" if mean else "unknown: there are no rewards",
+        "success": _success(about),
         "observations": about["observation_space"] + " (guessed)" * ("observation" in guessed),
         "actions": about["action_space"] + " (guessed)" * ("action" in guessed),
-        **{f"{kind[:-1]} columns": _columns(of) for kind, of in (about["columns"] or {}).items()},
+        "rate": f"{schema['rate']:g} Hz" if schema["rate"] else "",
+        "robot": schema["robot"],
         "extras": ", ".join(about["extras"]),
         "size": decimal(about["bytes"]),
         "digest": about["digest"],
     }
     _print_pairs([(name, text) for name, text in rows.items() if text])
+    print("\nSchema")
+    _print_pairs([(p["name"], _part(p)) for p in (*schema["observations"], *schema["actions"])])
+    if about["tasks"]:
+        print("\nEpisodes by task")
+        _print_pairs([(f"{count:,}", task) for task, count in about["tasks"].items()])
     if about["return_histogram"]:
         print("\nEpisodes by return")
         _print_histogram(**about["return_histogram"])
@@ -48,11 +56,21 @@ def print_description(about: dict[str, Any]) -> None:
         print("", *(f"Warning: {warning}" for warning in about["warnings"]), sep="\n")
 
 
-def _columns(entries: list[dict[str, Any]]) -> str:
-    return ", ".join(
-        entry["name"] + (f" ({' | '.join(entry['categories'])})" if "categories" in entry else "")
-        for entry in entries
-    )
+def _success(about: dict[str, Any]) -> str:
+    if about["success_rate"] is None:
+        return ""
+    unknown = about["unknown_success"]
+    known = f"{about['success_rate']:.1%} of {about['episodes'] - unknown:,} episodes"
+    return f"{known}; unknown for {unknown:,}" if unknown else known
+
+
+def _part(part: dict[str, Any]) -> str:
+    text = f"{part['kind']}, {part['dtype']} {part['shape']}"
+    if "unit" in part:
+        text += f" in {part['unit']}"
+    if "names" in part:
+        text += f": {', '.join(part['names'])}"
+    return f"{text} ({' | '.join(part['categories'])})" if "categories" in part else text
 
 
 def _print_pairs(pairs: list[tuple[str, str]]) -> None:

@@ -107,8 +107,8 @@ def _canonical(values: np.ndarray, part: Part | None) -> Iterator[bytes]:
         yield "\0".join(name_key(part.categories[code]) for code in values).encode()
     elif part and part.names:
         columns = values.reshape(len(values), -1).T.astype("<f4")
-        by_name = dict(zip(map(name_key, part.names), columns, strict=True))
-        for name in sorted(by_name):
+        by_name = dict(zip(part.names, columns, strict=True))
+        for name in sorted(sorted(by_name), key=name_key):
             if part.kind != "mask" or by_name[name].any():  # a merge may add actions to a mask
                 yield by_name[name].tobytes()
     elif values.dtype == np.uint8 and values.ndim > 2:  # images

@@ -8,10 +8,11 @@ import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
+from ...datasets.wording import damage
 from ..reading import hdf5
 from ..reading.arrays import one_per_row, row_count
 from ..reading.limits import MAX_PARTS, check_episode_size, check_limit
-from ..reading.source import Request, Source, damage
+from ..reading.source import Request, Source
 
 
 def read(path: Path, request: Request) -> Source:

@@ -4,28 +4,31 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
+import h5py
 import numpy as np
 
 from ....rl_core.base.endings import Flagged, find_time_limit, marks_a_goal
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import InputError
+from ...datasets.wording import damage
 from ..import_options import option
 from ..reading import hdf5
 from ..reading.arrays import (
     Array,
-    Flags,
     Rows,
     block_rows,
     blocks,
+    check_flags,
     check_rows,
     locate,
     one_per_row,
+    read_whole,
     row_count,
     split,
     with_last_end,
 )
 from ..reading.features import choose
-from ..reading.source import Request, Source, damage
+from ..reading.source import SUCCESS_KEYS, Request, Source, success_of
 
 _STAYS_SET = "`terminals` stays set from step to step, as it does at AntMaze's goal"
 NO_RESET = (
@@ -52,16 +55,19 @@ def read(path: Path, request: Request) -> Source:
     if "next_observations" in file:
         names.append("next_observations")
     columns = {name: hdf5.array(file, name) for name in names}
+    if "infos" in file and isinstance(infos := hdf5.member(file, "infos"), h5py.Group):
+        columns |= {key: hdf5.array(infos, key) for key in SUCCESS_KEYS if key in infos}
     flag_columns = {name: hdf5.array(file, name) for name in ("terminals", timeouts_name) if name}
-    flags = {name: Flags(name, array) for name, array in flag_columns.items()}
+    flags = {name: read_whole(name, array) for name, array in flag_columns.items()}
+    terminals = np.flatnonzero(flags["terminals"] == 1)
+    timeouts = np.flatnonzero(flags[timeouts_name] == 1 if timeouts_name else [])
     steps = max(row_count(name, array) for name, array in (columns | flag_columns).items())
-    ends = with_last_end(np.concatenate([flag.rows for flag in flags.values()]) + 1, steps)
+    ends = with_last_end(np.union1d(terminals, timeouts) + 1, steps)
     check_rows(columns | flag_columns, ends)
 
-    timeouts = flags[timeouts_name].rows if timeouts_name else np.empty(0, np.int64)
     limit = request.step_limit if not timeouts_name else None
     resets = True  # at each row of `terminals`
-    if marks_a_goal(flags["terminals"].rows, timeouts, steps) and not options.terminated_key:
+    if marks_a_goal(terminals, timeouts, steps) and not options.terminated_key:
         limit = None if len(timeouts) else request.step_limit
         resets = not (len(timeouts) or limit)
         if resets:
@@ -77,12 +83,12 @@ def read(path: Path, request: Request) -> Source:
     if limit:
         cuts = [np.arange(start + limit, stop, limit) for start, stop in pairwise([0, *ends])]
         ends = np.union1d(ends, np.concatenate(cuts))
-    for flag in flags.values():
-        flag.check(ends)
+    for name, values in flags.items():
+        check_flags(name, values, ends)
 
     def ending(last_row: int, length: int) -> Ending:
-        timed_out = length == limit or bool(timeouts_name and last_row in flags[timeouts_name])
-        if last_row in flags["terminals"] and (resets or not timed_out):
+        timed_out = length == limit or bool(timeouts_name and flags[timeouts_name][last_row])
+        if flags["terminals"][last_row] and (resets or not timed_out):
             return "terminated"
         return "truncated" if timed_out else "unknown"
 
@@ -92,9 +98,11 @@ def read(path: Path, request: Request) -> Source:
             if "next_observations" in part:
                 observations = np.concatenate([observations, part["next_observations"][-1:]])
             rewards = one_per_row("rewards", part["rewards"])
-            rows = np.arange(end - len(actions), end)
-            extras = {} if resets else {"at_goal": np.isin(rows, flags["terminals"].rows)}
-            yield Episode(observations, actions, rewards, ending(end - 1, len(rows)), None, extras)
+            extras = (
+                {} if resets else {"at_goal": flags["terminals"][end - len(actions) : end] == 1}
+            )
+            ended, success = ending(end - 1, len(actions)), success_of(part)
+            yield Episode(observations, actions, rewards, ended, extras=extras, success=success)
 
     if not (timeouts_name or limit or "next_observations" in columns):
         flagged_episodes = [Flagged.of(episode) for episode in episodes() if episode.terminated]
@@ -107,7 +115,7 @@ def read(path: Path, request: Request) -> Source:
         )
     name = "d3rlpy" if "discrete_action" in file or "episode_terminals" in file else "d4rl"
     # Some writers set `terminals` wherever an episode ends, whether or not they keep `timeouts`.
-    covered = len(timeouts) > 1 and np.isin(timeouts, flags["terminals"].rows).all()
+    covered = len(timeouts) > 1 and np.isin(timeouts, terminals).all()
     return Source(
         name,
         episodes,

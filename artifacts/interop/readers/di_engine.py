@@ -1,24 +1,16 @@
 """DI-engine's `*_demos.hdf5`: transitions of several envs, interleaved, with no episode ids."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
+from ...datasets.scratch_rows import ScratchRows
 from ..reading import hdf5
-from ..reading.arrays import (
-    Array,
-    Flags,
-    Rows,
-    block_rows,
-    blocks,
-    check_sizes,
-    one_per_row,
-    row_count,
-)
+from ..reading.arrays import Array, blocks, check_sizes, one_per_row, read_whole, row_count
 from ..reading.source import Request, Source, flagged_ending
 
 MAX_ENVS = 4096  # for which a fixed interleaving is looked for
@@ -33,10 +25,10 @@ def read(path: Path, request: Request) -> Source:
             raise DamagedError(f"{name} has {rows:,} rows, but obs has {steps:,}.")
     if not steps:
         raise DamagedError("It holds no episodes.")
-    flags, done = Flags("done", columns.pop("done")), np.zeros(steps, bool)
-    if flags.stray:
-        raise DamagedError("Row {:,} of done holds {}, which is not a flag.".format(*flags.stray))
-    done[flags.rows] = True
+    flags = read_whole("done", columns.pop("done"))
+    done = flags == 1
+    for row in np.flatnonzero(~done & (flags != 0)):
+        raise DamagedError(f"Row {row:,} of done holds {flags[row]}, which is not a flag.")
 
     now, after = (
         _fingerprints(columns[name], columns["obs"].dtype) for name in ("obs", "next_obs")
@@ -50,26 +42,25 @@ def read(path: Path, request: Request) -> Source:
                 "some observations repeat, and the rows follow no fixed order of envs. Every step "
                 "is real, but episodes that met in one state may have swapped their remainders."
             )
-    # Episodes are numbered in the order that they end, so that each can be written as it does.
-    last_rows = np.zeros(owners.max() + 1, np.int64)
-    np.maximum.at(last_rows, owners, np.arange(steps))
-    owners, last_rows = last_rows.argsort().argsort()[owners], np.sort(last_rows)
     lengths = np.bincount(owners)
-    check_sizes(columns, lengths)
-    if unfinished := int((~done[last_rows]).sum()):
+    rows_of = np.split(owners.argsort(kind="stable"), np.cumsum(lengths)[:-1])
+    rows_of.sort(key=lambda rows: rows[-1])  # episodes come in the order that they end
+    check_sizes(columns, np.array([len(rows) for rows in rows_of]))
+    if unfinished := sum(not done[rows[-1]] for rows in rows_of):
         request.warn(
             f"{unfinished:,} of its {len(lengths):,} episodes are unfinished. They are kept; their "
             "returns are partial."
         )
 
     def episodes() -> Iterator[Episode]:
-        for index, part in enumerate(_gather(columns, owners, last_rows)):
-            ending = flagged_ending(index, len(part["action"]), request)
+        unpacked = {name: ScratchRows(blocks(array), None) for name, array in columns.items()}
+        for index, rows in enumerate(rows_of):
+            ending = flagged_ending(index, len(rows), request)
             yield Episode(
-                np.concatenate([part["obs"], part["next_obs"][-1:]]),
-                part["action"],
-                one_per_row("reward", part["reward"]),
-                ending if done[last_rows[index]] else "unknown",
+                np.concatenate([unpacked["obs"][rows], unpacked["next_obs"][rows[-1:]]]),
+                unpacked["action"][rows],
+                one_per_row("reward", unpacked["reward"][rows]),
+                ending if done[rows[-1]] else "unknown",
             )
 
     return Source(
@@ -120,22 +111,3 @@ def _owners_by_chaining(now: np.ndarray, after: np.ndarray, done: np.ndarray) ->
         if not ended:
             waiting[following].append(owner)
     return owners
-
-
-def _gather(
-    columns: Mapping[str, Array], owners: np.ndarray, last_rows: np.ndarray
-) -> Iterator[dict[str, np.ndarray]]:
-    """One pass over the file, holding only the episodes that are under way."""
-    readers = {name: Rows(array) for name, array in columns.items()}
-    pieces: dict[int, list[dict[str, np.ndarray]]] = defaultdict(list)
-    size, finished = block_rows(columns["obs"]), 0
-    for start in range(0, len(owners), size):
-        here = owners[start : start + size]
-        block = {name: reader.take(len(here)) for name, reader in readers.items()}
-        order = here.argsort(kind="stable")
-        for rows in np.split(order, np.flatnonzero(np.diff(here[order])) + 1):
-            pieces[int(here[rows[0]])].append({name: block[name][rows] for name in block})
-        while finished < len(last_rows) and last_rows[finished] < start + size:
-            parts = pieces.pop(finished)
-            yield {name: np.concatenate([part[name] for part in parts]) for name in block}
-            finished += 1

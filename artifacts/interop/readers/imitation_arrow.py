@@ -12,11 +12,12 @@ import pyarrow.parquet as pq
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
+from ...datasets.wording import damage
 from ...store.files import inside, read_json
 from ..formats import PARQUET_SUFFIXES, table_files
 from ..reading.arrays import one_per_row
 from ..reading.arrow import to_numpy
-from ..reading.source import Request, Source, damage, flagged_ending
+from ..reading.source import Request, Source, flagged_ending
 
 COLUMNS = ("obs", "acts", "terminal")
 

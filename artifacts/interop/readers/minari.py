@@ -10,25 +10,21 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Dict, Tuple
 
-from ....rl_core.base.episode import Episode
+from ....rl_core.base.episode import INTERVENTION, Episode, tree_leaves
 from ....rl_core.base.errors import DamagedError, InputError
+from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree, map_tree
+from ...datasets.stream import Stream
+from ...datasets.wording import damage, part_label
 from ..formats import minari_folder
 from ..reading import hdf5
 from ..reading.arrays import one_per_row
-from ..reading.features import tree_leaves, with_mask
+from ..reading.features import with_mask
 from ..reading.fitting import fitted, outline
 from ..reading.limits import check_episode_size
 from ..reading.minari_spaces import space_from_minari
-from ..reading.minari_storage import (
-    STEP_COLUMNS,
-    ArrowStorage,
-    Column,
-    Hdf5Storage,
-    StoredEpisode,
-    read_json_file,
-)
-from ..reading.source import Request, Source, damage
+from ..reading.minari_storage import ArrowStorage, Hdf5Storage, Jpegs, StoredEpisode, read_metadata
+from ..reading.source import Request, Source, success_of
 
 FACTS = ("dataset_id", "algorithm_name", "author", "code_permalink", "minari_version")
 
@@ -37,8 +33,7 @@ def read(path: Path, request: Request) -> Source:
     if path.is_file():
         return _read_hdf5(hdf5.open_file(path, request), request, None)
     folder = minari_folder(path) or path
-    about = folder / "metadata.json"
-    metadata = read_json_file(about) if about.is_file() else None
+    metadata = read_metadata(folder)
     if (folder / "main_data.hdf5").is_file():
         return _read_hdf5(hdf5.open_file(folder / "main_data.hdf5", request), request, metadata)
     if metadata is None:
@@ -82,18 +77,20 @@ def _source(
         for index in storage.ids:
             stored = storage.episode(index)
             columns = _columns(index, stored, (observation_space, action_space), request)
-            if any(column.lossy for _, column in tree_leaves(columns)):
+            if any(isinstance(column, Jpegs) for _, column in tree_leaves(columns)):
                 facts["jpeg"] = True
-            read = map_tree(lambda column: column.read(), columns)
+            read = map_tree(np.asarray, columns)
             for name, space in (("observations", observation_space), ("actions", action_space)):
                 read[name] = _shaped(index, name, read[name], space)
-            episode = _episode(index, read, stored.seed)
+            episode = _episode(index, read, stored)
             steps += len(episode)
             yield episode
         if total is not None and steps != total:
             raise DamagedError(f"It holds {steps:,} steps, yet the metadata counts {total:,}.")
 
-    return Source("minari", episodes, total, observation_space, action_space, facts=facts)
+    ours = metadata.get("demoflow_schema")  # which our own export adds
+    spaces, schema = (observation_space, action_space), Schema.from_json(ours) if ours else None
+    return Source("minari", episodes, total, *spaces, schema=schema, facts=facts)
 
 
 def _columns(
@@ -105,24 +102,22 @@ def _columns(
         observations = {key: observations[key] for key in request.wanted(observations)}
     actions = _nested(stored.columns["actions"], spaces[1])
     columns = stored.columns | {"observations": observations, "actions": actions}
-    if request.masked and stored.mask:
-        columns[MASK_KEY] = stored.mask
-    first = next(tree_leaves(actions), (None, None))[1]
-    for name in STEP_COLUMNS:
-        if not isinstance(first if name == "actions" else columns[name], Column):
-            raise damage(index, None, f"{name} is not an array of numbers")
-    assert isinstance(first, Column)
-    steps = first.rows
-    for (name, *place), column in tree_leaves(columns):
-        shown = str(name) + "".join(f"[{key!r}]" for key in place)
-        if column is None:
+    if request.masked and stored.infos.get(MASK_KEY) is not None:
+        columns[MASK_KEY] = stored.infos[MASK_KEY]
+    if not isinstance(first := next(tree_leaves(actions), ((), None))[1], Stream):
+        raise damage(index, None, "actions is not an array of numbers")
+    for (name, *path), column in tree_leaves(columns):
+        shown = part_label(str(name), tuple(path))
+        if column is None and name == "observations":
             raise InputError(f"{shown} does not hold numbers. Leave it out with observation_keys.")
-        if column.rows != (wanted := steps + (name in ("observations", MASK_KEY))):
-            what = (
-                f"it has {steps:,} actions, so {shown} needs {wanted:,} rows, not {column.rows:,}"
-            )
-            raise damage(index, min(column.rows, wanted), what)
-    check_episode_size(index, (column.size for _, column in tree_leaves(columns)))
+        if column is None:
+            raise damage(index, None, f"{shown} is not an array of numbers")
+        steps, rows = len(first), len(column)
+        wanted = steps + 1 if name in ("observations", MASK_KEY) else steps
+        if rows != wanted:
+            what = f"it has {steps:,} actions, so {shown} needs {wanted:,} rows, not {rows:,}"
+            raise damage(index, min(rows, wanted), what)
+    check_episode_size(index, (column.nbytes for _, column in tree_leaves(columns)))
     return columns
 
 
@@ -145,21 +140,28 @@ def _nested(node: Any, space: Space | None) -> Any:
     return {key: _nested(part, parts.get(key)) for key, part in node.items()}
 
 
-def _episode(index: int, values: dict[str, Any], seed: Any) -> Episode:
+def _episode(index: int, values: dict[str, Any], stored: StoredEpisode) -> Episode:
     ends = {name: one_per_row(name, values[name]) for name in ("terminations", "truncations")}
     for name, flags in ends.items():
         if len(early := np.flatnonzero(flags[:-1])):
             raise damage(index, int(early[0]), f"{name} is set before the episode's last step")
         if not np.isin(flags[-1:], (0, 1)).all():
             raise damage(index, len(flags) - 1, f"{name} holds {flags[-1]}, which is not a flag")
+    seed, task, success, source = map(stored.metadata.get, ("seed", "task", "success", "source"))
     if seed is not None and not (isinstance(seed, int) and 0 <= seed < 2**64):
         raise damage(index, None, f"its seed, {seed}, is not a whole number of 64 bits")
     terminated, truncated = (flags.any() for flags in ends.values())
-    seen = values["observations"]
+    seen, steps = values["observations"], len(ends["terminations"])
+    # Infos may start with a row for the reset.
+    infos = {n: np.asarray(v)[-steps:] for n, v in stored.infos.items() if isinstance(v, Stream)}
     return Episode(
         with_mask(seen, values[MASK_KEY]) if MASK_KEY in values else seen,
         values["actions"],
         one_per_row("rewards", values["rewards"]),
         "terminated" if terminated else "truncated" if truncated else "unknown",
         seed,
+        {INTERVENTION: infos[INTERVENTION]} if INTERVENTION in infos else {},
+        task if isinstance(task, str) else None,
+        bool(success) if isinstance(success, bool | np.bool_) else success_of(infos),
+        source if isinstance(source, str) else None,
     )

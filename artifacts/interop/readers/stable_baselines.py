@@ -6,9 +6,10 @@ from pathlib import Path
 import numpy as np
 
 from ....rl_core.base.episode import Episode
+from ...datasets.wording import damage
 from ..reading.arrays import (
-    Flags,
     blocks,
+    check_flags,
     check_rows,
     one_per_row,
     read_whole,
@@ -17,19 +18,19 @@ from ..reading.arrays import (
     with_last_end,
 )
 from ..reading.npz import Npz
-from ..reading.source import Request, Source, damage, flagged_ending
+from ..reading.source import Request, Source, flagged_ending
 
 
 def read(path: Path, request: Request) -> Source:
     file = Npz(path, request)
     names = ("obs", "actions", "rewards")
-    starts = Flags("episode_starts", file["episode_starts"])
+    starts = read_whole("episode_starts", file["episode_starts"])
     columns = file.columns(*names, "episode_starts")
     steps = max(row_count(name, array) for name, array in columns.items())
-    ends = with_last_end(starts.rows[starts.rows > 0], steps)
+    ends = with_last_end(np.flatnonzero(starts[1:] == 1) + 1, steps)
     check_rows(columns, ends)
-    starts.check(ends)
-    if 0 not in starts:
+    check_flags("episode_starts", starts, ends)
+    if not starts[0]:
         raise damage(0, 0, "episode_starts is not set, so the episode's start is missing")
     returns = read_whole("episode_returns", file["episode_returns"])
     if len(returns) != len(ends):

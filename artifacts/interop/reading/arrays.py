@@ -8,8 +8,8 @@ from typing import IO, Any, Protocol
 import numpy as np
 
 from ....rl_core.base.errors import DamagedError
+from ...datasets.wording import damage
 from .limits import MAX_EPISODE_BYTES, check_episode_size, check_limit, check_shape
-from .source import damage
 
 BLOCK_BYTES = 4 * 2**20
 
@@ -41,7 +41,7 @@ def one_per_row(name: str, values: np.ndarray) -> np.ndarray:  # [T] or [T, 1] -
 
 
 def read_whole(name: str, array: Array) -> np.ndarray:
-    """For an array of one number for each episode, or of a few."""
+    """For an array of one number in each row, such as a flag."""
     rows = row_count(name, array)
     check_limit(name, rows * row_bytes(array), MAX_EPISODE_BYTES, "bytes")
     return one_per_row(name, array[0:rows])
@@ -76,29 +76,10 @@ class Rows:
         return np.concatenate([*pieces, last]) if pieces else last
 
 
-class Flags:
-    """The `rows` at which a flag is set. `stray` is the first row and value that is no flag."""
-
-    def __init__(self, name: str, array: Array) -> None:
-        row_count(name, array)
-        self.name, self.stray, found, start = name, None, [np.empty(0, np.int64)], 0
-        for block in blocks(array):
-            block = one_per_row(name, block)
-            found.append(start + np.flatnonzero(block == 1))
-            if self.stray is None and len(strays := np.flatnonzero((block != 0) & (block != 1))):
-                self.stray = start + int(strays[0]), block[strays[0]]
-            start += len(block)
-        self.rows = np.concatenate(found)
-
-    def check(self, ends: np.ndarray) -> None:
-        if self.stray:
-            row, value = self.stray
-            shown = "NaN" if np.isnan(value) else f"{value:g}"
-            raise damage(*locate(row, ends), f"{self.name} holds {shown}, which is not a flag")
-
-    def __contains__(self, row: int) -> bool:
-        place = np.searchsorted(self.rows, row)
-        return bool(place < len(self.rows) and self.rows[place] == row)
+def check_flags(name: str, flags: np.ndarray, ends: np.ndarray) -> None:
+    for row in np.flatnonzero((flags != 0) & (flags != 1)):
+        shown = "NaN" if np.isnan(flags[row]) else f"{flags[row]:g}"
+        raise damage(*locate(row, ends), f"{name} holds {shown}, which is not a flag")
 
 
 def locate(row: int, ends: np.ndarray) -> tuple[int, int]:

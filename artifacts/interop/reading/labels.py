@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from ....rl_core.base.schema import Part, Schema, name_key
+from ....rl_core.base.schema import Part, Schema
 from ....rl_core.base.space_guess import guess_observation_space
 from ....rl_core.base.spaces import Tree, TreePath
 
@@ -86,6 +86,6 @@ def _names(labels: list[Label]) -> tuple[str, ...] | None:
         # A code among numbers must meet only codes of the same categories.
         codes = f" ({' | '.join(label.part.categories)})" if label.part.categories else ""
         names.append(label.name + age + codes)
-    if len(set(map(name_key, names))) < len(names):
+    if len(set(names)) < len(names):
         names = [f"{label.key}.{name}" for label, name in zip(labels, names, strict=True)]
-    return tuple(names) if len(set(map(name_key, names))) == len(names) else None
+    return tuple(names) if len(set(names)) == len(names) else None

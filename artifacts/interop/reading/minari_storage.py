@@ -1,21 +1,30 @@
-"""Minari's three ways to store an episode, each read as nested dicts of columns."""
+"""Minari's three ways to store an episode, each read as nested dicts of arrays.
+
+An array is a Stream, so that its size can be checked before it is read, and it can be left out.
+One that does not hold numbers is None.
+"""
 
 import io
-import json
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import h5py
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 from PIL import Image
 
+from ....rl_core.base.episode import INTERVENTION
 from ....rl_core.base.errors import DamagedError
 from ....rl_core.base.spaces import MASK_KEY
+from ...datasets.stream import Stream
+from ...datasets.wording import damage
+from ...store.files import read_json
 from . import hdf5
-from .arrays import row_bytes, row_count
+from .arrays import row_count
+from .arrow import is_numeric, to_numpy
 from .limits import (
     MAX_DEPTH,
     MAX_EPISODE_BYTES,
@@ -24,35 +33,29 @@ from .limits import (
     check_limit,
     check_shape,
 )
-from .source import damage
+from .source import SUCCESS_KEYS
 
-STEP_COLUMNS = ("actions", "rewards", "terminations", "truncations")
-JPEG_MAGIC = b"\xff\xd8\xff"
-
-
-@dataclass(frozen=True)
-class Column:
-    """Not yet read, so that its size can be checked, and so that it can be left out."""
-
-    rows: int
-    size: int  # in bytes, once read
-    read: Callable[[], np.ndarray]
-    lossy: bool = False
+COLUMNS = ("observations", "actions", "rewards", "terminations", "truncations")
+INFOS = (MASK_KEY, INTERVENTION, *SUCCESS_KEYS)  # those that are read
 
 
-@dataclass(frozen=True)
-class StoredEpisode:
-    columns: dict[str, Any]  # observations and STEP_COLUMNS; None for a part that is not numbers
-    seed: int | None
-    mask: Column | None  # `action_mask` among the infos
+class StoredEpisode(NamedTuple):
+    columns: dict[str, Any]
+    infos: dict[str, Any]
+    metadata: dict[str, Any]
 
 
-def read_json_file(path: Path) -> dict[str, Any]:
+class Jpegs(Stream):
+    """Frames that have lost detail, so that a replay cannot compare them."""
+
+
+def read_metadata(folder: Path) -> dict[str, Any] | None:
+    if not (path := folder / "metadata.json").is_file():
+        return None
     check_limit(path.name, path.stat().st_size, MAX_JSON_BYTES, "bytes")
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError, RecursionError):
-        raise DamagedError(f"{path.name} is damaged: it is not a JSON object.") from None
+    if not isinstance(metadata := read_json(path), dict):
+        raise DamagedError(f"{path.name} is damaged: it is not a JSON object.")
+    return metadata
 
 
 class Hdf5Storage:
@@ -63,66 +66,57 @@ class Hdf5Storage:
         )
 
     def episode(self, index: int) -> StoredEpisode:
-        group, parts = hdf5.member(self._file, f"episode_{index}"), iter(range(2 * MAX_PARTS))
+        group, parts = hdf5.group(self._file, f"episode_{index}"), 0
 
-        def node(item: h5py.Group | h5py.Dataset, depth: int) -> Any:
+        def node(parent: h5py.Group, name: str, depth: int = 0) -> Any:
+            nonlocal parts
+            parts += 1  # groups may hold each other many times over
+            check_limit("An episode", parts, 2 * MAX_PARTS, "parts or more")
             check_limit("An observation", depth, MAX_DEPTH, "levels")
-            if next(parts, None) is None:
-                check_limit("An observation", 2 * MAX_PARTS, MAX_PARTS, "parts or more")
-            if isinstance(item, h5py.Group):
-                return {str(key): node(hdf5.member(item, str(key)), depth + 1) for key in item}
-            return _hdf5_column(index, hdf5.checked(item))
+            if isinstance(item := hdf5.member(parent, name), h5py.Group):
+                return {key: node(item, key, depth + 1) for key in map(str, item)}
+            return _hdf5_array(index, hdf5.checked(item))
 
-        assert isinstance(group, h5py.Group)
-        names = ("observations", *STEP_COLUMNS)
-        columns = {name: node(hdf5.member(group, name), 0) for name in names}
-        seed = group.attrs.get("seed")  # older versions wrote "None"
         infos = hdf5.member(group, "infos") if "infos" in group else None
-        mask = None
-        if isinstance(infos, h5py.Group) and MASK_KEY in infos:
-            mask = node(hdf5.member(infos, MASK_KEY), 0)
-        return StoredEpisode(columns, int(seed) if isinstance(seed, np.integer) else None, mask)
+        stored = [name for name in INFOS if isinstance(infos, h5py.Group) and name in infos]
+        metadata = {name: group.attrs.get(name) for name in ("task", "success", "source")}
+        seed = group.attrs.get("seed")  # older versions wrote "None"
+        return StoredEpisode(
+            {name: node(group, name) for name in COLUMNS},
+            {name: node(hdf5.group(group, "infos"), name) for name in stored},
+            metadata | {"seed": int(seed) if isinstance(seed, np.integer) else None},
+        )
 
 
-def _hdf5_column(episode: int, dataset: h5py.Dataset) -> Column | None:
+def _hdf5_array(episode: int, dataset: h5py.Dataset) -> Stream | None:
     rows = row_count(str(dataset.name), dataset)
     ragged = h5py.check_vlen_dtype(dataset.dtype) == np.uint8
     # Frames that all came out the same length are a plain 2-D array of bytes.
-    if rows and (
-        ragged or (dataset.dtype == np.uint8 and dataset.ndim == 2 and _is_jpeg(dataset[0]))
-    ):
-        return _jpeg_column(episode, rows, lambda row: dataset[row].tobytes())
+    plain = dataset.dtype == np.uint8 and dataset.ndim == 2
+    if rows and (ragged or (plain and re.match(rb"(?s)\xff\xd8\xff...JFIF", dataset[0].tobytes()))):
+        return _jpegs(episode, rows, lambda row: dataset[row].tobytes())
     if dataset.dtype.kind not in "biuf":
         return None
-    return Column(rows, rows * row_bytes(dataset), lambda: dataset[()])
+    return Stream(dataset.shape, dataset.dtype, lambda: iter([dataset[()]]))
 
 
-def _is_jpeg(row: np.ndarray) -> bool:
-    return row[:3].tobytes() == JPEG_MAGIC and row[6:10].tobytes() == b"JFIF"
-
-
-def _jpeg_column(episode: int, rows: int, encoded: Callable[[int], bytes]) -> Column:
-    def frame(row: int, like: tuple[int, ...] | None = None) -> tuple[tuple[int, ...], Any]:
+def _jpegs(episode: int, rows: int, encoded: Callable[[int], bytes]) -> Jpegs:
+    def frame(row: int) -> np.ndarray:
         try:
             image = Image.open(io.BytesIO(encoded(row)), formats=["JPEG"])
-            bands = len(image.getbands())
-            shape = (image.height, image.width, *([bands] if bands > 1 else []))
-            if like and shape != like:
-                raise damage(episode, row, f"the frame has shape {shape}, and the first had {like}")
-            return shape, like and np.asarray(image)
+            check_shape("the frames", (rows, image.height, image.width, len(image.getbands())))
+            return np.asarray(image)[None]
         except (OSError, Image.DecompressionBombError) as error:
             raise damage(episode, row, "a JPEG frame is damaged") from error
 
-    shape = frame(0)[0]  # from its header alone
-    check_shape("the frames", (rows, *shape))
-
-    def read() -> np.ndarray:
-        frames = np.empty((rows, *shape), np.uint8)
+    def frames() -> Iterator[np.ndarray]:
         for row in range(rows):
-            frames[row] = frame(row, shape)[1]
-        return frames
+            if (found := frame(row)).shape[1:] != shape:
+                raise damage(episode, row, f"the frame has shape {found.shape[1:]}, not {shape}")
+            yield found
 
-    return Column(rows, rows * int(np.prod(shape)), read, lossy=True)
+    shape = frame(0).shape[1:]
+    return Jpegs((rows, *shape), np.dtype(np.uint8), frames)
 
 
 class ArrowStorage:
@@ -133,40 +127,34 @@ class ArrowStorage:
         self.ids = sorted(int(f.name) for f in folder.iterdir() if re.fullmatch(r"\d+", f.name))
 
     def episode(self, index: int) -> StoredEpisode:
-        import pyarrow as pa
-
         folder = self._folder / str(index)
         files = [f for f in folder.iterdir() if re.fullmatch(r"part-\d+\.(arrow|parquet)", f.name)]
         if not files:
             raise damage(index, None, f"{index}/part-0.arrow or .parquet is missing")
-        files.sort(key=lambda file: int(file.stem[5:]))
         batches, size = [], 0
-        for batch in (batch for file in files for batch in _batches(index, file)):
-            batch.validate(full=True)  # offsets are trusted from here on
-            batches.append(batch)
-            check_limit(f"Episode {index}", size := size + batch.nbytes, MAX_EPISODE_BYTES, "bytes")
-        table = pa.Table.from_batches(batches)
-        columns = {}
-        for name in ("observations", *STEP_COLUMNS):
+        for file in sorted(files, key=lambda file: int(file.stem[5:])):
+            for batch in _batches(index, file):
+                batch.validate(full=True)  # offsets are trusted from here on
+                batches.append(batch)
+                size += batch.nbytes
+                check_limit(f"Episode {index}", size, MAX_EPISODE_BYTES, "bytes")
+        table, columns = pa.Table.from_batches(batches), {}
+        for name in COLUMNS:
             if name not in table.column_names:
                 raise damage(index, None, f"{name} is missing")
             values = table[name] if name == "observations" else table[name][:-1]
-            columns[name] = _arrow_node(index, values.combine_chunks(), 0)
-        about = folder / "metadata.json"
-        metadata = read_json_file(about) if about.is_file() else {}
+            columns[name] = _arrow_node(index, values.combine_chunks())
+        metadata = read_metadata(folder) or {}
         if (steps := metadata.get("total_steps", len(table) - 1)) != len(table) - 1:
             what = f"it should have {steps} steps, but its table holds {len(table) - 1}"
             raise damage(index, None, what)
-        flat, name = table.flatten(), f"infos.{MASK_KEY}"
-        masked = name in flat.column_names
-        mask = _arrow_node(index, flat[name].combine_chunks(), 0) if masked else None
-        return StoredEpisode(columns, metadata.get("seed"), mask)
+        flat = table.flatten()
+        stored = [name for name in INFOS if f"infos.{name}" in flat.column_names]
+        infos = {n: _arrow_node(index, flat[f"infos.{n}"].combine_chunks()) for n in stored}
+        return StoredEpisode(columns, infos, metadata)
 
 
 def _batches(episode: int, file: Path) -> Iterator[Any]:
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     with pa.OSFile(str(file)) as stream:
         if file.suffix == ".arrow":
             reader = pa.ipc.open_file(stream)
@@ -180,24 +168,16 @@ def _batches(episode: int, file: Path) -> Iterator[Any]:
         yield from parquet.iter_batches(1024, use_threads=False)
 
 
-def _arrow_node(episode: int, values: Any, depth: int) -> Any:
-    import pyarrow as pa
-
+def _arrow_node(episode: int, values: Any, depth: int = 0) -> Any:
     check_limit("An observation", depth, MAX_DEPTH, "levels")
-    kind, rows = values.type, len(values)
-    if pa.types.is_struct(kind):
+    if pa.types.is_struct(kind := values.type):
         check_limit("An observation", kind.num_fields, MAX_PARTS, "parts")
         return {f.name: _arrow_node(episode, values.field(f.name), depth + 1) for f in kind}
-    if pa.types.is_binary(kind) and rows:
-        return _jpeg_column(episode, rows, lambda row: values[row].as_py() or b"")
-    width = kind.list_size if pa.types.is_fixed_size_list(kind) else None
-    flat = values if width is None else values.flatten()
-    types = pa.types
-    if not (
-        types.is_integer(flat.type) or types.is_floating(flat.type) or types.is_boolean(flat.type)
-    ):
+    if pa.types.is_binary(kind) and len(values):
+        return _jpegs(episode, len(values), lambda row: values[row].as_py() or b"")
+    if not is_numeric(kind):
         return None
     if values.null_count:
         raise damage(episode, values.is_null().index(True).as_py(), "a value is missing")
-    shape = (rows,) if width is None else (rows, width)
-    return Column(rows, flat.nbytes, lambda: flat.to_numpy(zero_copy_only=False).reshape(shape))
+    array = to_numpy(f"Episode {episode}", values)
+    return Stream(array.shape, array.dtype, lambda: iter([array]))

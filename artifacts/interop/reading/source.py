@@ -6,22 +6,24 @@ is added for it. Its observations are the file's own features, or those of them 
 the importer picks, renames and slices them.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from gymnasium import Space
 
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree
-from ...datasets.legend import Legend
 from ...datasets.wording import damage as damage
 from ..import_options import ImportOptions, option
 from .features import choose
+
+SUCCESS_KEYS = ("is_success", "success")  # among an env's infos
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,6 @@ class Source:
     # What the file says of the observations and actions that `episodes` gives: names, kinds,
     # categories, rate and robot. It may leave parts out. Its bounds are not used: see the spaces.
     schema: Schema | None = None
-    legend: Legend | None = None  # a table's columns
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
 
 
@@ -72,6 +73,12 @@ def time_out_guess(count: int, limit: int) -> str:
         f"taken as time-outs. If they end the task, set {option('max_episode_steps')} above "
         f"{limit}."
     )
+
+
+def success_of(infos: Mapping[str, np.ndarray]) -> bool | None:
+    """As an evaluation counts it: by the flag at the episode's last step."""
+    flags = next((infos[key][-1:].ravel() for key in SUCCESS_KEYS if key in infos), ())
+    return bool(flags[0]) if len(flags) == 1 and flags[0] in (0, 1) else None
 
 
 def flagged_ending(episode: int, steps: int, request: Request) -> Ending:

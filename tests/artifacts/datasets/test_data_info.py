@@ -11,6 +11,7 @@ from projects import call
 from demoflow.artifacts import DatasetWriter
 from demoflow.rl_core.base.episode import Episode
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.demos import record
@@ -52,6 +53,19 @@ def test_info_shows_a_histogram_and_finds_no_fault_in_healthy_data(tmp_path):
     alike = write(tmp_path / "b", SPACES, healthy([500, 500]))
     assert call("data", "info", alike, "--json").json["return_histogram"]["counts"] == [2]
     assert "500.00" in call("data", "info", alike).stdout
+
+
+def test_info_shows_the_schema_tasks_and_success(tmp_path):
+    schema = Schema.of(*SPACES, names={"action": ["pan", "lift"]}, rate=30, robot="so100")
+    with DatasetWriter(tmp_path / "a", schema=schema) as writer:
+        for episode, success in zip(healthy(), (True, False, False, None), strict=True):
+            writer.add(replace(episode, task="wave", success=success))
+    about = call("data", "info", tmp_path / "a", "--json").json
+    assert Schema.from_json(about["schema"]) == schema
+    assert (about["tasks"], about["success_rate"]) == ({"wave": 4}, 1 / 3)
+    text = call("data", "info", tmp_path / "a").stdout
+    for line in ("33.3% of 3 episodes; unknown for 1", "30 Hz", "[2]: pan, lift", "4  wave"):
+        assert line in text
 
 
 def test_info_warns_of_constant_columns_duplicates_and_saturation(tmp_path):

@@ -1,10 +1,14 @@
+import copy
+
 import numpy as np
 import pytest
 import zarr
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from demoflow.artifacts import DatasetWriter, open_dataset
+from demoflow.artifacts.store.files import seal
 from demoflow.rl_core import DamagedError, Episode, InputError
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import ActionMask, concatenate, is_masked, map_tree
 
 VECTOR, ACTIONS = Box(-9, 9, (2,)), Discrete(3)
@@ -24,6 +28,14 @@ def write(path, episodes, space=VECTOR, **settings):
         for one in episodes:
             writer.add(one)
     return open_dataset(path)
+
+
+NAMED = Schema.of(VECTOR, ACTIONS, names={"observation": ["x", "y"]}, rate=30, robot="so100")
+LABELLED = [
+    episode(2, task="lift", success=True, source="a"),
+    episode(3, extras={"intervention": np.array([False, True, True])}),
+    episode(4, task="push", success=False, source="b"),
+]
 
 
 @pytest.mark.parametrize(
@@ -72,10 +84,65 @@ def test_stacks_are_stored_as_single_frames(tmp_path):
     np.testing.assert_equal(dataset.table().observations[np.array([4, 7])], stacks[[0, 3]])
 
 
-def test_the_digest_covers_the_episodes_alone(tmp_path):
-    first = write(tmp_path / "a", [episode(3)], provenance={"by": "me"})
+def test_the_digest_covers_what_can_change_a_result(tmp_path):
+    first = write(tmp_path / "a", [episode(3, source="a.csv")], provenance={"by": "me"})
     assert first.digest == write(tmp_path / "b", [episode(3)]).digest
-    assert first.digest != write(tmp_path / "c", [episode(3, rewards=np.ones(3))]).digest
+    changes = {"rewards": np.ones(3)}, {"task": "lift"}, {"success": False}, {"success": True}
+    others = [write(tmp_path / str(i), [episode(3, **c)]) for i, c in enumerate(changes)]
+    others.append(write(tmp_path / "c", [episode(3)], schema=NAMED))
+    assert len({dataset.digest for dataset in (first, *others)}) == 6
+    assert [other[0].id == first[0].id for other in others[:4]] == [False, True, True, True]
+
+
+def test_a_copy_keeps_the_schema_and_each_episodes_facts(tmp_path):
+    original = write(tmp_path / "a", LABELLED, schema=NAMED)
+    kept = write(tmp_path / "b", original[1:])  # given only the spaces
+    assert (kept.schema, kept.table().schema) == (NAMED, NAMED)
+    facts = [(e.task, e.success, e.source, e.id) for e in kept]
+    assert facts == [(None, None, None, original[1].id), ("push", False, "b", original[2].id)]
+    assert kept.table().tasks == [None, "push"]
+
+
+def test_a_writer_aligns_another_datasets_episodes(tmp_path):
+    mirrored = Schema.of(VECTOR, ACTIONS, names={"observation": ["y", "x"]})
+    other = write(tmp_path / "a", [episode(3)], schema=mirrored)
+    [aligned] = write(tmp_path / "b", other, schema=NAMED)
+    np.testing.assert_equal(aligned.observations, other[0].observations[:, ::-1])
+    with pytest.raises(InputError, match="with_schema"):
+        write(tmp_path / "c", other, schema=Schema.of(VECTOR, ACTIONS, names={"observation": "uv"}))
+
+
+def test_a_writer_resumes_exactly(tmp_path):
+    whole = write(tmp_path / "a", LABELLED, schema=NAMED)
+    killed, resumed = (DatasetWriter(tmp_path / "b", VECTOR, ACTIONS) for _ in range(2))
+    killed.add(whole[0])
+    state = copy.deepcopy(killed.state_dict())
+    killed.add(whole[2])
+    resumed.load_state_dict(state)
+    for one in LABELLED[1:]:
+        resumed.add(one)
+    resumed.close()
+    assert (tmp_path / "a/zarr.json").read_bytes() == (tmp_path / "b/zarr.json").read_bytes()
+
+
+def test_a_dataset_with_no_schema_gets_what_its_provenance_says(tmp_path):
+    def lerobot(name, task):
+        facts = {"fps": 30, "robot_type": "so100", "tasks": {"0": task}}
+        return {"name": name, "format": "lerobot", "episodes": 1} | facts
+
+    inner = {"sources": [lerobot("b", "push"), lerobot("left out", "pull")]}
+    sources = [lerobot("a", "lift"), {"format": "demoflow", "episodes": 1, "provenance": inner}]
+    extras = [{"task_index": np.zeros(2, int), "success": np.array([0, n])} for n in (1, 0)]
+    write(tmp_path / "d", [episode(2, extras=e) for e in extras], provenance={"sources": sources})
+    stored = zarr.open_group(tmp_path / "d").attrs
+    newer = ("schema", "tasks", "sources", "checksum")
+    stored.put(seal({name: value for name, value in stored.items() if name not in newer}))
+    old = open_dataset(tmp_path / "d")
+    assert (old.schema.rate, old.schema.robot) == (30, "so100")
+    assert [(e.task, e.success, e.source) for e in old] == [
+        ("lift", True, "a"),
+        ("push", False, "b"),
+    ]
 
 
 def test_a_missing_chunk_is_refused_and_a_chunk_of_zeros_is_not(tmp_path):
@@ -91,6 +158,7 @@ def test_a_missing_chunk_is_refused_and_a_chunk_of_zeros_is_not(tmp_path):
         (episode(3, observations=np.ones((2, 2))), "Episode 1: it has 3 actions but 2 obs"),
         (episode(3, actions=np.array([0, 0, 3])), "Episode 1, step 2: the action holds 3"),
         (episode(3, rewards=np.array([0, np.nan, 0])), "Episode 1, step 1: rewards holds NaN"),
+        (episode(3, success=0.5), "Episode 1: its success must be True, False or None"),
         (episode(3, rewards=None), "Episode 1: rewards is not as in the earlier episodes"),
     ],
 )
