@@ -18,7 +18,6 @@ from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.rollout.function_policy import FunctionPolicy
 from ...rl_core.rollout.rollouts import evaluate
-from ...rl_core.rollout.scoring import check_spaces
 from ..workers.job import Job, Result
 
 
@@ -35,7 +34,6 @@ def compute(job: Job, journal: Journal) -> Result:
     with EnvPool(env) as pool:
         digest = _take_in(job, pool)
         policy = read_policy(job.result_path, job.device)
-        check_spaces(policy, pool)
         outcomes = evaluate(
             pool,
             policy,
@@ -43,7 +41,7 @@ def compute(job: Job, journal: Journal) -> Result:
             progress=lambda done: journal.progress(done, episodes),
             score=score,
         )
-        if "source" in settings:  # a function's digest also holds what it read as it played
+        if "source" in settings:  # a function's digest also holds what it read as it ran
             digest = _take_in(job, pool)
     means = {"return": float(np.mean(outcomes.returns)), "score": float(np.mean(outcomes.scores))}
     failure = None
@@ -57,7 +55,7 @@ def compute(job: Job, journal: Journal) -> Result:
         "env_steps": 0,
         "stop_reason": "loaded",
         "validation_return": means["return"],
-        **({} if score == "return" else {"validation_score": means["score"]}),
+        "validation_score": means["score"],
         "validation_episodes": episodes,
         "train_seconds": time.perf_counter() - started,
     }
@@ -67,10 +65,14 @@ def compute(job: Job, journal: Journal) -> Result:
 def _take_in(job: Job, pool: EnvPool) -> str:
     source = job.stage.details["source"]
     if is_foreign_model(path := Path(source).expanduser()):
-        return job.save(read_model(path, (pool.own_space, pool.action_space)))
+        model = read_model(path, (pool.own_space, pool.action_space))
+        if model.observation_space == pool.observation_space:  # it takes no action mask
+            model.schema = pool.schema
+        return job.save(model)
     if "source" in job.stage.settings["expert"]:
         own_space = space_to_json(pool.own_space) if pool.config.action_mask else None
         policy = FunctionPolicy(pool.observation_space, pool.action_space, source, own_space)
+        policy.schema = pool.schema
         return job.save(policy, job.stage.details["files"])
     with policy_folder(source, job.home) as folder:
         if read_description(folder)["digest"] != job.stage.settings["expert"]["model"]["digest"]:
