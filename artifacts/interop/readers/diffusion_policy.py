@@ -8,10 +8,13 @@ import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
+from ....rl_core.base.schema import Schema
+from ...datasets.wording import damage
 from ..reading.arrays import check_ends, check_rows, locate, read_whole, split
 from ..reading.features import as_action, as_reward, choose
+from ..reading.images import depth_parts
 from ..reading.limits import MAX_PARTS, check_limit
-from ..reading.source import Request, Source, damage
+from ..reading.source import Request, Source
 from ..reading.zarr_store import Store, ZarrArray
 
 # They follow from the action, so they are no part of the default observation.
@@ -57,11 +60,13 @@ def read(path: Path, request: Request) -> Source:
             observations = {key: part[key] for key in keys}
             extras = {key: part[key] for key in outcomes}
             actions, rewards = as_action(action, part), as_reward(reward, part)
-            yield Episode(observations, actions, rewards, extras=extras)
+            success = bool(part["success"].any()) if "success" in part else None
+            yield Episode(observations, actions, rewards, extras=extras, success=success)
 
     def actions() -> Iterator[np.ndarray]:
         acted = {feature.key: columns[feature.key] for feature in action}
         return (as_action(action, part) for part in split(acted, ends))
 
     facts = {"observation_keys": keys, "action_key": ",".join(f.key for f in action)}
-    return Source("diffusion-policy", episodes, int(ends[-1]), actions=actions, facts=facts)
+    schema, steps = Schema(depth_parts({key: columns[key] for key in keys}), ()), int(ends[-1])
+    return Source("diffusion-policy", episodes, steps, actions=actions, schema=schema, facts=facts)

@@ -14,20 +14,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ....rl_core.base.episode import Episode
+from ....rl_core.base.episode import INTERVENTION, Episode
 from ....rl_core.base.errors import DamagedError, InputError
+from ....rl_core.base.schema import Schema, name_key
 from ...datasets.stream import Values
+from ...datasets.wording import damage
 from ...store.files import inside
 from ..reading.absent import listed, what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
-from ..reading.features import as_action, as_reward, choose
+from ..reading.features import action_part, as_action, as_reward, choose
 from ..reading.images import decode_images
+from ..reading.lerobot_features import depth_levels, feature_part
 from ..reading.limits import MAX_JSON_BYTES, check_limit
-from ..reading.source import Request, Source, damage
-from ..reading.video import frames_at
+from ..reading.source import Request, Source
+from ..reading.video import video_frames
 
-EXTRAS = {"task_index": "task_index", "next.success": "success", "next.done": "done"}
+EXTRAS = {"next.success": "success", "next.done": "done", "intervention": INTERVENTION}
+TASK = "task_index"
 Listing = dict[int, dict[str, Any]]  # what the metadata says of each episode
 
 
@@ -35,13 +39,15 @@ def read(path: Path, request: Request) -> Source:
     options, info = request.options, json.loads(_text(path / "meta/info.json"))
     if not re.match(r"v?[23]\.", version := str(info["codebase_version"])):
         raise InputError(f"It is LeRobot {version}, and demoflow reads v2.0, v2.1 and v3.")
-    listing, (homes, lengths) = _listing(path), _survey(path)
-    schema = pq.read_schema(homes[min(homes)][0])
-    cameras = [key for key, about in info["features"].items() if about["dtype"] == "video"]
-    stored = [f.name for f in schema if is_numeric(f.type) or _is_picture(f.type)]
+    listing, (homes, lengths), tasks = _listing(path), _survey(path), _tasks(path)
+    sentences = list(dict.fromkeys(tasks.values()))
+    features = info["features"] | {TASK: {"info": {"categories": sentences}}}
+    cameras = [key for key, about in features.items() if about.get("dtype") == "video"]
+    columns = pq.read_schema(homes[min(homes)][0])
+    stored = [f.name for f in columns if is_numeric(f.type) or _is_image(f.type)]
     stored = [key for key in stored if key not in cameras]
     action = choose(stored, options.action_key or "action", "action_key")
-    rewarded = options.reward_key or ["next.reward"] * ("next.reward" in stored)
+    rewarded = options.reward_key or [key for key in stored if key == "next.reward"]
     reward = choose(stored, rewarded, "reward_key")
     default = [key for key in (*stored, *cameras) if key.startswith("observation")]
     if not (wanted := request.wanted([*stored, *cameras], default)):
@@ -52,14 +58,9 @@ def read(path: Path, request: Request) -> Source:
 
     lacking = {k: {e for e in homes if k in cameras and not video(k, e).is_file()} for k in wanted}
     numbers, keys = what_is_there(request, homes, set(listing) - set(homes), lacking)
-    if odd := [e for e in numbers if listing.get(e, {}).get("length", lengths[e]) != lengths[e]]:
-        request.warn(f"its metadata gives another length for {listed(odd)}. The rows are used.")
-    totals = info.get("total_episodes"), info.get("total_frames")
-    if set(listing) <= set(homes) and totals != (found := (len(homes), sum(lengths.values()))):
-        request.warn(
-            f"meta/info.json counts {totals[0]} episodes and {totals[1]} frames, but it holds "
-            f"{found[0]} and {found[1]}."
-        )
+    _check_counts(info, listing, lengths, request)
+    acted = [feature.key for feature in action]
+    needed = [*acted, *(f.key for f in reward), *keys, *(k for k in (*EXTRAS, TASK) if k in stored)]
 
     @functools.lru_cache(maxsize=1)  # in v3, many episodes share a file
     def table_of(file: Path, names: tuple[str, ...]) -> pa.Table:
@@ -67,37 +68,73 @@ def read(path: Path, request: Request) -> Source:
 
     def rows_of(episode: int, names: list[str]) -> dict[str, Values]:
         order = [name for name in ("frame_index", "timestamp") if name in stored]
-        columns = tuple(dict.fromkeys([*names, *order, "episode_index"]))
+        columns = tuple(name for name in stored if name in (*names, *order, "episode_index"))
         table = pa.concat_tables(table_of(file, columns) for file in homes[episode])
         table = table.filter(_scalars(table, "episode_index") == episode)
         if order:
             table = table.take(_in_order(episode, order[0], _scalars(table, order[0])))
-        return {name: _values(name, table[name]) for name in columns}
+        rows = {name: _values(name, table[name]) for name in columns}
+        about = listing.get(episode, {})
+        for key in (key for key in cameras if key in names):
+            times = np.ravel(rows.get("timestamp", np.arange(len(table)) / (info["fps"] or 1)))
+            start, stop = (about.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
+            span, depths = (start or 0, stop or np.inf), depth_levels(features[key])
+            rows[key] = video_frames(
+                video(key, episode), episode, times.astype(float), span, depths
+            )
+        return rows
 
     def episodes() -> Iterator[Episode]:
-        extras = [name for name in EXTRAS if name in stored]
-        names = [*(f.key for f in (*action, *reward)), *extras, *(k for k in keys if k in stored)]
         for number in numbers:
-            rows, about = rows_of(number, names), listing.get(number, {})
-            times = rows.get("timestamp", np.arange(lengths[number]) / info["fps"])
-            for key in set(keys) & set(cameras):
-                start, stop = (about.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
-                seconds = np.asarray(times, np.float64).reshape(-1)
-                rows[key] = frames_at(video(key, number), seconds, start or 0, stop)
+            rows, about = rows_of(number, needed), listing.get(number, {})
+            said = about.get("tasks") or ()
+            if TASK in rows and tasks:
+                indices = one_per_row(TASK, np.asarray(rows[TASK])).tolist()
+                said = [tasks[index] for index in dict.fromkeys(indices) if tasks.get(index)]
+                if TASK in keys:  # as a category. An index that is not listed is outside its space.
+                    codes = {
+                        index: sentences.index(tasks[index]) for index in tasks.keys() & indices
+                    }
+                    rows[TASK] = np.array([codes.get(index, -1) for index in indices])
+            extras = {EXTRAS[k]: one_per_row(k, np.asarray(rows[k])) for k in EXTRAS if k in rows}
+            succeeded = extras["success"].any() if "success" in extras else about.get("success")
             yield Episode(
                 {key: rows[key] for key in keys},
                 as_action(action, rows),
                 as_reward(reward, rows),
-                extras={EXTRAS[name]: one_per_row(name, np.asarray(rows[name])) for name in extras},
+                extras=extras,
+                task="; ".join([said] if isinstance(said, str) else said) or None,
+                success=None if succeeded is None else bool(succeeded),
             )
 
     def actions() -> Iterator[np.ndarray]:
-        return (as_action(action, rows_of(n, [f.key for f in action])) for n in numbers)
+        return (as_action(action, rows_of(number, acted)) for number in numbers)
 
-    facts = {"version": version, "fps": info["fps"], "observation_keys": keys}
-    facts |= {"robot_type": info.get("robot_type"), "tasks": _tasks(path)}
-    steps = sum(lengths[number] for number in numbers)
-    return Source("lerobot", episodes, steps, actions=actions, facts=facts)
+    first = rows_of(numbers[0], needed)
+    parts = {k: feature_part(k, features.get(k, {}), first[k], request.warn) for k in keys + acted}
+    robot = info.get("robot_type")
+    schema = Schema(
+        tuple(parts[key] for key in keys),
+        (action_part(action, parts),),
+        float(info.get("fps") or 0) or None,
+        robot if isinstance(robot, str) and robot not in ("", "unknown") else None,
+    )
+    steps, facts = sum(lengths[n] for n in numbers), {"version": version, "observation_keys": keys}
+    return Source("lerobot", episodes, steps, actions=actions, schema=schema, facts=facts)
+
+
+def _check_counts(
+    info: dict[str, Any], listing: Listing, lengths: dict[int, int], request: Request
+) -> None:
+    if odd := [e for e, rows in lengths.items() if listing.get(e, {}).get("length", rows) != rows]:
+        request.warn(f"its metadata gives another length for {listed(odd)}. The rows are used.")
+    stated = info.get("total_episodes"), info.get("total_frames")
+    found = len(lengths), sum(lengths.values())
+    if set(listing) <= set(lengths) and stated != found:
+        request.warn(
+            f"meta/info.json counts {stated[0]} episodes and {stated[1]} frames, but it holds "
+            f"{found[0]} and {found[1]}."
+        )
 
 
 def _text(file: Path) -> str:
@@ -118,12 +155,16 @@ def _listing(path: Path) -> Listing:
     return {int(row["episode_index"]): row for row in rows}
 
 
-def _tasks(path: Path) -> dict[str, str]:
-    """Each `task_index`, and its words."""
+def _tasks(path: Path) -> dict[int, str]:
+    """Each `task_index` and its sentence. Those that differ only in case get the first spelling."""
     rows = _lines(path / "meta/tasks.jsonl")
     if (file := path / "meta/tasks.parquet").is_file():
         rows = pq.ParquetFile(file).read().to_pylist()
-    return {str(r["task_index"]): str(r.get("task", r.get("__index_level_0__"))) for r in rows}
+    tasks, spellings = {}, {}
+    for row in sorted(rows, key=lambda row: row[TASK]):
+        sentence = str(row.get("task", row.get("__index_level_0__")) or "")
+        tasks[int(row[TASK])] = spellings.setdefault(name_key(sentence), sentence)
+    return tasks
 
 
 def _survey(path: Path) -> tuple[dict[int, list[Path]], dict[int, int]]:
@@ -155,12 +196,12 @@ def _in_order(episode: int, name: str, values: np.ndarray) -> np.ndarray:
     return order
 
 
-def _is_picture(kind: pa.DataType) -> bool:
+def _is_image(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and "bytes" in kind.names
 
 
 def _values(name: str, column: Any) -> Values:
-    if _is_picture(column.type):
+    if _is_image(column.type):
         return decode_images(name, len(column), lambda row: column[row]["bytes"].as_py() or b"")
     return to_numpy(name, column)
 

@@ -1,18 +1,22 @@
 """robomimic's HDF5, which Isaac Lab and LIBERO also write: a group for each demo."""
 
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import h5py
 import numpy as np
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError, suggest
+from ....rl_core.base.schema import Schema
 from ..reading import hdf5
 from ..reading.absent import what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.features import as_action, as_reward, choose
+from ..reading.images import depth_parts
 from ..reading.source import Request, Source
 
 
@@ -33,7 +37,8 @@ def read(path: Path, request: Request) -> Source:
         )
     others = [key for key in hdf5.arrays_in(first) if not key.startswith("next_obs/")]
     action = choose(others, options.action_key or "actions", "action_key")
-    reward = choose(others, options.reward_key or ["rewards"] * ("rewards" in first), "reward_key")
+    rewarded = options.reward_key or [key for key in others if key == "rewards"]
+    reward = choose(others, rewarded, "reward_key")
     observed = {n: set(hdf5.arrays_in(hdf5.group(demos[n], "obs"))) for n in chosen & set(demos)}
     if not observed:
         raise DamagedError(f"It holds none of the demos that '{options.filter_key}' lists.")
@@ -42,9 +47,6 @@ def read(path: Path, request: Request) -> Source:
         for key in request.wanted(sorted(set.union(*observed.values())))
     }
     numbers, keys = what_is_there(request, observed, chosen - set(demos), lacking)
-
-    def columns(arrays: dict[str, h5py.Dataset], names: list[str]) -> dict[str, np.ndarray]:
-        return {name: np.asarray(hdf5.rows_of(arrays[name])) for name in names}
 
     def episodes() -> Iterator[Episode]:
         for number in numbers:
@@ -57,20 +59,53 @@ def read(path: Path, request: Request) -> Source:
                 )
                 for key in keys
             }
-            steps = columns(arrays, [feature.key for feature in (*action, *reward)])
-            # `dones` is set on every successful step, so it does not tell how a demo ended.
-            flags = columns(arrays, ["dones"] * ("dones" in first))
-            extras = {name: one_per_row(name, values) != 0 for name, values in flags.items()}
+            steps = {f.key: hdf5.rows_of(arrays[f.key]) for f in (*action, *reward)}
+            rewards, extras = as_reward(reward, steps), {}
+            if "dones" in first:  # it is set on every successful step, so it is no ending
+                extras["dones"] = one_per_row("dones", hdf5.checked(arrays["dones"])[()]) != 0
             yield Episode(
-                observations, as_action(action, steps), as_reward(reward, steps), extras=extras
+                observations,
+                as_action(action, steps),
+                rewards,
+                extras=extras,
+                task=_task(data, demos[number]),
+                success=_success(demos[number], extras.get("dones"), rewards),
             )
 
-    def actions() -> Iterator[np.ndarray]:
-        names = [feature.key for feature in action]
-        return (as_action(action, columns(hdf5.arrays_in(demos[n]), names)) for n in numbers)
-
     steps = sum(len(demos[number][action[0].key]) for number in numbers)  # type: ignore[arg-type]
-    return Source("robomimic", episodes, steps, actions=actions, facts={"observation_keys": keys})
+    arrays = hdf5.arrays_in(hdf5.group(demos[numbers[0]], "obs"))
+    schema = Schema(depth_parts({key: arrays[key] for key in keys}), (), *_rate_and_robot(data))
+    return Source("robomimic", episodes, steps, schema=schema, facts={"observation_keys": keys})
+
+
+def _attribute(group: h5py.Group, name: str) -> dict[str, Any]:
+    return json.loads(group.attrs.get(name) or "{}")
+
+
+def _rate_and_robot(data: h5py.Group) -> tuple[float | None, str | None]:
+    env = _attribute(data, "env_args")
+    robosuite, isaac = env.get("env_kwargs") or {}, env.get("sim_args")
+    rate = 1 / (isaac["dt"] * isaac["decimation"]) if isaac else robosuite.get("control_freq")
+    robot = "+".join(np.atleast_1d(robosuite.get("robots") or []))
+    return round(float(rate), 6) if rate else None, robot or None
+
+
+def _task(data: h5py.Group, demo: h5py.Group) -> str | None:
+    """RoboCasa's sentence for the demo, LIBERO's for the file, or else the env's name."""
+    libero = "".join(_attribute(data, "problem_info").get("language_instruction", "")).strip('"')
+    env_name = _attribute(data, "env_args").get("env_name")
+    return _attribute(demo, "ep_meta").get("lang") or libero or env_name or None
+
+
+def _success(demo: h5py.Group, dones: np.ndarray | None, rewards: np.ndarray | None) -> bool | None:
+    if "success" in demo.attrs:  # Isaac Lab's
+        return bool(demo.attrs["success"])
+    if dones is None:
+        return None
+    if dones[:-1].any() or not dones.any():
+        return bool(dones.any())
+    # With done_mode 1 or 2 every last step is done. A sparse reward tells if it was a success.
+    return bool(rewards.any()) if rewards is not None and np.isin(rewards, (0, 1)).all() else None
 
 
 def _number(name: str | bytes | None) -> int | None:

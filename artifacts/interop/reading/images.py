@@ -1,12 +1,15 @@
-"""Decode pictures, turn those that were stored as floats into bytes, and resize them."""
+"""Decode images, turn those that were stored as floats into bytes, and resize them."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Box
 from PIL import Image
 
 from ....rl_core.base.errors import DamagedError
+from ....rl_core.base.schema import Part
 from ...datasets.stream import Stream
 from .limits import check_shape
 
@@ -15,7 +18,7 @@ MIN_COLOUR_SIDE, MIN_GREY_SIDE = 8, 32  # anything smaller is more likely a tabl
 
 
 def sides(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The axes of a picture's height and width, counted from the end."""
+    """The axes of an image's height and width, counted from the end."""
     return (-3, -2) if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else (-2, -1)
 
 
@@ -23,8 +26,20 @@ def is_image_shape(shape: tuple[int, ...], dtype: np.dtype) -> bool:
     return dtype == np.uint8 and 2 <= len(shape) <= 4 and sorted(shape)[-2] >= MIN_COLOUR_SIDE
 
 
+def is_depth(key: str, rows: Any, marked: bool = False) -> bool:
+    """An image of one channel that is deeper than a byte, and is marked or named as depth."""
+    shape = [size for size in rows.shape[1:] if size != 1]
+    return len(shape) == 2 and rows.dtype != np.uint8 and (marked or "depth" in key.lower())
+
+
+def depth_parts(arrays: Mapping[str, Any]) -> tuple[Part, ...]:
+    """For formats that record no more of an array than its name."""
+    found = {key: rows for key, rows in arrays.items() if is_depth(key, rows)}
+    return tuple(Part((k,), k, "depth", Box(0, 1, rows.shape[1:])) for k, rows in found.items())
+
+
 def byte_scale(rows: np.ndarray, known: bool) -> float | None:
-    """What turns these floats into bytes, if they are pictures, which an env may make `known`."""
+    """What turns these floats into bytes, if they are images, which an env may make `known`."""
     shape = rows.shape[1:]
     if rows.dtype.kind != "f" or not is_image_shape(shape, np.dtype(np.uint8)):
         return None
@@ -47,10 +62,14 @@ def as_bytes(rows: np.ndarray, scale: float) -> np.ndarray:
 
 
 def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear, and averaged where they shrink."""
+    """Bilinear, and averaged where they shrink. Depth is sampled, as an average blurs its edges."""
     axes = sides(rows.shape[1:])
     planes = np.moveaxis(rows, axes, (-2, -1))
     if planes.shape[-2:] == size:
+        return rows
+    if rows.dtype != np.uint8:
+        for axis, new in zip(axes, size, strict=True):
+            rows = rows.take((2 * np.arange(new) + 1) * rows.shape[axis] // (2 * new), axis)
         return rows
     result = np.empty((*planes.shape[:-2], *size), rows.dtype)
     for index in np.ndindex(planes.shape[:-2]):
@@ -60,16 +79,18 @@ def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
 
 
 def decode_images(name: str, count: int, encoded: Callable[[int], bytes]) -> Stream:
-    """Rows of JPEG or PNG bytes, as RGB."""
+    """Rows of JPEG, PNG or TIFF bytes, as RGB, or as one channel if that is deeper than a byte."""
 
-    def picture(row: int) -> np.ndarray:
+    def decoded(row: int) -> np.ndarray:
         try:
-            image = Image.open(io.BytesIO(encoded(row)), formats=["JPEG", "PNG"])
+            image = Image.open(io.BytesIO(encoded(row)), formats=["JPEG", "PNG", "TIFF"])
             check_shape(name, (count, image.height, image.width, 3))
-            deep = image.mode in ("I", "I;16", "F")  # depth, which RGB would clip
-            return np.asarray(image if deep else image.convert("RGB"))[None]
+            if image.mode.startswith(("I", "F")):
+                depth = np.asarray(image)
+                return depth.astype(depth.dtype.newbyteorder("="))[None, :, :, None]
+            return np.asarray(image.convert("RGB"))[None]
         except (OSError, Image.DecompressionBombError) as error:
-            raise DamagedError(f"{name} has a damaged picture at step {row}.") from error
+            raise DamagedError(f"{name} has a damaged image at step {row}.") from error
 
-    first = picture(0)
-    return Stream((count, *first.shape[1:]), first.dtype, lambda: map(picture, range(count)))
+    first = decoded(0)
+    return Stream((count, *first.shape[1:]), first.dtype, lambda: map(decoded, range(count)))

@@ -1,7 +1,8 @@
-"""LeRobot in and out, robomimic and ALOHA."""
+"""LeRobot's files and videos, robomimic and ALOHA. test_lerobot.py has the schema and exports."""
 
 import io
 import json
+import re
 import shutil
 import tracemalloc
 
@@ -10,13 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from foreign_files import d4rl, imported, refused, write_hdf5
-from gymnasium.spaces import Box, Dict
+from foreign_files import diffusion_policy, imported, refused, write_hdf5
 from PIL import Image
 from projects import call
 
-from demoflow.artifacts import DatasetWriter, open_dataset
-from demoflow.rl_core import Episode
+from demoflow.artifacts import open_dataset
 
 av = pytest.importorskip("av")
 TOP = "observation.images.top"
@@ -26,7 +25,8 @@ def write_video(path, levels, side=32):
     """Frame i is all `levels[i]`."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
-        video = container.add_stream("libx264", 10, {"crf": "1", "g": "3", "preset": "ultrafast"})
+        options = {"crf": "1", "g": "3", "preset": "ultrafast", "bf": "1"}
+        video = container.add_stream("libx264", 10, options)
         video.width = video.height = side
         for level in levels:
             frame = av.VideoFrame.from_ndarray(np.full((side, side, 3), level, np.uint8))
@@ -97,16 +97,37 @@ def test_what_is_missing_is_named_with_the_way_on(tmp_path):
     (source / f"videos/chunk-000/{TOP}/episode_000002.mp4").unlink()
     edit_info(source, features={name: {"dtype": "video"} for name in (TOP, "observation.wrist")})
     message = refused(source, status=2)
-    for words in ("wrist has no pictures", "top is missing in episode 2", "lists episode 0"):
+    for words in ("wrist has no", "top is missing in episode 2", "lists episode 0"):
         assert words in message
     assert "--skip-missing" in message
     assert imported(source, "--skip-missing").lengths.tolist() == [3]
 
 
-def test_a_short_video_and_a_template_that_leaves_the_folder_are_refused(tmp_path):
-    source = lerobot(tmp_path / "a", "v2.1", (8,))
-    write_video(source / f"videos/chunk-000/{TOP}/episode_000000.mp4", [0, 10])
-    assert "episode_000000.mp4 has no frame" in refused(source)
+@pytest.mark.parametrize("version", ["v2.1", "v3.0"])
+def test_a_video_that_is_one_image_short_is_refused(tmp_path, version):
+    source = lerobot(tmp_path / "a", version)
+    *_, video = sorted(source.rglob("*.mp4"))
+    write_video(video, [0] * (6 if version == "v3.0" else 2))
+    assert re.search(r"Episode 1: it has 3 rows, and .*\.mp4 2 images", refused(source))
+
+
+def test_an_episode_takes_no_image_from_the_next_in_its_file(tmp_path):
+    source = lerobot(tmp_path / "a", "v3.0")
+    rows = pq.read_table(file := source / "meta/episodes/chunk-000/a.parquet").to_pylist()
+    rows[0][f"videos/{TOP}/to_timestamp"] = rows[1][f"videos/{TOP}/from_timestamp"] = 0.3
+    pq.write_table(pa.Table.from_pylist(rows), file)
+    assert "Episode 0: it has 4 rows" in refused(source)
+
+
+@pytest.mark.parametrize(("late", "levels"), [(0.1, [10, 20]), (7, [0, 10])])
+def test_rows_find_their_images_in_a_longer_video_by_time(tmp_path, late, levels):
+    source = lerobot(tmp_path / "a", "v2.1", (2,), late)
+    write_video(next(source.rglob("*.mp4")), [0, 10, 20, 30])
+    assert imported(source)[0].observations[TOP].mean((1, 2, 3)) == pytest.approx(levels, abs=3)
+
+
+def test_a_template_that_leaves_the_folder_is_refused(tmp_path):
+    source = lerobot(tmp_path / "a", "v2.1")
     edit_info(source, video_path="../{video_key.__class__}.mp4")
     assert "outside itself" in refused(source)
 
@@ -120,39 +141,6 @@ def test_video_is_streamed(tmp_path):
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[2] - peaks[1] < 360 * 128 * 128 * 3 / 10
-
-
-@pytest.mark.parametrize("lossless", [False, True])
-def test_an_export_reads_back(tmp_path, lossless):
-    spaces = Dict(pixels=Box(0, 255, (3, 16, 16), np.uint8), x=Box(-9, 9, (2,))), Box(-1, 1, (1,))
-    with DatasetWriter(tmp_path / "ours", *spaces) as writer:
-        for steps in (3, 2):
-            pixels = np.zeros((steps + 1, 3, 16, 16), np.uint8)
-            pixels[:, 0] = 50 * np.arange(steps + 1)[:, None, None]
-            seen = {"pixels": pixels, "x": np.full((steps + 1, 2), steps)}
-            writer.add(Episode(seen, np.linspace(-1, 1, steps)[:, None], np.ones(steps)))
-    flags = ("--format", "lerobot", "--fps", 25, *["--lossless"] * lossless)
-    assert call("data", "export", tmp_path / "ours", tmp_path / "theirs", *flags).status == 0
-    back = imported(tmp_path / "theirs")
-    assert back.returns().tolist() == [3, 2] and back[0].actions.ravel().tolist() == [-1, 0, 1]
-    assert back[1].observations["observation.state"].tolist() == [[2, 2]] * 2
-    colours = back[0].observations["observation.images.pixels"].mean((1, 2))
-    assert np.abs(colours - [[0, 0, 0], [50, 0, 0], [100, 0, 0]]).max() <= (0 if lossless else 5)
-    assert back.provenance["sources"][0]["fps"] == 25
-    statistics = json.loads((tmp_path / "theirs/meta/stats.json").read_text())
-    assert statistics["observation.state"]["mean"] == pytest.approx([2.6, 2.6])
-
-
-def test_an_export_neither_invents_a_frame_rate_nor_changes_one(tmp_path):
-    def export(dataset, *flags):
-        return call("data", "export", dataset.path, tmp_path / "out", "--format=lerobot", *flags)
-
-    assert "Give --fps" in export(imported(d4rl(tmp_path / "a"))).stderr
-    lerobot(tmp_path / "b", "v2.1")
-    twice = imported(imported(tmp_path / "b", "--observation-keys=observation.state").path)
-    assert "recorded at 10 fps, not 30" in export(twice, "--fps=30").stderr
-    assert export(twice).status == 0
-    assert json.loads((tmp_path / "out/meta/info.json").read_text())["fps"] == 10
 
 
 def robomimic(path):
@@ -178,6 +166,55 @@ def test_robomimic_splits_by_group_and_by_mask(tmp_path):
     with h5py.File(source, "a") as file:
         del file["data/demo_0/obs"]
     assert "dataset_states_to_obs" in refused(source, status=2)
+
+
+def test_robomimic_and_its_kin_give_the_rate_robot_task_and_success(tmp_path):
+    source = robomimic(tmp_path / "a.hdf5")
+    dataset = imported(source)
+    assert (dataset.schema.rate, dataset.schema.robot, dataset[0].task) == (None, None, None)
+    env = {"env_name": "Lift", "env_kwargs": {"control_freq": 20, "robots": ["Panda"]}}
+    with h5py.File(source, "a") as file:
+        file["data"].attrs["env_args"] = json.dumps(env)
+        file["data/demo_2"].attrs["ep_meta"] = json.dumps({"lang": "open the drawer"})
+        file["data/demo_2/dones"][:] = [0, 0, 1]  # as done_mode 2 marks a failure
+        file["data/demo_2/rewards"][:] = 0
+        file["data/demo_10/dones"][:] = [0, 0, 1]
+        del file["data/demo_10/rewards"]
+        file["data/demo_10/rewards"] = [0.1, 0.2, 0.3]  # shaped, so nothing tells
+    dataset = imported(source)
+    assert (dataset.schema.rate, dataset.schema.robot) == (20, "Panda")
+    assert dataset.tasks == ["Lift", "open the drawer", "Lift"]
+    assert dataset.successes == [True, False, None]
+    with h5py.File(source, "a") as file:
+        file["data"].attrs["env_args"] = json.dumps({"sim_args": {"dt": 0.01, "decimation": 2}})
+        file["data"].attrs["problem_info"] = json.dumps({"language_instruction": '"stack them"'})
+        file["data/demo_0"].attrs["success"] = False
+    dataset = imported(source)
+    assert (dataset.schema.rate, dataset[0].task, dataset[0].success) == (50, "stack them", False)
+
+
+def test_mobile_aloha_has_its_base_its_depth_and_its_task(tmp_path):
+    (folder := tmp_path / "a").mkdir()
+    depth = np.arange(2 * 64, dtype=np.uint16).reshape(2, 8, 8) * 300
+    arrays = {"action": np.full((2, 14), 0.5), "observations/images_depth/top": depth}
+    more = {"base_action": np.full((2, 2), -0.25), "instruction": "fold it"}
+    write_hdf5(folder / "episode_0.hdf5", arrays | more)
+    dataset = imported(folder)
+    assert dataset[0].actions.tolist() == [[0.5] * 14 + [-0.25] * 2] * 2
+    assert (dataset[0].task, dataset.schema.observations[0].kind) == ("fold it", "depth")
+    assert np.array_equal(dataset[0].observations["images_depth/top"], depth)
+    write_hdf5(folder / "episode_1.hdf5", arrays)
+    assert "base_action is missing in episode 1" in refused(folder)
+    assert imported(folder, "--action-key", "action").action_space.shape == (14,)
+
+
+def test_diffusion_policy_gives_success_and_keeps_depth_as_it_is(tmp_path):
+    depth = np.random.default_rng(0).integers(1, 4, (5, 32, 32)).astype(np.float32)
+    source = diffusion_policy(tmp_path / "a", success=np.array([0, 0, 1, 0, 0]), depth=depth)
+    dataset = imported(source, "--resize", 16, "--fill-missing-chunks")
+    assert (dataset.successes, dataset.schema.observations[0].kind) == ([True, False], "depth")
+    kept = dataset[0].observations["depth"]
+    assert kept.dtype == np.float32 and np.array_equal(kept, depth[:3, 1::2, 1::2])
 
 
 def test_aloha_gives_the_cameras_own_colours(tmp_path):
@@ -214,3 +251,13 @@ def test_real_files(shared_data, tmp_path, name, flags, episodes, steps, action_
     if action_sum:
         total = sum(episode.actions.sum(dtype=np.float64) for episode in dataset)
         assert total == pytest.approx(action_sum, rel=1e-5)
+    rate, robot, joint, task = {
+        "v20-gr00t": (20, "GR1ArmsOnly", "motor_0", "pick the pear from the counter"),
+        "v21-g1": (30, "Unitree_G1_Inspire", "kLeftShoulderPitch", "Pick up the yellow bottle"),
+        "v30-rebot": (30, "seeed_b601_dm_follower", "shoulder_pan.pos", ""),
+    }.get(name.split("/")[1], (None,) * 4)
+    assert (dataset.schema.rate, dataset.schema.robot) == (rate, robot)
+    if joint:
+        assert dataset.schema.actions[0].names[0] == joint and dataset[0].task.startswith(task)
+    else:
+        assert all(dataset.successes)
