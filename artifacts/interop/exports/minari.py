@@ -64,6 +64,8 @@ def export_minari(
             "description": f"Exported from the demoflow dataset with digest {dataset.digest}.",
             "minari_version": MINARI_VERSION,
         }
+        if not dataset.schema.is_implied:  # Minari ignores it, and `data import` reads it
+            metadata["demoflow_schema"] = dataset.schema.to_json()
         spec = _env_spec(recorded_env(dataset))
         (data / "metadata.json").write_text(json.dumps(metadata | spec))
     return {"dataset_id": dataset_id, "episodes": episodes, "steps": steps}
@@ -73,7 +75,9 @@ def _without_last_step(episode: Episode) -> Episode:
     assert episode.rewards is not None
     extras = {name: values[:-1] for name, values in episode.extras.items()}
     actions, rewards = take(episode.actions, slice(-1)), episode.rewards[:-1]
-    return Episode(episode.observations, actions, rewards, "unknown", episode.seed, extras)
+    return dataclasses.replace(
+        episode, actions=actions, rewards=rewards, ending="unknown", extras=extras
+    )
 
 
 def _write_episode(group: h5py.Group, index: int, episode: Episode) -> None:
@@ -93,6 +97,9 @@ def _write_episode(group: h5py.Group, index: int, episode: Episode) -> None:
         group.attrs[f"rewards_{name}"] = getattr(rewards, name)()
     if episode.seed is not None:
         group.attrs["seed"] = np.uint64(episode.seed)
+    for name in ("task", "success", "source"):
+        if (value := getattr(episode, name)) is not None:
+            group.attrs[name] = value
 
 
 def _write_tree(group: h5py.Group, name: str, tree: Tree) -> None:
@@ -103,8 +110,8 @@ def _write_tree(group: h5py.Group, name: str, tree: Tree) -> None:
         for key, part in tree.items():
             _write_tree(parts, key, part)
     else:
-        pictures = tree.dtype == np.uint8 and tree.ndim > 2
-        group.create_dataset(name, data=tree, compression="gzip" if pictures else None)
+        images = tree.dtype == np.uint8 and tree.ndim > 2
+        group.create_dataset(name, data=tree, compression="gzip" if images else None)
 
 
 def _dataset_id(destination: Path) -> str:
