@@ -88,8 +88,10 @@ def load_study(
 
 
 def _with(base: Experiment, values: Mapping[str, str]) -> Experiment:
-    overrides = [o for o in base.origin.overrides if key_of(o) != "seeds"] + as_overrides(values)
-    return load_experiment(base.origin.source, overrides, base.seeds, base.workspace.root)
+    origin = base.origin
+    seeds = None if "seeds" in map(key_of, origin.overrides) else base.seeds
+    overrides = [*origin.overrides, *as_overrides(values)]
+    return load_experiment(origin.source, overrides, seeds, origin.workspace.root)
 
 
 def _reaches(key: str, stage: str, experiment: Experiment) -> bool:

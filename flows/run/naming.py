@@ -9,12 +9,6 @@ from ..settings.overrides import is_within, key_of
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
 NO_RESULT = ("name", "seeds", "jobs", "checkpoint_seconds", "schedule", "promotion")
-# The tables that come after each kind of stage, and so cannot change it.
-LATER = {
-    "expert": ("demos", "students", "evaluation"),
-    "demos": ("students", "evaluation", "estimate"),
-    "student": ("evaluation", "estimate"),
-}
 
 
 def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) -> str:
@@ -22,21 +16,6 @@ def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) ->
     changes = [f"{key.removeprefix('students.')}={value}" for key, value in _changes(overrides)]
     label = _label(seeds, changes)
     return f"{name} ({label})" if label else name
-
-
-def stage_label(name: str, kind: str, seed: int | None, overrides: Sequence[str]) -> str:
-    """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
-    policy = name.split(":")[1] if kind in ("evaluation", "estimate") else name
-    later = ("demos", "students") if name != policy and policy in ("random", "expert") else ()
-    own = f"students.{policy}."
-    changes = [
-        f"{key.removeprefix(own)}={value}"
-        for key, value in _changes(overrides)
-        if (table := key.partition(".")[0]) not in LATER.get(kind, later)
-        and (table != "students" or key.startswith(own))
-        and (table, policy) != ("expert", "random")
-    ]
-    return _label([] if seed is None else [seed], changes)
 
 
 def label_of(stage: Outline, seed: int | None, experiment: Experiment) -> str:

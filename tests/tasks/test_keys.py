@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import json
 import re
 import sys
 import time
@@ -10,7 +11,7 @@ from importlib import metadata
 from pathlib import Path
 
 import pytest
-from bare_runs import forecast, unchecked_stages
+from bare_runs import Killed, forecast, unchecked_stages
 
 from demoflow.artifacts.interop import formats
 from demoflow.artifacts.policies.description import copy_policy
@@ -29,10 +30,10 @@ LEARNED = {"bc", "dt", "evaluate:bc", "evaluate:dt"}
 TRAINED = LEARNED | {"expert", "demos", "evaluate:expert"}
 
 
-def keys(*changes, seed=0):
+def keys(*changes, seed=0, source="cartpole"):
     """As if every key gave a result of its own."""
     refs = {}
-    for stage in unchecked_stages("cartpole", changes, seed).values():
+    for stage in unchecked_stages(source, changes, seed).values():
         key = stage.key({role: refs[name] for role, name in stage.inputs.items()})
         refs[stage.name] = Ref(stage.kind, key, hash_json(key))
     return {name: ref.key for name, ref in refs.items()}
@@ -71,6 +72,60 @@ def test_a_pinned_seed_shares_a_stage_between_seeds():
     first, second = keys("expert.seed=7", seed=0), keys("expert.seed=7", seed=1)
     shared = {name for name in first if first[name] == second[name]}
     assert shared == {"expert", "evaluate:expert", "evaluate:random"}
+
+
+GRAPH = {
+    "env": {"id": "CartPole-v1"},
+    "datasets": {"own": {"policy": "base"}, "unused": {"steps": 5}},
+    "students": {"base": {}, "tuned": {"init": "base", "datasets": {"demos": 0.7, "own": 0.3}}},
+}
+TUNED = {"tuned", "evaluate:tuned"}
+
+
+@pytest.mark.parametrize(
+    ("change", "rerun"),
+    [
+        ("students.tuned.datasets={own=3, demos=7}", set()),
+        ("students.tuned.datasets={own=7, demos=3}", TUNED),
+        ("students.tuned.datasets=['demos', 'own']", TUNED),
+        ("students.tuned.init=expert", TUNED),
+        ("students.tuned.init=null", TUNED),
+        ("datasets.unused.steps=6", {"unused"}),
+        ("datasets.own.steps=6", {"own"} | TUNED),
+        ("datasets.own.policy=expert", {"own"} | TUNED),
+        ("datasets.demos.steps=6", {"demos", "base", "evaluate:base", "own"} | TUNED),
+        ("students.base.sample=true", {"evaluate:base", "own"} | TUNED),
+    ],
+)
+def test_a_change_follows_the_graph(change, rerun):
+    before, after = keys(source=GRAPH), keys(change, source=GRAPH)
+    assert {name for name in before if before[name] != after[name]} == rerun
+
+
+@pytest.mark.parametrize("name", ["a", "z"])
+def test_no_name_is_in_a_key(name):
+    renamed = json.loads(json.dumps(GRAPH).replace("own", name).replace("base", f"{name}-parent"))
+    assert sorted(keys(source=renamed).values()) == sorted(keys(source=GRAPH).values())
+
+
+def test_a_policy_is_keyed_by_the_code_of_its_init():
+    stages = unchecked_stages(GRAPH, ["students.base.algo=iql", "datasets.unused.policy=tuned"])
+    for name in ("tuned", "evaluate:tuned", "unused"):
+        assert algorithms_in(stages[name]) == {"bc", "iql"}
+
+
+def test_a_killed_student_with_an_init_and_two_datasets_resumes_exactly(runner, tmp_path):
+    file = tiny(tmp_path, "ppo", ["iql"])
+    tuned = "{algo='iql', init='iql', datasets={demos=0.7, own=0.3}, updates=8, batch_size=4}"
+    changes = ["checkpoint_seconds=0", "datasets.own={policy='iql', steps=9}"]
+    changes += [f"students.tuned={tuned}"]
+    whole = runner.run(file, *changes, workspace=tmp_path / "whole")
+    with pytest.raises(Killed, match="tuned"):
+        runner.run(file, *changes, at_checkpoint=lambda stage: stage.name == "tuned")
+    assert forecast(file, *changes)["tuned"] == ["resumes from its checkpoint"]
+    resumed = runner.run(file, *changes)["tuned"]
+    assert resumed.metrics["resumed_from"] and resumed.ref == whole["tuned"].ref
+    assert resumed.ref.digest != whole["iql"].ref.digest
 
 
 def chain_of(**settings):
