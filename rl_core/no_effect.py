@@ -111,10 +111,11 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
 def _validation(config: StudentConfig) -> Rules:
     validation = config.validation
     if config.algo in STUDENTS and not isinstance(config, DTConfig):
-        yield "validation.target_return", "only a DT is asked for a return", "use stop_return"
+        yield "validation.target_return", "only a DT has a target return", "use stop_return"
     if validation.episodes is None and validation.stop_return is None:
         keys = "validation.max_episode_steps validation.env_kwargs validation.target_return"
-        keys += " validation.every" * (not validation.fraction)
-        yield keys, "validation plays no episodes", "set validation.episodes"
+        if not validation.fraction:
+            keys += " validation.every"
+        yield keys, "validation runs no episodes", "set validation.episodes"
         if (validation.every or 0) > config.updates:
             yield "validation.every", f"there are only {config.updates:,} updates", "lower it"

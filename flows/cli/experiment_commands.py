@@ -1,6 +1,8 @@
 """`demoflow run`, `plan` and `recipes`."""
 
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError, suggest
@@ -10,6 +12,7 @@ from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
     from ..plan.graph import Graph
+    from ..settings.experiment import Experiment
     from ..terminal.documents import RunDocument
 
 
@@ -69,35 +72,46 @@ def graph_of(arguments: Namespace, cluster: str | None = None) -> "Graph":
         )
 
 
+def call_flow(
+    flow: Callable[..., Any],
+    arguments: Namespace,
+    experiment: "Experiment",
+    resolved: object,
+    show: Callable[[Any], None],
+) -> Any:
+    """With the arguments that all flows take. If a stage fails, it shows what did finish."""
+    from ..run.execution import RunFailed
+    from ..run.handover import handing_over
+
+    try:
+        with handing_over(resolved):
+            return flow(
+                experiment=arguments.experiment,
+                overrides=arguments.set,
+                seeds=list(experiment.seeds),
+                jobs=arguments.jobs,
+                workspace=str(experiment.workspace.root),
+            )
+    except RunFailed as failure:
+        show(failure.result)
+        raise
+
+
 def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
     check_jobs(arguments.jobs)
     graph = graph_of(arguments, arguments.cluster)
 
-    from ..run.handover import handing_over
     from ..run.startup import run_command
     from ..terminal.tables import print_scores
 
     show = print_json if arguments.json else print_scores
 
     def flow() -> "RunDocument":
-        from ..run.execution import RunFailed
         from ..run.experiment_flow import run_experiment
 
-        try:
-            with handing_over(graph):
-                return run_experiment(
-                    arguments.experiment,
-                    overrides=arguments.set,
-                    seeds=list(graph.experiment.seeds),
-                    refresh=arguments.refresh,
-                    jobs=arguments.jobs,
-                    workspace=str(graph.experiment.workspace.root),
-                    cluster=arguments.cluster,
-                )
-        except RunFailed as failure:
-            show(failure.result)
-            raise
+        call = partial(run_experiment, refresh=arguments.refresh, cluster=arguments.cluster)
+        return call_flow(call, arguments, graph.experiment, graph, show)
 
     run_command(
         graph, flow, show, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json

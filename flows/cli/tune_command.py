@@ -3,12 +3,13 @@
 import importlib.util
 import shlex
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
 from ...rl_core.base.errors import InputError, missing_extra
 from ..settings.jobs import MAX_JOBS, check_jobs
 from .arguments import add_command, print_json
-from .experiment_commands import add_experiment_arguments
+from .experiment_commands import add_experiment_arguments, call_flow
 
 SHOWN_TRIALS = 10
 
@@ -56,8 +57,7 @@ def tune(arguments: Namespace) -> None:
     """Search for the settings that give a policy its best validation score."""
     from ..plan.study import MAX_TRIALS, load_study
     from ..run.cluster import before_asking
-    from ..run.handover import handing_over
-    from ..run.head_start import head_start
+    from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
     limits = {"trials": (1, MAX_TRIALS), "batch": (1, MAX_JOBS), "search_seed": (0, 2**32 - 1)}
@@ -79,32 +79,19 @@ def tune(arguments: Namespace) -> None:
 
     base = study.graph.experiment
     workers = 0 if arguments.cluster else arguments.jobs or base.jobs or 1
-    with head_start(base.workspace, workers, base.name), handing_over(study):
-        from ..run.execution import RunFailed
+    show = print_json if arguments.json else partial(_show_tuning, arguments=arguments)
+    with head_start(base.workspace, workers, base.name):
         from ..run.tune_flow import run_tuning
 
-        passed_on = ("policy", "batch", "sampler", "search_seed", "jobs", "cluster")
-        try:
-            result = run_tuning(
-                arguments.experiment,
-                arguments.param,
-                arguments.trials,
-                overrides=arguments.set,
-                seeds=list(base.seeds),
-                workspace=str(base.workspace.root),
-                **{name: vars(arguments)[name] for name in passed_on},
-            )
-        except RunFailed as failure:
-            _show_tuning(failure.result, arguments)
-            raise
-        _show_tuning(result, arguments)
+        names = ("trials", "policy", "batch", "sampler", "search_seed", "cluster")
+        options = {name: vars(arguments)[name] for name in names}
+        flow = partial(run_tuning, params=arguments.param, **options)
+        show(call_flow(flow, arguments, base, study, show))
 
 
 def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
     from ..terminal.tables import number, print_scores, print_table
 
-    if arguments.json:
-        return print_json(result)
     if not (best := result["best"]):
         return
     scored = [trial for trial in result["trials"] if trial["score"] is not None]
@@ -128,43 +115,30 @@ def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
 def sweep(arguments: Namespace) -> None:
     """Run every combination of some settings, and compare them."""
     from ..plan.grid import load_variants
-    from ..run.handover import handing_over
-    from ..run.head_start import head_start
+    from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
-    source, grid, overrides = arguments.experiment, arguments.grid, arguments.set
     variants = load_variants(
-        source, grid, overrides, arguments.seeds, arguments.workspace, arguments.refresh
+        arguments.experiment,
+        arguments.grid,
+        arguments.set,
+        arguments.seeds,
+        arguments.workspace,
+        arguments.refresh,
     )
-    base = variants[0].graph.experiment
+    base, show = variants[0].graph.experiment, print_json if arguments.json else _show_sweep
     with head_start(base.workspace, arguments.jobs or base.jobs or 1, base.name):
-        from ..run.execution import RunFailed
         from ..run.sweep_flow import run_sweep
 
-        try:
-            with handing_over(variants):
-                result = run_sweep(
-                    source,
-                    grid,
-                    overrides=overrides,
-                    seeds=list(base.seeds),
-                    refresh=arguments.refresh,
-                    jobs=arguments.jobs,
-                    workspace=str(base.workspace.root),
-                )
-        except RunFailed as failure:
-            _show_sweep(failure.result, arguments.json)
-            raise
-        _show_sweep(result, arguments.json)
+        flow = partial(run_sweep, grid=arguments.grid, refresh=arguments.refresh)
+        show(call_flow(flow, arguments, base, variants, show))
 
 
-def _show_sweep(result: dict[str, Any], as_json: bool) -> None:
+def _show_sweep(result: dict[str, Any]) -> None:
     from ..compare.comparison_tables import print_comparison
     from ..terminal.tables import print_scores
 
-    if as_json:
-        print_json(result)
-    elif result["comparison"]["groups"] or result["comparison"]["estimates"]:
+    if result["comparison"]["groups"] or result["comparison"]["estimates"]:
         print_comparison(result["comparison"])
     else:  # there is no env to score in, and no reward
         for run in result["runs"]:

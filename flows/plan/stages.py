@@ -111,6 +111,9 @@ class StageBuilder:
             env_kwargs = settings["expert_env_kwargs"] = _own(policy)["env_kwargs"]
             if "steps" not in config.model_fields_set:  # all of the expert's training
                 demos["steps"] = None
+        # So that two recordings share no episodes. The expert's `demos` keep the seed's own.
+        if not config.replay and (outline.name, config.policy) != ("demos", "expert"):
+            settings["own_seeds"] = True
         return self._stage(
             outline,
             "demos",

@@ -172,11 +172,10 @@ class Execution:
 
 def _score(policy: Node) -> float | None:
     """None if its evaluation or estimate failed. With neither, all seeds are level."""
-    if (judge := policy.judge) is None:
+    if (evaluation := policy.judge) is None:
         return 0.0
-    return judge.output and judge.metrics.get(
-        "mean_score", judge.metrics.get("estimated_return", 0)
-    )
+    metrics = evaluation.metrics
+    return evaluation.output and metrics.get("mean_score", metrics.get("estimated_return", 0))
 
 
 def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> None:

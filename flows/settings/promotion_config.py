@@ -12,7 +12,7 @@ class PromotionConfig(Config):
     """Whose models may become champions: students' names, or `expert`. Default: every student,
     or the expert if there is none."""
     episodes: Annotated[Episodes, Field(ge=2)] = 100
-    """Fresh episodes that the candidate and the champion both play."""
+    """Fresh episodes on which the candidate and the champion are compared."""
     margin: NonNegative | None = None
     """The least gain in mean score. Default: 1% of the size of the champion's mean score."""
     confidence: Annotated[Number, Field(ge=0.5, lt=1)] = 0.95

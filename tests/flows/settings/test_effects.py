@@ -100,6 +100,7 @@ PLAYS = ".validation.episodes=2"
 GOALS = ("env={id='reach.py:Reach', max_episode_steps=6}", ".her={}")
 LOGS = ("env=null", "evaluation=null", "expert=null", "demos={source='logs.zarr'}")
 ESTIMATED = (*LOGS, ".updates=1", ".unknown_endings=truncated")
+TEACHER = ("datasets.first={steps=9}", "students.t={datasets='first', updates=2}")
 TABLE = (*LOGS, "demos.source=log.csv", ".observation_keys=x", ".action_key=push")
 
 EXPERT_CASES = {
@@ -165,6 +166,7 @@ EXPERT_CASES = {
 }
 STUDENT_CASES = {
     "seed": case("1"),
+    "datasets": case("['demos', 'more']", "datasets.more={steps=9}"),
     "updates": case("7"),
     "batch_size": case("4"),
     "lr": case("0.02"),
@@ -256,6 +258,7 @@ OTHER_CASES = {
     "env.action_mask": case("true", DISCRETE),
     "demos.seed": case("1"),
     "demos.source": case("logs.zarr", *LOGS, "demos.source=other.zarr"),
+    "demos.policy": case("t", *TEACHER),
     "demos.replay": case("true"),
     "demos.steps": case("90"),
     "demos.sample": case("true"),
@@ -288,6 +291,9 @@ OTHER_CASES = {
     "demos.options.resize": case("[9, 9]", *LOGS, "demos.source=images.zarr"),
     "demos.options.max_episode_steps": case("5", *TABLE),
     "demos.options.steps": case("10", *LOGS),
+    "demos.options.task": case("lift", *LOGS),
+    "demos.options.rate": case("30", *LOGS),
+    "demos.options.robot": case("so100", *LOGS),
     "evaluation.score": case("max_reward"),
     "evaluation.episodes": case("3"),
     "evaluation.seed": case("5"),
@@ -299,6 +305,7 @@ OTHER_CASES = {
         "{again={episodes=3}}", "evaluation.protocols={again={}}"
     ),
     "estimate.enabled": case("false", *LOGS),
+    "estimate.dataset": case("other", *ESTIMATED, "datasets.other={source='other.zarr'}"),
     "estimate.horizon": case("2", *ESTIMATED),
     "estimate.members": case("3", *ESTIMATED),
     "estimate.hidden": case("[5]", *ESTIMATED),
@@ -319,6 +326,7 @@ ELSEWHERE = {
     "subprocesses": ("where envs step", "rl_core/rollout/test_rollouts.py"),
     "timeout_seconds": ("when a hung env is given up", "rl_core/envs/test_independence.py"),
     "allow_dependence": ("whether an env is refused", "rl_core/envs/test_independence.py"),
+    "init": ("the weights that it starts from", "flows/run/test_graph.py"),
     "trust": ("whether bundled code runs", "flows/run/test_own.py"),
     "backbone": ("the weights, with timm", "rl_core/students/test_chunks.py"),
     "world_size": ("how many ranks train", "flows/run/test_ranks.py"),
@@ -346,7 +354,7 @@ ELSEWHERE = {
 REFUSED = "has no effect|does nothing|must be|cannot be|does not suit|needs? .*(logits|goal)"
 # The others must have an effect, or be refused, without their `needs` too. Recipes have long set
 # the first with no target. The rest would show there only at a larger budget.
-ONLY_WITH_NEEDS = ("validation.confirm_episodes", "double", "hold_steps")
+ONLY_WITH_NEEDS = ("validation.confirm_episodes", "double", "hold_steps", "datasets")
 
 # Each algorithm's tiny budget. It takes those of these that it has.
 EXPERT = {
