@@ -112,7 +112,7 @@ def _tree(what: str, data: Any, policy: Any) -> Tree:
         found = {part.path: [] for part in parts}
     elif by_name:
         # A table has other columns too. On a robot, another joint means another robot.
-        found = from_columns(parts, columns, strict=bool(policy.schema.robot or policy.schema.rate))
+        found = from_columns(parts, columns, strict=bool(policy.schema.robot))
     else:
         found = {part.path: columns.get(_dotted(part)) for part in parts}
     batches = {}
