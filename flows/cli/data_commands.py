@@ -251,12 +251,9 @@ def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":
 
 @contextlib.contextmanager
 def _progress(title: str) -> Iterator["Monitor"]:
-    from ..terminal.display import ProgressMonitor, progress_display
-
-    class WithWarnings(ProgressMonitor):
-        def warn(self, message: str) -> None:
-            self.display.warning(message)
+    from ..terminal.display import progress_display
+    from ..terminal.monitor import ListeningMonitor
 
     # Whatever an env prints must stay out of a JSON document.
     with progress_display() as display, contextlib.redirect_stdout(sys.stderr):
-        yield WithWarnings(display, title)
+        yield ListeningMonitor(display, title, unit="")

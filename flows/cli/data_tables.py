@@ -24,7 +24,7 @@ def print_description(about: dict[str, Any]) -> None:
     endings = {name: about[name] for name in ("terminated", "truncated")}
     endings["unknown"] = about["unknown_ending"]
     low, mean, high = (number(about[f"{name}_return"]) for name in ("min", "mean", "max"))
-    guessed = about["provenance"].get("guessed_spaces", ())
+    guessed = dict.fromkeys(about["provenance"].get("guessed_spaces", ()), " (guessed)")
     schema = about["schema"]
     rows = {
         "episodes": f"{about['episodes']:,}",
@@ -32,8 +32,8 @@ def print_description(about: dict[str, Any]) -> None:
         "endings": ", ".join(f"{count:,} {name}" for name, count in endings.items() if count),
         "return": f"mean {mean}, from {low} to {high}" if mean else "unknown: there are no rewards",
         "success": _success(about),
-        "observations": about["observation_space"] + " (guessed)" * ("observation" in guessed),
-        "actions": about["action_space"] + " (guessed)" * ("action" in guessed),
+        "observations": about["observation_space"] + guessed.get("observation", ""),
+        "actions": about["action_space"] + guessed.get("action", ""),
         "rate": f"{schema['rate']:g} Hz" if schema["rate"] else "",
         "robot": schema["robot"],
         "extras": ", ".join(about["extras"]),

@@ -35,7 +35,7 @@ def find_time_limit(episodes: Sequence[Flagged], env_limit: int | None) -> int |
     longest = max(counts, default=0)
     if longest == env_limit:
         return longest
-    if longest > 1 and pile_up(counts, longest) and not _paid_at_the_end(episodes, longest):
+    if longest > 1 and pile_up(counts, longest) and not _has_final_reward(episodes, longest):
         return longest
     return None
 
@@ -56,7 +56,7 @@ def pile_up(counts: Counter[int], longest: int) -> bool:
     return math.sqrt(counts[longest] - 1) - math.sqrt(rate) > 0.8
 
 
-def _paid_at_the_end(episodes: Sequence[Flagged], longest: int) -> bool:
+def _has_final_reward(episodes: Sequence[Flagged], longest: int) -> bool:
     """A time-out's last step is like any other. One with a reward of its own ends the task."""
     low = min(episode.earlier_rewards[0] for episode in episodes)
     high = max(episode.earlier_rewards[1] for episode in episodes)

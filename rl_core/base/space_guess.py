@@ -112,7 +112,7 @@ class Span:
         if self.whole and rare and len(small) > 1 and abs(odd) > 8 * max(small):
             raise InputError(
                 f"The actions look discrete, but for {self.large:,} of them, such as {odd:.0f}. "
-                "Mend those. If the actions are amounts, give their space, or import them with "
+                "Correct those. If the actions are amounts, give their space, or import them with "
                 "action_kind set to continuous."
             )
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Mapping
 
 from ....rl_core.base.errors import DamagedError, InputError
+from ...datasets import wording
 from ..import_options import option
 from .source import Request
 
@@ -16,7 +17,7 @@ def listed(numbers: Iterable[int]) -> str:
         else:
             runs.append([number, number])
     texts = [str(first) if first == last else f"{first}–{last}" for first, last in runs]
-    return f"episode{'s' * (len(ordered) > 1)} {', '.join(texts[:8])}{', …' * (len(texts) > 8)}"
+    return f"{'episodes' if len(ordered) > 1 else 'episode'} {wording.listed(texts)}"
 
 
 def what_is_there(
@@ -31,15 +32,14 @@ def what_is_there(
     """
     absent = [key for key, without in lacking.items() if len(without) == len(episodes)]
     patchy = {key: without for key, without in lacking.items() if without and key not in absent}
-    faults = [f"{key} has no pictures" for key in absent]
+    faults = [f"{key} has no images" for key in absent]
     faults += [f"{key} is missing in {listed(without)}" for key, without in patchy.items()]
     faults += [f"it lists {listed(lost)} without any data"] if lost else []
     if faults and not request.options.skip_missing:
-        choice = f", or choose the features with {option('observation_keys')}"
-        raise InputError(
-            f"It is not whole: {'; '.join(faults)}. To go on without them, set "
-            f"{option('skip_missing')}{choice * bool(absent or patchy)}."
-        )
+        way = f"set {option('skip_missing')}"
+        if absent or patchy:
+            way += f", or choose the features with {option('observation_keys')}"
+        raise InputError(f"It is not whole: {'; '.join(faults)}. To go on without them, {way}.")
     for fault in faults:
         request.warn(f"{fault}, so the import goes on without.")
     kept = [episode for episode in episodes if not any(episode in w for w in patchy.values())]

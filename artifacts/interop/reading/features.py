@@ -1,4 +1,4 @@
-"""Pick, rename, slice and join a source's named arrays, as `observation_keys` and its kin ask."""
+"""Pick, rename, slice and join a source's named arrays, as the options for keys ask."""
 
 import re
 from collections.abc import Collection, Mapping, Sequence

@@ -48,7 +48,7 @@ def arrays_in(parent: h5py.Group, depth: int = 0) -> dict[str, h5py.Dataset]:
 
 
 def rows_of(dataset: h5py.Dataset, last: np.ndarray | None = None) -> Values:
-    """Pictures as a stream, and the rest at once. `last` is a row to add."""
+    """Images as a stream, and the rest at once. `last` is a row to add."""
     checked(dataset)
     more = [] if last is None else [last[None]]
     if dataset.ndim < 4:

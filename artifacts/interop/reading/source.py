@@ -19,7 +19,6 @@ from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree
-from ...datasets.wording import damage as damage
 from ..import_options import ImportOptions, option
 from .features import choose
 
