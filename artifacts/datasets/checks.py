@@ -72,7 +72,7 @@ def step_columns(
         raise damage(index, None, "it has no steps")
     if not all(isinstance(text, str | None) for text in (episode.task, episode.source)):
         raise damage(index, None, "its task and its source must each be text, or None")
-    if np.ndim(episode.success) or episode.success not in SUCCESSES:
+    if np.asarray(episode.success).tolist() not in SUCCESSES:
         raise damage(index, None, "its success must be True, False or None")
     acted = {part.array: part.rows(episode.actions, index) for part in actions}
     if any(len(values) != steps for values in acted.values()):

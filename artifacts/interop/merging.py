@@ -97,8 +97,9 @@ def shared_columns(feeds: list[Feed], options: ImportOptions) -> Callable[[Episo
 
 def _columns(episode: Episode) -> set[tuple[str, tuple[int, ...] | None]]:
     """With the shape of a row. Interventions are stored for just the episodes that have them."""
-    extras = {(name, v.shape[1:]) for name, v in episode.extras.items() if name != INTERVENTION}
-    return extras if episode.rewards is None else extras | {("rewards", None)}
+    rewards = [] if episode.rewards is None else [("rewards", None)]
+    extras = [(name, v.shape[1:]) for name, v in episode.extras.items() if name != INTERVENTION]
+    return {*rewards, *extras}
 
 
 def _schemas(feeds: list[Feed]) -> dict[str, Schema]:

@@ -79,7 +79,7 @@ class Rows:
 def check_flags(name: str, flags: np.ndarray, ends: np.ndarray) -> None:
     for row in np.flatnonzero((flags != 0) & (flags != 1)):
         shown = "NaN" if np.isnan(flags[row]) else f"{flags[row]:g}"
-        raise damage(*locate(row, ends), f"{name} holds {shown}, which is not a flag")
+        raise damage(*locate(int(row), ends), f"{name} holds {shown}, which is not a flag")
 
 
 def locate(row: int, ends: np.ndarray) -> tuple[int, int]:
