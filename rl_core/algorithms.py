@@ -82,6 +82,13 @@ def learner_of(config: ExpertConfig | StudentConfig) -> Any:
     return load_reference(find(config.algo).learner)
 
 
+def policy_kind(policy: object) -> str:
+    """Its name in POLICIES, or else its class's."""
+    cls = type(policy)
+    home = f"{cls.__module__.removeprefix('demoflow.rl_core')}:{cls.__name__}"
+    return next((kind for kind, known in POLICIES.items() if known == home), cls.__name__)
+
+
 def _algorithm(
     algo: str, ours: Mapping[str, Algorithm[Any]], base: type, methods: tuple[str, ...]
 ) -> Algorithm[Any]:

@@ -1,28 +1,36 @@
 """Train a student on arrays, with no Prefect, MLflow or files."""
 
+import os
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from typing import Any
 
 from gymnasium import Space
 from rich.console import Console
 from rich.progress import Progress
 
-from .algorithms import learner_of, student_algorithm
-from .base.actions import ActionKind, action_kind
+from .algorithms import learner_of, policy_kind, student_algorithm
+from .base.actions import action_kind
 from .base.episode import Episode
 from .base.errors import InputError
 from .base.monitor import Monitor
 from .base.parsing import parse
 from .base.policy import Policy
-from .base.spaces import is_image, leaves
+from .base.student_config import StudentConfig
 from .data.arrays import as_table
+from .data.init import Init
+from .data.mixture import Demos
+from .data.preparation import resolve
 from .envs.config import EnvConfig
 from .envs.independence import check_independence
 from .no_effect import check_student
 from .students.dt import DecisionTransformer
 from .training.devices import is_large, resolve_device
-from .training.offline import VALIDATION_EPISODES, plays_episodes, train_student
+from .training.offline import VALIDATION_EPISODES, train_student, validates_in_env
 from .training.randomness import torch_defaults, torch_threads
+from .usercode.references import load_reference
+
+# The one way up to the storage layer, taken only for an `init` that is given by its URI or folder.
+LOAD_POLICY = "demoflow.artifacts.loading:load_policy"
 
 
 class ProgressBar(Monitor):
@@ -44,6 +52,7 @@ def fit(
     observation_space: Space | None = None,
     action_space: Space | None = None,
     env: str | None = None,
+    init: Policy | str | os.PathLike[str] | None = None,
     progress: bool = True,
     **settings: Any,
 ) -> Policy:
@@ -51,40 +60,54 @@ def fit(
 
     `episodes` is a Dataset, a list of Episode, or a dict of flat arrays in D4RL's names. Spaces
     that it does not record, and that are not given, are the env's or are read off the data. `env`
-    is an id, for validation episodes. `settings` are those of `[students.NAME]`.
+    is an id, for validation episodes. `init` is a policy to start from, or its URI or folder.
+    `settings` are those of `[students.NAME]`; with `datasets`, `episodes` holds those by name.
     """
     algo = algo if ":" in algo else algo.strip().lower().replace("_", "-")
-    config = parse(student_algorithm(algo).config, settings | {"algo": algo})
+    config = parse(
+        student_algorithm(algo).config,
+        settings | {"algo": algo, "init": None if init is None else "init"},
+    )
     if config.needs_expert or settings.get("world_size", 1) != 1:
         what = f"'{algo}' needs an expert" if config.needs_expert else "world_size needs ranks"
         raise InputError(f"{what}, which `fit` does not have. Use run_experiment.")
     env_config = EnvConfig(id=env) if env else None
-    table = as_table(episodes, observation_space, action_space, env_config)
-    kinds = {name: getattr(config, name) for name in get_args(ActionKind)}
-    if not kinds[kind := action_kind(table.action_space)]:
-        raise InputError(
-            f"'{algo}' does not take {kind} actions, such as {table.action_space}. 'bc' does."
-        )
-    if env and not plays_episodes(config):
+    if isinstance(init, str | os.PathLike):
+        init = load_reference(LOAD_POLICY)(init, trust=config.trust)
+    start = (
+        None if init is None else Init(init, policy_kind(init), in_env=bool(env or action_space))
+    )
+    schema = start and start.policy.schema
+    datasets = [
+        Demos(as_table(given, observation_space, action_space, env_config, schema), name, share)
+        for name, given, share in _named(episodes, config)
+    ]
+    if env and not validates_in_env(config):
         validation = config.validation.model_copy(update={"episodes": VALIDATION_EPISODES})
         config = config.model_copy(update={"validation": validation})
-    check_student(config, table.observation_space, table.action_space)
-    pictures = any(is_image(leaf) for _, leaf in leaves(table.observation_space))
+    schema, resolved = resolve(datasets, config, start)
+    if not getattr(config, kind := action_kind(schema.action_space)):
+        raise InputError(
+            f"'{algo}' does not take {kind} actions, such as {schema.action_space}. 'bc' does."
+        )
+    check_student(resolved, schema.observation_space, schema.action_space)
+    images = any(part.kind in ("rgb", "depth") for part in schema.observations)
     console = Console(stderr=True, force_jupyter=False)  # a notebook's own bar needs ipywidgets
     bars = Progress(console=console, redirect_stdout=False, disable=not progress)
-    device = resolve_device(config.device or "cpu", lambda: pictures or is_large(config))
+    device = resolve_device(config.device or "cpu", lambda: images or is_large(resolved))
     if env_config:
         check_independence(env_config)
     with bars, torch_threads(config.threads or 1), torch_defaults(device):
         policy = train_student(
             learner_of(config),
             config,
-            table,
+            datasets,
             config.seed or 0,
             env_config,
             device,
             ProgressBar(bars, algo.replace("[", "\\[")),
             alone=True,
+            init=start,
         ).policy
     if isinstance(policy, DecisionTransformer):
         policy.target_return = None  # it still has validation's
@@ -92,3 +115,15 @@ def fit(
         if (value := getattr(config, name)) is not None:
             setattr(policy, name, value)
     return policy
+
+
+def _named(episodes: Any, config: StudentConfig) -> list[tuple[str, Any, float | None]]:
+    """Each dataset's name, episodes and share."""
+    if "datasets" not in config.model_fields_set:
+        return [("demos", episodes, None)]
+    wanted = config.datasets
+    if not isinstance(episodes, Mapping) or set(episodes) != set(wanted):
+        raise InputError(f"With `datasets`, give a dict of exactly these: {', '.join(wanted)}.")
+    if not isinstance(wanted, Mapping):
+        return [(name, episodes[name], None) for name in wanted]
+    return [(name, episodes[name], share / sum(wanted.values())) for name, share in wanted.items()]

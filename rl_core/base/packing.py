@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -10,6 +11,7 @@ import numpy as np
 from gymnasium import Space
 
 from .errors import InputError, suggest
+from .schema import Schema
 from .spaces import (
     Leaf,
     SpaceCheck,
@@ -30,6 +32,7 @@ class PackedPart:
     space: Leaf
     shape: tuple[int, ...]
     columns: slice
+    is_image: bool = False
 
     @property
     def size(self) -> int:
@@ -41,19 +44,27 @@ class PackedPart:
 
 
 class Packer:
-    """Rows hold raw values: uint8 if the parts are all images, and otherwise float32.
+    """Rows hold raw values: uint8 if the parts are all images of bytes, and otherwise float32.
 
-    With `only`, it packs just the pictures, which then stay bytes, or just the other parts.
+    With `only`, it packs just the images, or just the other parts. The parts whose keys are in
+    `depth_images` count as images, whatever their dtype.
     """
 
-    def __init__(self, space: Space, only: Literal["pictures", "vectors"] | None = None) -> None:
+    def __init__(
+        self,
+        space: Space,
+        only: Literal["images", "vectors"] | None = None,
+        depth_images: Collection[str] = (),
+    ) -> None:
         self.space = space
         self.parts: list[PackedPart] = []
         self.size = 0
         for path, leaf in leaves(space):
-            if only in (None, "pictures" if is_image(leaf) else "vectors"):
+            image = is_image(leaf) or key_of(path) in depth_images
+            if only in (None, "images" if image else "vectors"):
                 start, self.size = self.size, self.size + math.prod(shape_of(leaf))
-                self.parts.append(PackedPart(path, leaf, shape_of(leaf), slice(start, self.size)))
+                columns = slice(start, self.size)
+                self.parts.append(PackedPart(path, leaf, shape_of(leaf), columns, image))
         as_bytes = only != "vectors" and all(is_image(part.space) for part in self.parts)
         self.dtype = np.uint8 if as_bytes else np.float32
 
@@ -74,7 +85,7 @@ class Packer:
         match = re.fullmatch(r"(.*?)(?:\[ *(-?\d+)? *(: *(-?\d+)?)? *\])?", name.strip(), re.S)
         assert match
         key, first, is_slice, last = match.groups()
-        parts = {".".join(map(str, part.path)): part for part in self.parts}
+        parts = {key_of(part.path): part for part in self.parts}
         if key not in parts:
             hint = "It has no parts, so write just [0:2]." if "" in parts else suggest(key, parts)
             raise InputError(f"'{name}': the observation has no numbers named '{key}'. {hint}")
@@ -90,7 +101,7 @@ class Packer:
         """A network would give some action for anything, so what it cannot mean is refused."""
         for part, check in zip(self.parts, self._checks, strict=True):
             if problem := check.problem(_values(observations, part, None)):
-                hint = " Pictures are bytes, from 0 to 255." if is_image(part.space) else ""
+                hint = " Images are bytes, from 0 to 255." if is_image(part.space) else ""
                 raise InputError(f"{part.name}: row {problem[0]} {problem[1]}.{hint}")
 
     @cached_property
@@ -107,6 +118,46 @@ class Packer:
         if typed:
             views = {p.path: views[p.path].astype(p.space.dtype, copy=False) for p in self.parts}
         return build_tree(self.space, views.__getitem__)
+
+
+def key_of(path: TreePath) -> str:
+    """As settings name a part. It is empty for an observation that has no parts."""
+    return ".".join(map(str, path))
+
+
+def position_of(name: str, schema: Schema, reordered: bool = False) -> str:
+    """As `columns_of` takes it, where it may also be a part's or an element's name."""
+    stem, bracket, index = name.strip().partition("[")
+    elements: dict[str, list[str]] = {}
+    for part in schema.observations:
+        for i, element in enumerate(part.names or ()):
+            for spelling in (element, f"{part.name}.{element}"):
+                elements.setdefault(spelling, []).append(f"{key_of(part.path)}[{i}]")
+    if positions := elements.get(name):
+        if len(positions) > 1:
+            raise InputError(f"Several parts have an element '{name}'. Write PART.{name}.")
+        return positions[0]
+    if bracket and reordered:
+        raise InputError(
+            f"'{name}' is ambiguous, as the datasets list their numbers in different orders. "
+            "Name a whole part, or its elements."
+        )
+    for part in schema.observations:
+        if stem in (part.name, key_of(part.path)):
+            return key_of(part.path) + bracket + index
+    known = [*(part.name for part in schema.observations), *elements]
+    raise InputError(
+        f"'{name}': the observation has no numbers named '{stem}'. {suggest(stem, known)}"
+    )
+
+
+def depth_key(name: str, schema: Schema) -> str:
+    """The key of a part that is to be seen as a depth image."""
+    key = position_of(name, schema)
+    shapes = [part.shape for part in schema.observations if key_of(part.path) == key]
+    if not (shapes and 2 <= len(shapes[0]) <= 4 and sorted(shapes[0])[-2] >= 8):
+        raise InputError(f"'{name}' is no depth image, which is a whole part of at least 8×8.")
+    return key
 
 
 def _values(observations: Tree, part: PackedPart, dtype: Any) -> np.ndarray:

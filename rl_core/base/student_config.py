@@ -5,31 +5,21 @@ import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    ValidationInfo,
-    field_validator,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
-from .config import (
-    _NUMBER,
-    Config,
-    Count,
-    Episodes,
-    Fraction,
-    Number,
-    Positive,
-    Size,
-    StageConfig,
-)
+from .config import _NUMBER, Config, Count, Episodes, Fraction, Number, Positive, Size, StageConfig
 from .errors import InputError, suggest
 
 if TYPE_CHECKING:
     from gymnasium import Space
+
+    from .schema import Schema
+
+# The columns that any demos give a student, and those that their rewards give.
+ALWAYS_THERE = {"actions", "played_actions", "timesteps", "next_observations", "terminated"}
+FROM_REWARDS = {"rewards", "returns_to_go"}
 
 
 class Window(NamedTuple):
@@ -52,7 +42,7 @@ class StudentValidation(Config):
     every: Count | None = None
     """Updates between validations. Default: a tenth of `updates`."""
     episodes: Episodes | None = None
-    """Episodes played at each validation; the best weights are kept. Default: none, or 20 with
+    """Episodes run at each validation; the best weights are kept. Default: none, or 20 with
     `stop_return`."""
     max_episode_steps: Count | None = None
     """Cut these episodes at this length, in place of the env's."""
@@ -61,7 +51,7 @@ class StudentValidation(Config):
     stop_return: Number | None = None
     """Stop once these episodes' mean return reaches this."""
     target_return: Number | None = None
-    """What a DT is asked for in these episodes. Default: what it asks for without a
+    """A DT's target return in these episodes. Default: the one that it has without a
     `target_return`."""
 
 
@@ -79,6 +69,8 @@ class StudentConfig(StageConfig):
     # Consecutive steps in a sample, the same for every column; or None for single steps.
     window: ClassVar[Any] = None
     needs_expert: ClassVar[bool] = False
+    # The kinds of policy that it can train as its `init`: see architecture.py. Empty: any.
+    starts_from: ClassVar[tuple[str, ...]] = ()
     # Settings that matter only when acting. They key the evaluation and not the training.
     acting: ClassVar[tuple[str, ...]] = ("sample", "sampling_temperature")
 
@@ -102,7 +94,7 @@ class StudentConfig(StageConfig):
     """`bfloat16` is mixed precision, which is slow on CPUs that lack it. `auto` uses it on CUDA,
     but not for a learner of your own."""
     labels: Literal["played", "intended", "probabilities"] = "played"
-    """Learn the actions that were played, those that the expert chose before `noise` was added,
+    """Learn the actions that were taken, those that the expert chose before `noise` was added,
     or the probabilities that it gave to discrete actions."""
     temperature: Positive = 1.0
     """Divides the expert's logits, where it learns from them. A DQN's are action values, whose
@@ -116,6 +108,7 @@ class StudentConfig(StageConfig):
     """Divides its own logits when it samples. Near 0 it only breaks ties, which is enough to leave
     a loop that a deterministic env would repeat for ever."""
     validation: StudentValidation = StudentValidation()
+    _init_kind: str | None = None  # once it has inherited its init's architecture
 
     def __init_subclass__(cls, **keywords: Any) -> None:
         """A user's config may make settings of these names, which pydantic takes for a mistake."""
@@ -175,6 +168,38 @@ class StudentConfig(StageConfig):
                     f"Add it to `needs`, or leave it out. {suggest(name, columns)}"
                 )
         return {name: Window(*window) for name, window in given.items()}
+
+    @property
+    def batch_columns(self) -> tuple[str, ...]:
+        """Those that it reads beside `observations`, `actions` and `weights`."""
+        return (*self.needs, "logits") if self.labels == "probabilities" else tuple(self.needs)
+
+    def require_columns(self, columns: Collection[str], endings: Any, owner: str) -> None:
+        """Of a dataset with these episodes' endings. Its `columns` are its extras and rewards."""
+        has_rewards = "rewards" in columns
+        for name in self.batch_columns:
+            if not (
+                name in ALWAYS_THERE or name in columns or (has_rewards and name in FROM_REWARDS)
+            ):
+                raise InputError(
+                    f"'{self.algo}' needs {'rewards' if name in FROM_REWARDS else name}, which "
+                    f"{owner} does not record. Plain 'bc' needs only actions."
+                )
+        unknown = (endings == "unknown").mean() > 0.5 and not self.assumed_ending()
+        if unknown and "terminated" in self.needs:
+            way_on = " Set its unknown_endings to 'terminated' or 'truncated'."
+            raise InputError(
+                f"'{self.algo}' needs to know how episodes ended, which most of {owner} does not "
+                f"record.{way_on if hasattr(self, 'unknown_endings') else ''}"
+            )
+
+    def with_values(self, **values: Any) -> Self:
+        """A copy with values that the user did not give, and that do not count as given."""
+        return self.model_construct(set(self.model_fields_set), **dict(self) | values)
+
+    def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
+        """With what the schema adds to its settings. `reordered`: from some dataset's order."""
+        return self
 
     # What a learner asks of the data and the loop. Override these.
 

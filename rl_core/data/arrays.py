@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Dict, Tuple
 
+from ..base.alignment import align, merge_schemas
 from ..base.endings import (
     Flagged,
     find_time_limit,
@@ -20,6 +21,7 @@ from ..base.endings import (
 from ..base.episode import Ending, Episode, EpisodeTable
 from ..base.errors import InputError
 from ..base.monitor import warn
+from ..base.schema import Part, Schema
 from ..base.space_guess import describe_guess, guess_action_space, guess_observation_space
 from ..base.spaces import (
     SpaceCheck,
@@ -52,15 +54,11 @@ def as_table(
     observation_space: Space | None = None,
     action_space: Space | None = None,
     env: EnvConfig | None = None,
+    init: Schema | None = None,
 ) -> EpisodeTable:
-    """A space that is not given is the dataset's, else the env's, else a guess."""
+    """A space that is not given is the dataset's, else the env's, else the init's, else a guess."""
     if isinstance(demos, Stored):
-        table = demos.table()
-        return replace(
-            table,
-            observation_space=observation_space or table.observation_space,
-            action_space=action_space or table.action_space,
-        )
+        return _with_spaces(demos.table(), observation_space, action_space)
     limit = None
     if env:
         with closing(make_env(env.for_student())) as made:
@@ -70,6 +68,8 @@ def as_table(
     episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
+    if all(episode.schema for episode in episodes):
+        return _with_spaces(_of_datasets(episodes), observation_space, action_space)
     episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
     try:
         observations = concatenate([episode.observations for episode in episodes])
@@ -78,6 +78,9 @@ def as_table(
         raise InputError(
             f"The episodes' observations or actions differ in shape: {error}"
         ) from None
+    if init:
+        observation_space = observation_space or init.observation_space
+        action_space = action_space or (init.action_space if _holds(init, actions) else None)
     observation_space = observation_space or _guess_observations(observations)
     action_space = action_space or _guess_actions(actions)
     table = EpisodeTable.of(episodes, observation_space, action_space)
@@ -86,6 +89,47 @@ def as_table(
         observations=_fitted("observations", observations, observation_space),
         actions=_fitted("actions", actions, action_space),
     )
+
+
+def _of_datasets(episodes: list[Any]) -> EpisodeTable:
+    """Episodes that were read from datasets carry their schemas."""
+    schemas: list[Schema] = []
+    for episode in episodes:
+        if episode.schema not in schemas:
+            schemas.append(episode.schema)
+    schema = merge_schemas({f"dataset {i + 1}": each for i, each in enumerate(schemas)})
+    episodes = [align(e.schema, schema, ("", "")).episode(e) for e in episodes]
+    table = EpisodeTable.of(episodes, schema.observation_space, schema.action_space)
+    return replace(table, schema=schema)
+
+
+def _with_spaces(
+    table: EpisodeTable, observations: Space | None, actions: Space | None
+) -> EpisodeTable:
+    """Given spaces replace the table's own. A part that keeps its form keeps its names."""
+    own = table.schema or Schema.of(table.observation_space, table.action_space)
+
+    def described(parts: tuple[Part, ...], implied: tuple[Part, ...]) -> tuple:
+        known = {(part.path, part.shape, type(part.space)): part for part in parts}
+        found = [(known.get((p.path, p.shape, type(p.space)), p), p.space) for p in implied]
+        return tuple(replace(part, space=leaf) for part, leaf in found)
+
+    given = Schema.of(observations or table.observation_space, actions or table.action_space)
+    schema = replace(
+        own,
+        observations=described(own.observations, given.observations),
+        actions=described(own.actions, given.actions),
+    )
+    return replace(table, schema=schema)
+
+
+def _holds(schema: Schema, actions: Tree) -> bool:
+    try:
+        return not any(
+            SpaceCheck(p.space).problem(leaf_at(actions, p.path)) for p in schema.actions
+        )
+    except (LookupError, TypeError):
+        return False
 
 
 def _split(arrays: Any, env_limit: int | None) -> list[Episode]:
@@ -207,7 +251,7 @@ def _fitted(name: str, values: Tree, space: Space) -> Tree:
 
 
 def _guess_observations(observations: Tree) -> Space:
-    """A policy takes numbers of any type as float32. Only bytes may be pictures."""
+    """A policy takes numbers of any type as float32. Only bytes may be images."""
     return guess_observation_space(
         map_tree(
             lambda v: np.empty((0, *v.shape[1:]), v.dtype if v.dtype == np.uint8 else np.float32),

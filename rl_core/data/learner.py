@@ -25,7 +25,7 @@ There when the config's `needs` names them:
     rewards, returns_to_go, timesteps, played_actions, next_observations, terminated,
     and any extra column of the demos, such as logits and values
 There by the config's `column_windows`:
-    pictures           packed bytes; `observations` then holds only the other parts
+    pictures           packed images; `observations` then holds only the other parts
     NAME_mask          [B, K], false on the padding of a column whose window's edges are "pad"
 With `labels = "probabilities"`, the expert's logits are there too.
 """

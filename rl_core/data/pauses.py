@@ -13,7 +13,7 @@ from gymnasium.spaces import Box
 
 from ..base.scales import is_noise, mean_and_scale
 from .normalisers import fitted_steps
-from .training_data import TrainingData
+from .steps import Steps
 
 MIN_PAUSE = 2  # steps, at an episode's start
 MOTION = 10  # steps after a pause, in which the observation must go on changing
@@ -22,7 +22,7 @@ Span = tuple[int, int, int]  # the steps at which a pause starts and ends, and i
 Reader = Callable[[np.ndarray], np.ndarray]  # steps [N] -> values [N, C]
 
 
-def find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
+def find_pauses(data: Steps, min_later_pause: int | None) -> np.ndarray:
     """Their steps. Without `min_later_pause`, only those before an episode's first movement."""
     offsets, sample = data.table.step_offsets, fitted_steps(data)
     sample = sample[sample + 2 < offsets[data.episode_of[sample] + 1]]
@@ -40,12 +40,15 @@ def find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
         actions.__getitem__, sample, vectors, 1e-5
     )
 
+    # A depth has no fixed unit, so any change in one counts.
+    pixel_tolerance = PIXEL_TOLERANCE if data.image_packer.dtype == np.uint8 else 0
+
     def first_change(start: int, stop: int) -> int:
         """The first step whose observation differs from that of `start`; or `stop`."""
         for first in range(start + 1, stop, 16):
             steps = np.r_[start, first : min(first + 16, stop)]
             changed = _differs(data.vectors(steps), seen_tolerance)
-            changed |= _differs(data.pictures(steps).astype(np.int16), PIXEL_TOLERANCE)
+            changed |= _differs(data.images(steps).astype(np.float32), pixel_tolerance)
             if changed.any():
                 return int(steps[changed.argmax()])
         return stop
@@ -93,13 +96,13 @@ def find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
         if (cues := (np.abs(shift) * len(pauses) ** 0.5 > 4 * vectors.std(0))[noise]).any():
             seen_tolerance[noise[cues]] = with_noise[cues]
             pauses = spans(min_later_pause)
-    idle = [starts_motion(*pause) and not _pays(data.rewards, *pause) for pause in pauses]
+    idle = [starts_motion(*pause) and not _is_rewarded(data.rewards, *pause) for pause in pauses]
     if 2 * sum(idle) <= len(pauses):  # all or none, as a choice among them would bias the rest
         return sample[:0]
     return np.concatenate([np.arange(start, end) for start, end, _ in pauses])
 
 
-def _pays(rewards: np.ndarray | None, start: int, end: int, stop: int) -> bool:
+def _is_rewarded(rewards: np.ndarray | None, start: int, end: int, stop: int) -> bool:
     """Whether the wait earns something, or costs less than what follows it."""
     if rewards is None or not rewards[start:end].any():
         return False
@@ -114,7 +117,7 @@ def _steady_rise(now: np.ndarray, following: np.ndarray) -> np.ndarray:  # [N, C
     return (low > 0) & (high < 3 * low)
 
 
-def _are_timed(data: TrainingData, waits: list[Span], clocks: np.ndarray) -> bool:
+def _are_timed(data: Steps, waits: list[Span], clocks: np.ndarray) -> bool:
     """Whether a clock tells when they end, by itself or with what else is observed."""
     if not waits:
         return True

@@ -1,14 +1,12 @@
 """Demos' observations kept on a GPU, so that only indices and small columns travel there."""
 
-from typing import Any
-
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..base.episode import EpisodeTable, StackedFrames
 from ..base.packing import Packer
-from ..base.spaces import TreePath, is_image, leaf_at, leaves
+from ..base.spaces import Leaf, TreePath, is_image, leaf_at, leaves
 
 MEMORY_SHARE = 0.5  # of what the GPU has free. The rest is for the network's work
 PIECE_BYTES = 2**25  # sent at a time, as the column may not fit the host's memory
@@ -28,17 +26,18 @@ def free_bytes(device: torch.device) -> int:
 
 
 def resident_if_it_fits(table: EpisodeTable, device: torch.device) -> "Resident | None":
-    row_bytes = sum(_read(table, path, np.arange(1)).nbytes for path in _paths(table))
+    parts = leaves(table.observation_space)
+    row_bytes = sum(_read(table, path, leaf, np.arange(1)).nbytes for path, leaf in parts)
     fits = row_bytes * int(table.observation_offsets[-1]) <= MEMORY_SHARE * free_bytes(device)
     return Resident(table, device) if fits else None
 
 
 class Resident:
-    """Pictures stay bytes, and stacks stay single frames."""
+    """Images stay bytes, and stacks stay single frames."""
 
     def __init__(self, table: EpisodeTable, device: torch.device) -> None:
         self.table, self.device = table, device
-        self.columns = {path: self._upload(path) for path in _paths(table)}
+        self.columns = {p: self._upload(p, leaf) for p, leaf in leaves(table.observation_space)}
 
     def pack_rows(self, packer: Packer, rows: np.ndarray) -> Tensor:  # [B] -> [B, size]
         """What `packer.pack_rows` gives on the host."""
@@ -55,25 +54,19 @@ class Resident:
         size = values.shape[1] * (len(column.back) if isinstance(column, StackedFrames) else 1)
         return values.index_select(0, send(wanted, self.device)).view(len(rows), size)
 
-    def _upload(self, path: TreePath) -> Tensor:
-        count, first = (
-            int(self.table.observation_offsets[-1]),
-            _read(self.table, path, np.arange(1)),
-        )
+    def _upload(self, path: TreePath, leaf: Leaf) -> Tensor:
+        count = int(self.table.observation_offsets[-1])
+        first = _read(self.table, path, leaf, np.arange(1))
         column = torch.from_numpy(first).to(self.device).new_empty(count, first.shape[1])
         together = max(1, PIECE_BYTES // max(1, first.nbytes))
         for start in range(0, count, together):
-            piece = _read(self.table, path, np.arange(start, min(start + together, count)))
+            piece = _read(self.table, path, leaf, np.arange(start, min(start + together, count)))
             column[start : start + len(piece)] = torch.from_numpy(piece)
         return column
 
 
-def _paths(table: EpisodeTable) -> dict[TreePath, Any]:
-    return dict(leaves(table.observation_space))
-
-
-def _read(table: EpisodeTable, path: TreePath, rows: np.ndarray) -> np.ndarray:  # [B, values]
+def _read(table: EpisodeTable, path: TreePath, leaf: Leaf, rows: np.ndarray) -> np.ndarray:
     column = leaf_at(table.observations, path)
     values = (column.frames if isinstance(column, StackedFrames) else column)[rows]
-    dtype = np.uint8 if is_image(_paths(table)[path]) else np.float32
+    dtype = np.uint8 if is_image(leaf) else np.float32
     return values.astype(dtype, copy=False).reshape(len(rows), -1)

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..base.episode import EpisodeTable
 from ..base.packing import Packer
+from ..nets.codec import make_codec
 
 # Where a tenth of the steps have more copies, the task is small and deterministic. Copies are
 # then independent draws, and to hold out all of an episode's would hide a common case.
@@ -23,7 +24,7 @@ MAX_BLOCK_STEPS = 100
 
 
 class Span(NamedTuple):
-    """An episode's steps `start:stop`."""
+    """An episode's steps `start:stop`. A block of a long one never starts at 0."""
 
     episode: int
     start: int
@@ -34,10 +35,11 @@ class Span(NamedTuple):
         return self.stop - self.start
 
 
-def held_out_spans(table: EpisodeTable, actions: np.ndarray, fraction: float) -> list[Span]:
+def held_out_spans(table: EpisodeTable, fraction: float) -> list[Span]:
     """0.5 to 1.5 times `fraction` of the distinct steps, where the episodes allow that."""
     if not fraction:
         return []
+    actions = make_codec(table.action_space).flatten(table.actions)
     episodes = [Span(e, 0, steps) for e, steps in enumerate(np.diff(table.step_offsets).tolist())]
     digests = _digests(table, actions, episodes)
     copies = Counter(digests)

@@ -1,4 +1,4 @@
-"""A policy that predicts `horizon` actions from `history` observations, and plays `execute`."""
+"""A policy that predicts `horizon` actions from `history` observations, and executes some."""
 
 from collections.abc import Sequence
 from math import pi, tau
@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ..base.errors import InputError
 from ..base.monitor import warn
-from ..base.packing import Packer
 from ..base.policy import Envs
-from ..base.spaces import Tree, is_image
-from .features import HistoryEncoder, OwnHistoryEncoder
+from ..base.spaces import Tree
+from .encoders import SplitRows
+from .features import make_encoder
 from .memory import MemoryPolicy, rows_at
 
 
@@ -22,21 +22,21 @@ class ChunkPolicy(MemoryPolicy):
     """Subclasses give `generate`. A chunk is actions as offsets from an anchor, standardised.
 
     An action whose anchor is one of the `angles` is an angle too. The setting `wrapped_actions`
-    lists these, each with the centre of the turn that it is played in, or None for its anchor's.
+    lists these, each with the centre of the turn that it stays in, or None for its anchor's.
     """
 
     chunk_mean: Tensor
     chunk_scale: Tensor
     anchor_columns: Tensor
     is_angle: Tensor
-    turn_centres: Tensor  # NaN for an action that is not wrapped when it is played
+    turn_centres: Tensor  # NaN for an action that is not wrapped when acting
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.horizon, self.execute = settings["horizon"], settings["execute"]
         self.remember(settings["history"])
-        self.vectors: Packer = self.encoder.vectors
-        self.pictures: Packer = self.encoder.pictures
+        self.rows: SplitRows = self.encoder.rows
+        self.vectors = self.rows.vectors
         self.anchor = settings["relative_to"] and self.vectors.columns_of(settings["relative_to"])
         if self.anchor and (self.action_codec.logits or len(self.anchor) != self.action_size):
             raise InputError(
@@ -49,17 +49,17 @@ class ChunkPolicy(MemoryPolicy):
         self.register_buffer("anchor_columns", anchor, persistent=False)
         self._set_angles(settings.get("wrapped_actions", []))
 
-    def build_encoder(self) -> HistoryEncoder | OwnHistoryEncoder:
-        build = OwnHistoryEncoder if self.settings.get("encoder") else HistoryEncoder
-        return build(self.observation_space, self.settings)
+    def build_encoder(self) -> Any:
+        histories = self.settings["history"], self.settings["picture_history"]
+        return make_encoder(self.observation_space, self.settings, *histories)
 
     def generate(self, features: Tensor, noise: Tensor | None) -> Tensor:
         """Chunks [B, horizon, action_size] for the encoder's features [B, size]."""
         raise NotImplementedError
 
-    def plan(self, vectors: Tensor, pictures: Tensor, noise: Tensor | None = None) -> Tensor:
+    def plan(self, vectors: Tensor, images: Tensor, noise: Tensor | None = None) -> Tensor:
         """Outputs [B, horizon, action_size], for windows of observations [B, steps, size]."""
-        chunks = self.generate(self.encoder(vectors, pictures), noise)
+        chunks = self.generate(self.encoder(vectors, images), noise)
         outputs = chunks * self.chunk_scale + self.chunk_mean + self._anchors(vectors)
         if self.mask_part:  # which is known for the first action alone
             mask = next(p for p in self.vectors.parts if p.path == self.mask_part.path)
@@ -69,40 +69,32 @@ class ChunkPolicy(MemoryPolicy):
 
     def to_chunks(self, actions: Tensor, vectors: Tensor) -> Tensor:
         """What `generate` should give, for continuous flat actions [B, horizon, action_size]."""
-        return (self._offsets(actions, vectors) - self.chunk_mean) / self.chunk_scale
+        return (self.offsets(actions, vectors) - self.chunk_mean) / self.chunk_scale
 
-    @torch.no_grad()
-    def fit_chunks(self, actions: Tensor, vectors: Tensor) -> None:
-        """For each step of a chunk apart, as later ones lie further from the anchor."""
-        offsets = self._offsets(actions, vectors)
-        self.chunk_mean.copy_(offsets.mean(0))
-        self.chunk_scale.copy_(offsets.std(0, correction=0).clamp(min=1e-6))
-
-    def _offsets(self, actions: Tensor, vectors: Tensor) -> Tensor:
+    def offsets(self, actions: Tensor, vectors: Tensor) -> Tensor:
         return self.from_env(self.unwrapped(actions, vectors)) - self._anchors(vectors)
 
     def _anchors(self, vectors: Tensor) -> Tensor | float:
         return self.from_env(vectors[:, -1:, self.anchor_columns]) if self.anchor else 0.0
 
-    # Angles. `plan` and its labels go on smoothly from the anchor; only what is played is wrapped.
+    # Angles. `plan` and its labels go on smoothly from the anchor; only acting wraps them.
 
     def fit_angles(self, actions: np.ndarray, anchors: np.ndarray) -> None:  # [N, action_size]
-        """Angles are played within the turn that the demos' actions keep to, if there is one."""
-        wrapped, reach = [], pi + 1e-3
+        """Angles are kept within the turn that the demos' actions keep to, if there is one."""
+        wrapped, reach = dict(self.wrapped_actions), pi + 1e-3
         for column, anchor in enumerate(self.anchor):
             low, high = float(actions[:, column].min()), float(actions[:, column].max())
-            centres = [
-                c for c in (0, pi, (low + high) / 2) if c - reach <= low <= high <= c + reach
-            ]
+            candidates = (wrapped.get(column) or 0, 0, pi, (low + high) / 2)  # an init's first
+            centres = [c for c in candidates if c - reach <= low <= high <= c + reach]
             wraps = centres or np.ptp(anchors[:, column]) <= 2 * reach  # or both count turns
-            declared = anchor in getattr(self.encoder, "angles", ())
+            declared = column in wrapped or anchor in getattr(self.encoder, "angles", ())
             if wraps and (declared or seen_to_wrap(actions[:, column], anchors[:, column])):
                 if not declared:
                     warn(f"Action {column} is taken as an angle, as it wraps round at 2π.")
-                wrapped.append([column, centres[0] if centres else None])
+                wrapped[column] = centres[0] if centres else None
         if wrapped:
-            self.settings["wrapped_actions"] = wrapped
-            self._set_angles(wrapped)
+            self.settings["wrapped_actions"] = [list(pair) for pair in sorted(wrapped.items())]
+            self._set_angles(self.settings["wrapped_actions"])
 
     def _set_angles(self, wrapped: list[list[Any]]) -> None:
         self.wrapped_actions: dict[Any, Any] = dict(wrapped)  # column to centre
@@ -151,13 +143,13 @@ class ChunkPolicy(MemoryPolicy):
             return super().action_outputs(observations, envs)
         self.packer.check(observations)
         history, device = self.history, self.action_scale.device
-        vectors, pictures = (
+        vectors, images = (
             torch.tensor(packer.pack(observations), device=device)
-            for packer in (self.vectors, self.pictures)
+            for packer in (self.vectors, self.rows.images)
         )
         ids = history.admit(envs, len(vectors))
         history.put("vectors", ids, vectors)
-        history.put("pictures", ids, pictures)
+        history.put("images", ids, images)
         turns = history.steps[ids] % self.execute
         if len(due := ids[turns == 0]):
             history.hold("plan", due, self._plan_for(due))
@@ -168,20 +160,17 @@ class ChunkPolicy(MemoryPolicy):
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None
         steps = np.maximum(history.steps[ids, None] + np.arange(1 - history.length, 1), 0)
-        pictures = history.get("pictures", ids, steps[:, -self.settings["picture_history"] :])
+        images = history.get("images", ids, steps[:, -self.settings["picture_history"] :])
         if self.noise_shape:
             generators = self._generators.of(ids.tolist(), len(ids))
             draws = [g.standard_normal(self.noise_shape, np.float32) for g in generators]
             noise = self.action_scale.new_tensor(np.stack(draws))
-        return self._wrapped(self.plan(history.get("vectors", ids, steps), pictures, noise).float())
+        return self._wrapped(self.plan(history.get("vectors", ids, steps), images, noise).float())
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, history, row size]
         """As `plan` takes them."""
-        vectors, pictures = [rows[..., :0].float()], [rows[..., :0]]
-        for part in self.packer.parts:
-            (pictures if is_image(part.space) else vectors).append(rows[..., part.columns])
-        newest = torch.cat(pictures, dim=2)[:, -self.settings["picture_history"] :]
-        return torch.cat(vectors, dim=2), newest
+        vectors, images = self.rows.split(rows)
+        return vectors, images[:, -self.settings["picture_history"] :]
 
 
 def seen_to_wrap(actions: np.ndarray, anchors: np.ndarray) -> bool:  # [N], [N]

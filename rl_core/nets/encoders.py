@@ -1,6 +1,6 @@
 """From packed observations to features. The normalisers live here, so a policy carries them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,18 +12,44 @@ from torch import Tensor, nn
 from ..base.errors import InputError
 from ..base.packing import PackedPart, Packer
 from ..base.scales import CLIP
-from ..base.spaces import bounds, is_image, unit_scale
+from ..base.spaces import bounds, unit_scale
 from ..usercode.references import load_reference, user_line
 from .images import ImageEncoder
 from .moments import Moments
 
 
-class VectorEncoder(nn.Module):
-    """Standardises Box and MultiBinary values."""
+def is_categorical(part: PackedPart) -> bool:
+    return isinstance(part.space, Discrete | MultiDiscrete)
+
+
+class Standardiser(nn.Module):
+    """Standardises columns and clips them. Until it is fitted, it leaves them as they are."""
 
     mean: Tensor
-    scale: Tensor
+    scale: Tensor  # 1 / deviation
     limit: Tensor
+    jitter = 0.0  # the deviation of the noise that is added in training
+
+    def register_scales(self, columns: int) -> None:
+        self.register_buffer("mean", torch.zeros(columns))
+        self.register_buffer("scale", torch.ones(columns))
+        self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+
+    def set_scales(self, mean: np.ndarray, std: np.ndarray, limit: float = CLIP) -> None:
+        self.mean.copy_(torch.from_numpy(mean))
+        self.scale.copy_(torch.from_numpy(1 / std))
+        self.limit.fill_(limit)
+
+    def standardise(self, values: Tensor) -> Tensor:
+        standard = (values - self.mean) * self.scale
+        if self.jitter and self.training and torch.is_grad_enabled():
+            standard = standard + self.jitter * torch.randn_like(standard)
+        return standard.clamp_(-self.limit, self.limit)
+
+
+class VectorEncoder(Standardiser):
+    """For Box and MultiBinary values."""
+
     columns: Tensor
 
     def __init__(self, parts: list[PackedPart], row_size: int) -> None:
@@ -34,9 +60,7 @@ class VectorEncoder(nn.Module):
         low, high = (np.concatenate([bounds(p.space)[i].ravel() for p in parts]) for i in (0, 1))
         self.centre, self.half_range, self.bounded = unit_scale(low, high)
         self.register_buffer("columns", torch.from_numpy(columns), persistent=False)
-        self.register_buffer("mean", torch.zeros(self.size))
-        self.register_buffer("scale", torch.ones(self.size))
-        self.register_buffer("limit", torch.tensor(torch.finfo(torch.float32).max))
+        self.register_scales(self.size)
 
     def fit(self, mean: np.ndarray, std: np.ndarray, prefer_bounds: bool) -> None:
         columns = self.columns.cpu().numpy()
@@ -48,14 +72,10 @@ class VectorEncoder(nn.Module):
         if prefer_bounds:
             usable = self.bounded & within_bounds & (self.half_range < 100 * std)
             mean, std = np.where(usable, self.centre, mean), np.where(usable, self.half_range, std)
-        self.mean.copy_(torch.from_numpy(mean))
-        self.scale.copy_(torch.from_numpy(1 / std))
-        self.limit.fill_(CLIP)
+        self.set_scales(mean, std)
 
     def forward(self, rows: Tensor) -> Tensor:
-        values = rows if self.whole_row else rows[:, self.columns]
-        limit = self.limit
-        return ((values - self.mean) * self.scale).clamp_(-limit, limit)
+        return self.standardise(rows if self.whole_row else rows[:, self.columns])
 
 
 class OneHotEncoder(nn.Module):
@@ -80,16 +100,20 @@ class Encoder(nn.Module):
     """Packed rows [B, row size] to features [B, size], for any observation space."""
 
     def __init__(
-        self, space: Space, channels: Sequence[int] = (32, 64, 64), **pictures: Any
+        self,
+        space: Space,
+        channels: Sequence[int] = (32, 64, 64),
+        depth_images: Collection[str] = (),
+        **image_settings: Any,
     ) -> None:
         super().__init__()
-        packer = Packer(space)
+        packer = Packer(space, depth_images=depth_images)
         self.encoders: list[VectorEncoder | OneHotEncoder | ImageEncoder] = []
         vectors = []
         for part in packer.parts:
-            if is_image(part.space):
-                self.encoders.append(ImageEncoder(part, channels, **pictures))
-            elif isinstance(part.space, Discrete | MultiDiscrete):
+            if part.is_image:
+                self.encoders.append(ImageEncoder(part, channels, **image_settings))
+            elif is_categorical(part):
                 self.encoders.append(OneHotEncoder(part))
             else:
                 vectors.append(part)
@@ -109,39 +133,56 @@ class Encoder(nn.Module):
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
 
-class OwnEncoder(nn.Module):
-    """The user's module. It gets raw observations as float tensors, in their own structure."""
+class SplitRows:
+    """Packed rows as vectors and images, so that images stay bytes, and have their own history."""
 
-    def __init__(self, space: Space, reference: str) -> None:
+    def __init__(self, space: Space, depth_images: Collection[str] = ()) -> None:
+        self.whole, self.vectors, self.images = (
+            Packer(space, only, depth_images) for only in (None, "vectors", "images")
+        )
+
+    def split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [..., row size]
+        vectors, images = [rows[..., :0].float()], [rows[..., :0]]
+        for part in self.whole.parts:
+            (images if part.is_image else vectors).append(rows[..., part.columns])
+        return torch.cat(vectors, dim=-1), torch.cat(images, dim=-1)
+
+    def join(self, vectors: Tensor, images: Tensor) -> Tensor:
+        values = {part.path: vectors[..., part.columns] for part in self.vectors.parts}
+        values |= {part.path: images[..., part.columns].float() for part in self.images.parts}
+        return torch.cat([values[part.path] for part in self.whole.parts], dim=-1)
+
+
+class OwnEncoder(nn.Module):
+    """The user's module, on each step. It gets raw observations as float tensors, unpacked."""
+
+    def __init__(self, rows: SplitRows, reference: str, history: int) -> None:
         super().__init__()
-        self.packer, build = Packer(space), load_reference(reference)
-        try:
-            self.module = build(space).eval()
-            with torch.no_grad():
-                shape = tuple(self(torch.zeros(2, self.packer.size)).shape)
-        except Exception as error:
-            raise InputError(
-                f"The encoder {reference} raised {error!r}{user_line(error)}."
-            ) from error
-        if len(shape) != 2 or shape[0] != 2:
-            raise InputError(f"The encoder {reference} should give [batch, features], not {shape}.")
-        self.size = shape[1]
+        self.rows, build = rows, load_reference(reference)
+
+        def first_features() -> Tensor:
+            self.module = build(rows.whole.space).eval()
+            return self(torch.zeros(2, rows.whole.size))
+
+        self.size = history * count_features(first_features, f"The encoder {reference}")
         self.module.train()
 
     def fit(self, moments: Moments, prefer_bounds: bool = False) -> None:
         """It scales its inputs itself."""
 
-    def forward(self, rows: Tensor) -> Tensor:
-        return self.module(self.packer.unpack(rows.float()))
+    def forward(self, vectors: Tensor, images: Tensor | None = None) -> Tensor:
+        if images is None:
+            return self.module(self.rows.whole.unpack(vectors.float()))
+        return self.forward(self.rows.join(vectors, images).flatten(0, 1)).reshape(-1, self.size)
 
 
-def make_encoder(space: Space, settings: Mapping[str, Any]) -> Encoder | OwnEncoder:
-    """From a policy's settings `encoder`, `channels` and `pictures`, where it has them."""
-    if settings.get("encoder"):
-        return OwnEncoder(space, settings["encoder"])
-    return Encoder(space, **image_settings(settings))
-
-
-def image_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """ImageEncoder's keywords."""
-    return {"channels": settings.get("channels", (32, 64, 64)), **settings.get("pictures", {})}
+@torch.no_grad()
+def count_features(of_two_rows: Callable[[], Any], owner: str) -> int:
+    try:
+        result = of_two_rows()
+    except Exception as error:
+        raise InputError(f"{owner} raised {error!r}{user_line(error)}.") from error
+    given = tuple(result.shape) if isinstance(result, Tensor) else type(result).__name__
+    if not isinstance(result, Tensor) or result.dim() != 2 or len(result) != 2:
+        raise InputError(f"{owner} should give a tensor [batch, features], not {given}.")
+    return result.shape[1]

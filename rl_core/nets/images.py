@@ -1,4 +1,4 @@
-"""From one camera's bytes to features."""
+"""From one camera's images to features."""
 
 import math
 from collections.abc import Sequence
@@ -50,7 +50,7 @@ class ImageEncoder(nn.Module):
     ) -> None:
         super().__init__()
         self.columns, self.shift, self.pooling = part.columns, shift, pooling
-        shape = part.shape
+        shape, self.is_depth = part.shape, part.space.dtype != np.uint8
         if len(shape) == 2 or shape[-1] >= shape[-3]:  # no channels, or channels first
             shape = (math.prod(shape[:-2]), *shape[-2:], 1)
         self.shape = (1, *shape)[-4:]  # planes, height, width, channels
@@ -66,11 +66,15 @@ class ImageEncoder(nn.Module):
             self.size = self.eval()._encode(torch.zeros(1, planes * depth, height, width)).shape[1]
         self.train()
 
-    def fit(self, mean: np.ndarray, std: np.ndarray, prefer_bounds: bool) -> None:
-        if not isinstance(self.convolutions, Backbone):  # which has its own statistics
-            # Without the static background, the few pixels that move stand out.
-            self.mean.copy_(torch.from_numpy(mean[self.columns]))
-            self.scale.fill_(1 / 32)
+    def fit(self, mean: np.ndarray, std: np.ndarray, prefer_bounds: bool = False) -> None:
+        mean, std = mean[self.columns], std[self.columns]
+        if isinstance(self.convolutions, Backbone):  # it has its own statistics, for 0 to 1
+            self.scale.fill_(1 / (float((mean + std).max()) or 1) if self.is_depth else 1 / 255)
+            return
+        # Without the static background, the few pixels that move stand out.
+        self.mean.copy_(torch.from_numpy(mean))
+        spread = float(np.sqrt(np.square(std).mean())) or 1  # a depth may be in any unit
+        self.scale.fill_(1 / spread if self.is_depth else 1 / 32)
 
     def forward(self, rows: Tensor) -> Tensor:
         if rows.is_cpu and torch.is_grad_enabled() and len(rows) > CACHED_IMAGES:

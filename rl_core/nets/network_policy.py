@@ -14,7 +14,7 @@ from ..base.policy import Envs, EpisodeGenerators
 from ..base.schema import Schema
 from ..base.spaces import ActionMask, Tree
 from .codec import DiscreteCodec, make_codec
-from .encoders import make_encoder
+from .features import make_encoder
 
 
 class NetworkPolicy(nn.Module):

@@ -55,7 +55,7 @@ class Optimizer(Stateful):
         weight_decay: float = 0.0,
         decayed: Iterable[Tensor] = (),
         sgd: bool = False,
-        taped: bool = False,  # quicker for small networks; for our own losses only: see tape.py
+        taped: bool = False,  # quicker for small networks. A user's loss never is: see tape.py
     ) -> None:
         self.lr, self.betas, self.eps, self.sgd = lr, betas, eps, sgd
         self.max_grad_norm, self.weight_decay = max_grad_norm, weight_decay
@@ -115,20 +115,7 @@ class Optimizer(Stateful):
         if self.sgd:
             self.flat.sub_(self.momentum.mul_(self.betas[0]).add_(self.gradient), alpha=self.lr)
             return
-        try:
-            self._fused_adam()
-        except (AttributeError, TypeError, NotImplementedError):  # it is private, and may change
-            self._adam()
-
-    def _adam(self) -> None:
-        first, second = self.betas
-        self.momentum.lerp_(self.gradient, 1 - first)
-        self.variance.lerp_(self.gradient.square(), 1 - second)
-        spread = (self.variance / (1 - second**self.steps)).sqrt_().add_(self.eps)
-        self.flat.addcdiv_(self.momentum, spread, value=-self.lr / (1 - first**self.steps))
-
-    def _fused_adam(self) -> None:
-        """The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than it does."""
+        # The kernel behind torch.optim.Adam(fused=True), whose wrapper costs more than it does.
         torch._fused_adam_(  # pyright: ignore[reportPrivateImportUsage]
             (self.flat,),
             (self.gradient,),

@@ -25,6 +25,7 @@ from torch import Tensor
 from ..base.errors import StageError
 from ..base.monitor import warn
 from .cuda_graph import capture
+from .recording import record
 
 MAX_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
 GRADIENT = "flat gradient"  # the name of that result, for a function that has one
@@ -166,9 +167,4 @@ def _record(function: Callable[[Tensors], Tensors], inputs: Tensors) -> Replayab
     small = 8 * sum(tensor.nbytes for tensor in inputs.values()) < MAX_BYTES
     if not (on_cpu and small) or torch.is_autocast_enabled("cpu"):
         return None
-    try:
-        from .recording import record
-
-        return record(function, inputs, MAX_BYTES)
-    except (ImportError, AttributeError):  # it uses private parts of torch, which may change
-        return None
+    return record(function, inputs, MAX_BYTES)

@@ -1,11 +1,10 @@
 """Behaviour cloning (Pomerleau, 1988): predict the demonstrated action from the observation.
 
 With `horizon`, it predicts a chunk of actions, as ACT does (Zhao et al., 2023); unlike there, the
-network is an MLP, and chunks are played one after another without being blended. The default loss
+network is an MLP, and chunks are executed one after another without being blended. The default loss
 for continuous actions is L1, which follows the median action where the mean may be no good one.
 """
 
-from collections.abc import Sequence
 from typing import Any
 
 from gymnasium import Space
@@ -17,30 +16,22 @@ from ..nets.chunks import ChunkPolicy
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import MLP
 from .bc_config import BCConfig
-from .bc_fitting import chunking, fit_chunk_policy, leave_out_pauses
-from .supervised import Supervised, imitation_metrics
+from .bc_fitting import chunking, leave_out_pauses
+from .supervised import Supervised, cloning_metrics, imitation_metrics
 
 
 class ChunkedMLP(ChunkPolicy):
-    def __init__(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        hidden: Sequence[int],
-        activation: str,
-        squash: bool,
-        **chunking: Any,
-    ) -> None:
-        shape = {"hidden": hidden, "activation": activation, "squash": squash}
-        super().__init__(observation_space, action_space, **shape, **chunking)
-        self.network = MLP(self.encoder.size, hidden, self.horizon * self.action_size, activation)
-        self.squash = squash and not self.action_codec.logits
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        outputs = self.horizon * self.action_size
+        self.network = MLP(self.encoder.size, settings["hidden"], outputs, settings["activation"])
+        self.squash = settings["squash"] and not self.action_codec.logits
 
     def generate(self, features: Tensor, noise: Tensor | None) -> Tensor:
         return self.network(features).unflatten(1, (self.horizon, self.action_size))
 
-    def plan(self, vectors: Tensor, pictures: Tensor, noise: Tensor | None = None) -> Tensor:
-        outputs = super().plan(vectors, pictures)
+    def plan(self, vectors: Tensor, images: Tensor, noise: Tensor | None = None) -> Tensor:
+        outputs = super().plan(vectors, images)
         return outputs.where(self.is_angle, outputs.tanh()) if self.squash else outputs
 
 
@@ -48,19 +39,19 @@ class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
     def __init__(self, config: BCConfig, data: TrainingData) -> None:
         spaces = data.observation_space, data.action_space
         leave_out_pauses(config, data)
-        if data.windows:
+        if data.init:
+            policy = data.init
+        elif data.windows:
             policy = ChunkedMLP(*spaces, **config.network | chunking(config, data))
-            fit_chunk_policy(policy, data, config.normalize)
         else:
             policy = MLPPolicy(*spaces, **config.network)
-            data.fit(policy, config.normalize)
-        super().__init__(config, policy, taped=config.tapeable)
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
-        policy, observations = self.policy, batch["observations"]
-        if isinstance(policy, ChunkedMLP):
-            outputs = policy.plan(observations, batch["pictures"])  # [B, horizon, action_size]
-            batch = {**batch, "actions": policy.unwrapped(batch["actions"], observations)}
-        else:
-            outputs = policy.apply_mask(policy(observations), observations)  # [B, action_size]
+        policy, vectors = self.policy, batch["observations"]
+        if not isinstance(policy, ChunkedMLP):
+            return cloning_metrics(policy, batch, self.config.loss)
+        outputs = policy.plan(vectors, batch["pictures"])  # [B, horizon, action_size]
+        batch = {**batch, "actions": policy.unwrapped(batch["actions"], vectors)}
         return imitation_metrics(policy, outputs, batch, self.config.loss)

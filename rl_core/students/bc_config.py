@@ -1,7 +1,7 @@
 """Behaviour cloning's settings."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated
+from collections.abc import Collection, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 
 class BCConfig(MLPConfig, ChunkConfig):
+    starts_from: ClassVar[tuple[str, ...]] = ("chunked-mlp", "feed-forward")
+
     algo: str = "bc"
     top_fraction: Annotated[Fraction, Field(gt=0)] = 1.0
     """Clone only this share of the episodes, those with the highest returns."""
@@ -27,15 +29,20 @@ class BCConfig(MLPConfig, ChunkConfig):
         mixed = len({is_image(leaf) for _, leaf in leaves(observation_space)}) > 1
         featured = self.relative_to or self.angles or self.feature_function or self.jitter
         plain = self.history == self.horizon == 1 and not featured and not mixed
+        if self._init_kind:
+            plain = self._init_kind != "chunked-mlp"
         return {} if plain else super().column_windows(observation_space)
+
+    def require_columns(self, columns: Collection[str], endings: Any, owner: str) -> None:
+        super().require_columns(columns, endings, owner)
+        if self.top_fraction < 1 and "rewards" not in columns:
+            raise InputError(f"top_fraction needs rewards, which {owner} does not record.")
 
     def choose_episodes(
         self, lengths: Sequence[int], returns: Sequence[float] | None
     ) -> Sequence[int]:
         episodes = range(len(lengths))
-        if self.top_fraction == 1:
+        if self.top_fraction == 1 or returns is None:
             return episodes
-        if returns is None:
-            raise InputError("top_fraction needs rewards, which these demos do not record.")
         best = sorted(episodes, key=lambda episode: -returns[episode])
         return sorted(best[: max(1, round(self.top_fraction * len(episodes)))])

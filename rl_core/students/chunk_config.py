@@ -1,16 +1,18 @@
 """The settings of the students that can predict several actions from several observations."""
 
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
-from ..base.config import NonNegative, Size, Texts
+from ..base.config import Size
 from ..base.student_config import Window
-from .supervised_config import ParallelConfig
+from .supervised_config import FEATURES, ParallelConfig
 
 if TYPE_CHECKING:
     from gymnasium import Space
+
+    from ..base.schema import Schema
 
 Steps = Annotated[Size, Field(le=1024)]
 
@@ -21,26 +23,18 @@ class ChunkConfig(ParallelConfig):
     history: Steps = 1
     """Observations seen. An episode's first stands in for earlier ones."""
     picture_history: Steps | None = None
-    """Of those, how many have their pictures seen. Default: all."""
+    """Of those, how many have their images seen. Default: all."""
     horizon: Steps = 1
     """Actions predicted."""
     execute: Steps | None = None
-    """Actions played before predicting again. Default: 1 for `bc`, and half of `horizon` for
+    """Actions executed before predicting again. Default: 1 for `bc`, and half of `horizon` for
     `flow-matching`."""
     relative_to: str | None = None
     """Predict actions as offsets from these numbers of the newest observation, such as the
-    gripper's position: `agent_pos`, `state[0:2]`, or `[0:2]` where it has no parts."""
-    angles: Texts = ()
-    """Radians in the observation to see as their sine and cosine, named as for `relative_to`.
-    Actions that are relative to them wrap round too."""
-    feature_function: str | None = None
-    """Further features, as `my_features.py:corners`. It gets a batch of raw observations as
-    tensors, without pictures, and gives [batch, features]."""
+    gripper's position: `agent_pos`, `state[0:2]`, `[0:2]` where it has no parts, or an element's
+    name."""
     differences: bool = False
     """See older observations as their differences from the newest."""
-    jitter: NonNegative = 0.0
-    """While training, add noise of this deviation to the standardised features, such as 0.1, so
-    that few demos are not learned by heart."""
 
     @property
     def executed(self) -> int:
@@ -49,9 +43,9 @@ class ChunkConfig(ParallelConfig):
     @property
     def chunking(self) -> dict[str, Any]:
         """The settings that a ChunkPolicy is built from."""
-        names = {"history", "horizon", "relative_to", "angles", "feature_function", "differences"}
+        names = {"history", "horizon", "relative_to", "differences", *FEATURES}
         steps = {"picture_history": self.picture_history or self.history, "execute": self.executed}
-        return self.model_dump(include=names | {"jitter"}) | steps | self.encoding
+        return self.model_dump(include=names) | steps | self.encoding
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         chunk = Window(after=self.horizon - 1, edges=self.past_the_end)
@@ -62,19 +56,22 @@ class ChunkConfig(ParallelConfig):
             "logits": chunk,
         }
 
-    def code_references(self) -> tuple[str, ...]:
-        return (*super().code_references(), *filter(None, [self.feature_function]))
+    def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
+        from ..base.packing import position_of  # Gymnasium is slow to import
+
+        anchor = self.relative_to and position_of(self.relative_to, schema, reordered)
+        return super().for_schema(schema, reordered).with_values(relative_to=anchor)
 
     @model_validator(mode="after")
     def _steps_fit(self) -> "ChunkConfig":
+        if self.init:  # whose history and horizon are not known yet
+            return self
         if self.executed > self.horizon:
             raise ValueError(f"execute ({self.execute}) must be at most horizon ({self.horizon})")
         if (self.picture_history or 1) > self.history:
             raise ValueError(f"picture_history must be at most history ({self.history})")
-        ours = self.picture_history, self.angles, self.feature_function, self.jitter
-        if self.encoder and any(ours):
+        if self.encoder and self.picture_history:
             raise ValueError(
-                "`encoder` gets whole raw observations, so it takes no picture_history, angles, "
-                "feature_function or jitter"
+                "`encoder` gets whole raw observations, so it takes no picture_history"
             )
         return self

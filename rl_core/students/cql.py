@@ -15,9 +15,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..base.errors import InputError
+from ..data.init import squashes
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
-from ..nets.networks import polyak_update, target_copy
+from ..nets.chunks import ChunkPolicy
+from ..nets.networks import MLP, polyak_update, target_copy
 from ..nets.optimizer import Optimizer, weight_matrices
 from .cql_config import CQLConfig
 from .values import TwinCritic, ValueLearner
@@ -69,12 +72,19 @@ class DiscreteCQL(ValueLearner[CQLConfig]):
 
 
 class ContinuousCQL(ValueLearner[CQLConfig]):
-    saved = (
-        *ValueLearner.saved,
-        *("critic", "target", "log_std", "log_temperature", "critic_optimizer"),
-    )
+    kept = ("critic", "target", "log_std", "log_temperature")
+    saved = (*ValueLearner.saved, *kept, "critic_optimizer")
 
     def __init__(self, config: CQLConfig, data: TrainingData) -> None:
+        init = data.init
+        plain = isinstance(getattr(init, "network", None), MLP) and not isinstance(
+            init, ChunkPolicy
+        )
+        if init and not (plain and squashes(init)):
+            raise InputError(
+                "init: 'cql' draws continuous actions through tanh, so it starts only from a plain "
+                "network with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
+            )
         super().__init__(config.model_copy(update={"squash": True}), data)
         self.critic = TwinCritic(config, data, self.mean_value).to(data.device)
         self.target = target_copy(self.critic)
@@ -88,14 +98,14 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
             weight_decay=config.weight_decay,
             decayed=weight_matrices(self.policy),
             sgd=config.optimizer == "sgd",
-            taped=config.tapeable,
+            taped=self.taped,
         )
-        self.critic_optimizer = Optimizer(
-            self.critic.parameters(), config.lr, taped=config.tapeable
-        )
+        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=self.taped)
+        self.load_critics(data)
 
     def draw(self, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:  # [B, count, A], [B, count]
-        mean = self.policy.network(self.policy.encoder(rows))[:, None].expand(-1, count, -1)
+        outputs = self.policy.network(self.policy.encoder(rows))  # SAC's end in its deviations
+        mean = outputs[:, None, : self.policy.action_size].expand(-1, count, -1)
         return squashed_draw(mean, self.log_std, torch.randn_like(mean))
 
     def update(self, batch: Batch) -> Metrics:
@@ -122,9 +132,8 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
             picked = drawn.gather(1, picks).transpose(0, 1)  # [2, B, A], as each critic has its own
             logged = self.policy.from_env(batch["played_actions"]).expand(2, -1, -1)
 
-        logged_q, picked_q = critic(features.repeat(2, 2, 1), torch.cat([logged, picked], 1)).chunk(
-            2, 1
-        )
+        both = critic(features.repeat(2, 2, 1), torch.cat([logged, picked], dim=1))
+        logged_q, picked_q = both.chunk(2, dim=1)
         q_loss = (logged_q - backup).square().mean()
         penalty = conservative_penalty(drawn_q, logged_q) + (picked_q - picked_q.detach()).mean()
         return {"loss": q_loss + self.config.alpha * penalty, "q_loss": q_loss, "penalty": penalty}

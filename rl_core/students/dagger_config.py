@@ -17,11 +17,11 @@ class DAggerConfig(MLPConfig):
     demo_steps: Count | None = None
     """Start from the demos' first episodes, up to this many steps. Default: all of them."""
     rounds: Size = 10
-    """Times that the student plays, evenly spaced between the updates."""
+    """Times that the student is rolled out, evenly spaced between the updates."""
     labels_per_round: Count = 500
-    """Steps that the student plays in a round. The expert labels each."""
+    """Steps that the student takes in a round. The expert labels each."""
     num_envs: Size = 1
-    """Episodes played side by side. Those still running when a round ends are dropped."""
+    """Episodes run side by side. Those still running when a round ends are dropped."""
 
     def choose_episodes(
         self, lengths: Sequence[int], returns: Sequence[float] | None

@@ -8,6 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..data.init import MAX_SPREAD
 from ..data.learner import Batch
 from ..data.training_data import TrainingData
 from ..nets.actor_critic import ActorCritic
@@ -17,18 +18,16 @@ from .supervised import Supervised
 
 class Distill(Supervised[DistillConfig, ActorCritic]):
     def __init__(self, config: DistillConfig, data: TrainingData) -> None:
-        policy = ActorCritic(
-            data.observation_space,
-            data.action_space,
-            config.hidden,
-            config.head_hidden,
-            "relu",
-            **config.encoding,
+        spaces, layers = (data.observation_space, data.action_space), config.hidden
+        policy = data.init or ActorCritic(
+            *spaces, layers, config.head_hidden, "relu", **config.encoding
         )
         # Large values would otherwise drown the logits' share of the loss.
-        policy.value_scale.fill_(max(1.0, float(np.abs(data.column("values")).mean())))
+        scale = max(1.0, float(np.abs(data.column("values")).mean()))
+        if not data.init or scale > MAX_SPREAD * policy.value_scale:
+            policy.value_scale.fill_(scale)
         data.fit(policy, config.normalize)
-        super().__init__(config, policy, taped=config.tapeable)
+        super().__init__(config, policy)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         logits, values = self.policy.actor_and_value(batch["observations"])

@@ -10,6 +10,7 @@ class DistillConfig(SupervisedConfig):
     continuous: ClassVar[bool] = False
     composite: ClassVar[bool] = False
     needs: ClassVar[tuple[str, ...]] = ("logits", "values")
+    starts_from: ClassVar[tuple[str, ...]] = ("actor-critic",)
 
     algo: str = "distill"
     hidden: Layers = (128, 128)

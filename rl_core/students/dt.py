@@ -7,9 +7,9 @@ Atari code; returns are scaled by their root mean square; and the loss on contin
 
 One fixed target is out of reach from a poor start, and too modest from a good one. So with
 `best_return`, as in Reinformer (Zhuang et al., 2024), it learns an upper expectile of what the
-demos earn from each state, and asks for that. Ours is of the pace, the return-to-go for each step
-that is left, which tells good play from poor at any time. Steps that keep the best pace weigh most
-in the loss, and the pace gates the observation's token, as attention alone is slow to learn it.
+demos earn from each state, and aims for that. Ours is of the pace, the return-to-go for each step
+that is left, which ranks episodes at any time. Steps that keep the best pace weigh most in the
+loss, and the pace gates the observation's token, as attention alone is slow to learn it.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..base.errors import InputError
+from ..base.monitor import warn
 from ..base.policy import Envs
 from ..base.spaces import Tree
+from ..data.init import MAX_SPREAD
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import MemoryPolicy, rows_at
@@ -55,14 +57,14 @@ class Block(nn.Module):
     def forward(self, x: Tensor, read: Tensor | None = None) -> Tensor:
         """[B, L, W] to [B, L, W]; or to [B, n, W], for only the positions in `read` [B, n]."""
         source = self.attention_norm(x) if self.norm_first else x
-        asking, visible = source, None
+        queries, visible = source, None
         if read is not None:
             index = read[:, :, None].expand(-1, -1, x.shape[2])
-            x, asking = x.gather(1, index), source.gather(1, index)
+            x, queries = x.gather(1, index), source.gather(1, index)
             visible = torch.arange(source.shape[1], device=x.device) <= read[:, None, :, None]
         query, key, value = (
             part.unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, L, W / heads]
-            for part in (self.query(asking), *self.key_value(source).chunk(2, dim=2))
+            for part in (self.query(queries), *self.key_value(source).chunk(2, dim=2))
         )
         attended = F.scaled_dot_product_attention(
             query, key, value, visible, is_causal=read is None
@@ -81,59 +83,42 @@ class Block(nn.Module):
 
 
 class DecisionTransformer(MemoryPolicy):
-    """Asked for `target_return`, which can be changed between episodes without retraining.
+    """Conditioned on `target_return`, which can be changed between episodes without retraining.
 
-    Until that is set, one with a `longest` asks for no more than the best pace.
+    Until that is set, one with a `longest` aims for no more than the best pace.
     """
 
     plays_back = True
 
-    def __init__(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        *,
-        context: int,
-        width: int,
-        blocks: int,
-        heads: int,
-        dropout: float,
-        norm_first: bool,
-        times: int,  # window starts with an embedding of their own; later ones share the last
-        return_scale: float,
-        default_return: float,
-        longest: int | None = None,  # episode of the demos, in steps
-        **encoding: Any,
-    ) -> None:
-        super().__init__(
-            observation_space,
-            action_space,
-            context=context,
-            width=width,
-            blocks=blocks,
-            heads=heads,
-            dropout=dropout,
-            norm_first=norm_first,
-            times=times,
-            return_scale=return_scale,
-            default_return=default_return,
-            **({"longest": longest} if longest else {}),
-            **encoding,
-        )
-        self.context, self.return_scale, self.target_return = context, return_scale, None
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        context, width, dropout = settings["context"], settings["width"], settings["dropout"]
+        self.context, self.target_return = context, None
         self.embed_return = Float32Linear(1, width)
         self.embed_observation = nn.Linear(self.encoder.size, width)
         self.embed_action = self.action_codec.embedding(width)
         self.slot_embedding = nn.Parameter(torch.zeros(3 * context, width))
-        self.time_embedding = nn.Parameter(torch.zeros(times, width))
+        # Of a window's start. Those after the first `times` share the last.
+        self.time_embedding = nn.Parameter(torch.zeros(settings["times"], width))
         self.dropout = dropout
-        self.blocks = nn.ModuleList(Block(width, heads, dropout, norm_first) for _ in range(blocks))
+        self.blocks = nn.ModuleList(
+            Block(width, settings["heads"], dropout, settings["norm_first"])
+            for _ in range(settings["blocks"])
+        )
         self.norm = nn.LayerNorm(width)
         self.head = Float32Linear(width, self.action_size, bias=not self.discrete)
-        self.longest = longest
-        self.pace_head = MLP(width, (64, 64), 1) if longest else None
-        self.gate = Float32Linear(2, 2 * width) if longest else None
+        self.pace_head = MLP(width, (64, 64), 1) if self.longest else None
+        self.gate = Float32Linear(2, 2 * width) if self.longest else None
         self.remember(context)
+
+    @property
+    def return_scale(self) -> float:
+        return self.settings["return_scale"]
+
+    @property
+    def longest(self) -> int | None:
+        """The steps of the demos' longest episode, if it has learned their best pace."""
+        return self.settings.get("longest")
 
     @property
     def target_return(self) -> float:
@@ -158,7 +143,7 @@ class DecisionTransformer(MemoryPolicy):
         assert self.pace_head
         return self.pace_head(observed.detach()).squeeze(-1)
 
-    def asked(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
+    def returns_to_go(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
         remaining = (self.target_return - earned).float()
         if self.asks_for_the_best:
             return remaining.minimum(self.best_pace(observed) * self.pace_unit(steps))
@@ -171,8 +156,8 @@ class DecisionTransformer(MemoryPolicy):
         tokens = self.embed_observation(self.encoder(rows.flatten(0, -2))).tanh()
         return tokens.unflatten(0, rows.shape[:-1])
 
-    def told(self, observed: Tensor, returns_to_go: Tensor, steps: Tensor) -> Tensor:  # [..., W]
-        """Observations' tokens, scaled and shifted by what is asked of the steps that are left."""
+    def gated(self, observed: Tensor, returns_to_go: Tensor, steps: Tensor) -> Tensor:  # [..., W]
+        """Observations' tokens, scaled and shifted by the return wanted from the steps left."""
         if not self.gate:
             return observed
         wanted = [returns_to_go / self.return_scale, returns_to_go / self.pace_unit(steps)]
@@ -207,7 +192,7 @@ class DecisionTransformer(MemoryPolicy):
         self, returns_to_go: Tensor, rows: Tensor, observed: Tensor, actions: Tensor, start: Tensor
     ) -> Tensor:
         steps = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[0], -1)
-        observed = self.told(observed, returns_to_go, start[:, None] + steps)
+        observed = self.gated(observed, returns_to_go, start[:, None] + steps)
         tokens = [self.return_tokens(returns_to_go), observed, self.action_tokens(actions)]
         return self.apply_mask(self.predict(torch.stack(tokens, dim=2), start, steps), rows)
 
@@ -226,9 +211,9 @@ class DecisionTransformer(MemoryPolicy):
         observed = self.observation_tokens(rows).float()
         earned, now = (torch.from_numpy(x[ids]) for x in (history.earned, history.steps))
         now = now.to(rows.device)
-        asked = self.asked(earned.to(observed), observed, now)
-        observed = self.told(observed, asked, now).float()
-        history.put("return", ids, self.return_tokens(asked).float())
+        returns = self.returns_to_go(earned.to(observed), observed, now)
+        observed = self.gated(observed, returns, now).float()
+        history.put("return", ids, self.return_tokens(returns).float())
         history.put("observation", ids, observed)
         history.put("action", ids, observed)  # not known yet, and seen by nothing before it
 
@@ -260,10 +245,10 @@ class DecisionTransformer(MemoryPolicy):
         # The newest action is unknown. Nothing before it can see its token, so any value serves.
         unknown = self.action_centre.reshape(1, *self.action_codec.shape).to(actions.dtype)
         observed = self.observation_tokens(rows)
-        asked = self.asked(earned[steps], observed, steps)
+        returns = self.returns_to_go(earned[steps], observed, steps)
         tokens = [
-            self.return_tokens(asked),
-            self.told(observed, asked, steps),
+            self.return_tokens(returns),
+            self.gated(observed, returns, steps),
             self.action_tokens(torch.cat([actions, unknown])[steps]),
         ]
         outputs = self.predict(torch.stack(tokens, dim=1)[None], start, (now - start)[None])
@@ -279,25 +264,21 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         assert returns is not None  # or there would be no returns-to-go
         longest = int(data.column("timesteps").max()) + 1
         last_start = max(0, longest - config.context)
-        policy = DecisionTransformer(
-            data.observation_space,
-            data.action_space,
-            context=config.context,
-            width=config.width,
-            blocks=config.blocks,
-            heads=config.heads,
-            dropout=config.dropout,
-            norm_first=config.norm_first,
-            times=min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
-            return_scale=config.return_scale or float(np.sqrt(typical)) or 1.0,
-            default_return=float(np.quantile(returns, 1 if config.best_return else 0.9)),
-            longest=longest if config.best_return else None,
-            **config.encoding,
-        )
+        fitted = {
+            "times": min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
+            "return_scale": config.return_scale or float(np.sqrt(typical)) or 1.0,
+            "default_return": float(np.quantile(returns, 1 if config.best_return else 0.9)),
+        } | ({"longest": longest} if config.best_return else {})
+        if policy := data.init:
+            _follow_new_returns(policy, fitted, float(np.sqrt(typical)))
+        else:
+            shape = {"context", "width", "blocks", "heads", "dropout", "norm_first"}
+            settings = config.model_dump(include=shape) | fitted | config.encoding
+            policy = DecisionTransformer(data.observation_space, data.action_space, **settings)
         policy.target_return = config.validation.target_return
         data.fit(policy, config.normalize)
         self.highest = float(data.column("returns_to_go").max())
-        super().__init__(config, policy, taped=config.tapeable, betas=(0.9, 0.95))
+        super().__init__(config, policy, betas=(0.9, 0.95))
 
     def update(self, batch: Batch) -> Metrics:
         config, weights = self.config, batch["weights"]
@@ -325,7 +306,15 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         # A prize at the end is no better for coming late, when fewer steps are left.
         behind = (errors.detach().maximum((returns - self.highest) / unit)).clamp(max=0)
         weights = weights * (LEAST_WEIGHT + (behind / PACE_TEMPERATURE).exp())
-        loss = imitation_metrics(policy, outputs, {**batch, "weights": weights}, config.loss)[
-            "loss"
-        ]
-        return {"loss": loss + pace_loss, "pace_loss": pace_loss}
+        cloning = imitation_metrics(policy, outputs, {**batch, "weights": weights}, config.loss)
+        return {"loss": cloning["loss"] + pace_loss, "pace_loss": pace_loss}
+
+
+def _follow_new_returns(init: DecisionTransformer, fitted: dict[str, Any], typical: float) -> None:
+    """It aims for what the new demos earn. Its return scale stays, unless they saturate it."""
+    init.settings["default_return"] = fitted["default_return"]
+    if init.longest:
+        init.settings["longest"] = max(init.longest, fitted["longest"])
+    if typical > MAX_SPREAD * init.return_scale:
+        warn(f"Returns near {typical:.3g} exceed the init's return_scale, so they now set it.")
+        init.settings["return_scale"] = typical

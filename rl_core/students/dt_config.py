@@ -11,6 +11,7 @@ from .supervised_config import ParallelConfig
 class DTConfig(ParallelConfig):
     imitates: ClassVar[bool] = False  # it acts on other returns than it is validated on
     needs: ClassVar[tuple[str, ...]] = ("returns_to_go", "timesteps", "played_actions")
+    starts_from: ClassVar[tuple[str, ...]] = ("dt",)
     acting: ClassVar[tuple[str, ...]] = (*ParallelConfig.acting, "target_return")
 
     algo: str = "dt"
@@ -38,8 +39,8 @@ class DTConfig(ParallelConfig):
     return_scale: Positive | None = None
     """Divides returns-to-go. Default: their root mean square in the training episodes."""
     target_return: Number | None = None
-    """The return asked for when acting. Default: the demos' highest, of which each step asks for
-    only as much as the demos show from its state; or without `best_return`, their 90th
+    """The return that it is conditioned on when acting. Default: the demos' highest, capped at each
+    step by what the demos show from its state; or without `best_return`, their 90th
     percentile."""
     best_return: bool = True
     """Also learn the best return that the demos show from each state, and learn most from the steps

@@ -19,7 +19,7 @@ from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
 from ..nets.networks import ResidualMLP
-from .bc_fitting import chunking, fit_chunk_policy, leave_out_pauses
+from .bc_fitting import chunking, leave_out_pauses
 from .flow_matching_config import FlowMatchingConfig
 from .supervised import Supervised
 
@@ -33,27 +33,13 @@ def straight_path(noise: Tensor, chunks: Tensor, times: Tensor) -> tuple[Tensor,
 
 
 class FlowPolicy(ChunkPolicy):
-    def __init__(
-        self,
-        observation_space: Space,
-        action_space: Space,
-        width: int,
-        blocks: int,
-        flow_steps: int,
-        noise_scale: float,
-        **chunking: Any,
-    ) -> None:
-        own = {
-            "width": width,
-            "blocks": blocks,
-            "flow_steps": flow_steps,
-            "noise_scale": noise_scale,
-        }
-        super().__init__(observation_space, action_space, **own, **chunking)
-        self.flow_steps, self.noise_scale = flow_steps, noise_scale
+    def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
+        super().__init__(observation_space, action_space, **settings)
+        self.flow_steps, self.noise_scale = settings["flow_steps"], settings["noise_scale"]
         self.noise_shape = (self.horizon, self.action_size)
         size = self.horizon * self.action_size
-        self.network = ResidualMLP(self.encoder.size + size + 2 * FREQUENCIES, width, blocks, size)
+        inputs = self.encoder.size + size + 2 * FREQUENCIES
+        self.network = ResidualMLP(inputs, settings["width"], settings["blocks"], size)
 
     def velocity(self, features: Tensor, points: Tensor, times: Tensor) -> Tensor:  # [B, H, A]
         multiples = torch.arange(1, FREQUENCIES + 1, device=times.device).to(times)
@@ -72,13 +58,12 @@ class FlowPolicy(ChunkPolicy):
 
 class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
     def __init__(self, config: FlowMatchingConfig, data: TrainingData) -> None:
+        spaces = data.observation_space, data.action_space
         own = config.model_dump(include={"width", "blocks", "flow_steps", "noise_scale"})
-        policy = FlowPolicy(
-            data.observation_space, data.action_space, **own, **chunking(config, data)
-        )
+        policy = data.init or FlowPolicy(*spaces, **own, **chunking(config, data))
         leave_out_pauses(config, data)
-        fit_chunk_policy(policy, data, config.normalize)
-        super().__init__(config, policy, taped=config.tapeable)
+        data.fit(policy, config.normalize)
+        super().__init__(config, policy)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, draws = self.policy, self.config.draws

@@ -9,6 +9,7 @@ from .chunk_config import ChunkConfig, Steps
 class FlowMatchingConfig(ChunkConfig):
     discrete: ClassVar[bool] = False
     composite: ClassVar[bool] = False
+    starts_from: ClassVar[tuple[str, ...]] = ("flow-matching",)
     # All of a chunk is the network's input when it acts, so none of it may go untrained.
     past_the_end: ClassVar[Literal["pad", "repeat"]] = "repeat"
 
@@ -23,7 +24,7 @@ class FlowMatchingConfig(ChunkConfig):
     blocks: Size = 3
     """Residual blocks."""
     draws: Size = 1
-    """Noises and times for each sample. More cost little beside encoding its pictures."""
+    """Noises and times for each sample. More cost little beside encoding its images."""
     flow_steps: Steps = 8
     """Euler steps from noise to actions."""
     noise_scale: NonNegative = 1.0

@@ -29,7 +29,8 @@ def cloning_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:  #
 
 
 class IQL(ValueLearner[IQLConfig]):
-    saved = (*ValueLearner.saved, "critic", "value", "target", "critic_optimizer")
+    kept = ("critic", "value", "target")
+    saved = (*ValueLearner.saved, *kept, "critic_optimizer")
 
     def __init__(self, config: IQLConfig, data: TrainingData) -> None:
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
@@ -38,8 +39,9 @@ class IQL(ValueLearner[IQLConfig]):
         self.value = MLP(self.critic.encoder.size, config.hidden, 1).to(data.device)
         self.target = target_copy(self.critic)
         self.critic_optimizer = Optimizer(
-            [*self.critic.parameters(), *self.value.parameters()], config.lr, taped=config.tapeable
+            [*self.critic.parameters(), *self.value.parameters()], config.lr, taped=self.taped
         )
+        self.load_critics(data)
 
     def state_values(self, features: Tensor) -> Tensor:  # [B]
         return self.value(features).squeeze(1)

@@ -20,10 +20,10 @@ def imitation_metrics(
     policy: NetworkPolicy, outputs: Tensor, batch: Batch, regression: Regression = "l1"
 ) -> dict[str, Tensor]:
     """The loss; and when no gradient is wanted, how well the actions agree."""
-    actions, weights, codec = (
+    codec, actions, weights = (
+        policy.action_codec,
         policy.from_env(batch["actions"]),
         batch["weights"],
-        policy.action_codec,
     )
     if "logits" in batch:  # the expert's probabilities say which mistakes matter
         teacher = batch["logits"]
@@ -38,6 +38,14 @@ def imitation_metrics(
     return {name: (values * weights).sum() for name, values in metrics.items()}
 
 
+def cloning_metrics(
+    policy: NetworkPolicy, batch: Batch, regression: Regression
+) -> dict[str, Tensor]:
+    """Of a policy that acts on one packed row."""
+    outputs = policy.apply_mask(policy(batch["observations"]), batch["observations"])
+    return imitation_metrics(policy, outputs, batch, regression)
+
+
 class Supervised(Stateful, Generic[C, P]):
     """Subclasses give `losses`: metrics of a batch, among them the "loss" to minimise.
 
@@ -46,15 +54,12 @@ class Supervised(Stateful, Generic[C, P]):
 
     saved = ("policy", "optimizer")
 
-    def __init__(
-        self,
-        config: C,
-        policy: P,
-        *,
-        taped: bool = False,
-        betas: tuple[float, float] = (0.9, 0.999),
-    ) -> None:
+    def __init__(self, config: C, policy: P, *, betas: tuple[float, float] = (0.9, 0.999)) -> None:
         self.config, self.policy = config, policy
+        # Only our own networks are known to do the same at every update.
+        self.taped = (
+            type(policy).__module__.startswith("demoflow.") and not config.code_references()
+        )
         self.optimizer = Optimizer(
             policy.parameters(),
             config.lr,
@@ -63,7 +68,7 @@ class Supervised(Stateful, Generic[C, P]):
             weight_decay=config.weight_decay,
             decayed=weight_matrices(policy),
             sgd=config.optimizer == "sgd",
-            taped=taped,
+            taped=self.taped,
         )
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:

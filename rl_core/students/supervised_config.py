@@ -1,6 +1,6 @@
 """The settings that several students share. Imports no torch."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -11,10 +11,16 @@ from ..base.config import (
     Layers,
     NonNegative,
     Size,
+    Texts,
     Whole,
     mlp_products,
 )
 from ..base.student_config import StudentConfig
+
+if TYPE_CHECKING:
+    from ..base.schema import Schema
+
+FEATURES = {"angles", "feature_function", "jitter"}  # the settings that need a FeatureEncoder
 
 
 class SupervisedConfig(StudentConfig):
@@ -46,36 +52,63 @@ class SupervisedConfig(StudentConfig):
     backbone: Annotated[str, Field(pattern=r"^\w[\w.-]*$")] | None = None
     """A pretrained timm model in place of the convolutions, such as `resnet18.a1_in1k`. Its output
     is narrowed to the last of `channels`. Needs the `timm` extra."""
+    depth_images: Texts = ()
+    """Parts of the observation, [H, W] or [H, W, 1], to see as depth images. Those that the
+    datasets' schema calls depth always are."""
+    angles: Texts = ()
+    """Radians in the observation to see as their sine and cosine, beside those that the datasets'
+    schema calls angles: `pan`, `state`, `state[0:2]`, or `[2]` where it has no parts. Actions that
+    are relative to them wrap round too."""
+    feature_function: str | None = None
+    """Further features, as `my_features.py:corners`. It gets a batch of raw observations as
+    tensors, without images, and gives [batch, features]."""
+    jitter: NonNegative = 0.0
+    """While training, add noise of this deviation to the standardised features, such as 0.1, so
+    that it does not overfit a few demos."""
     encoder: str | None = None
     """Your own torch module from observations to features, as `my_encoder.py:MyEncoder`."""
 
     @property
     def encoding(self) -> dict[str, Any]:
         """The settings that a policy's encoder is built from."""
-        if self.encoder:
-            return {"encoder": self.encoder}
-        return {"channels": self.channels} | ({"pictures": p} if (p := self._pictures()) else {})
+        settings = self.model_dump(include={"encoder", "depth_images"}, exclude_defaults=True)
+        if not self.encoder:
+            settings["channels"] = self.channels
+        if images := self._given("shift", "pooling", "backbone"):
+            settings["pictures"] = images
+        return settings | self.model_dump(include=FEATURES) if self._given(*FEATURES) else settings
 
-    @property
-    def tapeable(self) -> bool:
-        """Only our own networks are known to do the same at every update."""
-        return not self.code_references()
+    def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
+        from ..base.packing import depth_key, key_of, position_of  # Gymnasium is slow to import
+
+        if ":" in self.algo:  # a learner of the user's builds its own encoder
+            return self
+        angles = [position_of(name, schema, reordered) for name in self.angles]
+        depth = [depth_key(name, schema) for name in self.depth_images]
+        for part in () if self.init else schema.observations:
+            if part.kind == "angles" and not self.encoder:
+                angles.append(key_of(part.path))
+            elif part.kind == "depth":
+                depth.append(depth_key(part.name, schema))
+        return self.with_values(
+            angles=tuple(dict.fromkeys(angles)), depth_images=tuple(dict.fromkeys(depth))
+        )
 
     def averaging_rate(self) -> float:
         return self.average_weights
 
     def code_references(self) -> tuple[str, ...]:
-        return (self.encoder,) if self.encoder else ("timm:",) if self.backbone else ()
+        backbone = self.backbone and "timm:"
+        return tuple(filter(None, [self.encoder, self.feature_function, backbone]))
 
-    def _pictures(self) -> dict[str, Any]:
-        return self.model_dump(include={"shift", "pooling", "backbone"}, exclude_defaults=True)
+    def _given(self, *names: str) -> dict[str, Any]:
+        return self.model_dump(include=set(names), exclude_defaults=True)
 
     @model_validator(mode="after")
     def _has_one_encoder(self) -> "SupervisedConfig":
-        if self.encoder and self._pictures():
-            raise ValueError(
-                f"{min(self._pictures())} is for our encoder, which `encoder` replaces"
-            )
+        ours = self._given("shift", "pooling", "backbone", *FEATURES)
+        if self.encoder and ours:
+            raise ValueError(f"{min(ours)} is for our encoder, which `encoder` replaces")
         return self
 
 
@@ -102,6 +135,8 @@ class ParallelConfig(SupervisedConfig):
 
 class MLPConfig(SupervisedConfig):
     """What the students with a plain network share."""
+
+    starts_from: ClassVar[tuple[str, ...]] = ("feed-forward",)
 
     hidden: Layers = (128, 128)
     """Widths of the hidden layers."""

@@ -10,6 +10,7 @@ mean square. The LayerNorm has no weights of its own.
 import torch
 from torch import Tensor
 
+from ..data.init import squashes
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.networks import polyak_update, target_copy
@@ -18,9 +19,9 @@ from .td3bc_config import TD3BCConfig
 from .values import TwinCritic, ValueLearner
 
 
-def smoothed(actions: Tensor, noise: Tensor, clip: float) -> Tensor:  # [B, A]
+def smoothed(actions: Tensor, noise: Tensor, clip: float, reach: float = 1) -> Tensor:  # [B, A]
     """So that the target cannot lean on a narrow peak of the critic."""
-    return (actions + noise.clamp(-clip, clip)).clamp(-1, 1)
+    return (actions + noise.clamp(-clip, clip)).clamp(-reach, reach)
 
 
 def actor_loss(
@@ -35,15 +36,18 @@ def actor_loss(
 
 
 class TD3BC(ValueLearner[TD3BCConfig]):
-    saved = (*ValueLearner.saved, "critic", "target", "target_policy", "critic_optimizer")
+    kept = ("critic", "target")
+    saved = (*ValueLearner.saved, *kept, "target_policy", "critic_optimizer")
 
     def __init__(self, config: TD3BCConfig, data: TrainingData) -> None:
         super().__init__(config, data)
         self.critic = TwinCritic(config, data, self.mean_value, config.layer_norm).to(data.device)
         self.target, self.target_policy = target_copy(self.critic), target_copy(self.policy)
-        self.critic_optimizer = Optimizer(
-            self.critic.parameters(), config.lr, taped=config.tapeable
-        )
+        self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=self.taped)
+        self.load_critics(data)
+        # Without tanh, ±1 may be a deviation of the logged actions, which the target must reach.
+        logged = self.policy.from_env(self.policy.action_scale.new_tensor(data.column("actions")))
+        self.reach = 1.0 if squashes(self.policy) else max(1.0, float(logged.abs().max()))
 
     @property
     def updates_done(self) -> int:
@@ -66,7 +70,7 @@ class TD3BC(ValueLearner[TD3BCConfig]):
         with torch.no_grad():
             actions = self.target_policy(batch["next_observations"])
             noise = config.target_noise * torch.randn_like(actions)
-            actions = smoothed(actions, noise, config.noise_clip)
+            actions = smoothed(actions, noise, config.noise_clip, self.reach)
             next_q = target(target.encoder(batch["next_observations"]), actions).amin(0)
             if config.critic_penalty:  # the actions are then this step's and the next's
                 logged, logged_next = logged.unbind(1)

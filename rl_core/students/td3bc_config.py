@@ -37,5 +37,9 @@ class TD3BCConfig(ValueConfig):
     actor_every: Size = 2
     """Updates of the critics for each of the actor and the target networks."""
 
+    @property
+    def critic_kind(self) -> str:
+        return super().critic_kind + (" layer_norm" if self.layer_norm else "")
+
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         return {"played_actions": Window(after=1)} if self.critic_penalty else {}

@@ -25,11 +25,16 @@ class ValueConfig(MLPConfig):
     """How to read episodes whose ending was not recorded. Without it, demos in which that is over
     half of the episodes are refused; in others, those episodes' last steps are left out."""
 
+    @property
+    def critic_kind(self) -> str:
+        """Critics go on from an init's only if this is the same."""
+        return f"{self.algo} {list(self.hidden)}"
+
     def assumed_ending(self) -> Literal["terminated", "truncated"] | None:
         return self.unknown_endings
 
     @model_validator(mode="after")
-    def _learns_from_what_was_played(self) -> "ValueConfig":
+    def _learns_from_the_actions_taken(self) -> "ValueConfig":
         if self.labels != "played":
             raise ValueError("labels must be 'played', as only those actions earned the rewards")
         return self

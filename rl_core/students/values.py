@@ -1,19 +1,22 @@
 """What the students that learn values from rewards share."""
 
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError
+from ..base.monitor import warn
+from ..data.init import MAX_SPREAD, widen_input_scales
 from ..data.learner import Batch, Metrics
+from ..data.normalisers import fit_encoder
 from ..data.training_data import TrainingData
-from ..nets.encoders import make_encoder
+from ..nets.features import make_encoder
 from ..nets.images import load_backbones
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import TwinMLP
-from .supervised import Supervised, imitation_metrics
+from .supervised import Supervised, cloning_metrics
 from .value_config import ValueConfig
 
 C = TypeVar("C", bound=ValueConfig)
@@ -27,8 +30,7 @@ class TwinCritic(nn.Module):
     ) -> None:
         super().__init__()
         self.encoder, self.offset = make_encoder(data.observation_space, config.encoding), offset
-        if config.normalize:
-            self.encoder.fit(data.observation_moments)
+        fit_encoder(self.encoder, data, config.normalize)
         load_backbones(self.encoder)
         self.q = TwinMLP(self.encoder.size + data.action_codec.size, config.hidden, layer_norm)
 
@@ -43,18 +45,50 @@ class TwinCritic(nn.Module):
 class ValueLearner(Supervised[C, MLPPolicy]):
     """Rewards are scaled to a root mean square of `reward_size`, so that settings suit any env."""
 
+    kept: ClassVar[tuple[str, ...]] = ()  # the critics, for a student that starts from this one
+
     def __init__(self, config: C, data: TrainingData, reward_size: float = 1.0) -> None:
         _refuse_unusable_rewards(config, data)
-        policy = MLPPolicy(data.observation_space, data.action_space, **config.network)
+        spaces = data.observation_space, data.action_space
+        policy = data.init or MLPPolicy(*spaces, **config.network)
         data.fit(policy, config.normalize)
-        if policy.squash:
+        if not data.init and policy.squash:
             _reach_all_actions(policy, data)
-        super().__init__(config, policy, taped=config.tapeable)
+        super().__init__(config, policy)
         rewards = data.column("rewards").astype(np.float64)
         self.reward_scale = reward_size / (float(np.sqrt(np.square(rewards).mean())) or 1.0)
         # Of the logged behaviour. From 0, values would take hundreds of backups to get there.
         lasts = 1 / (1 - config.gamma * (1 - float(data.column("terminated").mean())))
         self.mean_value = self.reward_scale * float(rewards.mean()) * lasts
+        # An init's critics hold values in its own scale, which serves if it is near this one.
+        scale, mean_value = data.critics.get(
+            f"{config.critic_kind}/scales", torch.zeros(2)
+        ).tolist()
+        self.keeps_critics = 1 / MAX_SPREAD < scale / self.reward_scale < MAX_SPREAD
+        if self.keeps_critics:
+            self.reward_scale, self.mean_value = scale, mean_value
+        elif data.critics:
+            warn("The init's critics are for another algorithm or size of rewards: these are new.")
+
+    def kept_tensors(self) -> dict[str, Tensor]:
+        """What a stage stores beside the policy. They share memory with its networks."""
+        tensors = {
+            "scales": torch.tensor([self.reward_scale, self.mean_value], dtype=torch.float64)
+        }
+        for name in self.kept:
+            value = getattr(self, name)
+            tensors |= (
+                {name: value} if torch.is_tensor(value) else value.state_dict(prefix=f"{name}.")
+            )
+        return {f"{self.config.critic_kind}/{k}": tensor.detach() for k, tensor in tensors.items()}
+
+    def load_critics(self, data: TrainingData) -> None:
+        """The init's, if it has any. Call it once all that is `kept` is built."""
+        if self.keeps_critics:
+            for name, tensor in self.kept_tensors().items():
+                tensor.copy_(data.critics[name])
+            for name in ("critic", "target"):
+                widen_input_scales(getattr(self, name).encoder, data)
 
     def backup(self, batch: Batch, next_values: Tensor) -> Tensor:  # [B] -> [B]
         """A time limit is no ending: the value goes on."""
@@ -63,8 +97,7 @@ class ValueLearner(Supervised[C, MLPPolicy]):
 
     def validate(self, batch: Batch) -> Metrics:
         """How far it is from the demos, which it is not meant to copy."""
-        outputs = self.policy.apply_mask(self.policy(batch["observations"]), batch["observations"])
-        return imitation_metrics(self.policy, outputs, batch, self.config.loss)
+        return cloning_metrics(self.policy, batch, self.config.loss)
 
 
 def _refuse_unusable_rewards(config: ValueConfig, data: TrainingData) -> None:

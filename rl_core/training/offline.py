@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -16,7 +16,9 @@ from ..base.monitor import Averages, Monitor
 from ..base.policy import Policy
 from ..base.state import Stateful
 from ..base.student_config import StudentConfig
+from ..data.init import Init
 from ..data.learner import Batch, Learner
+from ..data.mixture import Demos
 from ..data.split import Span
 from ..data.training_data import TrainingData
 from ..envs.config import EnvConfig
@@ -38,11 +40,11 @@ VALIDATION_EPISODES = 20
 class TrainedStudent:
     policy: NetworkPolicy
     metrics: dict[str, Any]
-    held_out_episodes: list[int]
-    held_out_blocks: list[Span]  # of episodes too long to hold out whole
+    held_out: list[list[Span]]  # for each dataset
+    critics: Mapping[str, torch.Tensor]  # for a student that starts from this one
 
 
-def plays_episodes(config: StudentConfig) -> bool:
+def validates_in_env(config: StudentConfig) -> bool:
     return config.validation.episodes is not None or config.validation.stop_return is not None
 
 
@@ -50,7 +52,7 @@ def plays_episodes(config: StudentConfig) -> bool:
 def train_student(
     build: Callable[[Any, TrainingData], Learner],
     config: StudentConfig,
-    demos: EpisodeTable,
+    datasets: EpisodeTable | Sequence[Demos],
     seed: int,
     env: EnvConfig | None = None,
     device: str = "cpu",
@@ -58,36 +60,43 @@ def train_student(
     expert: Policy | None = None,
     score: str = "return",
     alone: bool = False,
+    init: Init | None = None,
 ) -> TrainedStudent:
-    """Keeps the last weights, or the best ones if validation plays episodes in `env`.
+    """Keeps the last weights, or the best ones if validation runs episodes in `env`.
 
     In a process group, every rank calls this, and rank 0's result is the student; unless `alone`.
     """
-    if env is None and (plays_episodes(config) or expert):
-        raise InputError("A student that plays episodes while it trains needs an [env].")
+    if env is None and (validates_in_env(config) or expert):
+        raise InputError("A student that runs episodes while it trains needs an [env].")
     ranks = Ranks(alone)
     with ExitStack() as stack:
         generator = stack.enter_context(DefaultGenerators(seed, device))
         stack.enter_context(ranks.summing_gradients())
-        labeler = (
-            ExpertLabeler(stack.enter_context(EnvPool(env)), expert) if env and expert else None
-        )
-        data = TrainingData(demos, config, seed, device, labeler)
-        learner = build(config, data)
-        if not isinstance(getattr(learner, "policy", None), NetworkPolicy):
-            raise InputError(f"{config.algo} needs a `policy` that is a NetworkPolicy.")
-        learner.policy.schema = demos.schema or learner.policy.schema
-        validator = None
-        if env and plays_episodes(config) and ranks.leads:
+        labeler = validator = None
+        if env and expert:
+            labeler = ExpertLabeler(stack.enter_context(EnvPool(env)), expert)
+        data = TrainingData(datasets, config, seed, device, labeler, init)
+        learner = _build_learner(build, data)
+        if env and validates_in_env(config) and ranks.leads:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
-            played = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
-            pool = stack.enter_context(EnvPool(played))
+            env = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
+            pool = stack.enter_context(EnvPool(env))
             target = None if validation.stop_return is None else Target(validation.stop_return)
             episodes = validation.episodes or VALIDATION_EPISODES
             validator = Validator(pool, learner.policy, target, episodes, score=score)
-        loop = OfflineLoop(config, learner, data, validator, generator, ranks)
+        loop = OfflineLoop(learner, data, validator, generator, ranks)
         return loop.run(monitor or Monitor())
+
+
+def _build_learner(build: Callable[[Any, TrainingData], Learner], data: TrainingData) -> Learner:
+    learner, algo = build(data.config, data), data.config.algo
+    if not isinstance(policy := getattr(learner, "policy", None), NetworkPolicy):
+        raise InputError(f"{algo} needs a `policy` that is a NetworkPolicy.")
+    if data.init and policy not in data.started_from_init:
+        raise InputError(f"init: {algo} does not take it. It must call `data.fit(self.policy)`.")
+    policy.schema = data.schema
+    return learner
 
 
 def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
@@ -112,17 +121,16 @@ class OfflineLoop(Stateful):
 
     def __init__(
         self,
-        config: StudentConfig,
         learner: Learner,
         data: TrainingData,
         validator: Validator | None,
         generator: DefaultGenerators,
         ranks: Ranks,
     ) -> None:
-        self.config, self.learner, self.data = config, learner, data
+        self.config, self.learner, self.data = data.config, learner, data
         self.validator, self.generator, self.ranks = validator, generator, ranks
         self.averages = Averages()
-        self.weight_average = WeightAverage(learner.policy, config.averaging_rate())
+        self.weight_average = WeightAverage(learner.policy, data.config.averaging_rate())
         self.updates = 0
         self.seconds = 0.0
 
@@ -172,8 +180,8 @@ class OfflineLoop(Stateful):
             "stop_reason": "target" if reached else "budget",
             "train_seconds": time.perf_counter() - started,
         }
-        held_out = self.data.held_out_episodes.tolist(), self.data.held_out_blocks
-        return TrainedStudent(learner.policy.eval(), metrics, *held_out)
+        critics = getattr(learner, "kept_tensors", dict)()
+        return TrainedStudent(learner.policy.eval(), metrics, self.data.held_out, critics)
 
     def _verify_tapes(self) -> None:
         try:

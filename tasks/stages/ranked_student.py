@@ -22,7 +22,7 @@ from ...rl_core.base.monitor import Monitor, warnings_to
 from ..workers.job import Job, Result
 from ..workers.process import describe_failure
 
-# The other ranks wait this long while rank 0 plays its validation episodes.
+# The other ranks wait this long while rank 0 runs its validation episodes.
 PATIENCE = timedelta(hours=6)
 
 
@@ -100,7 +100,7 @@ def _be_a_rank(file: Path) -> None:
         from torch import distributed
         from torch.distributed import FileStore  # pyright: ignore[reportPrivateImportUsage]
 
-        from .student import train
+        from .student import store, train
 
         job.enter()
         if job.device == "cuda":
@@ -117,7 +117,7 @@ def _be_a_rank(file: Path) -> None:
         with warnings_to(monitor):
             student = train(job, monitor)
             if rank == 0:
-                result = Result(job.save(student.policy), student.metrics)
+                result = store(job, student)
                 write_atomically(replies / "result", json.dumps(asdict(result)).encode())
         distributed.barrier()
         distributed.destroy_process_group()

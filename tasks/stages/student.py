@@ -1,35 +1,74 @@
 """A student's stage."""
 
+import hashlib
 import json
 from pathlib import Path
+
+from safetensors.torch import load, save
 
 from ...artifacts.datasets.reader import open_dataset
 from ...artifacts.policies.storage import read_policy
 from ...artifacts.store.journal import Journal
-from ...rl_core.algorithms import learner_of, student_algorithm
+from ...rl_core.algorithms import learner_of, policy_kind, student_algorithm
 from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.student_config import StudentConfig
+from ...rl_core.data.init import Init
+from ...rl_core.data.mixture import Demos
 from ...rl_core.training.offline import TrainedStudent, train_student
-from ...rl_core.training.ranks import Ranks
 from ..workers.job import Job, Result
+
+CRITICS = "critics.safetensors"  # beside the policy's folder
 
 
 def compute(job: Job, journal: Journal) -> Result:
-    student = train(job, journal)
-    return Result(job.save(student.policy), student.metrics)
+    return store(job, train(job, journal))
 
 
 def train(job: Job, monitor: Monitor) -> TrainedStudent:
-    settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
-    config = student_algorithm(settings["algo"]).config(**settings)
+    config, init = _config(job), _init(job)
     env = job.env if "env" in job.stage.settings else None
-    dataset = open_dataset(job.input("demos").path)
-    demos = dataset.table(scratch=Path(job.folder))
+    datasets = [
+        Demos(open_dataset(output.path).table(scratch=Path(job.folder)), name, share)
+        for _, name, output, share in job.datasets()
+    ]
     expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
-    score = job.stage.settings.get("score", "return")
-    student = train_student(
-        learner_of(config), config, demos, job.seed, env, job.device, monitor, expert, score
+    score, build = job.stage.settings.get("score", "return"), learner_of(config)
+    return train_student(
+        build, config, datasets, job.seed, env, job.device, monitor, expert, score, init=init
     )
-    if Ranks().leads:  # for the report
-        held_out = {"episodes": student.held_out_episodes, "blocks": student.held_out_blocks}
-        (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))
-    return student
+
+
+def store(job: Job, student: TrainedStudent) -> Result:
+    held_out = {  # for the report
+        output.ref.digest: {
+            "episodes": [span.episode for span in spans if not span.start],
+            "blocks": [span for span in spans if span.start],
+        }
+        for (_, _, output, _), spans in zip(job.datasets(), student.held_out, strict=True)
+    }
+    (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))
+    digest = job.save(student.policy)
+    if not student.critics:
+        return Result(digest, student.metrics)
+    critics = save({name: tensor.cpu().clone() for name, tensor in student.critics.items()})
+    (Path(job.folder) / CRITICS).write_bytes(critics)
+    as_init = hashlib.sha256(digest.encode() + critics).hexdigest()
+    return Result(digest, student.metrics, side_digests={"init": as_init})
+
+
+def _config(job: Job) -> StudentConfig:
+    settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
+    config = student_algorithm(settings["algo"]).config
+    if not job.init_path:
+        return config(**settings)
+    # The stage holds every setting. Those at their defaults are left to the init.
+    changed = config(**settings, init="init").model_dump(exclude_defaults=True)
+    return config(**changed | {"algo": settings["algo"], "precision": settings["precision"]})
+
+
+def _init(job: Job) -> Init | None:
+    if not job.init_path:
+        return None
+    policy, file = read_policy(job.init_path), job.init_path.parent / CRITICS
+    critics = load(file.read_bytes()) if "init" in job.inputs and file.exists() else {}
+    return Init(policy, policy_kind(policy), "env" in job.stage.settings, critics)

@@ -79,7 +79,7 @@ def test_the_error_does_not_grow_with_bounds_that_the_actions_never_use():
 @pytest.mark.parametrize(
     ("seen", "given", "message"),
     [
-        (np.zeros((4, 8, 8), np.uint8), np.full((1, 8, 8), 0.5), "Pictures are bytes"),
+        (np.zeros((4, 8, 8), np.uint8), np.full((1, 8, 8), 0.5), "Images are bytes"),
         (np.zeros((4, 8, 8), np.uint8), np.full((1, 8, 8), 300), "holds 300"),
         (SEEN[:4], [[0, np.nan]], "holds NaN"),
         (SEEN[:4], [["1", "2"]], "not numeric"),

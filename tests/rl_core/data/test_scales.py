@@ -67,7 +67,7 @@ def test_outliers_on_both_sides_of_the_split_leave_each_students_figures(algo):
         spoiled[name][10 + offset :: 400] = 65535
     config = small(algo, updates=40, validation={"fraction": 0.5})
     clean, dirty = (train_student(config, as_table(each), 0) for each in (demos(), spoiled))
-    assert set(dirty.held_out_episodes) & {0, 8, 16, 24, 32}
+    assert {span.episode for span in dirty.held_out[0]} & {0, 8, 16, 24, 32}
     for name in ("held_out_loss", "held_out_action_error"):
         assert dirty.metrics[name] < 2 * clean.metrics[name]
 

@@ -9,7 +9,8 @@ from small_runs import cue_demos, numbered_demos, probe, random_demos, small
 
 from demoflow.rl_core.base.episode import Episode, EpisodeTable
 from demoflow.rl_core.base.student_config import StudentConfig
-from demoflow.rl_core.data.training_data import TrainingData, returns_to_go
+from demoflow.rl_core.data.columns import returns_to_go
+from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.nets.moments import Moments
 from demoflow.rl_core.students.bc import BC
 from demoflow.rl_core.students.dt import DT
@@ -65,7 +66,7 @@ def test_all_students_have_the_same_episodes_held_out():
     demos = numbered_demos([[reward] for reward in range(20)])
     students = [(small("bc"), 0), (small("dt"), 7), (small("bc", top_fraction=0.2), 1)]
     splits = [TrainingData(demos, config, seed) for config, seed in students]
-    (held,) = {tuple(data.held_out_episodes) for data in splits}
+    (held,) = {tuple(span.episode for span in data.held_out[0]) for data in splits}
     assert splits[2].training_episodes.tolist() == sorted({*range(20)} - {*held})[-3:]
 
 

@@ -15,7 +15,6 @@ def adamw(network):
     return torch.optim.AdamW(groups, 0.01, betas=(0.8, 0.95), eps=1e-3)
 
 
-@pytest.mark.parametrize("fused", [True, False], ids=["fused", "without_the_private_kernel"])
 @pytest.mark.parametrize("clip", [0, 0.1, 1000])
 @pytest.mark.parametrize(
     ("settings", "make_reference"),
@@ -26,9 +25,7 @@ def adamw(network):
     ],
     ids=["adam", "adamw", "sgd"],
 )
-def test_steps_match_torch(settings, make_reference, clip, fused, monkeypatch):
-    if not fused:
-        monkeypatch.delattr(torch, "_fused_adam_")
+def test_steps_match_torch(settings, make_reference, clip):
     ours = nn.Sequential(nn.Linear(3, 4), nn.LayerNorm(4), nn.Linear(4, 2))
     theirs = copy.deepcopy(ours)
     optimizer = Optimizer(

@@ -1,7 +1,6 @@
 """A replay gives what the function gives, and a function that cannot be replayed is just called."""
 
 import itertools
-import sys
 import weakref
 
 import pytest
@@ -163,9 +162,3 @@ def test_quicker_kernels_give_what_torch_gives(function, rows):
     for x in 3 * torch.randn(3, rows, 2, generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(taped({"x": x})["y"], function(x))
     assert all(taped._recordings.values())
-
-
-def test_without_torchs_private_dispatcher_the_function_is_just_called(monkeypatch):
-    monkeypatch.setitem(sys.modules, recording.__name__, None)
-    taped = tape.Tape(lambda batch: {"y": 2 * batch["x"]})
-    assert [float(taped({"x": torch.tensor(x)})["y"]) for x in (1.0, 4.0)] == [2, 8]

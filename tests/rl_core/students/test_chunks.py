@@ -168,7 +168,7 @@ def test_a_timm_backbone_is_trained_from_its_pretrained_weights():
 def test_jitter_moves_the_features_only_while_training():
     config = small("bc", jitter=0.5, updates=1)
     encoder = train_student(config, cue_demos(continuous=True), 0).policy.encoder
-    seen = torch.zeros(2000, 1, encoder.vectors.size), torch.zeros(2000, 1, 0)
+    seen = torch.zeros(2000, 1, encoder.rows.vectors.size), torch.zeros(2000, 1, 0)
     noise = encoder.train()(*seen) - encoder.eval()(*seen)
     assert float(noise.std()) == pytest.approx(0.5, abs=0.05)
     assert torch.equal(encoder(*seen), encoder(*seen))

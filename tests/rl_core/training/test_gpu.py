@@ -1,7 +1,6 @@
 """What a GPU relies on. The tests marked `cuda` need one; the others show it on a CPU."""
 
 import numpy as np
-import psutil
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
@@ -26,8 +25,6 @@ from demoflow.rl_core.data import resident
 from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.nets.cuda_graph import CudaGraph, waits_refused
 from demoflow.rl_core.nets.tape import Tape
-from demoflow.rl_core.training import offline
-from demoflow.rl_core.training.validation_queue import ValidationQueue
 
 DISCRETE, CONTINUOUS = ("bc", "distill", "dt", "iql", "cql"), ("bc", "dt", "iql", "cql", "td3bc")
 STUDENTS = [(algo, False) for algo in DISCRETE] + [(algo, True) for algo in CONTINUOUS]
@@ -106,42 +103,6 @@ def test_an_update_takes_nothing_from_the_host_and_reads_no_value(algo, continuo
             metrics = learner.update(batch)
     assert not host.seen
     assert all(value.is_meta for value in metrics.values() if isinstance(value, torch.Tensor))
-
-
-def validated(helpers, monkeypatch, monitor, **validation):
-    queues = []
-
-    def queue(validator, _):
-        queues.append(ValidationQueue(validator, helpers))
-        return queues[0]
-
-    monkeypatch.setattr(offline, "ValidationQueue", queue)
-    validation = {"every": 4, "episodes": 20} | validation
-    config = small("dt", updates=40, lr=3e-3, average_weights=0.3, validation=validation)
-    student = train_student(config, cue_demos(), 0, probe("Cue"), monitor=monitor)
-    return student, queues[0].helped
-
-
-@pytest.mark.parametrize("stops", [False, True])
-def test_validation_in_other_processes_keeps_the_same_weights(stops, monkeypatch):
-    before, here, apart = psutil.Process().children(), Checkpoints(), Checkpoints(save_at=6)
-    best = validated(0, monkeypatch, here)[0].metrics["validation_return"]
-    validation = {"stop_return": best} if stops else {}
-    alone, _ = validated(0, monkeypatch, here := Checkpoints(), **validation)
-    helped, rounds = validated(2, monkeypatch, apart, **validation)
-    assert rounds == alone.metrics["updates"] // 4
-    assert (alone.metrics["updates"] < 40) == stops
-    assert [round_["update"] for round_ in apart.state["queue"]["waiting"]] == [4]
-    resumed, _ = validated(0, monkeypatch, Checkpoints(state=apart.state), **validation)
-    for other in (helped, resumed):
-        torch.testing.assert_close(other.policy.state_dict(), alone.policy.state_dict())
-        assert (
-            other.metrics.items()
-            >= (alone.metrics | {"train_seconds": other.metrics["train_seconds"]}).items()
-        )
-    curves = [[p for p in m.points if p[1] == "validation_return"] for m in (here, apart)]
-    assert curves[0] == curves[1]
-    assert psutil.Process().children() == before
 
 
 @pytest.mark.cuda

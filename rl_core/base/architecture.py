@@ -1,0 +1,100 @@
+"""What a student takes from its `init`'s architecture. Imports no torch, so `plan` can refuse."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeVar
+
+from .config import StageConfig
+from .errors import InputError
+from .parsing import parse
+from .student_config import StudentConfig
+
+C = TypeVar("C", bound=StudentConfig)
+
+# The settings that an init decides, even one that has no such setting.
+FIXED = {
+    *("hidden", "head_hidden", "activation", "squash", "width", "blocks", "heads", "norm_first"),
+    *("channels", "pooling", "backbone", "depth_images", "angles", "feature_function", "encoder"),
+    *("history", "picture_history", "horizon", "relative_to", "differences"),
+    *("context", "time_embedding", "best_return", "return_scale"),
+}
+ACTING = {"execute", "flow_steps", "noise_scale"}  # the init's, unless the student changes them
+REGULARISERS = {"jitter", "shift", "dropout"}  # always the student's own, as `lr` is
+EXPERT_KINDS = {"dqn": "q", "sac": "squashed-gaussian"}
+EXPERT_KINDS |= dict.fromkeys(("ppo", "offpolicy-ppo"), "actor-critic")
+
+
+class Architecture(NamedTuple):
+    kind: str | None  # as in policy.json; None if it is not known before the init is trained
+    settings: Mapping[str, Any]
+
+    @property
+    def is_feed_forward(self) -> bool:
+        """Whether it maps one observation to one action."""
+        steps = [self.settings.get(name, 1) for name in ("history", "horizon")]
+        return self.kind not in ("dt", "flow-matching") and steps == [1, 1]
+
+
+def architecture_of(config: StageConfig) -> Architecture:
+    """Of the policy that an expert or a student with no init will train."""
+    settings = {name: value for name, value in config if name in FIXED}
+    if isinstance(config, StudentConfig):
+        return Architecture(next(iter(config.starts_from), None), settings)
+    return Architecture(EXPERT_KINDS.get(dict(config)["algo"]), settings)
+
+
+def inherit_architecture(config: C, init: Architecture) -> C:
+    """The config with the init's settings. One that is given must agree with them."""
+    if init.kind is None:
+        return config
+    _require_trainable(config, init)
+    settings, fields, inherited = _as_in_a_config(init), type(config).model_fields, {}
+    fixed = FIXED if config.starts_from else ()  # a user's learner may mean other things by them
+    for name in sorted((fields.keys() & {*fixed, *settings}) - REGULARISERS):
+        value, default = getattr(config, name), fields[name].default
+        if name in ACTING and value != default:
+            continue
+        theirs = settings.get(name, default)
+        if name in config.model_fields_set and not _agrees(name, value, theirs):
+            has = f"has {theirs!r}" if name in settings else "has no such setting"
+            raise InputError(
+                f"{name}: the architecture comes with the init, which {has}. Remove {name}."
+            )
+        if not (name == "hidden" and not theirs):  # critics need hidden layers
+            inherited[name] = theirs
+    checked = parse(type(config), dict(config) | inherited | {"init": None})
+    config = config.with_values(**{name: getattr(checked, name) for name in inherited})
+    config._init_kind = init.kind
+    return config
+
+
+def _require_trainable(config: StudentConfig, init: Architecture) -> None:
+    if init.kind == "function":
+        raise InputError("init: a function has no weights to start from. Record demos from it.")
+    kinds = {init.kind, "feed-forward"} if init.is_feed_forward else {init.kind}
+    if config.starts_from and not kinds.intersection(config.starts_from):
+        steps = "" if init.is_feed_forward else ", which sees or predicts several steps"
+        raise InputError(
+            f"init: '{config.algo}' trains only {' and '.join(config.starts_from)} policies, and "
+            f"the init is of kind '{init.kind}'{steps}. Use the algorithm that trained it."
+        )
+
+
+def _as_in_a_config(init: Architecture) -> dict[str, Any]:
+    settings = {**init.settings, **init.settings.get("pictures", {})}
+    if init.kind == "imported-mlp":  # another library's names
+        del settings["activation"]
+    if "shared_hidden" in settings:
+        settings["hidden"] = settings["shared_hidden"]
+    if "times" in settings:  # a DT's
+        settings["best_return"] = "longest" in settings
+    if settings.get("picture_history", 0) == settings.get("history"):
+        del settings["picture_history"]
+    return settings
+
+
+def _agrees(name: str, given: Any, theirs: Any) -> bool:
+    if name in ("angles", "depth_images"):  # the init may have found more in its data
+        return set(given) <= set(theirs)
+    if name in ("encoder", "feature_function") and given and theirs:  # it has its own copy
+        return given.rpartition(":")[2] == theirs.rpartition(":")[2]
+    return given == (tuple(theirs) if isinstance(theirs, list) else theirs)

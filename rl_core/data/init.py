@@ -1,0 +1,183 @@
+"""A policy to start from. Its normalisers stay, but for scales that the new data would defeat."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..base.architecture import ACTING, REGULARISERS
+from ..base.errors import InputError
+from ..base.monitor import warn
+from ..base.scales import CLIP, clip_outliers, is_constant
+from ..base.schema import Part, Schema
+from ..base.student_config import StudentConfig
+from ..nets.chunks import ChunkPolicy
+from ..nets.encoders import Standardiser
+from ..nets.features import FeatureEncoder, numeric_columns
+from ..nets.images import ImageEncoder
+from ..nets.network_policy import NetworkPolicy
+from ..usercode.sources import locate
+from .normalisers import (
+    MAX_FITTED_WINDOWS,
+    chunk_offsets,
+    features,
+    fit_anchors,
+    require_radians,
+    targets,
+)
+from .steps import Steps
+
+if TYPE_CHECKING:
+    from .training_data import TrainingData
+
+MAX_SPREAD = 5.0  # of new labels, in an init's scale. A network is slow to reach larger ones
+MAX_INPUT = 100.0  # deviations. Inputs beyond this are in another unit, or mean something else
+
+
+@dataclass(frozen=True)
+class Init:
+    policy: Any  # which is never changed
+    kind: str
+    in_env: bool  # whether the datasets' bounds on actions are an env's
+    critics: Mapping[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.policy, NetworkPolicy):
+            raise InputError(f"init: a {type(self.policy).__name__} has no weights to start from.")
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The policy's, with the code that it bundles named by its full path."""
+        settings, folder = dict(self.policy.settings), self.policy.code_folder
+        for name in ("encoder", "feature_function"):
+            module = folder and settings.get(name) and locate(settings[name], folder)
+            if module and not module.ours:
+                settings[name] = f"{module.file}:{settings[name].rpartition(':')[2]}"
+        return settings
+
+    def copy_for(self, config: StudentConfig, schema: Schema) -> NetworkPolicy:
+        settings, own = self.settings, dict(config)
+        for name in settings.keys() & (ACTING | REGULARISERS):
+            if own.get(name) is not None:
+                settings[name] = own[name]
+        policy = type(self.policy)(schema.observation_space, schema.action_space, **settings)
+        policy.load_state_dict(self.policy.state_dict())
+        policy.code_folder = self.policy.code_folder
+        for module in policy.modules():
+            if isinstance(module, Standardiser):
+                module.jitter = own.get("jitter", 0.0)
+            elif isinstance(module, ImageEncoder):
+                module.shift = own.get("shift", 0)
+        return policy
+
+
+def start_from_init(policy: NetworkPolicy, data: "TrainingData") -> None:
+    """For `data.init` itself, or for a policy that a user's learner has built like it."""
+    if policy is not data.init:
+        _copy_weights(data.init, policy, data.config.algo)
+    widen_input_scales(policy.encoder, data)
+    if isinstance(policy, ChunkPolicy):
+        fit_anchors(policy, data)
+    _widen_action_scale(policy, data)
+    if isinstance(policy, ChunkPolicy) and not policy.action_codec.logits:
+        chunks = (chunk_offsets(policy, data) - policy.chunk_mean) / policy.chunk_scale
+        spread = chunks.square().mean(0).sqrt()  # [horizon, action_size]
+        policy.chunk_scale.mul_(spread.where(spread > MAX_SPREAD, 1))
+        _warn_of_actions(data, (spread > MAX_SPREAD).any(0).numpy())
+
+
+def squashes(policy: NetworkPolicy) -> bool:
+    """Whether its actions end in tanh, and so reach only ±1."""
+    return getattr(policy, "squash", False) is True
+
+
+def _copy_weights(init: NetworkPolicy, policy: NetworkPolicy, algo: str) -> None:
+    def architecture(network: NetworkPolicy) -> tuple:
+        shared = sorted(init.settings.keys() & policy.settings.keys() - {"encoder", *REGULARISERS})
+        settings = {name: np.array(network.settings[name], object).tolist() for name in shared}
+        shapes = {name: tensor.shape for name, tensor in network.state_dict().items()}
+        return type(network).__name__, settings, shapes
+
+    if architecture(init) != architecture(policy):
+        ours, theirs = (f"{type(each).__name__} {each.settings}" for each in (policy, init))
+        raise InputError(
+            f"init: '{algo}' builds {ours}, and the init is {theirs}. Give it the same settings, "
+            "or let it train `data.init`."
+        )
+    policy.load_state_dict(init.state_dict())
+
+
+def widen_input_scales(encoder: nn.Module, data: Steps) -> None:
+    """Inputs like those that the init was trained on keep their features."""
+    steps = data.sample(MAX_FITTED_WINDOWS)
+    for module in encoder.modules():
+        if not (isinstance(module, Standardiser) and module.limit <= MAX_INPUT):
+            continue  # it is none, or was never fitted
+        if isinstance(module, FeatureEncoder):
+            require_radians(module, data)
+            values, columns = features(module, data, steps), module.plain_columns.tolist()
+            per_step = values.shape[1] // module.history
+        else:
+            columns = numeric_columns(data.vector_packer)
+            values, per_step = data.vectors(steps)[:, columns], len(columns)
+        names = _element_names(data.schema.observations, data.vector_packer.parts)
+        names = [names[column] for column in columns] + ["a feature"] * (per_step - len(columns))
+        _widen(module, clip_outliers(values), targets(data, steps), names)
+
+
+def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names: list[str]) -> None:
+    mean, std = module.mean.cpu().double().numpy(), 1 / module.scale.cpu().double().numpy()
+    offsets = np.abs(values - mean)
+    typical, peak = np.sqrt(np.square(offsets).mean(0)), np.quantile(offsets, 0.99, axis=0)
+    # A column that was constant has had no scale yet: see `mean_and_scale`.
+    was_constant = np.isclose(std, np.maximum(np.abs(mean), 1), rtol=1e-6)
+    too_faint = (typical < 0.01 * std) & ~is_constant(values, related)
+    unscaled = was_constant & (too_faint | (peak > CLIP * std))
+    std = np.where(unscaled, np.maximum(typical, offsets.max(0) / CLIP), std)
+    reach, name = (peak / std).max(), names[(peak / std).argmax() % len(names)]
+    problem = (
+        f"In the demos, {name} lies {reach:,.0f} deviations from what the init was trained on."
+    )
+    if reach > MAX_INPUT:
+        raise InputError(f"{problem} Convert it to the init's unit, or train without init.")
+    if reach > (limit := float(module.limit)) + 0.1:
+        warn(f"{problem} Inputs are now clipped there, and no longer at {limit:.0f}.")
+        limit = reach
+    module.set_scales(mean, std, limit)
+
+
+def _widen_action_scale(policy: NetworkPolicy, data: Steps) -> None:
+    actions = data.columns["actions"][data.sample(MAX_FITTED_WINDOWS)]
+    labels = policy.from_env(torch.from_numpy(actions)).reshape(len(actions), -1).abs().numpy()
+    if squashes(policy):
+        beyond, factor = np.quantile(labels, 0.99, axis=0) > 1.05, labels.max(0)
+    else:
+        factor = np.sqrt(np.square(labels, dtype=np.float64).mean(0))
+        beyond = factor > MAX_SPREAD
+    beyond &= data.action_codec.continuous
+    if isinstance(policy, ChunkPolicy):
+        beyond[list(policy.wrapped_actions)] = False  # angles are learned as offsets
+    policy.action_scale.mul_(torch.from_numpy(np.where(beyond, factor, 1)))
+    _warn_of_actions(data, beyond)
+
+
+def _warn_of_actions(data: Steps, widened: np.ndarray) -> None:
+    names = _element_names(data.schema.actions, data.action_codec.parts)
+    if widened.any():
+        warn(
+            f"The demos' {', '.join(np.array(names)[widened])} went beyond the init's reach. "
+            "Its scale was widened, so the policy starts out with larger actions there."
+        )
+
+
+def _element_names(described: tuple[Part, ...], packed: list[Any]) -> list[str]:
+    """Of each packed column."""
+    parts = [part for part in described if part.path in [each.path for each in packed]]
+    return [
+        f"'{part.names[i]}'" if part.names else f"{part.name}[{i}]"
+        for part in parts
+        for i in range(int(np.prod(part.shape)))
+    ]
