@@ -6,7 +6,7 @@ import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from demoflow.flows.settings.experiment import load_experiment
+from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core.algorithms import learner_of
 from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.training.online import train_expert
@@ -27,7 +27,7 @@ def main():
     for axes, bits in zip(figure.subplots(1, 2, sharey=True), (8, 20), strict=True):
         for her, label in (("false", "plain DQN"), ("true", "with hindsight")):
             changes = [f"env.kwargs.n_bits={bits}", f"expert.her={her}"]
-            experiment, curve = load_experiment("bitflip-plain", changes), Curve()
+            experiment, curve = load_graph("bitflip-plain", changes).experiment, Curve()
             metrics = train_expert(
                 learner_of(experiment.expert), experiment.expert, experiment.env, 0, monitor=curve
             ).metrics

@@ -27,9 +27,9 @@ def add_commands(commands: Any) -> None:
         metavar="MEASURE",
         help="return, success, max_reward or info.KEY; default: what a version was scored by",
     )
-    parser.add_argument("--num-envs", metavar="N", help="episodes played side by side")
+    parser.add_argument("--num-envs", metavar="N", help="episodes run side by side")
     parser.add_argument(
-        "--target-return", type=float, metavar="R", help="what to ask a Decision Transformer for"
+        "--target-return", type=float, metavar="R", help="a Decision Transformer's target return"
     )
     parser.add_argument(
         "--env-kwarg",
@@ -98,6 +98,7 @@ def _policy_and_env(
     from ..terminal.scored_env import scored_env
 
     name, home, trust = arguments.env, Workspace.find(arguments.workspace), arguments.trust
+    target_return = arguments.target_return
     no_env = InputError("This policy does not say which env it is for. Give --env.")
     if is_foreign_model(path := Path(arguments.policy).expanduser()):
         from ...artifacts.policies.storage import with_acting
@@ -106,7 +107,7 @@ def _policy_and_env(
             raise no_env
         with contextlib.closing(make_env(EnvConfig(id=name))) as env:
             policy = read_model(path, (env.observation_space, env.action_space))
-        policy = with_acting(policy, target_return=arguments.target_return)
+        policy = with_acting(policy, target_return=target_return)
         return policy, EnvConfig(id=name), "return"
     with policy_folder(arguments.policy, home) as folder:
         description = read_description(folder)
@@ -120,8 +121,7 @@ def _policy_and_env(
             masked = is_masked(space_from_json(description["observation_space"]))
             config = EnvConfig(id=name, action_mask=masked, **view)
         assert config
-        asked = arguments.target_return
-        policy = load_policy(folder, workspace=home.root, target_return=asked, trust=trust)
+        policy = load_policy(folder, workspace=home.root, target_return=target_return, trust=trust)
         model = folder.parent.parent  # if it is an MLflow model's
         scored = (model / "MLmodel").exists() and (model / "score.json").exists()
         measure = score_in(model)["score_name"] if scored else "return"

@@ -1,7 +1,7 @@
 """Actions as the env takes them, for any space. What networks make of them is in nets/codec.py.
 
 An action is a tree, like an observation. Each entry of a Discrete, MultiDiscrete or MultiBinary
-part is one choice, and a mask has a flag for each option of each choice, in the order of `leaves`.
+part is one discrete action. A mask has a flag for each option of each, in the order of `leaves`.
 """
 
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def action_kind(space: Space) -> ActionKind:
 
 
 def option_counts(space: Space) -> list[int]:
-    """For each choice, how many options it has. Their sum is the size of a mask."""
+    """For each discrete action, how many options it has. Their sum is the size of a mask."""
     limits = (bounds(leaf) for _, leaf in leaves(space) if not isinstance(leaf, Box))
     return [int(count) for low, high in limits for count in np.ravel(high - low + 1)]
 
@@ -36,7 +36,7 @@ def into_box(space: Box, actions: np.ndarray) -> np.ndarray:
 
 
 class ActionRules:
-    """Draws, disturbs and checks single actions of a space. A `mask` is None or that action's."""
+    """Draws, perturbs and checks single actions of a space. A `mask` is None or that action's."""
 
     def __init__(self, space: Space) -> None:
         self.space, self.counts = space, option_counts(space)
@@ -67,10 +67,10 @@ class ActionRules:
     def noisy(
         self, action: Tree, noise: float, generator: np.random.Generator, mask: np.ndarray | None
     ) -> Tree:
-        """Boxes get Gaussian noise, in half ranges. The choices are all random with that chance."""
-        slips = self.counts and generator.random() < noise
-        choices = self.random(generator, mask) if slips else action
-        parts = {path: leaf_at(choices, path) for path in self._first_options}
+        """Boxes get Gaussian noise, in half ranges. Discrete parts are random with that chance."""
+        explores = self.counts and generator.random() < noise
+        discrete = self.random(generator, mask) if explores else action
+        parts = {path: leaf_at(discrete, path) for path in self._first_options}
         for path, (box, _, half_range) in self._boxes.items():
             draw = generator.standard_normal(box.shape)
             parts[path] = into_box(box, leaf_at(action, path) + noise * half_range * draw)
@@ -82,7 +82,7 @@ class ActionRules:
         return bool(mask[self._mask_starts + np.concatenate(chosen).astype(int)].all())
 
     def options(self, mask: np.ndarray | None) -> list[Sequence[int]]:
-        """For each choice, the indices that are allowed."""
+        """For each discrete action, the indices that are allowed."""
         if mask is None:
             return [range(count) for count in self.counts]
         spans = zip(self._mask_starts.tolist(), self.counts, strict=True)

@@ -3,23 +3,11 @@
 from collections.abc import Mapping
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
-from .config import (
-    _NUMBER,
-    Config,
-    Count,
-    Episodes,
-    Fraction,
-    NonNegative,
-    Number,
-    StageConfig,
-)
+from .config import _NUMBER, Config, Count, Episodes, Fraction, NonNegative, Number, StageConfig
 
-# By what an env shows: a few numbers, more of them, a goal, or pictures or categories.
+# By what an env shows: a few numbers, more of them, a goal, or images or categories.
 EnvKind = Literal["small", "large", "goals", "other"]
 
 
@@ -27,7 +15,7 @@ class ExpertValidation(Config):
     every: Count | None = None
     """Env steps between validations. Default: a fortieth of `max_steps`, and at least 500."""
     episodes: Episodes = 20
-    """Episodes that every validation plays."""
+    """Episodes that every validation runs."""
     confirm_episodes: Episodes = 200
     """Episodes that confirm the target, if there is one, for as long as it is in reach."""
     margin: NonNegative = 2.0
@@ -52,7 +40,7 @@ class ExpertConfig(StageConfig):
     """The budget, in env steps."""
     starts: Annotated[int, Field(ge=1, le=100), _NUMBER] = 1
     """Try this many learners, each from its own seed, and go on with the one that validates best.
-    It helps where some seeds settle early on a poor way to play. All count towards `max_steps`."""
+    It helps where some seeds settle early on a poor policy. All count towards `max_steps`."""
     start_steps: Count | None = None
     """Env steps for which each is tried. Only as many start as fit in half of `max_steps`.
     Default: an equal share of that half."""
@@ -68,8 +56,8 @@ class ExpertConfig(StageConfig):
     return_ends_at: Literal["episode", "life", "reward"] = "episode"
     """Learn as if an episode also ended at each lost life, or at each reward that is not 0."""
     average_weights: Annotated[Fraction, Field(lt=1)] = 0.0
-    """Validate and keep a moving average of the weights, which each step of the envs moves this
-    far, such as 0.001; 0 is none. It helps where the score swings between validations."""
+    """The EMA rate of the weights that are validated and kept, for each step of the envs, such as
+    0.001; 0 is none. It helps where the score swings between validations."""
     validation: ExpertValidation = ExpertValidation()
 
     @model_validator(mode="after")

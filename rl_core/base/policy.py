@@ -24,7 +24,7 @@ class Policy(Protocol):
     action_space: Space
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
-        """Begin new episodes in these envs, or in all. `seeds` fix any random choices in them."""
+        """Begin new episodes in these envs, or in all. `seeds` fix any random draws in them."""
         ...
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
@@ -32,7 +32,7 @@ class Policy(Protocol):
         ...
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
-        """Learn what was really played since `act`, and what it paid."""
+        """Learn the actions that were really taken since `act`, and their rewards."""
         ...
 
 

@@ -1,4 +1,8 @@
-"""Hindsight replay: a failed episode is a success for the goals that it did achieve."""
+"""Hindsight experience replay (Andrychowicz et al., 2017).
+
+Unlike the paper: goals are relabelled as a batch is sampled, and not as it is stored; and
+termination is recomputed for the new goal too.
+"""
 
 import numpy as np
 

@@ -59,7 +59,7 @@ class Atari(gym.Env):
         ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
         self.ale, rom = ale_py.ALEInterface(), roms.get_rom_path(game)
         assert rom is not None
-        # ALE takes a seed only while it loads a ROM, which is slow. So it runs without chance, and
+        # ALE takes a seed only while it loads a ROM, which is slow. So it is deterministic, and
         # sticky actions are drawn here, frame by frame as ALE does.
         self.ale.setInt("random_seed", 1)
         self.ale.setFloat("repeat_action_probability", 0.0)
@@ -68,7 +68,7 @@ class Atari(gym.Env):
             self.ale.setMode(mode)
         if difficulty is not None:
             self.ale.setDifficulty(difficulty)
-        self._switched_on = self.ale.cloneState(include_rng=True)
+        self._initial_state = self.ale.cloneState(include_rng=True)
 
         legal = {action.name: action for action in self.ale.getLegalActionSet()}
         if unknown := [name for name in actions if name not in legal]:
@@ -108,26 +108,26 @@ class Atari(gym.Env):
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
         self.sticky = self._chances[self.np_random.integers(len(self._chances))]
-        self.ale.restoreState(self._switched_on)
+        self.ale.restoreState(self._initial_state)
         self.ale.reset_game()
         self._held = ale_py.Action.NOOP
         for _ in range(self.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
             self.ale.act(ale_py.Action.NOOP)
         if self.fire_on_reset:
-            self._play(ale_py.Action.FIRE)
+            self._repeat_action(ale_py.Action.FIRE)
         self._screens[:] = self.ale.getScreenGrayscale()
-        return self._look(first=True), {"lives": self.ale.lives()}
+        return self._observation(first=True), {"lives": self.ale.lives()}
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, dict[str, Any]]:
-        reward = self._play(self._actions[action])
+        reward = self._repeat_action(self._actions[action])
         terminated = self.ale.game_over(with_truncation=False)
         truncated = self.ale.getEpisodeFrameNumber() >= self.max_frames
-        return self._look(), reward, terminated, truncated, {"lives": self.ale.lives()}
+        return self._observation(), reward, terminated, truncated, {"lives": self.ale.lives()}
 
     def render(self) -> Any:
         return self.ale.getScreenRGB()
 
-    def _play(self, action: Any) -> float:
+    def _repeat_action(self, action: Any) -> float:
         reward = 0.0
         for frames_left in reversed(range(self.frameskip)):
             if not self.sticky or self.np_random.random() >= self.sticky:
@@ -137,7 +137,7 @@ class Atari(gym.Env):
                 self.ale.getScreenGrayscale(self._screens[frames_left])
         return reward
 
-    def _look(self, first: bool = False) -> Any:
+    def _observation(self, first: bool = False) -> Any:
         seen = {}
         if self._draws:
             # Games draw some sprites on every other frame only.

@@ -1,6 +1,6 @@
 """The bit-flipping task of the hindsight replay paper, as one env and as many in arrays.
 
-Action i flips bit i. Matching the goal pays 1 and ends the episode, which is cut after n steps.
+Action i flips bit i. A match is rewarded with 1, and ends the episode. The time limit is n steps.
 """
 
 from collections.abc import Sequence
@@ -9,8 +9,6 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Dict, Discrete, MultiBinary
-from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
 
 from ..base.errors import InputError
 
@@ -46,14 +44,9 @@ class BitFlip(gym.Env):
         self.bits[action] ^= 1
         self.steps += 1
         solved = bool(self.compute_terminated(self.bits, self.goal))
-        cut = self.steps >= self.n_bits and not solved
-        return (
-            _observation(self.bits, self.goal),
-            float(solved),
-            solved,
-            cut,
-            {"is_success": solved},
-        )
+        truncated = self.steps >= self.n_bits and not solved
+        info = {"is_success": solved}
+        return _observation(self.bits, self.goal), float(solved), solved, truncated, info
 
     @staticmethod
     def compute_terminated(achieved_goal: Any, desired_goal: Any, info: Any = None) -> np.ndarray:
@@ -64,61 +57,32 @@ class BitFlip(gym.Env):
         return BitFlip.compute_terminated(achieved_goal, desired_goal).astype(np.float32)
 
 
-class BitFlipVector(VectorEnv):
-    """Env i with seed s plays as a BitFlip with that seed does. Resets on the step after an end."""
+class BitFlips:
+    """Env i with seed s gives what a BitFlip with that seed does."""
 
-    metadata = {"autoreset_mode": AutoresetMode.NEXT_STEP}  # noqa: RUF012
-    compute_terminated = staticmethod(BitFlip.compute_terminated)
-    compute_reward = staticmethod(BitFlip.compute_reward)
+    def __init__(self, n_bits: int) -> None:
+        self.n_bits, self.steps = n_bits, np.zeros(0, int)
+        self.bits, self.goals = np.zeros((2, 0, n_bits), np.int8)
 
-    def __init__(self, num_envs: int = 1, n_bits: int = 20) -> None:
-        one = BitFlip(n_bits)
-        self.num_envs, self.n_bits = num_envs, n_bits
-        self.single_observation_space = one.observation_space
-        self.single_action_space = one.action_space
-        self.observation_space = batch_space(one.observation_space, num_envs)
-        self.action_space = batch_space(one.action_space, num_envs)
-        self.bits, self.goals = np.zeros((2, num_envs, n_bits), np.int8)
-        self.steps, self._ended = np.zeros(num_envs, int), np.zeros(num_envs, bool)
-        self._generators: dict[int, np.random.Generator] = {}
-
-    def reset_some(self, envs: Sequence[int], seeds: Sequence[int | None]) -> Any:
-        if (missing := max(envs, default=0) + 1 - len(self.steps)) > 0:  # an EnvPool grows
+    def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Any:
+        if (missing := max(envs) + 1 - len(self.steps)) > 0:  # an EnvPool grows
             self.bits, self.goals = np.pad([self.bits, self.goals], ((0, 0), (0, missing), (0, 0)))
             self.steps = np.pad(self.steps, (0, missing))
         for env, seed in zip(envs, seeds, strict=True):
-            if seed is not None or env not in self._generators:
-                self._generators[env] = np.random.default_rng(seed)
-            self.bits[env], self.goals[env] = _start(self._generators[env], self.n_bits)
+            self.bits[env], self.goals[env] = _start(np.random.default_rng(seed), self.n_bits)
         rows = np.asarray(envs, int)
         self.steps[rows] = 0
         return _observation(self.bits[rows], self.goals[rows])
 
-    def step_some(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
+    def step(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
         rows = np.asarray(envs, int)
         self.bits[rows, actions] ^= 1
         self.steps[rows] += 1
         bits, goals = self.bits[rows], self.goals[rows]
-        solved = self.compute_terminated(bits, goals)
-        cut = (self.steps[rows] >= self.n_bits) & ~solved
-        return _observation(bits, goals), solved.astype(float), solved, cut, {"is_success": solved}
-
-    def reset(self, *, seed: Any = None, options: Any = None) -> tuple[Any, dict[str, Any]]:
-        envs = range(self.num_envs)
-        seeds = (
-            seed if isinstance(seed, list) else [seed if seed is None else seed + i for i in envs]
-        )
-        self._ended[:] = False
-        return self.reset_some(envs, seeds), {}
-
-    def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
-        _, _, solved, cut, _ = self.step_some(range(self.num_envs), np.asarray(actions))
-        playing, restarted = ~self._ended, np.flatnonzero(self._ended).tolist()
-        self.reset_some(restarted, [None] * len(restarted))
-        solved, cut = solved & playing, cut & playing
-        self._ended = solved | cut
-        info = {"is_success": solved, "_is_success": playing}
-        return _observation(self.bits, self.goals), solved.astype(float), solved, cut, info
+        solved = BitFlip.compute_terminated(bits, goals)
+        truncated = (self.steps[rows] >= self.n_bits) & ~solved
+        infos = [{"is_success": success} for success in solved.tolist()]
+        return _observation(bits, goals), solved.astype(float), solved, truncated, infos
 
 
-gym.register("BitFlip", f"{__name__}:BitFlip", vector_entry_point=f"{__name__}:BitFlipVector")
+gym.register("BitFlip", f"{__name__}:BitFlip")

@@ -4,20 +4,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    PrivateAttr,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, PrivateAttr, model_validator
 
-from ..base.config import (
-    _NUMBER,
-    _ONE_OR_MANY,
-    Config,
-    Count,
-    Texts,
-)
+from ..base.config import _NUMBER, _ONE_OR_MANY, Config, Count, Texts
 from .simulators import plain_id
 
 
@@ -49,7 +38,7 @@ class EnvConfig(Config):
     expert_observe: Texts = ()
     """The keys that the expert sees. Default: as `observe`."""
     action_mask: bool = False
-    """Play only the actions that `info["action_mask"]`, the observation's `action_mask` or
+    """Take only the actions that `info["action_mask"]`, the observation's `action_mask` or
     `env.action_masks()` allows."""
     files: Texts = ()
     """Files or folders that the env reads. Changing one, or a file that `kwargs` names, reruns."""
@@ -59,7 +48,7 @@ class EnvConfig(Config):
     """Give up on an env that takes this long to be made, reset or stepped once. Not part of the
     cache key."""
     allow_dependence: bool = False
-    """Play an env whose episodes depend on one another, with a warning, in place of refusing it."""
+    """Use an env whose episodes depend on one another, with a warning, in place of refusing it."""
 
     _base: Path | None = PrivateAttr(default=None)
 
@@ -97,5 +86,5 @@ class EnvConfig(Config):
 
 # These change no result.
 UNKEYED = ("subprocesses", "timeout_seconds")
-# These change what a policy sees of the env, and not the game that it is scored in.
+# These change what a policy sees of the env, and not the task that it is scored in.
 VIEW_SETTINGS = ("observe", "frame_stack")

@@ -1,17 +1,19 @@
 """Gives each episode its own state of the global random generators, for code that draws from them.
 
 So `np.random.rand()` in a user's env or expert depends on the episode's seed, and on nothing that
-is played before or beside it.
+runs before or beside it.
 """
 
+import importlib
 import random
-import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
+
+from ..usercode.syntax import parse
 
 T = TypeVar("T")
 
@@ -27,17 +29,17 @@ class _Generator(NamedTuple):
 class GlobalGenerators:
     """Use `seed` and `call` within a `with` block, which gives the caller's states back."""
 
-    def __init__(self, files: Iterable[Path], stream: int = 0) -> None:
-        # NumPy's is swapped whole, which is free. The others are copied, at some microseconds a
-        # call, so that is done only for code whose files import them, or that has no files.
-        text = b"\n".join(file.read_bytes() for file in files) or b"import random, torch"
+    def __init__(self, files: Sequence[Path], stream: int = 0) -> None:
+        # NumPy's is swapped whole, which is free. The others are copied, at up to 13 µs a call, so
+        # only for code that imports them. A library's code has no `files`, and may use any.
+        imports = {each.name.partition(".")[0] for file in files for each in parse(file).imports}
         self._generators = [
             _Generator(NUMPY.get_bit_generator, NUMPY.set_bit_generator, np.random.seed)
         ]
-        if re.search(rb"\bimport .*\brandom\b|\bfrom random ", text):
+        if "random" in imports or not files:
             self._generators.append(_Generator(random.getstate, random.setstate, random.seed))
-        if re.search(rb"\b(import|from) .*\btorch\b", text) and "torch" in sys.modules:
-            torch = sys.modules["torch"].default_generator
+        if "torch" in (imports if files else sys.modules):
+            torch = importlib.import_module("torch").default_generator
             self._generators.append(_Generator(torch.get_state, torch.set_state, torch.manual_seed))
         self._stream = stream  # keeps an expert's draws apart from the env's, with the same seed
         self._states: dict[int, list[Any]] = {}

@@ -16,7 +16,7 @@ from ..base.spaces import MASK_KEY, is_masked, stack, take
 from ..usercode.references import user_line
 from .making import layers
 
-INFO_STEPS = 30  # played to see what a method does with `info`
+INFO_STEPS = 30  # taken to see what a method does with `info`
 
 Method = Callable[..., Any]  # of the achieved goal, the desired one, and info
 
@@ -62,7 +62,7 @@ class Goals:
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rewards and terminations [B] that steps would have had with these new goals.
 
-        The other arguments are as they were played. What the old goal does not explain of a
+        The other arguments are as they were recorded. What the old goal does not explain of a
         reward or an ending, such as a crash, stays.
         """
         achieved, old_goals = (next_observations[:, part] for part in (self.achieved, self.desired))
@@ -90,22 +90,24 @@ class Goals:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rewards [B] and terminations [B], as far as they come from the goals."""
         rewards, terminated = (
-            self._together(method, achieved, desired)
+            self._call_batched(method, achieved, desired)
             if batched
-            else self._one_by_one(method, achieved, desired, self._info)
+            else self._call_by_row(method, achieved, desired, self._info)
             for method, batched in zip(self._methods, self._batched, strict=True)
         )
         for wrapper in self._reward_wrappers:
             rewards = np.array([wrapper.reward(reward) for reward in rewards.tolist()])
         return rewards.astype(np.float32), terminated.astype(bool)
 
-    def _together(self, method: Method, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    def _call_batched(
+        self, method: Method, achieved: np.ndarray, desired: np.ndarray
+    ) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
         answers = method(*goals, np.full(len(achieved), self._info))
         # Envs that never terminate give one False for any batch.
         return np.broadcast_to(np.ravel(answers), len(achieved))
 
-    def _one_by_one(
+    def _call_by_row(
         self, method: Method, achieved: np.ndarray, desired: np.ndarray, info: Any
     ) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
@@ -119,12 +121,12 @@ class Goals:
         desired, batched = achieved[[0, 2, 3, 1, 4]], []
         for method in self._methods:
             try:
-                alone = self._one_by_one(method, achieved, desired, self._info)
+                alone = self._call_by_row(method, achieved, desired, self._info)
             except Exception:  # it may take nothing but batches
                 rows = [(achieved[[i]], desired[[i]]) for i in range(len(achieved))]
-                alone = np.concatenate([self._together(method, *row) for row in rows])
+                alone = np.concatenate([self._call_batched(method, *row) for row in rows])
             try:
-                batched.append(np.allclose(self._together(method, achieved, desired), alone))
+                batched.append(np.allclose(self._call_batched(method, achieved, desired), alone))
             except Exception:
                 batched.append(False)
         return batched
@@ -151,9 +153,9 @@ class Goals:
             )
 
     def _effects(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
-        """How much more these steps would pay if their goals were what they achieved."""
+        """How much higher these steps' rewards would be if their goals were what they achieved."""
         reached, missed = (
-            self._one_by_one(self._methods[0], achieved, goals, info).astype(float)
+            self._call_by_row(self._methods[0], achieved, goals, info).astype(float)
             for goals in (achieved, desired)
         )
         return reached - missed

@@ -21,12 +21,8 @@ from .config import EnvConfig
 from .generators import GlobalGenerators
 from .making import make_env, source_files
 from .masks import MaskError
-from .watchdog import COMPLAINT, Hung, Watchdog
+from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
-RESULTS = {
-    "reset": "(observation, info)",
-    "step": "(observation, reward, terminated, truncated, info)",
-}
 START_SECONDS = 60  # that a subprocess may take to import what it needs
 
 # Each is called first in every subprocess. A stage's worker has it note what the envs read there.
@@ -38,12 +34,10 @@ class EnvFault(Exception):
 
 
 class LocalEnvs:
-    """`stream` picks what an env draws from global generators, beside its episode's seed."""
-
-    def __init__(self, config: EnvConfig, stream: int = 0) -> None:
+    def __init__(self, config: EnvConfig) -> None:
         self.config, self._watchdog = config, Watchdog(config.id, config.timeout_seconds)
         files = source_files(config)
-        self._generators = None if files is None else GlobalGenerators(files, stream)
+        self._generators = None if files is None else GlobalGenerators(files)
         self.envs: dict[int, gym.Env] = {}
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> list[Any]:
@@ -60,7 +54,7 @@ class LocalEnvs:
     def make(self) -> gym.Env:
         if not self._generators:
             return make_env(self.config)
-        with self._generators:  # all are made alike, so it matters not which plays an episode
+        with self._generators:  # all are made alike, so that any may run an episode
             self._generators.seed(-1, 0)
             return self._generators.call(-1, make_env, self.config)
 
@@ -73,14 +67,12 @@ class LocalEnvs:
                 for i, value in zip(envs, values, strict=True):
                     watchdog.calls += 1
                     results.append(call(i, value))
-        except (Exception, Hung) as error:
+        except (Exception, EnvTimeout) as error:
             what = f"{name} raised {error!r}{user_line(error)}"
-            if isinstance(error, Hung):
-                what = f"{name} {COMPLAINT.format(watchdog.seconds, user_line(error))}"
-            elif isinstance(error, MaskError):
+            if isinstance(error, EnvTimeout):
+                what = f"{name} {TIMEOUT_MESSAGE.format(watchdog.seconds, user_line(error))}"
+            elif isinstance(error, MaskError | _WrongForm):
                 what = str(error)
-            elif isinstance(error, _WrongForm) or ("(expected 5" in what and not user_line(error)):
-                what = f"{name} should return {RESULTS[name]}"
             raise EnvFault(envs[min(len(results), len(envs) - 1)], what) from error
         return results
 
@@ -90,12 +82,16 @@ class LocalEnvs:
             generators.seed(i, seed)
         result = generators.call(i, env.reset, seed=seed) if generators else env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise _WrongForm
+            raise _WrongForm("reset should return (observation, info)")
         return result[0]
 
     def _step(self, i: int, action: Any) -> Any:
         env, generators = self.envs[i], self._generators
         result = generators.call(i, env.step, action) if generators else env.step(action)
+        if not (isinstance(result, tuple | list) and len(result) == 5):
+            raise _WrongForm(
+                "step should return (observation, reward, terminated, truncated, info)"
+            )
         observation, reward, terminated, truncated, info = result
         return observation, reward, bool(terminated), bool(truncated), info or {}
 
@@ -146,10 +142,10 @@ def end_children(children: Collection[Child]) -> None:
 
 
 class SubprocessEnvs:
-    """Env i lives in process `i % subprocesses`."""
+    """Env i lives in process `i % count`."""
 
-    def __init__(self, config: EnvConfig, stream: int = 0) -> None:
-        self.config, self.stream = config, stream
+    def __init__(self, config: EnvConfig, count: int) -> None:
+        self.config, self.count = config, count
         self.children: dict[int, Child] = {}
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> list[Any]:
@@ -164,7 +160,7 @@ class SubprocessEnvs:
     def _ask(self, method: str, envs: Sequence[int], values: Sequence[Any]) -> list[Any]:
         shares: dict[int, dict[int, Any]] = {}
         for env, value in zip(envs, values, strict=True):
-            shares.setdefault(env % self.config.subprocesses, {})[env] = value
+            shares.setdefault(env % self.count, {})[env] = value
         results, child = {}, 0
         try:
             for child, share in shares.items():
@@ -187,18 +183,18 @@ class SubprocessEnvs:
         waiting.register(pipe, select.POLLIN)
         if not waiting.poll(min(1000 * seconds, 2**31 - 1)):
             process.kill()
-            raise EnvFault(envs[0], f"its process {COMPLAINT.format(seconds, '')}")
+            raise EnvFault(envs[0], f"its process {TIMEOUT_MESSAGE.format(seconds, '')}")
 
     def _pipe(self, child: int) -> Connection:
         if child not in self.children:
             self.children[child] = Child.start(__name__)
-            self.children[child].pipe.send((self.config, self.stream))
+            self.children[child].pipe.send(self.config)
         return self.children[child].pipe
 
 
 def serve() -> None:
     pipe = pipe_to_parent()
-    group = LocalEnvs(*pipe.recv())
+    group = LocalEnvs(pipe.recv())
     try:
         while True:
             method, envs, values = pipe.recv()

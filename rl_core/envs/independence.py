@@ -1,7 +1,7 @@
 """Checks that an episode depends on its seed and its actions, and on nothing else.
 
-Episodes are played side by side, in envs that are used again, and are restored from their seeds.
-So one short episode is played at random, and then again: in a new env, after others, and beside
+Episodes run side by side, in envs that are used again, and are restored from their seeds. So one
+short episode is run with random actions, and then again: in a new env, after others, and beside
 another. It must go the same way each time.
 """
 
@@ -24,42 +24,37 @@ from .config import EnvConfig
 from .making import layers, source_files
 from .pool import EnvPool
 
-MAX_STEPS = 200  # of one episode, and of those that are played in between
+MAX_STEPS = 200  # of one episode, and of those that run in between
 SECONDS = 0.1  # for the first episode. It is cut there, though not before MIN_STEPS
 MIN_STEPS = 5
 SEED = 2**30 - 1  # the others count down from it
 
-Finding = Literal["global", "unseeded", "carried", "shared"]
+Finding = Literal["unseeded", "carried", "shared"]
 Trace = Iterable[list[np.ndarray]]  # for each step: the observation's parts, reward and ending
 
-WARNINGS = {
-    "global": "draws from a global random generator, and not from its seed. Here each episode's "
-    "seed seeds that generator. Draw from self.np_random, so that episodes repeat elsewhere too.",
+FINDINGS = {
     "unseeded": "does not repeat an episode from its seed and actions. So scores will vary from "
     "run to run, and a resume will not be exact. Call super().reset(seed=seed), and draw from "
     "self.np_random.",
-}
-REFUSALS = {
-    "carried": "carries state from one episode to the next, so a score would depend on what was "
-    "played before. Have reset() set all that step() uses.",
+    "carried": "carries state from one episode to the next, so a score would depend on earlier "
+    "episodes. Have reset() set all that step() uses.",
     "shared": "shares state between envs, as a class attribute or a global variable does, so a "
-    "score would depend on what is played beside it. Keep all state on self.",
+    "score would depend on the episodes that run beside it. Keep all state on self.",
 }
-WAY_ROUND = "To play it as it is, set env.allow_dependence = true."
 
 
 def refuse_running_statistics(config: EnvConfig, env: gym.Env) -> None:
-    """The commonest case, which is known without playing."""
+    """The commonest case, which is known without a rollout."""
     for layer in () if config.allow_dependence else layers(env):
         if isinstance(layer, wrappers.NormalizeObservation) and layer.update_running_mean:
-            way_on = "Leave it out: with `normalize = true`, an expert or student does that itself."
+            advice = "Leave it out: with `normalize = true`, an expert or student does that itself."
         elif isinstance(layer, wrappers.NormalizeReward) and layer.update_running_mean:
-            way_on = "Leave it out, so that scores are in the env's own rewards."
+            advice = "Leave it out, so that scores are in the env's own rewards."
         else:
             continue
         raise InputError(
             f"env: {type(layer).__name__} keeps statistics from one episode to the next, so a "
-            f"score would depend on what was played before. {way_on}"
+            f"score would depend on earlier episodes. {advice}"
         )
 
 
@@ -67,7 +62,7 @@ def check_independence(config: EnvConfig) -> None:
     """Warns of an env that ignores its seed, and refuses one whose episodes affect each other."""
     if config.allow_dependence:
         warn(
-            f"Env '{config.id}' is played with allow_dependence, so its scores may depend on the "
+            f"Env '{config.id}' runs with allow_dependence, so its scores may depend on the "
             "order of episodes, and on num_envs."
         )
         return
@@ -76,36 +71,34 @@ def check_independence(config: EnvConfig) -> None:
     if (finding := examine(config)) is None:
         return
     culprit, bare = _culprit(config)
-    if finding in WARNINGS:
-        warn(f"{culprit} {WARNINGS[finding]}")
+    if finding == "unseeded":
+        warn(f"{culprit} {FINDINGS[finding]}")
     elif bare and not is_reference(config.id):  # a simulator, which the user cannot mend
         warn(f"{culprit} does not quite repeat an episode in an env that has been used before.")
     else:
-        raise InputError(f"{culprit} {REFUSALS[finding]} {WAY_ROUND}")
+        raise InputError(
+            f"{culprit} {FINDINGS[finding]} To use it as it is, set env.allow_dependence = true."
+        )
 
 
 def examine(config: EnvConfig) -> Finding | None:
     finding = _replay(config)
-    return "unseeded" if finding in REFUSALS and _differs_by_chance(config) else finding
+    return "unseeded" if finding and _differs_by_chance(config) else finding
 
 
 def _replay(config: EnvConfig) -> Finding | None:
     # Env i lives in process `i % subprocesses`, and these must be neighbours.
-    config = config.model_copy(update={"subprocesses": min(config.subprocesses, 1)})
-    with EnvPool(config) as pool, EnvPool(config, stream=1) as other_stream:
+    with EnvPool(config.model_copy(update={"subprocesses": min(config.subprocesses, 1)})) as pool:
         refuse_running_statistics(config, pool.env)
         first = list(_for_a_while(_episode(pool, 0, SEED), MIN_STEPS, SECONDS))
-        draws_globally = not _repeats(first, _episode(other_stream, 0, SEED))
-        if draws_globally and not _repeats(first, _episode(pool, 1, SEED)):
+        if not _repeats(first, _episode(pool, 1, SEED)):
             return "shared"
         for _ in _for_a_while(islice(_others(pool, 0), MAX_STEPS), len(first), SECONDS):
             pass
         if not _repeats(first, _episode(pool, 0, SEED)):
             return "carried" if _repeats(first, _episode(pool, 2, SEED)) else "shared"
         beside = zip(_episode(pool, 0, SEED), _others(pool, 1), strict=False)
-        if not _repeats(first, (step for step, _ in beside)):
-            return "shared"
-    return "global" if draws_globally else None
+        return None if _repeats(first, (step for step, _ in beside)) else "shared"
 
 
 def _differs_by_chance(config: EnvConfig) -> bool:

@@ -19,7 +19,7 @@ from .bit_flip import BitFlip
 from .config import EnvConfig, Wrapper
 from .masks import ReadMask, ShowMask
 from .simulators import find_spec, mend_robotics, simulator_of, unknown_env
-from .watchdog import COMPLAINT, Hung, Watchdog
+from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
 ATARI_FRAME_STACK = 4
 
@@ -40,8 +40,8 @@ def make_env(config: EnvConfig) -> gym.Env:
             # The stack keeps references, and some envs write every observation into one buffer.
             env = wrappers.TransformObservation(env, copy.deepcopy, env.observation_space)
             env = wrappers.FrameStackObservation(env, frame_stack(config))
-    except Hung as error:
-        cause = COMPLAINT.format(config.timeout_seconds, user_line(error))
+    except EnvTimeout as error:
+        cause = TIMEOUT_MESSAGE.format(config.timeout_seconds, user_line(error))
         raise InputError(f"env: cannot make '{config.id}': it {cause}.") from None
     except Exception as error:
         cause = str(error).split(" was raised from the environment creator")[0] or repr(error)

@@ -46,7 +46,7 @@ class ReadMask(gym.Wrapper):
         super().__init__(env)
         self.rules = ActionRules(env.action_space)
         if not self.rules.counts:
-            raise InputError(f"action_mask needs choices, and the actions are {env.action_space}.")
+            raise InputError(f"action_mask needs discrete actions, not {env.action_space}.")
         self.mask = np.ones(sum(self.rules.counts), np.int8)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
@@ -72,7 +72,7 @@ class ReadMask(gym.Wrapper):
         if flags.size != size:
             raise MaskError(
                 f"the action mask has {flags.size} flags, and {self.action_space} needs {size}: "
-                "one for each option of each choice"
+                "one for each option of each discrete action"
             )
         if not ((flags == 0) | (flags == 1)).all():
             raise MaskError(f"the action mask should hold only 0 and 1, and is {flags}")
@@ -80,7 +80,7 @@ class ReadMask(gym.Wrapper):
         if not all(self.rules.options(self.mask)):
             if not ended:
                 raise MaskError("the action mask allows no action, but the episode goes on")
-            self.mask[:] = 1  # nothing is played there, but a time limit's target looks ahead
+            self.mask[:] = 1  # no action is taken there, but a time limit's target looks ahead
 
     def _find(self, observation: Any, info: Any) -> Any:
         for holder in (info, observation):

@@ -10,21 +10,21 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.envs.classic_control import CartPoleEnv
 
-from .bit_flip import BitFlip, BitFlipVector
+from .bit_flip import BitFlip, BitFlips
 from .config import EnvConfig
 
 
 class NativeEnvs(Protocol):
-    def reset_some(self, envs: Sequence[int], seeds: Sequence[int]) -> Any: ...
+    def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Any: ...
 
-    def step_some(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
-        """Arrays of observations, rewards, terminated and truncated; and a dict of arrays."""
+    def step(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
+        """Arrays of observations, rewards, terminated and truncated; and a list of infos."""
         ...
 
 
 def native_form(env: gym.Env, config: EnvConfig) -> NativeEnvs | None:
     if type(env) is BitFlip:
-        return BitFlipVector(1, env.n_bits)
+        return BitFlips(env.n_bits)
     changed = (
         config.kwargs or config.wrappers or config.action_mask or (config.frame_stack or 1) > 1
     )
@@ -47,7 +47,7 @@ class CartPoles:
         self.steps = np.zeros(0, int)
         self.pushes = np.array([-model.force_mag, model.force_mag])
 
-    def reset_some(self, envs: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
+    def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         if (missing := max(envs) + 1 - len(self.steps)) > 0:
             self.states = np.pad(self.states, ((0, missing), (0, 0)))
             self.steps = np.pad(self.steps, (0, missing))
@@ -56,7 +56,7 @@ class CartPoles:
             self.states[env], self.steps[env] = self.model.state, 0
         return self.states[list(envs)].astype(np.float32)
 
-    def step_some(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
+    def step(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
         model, rows = self.model, _index(envs)
         states, mass = self.states[rows], model.total_mass
         spin, cos, sin = states[:, 3], np.cos(states[:, 2]), np.sin(states[:, 2])
@@ -70,4 +70,5 @@ class CartPoles:
         self.steps[rows] = steps = self.steps[rows] + 1
         fallen = abs(states[:, 2]) > model.theta_threshold_radians
         terminated = fallen | (abs(states[:, 0]) > model.x_threshold)
-        return states.astype(np.float32), np.ones(len(states)), terminated, steps >= self.limit, {}
+        rewards, infos = np.ones(len(states)), [{}] * len(states)
+        return states.astype(np.float32), rewards, terminated, steps >= self.limit, infos

@@ -73,13 +73,11 @@ def simulator_of(spec: EnvSpec | None) -> Simulator | None:
 
 
 def unknown_env(name: str) -> InputError:
-    importlib.import_module(ATARI.home)  # so that its games are among the choices
+    importlib.import_module(ATARI.home)  # so that its games are among the suggestions
     module = name.partition("/")[0] if "/" in name and name[:4] != "ALE/" else "its_module"
     near = suggest(name, ["BitFlip", *gym.registry])
-    return InputError(
-        f"env.id: unknown env '{name}'. {near}{' ' * bool(near)}"
-        f"If a package registers it, write '{module}:{name}'."
-    )
+    advice = f"{near} If a package registers it, write '{module}:{name}'."
+    return InputError(f"env.id: unknown env '{name}'. {advice.strip()}")
 
 
 def mend_robotics() -> None:

@@ -1,4 +1,4 @@
-"""Ends a call into an env that never returns. A step pays only for counting itself."""
+"""Ends a call into an env that never returns. A step only has to count itself."""
 
 import signal
 import threading
@@ -9,18 +9,18 @@ from weakref import WeakSet
 
 from ..base.monitor import warn
 
-COMPLAINT = "gave no answer for {:g} s{}. If it is only slow, raise env.timeout_seconds"
+TIMEOUT_MESSAGE = "gave no answer for {:g} s{}. If it is only slow, raise env.timeout_seconds"
 POLL_SECONDS = 0.1
 GRACE_SECONDS = 5
 SIGNAL = signal.SIGURG  # ignored by default, so it can harm no program that uses us
 
 
-class Hung(BaseException):
+class EnvTimeout(BaseException):
     """No Exception, which the env's own retry loop might catch."""
 
 
 class Watchdog:
-    """Raises `Hung` inside its `with` block once `calls` has stood still for so many seconds."""
+    """Raises `EnvTimeout` in its `with` block once `calls` has stood still for `seconds`."""
 
     def __init__(self, env_id: str, seconds: float) -> None:
         self.env_id, self.seconds = env_id, seconds
@@ -70,7 +70,7 @@ _lock = threading.RLock()
 
 @cache
 def _watchdogs() -> WeakSet[Watchdog]:
-    threading.Thread(target=_patrol, name="env watchdog", daemon=True).start()
+    threading.Thread(target=_poll_forever, name="env watchdog", daemon=True).start()
     return WeakSet()
 
 
@@ -79,7 +79,7 @@ def _living() -> list[Watchdog]:
         return list(_watchdogs())
 
 
-def _patrol() -> None:
+def _poll_forever() -> None:
     while True:
         time.sleep(POLL_SECONDS)
         for watchdog in _living():
@@ -90,4 +90,4 @@ def _interrupt(*_: object) -> None:
     for watchdog in _living():
         if watchdog.is_due and watchdog.in_main_thread:
             watchdog.calls += 1  # so that it is interrupted once, and may clean up
-            raise Hung
+            raise EnvTimeout

@@ -51,11 +51,11 @@ class QPolicy(NetworkPolicy):
         return advantage + (self.value(features) - advantage.mean(1, keepdim=True))
 
     @torch.no_grad()
-    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
         """Columns for distillation. Centred, as the gaps between actions are small beside Q."""
         rows = self.to_rows(observations)
         outputs = self(rows)
-        q, values = outputs.cpu().numpy(), self.apply_mask(outputs, rows, mask).amax(1)
+        q, values = outputs.cpu().numpy(), self.apply_mask(outputs, rows).amax(1)
         return {"logits": q - q.mean(1, keepdims=True), "values": values.cpu().numpy()}
 
 
@@ -63,13 +63,13 @@ def q_target(
     rewards: Tensor,  # [B]
     discounts: Tensor,  # [B]; 0 where the episode terminated, but not at a time limit
     next_q: Tensor,  # [B, A] by the target network
-    chooser_q: Tensor,  # [B, A] by the network that picks the next action
+    selector_q: Tensor,  # [B, A] by the network that picks the next action
 ) -> Tensor:  # [B]
-    best = chooser_q.argmax(1, keepdim=True)
+    best = selector_q.argmax(1, keepdim=True)
     return torch.addcmul(rewards, discounts, next_q.gather(1, best).squeeze(1))
 
 
-def shortfall(q: Tensor, actions: Tensor) -> Tensor:  # [B, A], [B] -> [B]
+def action_gap(q: Tensor, actions: Tensor) -> Tensor:  # [B, A], [B] -> [B]
     """How far each action's value is below the best one's.
 
     Taking a share of it off the target leaves the best action and its value as they are, and
@@ -138,13 +138,13 @@ class DQN(ReplayLearner[DQNConfig]):
         config, masked = self.config, self.policy.apply_mask
         with torch.no_grad():
             next_q = self.target(batch.next_observations)
-            chooser_q = self.policy(batch.next_observations) if config.double else next_q
-            chooser_q = masked(chooser_q, batch.next_observations)
-            target = q_target(batch.rewards, batch.discounts, next_q, chooser_q)
+            selector_q = self.policy(batch.next_observations) if config.double else next_q
+            selector_q = masked(selector_q, batch.next_observations)
+            target = q_target(batch.rewards, batch.discounts, next_q, selector_q)
             if config.value_range:
                 target.clamp_(*config.value_range)
             if config.gap:
                 target_q = masked(self.target(batch.observations), batch.observations)
-                target -= config.gap * shortfall(target_q, batch.actions)
+                target -= config.gap * action_gap(target_q, batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
         return {"loss": (F.smooth_l1_loss if config.loss == "huber" else F.mse_loss)(q, target)}

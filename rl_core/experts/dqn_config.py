@@ -2,14 +2,7 @@
 
 from typing import ClassVar, Literal
 
-from ..base.config import (
-    Channels,
-    Count,
-    Fraction,
-    Layers,
-    NonNegative,
-    Number,
-)
+from ..base.config import Channels, Count, Fraction, Layers, NonNegative, Number
 from .replay_config import ReplayConfig
 
 
@@ -48,5 +41,5 @@ class DQNConfig(ReplayConfig):
     epsilon_decay_steps: Count = 5_000
     """The time constant of that exponential decay."""
     temperature: NonNegative = 0.0
-    """Otherwise, explore by a softmax of the action values over this; 0 takes the best. It wanders
+    """Otherwise, explore by a softmax of the action values over this; 0 takes the best. It varies
     where all actions look alike, as in a position that seems lost, and costs little elsewhere."""

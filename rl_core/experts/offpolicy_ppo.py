@@ -1,7 +1,7 @@
 """PPO (Schulman et al., 2017) with a replay, as in DI-engine's off-policy PPO.
 
 Unlike the paper: advantages are computed once, then replayed for several rounds with the old
-policy's odds; the value loss is clipped; and the critic predicts in units of the returns' size.
+policy's probabilities; the value loss is clipped; and the critic predicts normalised returns.
 """
 
 import numpy as np
@@ -13,18 +13,18 @@ from ..data.learner import Batch, Metrics, Task
 from ..data.replay import Ring, Transitions
 from ..nets.moments import Moments
 from ..nets.optimizer import Optimizer
-from .clipped import Rollout, make_actor_critic, surrogate_loss
 from .offpolicy_ppo_config import OffPolicyPPOConfig
+from .ppo import RolloutBuffer, make_actor_critic, surrogate_loss
 
 
 def clipped_value_loss(values: Tensor, old: Tensor, targets: Tensor, clip: float) -> Tensor:
-    """Half the larger squared error, of the values and of the values held near the old ones."""
-    held = old + (values - old).clamp(-clip, clip)
-    return torch.maximum((values - targets).square(), (held - targets).square()).mean() / 2
+    """Half the larger squared error, of the values and of those clipped around the old ones."""
+    clipped = old + (values - old).clamp(-clip, clip)
+    return torch.maximum((values - targets).square(), (clipped - targets).square()).mean() / 2
 
 
 class OffPolicyPPO(Stateful):
-    saved = ("policy", "optimizer", "rollout", "replay", "generator", "seen", "returns")
+    saved = ("policy", "optimizer", "rollout", "replay", "generator", "observations", "returns")
 
     def __init__(self, config: OffPolicyPPOConfig, task: Task) -> None:
         self.config, self.device = config, task.device
@@ -34,10 +34,10 @@ class OffPolicyPPO(Stateful):
         self.optimizer = Optimizer(
             self.policy.parameters(), config.lr, max_grad_norm=config.max_grad_norm, taped=True
         )
-        self.rollout = Rollout(config)
+        self.rollout = RolloutBuffer(config)
         self.replay = Ring(max(config.replay_size, self.rollout.capacity))
         self.generator = np.random.default_rng(task.seed)
-        self.seen = Moments()
+        self.observations = Moments()
         self.returns = Moments()  # the critic predicts in units of their root mean square
         self.explore = self.policy.explorer(self.generator)
 
@@ -49,7 +49,7 @@ class OffPolicyPPO(Stateful):
         samples = self.rollout.samples(self.policy)
         samples["values"] = samples["values"] / float(self.policy.value_scale)
         if config.normalize:
-            self.policy.encoder.fit(self.seen.add(samples["observations"]))
+            self.policy.encoder.fit(self.observations.add(samples["observations"]))
         self.replay.add(**samples)
         self.optimizer.lr = self.rollout.lr
         for _ in range(config.updates_per_round if len(self.replay) >= config.batch_size else 0):

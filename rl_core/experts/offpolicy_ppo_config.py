@@ -1,10 +1,10 @@
 """Off-policy PPO's settings."""
 
 from ..base.config import Count, Fraction, Size
-from .clipped_config import ClippedConfig
+from .ppo_config import BasePPOConfig
 
 
-class OffPolicyPPOConfig(ClippedConfig):
+class OffPolicyPPOConfig(BasePPOConfig):
     algo: str = "offpolicy-ppo"
     gae_lambda: Fraction = 0.9
     steps_per_round: Count = 256

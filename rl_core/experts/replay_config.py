@@ -37,7 +37,7 @@ class ReplayConfig(ExpertConfig):
     n_step: Size = 3
     """Rewards summed in a target before it bootstraps. With `her`, it is always 1."""
     reward_offset: Number = 0.0
-    """Added to every reward in the targets. −1 turns a prize of 1 into a cost for each step."""
+    """Added to every reward in the targets. −1 turns a sparse reward into a cost for each step."""
     her: Hindsight | None = None
     """Hindsight replay, for envs with goals: `true`, a strategy's name, or a table."""
     normalize: bool = True

@@ -43,7 +43,7 @@ class ReplayLearner(Stateful, Generic[C]):
         if warmup is None:
             warmup = min(config.max_steps // 10, MAX_WARMUP_STEPS)
         self.next_round = max(warmup, config.batch_size)
-        self.episodes = 0  # those that no round has been played for yet
+        self.episodes = 0  # those that no round has been run for yet
         self.updates = 0
 
     @property

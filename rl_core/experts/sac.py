@@ -37,7 +37,7 @@ class SquashedGaussian(NetworkPolicy):
         self.network = MLP(self.encoder.size, hidden, 2 * self.action_size)
         for parameter in self.network.linears[-1].parameters():
             nn.init.uniform_(parameter, -0.003, 0.003)
-        self.all_bounded = bool(self.action_codec.bounded.all())
+        self.squash = bool(self.action_codec.bounded.all())
         self.register_buffer(
             "bounded", torch.from_numpy(self.action_codec.bounded), persistent=False
         )
@@ -54,7 +54,7 @@ class SquashedGaussian(NetworkPolicy):
         mean, log_std = self._gaussian(rows)
         raw = torch.addcmul(mean, log_std.exp(), noise)
         log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), but stable
-        log_slope = log_slope if self.all_bounded else log_slope * self.bounded
+        log_slope = log_slope if self.squash else log_slope * self.bounded
         log_normal = -0.5 * (noise.square() + math.log(2 * math.pi))
         return self._squash(raw), (log_normal - log_std - log_slope).sum(1)
 
@@ -63,7 +63,7 @@ class SquashedGaussian(NetworkPolicy):
         return mean, log_std.clamp(-20, 2)
 
     def _squash(self, raw: Tensor) -> Tensor:
-        return raw.tanh() if self.all_bounded else torch.where(self.bounded, raw.tanh(), raw)
+        return raw.tanh() if self.squash else torch.where(self.bounded, raw.tanh(), raw)
 
 
 class TwinCritic(nn.Module):

@@ -101,7 +101,12 @@ class MaskedPolicy(PolicyWrapper):
         return without_mask(observations, self.policy.observation_space)
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        return self.policy.act(self.convert(observations), envs, mask=observations[MASK_KEY])
+        policy, shown = self.policy, self.convert(observations)
+        if not hasattr(policy, "action_outputs"):  # no network: the env refuses a forbidden action
+            return policy.act(shown, envs)
+        outputs = policy.action_outputs(shown, envs).detach()
+        mask = outputs.new_tensor(observations[MASK_KEY])
+        return policy.best_actions(policy.action_codec.masked(outputs, mask))
 
 
 class AlignedPolicy(PolicyWrapper):

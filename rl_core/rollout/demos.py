@@ -1,19 +1,18 @@
 """Record demonstrations, at the levels of quality that a mix asks for."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium import Space
 
 from ..base import seeds as reset_seeds
 from ..base.actions import ActionRules
 from ..base.episode import Episode, stack_frames
+from ..base.errors import InputError, StageError
 from ..base.packing import Packer
 from ..base.policy import Envs, EpisodeGenerators, Policy, masks_in
+from ..base.schema import Schema
 from ..base.spaces import (
     Tree,
     TreePath,
@@ -28,46 +27,16 @@ from ..base.spaces import (
 from ..base.state import Stateful
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from .adapter import adapt, expert_outputs, view
+from .adapter import PolicyWrapper, adapt, view
 from .demos_config import DemosConfig, Level
-from .rollouts import play
-from .workers import RolloutWorkers
+from .measures import successes_in
+from .rollouts import roll_out
 
+# With `successful`, recording stops after so many episodes if too few of them succeeded.
+PATIENCE_EPISODES = 100
+LEAST_SUCCESS_RATE = 0.02
 
-class NoisyPolicy:
-    """Plays a teacher's actions with noise, and remembers what the teacher intended."""
-
-    def __init__(self, teacher: Policy, noise: float) -> None:
-        self.teacher, self.noise = teacher, noise
-        self.observation_space, self.action_space = teacher.observation_space, teacher.action_space
-        self.intended: Tree = np.empty(0)
-        self._generators = EpisodeGenerators(stream=2)
-        self._rules, self._packer = ActionRules(self.action_space), Packer(self.action_space)
-
-    @property
-    def intended_column(self) -> np.ndarray:
-        """Dict and Tuple actions are stored flat, as a further column is one array."""
-        is_tree = isinstance(self.intended, dict | tuple)
-        return self._packer.pack(self.intended) if is_tree else self.intended
-
-    def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
-        self.teacher.reset(envs, seeds)
-        self._generators.reset(envs, seeds)
-
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        self.intended = self.teacher.act(observations, envs)
-        if not self.noise:
-            return self.intended
-        masks = masks_in(observations, self.observation_space)
-        return stack(
-            [
-                self._rules.noisy(take(self.intended, row), self.noise, generator, masks[row])
-                for row, generator in enumerate(self._generators.of(envs, len(masks)))
-            ]
-        )
-
-    def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
-        self.teacher.observe(actions, rewards, envs)
+Progress = Callable[[int], None]  # of the steps taken so far in a batch of episodes
 
 
 def record(
@@ -75,150 +44,164 @@ def record(
     policy: Policy,
     seeds: Sequence[int],
     extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
+    progress: Progress = lambda steps: None,
 ) -> list[Episode]:
-    """One episode for each seed. `extras` gives further columns for the step just taken."""
-    return [with_stacks(pool, e) for e in record_frames(pool, policy, seeds, extras)]
+    """One episode for each seed, as students see it. `extras` gives a step's further columns."""
+    keys, depth = pool.config.student_keys, frame_stack(pool.config)
+    space = view(pool, pool.observation_space, keys)
+    # Of stacked images only the newest frame is kept, as whole stacks take gigabytes.
+    stacked = {path for path, leaf in leaves(space) if is_image(leaf) and depth > 1}
 
+    def change_stacks(tree: Tree, change: Callable[[np.ndarray], np.ndarray]) -> Tree:
+        def part(path: TreePath) -> np.ndarray:
+            return change(leaf_at(tree, path)) if path in stacked else leaf_at(tree, path)
 
-def record_frames(
-    pool: EnvPool,
-    policy: Policy,
-    seeds: Sequence[int],
-    extras: Callable[[Tree], dict[str, np.ndarray]] = lambda observations: {},
-    progress: Callable[[int], None] = lambda steps: None,
-) -> list[Episode]:
-    """Of stacked images, it keeps only the newest frame: a wave of whole stacks takes gigabytes."""
-    space, stacked = _stacked_parts(pool)
+        return build_tree(space, part) if stacked else tree
 
-    def kept(observations: Tree) -> Tree:
-        seen = view(pool, observations, pool.config.student_keys)
-        return build_tree(
-            space, lambda p: leaf_at(seen, p)[:, -1].copy() if p in stacked else leaf_at(seen, p)
-        )
+    def newest_frames(observations: Tree) -> Tree:
+        return change_stacks(view(pool, observations, keys), lambda stacks: stacks[:, -1].copy())
 
-    rows, steps, terminated, last, count = [], [], {}, {}, 0
-    for step in play(pool, policy, seeds):
-        rows.append(step.episodes)
+    rows, steps, count = [], [], 0
+    last_observations, endings, infos = {}, {}, [{}] * len(seeds)
+    for step in roll_out(pool, policy, seeds):
         result, seen = step.result, step.observations
-        steps.append((kept(seen), step.actions, result.rewards, extras(seen)))
+        rows.append(step.episodes)
+        steps.append((newest_frames(seen), step.actions, result.rewards, extras(seen)))
         for row in np.flatnonzero(result.ended):
-            terminated[step.episodes[row]] = result.terminated[row]
-            last[step.episodes[row]] = kept(take(result.observations, [row]))
-        progress(count := count + len(step.episodes))
-    owner, columns = np.concatenate(rows), concatenate(steps)
+            i = step.episodes[row]
+            last_observations[i] = newest_frames(take(result.observations, [row]))
+            endings[i] = "terminated" if result.terminated[row] else "truncated"
+            infos[i] = result.infos[row]
+        count += len(step.episodes)
+        progress(count)
+    owners, columns, episodes = np.concatenate(rows), concatenate(steps), []
     steps.clear()
-
-    def episode(i: int) -> Episode:
-        seen, actions, rewards, extra = take(columns, owner == i)
-        ending = "terminated" if terminated[i] else "truncated"
-        return Episode(concatenate([seen, last[i]]), actions, rewards, ending, int(seeds[i]), extra)
-
-    return [episode(i) for i in range(len(seeds))]
-
-
-def with_stacks(pool: EnvPool, episode: Episode) -> Episode:
-    """An episode of `record_frames`, as the env showed it."""
-    (space, stacked), depth = _stacked_parts(pool), frame_stack(pool.config)
-
-    def part(path: TreePath) -> np.ndarray:
-        frames = leaf_at(episode.observations, path)
-        return stack_frames(frames, depth) if path in stacked else frames
-
-    return replace(episode, observations=build_tree(space, part)) if stacked else episode
+    successes = successes_in(infos, pool.config.id, required=False) or [None] * len(seeds)
+    for i, seed in enumerate(map(int, seeds)):
+        frames, actions, rewards, extra = take(columns, owners == i)
+        frames = concatenate([frames, last_observations[i]])
+        observations = change_stacks(frames, lambda frames: stack_frames(frames, depth))
+        episodes.append(
+            Episode(observations, actions, rewards, endings[i], seed, extra, success=successes[i])
+        )
+    return episodes
 
 
-def _stacked_parts(pool: EnvPool) -> tuple[Space, set[TreePath]]:
-    """What demos record, and the stacked images in it."""
-    space = view(pool, pool.observation_space, pool.config.student_keys)
-    images = {path for path, leaf in leaves(space) if is_image(leaf)}
-    return space, images if images and frame_stack(pool.config) > 1 else set()
+class NoisyPolicy(PolicyWrapper):
+    """Adds noise to a policy's actions, and remembers what the policy intended."""
 
+    def __init__(self, policy: Policy, schema: Schema, noise: float) -> None:
+        super().__init__(policy, schema)
+        self.noise, self._generators = noise, EpisodeGenerators(stream=2)
+        self._rules, self._packer = ActionRules(self.action_space), Packer(self.action_space)
+        self._intended: Tree = np.empty(0)
 
-class EpisodeBatch(NamedTuple):
-    level: int
-    seeds: list[int]
+    @property
+    def intended_actions(self) -> np.ndarray:
+        """Dict and Tuple actions are stored flat, as a further column is one array."""
+        is_tree = isinstance(self._intended, dict | tuple)
+        return self._packer.pack(self._intended) if is_tree else self._intended
 
+    def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
+        self.policy.reset(envs, seeds)
+        self._generators.reset(envs, seeds)
 
-class LevelPlayer:
-    """Plays a wave with its level's teacher."""
-
-    def __init__(self, teacher: Callable[[Level], Policy], mix: Sequence[Level]) -> None:
-        self.teacher, self.mix = teacher, mix
-        self._loaded: dict[int, NoisyPolicy] = {}  # the latest level's
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return LevelPlayer, (self.teacher, self.mix)
-
-    def __call__(
-        self, pool: EnvPool, wave: EpisodeBatch, progress: Callable[[int], None]
-    ) -> list[Episode]:
-        if wave.level not in self._loaded:
-            level = self.mix[wave.level]
-            teacher = adapt(pool, self.teacher(level), pool.config.expert_observe)
-            self._loaded = {wave.level: NoisyPolicy(teacher, level.noise)}
-        policy, noisy = self._loaded[wave.level], any(level.noise for level in self.mix)
-
-        def extras(observations: Tree) -> dict[str, np.ndarray]:
-            # Logits and values are small, and recording them always keeps the demos' cache key
-            # free of which students there are.
-            intended = {"intended_actions": policy.intended_column} if noisy else {}
-            return expert_outputs(policy.teacher, observations) | intended
-
-        return record_frames(pool, policy, wave.seeds, extras, progress)
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        self._intended = self.policy.act(observations, envs)
+        if not self.noise:
+            return self._intended
+        masks = masks_in(observations, self.observation_space)
+        return stack(
+            [
+                self._rules.noisy(take(self._intended, row), self.noise, generator, masks[row])
+                for row, generator in enumerate(self._generators.of(envs, len(masks)))
+            ]
+        )
 
 
 class Recorder(Stateful):
-    """Records a mix in waves of episodes. Between waves its state can be saved."""
+    """Records a mix in batches of episodes. Between batches its state can be saved."""
 
-    saved = ("generator", "steps", "episodes")
+    saved = ("generator", "steps", "episodes", "attempts", "reports_success")
 
     def __init__(
-        self, pool: EnvPool, teacher: Callable[[Level], Policy], config: DemosConfig, seed: int
+        self,
+        pool: EnvPool,
+        load_policy: Callable[[Level], Policy],
+        config: DemosConfig,
+        seed: int,
+        source: str = "policy",
     ) -> None:
-        self.pool, self.config, self.player = pool, config, LevelPlayer(teacher, config.mix)
+        self.pool, self.load_policy, self.config, self.source = pool, load_policy, config, source
         self.generator = np.random.default_rng([seed, reset_seeds.DEMOS.start])
-        self.steps = [0] * len(config.mix)
-        self.episodes = [0] * len(config.mix)
-
-    @property
-    def total(self) -> int:
-        return self.config.steps
+        # For each level: the steps and episodes that were kept, and all the episodes that were run.
+        self.steps, self.episodes, self.attempts = ([0] * len(config.mix) for _ in range(3))
+        self.reports_success = False
 
     @property
     def recorded(self) -> int:
         return sum(self.steps)
 
-    def waves(
-        self,
-        workers: RolloutWorkers | None = None,
-        progress: Callable[[int], None] = lambda steps: None,
-    ) -> Iterator[list[Episode]]:
-        """`progress` is told the steps of the wave that is being played."""
-        workers = workers or RolloutWorkers(self.pool, self.player)
-        shares, most = sum(level.share for level in self.config.mix), self.config.num_envs
-        for i, level in enumerate(self.config.mix):
-            quota = math.ceil(self.config.steps * level.share / shares)
-            while (missing := quota - self.steps[i]) > 0:
-                # The first episode is played alone, to learn how long they are.
-                mean_length = self.steps[i] / self.episodes[i] if self.episodes[i] else missing
-                wanted = math.ceil(missing / mean_length)
-                wave = _draw(self.generator, i, min(most, wanted))
-                left, generator = max(0, wanted // most - 1), copy.deepcopy(self.generator)
-                coming = (_draw(generator, i, most) for _ in range(left))
-                kept = []
-                for episode in workers.play(
-                    wave, coming, left, lambda n: progress(min(n, missing))
-                ):
-                    if self.steps[i] < quota:
-                        kept.append(with_stacks(self.pool, episode))
+    @property
+    def total(self) -> int:
+        """In steps. With `episodes` it is an estimate, and 0 at first."""
+        if self.config.episodes is None:
+            return self.config.steps
+        return self.recorded * self.config.episodes // max(1, sum(self.episodes))
+
+    def batches(self, progress: Progress = lambda steps: None) -> Iterator[list[Episode]]:
+        config, pool = self.config, self.pool
+        counts = self.episodes if config.episodes else self.steps
+        for i, (level, quota) in enumerate(zip(config.mix, config.quotas(), strict=True)):
+            policy = adapt(pool, self.load_policy(level), pool.config.expert_observe)
+            policy = NoisyPolicy(policy, pool.schema, level.noise)
+            source = ", ".join([self.source, *level.changes()])
+            while counts[i] < quota:
+                size, kept = self._batch_size(quota - counts[i], counts[i], self.attempts[i]), []
+                for episode in self._record(policy, size, progress):
+                    self.attempts[i] += 1
+                    if counts[i] < quota and (episode.success or not config.successful):
+                        kept.append(replace(episode, source=source))
                         self.steps[i] += len(episode)
                         self.episodes[i] += 1
+                if config.successful and counts[i] < quota:
+                    self._check_success_rate(self.episodes[i], self.attempts[i], source)
                 yield kept
 
+    def _batch_size(self, missing: int, count: int, attempts: int) -> int:
+        """As many episodes as should fill the quota, by what each has added to it so far."""
+        if not attempts:  # the length of an episode is learned from one alone
+            return min(missing, self.config.num_envs) if self.config.episodes else 1
+        wanted = math.ceil(missing / (count / attempts)) if count else self.config.num_envs
+        return min(wanted, self.config.num_envs)
 
-def _draw(generator: np.random.Generator, level: int, count: int) -> EpisodeBatch:
-    seeds = generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
-    return EpisodeBatch(level, seeds.tolist())
+    def _record(self, policy: NoisyPolicy, count: int, progress: Progress) -> list[Episode]:
+        noisy = any(level.noise for level in self.config.mix)
+
+        def extras(observations: Tree) -> dict[str, np.ndarray]:
+            # Logits and values are small, and recording them always keeps the demos' cache key
+            # free of which students there are.
+            intended = {"intended_actions": policy.intended_actions} if noisy else {}
+            return policy.teach(observations) | intended
+
+        seeds = self.generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
+        episodes = record(self.pool, policy, seeds.tolist(), extras, progress)
+        self.reports_success |= episodes[0].success is not None
+        if self.reports_success:  # some envs report it only when they succeed
+            return [replace(episode, success=bool(episode.success)) for episode in episodes]
+        return episodes
+
+    def _check_success_rate(self, successes: int, attempts: int, source: str) -> None:
+        if attempts >= PATIENCE_EPISODES // 5 and not self.reports_success:
+            raise InputError(
+                f"successful = true needs info['is_success'] or info['success'] at an episode's "
+                f"end, and '{self.pool.config.id}' gave neither in {attempts} episodes."
+            )
+        if attempts >= PATIENCE_EPISODES and successes < LEAST_SUCCESS_RATE * attempts:
+            raise StageError(
+                f"Only {successes} of {attempts} episodes succeeded ({source}). Record from a "
+                "better policy or with less noise, or leave out successful = true."
+            )
 
 
 def nearest_snapshot(returns: Sequence[float], best_return: float, checkpoint: float) -> int:

@@ -3,20 +3,10 @@
 from collections.abc import Mapping
 from typing import Annotated, Any
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from ..base import seeds
-from ..base.config import (
-    _NUMBER,
-    Config,
-    Episodes,
-    Number,
-    Score,
-    Seed,
-)
+from ..base.config import _NUMBER, Config, Episodes, Number, Score, Seed
 
 
 class Protocol(Config):
@@ -50,7 +40,7 @@ class EvaluationConfig(Config):
     seed: Seed = 1_000_000
     """Episode i resets with `seed + i`. Training and validation use seeds from 2³⁰ up."""
     num_envs: Annotated[int, Field(ge=1, le=4096), _NUMBER] = 100
-    """Episodes played side by side. Changes returns by rounding error at most."""
+    """Episodes run side by side. Changes returns by rounding error at most."""
     protocols: Mapping[Annotated[str, Field(pattern=r"^\w[\w-]{0,59}$")], Protocol] = {}
     """Further evaluations by name, such as `protocols.sticky.env_kwargs = {…}`."""
 

@@ -1,138 +1,110 @@
-"""Gives each episode an expert of its own, as it is when its file has just been run.
+"""Gives each episode an expert of its own, by running the expert's file again.
 
-Most experts keep no memory, and some load a large model. So one copy serves all episodes until a
-call changes it. From then on, the file is run anew for each.
+Memory can hide anywhere, compiled objects included. So episodes share an expert only if it says
+`stateless = True`.
 """
 
 import copy
+import gc
 import importlib
 import importlib.util
 import inspect
+import random
+import resource
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any
-from weakref import WeakSet
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium import Space
 
 from ..base.errors import InputError, StageError
+from ..base.machine import usable_memory
 from ..base.monitor import warn
 from ..base.policy import Envs
 from ..envs.generators import GlobalGenerators
 from ..usercode.references import is_user_file, load_module, load_reference
 from ..usercode.sources import find_sources
-from .memory import Variables, Watch
 
-SLOW_COPY_SECONDS = 0.1
-
-_changed_modules: WeakSet[ModuleType] = WeakSet()  # as imported, and no longer as they were then
+SLOW_LOAD_SECONDS = 0.1
 
 
-@dataclass
-class Actor:
-    """One episode's expert."""
-
-    function: Callable[..., Any]
-    variables: Variables
-    modules: dict[str, ModuleType]
-    shared: bool  # with other episodes
+class Copy(NamedTuple):
+    entry: Any  # the function, object or class
+    modules: dict[str, ModuleType]  # the user's, which its imports must find
+    generators: list[Any]  # the random generators that it holds
 
 
 class ExpertCopies:
     def __init__(self, reference: str) -> None:
         self.reference, self._loading = reference, GlobalGenerators(())
         with self._seeded():
-            self._entry, self._module = load_reference(reference), load_module(reference)
-        if not callable(_acting_part(self._entry)):
+            entry, self._module = load_reference(reference), load_module(reference)
+        if not callable(_acting_part(entry)):
             raise InputError(f"{reference} should be a function from an observation to an action.")
-        self._takes_mask = _takes_mask(self._entry)  # first, as it fills in `__annotations__`
+        self._entry, self._takes_mask = entry, _takes_mask(entry)
         self._specs = _own_specs(self._module)
         self.files = [Path(s.origin) for s in self._specs.values() if s.origin and s.has_location]
-        self._code = cache(lambda name: self._specs[name].loader.get_code(name))  # type: ignore[union-attr]
-        self._modules = {name: sys.modules[name] for name in self._specs if name in sys.modules}
-        self._variables = Variables([self._entry, *self._modules.values()], self._specs)
-        self._actors: dict[int, Actor] = {}
+        self._shared = None
+        if getattr(entry, "stateless", False) is True:
+            self._shared = Copy(entry, {}, _generators_in([entry, self._module], self._specs))
+        self._copies: dict[int, Copy] = {}  # by env
         self._calls: dict[int, int] = {}  # in each env's episode
-        self._trusted = getattr(self._entry, "stateless", False) is True
-        # A module that is imported only within a function cannot be watched until it is too late.
-        self._imports_late = len(self._modules) < len(self._specs)
-        has_reset = not inspect.isclass(self._entry) and _reset_of(self._entry)
-        unfit = has_reset or self._variables.has_iterator or self._imports_late or not self._specs
-        self._shares = self._trusted or not (unfit or self._module in _changed_modules)
-        self._watch = Watch(self._variables) if self._shares and not self._trusted else None
 
     def forget(self, envs: Envs) -> None:
-        for env in list(self._calls) if envs is None else envs:
-            self._actors.pop(env, None)
-            self._calls.pop(env, None)
+        for env in list(self._copies) if envs is None else envs:
+            self._copies.pop(env, None)
 
     def act(self, env: int, seed: int | None, observation: Any, mask: Any) -> Any:
-        self._calls[env] = calls = self._calls.get(env, 0) + 1
-        actor = self._actors.get(env) or self._begin(env, seed)
-        if seed is not None and actor.variables.generators:
-            actor.variables.seed([seed, calls])
+        if env not in self._copies:
+            self._copies[env], self._calls[env] = self._begin_episode(seed), 0
+        function, modules, generators = self._copies[env]
+        self._calls[env] += 1
+        _seed(generators, seed, self._calls[env])
         keywords = {"action_mask": mask} if self._takes_mask and mask is not None else {}
-        late = self._imports_late and not actor.shared
-        with self._importing(actor.modules) if late else nullcontext():
-            action = actor.function(observation, **keywords)
-        self._look_for_change(env)
-        return action
+        if not modules:
+            return function(observation, **keywords)
+        with self._importing(modules):  # it may import as it acts
+            return function(observation, **keywords)
 
-    def _begin(self, env: int, seed: int | None) -> Actor:
-        entry, modules = (self._entry, self._modules) if self._shares else self._run_anew()
-        variables = self._variables
-        if not self._shares:
-            variables = Variables([entry, *modules.values()], self._specs)
-        if seed is not None and variables.generators:
-            variables.seed([seed, 0])
-        function: Any
+    def _begin_episode(self, seed: int | None) -> Copy:
+        """A copy whose entry is the function to call."""
+        entry, modules, generators = self._shared or self._load()
+        _seed(generators, seed, 0)
         if inspect.isclass(entry):
-            entry, generators = entry(), variables.generators
-            variables = Variables([entry], ())
-            variables.generators = generators + [
-                found for found in variables.generators if found not in generators
-            ]
-            function = getattr(entry, "act") if hasattr(type(entry), "act") else entry  # noqa: B009
+            entry = entry()
+            generators = list(dict.fromkeys([*generators, *_generators_in([entry], ())]))
+            function = entry.act if hasattr(type(entry), "act") else entry
         else:
             function = _acting_part(entry)
-        if reset := _reset_of(entry):
+        owner = entry.__self__ if inspect.ismethod(entry) else entry
+        if callable(reset := getattr(owner, "reset", None)):
             reset()
-        self._actors[env] = Actor(function, variables, modules, self._shares)
-        return self._actors[env]
+        return Copy(function, modules, generators)
 
-    def _look_for_change(self, env: int) -> None:
-        """The episode that changes the shared copy keeps it. To the others, it was as new."""
-        if not (self._watch and (when := self._watch.changed())):
-            return
-        others = [a for e, a in self._actors.items() if e != env]
-        self._watch, self._shares, self._actors = None, False, {env: self._actors[env]}
-        _changed_modules.add(self._module)
-        if when == "lately" or (others and inspect.isclass(self._entry)):
-            raise StageError(
-                f"{self.reference} changed a variable that its episodes share. Make it a class, "
-                "and keep all of its memory in attributes that `__init__` sets."
+    def _load(self) -> Copy:
+        name, modules, started = self.reference.rpartition(":")[2], {}, time.process_time()
+        if self._specs:
+            with self._seeded(), self._importing(modules), warnings.catch_warnings(action="ignore"):
+                entry = getattr(importlib.import_module(self._module.__name__), name)
+        else:  # a library's module is not ours to run twice
+            entry = copy.deepcopy(self._entry)
+        if time.process_time() - started > SLOW_LOAD_SECONDS:
+            gc.collect()  # modules hold cycles, so earlier episodes' copies are still there
+            advice = (
+                f"{self.reference} is loaded again for each episode, which {{}}. If it keeps no "
+                f"memory between calls, write `{name}.stateless = True` in its file."
             )
-
-    def _run_anew(self) -> tuple[Any, dict[str, ModuleType]]:
-        if not self._specs:  # a library's module is not ours to run twice
-            return copy.deepcopy(self._entry), {}
-        modules, started = {}, time.process_time()
-        with self._seeded(), self._importing(modules), warnings.catch_warnings(action="ignore"):
-            module = importlib.import_module(self._module.__name__)
-        if time.process_time() - started > SLOW_COPY_SECONDS:
-            warn(
-                f"{self.reference} changes its variables as it acts, so its file is run anew for "
-                "each episode, which is slow. If its actions do not depend on earlier calls, set "
-                f"`{self.reference.rpartition(':')[2]}.stateless = True` in that file.",
-                repeat=False,
-            )
-        return getattr(module, self.reference.rpartition(":")[2]), modules
+            if _peak_bytes() > 0.8 * usable_memory():
+                raise StageError(advice.format("fills this machine's memory"))
+            warn(advice.format("is slow"), repeat=False)
+        return Copy(entry, modules, _generators_in([entry, *modules.values()], self._specs))
 
     @contextmanager
     def _seeded(self) -> Iterator[None]:
@@ -156,21 +128,7 @@ class ExpertCopies:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Python's finder protocol."""
-        spec = copy.copy(self._specs.get(name))
-        if spec and spec.has_location:
-            spec.loader = _Loader(self._code(name))  # type: ignore[assignment]
-        return spec
-
-
-@dataclass
-class _Loader:
-    code: Any
-
-    def create_module(self, spec: ModuleSpec) -> None:
-        return None
-
-    def exec_module(self, module: ModuleType) -> None:
-        exec(self.code, vars(module))
+        return copy.copy(self._specs.get(name))
 
 
 def _own_specs(module: ModuleType) -> dict[str, ModuleSpec]:
@@ -189,12 +147,6 @@ def _acting_part(entry: Any) -> Any:
     return entry if callable(entry) else getattr(entry, "act", None)
 
 
-def _reset_of(entry: Any) -> Callable[[], Any] | None:
-    """Its own, or for a bound method its object's."""
-    reset = getattr(entry.__self__ if inspect.ismethod(entry) else entry, "reset", None)
-    return reset if callable(reset) else None
-
-
 def _takes_mask(entry: Any) -> bool:
     function = _acting_part(entry)
     if inspect.isclass(entry):
@@ -203,3 +155,48 @@ def _takes_mask(entry: Any) -> bool:
         return "action_mask" in inspect.signature(getattr(function, "forward", function)).parameters
     except ValueError:  # compiled, and without a signature
         return False
+
+
+def _generators_in(roots: Sequence[Any], own_modules: Collection[str]) -> list[Any]:
+    """The random generators that can be reached, short of other modules and their classes."""
+    kinds: tuple[type, ...] = (np.random.Generator, np.random.RandomState, random.Random)
+    if torch := sys.modules.get("torch"):
+        kinds += (torch.Generator,)
+    found, pending, seen = [], list(roots), set()
+    for item in pending:
+        if id(item) in seen or _is_foreign(item, own_modules):
+            continue
+        seen.add(id(item))
+        if isinstance(item, kinds):
+            found.append(item)
+        else:  # a space makes its generator on first use
+            pending += [item.np_random] if isinstance(item, Space) else []
+            pending += gc.get_referents(item)
+    return found
+
+
+def _is_foreign(item: Any, own_modules: Collection[str]) -> bool:
+    if isinstance(item, ModuleType):
+        return item.__name__ not in own_modules
+    if isinstance(item, type):
+        return item.__module__ not in own_modules
+    if type(item) is dict and "__spec__" in item:  # a module's globals
+        return item.get("__name__") not in own_modules
+    return isinstance(item, str | bytes | int | float | ModuleSpec)
+
+
+def _seed(generators: Sequence[Any], episode_seed: int | None, call: int) -> None:
+    """Otherwise every copy would draw the same numbers, or numbers that never repeat."""
+    if episode_seed is None or not generators:
+        return
+    seeds = np.random.SeedSequence([episode_seed, call]).generate_state(len(generators)).tolist()
+    for generator, seed in zip(generators, seeds, strict=True):
+        if isinstance(generator, np.random.Generator):
+            generator.bit_generator.state = type(generator.bit_generator)(seed).state
+        else:
+            getattr(generator, "manual_seed", generator.seed)(seed)
+
+
+def _peak_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else 1024 * peak

@@ -1,4 +1,4 @@
-"""Play one episode for people to watch."""
+"""Render one episode."""
 
 import os
 from dataclasses import dataclass, field
@@ -10,7 +10,7 @@ from ..base.errors import InputError
 from ..base.policy import Policy
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
-from .rollouts import play
+from .rollouts import roll_out
 
 MAX_FRAMES = 120
 LARGEST_SIDE = 300  # pixels
@@ -39,7 +39,7 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
         result.has_renderer = False
     with pool:
         result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
-        for index, step in enumerate(play(pool, policy, [seed])):
+        for index, step in enumerate(roll_out(pool, policy, [seed])):
             result.rewards.append(float(step.result.rewards[0]))
             if result.problem is None and (index % result.stride == 0 or step.result.ended[0]):
                 _add_frame(result, pool)
@@ -50,7 +50,7 @@ def _add_frame(result: Film, pool: EnvPool) -> None:
     try:
         pixels = np.asarray(pool.env.render())
         if pixels.ndim not in (2, 3):
-            raise ValueError("render() gave no picture")
+            raise ValueError("render() gave no image")
         frame = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
     except Exception as error:  # the user's code, or a library that is not installed
         result.frames, result.problem = [], str(error).strip()[:200] or type(error).__name__

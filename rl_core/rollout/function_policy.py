@@ -63,16 +63,15 @@ class FunctionPolicy:
         for env in list(self._seeds) if envs is None else envs:
             self._seeds.pop(env, None)
         if seeds is not None:
+            envs = range(len(seeds)) if envs is None else envs
             with self._generators:
-                for env, seed in zip(
-                    range(len(seeds)) if envs is None else envs, seeds, strict=True
-                ):
+                for env, seed in zip(envs, seeds, strict=True):
                     self._seeds[env] = int(seed)
                     self._generators.seed(env, int(seed))
 
-    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
-        if is_masked(self.observation_space):
-            mask = np.asarray(observations[MASK_KEY], np.int8)
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        masked = is_masked(self.observation_space)
+        mask = np.asarray(observations[MASK_KEY], np.int8) if masked else None
         shown = map_tree(np.array, observations)  # a copy, which the function may change
         shown = without_mask(shown, self._own_space) if self._own_space else shown
         with self._generators if self._seeds else nullcontext():
@@ -107,7 +106,9 @@ class FunctionPolicy:
         try:
             return {path: np.asarray(leaf_at(action, path)).copy() for path in self._leaves}
         except (LookupError, TypeError, ValueError, RuntimeError):
-            raise self._misfit(f"an action, {reprlib.repr(action)}, of another form") from None
+            raise self._wrong_action(
+                f"an action, {reprlib.repr(action)}, of another form"
+            ) from None
 
     def _part(self, answers: list[dict[TreePath, Any]], path: TreePath) -> np.ndarray:
         leaf, check, rows = self._leaves[path], self._checks[path], [a[path] for a in answers]
@@ -119,8 +120,8 @@ class FunctionPolicy:
             batch = misshapen[None]
         if problem := check.problem(batch):
             name = "".join(f"[{key!r}]" for key in path)
-            raise self._misfit(f"an action{name} that {problem[1]}")
+            raise self._wrong_action(f"an action{name} that {problem[1]}")
         return into_box(leaf, batch) if isinstance(leaf, Box) else batch.astype(leaf.dtype)
 
-    def _misfit(self, what: str) -> StageError:
+    def _wrong_action(self, what: str) -> StageError:
         return StageError(f"{self._name} gave {what}. Actions are {self.action_space}.")

@@ -1,7 +1,7 @@
-"""Demos from the expert's own training episodes, which are played again from their seeds."""
+"""Demos from the expert's own training episodes, which are replayed from their seeds."""
 
-from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,12 +12,11 @@ from ..base.policy import Envs
 from ..base.spaces import Tree
 from ..base.state import Stateful
 from ..envs.pool import EnvPool
-from .demos import record_frames, with_stacks
-from .workers import RolloutWorkers
+from .demos import Progress, record
 
 
-class Script:
-    """A policy that plays given actions: `episodes[i]` is env i's, packed."""
+class OpenLoopPolicy:
+    """Takes given actions: `episodes[i]` is env i's, packed."""
 
     def __init__(self, pool: EnvPool, episodes: Sequence[np.ndarray]) -> None:
         self.observation_space, self.action_space = pool.observation_space, pool.action_space
@@ -39,70 +38,58 @@ class Script:
         pass
 
 
-class ReplayPlayer:
-    """Plays a range of the episodes again, and checks that they go as they went.
-
-    `played` has `seeds`, `lengths` and `returns` [E], and the packed `actions` of all their steps.
-    """
-
-    def __init__(self, played: Mapping[str, np.ndarray]) -> None:
-        self.played = played
-        self.offsets = np.concatenate([[0], np.cumsum(played["lengths"], dtype=np.int64)])
-
-    def __call__(
-        self, pool: EnvPool, numbers: range, progress: Callable[[int], None]
-    ) -> list[Episode]:
-        played, offsets = self.played, self.offsets
-        script = Script(pool, [played["actions"][offsets[i] : offsets[i + 1]] for i in numbers])
-        wave = record_frames(pool, script, played["seeds"][numbers].tolist(), progress=progress)
-        for i, episode in zip(numbers, wave, strict=True):
-            length, paid, now = played["lengths"][i], played["returns"][i], episode.total_reward
-            if len(episode) != length or not np.isclose(now or 0.0, paid, rtol=1e-6, atol=1e-6):
-                raise _did_not_repeat(
-                    pool.config.id,
-                    f"the one with seed {episode.seed} paid {paid:g} in {length:,} steps, and now "
-                    f"pays {now:g} in {len(episode):,}",
-                )
-        return wave
-
-
 class Replayer(Stateful):
-    """Records in waves of episodes, as a Recorder does. With `steps`, only the first episodes."""
+    """Records in batches, as a Recorder does. With `steps` or `episodes`, only the first episodes.
+
+    `history` has `seeds`, `lengths` and `returns` [E], and the packed `actions` of all their steps.
+    """
 
     saved = ("episodes",)
 
     def __init__(
-        self, pool: EnvPool, played: Mapping[str, np.ndarray], steps: int | None, num_envs: int
+        self,
+        pool: EnvPool,
+        history: Mapping[str, np.ndarray],
+        num_envs: int,
+        steps: int | None = None,
+        episodes: int | None = None,
+        source: str | None = None,
     ) -> None:
-        if not played:
+        if not history:
             raise InputError(
                 "demos.replay: the expert finished no episode while it trained. Raise "
                 "expert.max_steps, or lower expert.num_envs."
             )
-        self.pool, self.player, self.num_envs = pool, ReplayPlayer(played), num_envs
-        self.count = int((self.player.offsets[:-1] < (steps or np.inf)).sum())
-        self.total = int(self.player.offsets[self.count])
+        self.pool, self.history, self.num_envs, self.source = pool, history, num_envs, source
+        self.offsets = np.concatenate([[0], np.cumsum(history["lengths"], dtype=np.int64)])
+        starts = self.offsets[:-1]
+        self.count = len(starts[:episodes] if episodes else starts[starts < (steps or np.inf)])
+        self.total = int(self.offsets[self.count])
         self.episodes = 0
 
     @property
     def recorded(self) -> int:
-        return int(self.player.offsets[self.episodes])
+        return int(self.offsets[self.episodes])
 
-    def waves(
-        self,
-        workers: RolloutWorkers | None = None,
-        progress: Callable[[int], None] = lambda steps: None,
-    ) -> Iterator[list[Episode]]:
-        workers, numbers = (
-            workers or RolloutWorkers(self.pool, self.player),
-            range(self.episodes, self.count),
-        )
-        waves = deque(numbers[i : i + self.num_envs] for i in range(0, len(numbers), self.num_envs))
-        while waves:
-            wave = waves.popleft()
-            episodes = workers.play(wave, waves, len(waves), progress)
-            self.episodes = wave.stop
-            yield [with_stacks(self.pool, episode) for episode in episodes]
+    def batches(self, progress: Progress = lambda steps: None) -> Iterator[list[Episode]]:
+        history, offsets = self.history, self.offsets
+        while numbers := range(self.episodes, min(self.episodes + self.num_envs, self.count)):
+            actions = [history["actions"][offsets[i] : offsets[i + 1]] for i in numbers]
+            policy, seeds = OpenLoopPolicy(self.pool, actions), history["seeds"][numbers].tolist()
+            episodes = record(self.pool, policy, seeds, progress=progress)
+            for i, episode in zip(numbers, episodes, strict=True):
+                self._check(episode, history["lengths"][i], history["returns"][i])
+            self.episodes = numbers.stop
+            yield [replace(episode, source=self.source) for episode in episodes]
+
+    def _check(self, episode: Episode, length: int, old_return: float) -> None:
+        new_return = episode.total_reward or 0.0
+        if len(episode) != length or not np.isclose(new_return, old_return, rtol=1e-6, atol=1e-6):
+            raise _did_not_repeat(
+                self.pool.config.id,
+                f"the one with seed {episode.seed} had a return of {old_return:g} in {length:,} "
+                f"steps, and now has {new_return:g} in {len(episode):,}",
+            )
 
 
 def _did_not_repeat(env_id: str, how: str) -> StageError:

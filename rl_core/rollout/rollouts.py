@@ -1,4 +1,4 @@
-"""Play whole episodes with a policy."""
+"""Roll out a policy for whole episodes."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -23,8 +23,8 @@ class RolloutStep:
     result: Step
 
 
-def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[RolloutStep]:
-    """Play one episode for each seed, side by side, each to its end."""
+def roll_out(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[RolloutStep]:
+    """Run one episode for each seed, side by side, each to its end."""
     running, policy = list(range(len(seeds))), adapt(pool, policy)
     floats = [path for path, leaf in leaves(pool.action_space) if np.dtype(leaf.dtype).kind == "f"]
     observations = pool.reset(running, seeds)
@@ -42,12 +42,15 @@ def play(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Rollou
             running = [i for i, ended in zip(running, result.ended, strict=True) if not ended]
 
 
+play = roll_out
+
+
 @dataclass(frozen=True)
 class Outcomes:
     returns: list[float]
     lengths: list[int]
     successes: list[bool]  # empty if the env reports none
-    scores: list[float]  # by the measure that was asked for
+    scores: list[float]  # by `evaluation.score`
 
     @property
     def success_rate(self) -> float | None:
@@ -67,7 +70,7 @@ def evaluate(
     best_rewards, last_infos = np.full(len(seeds), -np.inf), [{}] * len(seeds)
     done = 0
     for first in range(0, len(seeds), num_envs):
-        for step in play(pool, policy, seeds[first : first + num_envs]):
+        for step in roll_out(pool, policy, seeds[first : first + num_envs]):
             rows = first + np.array(step.episodes)
             returns[rows] += step.result.rewards
             lengths[rows] += 1

@@ -17,5 +17,5 @@ class ScoreDocument(TypedDict):
     mean_length: float
     episodes: int
     env_details: NotRequired[dict[str, Any]]  # such as Atari's protocol
-    target_return: NotRequired[float]  # what a Decision Transformer was asked for
+    target_return: NotRequired[float]  # a Decision Transformer's
     asks_for_the_best: NotRequired[bool]  # of each state, with `target_return` as the most

@@ -47,8 +47,8 @@ def score(
     }
     if details := env_details(pool.env):
         document["env_details"] = details
-    if (asked := getattr(policy, "target_return", None)) is not None:
-        document["target_return"] = float(asked)
+    if (target_return := getattr(policy, "target_return", None)) is not None:
+        document["target_return"] = float(target_return)
     if getattr(policy, "asks_for_the_best", False):
         document["asks_for_the_best"] = True
     return document

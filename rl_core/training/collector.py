@@ -11,7 +11,7 @@ from ..data.replay import Ring, Transitions
 from ..envs.pool import EnvPool, Step
 from ..nets.network_policy import NetworkPolicy
 
-MAX_PLAYED_STEPS = 2_000_000
+MAX_HISTORY_STEPS = 2_000_000
 
 
 class Collector:
@@ -24,8 +24,8 @@ class Collector:
         self.generator = np.random.default_rng([seed, seeds.TRAINING.start])
         self.seeds = np.zeros(num_envs, np.int64)
         self.actions: list[list[np.ndarray]] = [[] for _ in self.envs]  # since each env's reset
-        # A seed and the actions are enough to play an episode again.
-        kept = min(config.max_steps + num_envs, MAX_PLAYED_STEPS)
+        # A seed and the actions are enough to replay an episode.
+        kept = min(config.max_steps + num_envs, MAX_HISTORY_STEPS)
         self.past_steps, self.past_episodes = Ring(kept), Ring(kept)
         self.returns = np.zeros(num_envs)
         self.observations = np.zeros((num_envs, policy.packer.size), policy.packer.dtype)
@@ -38,8 +38,8 @@ class Collector:
         before, after = self.observations, self.policy.packer.pack(result.observations)
         self.observations = after
         self.returns += result.rewards
-        for history, action in zip(self.actions, np.array(actions), strict=True):
-            history.append(action)
+        for taken, action in zip(self.actions, np.array(actions), strict=True):
+            taken.append(action)
         ended = result.ended.nonzero()[0].tolist()
         returns = [float(self.returns[env]) for env in ended]
         cut = self._return_ends(result)
@@ -52,18 +52,18 @@ class Collector:
         endings = endings if cut is False else (endings[0] | cut, endings[1] | cut)
         return Transitions(before, actions, rewards, after, *endings), returns
 
-    def played(self) -> dict[str, np.ndarray]:
+    def history(self) -> dict[str, np.ndarray]:
         """The newest finished episodes' `seeds`, `lengths`, `returns` and flat `actions`."""
         episodes, steps = self.past_episodes, self.past_steps
         if not episodes.added:
             return {}
         rows = np.arange(episodes.added - len(episodes), episodes.added)
         rows = rows[episodes.get("lengths", rows)[::-1].cumsum()[::-1] <= len(steps)]
-        played = {name: episodes.get(name, rows) for name in episodes.columns}
-        taken = steps.get("actions", np.arange(steps.added - played["lengths"].sum(), steps.added))
+        history = {name: episodes.get(name, rows) for name in episodes.columns}
+        taken = steps.get("actions", np.arange(steps.added - history["lengths"].sum(), steps.added))
         actions, parts = self.policy.to_env(taken), self.policy.action_codec.parts
         columns = [leaf_at(actions, part.path).reshape(len(taken), -1) for part in parts]
-        return played | {"actions": np.concatenate(columns, axis=1)}
+        return history | {"actions": np.concatenate(columns, axis=1)}
 
     def _note_episodes(self, envs: list[int]) -> None:
         lengths = np.array([len(self.actions[env]) for env in envs])
@@ -72,7 +72,7 @@ class Collector:
             self.past_steps.add(actions=np.array(self.actions[env]))
 
     def _return_ends(self, result: Step) -> np.ndarray | bool:
-        """Where the learner is told of an ending although the env plays on."""
+        """Where the learner is told of an ending although the env goes on."""
         if self.config.return_ends_at != "life":
             return self.config.return_ends_at == "reward" and result.rewards != 0
         if any("lives" not in info for info in result.infos):
@@ -95,7 +95,7 @@ class Collector:
         return {
             "generator": self.generator.bit_generator.state,
             "seeds": self.seeds,
-            "actions": [np.array(history) for history in self.actions],
+            "actions": [np.array(taken) for taken in self.actions],
             "past_steps": self.past_steps.state_dict(),
             "past_episodes": self.past_episodes.state_dict(),
             "returns": self.returns,
@@ -104,11 +104,11 @@ class Collector:
         }
 
     def load_state_dict(self, state: State) -> None:
-        """Gymnasium cannot save an env, so each one plays its episode again up to here."""
+        """Gymnasium cannot save an env, so each one replays its episode up to here."""
         self.generator.bit_generator.state = state["generator"]
         self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
         self.observations, self.lives = state["observations"].copy(), state["lives"].copy()
-        self.actions = [list(history) for history in state["actions"]]
+        self.actions = [list(taken) for taken in state["actions"]]
         self.past_steps.load_state_dict(state["past_steps"])
         self.past_episodes.load_state_dict(state["past_episodes"])
         self.lost = [env for env in self.envs if not self._replay(env)]

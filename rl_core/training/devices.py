@@ -50,7 +50,7 @@ def resolve_device(device: str, benefits_from_gpu: Callable[[], bool] = lambda: 
 
 
 def is_large(config: StageConfig) -> bool:
-    """Whether its updates are quicker on a GPU, even without pictures."""
+    """Whether its updates are quicker on a GPU, even without images."""
     products = config.products_per_update()
     return products is None or products >= FEWEST_PRODUCTS
 

@@ -96,7 +96,7 @@ class Starts(Monitor):
         self.loops[start] = self.begin(start, next(p for p in self.pools if p not in taken))
 
     def _score(self, start: int) -> float:
-        """Over the episodes that every start has played."""
+        """Over the episodes that every start has run."""
         return sum(self.loops[start].validator.best_scores[: self.config.validation.episodes])
 
     def _keep(self, start: int) -> None:

@@ -36,10 +36,10 @@ class TrainedExpert:
     policy: NetworkPolicy  # with the best validated weights
     metrics: dict[str, Any]
     snapshots: list[Snapshot]
-    played: dict[str, np.ndarray]  # see Collector.played
+    history: dict[str, np.ndarray]  # see Collector.history
 
 
-def target_of(config: ExpertConfig) -> Target | None:
+def _target_of(config: ExpertConfig) -> Target | None:
     if config.target_score is not None:
         return Target(config.target_score, "scores")
     return None if config.target_return is None else Target(config.target_return)
@@ -78,7 +78,7 @@ class OnlineLoop(Stateful):
     ) -> None:
         self.config, self.learner, self.generator = config, learner, generator
         self.collector = Collector(pool, learner.policy, config, seed)
-        validation, target = config.validation, target_of(config)
+        validation, target = config.validation, _target_of(config)
         self.validator = Validator(
             validation_pool,
             learner.policy,
@@ -155,8 +155,8 @@ class OnlineLoop(Stateful):
             "train_seconds": time.perf_counter() - started,
             **resumed,
         }
-        policy, played = self.learner.policy.eval(), self.collector.played()
-        return TrainedExpert(policy, metrics, self.snapshots, played)
+        policy = self.learner.policy.eval()
+        return TrainedExpert(policy, metrics, self.snapshots, self.collector.history())
 
     def _passed(self, interval: int) -> bool:
         return self.steps % interval < self.config.num_envs

@@ -34,11 +34,15 @@ def eval_mode(network: nn.Module) -> Iterator[None]:
         network.train(was_training)
 
 
-class Played(NamedTuple):
+class Results(NamedTuple):
     """The first so many validation episodes, under one set of weights."""
 
     returns: list[float]
     scores: list[float]
+
+    def metrics(self) -> dict[str, float]:
+        mean_return, mean_score = float(np.mean(self.returns)), float(np.mean(self.scores))
+        return {"validation_return": mean_return, "validation_score": mean_score}
 
 
 class Target(NamedTuple):
@@ -47,9 +51,9 @@ class Target(NamedTuple):
 
 
 class Validator(Stateful):
-    """Every validation plays the same episodes in the same order, so comparisons are paired.
+    """Every validation runs the same episodes in the same order, so comparisons are paired.
 
-    It plays `episodes`, then doubles that, up to `confirm_episodes`, for as long as the weights
+    It runs `episodes`, then doubles that, up to `confirm_episodes`, for as long as the weights
     could still reach the target or beat weights that were tested on more. The best weights are
     those with the highest `score`.
     """
@@ -73,60 +77,53 @@ class Validator(Stateful):
         self.best_returns: list[float] = []
         self.best_scores: list[float] = []
 
-    def validate(self, played: Played | None = None) -> tuple[dict[str, float], bool]:
-        """The present weights' metrics, and whether they confirm the target.
-
-        `played` is their first episodes, if those were played elsewhere.
-        """
-        played = self._play(played or Played([], []), self.episodes)
-        while (count := len(played.scores)) < self.confirm_episodes and (
-            self._clears(played, margin=-1)
-            or (count < len(self.best_scores) and self._leads(played))
-        ):
-            played = self._play(played, min(2 * count, self.confirm_episodes))
-        confirmed = count == self.confirm_episodes and self._clears(played, self.margin)
-        if confirmed or self._leads(played):
-            self._note_best(copy_weights(self.policy), played)
-        return self._metrics(played), confirmed
+    def validate(self) -> tuple[dict[str, float], bool]:
+        """The present weights' metrics, and whether they confirm the target."""
+        results = self._extend(Results([], []), self.episodes)
+        while (count := len(results.scores)) < self.confirm_episodes:
+            challenges_best = count < len(self.best_scores) and self._leads(results)
+            if not (challenges_best or self._clears(results, margin=-1)):
+                break
+            results = self._extend(results, min(2 * count, self.confirm_episodes))
+        confirmed = count == self.confirm_episodes and self._clears(results, self.margin)
+        if confirmed or self._leads(results):
+            self._note_best(copy_weights(self.policy), results)
+        return results.metrics(), confirmed
 
     def keep_best(self) -> dict[str, float]:
         """Leave the best weights in the policy, and give their metrics on the whole set.
 
-        The best of many short validations is partly luck, so the last weights compete again.
+        The best of many short validations is biased upwards, so the last weights compete again.
         """
-        last, best = copy_weights(self.policy), Played(self.best_returns, self.best_scores)
+        last, best = copy_weights(self.policy), Results(self.best_returns, self.best_scores)
         self.policy.load_state_dict(self.best_weights)
-        self._note_best(self.best_weights, self._play(best, self.confirm_episodes))
+        self._note_best(self.best_weights, self._extend(best, self.confirm_episodes))
         same = all(torch.equal(last[name], self.best_weights[name]) for name in last)
         if len(best.scores) < self.confirm_episodes and not same:
             self.policy.load_state_dict(last)
-            if self._leads(played := self._play(Played([], []), self.confirm_episodes)):
-                self._note_best(last, played)
+            results = self._extend(Results([], []), self.confirm_episodes)
+            if self._leads(results):
+                self._note_best(last, results)
             self.policy.load_state_dict(self.best_weights)
-        return self._metrics(Played(self.best_returns, self.best_scores))
+        return Results(self.best_returns, self.best_scores).metrics()
 
-    def _play(self, played: Played, total: int) -> Played:
-        if not (starts := seeds.VALIDATION[len(played.scores) : total]):
-            return played
+    def _extend(self, results: Results, episodes: int) -> Results:
+        if not (reset_seeds := seeds.VALIDATION[len(results.scores) : episodes]):
+            return results
         with eval_mode(self.policy):
-            more = evaluate(self.pool, self.policy, starts, score=self.score)
-        return Played(played.returns + more.returns, played.scores + more.scores)
+            more = evaluate(self.pool, self.policy, reset_seeds, score=self.score)
+        return Results(results.returns + more.returns, results.scores + more.scores)
 
-    def _note_best(self, weights: Weights, played: Played) -> None:
-        self.best_weights, (self.best_returns, self.best_scores) = weights, played
+    def _note_best(self, weights: Weights, results: Results) -> None:
+        self.best_weights, (self.best_returns, self.best_scores) = weights, results
 
-    def _metrics(self, played: Played) -> dict[str, float]:
-        score = {} if self.score == "return" else {"validation_score": np.mean(played.scores)}
-        means = {"validation_return": np.mean(played.returns)} | score
-        return {name: float(mean) for name, mean in means.items()}
-
-    def _clears(self, played: Played, margin: float) -> bool:
+    def _clears(self, results: Results, margin: float) -> bool:
         """Whether the mean, less so many standard errors, reaches the target."""
         if self.target is None:
             return False
-        values = played.returns if self.target.of == "returns" else played.scores
+        values = getattr(results, self.target.of)
         return bool(np.mean(values) - margin * standard_error(values) >= self.target.value)
 
-    def _leads(self, played: Played) -> bool:
-        shared = min(len(played.scores), len(self.best_scores))
-        return sum(played.scores[:shared]) >= sum(self.best_scores[:shared])
+    def _leads(self, results: Results) -> bool:
+        shared = min(len(results.scores), len(self.best_scores))
+        return sum(results.scores[:shared]) >= sum(self.best_scores[:shared])

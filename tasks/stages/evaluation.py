@@ -25,9 +25,7 @@ def compute(job: Job, journal: Journal) -> Result:
     job.result_path.mkdir(exist_ok=True)
     (job.result_path / "score.json").write_text(json.dumps(result))
     metrics = {name: value for name, value in result.items() if not isinstance(value, list | dict)}
-    for name in ("interval", "score_interval"):  # None after one episode
-        metrics.pop(name, None)
-    metrics["interval_low"], metrics["interval_high"] = result["interval"] or (None, None)
-    metrics["score_low"], metrics["score_high"] = result["score_interval"] or (None, None)
-    scores = [] if config.score == "return" else result["scores"]
-    return Result(hash_json(result["returns"] + scores), metrics)
+    for prefix, name in (("interval", "interval"), ("score", "score_interval")):
+        metrics.pop(name, None)  # it is None after one episode
+        metrics[f"{prefix}_low"], metrics[f"{prefix}_high"] = result[name] or (None, None)
+    return Result(hash_json(result["returns"] + result["scores"]), metrics)

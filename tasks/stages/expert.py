@@ -11,32 +11,27 @@ from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import expert_algorithm, learner_of
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.training.online import train_expert
-from ...rl_core.training.online_loop import TrainedExpert, target_of
+from ...rl_core.training.online_loop import TrainedExpert
 from ..workers.job import Job, Result
 
 
 def compute(job: Job, journal: Journal) -> Result:
     settings = job.stage.settings
     config = expert_algorithm(settings["expert"]["algo"]).config(**settings["expert"])
-    score = settings.get("score", "return")
+    score = settings["score"]
     check_independence(job.env.with_kwargs(config.env_kwargs))
     expert = train_expert(learner_of(config), config, job.env, job.seed, job.device, journal, score)
     digest = job.save(expert.policy)
-
     snapshots = _save_snapshots(expert, Path(job.folder) / "snapshots")
 
     failure, metrics = None, expert.metrics
-    if target := target_of(config):
-        by_score = target.of == "scores"
-        best = metrics[
-            "validation_score" if by_score and score != "return" else "validation_return"
-        ]
-        if best < target.value:
+    for measure, target in (("return", config.target_return), ("score", config.target_score)):
+        if target is not None and (best := metrics[f"validation_{measure}"]) < target:
             failure = (
-                f"The expert missed its target of {target.value:g}: its best score in "
+                f"The expert missed its target of {target:g}: its best score in "
                 f"{metrics['env_steps']:,} steps was {best:.2f}, over "
                 f"{metrics['validation_episodes']} episodes. Raise expert.max_steps, or lower "
-                f"expert.target_{'score' if by_score else 'return'}."
+                f"expert.target_{measure}."
             )
     return Result(digest, metrics, {"snapshots": snapshots}, failure)
 
@@ -51,5 +46,6 @@ def _save_snapshots(expert: TrainedExpert, folder: Path) -> str:
         entries.append({"step": step, "mean_return": mean_return, "digest": digest})
     index = {"best_return": expert.metrics["validation_return"], "snapshots": entries}
     (folder / "index.json").write_text(json.dumps(index, indent=1))
-    (played := folder / "played.safetensors").write_bytes(save(expert.played))
-    return hash_json([index, hash_file(played)])
+    history = folder / "played.safetensors"
+    history.write_bytes(save(expert.history))
+    return hash_json([index, hash_file(history)])

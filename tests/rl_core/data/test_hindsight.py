@@ -106,15 +106,6 @@ def test_bit_flip_keeps_its_rules():
     assert [env.step(0)[3] for _ in range(20)] == [False] * 19 + [True]
 
 
-def test_the_vector_form_plays_as_gymnasiums_own_vector_of_single_envs():
-    native, plain = (
-        gym.make_vec("BitFlip", 4, mode, n_bits=3) for mode in ("vector_entry_point", "sync")
-    )
-    np.testing.assert_equal(native.reset(seed=5)[0], plain.reset(seed=5)[0])
-    for actions in GENERATOR.integers(3, size=(30, 4)):
-        np.testing.assert_equal(native.step(actions)[:4], plain.step(actions)[:4])
-
-
 class Cliff(BitFlip):
     """Flipping the last bit is a crash, which its goal methods know nothing of."""
 

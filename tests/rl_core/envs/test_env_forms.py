@@ -78,7 +78,7 @@ def test_the_expert_sees_its_own_view_and_the_demos_never_hold_it():
     teacher = RandomPolicy(space["secret"], Discrete(2))
     teacher.act = lambda secrets, envs: secrets
     with EnvPool(env) as pool:
-        ((episode,),) = Recorder(pool, lambda level: teacher, DemosConfig(steps=3), 0).waves()
+        ((episode,),) = Recorder(pool, lambda level: teacher, DemosConfig(steps=3), 0).batches()
     space.seed(episode.seed)
     shown = [space.sample() for _ in range(4)][::-1]
     np.testing.assert_equal(episode.observations, [seen["seen"] for seen in shown])

@@ -64,7 +64,7 @@ def walk(tmp_path):
         ({}, None),
         ({"step": "self.common[0] += 1"}, None),  # it counts, to no effect
         ({"reset": "np.random.seed(seed)", "step": "reward = np.random.rand()"}, None),
-        ({"step": "reward = random.random()"}, "global"),
+        ({"step": "reward = random.random()"}, None),  # each episode has its own state
         ({"reset": "self.scale = 1 + (self.ends > 5)"}, "carried"),
         ({"reset": "self.common[0] = seed", "step": "reward = self.common[0] % 7"}, "shared"),
         ({"init": "self.common[0] += 1; self.scale = self.common[0]"}, "shared"),

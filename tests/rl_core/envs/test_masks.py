@@ -67,7 +67,7 @@ def test_a_wrong_mask_is_named(kwargs, message):
 
 
 def test_a_mask_needs_choices():
-    with pytest.raises(InputError, match="action_mask needs choices"):
+    with pytest.raises(InputError, match="action_mask needs discrete actions"):
         EnvPool(EnvConfig(id="Pendulum-v1", action_mask=True))
 
 
@@ -97,13 +97,13 @@ def test_a_function_gets_the_envs_own_observation(tmp_path, place, source):
         assert evaluate(pool, function(pool, tmp_path, source), range(3)).returns == [3] * 3
 
 
-def test_an_expert_without_masks_gets_its_own_view_and_the_mask_beside_it(tmp_path):
+def test_an_expert_without_masks_gets_its_own_view(tmp_path):
     env = masked("Doors", {"observe": ("secret",), "expert_observe": ("door",)}, place="dict")
-    (tmp_path / "old.py").write_text("def act(door, action_mask): return door + action_mask[door]")
+    (tmp_path / "old.py").write_text("def act(door): return door + 1")
     teacher = FunctionPolicy(Discrete(4), Discrete(4, start=1), f"{tmp_path}/old.py:act")
     with EnvPool(env) as pool, EnvPool(env.for_student()) as students:
         config = DemosConfig(steps=60, mix=[{}, {"noise": 1}])
-        episodes = list(chain(*Recorder(pool, lambda _: teacher, config, 0).waves()))
+        episodes = list(chain(*Recorder(pool, lambda _: teacher, config, 0).batches()))
         assert schema_of_view(pool, pool.config.student_keys) == students.schema
     assert set(episodes[0].observations) == {"observation", "action_mask"}
     assert {episode.total_reward for episode in episodes[:10]} == {3}
@@ -136,7 +136,7 @@ def test_noise_on_a_tree_keeps_the_mask_and_what_was_intended():
         teacher = FunctionPolicy(*spaces, "probe_envs:panel_expert", space_to_json(pool.own_space))
         assert evaluate(pool, teacher, [0]).returns == [16]
         config = DemosConfig(steps=200, mix=[{"noise": 0.5}])
-        episodes = list(chain(*Recorder(pool, lambda _: teacher, config, 0).waves()))
+        episodes = list(chain(*Recorder(pool, lambda _: teacher, config, 0).batches()))
     assert 6 < np.mean([episode.total_reward for episode in episodes]) < 13
     for episode in episodes:
         cues = take(episode.observations, slice(4))

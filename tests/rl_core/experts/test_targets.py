@@ -10,9 +10,9 @@ from torch.distributions import Categorical, Normal, TanhTransform, TransformedD
 
 from demoflow.rl_core.data.learner import Task
 from demoflow.rl_core.data.replay import ReplayBatch
-from demoflow.rl_core.experts.clipped import advantages, surrogate_loss
 from demoflow.rl_core.experts.dqn import DQN, QPolicy, q_target
 from demoflow.rl_core.experts.offpolicy_ppo import clipped_value_loss
+from demoflow.rl_core.experts.ppo import advantages, surrogate_loss
 from demoflow.rl_core.experts.sac import SquashedGaussian, soft_target
 from demoflow.rl_core.nets.actor_critic import ActorCritic
 from demoflow.rl_core.nets.codec import make_codec

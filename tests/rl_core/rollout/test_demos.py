@@ -1,14 +1,16 @@
 from itertools import chain
 
 import numpy as np
+import psutil
 import pytest
 from small_runs import probe, small
 
 from demoflow.rl_core.base import seeds
-from demoflow.rl_core.base.errors import StageError
+from demoflow.rl_core.base.errors import DemoflowError, StageError
 from demoflow.rl_core.base.packing import Packer
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.base.spaces import concatenate
+from demoflow.rl_core.envs import pool as pools
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.nets.actor_critic import ActorCritic
@@ -32,7 +34,7 @@ class Always(RandomPolicy):
 
 def recorded(pool, teacher, seed=0, **settings):
     recorder = Recorder(pool, teacher, DemosConfig(**settings), seed)
-    return [episode for wave in recorder.waves() for episode in wave]
+    return [episode for batch in recorder.batches() for episode in batch]
 
 
 def network(pool):
@@ -134,14 +136,14 @@ def played_at_random(pool, count):
 def test_a_replay_gives_the_first_episodes_as_they_were_played(steps, count):
     with EnvPool(probe("Panel").model_copy(update={"action_mask": True})) as pool:
         episodes, played = played_at_random(pool, 5)
-        again = list(chain(*Replayer(pool, played, steps, num_envs=2).waves()))
+        again = list(chain(*Replayer(pool, played, 2, steps).batches()))
     np.testing.assert_equal(list(map(vars, again)), list(map(vars, episodes[:count])))
 
 
 @pytest.mark.parametrize(
     ("column", "change", "message"),
     [
-        ("returns", 1, "seed 0 paid 7 in 3 steps, and now pays 6 in 3"),
+        ("returns", 1, "seed 0 had a return of 7 in 3 steps, and now has 6 in 3"),
         ("seeds", 1, "goes on after"),
     ],
 )
@@ -150,4 +152,58 @@ def test_an_env_that_does_not_repeat_gives_no_replay(column, change, message):
         played = played_at_random(pool, 2)[1]
         played[column] += change
         with pytest.raises(StageError, match=message):
-            list(Replayer(pool, played, None, 16).waves())
+            list(Replayer(pool, played, 16).batches())
+
+
+class Sloppy(RandomPolicy):
+    """Right on Cue when the episode's seed is a multiple of `period`."""
+
+    def __init__(self, pool, period):
+        super().__init__(pool.observation_space, pool.action_space)
+        self.period = period
+
+    def reset(self, envs=None, seeds=None):
+        self.wrong = np.array(seeds) % self.period > 0
+
+    def act(self, observations, envs=None):
+        return ((observations[:, 0] > 0) ^ self.wrong[envs]).astype(int)
+
+
+def test_episodes_are_split_exactly_and_say_how_they_went():
+    mix = [{}, {"checkpoint": 0.5, "share": 2}]
+    with EnvPool(probe("Cue")) as pool:
+        episodes = recorded(pool, lambda _: Sloppy(pool, 2), episodes=20, mix=mix, num_envs=4)
+    assert [e.source for e in episodes] == ["policy"] * 7 + ["policy, checkpoint = 0.5"] * 13
+    assert [e.success for e in episodes] == [e.seed % 2 == 0 for e in episodes]
+
+
+@pytest.mark.parametrize("amount", [{"episodes": 9}, {"steps": 17}])
+def test_only_successful_episodes_count(amount):
+    with EnvPool(probe("Cue")) as pool:
+        episodes = recorded(pool, lambda _: Sloppy(pool, 5), successful=True, **amount)
+    assert [(e.success, e.total_reward) for e in episodes] == [(True, 1)] * 9
+
+
+@pytest.mark.parametrize(
+    ("env", "message"),
+    [("Cue", r"Only 0 of 1\d\d episodes succeeded"), ("Tally", "gave neither in")],
+)
+def test_a_recording_that_would_never_end_is_stopped(env, message):
+    with EnvPool(probe(env)) as pool, pytest.raises(DemoflowError, match=message):
+        recorded(pool, lambda _: Sloppy(pool, 2**31), successful=True)
+
+
+def test_an_env_that_reports_no_success_records_none():
+    with EnvPool(probe("Tally")) as pool:
+        assert record(pool, Always(pool, 1), [0])[0].success is None
+
+
+def test_a_long_recording_moves_to_subprocesses_and_stays_the_same(monkeypatch):
+    monkeypatch.setattr(pools, "SLOW_STEP_SECONDS", 0)
+    monkeypatch.setattr(pools, "usable_cores", lambda: 2)
+    with EnvPool(EnvConfig(id="Pendulum-v1", max_episode_steps=5)) as pool:
+        here, before = record(pool, Always(pool, [1]), range(3)), psutil.Process().children()
+        pool.use_spare_cores(10**9)
+        elsewhere = record(pool, Always(pool, [1]), range(3))
+        assert len(set(psutil.Process().children()) - set(before)) == 2
+    np.testing.assert_equal(list(map(vars, elsewhere)), list(map(vars, here)))

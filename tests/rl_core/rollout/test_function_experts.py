@@ -1,7 +1,5 @@
 """A user's expert has a memory and random draws of its own in each episode."""
 
-from itertools import chain
-
 import numpy as np
 import pytest
 from small_runs import probe
@@ -9,20 +7,19 @@ from small_runs import probe
 from demoflow.rl_core import StageError
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
-from demoflow.rl_core.rollout.demos import Recorder
-from demoflow.rl_core.rollout.demos_config import DemosConfig
+from demoflow.rl_core.rollout import expert_copies
 from demoflow.rl_core.rollout.function_policy import FunctionPolicy
 from demoflow.rl_core.rollout.rollouts import evaluate
 
-# Each answers 1 at an episode's third step alone, which Tally pays 1 for.
+# Each answers 1 at an episode's third step alone, for which Tally's reward is 1.
 COUNTERS = {
     "global": "n = 0\ndef act(o):\n  global n\n  n += 1\n  return n == 3",
     "closure": "def make():\n  n = 0\n  def act(o):\n    nonlocal n\n    n += 1\n"
     "    return n == 3\n  return act\nact = make()",
     "default": "def act(o, seen=[]):\n  seen.append(o)\n  return len(seen) == 3",
     "array": "import numpy\nn = numpy.zeros(1)\ndef act(o):\n  n[0] += 1\n  return n[0] == 3",
-    "large array": "import numpy\nn = numpy.zeros(10**5)\n"
-    "def act(o):\n  n[-1] += 1\n  return n[-1] == 3",
+    "compiled object": "import io\nlog = io.StringIO()\n"
+    "def act(o):\n  log.write('x')\n  return log.tell() == 3",
     "tensor": "import torch\nn = torch.zeros(1)\ndef act(o):\n  return n.add_(1).item() == 3",
     "iterator": "import itertools\nn = itertools.count(1)\ndef act(o):\n  return next(n) == 3",
     "helper": "from notes import seen\ndef act(o):\n  seen.append(o)\n  return len(seen) == 3",
@@ -76,31 +73,18 @@ def test_a_controller_that_keeps_its_last_observation_balances_the_pole(expert):
         assert evaluate(pool, expert(pool, source), range(6), 4).returns == [500] * 6
 
 
-@pytest.mark.parametrize(
-    "tail", ["act = lambda o: 1", COUNTERS["global"] + "\nact.stateless = True"]
-)
-def test_an_expert_without_memory_is_loaded_once(expert, capsys, tail):
+def test_a_stateless_expert_is_loaded_once(expert, capsys):
     with EnvPool(probe("Tally")) as pool:
-        source = f"import torch\nnet = torch.nn.Linear(2, 2)\nprint('loading')\n{tail}"
+        source = "print('loading')\nact = lambda o: 1\nact.stateless = True"
         evaluate(pool, expert(pool, source), range(5), 2)
     assert capsys.readouterr().out == "loading\n"
 
 
-def test_memory_that_begins_late_in_an_episode_is_still_its_own(expert):
-    source = "late = []\ndef act(o):\n  if o[0] == 2: late.append(o)\n  return 1 + len(late)"
-    with EnvPool(probe("Counter", lengths=(4,))) as pool:
-        policy = expert(pool, source)
-        config = DemosConfig(steps=40)
-        episodes = list(chain(*Recorder(pool, lambda _: policy, config, 0).waves()))
-        assert evaluate(pool, expert(pool, source), range(3)).lengths == [4] * 3
-    assert {tuple(episode.actions) for episode in episodes} == {(1, 1, 2, 2)}
-
-
-def test_a_late_change_to_a_large_shared_array_is_refused(expert):
-    source = "import numpy\nn = numpy.zeros(20_000)\ndef act(o):\n  n[0] += o[0] > 20\n  return 1"
-    pool = EnvPool(probe("Counter", lengths=(100,)))
-    with pool, pytest.raises(StageError, match="Make it a class"):
-        evaluate(pool, expert(pool, source), [0])
+def test_copies_that_would_fill_the_memory_are_refused(expert, monkeypatch):
+    monkeypatch.setattr(expert_copies, "SLOW_LOAD_SECONDS", -1)
+    monkeypatch.setattr(expert_copies, "usable_memory", lambda: 1000)
+    with EnvPool(probe("Tally")) as pool, pytest.raises(StageError, match=r"act\.stateless = True"):
+        evaluate(pool, expert(pool, "act = lambda o: 1"), [0])
 
 
 @pytest.mark.parametrize("form", DRAWS)

@@ -130,25 +130,26 @@ def test_an_episode_that_a_resume_loses_is_not_joined_to_the_next(algo, ring):
     assert ended.array.tolist() == [False] * 8 + [True] * 8 + [False] * 8  # 8 envs
 
 
-def test_a_recorder_resumes_exactly_after_any_wave():
-    config = DemosConfig(steps=60, num_envs=3, mix=[{}, {"noise": 0.5}])
-    with EnvPool(probe("Counter")) as pool:
+@pytest.mark.parametrize("amount", [{"steps": 60}, {"episodes": 12, "successful": True}])
+def test_a_recorder_resumes_exactly_after_any_batch(amount):
+    config = DemosConfig(**amount, num_envs=3, mix=[{}, {"noise": 0.5}])
+    with EnvPool(probe("Cue")) as pool:
 
         def recorder():
             teacher = RandomPolicy(pool.observation_space, pool.action_space)
             return Recorder(pool, lambda level: teacher, config, seed=0)
 
-        def contents(waves):
-            return [[(episode.seed, episode.actions) for episode in wave] for wave in waves]
+        def contents(batches):
+            return [[(episode.seed, episode.actions) for episode in batch] for batch in batches]
 
         unbroken = recorder()
-        pairs = [(wave, copy.deepcopy(unbroken.state_dict())) for wave in unbroken.waves()]
-        waves, states = zip(*pairs, strict=True)
-        assert len(waves) > 4
+        pairs = [(batch, copy.deepcopy(unbroken.state_dict())) for batch in unbroken.batches()]
+        batches, states = zip(*pairs, strict=True)
+        assert len(batches) > 4
         for done, state in enumerate(states, start=1):
             resumed = recorder()
             resumed.load_state_dict(state)
-            np.testing.assert_equal(contents(resumed.waves()), contents(waves[done:]))
+            np.testing.assert_equal(contents(resumed.batches()), contents(batches[done:]))
 
 
 def test_flow_matching_resumes_with_its_noise_and_its_averaged_weights():
