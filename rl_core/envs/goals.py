@@ -90,24 +90,22 @@ class Goals:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Rewards [B] and terminations [B], as far as they come from the goals."""
         rewards, terminated = (
-            self._call_batched(method, achieved, desired)
+            self._in_batch(method, achieved, desired)
             if batched
-            else self._call_by_row(method, achieved, desired, self._info)
+            else self._by_row(method, achieved, desired, self._info)
             for method, batched in zip(self._methods, self._batched, strict=True)
         )
         for wrapper in self._reward_wrappers:
             rewards = np.array([wrapper.reward(reward) for reward in rewards.tolist()])
         return rewards.astype(np.float32), terminated.astype(bool)
 
-    def _call_batched(
-        self, method: Method, achieved: np.ndarray, desired: np.ndarray
-    ) -> np.ndarray:
+    def _in_batch(self, method: Method, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
         answers = method(*goals, np.full(len(achieved), self._info))
         # Envs that never terminate give one False for any batch.
         return np.broadcast_to(np.ravel(answers), len(achieved))
 
-    def _call_by_row(
+    def _by_row(
         self, method: Method, achieved: np.ndarray, desired: np.ndarray, info: Any
     ) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
@@ -121,12 +119,12 @@ class Goals:
         desired, batched = achieved[[0, 2, 3, 1, 4]], []
         for method in self._methods:
             try:
-                alone = self._call_by_row(method, achieved, desired, self._info)
+                alone = self._by_row(method, achieved, desired, self._info)
             except Exception:  # it may take nothing but batches
                 rows = [(achieved[[i]], desired[[i]]) for i in range(len(achieved))]
-                alone = np.concatenate([self._call_batched(method, *row) for row in rows])
+                alone = np.concatenate([self._in_batch(method, *row) for row in rows])
             try:
-                batched.append(np.allclose(self._call_batched(method, achieved, desired), alone))
+                batched.append(np.allclose(self._in_batch(method, achieved, desired), alone))
             except Exception:
                 batched.append(False)
         return batched
@@ -155,7 +153,7 @@ class Goals:
     def _effects(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
         """How much higher these steps' rewards would be if their goals were what they achieved."""
         reached, missed = (
-            self._call_by_row(self._methods[0], achieved, goals, info).astype(float)
+            self._by_row(self._methods[0], achieved, goals, info).astype(float)
             for goals in (achieved, desired)
         )
         return reached - missed

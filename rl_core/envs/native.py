@@ -1,10 +1,11 @@
 """Envs that an EnvPool steps as arrays, which spares a Python call for each env and step.
 
-Each gives exactly what the env that it stands for gives, as the tests check.
+Each gives exactly what the env that it stands for gives, as the tests check. Its `step`
+gives arrays of observations, rewards, terminated and truncated, and a list of infos.
 """
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -14,15 +15,7 @@ from .bit_flip import BitFlip, BitFlips
 from .config import EnvConfig
 
 
-class NativeEnvs(Protocol):
-    def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Any: ...
-
-    def step(self, envs: Sequence[int], actions: np.ndarray) -> tuple[Any, ...]:
-        """Arrays of observations, rewards, terminated and truncated; and a list of infos."""
-        ...
-
-
-def native_form(env: gym.Env, config: EnvConfig) -> NativeEnvs | None:
+def native_form(env: gym.Env, config: EnvConfig) -> "BitFlips | CartPoles | None":
     if type(env) is BitFlip:
         return BitFlips(env.n_bits)
     changed = (

@@ -22,6 +22,8 @@ def adapt(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:
 
     With `env.expert_observe` the pool shows two views, and `keys` are the policy's.
     """
+    if not keys and getattr(policy, "schema", None) is pool.schema:
+        return policy
     if is_masked(policy.observation_space) and not pool.config.action_mask:
         raise SchemaMismatch("The policy needs env.action_mask = true.")
     if pool.config.action_mask and not is_masked(policy.observation_space):
