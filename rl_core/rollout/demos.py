@@ -67,7 +67,7 @@ def record(
         result, seen = step.result, step.observations
         rows.append(step.episodes)
         steps.append((newest_frames(seen), step.actions, result.rewards, extras(seen)))
-        for row in np.flatnonzero(result.ended):
+        for row in np.flatnonzero(result.ended).tolist():
             i = step.episodes[row]
             last_observations[i] = newest_frames(take(result.observations, [row]))
             endings[i] = "terminated" if result.terminated[row] else "truncated"

@@ -19,7 +19,7 @@ from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from gymnasium import Space
@@ -78,7 +78,7 @@ class ExpertCopies:
         entry, modules, generators = self._shared or self._load()
         _seed(generators, seed, 0)
         if inspect.isclass(entry):
-            entry = entry()
+            entry = cast(Any, entry())
             generators = list(dict.fromkeys([*generators, *_generators_in([entry], ())]))
             function = entry.act if hasattr(type(entry), "act") else entry
         else:

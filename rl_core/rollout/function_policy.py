@@ -13,6 +13,7 @@ from gymnasium.spaces import Box
 from ..base.actions import ActionRules, into_box
 from ..base.errors import StageError
 from ..base.policy import Envs
+from ..base.schema import Schema
 from ..base.spaces import (
     MASK_KEY,
     SpaceCheck,
@@ -46,6 +47,7 @@ class FunctionPolicy:
         own_space: dict[str, Any] | None = None,
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
+        self.schema = Schema.of(observation_space, action_space)  # its env's may say more
         self.settings = {"function": function} | ({"own_space": own_space} if own_space else {})
         self._own_space = space_from_json(own_space) if own_space else None
         self._name, self._copies = function, ExpertCopies(function)

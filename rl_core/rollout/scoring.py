@@ -14,10 +14,6 @@ from .rollouts import evaluate
 from .score_document import ScoreDocument
 
 
-def check_spaces(policy: Policy, pool: EnvPool) -> None:
-    adapt(pool, policy)
-
-
 def score(
     pool: EnvPool, policy: Policy, config: EvaluationConfig, monitor: Monitor
 ) -> ScoreDocument:
