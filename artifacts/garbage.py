@@ -94,7 +94,9 @@ def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> 
     # In this order, as a run records what it used before it gives up its pins.
     running, latest = pinned_keys(workspace), _latest_records(workspace)
     keys = {stage["key"] for record in latest for stage in record["stages"]}
-    keys |= _noted_keys(workspace)
+    # The folders of their sources: downloads, or another run's dataset.
+    used = {part for r in latest for path in r["sources"] for part in re.split("[/.]", path)}
+    keys |= used | _noted_keys(workspace)
     items, needed = [i for i in _items(workspace) if i.what != "leftover"], dict[Path, str]()
     for item in items:
         if item.lock in running:
@@ -110,7 +112,6 @@ def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> 
 
     # An unfinished run has no record of its sources yet, so it may need any download.
     unfinished = RUNNING if running else RESUMING if RESUMING in needed.values() else None
-    used = {part for r in latest for path in r["sources"] for part in re.split("[/.]", path)}
     for item in (item for item in items if item.what == "download"):
         if reason := LATEST if item.folder.stem in used else unfinished:
             needed[item.folder] = reason

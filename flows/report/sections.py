@@ -3,7 +3,7 @@
 import tempfile
 import textwrap
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import datetime
@@ -24,6 +24,7 @@ from ...artifacts.tracking.mlflow_client import readable_errors
 from ...artifacts.tracking.registry import open_registry
 from ...artifacts.tracking.text import as_params
 from ...rl_core.base.errors import DamagedError, DemoflowError, InputError
+from ...rl_core.base.schema import Part as SchemaPart
 from ...tasks.runtime import Listener
 from ..compare import comparison_tables
 from ..compare.entries import experiment_entries, titled
@@ -119,9 +120,7 @@ class Report:
                 "No policy was scored in an env. These figures say how closely each copies the "
                 "held-out episodes."
             )
-            about = [{"policy": m.title, "seed": str(m.record["seed"])} for m in imitators]
-            cells = (held_out_cells(made.stage) for made in imitators)
-            yield Table.of([first | rest for first, rest in zip(about, cells, strict=True)])
+            yield Table.of([{"policy": m.caption} | held_out_cells(m.stage) for m in imitators])
         yield from held_out_notes(made.stage for made in students)
 
     def _curves(self) -> Iterator[Part]:
@@ -249,19 +248,20 @@ def _curves_of(output: Output) -> dict[str, charts.Curve]:
 
 def _dataset_row(title: str, seeds: list[Dataset]) -> dict[str, str]:
     schema = seeds[0].schema
-    observations, actions = (
-        ", ".join(name for part in parts for name in part.names or [f"{part.name} {part.shape}"])
-        for parts in (schema.observations, schema.actions)
-    )
     return {
         "dataset": title,
         "episodes": f"{sum(map(len, seeds)):,}",
         "steps": f"{sum(dataset.lengths.sum() for dataset in seeds):,}",
         "Hz": number(schema.rate),
         "robot": schema.robot or "",
-        "observations": textwrap.shorten(observations, 200),
-        "actions": textwrap.shorten(actions, 200),
+        "observations": _names(schema.observations),
+        "actions": _names(schema.actions),
     }
+
+
+def _names(parts: Sequence[SchemaPart]) -> str:
+    names = (n for p in parts for n in p.names or [f"{p.name} {p.shape}" if p.shape else p.name])
+    return textwrap.shorten(", ".join(names), 200)
 
 
 def _first_variants(members: list[StoredStage]) -> list[StoredStage]:

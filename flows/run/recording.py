@@ -12,7 +12,7 @@ from ...artifacts.tracking.failures import Outage
 from ...artifacts.tracking.lineage import lineage_tags, schema_of
 from ...artifacts.tracking.registering import Candidate, register
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
-from ...artifacts.tracking.text import markdown_text, version_link
+from ...artifacts.tracking.text import flatten, markdown_text, version_link
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
@@ -102,7 +102,7 @@ class Recording:
     def _close(self, status: str, tracker: Tracker) -> None:
         if self.parent:
             run_id = self.parent.run_id
-            tracker.log_metrics(run_id, self._means())
+            tracker.log_metrics(run_id, flatten(self._means()))
             tracker.describe(tracker.client.get_run(run_id), self._contents(tracker))
             tracker.client.set_terminated(run_id, status)
             self.closed = True
@@ -193,30 +193,29 @@ class Recording:
             return {**summary, "schema": schema_of(node.output).to_json()}
         return dict(summary)
 
-    def _means(self) -> dict[str, float]:
-        """Over the seeds: each policy's scores, or else its estimates and validations."""
-        values: dict[str, list[float]] = defaultdict(list)
-        scored = [node for node in self.nodes if node.stage.kind == "evaluation"]
+    def _means(self) -> dict[str, dict[str, float]]:
+        """By policy and metric, over the seeds: its scores; or with no env, whatever it has."""
+        values = defaultdict(lambda: defaultdict[str, list[float]](list))
+        wanted = ("estimated_", "validation_", "held_out_")
+        if scored := [node for node in self.nodes if node.stage.kind == "evaluation"]:
+            wanted = ("mean_score", "mean_return")
         for node in scored or self.nodes:
-            name = node.stage.name.removeprefix("evaluate:").removeprefix("estimate:")
-            name = name.replace(":", ".")
-            unscored = ("estimated_", "validation_", "held_out_")
-            wanted = ("mean_score", "mean_return") if scored else unscored
+            name = node.stage.name.split(":", 1)[-1].replace(":", ".")
             for metric, value in node.metrics.items():
                 if metric.startswith(wanted) and value is not None:
-                    values[f"{name}.{metric}"].append(value)
-        return {name: fmean(seeds) for name, seeds in values.items()}
+                    values[name][metric].append(value)
+        return {name: {k: fmean(v) for k, v in own.items()} for name, own in values.items()}
 
     def _contents(self, tracker: Tracker) -> dict[str, str]:
         """A cached stage's run is the child of an earlier parent, so only links lead to it."""
-        measure = self.experiment.evaluation.score
-        means = {k.removesuffix(".mean_score"): v for k, v in self._means().items()}
-        scores = [markdown_text(f"{k} {number(v)}") for k, v in means.items() if ".mean_" not in k]
+        means = self._means().items()
+        scores = [f"{name} {number(m['mean_score'])}" for name, m in means if "mean_score" in m]
         runs = [n.run_id for n in self.nodes if n.run_id and n.stage.kind != "evaluation"]
         models = [node.model_uri for node in self.nodes if node.model_uri]
-        scored = any(node.stage.kind == "evaluation" for node in self.nodes)
         return {
-            f"Mean {markdown_text(measure)}": _listed(scores if scored else [], str),
+            markdown_text(f"Mean {self.experiment.evaluation.score}"): _listed(
+                scores, markdown_text
+            ),
             "Stages": _listed(runs, tracker.link),
             "Models": _listed(models, version_link),
         }

@@ -7,8 +7,6 @@ from contextlib import contextmanager
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 
-from ...rl_core.base.monitor import Monitor
-from ...tasks.pace import Pace
 from ...tasks.runtime import Listener
 
 LINE_SECONDS = 15  # between progress lines, where there are no bars
@@ -48,17 +46,6 @@ class Display(Listener):
 
     def _print(self, text: str, style: str) -> None:
         self.bars.console.out(text, style=style, highlight=False)
-
-
-class ProgressMonitor(Monitor):
-    """Shows the progress of work that is done in this process."""
-
-    def __init__(self, display: Display, title: str, unit: str = "") -> None:
-        self.display, self.title, self.pace = display, title, Pace(unit)
-        display.started(title)
-
-    def progress(self, done: int, total: int) -> None:
-        self.display.progress(self.title, done, total, self.pace.note(done, total))
 
 
 @contextmanager

@@ -80,7 +80,8 @@ def _link_unbundled(reads: list[Read], base: Path, copy: Path) -> None:
         if _is_bundled(read, copy):
             continue
         pattern = read.name if read.kind == "glob" else glob.escape(read.name)
-        pattern += "/*" * (read.kind == "listing")
+        if read.kind == "listing":
+            pattern += "/*"
         for name in glob.glob(pattern, root_dir=base, recursive=True, include_hidden=True):
             places = (*reversed(Path(name).parents), Path(name))
             missing = next((place for place in places if not os.path.lexists(copy / place)), None)

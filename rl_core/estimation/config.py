@@ -38,7 +38,7 @@ class Estimate(TypedDict):
     members: list[float]  # each model's value. Member i is the same model for every policy
     straying: float  # the share of its steps that are out of the logs' distribution
     bias: NotRequired[list[float]]  # how far down and up those could move it. Old ones lack it
-    logged: float  # what the logs themselves earned
+    logged: float  # the mean return in the logs
     logged_members: list[float]  # in each member's episodes
     horizon: int
     left_out: NotRequired[str]  # the logged steps that were not used, in words
