@@ -239,8 +239,3 @@ def copy_database(source: Path, destination: Path) -> None:
 
 def _dated(database: Path, word: str) -> Path:
     return database.with_name(f"mlflow-{word}-{time.strftime('%Y%m%d-%H%M%S')}.db")
-
-
-def take_news(workspace: Workspace) -> list[str]:
-    """Nothing: `connect` warns of its own repairs. To be deleted with its last caller."""
-    return []

@@ -92,5 +92,7 @@ def _has_server(workspace: Workspace) -> bool:
 
 
 def _is_cached(graph: Graph) -> bool:
+    if graph.refreshed:
+        return False
     with cached_outputs(graph) as hits:
-        return hits is not None and not graph.refreshed
+        return hits is not None

@@ -118,8 +118,3 @@ def serve(open_app: OpenApp) -> None:
         tell_parent(str(error) or repr(error))
         raise
     os._exit(0)  # all is written, and tearing the interpreter down takes a second
-
-
-def listen(host: str, port: int, flag: str) -> socket.socket:
-    """To be deleted with its last caller."""
-    return socket.create_server((host, port))
