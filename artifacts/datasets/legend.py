@@ -14,8 +14,6 @@ from gymnasium.spaces import Discrete
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.schema import Part, Schema
 
-Legend = dict[str, Any]
-
 
 def implied_schema(
     observation_space: Space, action_space: Space, legend: Mapping[str, Any] | None

@@ -112,8 +112,8 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
             space_from_json, (description["observation_space"], description["action_space"])
         )
         try:
-            policy = build(*spaces, **description["settings"])
-            if isinstance(policy, torch.nn.Module):
+            policy: Any = build(*spaces, **description["settings"])
+            if issubclass(type(policy), torch.nn.Module):
                 policy.load_state_dict(load((folder / "weights.safetensors").read_bytes()))
                 policy = policy.to(device).eval()
         except (TypeError, RuntimeError) as error:

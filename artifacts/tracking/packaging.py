@@ -40,7 +40,7 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
             loader_module=LOADER,
             data_path=str(Path(scratch) / "policy"),
             mlflow_model=Model(model_id=model_id, signature=signature),
-            input_example=example,
+            input_example=example,  # type: ignore[arg-type]
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in REQUIREMENTS],
             metadata={"demoflow_version": version("demoflow"), "schema": schema.to_json()},
         )
@@ -58,8 +58,7 @@ def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
         others = [types.ColSpec(AnyType(), name, required=False) for name in episode[1:]]
         signature = ModelSignature(types.Schema([types.ColSpec(rows, "observations"), *others]))
     else:
-        specs = ([types.ColSpec(of[name], name) for name in of] for of in (inputs, outputs))
-        signature = ModelSignature(*map(types.Schema, specs))
+        signature = ModelSignature(_columns(inputs), _columns(outputs))
     signature._is_signature_from_type_hint = True  # MLflow's one way to leave the checks to a model
     return signature
 
@@ -78,6 +77,10 @@ def serve_every_request_form() -> None:
         return parse(data, None, None) if ours else parse(data, metadata, input_schema)
 
     scoring_server._parse_json_data = parse_ours
+
+
+def _columns(kinds: Mapping[str, Any]) -> types.Schema:
+    return types.Schema([types.ColSpec(kind, name) for name, kind in kinds.items()])
 
 
 def _column_types(parts: Sequence[Part], space: Space) -> dict[str, Any]:

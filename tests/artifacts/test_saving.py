@@ -13,7 +13,7 @@ from demoflow.rl_core.base.spaces import ActionMask
 from demoflow.rl_core.rollout.function_policy import FunctionPolicy
 from demoflow.rl_core.usercode.references import load_reference
 
-SEEN, CHOICES = Box(-1, 1, (3,)), Discrete(4)
+SEEN, ACTIONS = Box(-1, 1, (3,)), Discrete(4)
 OBSERVATIONS = np.linspace(-1, 1, 30, dtype=np.float32).reshape(10, 3)
 OWN = """
 import torch
@@ -40,7 +40,7 @@ def linear(tmp_path, monkeypatch):
 
 
 def test_a_policy_comes_back_acting_as_it_did(linear, tmp_path):
-    policy = linear(SEEN, CHOICES)
+    policy = linear(SEEN, ACTIONS)
     policy.sample, policy.target_return = True, np.float32(7)
     policy.sampling_temperature = 0.5
     save_policy(policy, "saved")
@@ -54,21 +54,21 @@ def test_a_policy_comes_back_acting_as_it_did(linear, tmp_path):
 
 
 def test_a_loaded_function_is_saved_with_its_own_code(linear, tmp_path):
-    save_policy(FunctionPolicy(SEEN, CHOICES, "own_linear.py:act"), "saved")
+    save_policy(FunctionPolicy(SEEN, ACTIONS, "own_linear.py:act"), "saved")
     (tmp_path / "own_linear.py").write_text("def act(observation):\n    return 3\n")
     save_policy(load_policy("saved", trust=True), "again")
     assert load_policy("again", trust=True).act(OBSERVATIONS).tolist() == [0] * 5 + [1] * 5
 
 
 def test_a_schema_is_kept_and_its_names_change_the_digest_and_the_version(linear, tmp_path):
-    policy, stored = FunctionPolicy(SEEN, CHOICES, "own_linear.py:act"), []
+    policy, stored = FunctionPolicy(SEEN, ACTIONS, "own_linear.py:act"), []
     for known in (
         {},
         {"rate": 10},
         {"names": {"observation": "xyz"}},
         {"names": {"observation": "zyx"}},
     ):
-        policy.schema, folder = Schema.of(SEEN, CHOICES, **known), tmp_path / str(len(stored))
+        policy.schema, folder = Schema.of(SEEN, ACTIONS, **known), tmp_path / str(len(stored))
         save_policy(policy, folder)
         assert load_policy(folder, trust=True).schema == policy.schema
         stored.append(json.loads((folder / "policy.json").read_text()))
@@ -78,14 +78,14 @@ def test_a_schema_is_kept_and_its_names_change_the_digest_and_the_version(linear
 
 def test_a_folder_that_holds_anything_is_refused(linear, tmp_path):
     with pytest.raises(InputError, match="already exists"):
-        save_policy(linear(SEEN, CHOICES), tmp_path)
+        save_policy(linear(SEEN, ACTIONS), tmp_path)
     assert [path.name for path in tmp_path.iterdir()] == ["own_linear.py"]
 
 
 def test_a_class_of_the_running_script_is_refused_with_the_way_on(tmp_path):
     in_script = type("Mine", (NetworkPolicy,), {"__module__": "__main__"})
     with pytest.raises(InputError, match=r"Mine is defined in the script.*Move it to a \.py file"):
-        save_policy(in_script(SEEN, CHOICES), tmp_path / "saved")
+        save_policy(in_script(SEEN, ACTIONS), tmp_path / "saved")
     assert not list(tmp_path.iterdir())
 
 
@@ -93,6 +93,6 @@ def test_a_class_of_the_running_script_is_refused_with_the_way_on(tmp_path):
     ("space", "version"), [(SEEN, 1), (Dict(observation=SEEN, action_mask=ActionMask(4)), 2)]
 )
 def test_a_masked_policy_needs_the_second_version(linear, tmp_path, space, version):
-    save_policy(linear(space, CHOICES), "saved")
+    save_policy(linear(space, ACTIONS), "saved")
     assert json.loads((tmp_path / "saved" / "policy.json").read_text())["version"] == version
     assert load_policy("saved", trust=True).observation_space == space

@@ -36,8 +36,8 @@ COLUMNS = {
     "arm": {str(i): part.tolist() for i, part in enumerate(PARTS["arm"])},
 }
 ROWS = [
-    {"goal": goal, "arm": {"0": angles, "1": picture}}
-    for goal, angles, picture in zip(COLUMNS["goal"], *COLUMNS["arm"].values(), strict=True)
+    {"goal": goal, "arm": {"0": angles, "1": image}}
+    for goal, angles, image in zip(COLUMNS["goal"], *COLUMNS["arm"].values(), strict=True)
 ]
 EPISODE = {"observations": COLUMNS, "actions": VECTORS[1:, 1:].tolist(), "rewards": [1, 0, 2, 0, 1]}
 
@@ -238,8 +238,8 @@ def test_actions_with_parts_are_taken_and_given_by_name(served):
 
     first = ask(observations=[[1, 2]])["predictions"]
     second = ask(observations=[[1, 2], [3, 4]], actions=first, rewards=[1])["predictions"]
-    played = {"arm": np.float32(first["arm"]), "grip": (np.array(first["grip"]["0"]),)}
-    wanted = served.policies["mixed"].act_after(np.array([[1, 2], [3, 4]]), played, np.ones(1))
+    taken = {"arm": np.float32(first["arm"]), "grip": (np.array(first["grip"]["0"]),)}
+    wanted = served.policies["mixed"].act_after(np.array([[1, 2], [3, 4]]), taken, np.ones(1))
     np.testing.assert_allclose(second["arm"], wanted["arm"], atol=1e-5)
     assert second["grip"] == {"0": wanted["grip"][0].tolist()}
 

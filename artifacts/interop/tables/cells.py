@@ -75,8 +75,8 @@ class Reader:
                 f"INSERT INTO samples SELECT '{column}', shard, {self.text(name)} AS t FROM cells "
                 f"WHERE t NOTNULL LIMIT {SAMPLE_ROWS}"
             )
-            self._kinds |= {column: "numbers"} | self._sampled_kinds(f"name = '{column}'", 1)
-        return self._kinds[column]
+            self._kinds |= self._sampled_kinds(f"name = '{column}'", 1)
+        return self._kinds.setdefault(column, "numbers")
 
     def first_rows(self, columns: Sequence[Column]) -> np.ndarray:  # [T, width]
         rows = self._table.sql.sql(f"SELECT {row_of(columns)} AS v FROM cells LIMIT 2000")

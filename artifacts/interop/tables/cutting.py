@@ -188,7 +188,7 @@ class Cutter:
         if refuses and missing.any():
             element, row = np.argwhere(missing.T)[0]
             raise self._rows.refusal(self._rows.elements[element], *series.places[row])
-        bad = missing.any(axis=1)
+        bad = np.count_nonzero(missing, axis=1) > 0
         if self._roles.time:
             same = (np.diff(series.values[:, -1]) == 0) & ~breaks.ends[:-1]
             if refuses and same.any():

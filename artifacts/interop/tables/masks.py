@@ -72,7 +72,7 @@ def _allows(flags: np.ndarray, logged: np.ndarray) -> bool:  # [T, actions], [T,
 
 def in_action_order(masks: Sequence[Feature], action: Column) -> list[Feature]:
     """Text actions are numbered by the alphabet, so their masks must be matched by name."""
-    masks, categories = list(masks), action.categories or ()
+    masks, categories = list(masks), list(action.categories or ())
     ends = [[m for m in masks if f" {words(m.key)}".endswith(f" {words(c)}")] for c in categories]
     if ends and all(ends):
         return [min(found, key=lambda m: len(m.key)) for found in ends]

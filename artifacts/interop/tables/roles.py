@@ -1,4 +1,4 @@
-"""Which of a table's columns play which role."""
+"""Which of a table's columns hold the observation, the action, the reward and the rest."""
 
 import re
 from collections.abc import Mapping, Sequence

@@ -127,7 +127,7 @@ def test_a_dt_acts_alike_from_its_first_step_to_far_past_its_context(
     observation_space, action_space, tmp_path
 ):
     policy, path = small_dt(observation_space, action_space), tmp_path / "dt.onnx"
-    observations, played = samples(observation_space, 20), samples(action_space, 20)
+    observations, taken = samples(observation_space, 20), samples(action_space, 20)
     rewards = np.linspace(-1, 2, 20, dtype=np.float32)
     save_policy(fitted(policy, observations, gain=1), tmp_path / "dt", None)
     assert call("export", tmp_path / "dt", "--output", path, "--target-return", 9).status == 0
@@ -135,10 +135,10 @@ def test_a_dt_acts_alike_from_its_first_step_to_far_past_its_context(
     run, wanted, policy.target_return = runner(policy, path), [], 9
     for t in range(20):
         wanted.append(policy.act(take(observations, slice(t, t + 1))))
-        policy.observe(played[t : t + 1], rewards[t : t + 1])
+        policy.observe(taken[t : t + 1], rewards[t : t + 1])
         for first in (0, max(0, t - 3)):  # all the observations, or only its context's
             seen = take(observations, slice(first, t + 1))
-            given = run(seen, actions=played[:t], rewards=rewards[:t])
+            given = run(seen, actions=taken[:t], rewards=rewards[:t])
             np.testing.assert_allclose(given, wanted[-1], atol=1e-5, rtol=0, strict=True)
     assert len(np.unique(wanted)) > 1
     about = onnxruntime.InferenceSession(path).get_modelmeta().custom_metadata_map["demoflow"]
