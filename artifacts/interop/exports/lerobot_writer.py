@@ -65,12 +65,12 @@ class Writer:
             else:
                 # H.264 needs even sides, and a video would quantise depth.
                 is_rgb = values.dtype == np.uint8
-                if is_rgb and not (self.lossless or shape[0] % 2 or shape[1] % 2):
+                if is_rgb and not (self.lossless or any(side % 2 for side in shape[:2])):
                     about |= self._add_video(key, index, values)
                 else:
                     feature["dtype"] = "image"
                     arrays[key] = pa.array({"bytes": _encoded(v), "path": ""} for v in values)
-                drawn = np.random.default_rng(index).integers(len(sample), size=64 * len(steps))
+                drawn = np.random.default_rng(index).integers(len(sample), size=1000)
                 sample = sample[drawn]
             self.samples[key].append(sample)
             # LeRobot's editing tools compute a new dataset's statistics from its episodes'.
