@@ -29,7 +29,9 @@ def is_image_shape(shape: tuple[int, ...], dtype: np.dtype) -> bool:
 def is_depth(key: str, rows: Any, marked: bool = False) -> bool:
     """An image of one channel that is deeper than a byte, and is marked or named as depth."""
     shape = [size for size in rows.shape[1:] if size != 1]
-    return len(shape) == 2 and rows.dtype != np.uint8 and (marked or "depth" in key.lower())
+    if len(shape) != 2 or rows.dtype == np.uint8:
+        return False
+    return marked or ("depth" in key.lower() and min(shape) >= MIN_COLOUR_SIDE)
 
 
 def depth_parts(arrays: Mapping[str, Any]) -> tuple[Part, ...]:

@@ -35,7 +35,7 @@ def write_video(path, levels, side=32):
 
 
 def lerobot(path, version, lengths=(4, 3), late=0.0, side=32):
-    """Step t of episode e has the state 100e + t, and a picture at the level 100e + 10t."""
+    """Step t of episode e has the state 100e + t, and an image at the level 100e + 10t."""
     v3, tables, listing, levels = version == "v3.0", [], [], []
     (path / "data/chunk-000").mkdir(parents=True)
     (path / "meta/episodes/chunk-000").mkdir(parents=True)
@@ -222,9 +222,9 @@ def test_aloha_gives_the_cameras_own_colours(tmp_path):
     red = np.tile(np.uint8([200, 0, 0]), (2, 16, 16, 1))
     Image.fromarray(red[0, ..., ::-1]).save(jpeg := io.BytesIO(), "JPEG")  # as OpenCV would
     padded = np.frombuffer(jpeg.getvalue() + bytes(9), np.uint8)
-    for n, pictures in ((10, red), (8, np.stack([padded] * 2))):
+    for n, images in ((10, red), (8, np.stack([padded] * 2))):
         arrays = {"action": np.full((2, 3), n + 0.5), "observations/qpos": np.zeros((2, 3))}
-        write_hdf5(folder / f"episode_{n}.hdf5", arrays | {"observations/images/top": pictures})
+        write_hdf5(folder / f"episode_{n}.hdf5", arrays | {"observations/images/top": images})
     dataset = imported(folder)
     assert [e.actions[0, 0] for e in dataset] == [8.5, 10.5] and "episode 9" in dataset.stderr
     assert np.abs(dataset[0].observations["images/top"] - red.astype(int)).max() < 4

@@ -1,8 +1,8 @@
 """A stored expert meets another env by name."""
 
-import shutil
+import inspect
 
-import probe_envs
+from probe_envs import Arm
 from projects import score, stage
 
 from demoflow.artifacts import open_dataset
@@ -20,7 +20,8 @@ episodes = 4
 
 
 def test_a_stored_expert_follows_reordered_joints_and_refuses_another_rate(project):
-    shutil.copy(probe_envs.__file__, project.folder / "arm.py")
+    imports = "import gymnasium as gym, numpy as np\nfrom gymnasium.spaces import *\n"
+    project.write("arm.py", imports + inspect.getsource(Arm))
     project.write("expert.py", "def act(seen):\n    return int(seen['joints'][0] > 0)\n")
     project.write("tiny.toml", EXPERIMENT)
     stored = "--set", f"expert.source={stage(project.run(), 'expert')['path']}"
