@@ -124,7 +124,7 @@ class ImportedMLP(NetworkPolicy):
         return self._scaled(self.head(latent) + log_std.exp() * noise)
 
     @torch.no_grad()
-    def teach(self, observations: Tree, mask: np.ndarray | None = None) -> dict[str, np.ndarray]:
+    def teach(self, observations: Tree) -> dict[str, np.ndarray]:
         """Columns for distillation, as our own experts give them."""
         features, columns = self._features(self.to_rows(observations)), {}
         if self.discrete:
