@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -47,10 +47,9 @@ class Entry:
 
     @property
     def mean(self) -> float:
-        measure = "value" if self.is_estimated else "mean_score"
-        return float(np.mean([record[measure] for record in self.records]))
+        return float(self.table("value" if self.is_estimated else "scores").mean())
 
-    def table(self, of: Literal["scores", "returns"] = "scores") -> np.ndarray:  # [seeds, episodes]
+    def table(self, of: str = "scores") -> np.ndarray:  # [seeds, episodes]
         return np.array([score[of] for score in self.records])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from ...rl_core.base.monitor import Monitor, warn
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.rollout.rollouts import evaluate, play
+from ...rl_core.rollout.rollouts import evaluate, roll_out
 from ..terminal.tables import number
 from . import charts
 from .film_process import TO_INSTALL, FilmProcess, has_display
@@ -33,7 +33,7 @@ def best_and_worst(
         shot = films.film(env, partial(made.policy, trust), seed)
         if not shot.rewards:
             with EnvPool(env) as pool:
-                steps = play(pool, made.policy(trust), [seed])
+                steps = roll_out(pool, made.policy(trust), [seed])
                 shot.rewards = [float(step.result.rewards[0]) for step in steps]
         figures = {score["score_name"]: score["scores"][index], "return": sum(shot.rewards)}
         measured = " and ".join(f"{name} {number(value)}" for name, value in figures.items())

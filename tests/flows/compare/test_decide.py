@@ -301,7 +301,7 @@ def test_on_a_phone_the_report_hides_nothing_and_its_plot_is_drawn_to_fit(swept,
         page.set_content(path.read_text("utf-8"))
         beyond = "cells => cells.filter(cell => cell.getBoundingClientRect().right > 390).length"
         assert page.locator("td:visible, img, p, pre").evaluate_all(beyond) == 0
-        assert page.locator("figure.wide img").evaluate("i => i.width / i.naturalWidth") > 0.9
+        assert page.locator("figure.wide img").first.evaluate("i => i.width / i.naturalWidth") > 0.9
 
 
 def test_a_report_says_what_is_gone(warm):
