@@ -93,7 +93,8 @@ def student_rules(config: StudentConfig) -> Rules:
 def space_rules(config: StudentConfig, observations: Space, actions: Space) -> Rules:
     if config.algo not in STUDENTS:
         return
-    if not has_images(observations):
+    depth = isinstance(config, SupervisedConfig) and config.depth_images
+    if not (has_images(observations) or depth):
         keys = "channels shift pooling backbone picture_history"
         yield keys, "the observations hold no image", ""
     if all(is_image(leaf) for _, leaf in leaves(observations)):

@@ -14,6 +14,7 @@ from ...tasks.stage import Stage
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment
 from .env_defaults import with_env_defaults
 from .facts import Facts, gather_facts
+from .inheritance import students_as_trained
 from .no_effect import check_settings
 from .preflight import check_experiment
 from .stages import EACH_SEED, build_stages
@@ -68,9 +69,10 @@ def resolve(
     with starting_from(experiment.base), contextlib.redirect_stdout(sys.stderr):
         facts = gather_facts(experiment)
         experiment = with_env_defaults(experiment, facts.env)
-        check_experiment(experiment, facts)
+        students = students_as_trained(experiment, facts, {})
+        check_experiment(experiment, facts, students)
         if not is_trial:
-            check_settings(experiment, facts.env, variants)
+            check_settings(experiment, students, facts.env, variants)
         stages = build_stages(experiment, facts)
     return Graph(experiment, facts, stages, refreshed, variants)
 

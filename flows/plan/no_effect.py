@@ -27,30 +27,38 @@ if TYPE_CHECKING:
     from ...artifacts.datasets.reader import Dataset
 
 Tables = Iterator[tuple[str, Rules]]  # each table's prefix, and its rules
+Students = Mapping[str, StudentConfig]  # as they will be trained
 
 
 def check_settings(
-    experiment: Experiment, env: EnvViews | None, variants: Sequence[Experiment]
+    experiment: Experiment, students: Students, env: EnvViews | None, variants: Sequence[Experiment]
 ) -> None:
-    def tables(other: Experiment) -> Tables:
+    def of_other(other: Experiment) -> Tables:
         views = env if other.env == experiment.env else env_views(other)
-        return _by_settings(with_env_defaults(other, views), views)
+        return _by_settings(with_env_defaults(other, views), other.students, views)
 
-    _refuse(experiment, tables, variants)
+    _refuse(experiment, _by_settings(experiment, students, env), of_other, variants)
 
 
 def check_against_data(
-    experiment: Experiment, datasets: Mapping[str, "Dataset"], variants: Sequence[Experiment]
+    experiment: Experiment,
+    students: Students,
+    datasets: Mapping[str, "Dataset"],
+    variants: Sequence[Experiment],
 ) -> None:
     """What shows only once these datasets are made."""
-    _refuse(experiment, lambda other: _by_data(other, datasets), variants)
+    tables = _by_data(experiment, students, datasets)
+    _refuse(experiment, tables, lambda other: _by_data(other, other.students, datasets), variants)
 
 
 def _refuse(
-    experiment: Experiment, tables: Callable[[Experiment], Tables], variants: Sequence[Experiment]
+    experiment: Experiment,
+    tables: Tables,
+    tables_of: Callable[[Experiment], Tables],
+    variants: Sequence[Experiment],
 ) -> None:
-    def unused(variant: Experiment) -> dict[str, str]:
-        found = (refusals(variant, rules, prefix) for prefix, rules in tables(variant))
+    def unused(variant: Experiment, tables: Tables) -> dict[str, str]:
+        found = (refusals(variant, rules, prefix) for prefix, rules in tables)
         return {key: message for messages in found for key, message in messages.items()}
 
     def alternatives() -> Iterator[Experiment]:
@@ -58,15 +66,15 @@ def _refuse(
         if experiment.origin.overrides:
             yield load_experiment(experiment.origin.source)
 
-    for key, message in unused(experiment).items():
+    for key, message in unused(experiment, tables).items():
         same = (other for other in alternatives() if given(other, key) == given(experiment, key))
         with contextlib.suppress(InputError):  # the file as written may not work at all
-            if any(key not in unused(other) for other in same):
+            if any(key not in unused(other, tables_of(other)) for other in same):
                 continue
         raise InputError(message)
 
 
-def _by_settings(experiment: Experiment, env: EnvViews | None) -> Tables:
+def _by_settings(experiment: Experiment, students: Students, env: EnvViews | None) -> Tables:
     yield "", _whole_graph(experiment)
     yield "", _evaluation(experiment)
     for name, dataset in experiment.all_datasets.items():
@@ -74,7 +82,7 @@ def _by_settings(experiment: Experiment, env: EnvViews | None) -> Tables:
         yield f"{table}.", _dataset(dataset, table, experiment)
     if env and experiment.expert:
         yield "expert.", _expert(experiment.expert, env, experiment)
-    for name, student in experiment.students.items():
+    for name, student in students.items():
         prefix = f"students.{name}."
         yield prefix, student_rules(student)
         yield prefix, _inputs(student, experiment)
@@ -83,12 +91,14 @@ def _by_settings(experiment: Experiment, env: EnvViews | None) -> Tables:
             yield prefix, space_rules(student, *spaces)
 
 
-def _by_data(experiment: Experiment, datasets: Mapping[str, "Dataset"]) -> Tables:
+def _by_data(
+    experiment: Experiment, students: Students, datasets: Mapping[str, "Dataset"]
+) -> Tables:
     estimated = [s.inputs["demos"] for s in experiment.outline.values() if s.kind == "estimate"]
     if estimated and all(name in datasets and not datasets[name].has_rewards for name in estimated):
         way_on = f"name them with {experiment.outline[estimated[0]].table}.options.reward_key"
         yield "", iter([("promotion estimate", "these demos record no rewards", way_on)])
-    for name, student in experiment.students.items():
+    for name, student in students.items():
         if all(dataset in datasets for dataset in student.datasets):
             own = [datasets[dataset] for dataset in student.datasets]
             yield f"students.{name}.", _on_data(student, own, experiment)

@@ -33,13 +33,15 @@ from ...rl_core.usercode.references import load_reference
 from ...rl_core.usercode.sources import is_reference, locate
 from ..settings.experiment import Demos, Experiment
 from .facts import Facts, has_function_expert
-from .suitability import check_actions, check_schemas, columns_for
+from .suitability import check_actions
 
 
-def check_experiment(experiment: Experiment, facts: Facts) -> None:
+def check_experiment(
+    experiment: Experiment, facts: Facts, students: Mapping[str, StudentConfig]
+) -> None:
+    """`students` are as they will be trained, with their inits' architectures."""
     for name, student in experiment.students.items():
         _check_student(f"students.{name}", student, experiment)
-    check_schemas(experiment, facts, {})
     if not (experiment.env and facts.env):
         return
     env, schema = experiment.env, facts.env.student
@@ -49,7 +51,7 @@ def check_experiment(experiment: Experiment, facts: Facts) -> None:
         if not dataset.source:
             _check_recording(experiment.outline[name].table, dataset, experiment)
             _check_changes(experiment.outline[name].table, env, dataset.env_kwargs)
-    for name, student in experiment.students.items():
+    for name, student in students.items():
         _check_student_in_env(f"students.{name}", student, env, schema)
     for name, protocol in experiment.evaluation.protocols.items():
         _check_changes(f"evaluation.protocols.{name}", env, protocol.env_kwargs)
@@ -104,7 +106,7 @@ def _check_student(place: str, config: StudentConfig, experiment: Experiment) ->
     for reference in config.code_references():
         with about(f"{place}.encoder" if reference == encoder else place):
             _check_reference(reference, experiment.base)
-    for name in config.datasets if "logits" in columns_for(config) else ():
+    for name in config.datasets if "logits" in config.batch_columns else ():
         dataset, need = experiment.all_datasets[name], f"{place}: it needs an expert's logits"
         if dataset.source:
             continue

@@ -13,7 +13,6 @@ from ..settings.experiment import Experiment, load_experiment
 from ..settings.outline import upstream
 from ..settings.overrides import is_within, key_of
 from .graph import Graph, resolve
-from .no_effect import check_settings
 from .search import Param
 
 MAX_TRIALS = 10_000
@@ -82,7 +81,7 @@ def load_study(
     for param in parsed:
         for value in param.values:
             with about(f"With {param.key}={value}"):
-                check_settings(_with(base, {param.key: value}), graph.facts.env, variants)
+                resolve(_with(base, {param.key: value}), variants=variants)
         _check_fractions(base, param)
     return Study(parsed, policy, graph)
 

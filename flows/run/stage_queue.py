@@ -134,7 +134,9 @@ def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
     for node in reversed(nodes):
         for earlier in node.inputs.values():
             waiting[earlier] = max(waiting[earlier], waiting[node] + 1)
-    return sorted(nodes, key=lambda n: places[id(n.chain)] - 2 * (jobs - 1) * waiting[n])
+    order = sorted(nodes, key=lambda n: places[id(n.chain)] - 2 * (jobs - 1) * waiting[n])
+    # Imports come first, so that data that does not fit is refused before anything trains.
+    return sorted(order, key=lambda node: "sources" not in node.stage.details)
 
 
 def _charts_link(parent: Parent, runtime: Runtime) -> str:

@@ -225,7 +225,7 @@ def test_schemas_that_cannot_be_aligned_are_refused_before_any_student_trains(pr
     for command in ("run", "plan"):
         outcome = project.call(command, "tiny.toml")
         assert outcome.status == 2 and "students.late." in outcome.stderr
-        assert "pan" in outcome.stderr and "the dataset 'new'" in outcome.stderr
+        assert "pan" in outcome.stderr and "dataset 'new'" in outcome.stderr
     assert not (project.workspace / "stages" / "student").exists()
 
 

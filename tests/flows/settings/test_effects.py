@@ -38,11 +38,12 @@ from gymnasium.spaces import Box, Dict, Discrete
 class Probe(gym.Env):
     """Pays for an action near the first number that it shows."""
 
-    def __init__(self, discrete=False, image=False, pay=3.0):
+    def __init__(self, discrete=False, image=False, depth=False, pay=3.0):
         self.discrete, self.image, self.pay = discrete, image, pay
         self.action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
         parts = {"near": Box(-4, 4, (2,)), "far": Box(-4, 4, (1,))}
         parts |= {"image": Box(0, 255, (8, 8, 1), np.uint8)} if image else {}
+        parts |= {"depth": Box(0, 1, (8, 8))} if depth else {}
         self.observation_space = Dict(parts)
 
     def reset(self, *, seed=None, options=None):
@@ -54,6 +55,8 @@ class Probe(gym.Env):
         self.seen = {"near": numbers[:2], "far": numbers[2:]}
         if self.image:
             self.seen["image"] = self.np_random.integers(256, size=(8, 8, 1), dtype=np.uint8)
+        if "depth" in self.observation_space.spaces:
+            self.seen["depth"] = self.np_random.random((8, 8), np.float32)
         return self.seen, {"action_mask": np.array([1, numbers[1] > 0, 1], np.int8)}
 
     def step(self, action):
@@ -199,6 +202,7 @@ STUDENT_CASES = {
     "horizon": case("3"),
     "execute": case("2", ".horizon=3"),
     "relative_to": case("far"),
+    "depth_images": case("depth", "env.kwargs.depth=true"),
     "angles": case("far"),
     "feature_function": case("probe.py:squares"),
     "differences": case("true", ".history=2"),
@@ -354,7 +358,13 @@ ELSEWHERE = {
 REFUSED = "has no effect|does nothing|must be|cannot be|does not suit|needs? .*(logits|goal)"
 # The others must have an effect, or be refused, without their `needs` too. Recipes have long set
 # the first with no target. The rest would show there only at a larger budget.
-ONLY_WITH_NEEDS = ("validation.confirm_episodes", "double", "hold_steps", "datasets")
+ONLY_WITH_NEEDS = (
+    "validation.confirm_episodes",
+    "double",
+    "hold_steps",
+    "datasets",
+    "depth_images",
+)
 
 # Each algorithm's tiny budget. It takes those of these that it has.
 EXPERT = {

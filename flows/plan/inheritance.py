@@ -1,0 +1,73 @@
+"""What each student takes from its datasets' schemas and from its init."""
+
+from collections.abc import Mapping
+
+from ...artifacts.policies.description import Description, schema_in
+from ...rl_core.base.alignment import align, merge_schemas
+from ...rl_core.base.architecture import Architecture, architecture_of, inherit_architecture
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.parsing import about
+from ...rl_core.base.schema import Schema
+from ...rl_core.base.student_config import StudentConfig
+from ..settings.experiment import Experiment
+from .facts import Facts
+
+UNKNOWN = Architecture(None, {})  # until the init is loaded
+
+
+def students_as_trained(
+    experiment: Experiment, facts: Facts, imported: Mapping[str, Schema]
+) -> dict[str, StudentConfig]:
+    """Refuses what cannot be aligned or inherited, as far as is known with these imports.
+
+    The results are for checks. A key has the settings as written, and the stage inherits again.
+    """
+    schemas, architectures = dict(imported), {"expert": UNKNOWN}  # by stage
+    if facts.env:
+        recorded = experiment.all_datasets.keys() - facts.sources.keys()
+        schemas |= dict.fromkeys(recorded, facts.env.student)
+    if facts.expert and facts.expert.description:
+        schemas["expert"], architectures["expert"] = _described(facts.expert.description)
+    elif facts.env and experiment.expert and not facts.expert:
+        schemas["expert"] = facts.env.expert
+        architectures["expert"] = architecture_of(experiment.expert)
+
+    students = {}
+    for name, stage in experiment.outline.items():
+        if stage.kind != "student":
+            continue
+        config, stored = experiment.students[name], facts.inits.get(name)
+        if stored and stored.description:
+            schema, init = _described(stored.description)
+        else:
+            schema, init = schemas.get(config.init or ""), architectures.get(config.init or "")
+        datasets = {f"the dataset '{d}'": schemas[d] for d in config.datasets if d in schemas}
+        if schema:
+            env = {"the env": facts.env.student} if facts.env else {}
+            with about(f"{stage.table}.init"):
+                for owner, source in (env | datasets).items():
+                    align(source, schema, (owner, "the init"))
+        elif datasets:
+            with about(f"{stage.table}.datasets"):
+                merged = merge_schemas(datasets)
+            schema = merged if len(datasets) == len(config.datasets) and not config.init else None
+        if schema:
+            schemas[name] = schema
+            with about(stage.table):
+                config = config.for_schema(schema)
+        try:
+            students[name] = inherit_architecture(config, init or UNKNOWN)
+        except InputError as error:  # which starts with the setting's name
+            raise InputError(f"{stage.table}.{error}") from error
+        architectures[name] = init or architecture_of(config)
+
+    for stage in experiment.outline.values():
+        if stage.kind == "estimate" and set(stage.inputs.values()) <= schemas.keys():
+            logs, policy = stage.inputs["demos"], stage.inputs["policy"]
+            with about("estimate.dataset"):
+                align(schemas[logs], schemas[policy], (f"the dataset '{logs}'", f"'{policy}'"))
+    return students
+
+
+def _described(description: Description) -> tuple[Schema, Architecture]:
+    return schema_in(description), Architecture(description["kind"], description["settings"])
