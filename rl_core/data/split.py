@@ -24,7 +24,7 @@ MAX_BLOCK_STEPS = 100
 
 
 class Span(NamedTuple):
-    """An episode's steps `start:stop`. A block of a long one never starts at 0."""
+    """An episode's steps `start:stop`."""
 
     episode: int
     start: int

@@ -54,13 +54,11 @@ class NetworkPolicy(nn.Module):
         """Outputs whose best actions are a draw, given the codec's `noise`."""
         return self.action_codec.perturb(self(rows), noise)
 
-    def apply_mask(self, outputs: Tensor, rows: Tensor, mask: np.ndarray | None = None) -> Tensor:
-        """Rules out what the observations' own mask forbids, or else what the given one does."""
-        if self.mask_part:
-            return self.action_codec.masked(outputs, rows[..., self.mask_part.columns])
-        if mask is None:
+    def apply_mask(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        """Rules out the actions that the observations' mask forbids, if they have one."""
+        if not self.mask_part:
             return outputs
-        return self.action_codec.masked(outputs, outputs.new_tensor(mask))
+        return self.action_codec.masked(outputs, rows[..., self.mask_part.columns])
 
     # Between the env's forms and the network's.
 
@@ -80,12 +78,8 @@ class NetworkPolicy(nn.Module):
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._generators.reset(envs, seeds)
 
-    @torch.no_grad()
-    def act(self, observations: Tree, envs: Envs = None, mask: np.ndarray | None = None) -> Tree:
-        outputs = self.action_outputs(observations, envs)
-        if mask is not None:
-            outputs = self.action_codec.masked(outputs, outputs.new_tensor(mask))
-        return self.best_actions(outputs)
+    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+        return self.best_actions(self.action_outputs(observations, envs))
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass

@@ -39,14 +39,9 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
 
 
 def store(job: Job, student: TrainedStudent) -> Result:
-    held_out = {  # for the report
-        output.ref.digest: {
-            "episodes": [span.episode for span in spans if not span.start],
-            "blocks": [span for span in spans if span.start],
-        }
-        for (_, _, output, _), spans in zip(job.datasets(), student.held_out, strict=True)
-    }
-    (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))
+    digests = [output.ref.digest for _, _, output, _ in job.datasets()]
+    held_out = {d: {"blocks": spans} for d, spans in zip(digests, student.held_out, strict=True)}
+    (Path(job.folder) / "held_out.json").write_text(json.dumps(held_out))  # for the report
     digest = job.save(student.policy)
     if not student.critics:
         return Result(digest, student.metrics)

@@ -11,6 +11,7 @@ from demoflow.rl_core.base.actions import ActionRules, random_action
 from demoflow.rl_core.base.spaces import ActionMask, stack, take
 from demoflow.rl_core.nets.codec import make_codec
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
+from demoflow.rl_core.rollout.adapter import MaskedPolicy
 
 MIXED = Dict({"arm": Box(0, 4, (1,)), "gear": MultiDiscrete([3, 2], start=[1, -1])})
 SPACES = [
@@ -71,9 +72,6 @@ def test_a_forbidden_option_is_never_chosen(space, own, sample):
         Dict(observation=vectors, action_mask=ActionMask(5)) if own else vectors, space
     )
     policy.sample = sample
-    actions = (
-        policy.act({"observation": seen, "action_mask": masks})
-        if own
-        else policy.act(seen, mask=masks)
-    )
+    masked = policy if own else MaskedPolicy(policy)
+    actions = masked.act({"observation": seen, "action_mask": masks})
     assert all(ActionRules(space).allows(take(actions, row), masks[row]) for row in range(60))
