@@ -19,7 +19,7 @@ from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs import groups
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.pool import EnvPool
-from ...rl_core.rollout.rollouts import play
+from ...rl_core.rollout.rollouts import roll_out
 from ...rl_core.usercode.references import unload_user_code
 from ...rl_core.usercode.sources import find_sources
 from ..stage import LIBRARIES, Stage
@@ -75,7 +75,7 @@ def _try_env(env: EnvConfig) -> None:
     # The stages that run it report its errors.
     with contextlib.suppress(DemoflowError), warnings_to(Monitor()), EnvPool(env) as pool:
         policy = RandomPolicy(pool.observation_space, pool.action_space)
-        for _ in islice(play(pool, policy, [0]), TRIAL_STEPS):
+        for _ in islice(roll_out(pool, policy, [0]), TRIAL_STEPS):
             pass
 
 
