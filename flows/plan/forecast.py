@@ -12,7 +12,7 @@ from ...artifacts.store.outputs import Identity, Output, Ref, Slot
 from ...artifacts.store.pins import pinning
 from ...artifacts.store.reads import CurrentInputs
 from ...artifacts.store.workspace import Workspace, slug
-from ...artifacts.tracking.runs import flatten
+from ...artifacts.tracking.text import flatten
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.usercode.memo import memoized_lookups
 from ...tasks.cache import Found, changed_reads, find_slot

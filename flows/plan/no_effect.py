@@ -13,9 +13,9 @@ from ...rl_core.base.config import Config
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.student_config import StudentConfig
-from ...rl_core.experts.clipped_config import ClippedConfig
 from ...rl_core.experts.dqn_config import DQNConfig
 from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.experts.ppo_config import BasePPOConfig
 from ...rl_core.experts.replay_config import ReplayConfig
 from ...rl_core.no_effect import Rules, given, has_images, refusals, space_rules, student_rules
 from ..settings.experiment import Demos, Experiment, load_experiment
@@ -153,6 +153,8 @@ def _dataset(config: Demos, table: str, experiment: Experiment) -> Rules:
     if config.replay:
         why = f"{table}.replay takes the episodes of the expert's training"
         yield "mix sample env_kwargs seed", why, f"remove {table}.replay"
+    if config.episodes:
+        yield "steps", f"{table}.episodes takes its place", ""
     if len(config.mix) == 1 and config.mix[0].share != 1:
         yield "mix", "a share splits the steps between levels, and there is one", "add a level"
     if not any(level.sample is None and not level.temperature for level in config.mix):
@@ -179,7 +181,7 @@ def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rule
         return
     if not has_images(env.expert.observation_space):
         yield "channels", "the expert's observations hold no image", ""
-    if isinstance(config, ClippedConfig) and not (config.hidden or config.head_hidden):
+    if isinstance(config, BasePPOConfig) and not (config.hidden or config.head_hidden):
         yield "activation", "there is no hidden layer", "add one to hidden"
     if isinstance(config, ReplayConfig):
         if config.episodes_per_round:

@@ -102,6 +102,8 @@ class StageBuilder:
         config, env = self.experiment.all_datasets[outline.name], self.env
         demos = _own(config, "source", "policy", "where_from", "options", "processes")
         settings: dict[str, Any] = {"demos": demos}
+        if config.episodes:
+            demos["steps"] = None
         policy, env_kwargs = self.policies[config.policy], config.env_kwargs
         if isinstance(policy, StudentConfig):  # it sees and acts as in its evaluation
             env, settings["acting"] = env.for_student(), _acting(policy)

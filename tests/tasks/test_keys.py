@@ -163,9 +163,10 @@ def algorithms_in(stage):
 @pytest.mark.parametrize("expert", sorted(set(EXPERTS) - {"load"}))
 def test_editing_or_adding_one_algorithm_reruns_no_other(expert):
     chain = chain_of(expert={"algo": expert}, students={name: {"algo": name} for name in STUDENTS})
-    expected = {"expert": {expert}, "demos": {expert}, "evaluate:expert": {expert}}
+    experts = {expert, "ppo"} if expert == "offpolicy-ppo" else {expert}  # which it builds on
+    expected = {"expert": experts, "demos": experts, "evaluate:expert": experts}
     for name, student in STUDENTS.items():
-        expected[name] = {name, expert} if student.config.needs_expert else {name}
+        expected[name] = {name, *experts} if student.config.needs_expert else {name}
         expected[f"evaluate:{name}"] = {name}
     found = {name: algorithms_in(stage) for name, stage in chain.items()}
     assert found == expected | {"evaluate:random": set()}
