@@ -175,8 +175,10 @@ def growth(workspace, turns):
             source = Path(__file__).resolve().parent.parent / "examples" / "own" / "balance.py"
             expert = FunctionPolicy(*spaces, f"{source}:act")
             with DatasetWriter(path, *spaces) as writer:
-                for wave in Recorder(pool, lambda _: expert, DemosConfig(steps=steps), 0).waves():
-                    for episode in wave:
+                for episodes in Recorder(
+                    pool, lambda _: expert, DemosConfig(steps=steps), 0
+                ).batches():
+                    for episode in episodes:
                         writer.add(episode)
         collected = time.process_time()
         data = TrainingData(open_dataset(path).table(), DTConfig(), 0)

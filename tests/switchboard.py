@@ -1,13 +1,10 @@
 """An env with actions of any space, and its perfect expert. Imports no torch."""
 
-import os
-
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 
 from demoflow.rl_core.base.packing import Packer
-from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.base.spaces import stack
 
 # Each space, and its right actions for the two cues.
@@ -51,28 +48,3 @@ class Switchboard(gym.Env):
 
 def expert(seen):
     return list(ACTIONS.values())[round(4 * seen[1])][1 + (seen[0] > 0)]
-
-
-class Flicker(gym.Env):
-    """Random images, for 1 to 8 steps. With `home`, it raises in any other process."""
-
-    observation_space, action_space = Box(0, 255, (8, 8), np.uint8), Discrete(3)
-
-    def __init__(self, home=None):
-        self.home = home
-
-    def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
-        self.left = self.np_random.integers(1, 9)
-        return self.np_random.integers(256, size=(8, 8), dtype=np.uint8), {}
-
-    def step(self, action):
-        if self.home not in (None, os.getpid()):
-            raise RuntimeError("the licence is in use")
-        self.left -= 1
-        image = self.np_random.integers(256, size=(8, 8), dtype=np.uint8)
-        return image, action, self.left == 0, False, {}
-
-
-def random_teacher(observation_space, action_space, level):
-    return RandomPolicy(observation_space, action_space)

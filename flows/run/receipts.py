@@ -136,8 +136,8 @@ def _mlflow_state(workspace: Workspace, result: RunDocument) -> str | None:
         if not all(tables.is_finished(run["mlflow_run_id"]) for run in (result, *result["stages"])):
             return None
         models = []
-        for uri in (stage["model_uri"] for stage in result["stages"] if "model_uri" in stage):
-            found = tables.version(uri) if uri else None
+        for uri in filter(None, (stage.get("model_uri") for stage in result["stages"])):
+            found = tables.version(uri)
             if found is None or (folder := local_path(found[0])) is None:
                 return None
             models.append([found, list_files(folder)])
