@@ -131,7 +131,10 @@ def _columns(data: Any, parts: Sequence[Part]) -> tuple[dict[str, Any], bool]:
     keys = set(map(_dotted, parts))
     if not isinstance(data, pd.DataFrame):
         columns = _flattened(data, keys)
-        return columns, has_names(parts) and "" not in columns and not keys <= columns.keys()
+        # Under the space's own keys, a category is its code, unless it is text.
+        texts = (np.array(columns.get(_dotted(p))).dtype.kind == "U" for p in parts if p.categories)
+        by_name = not keys <= columns.keys() or any(texts)
+        return columns, by_name and has_names(parts) and "" not in columns
     by_name = has_names(parts) and any(isinstance(name, str) for name in data.columns)
     if not by_name and not parts[0].path:
         values = data.to_numpy()

@@ -311,6 +311,13 @@ def test_a_model_takes_categories_that_pandas_reads_as_numbers_unless_two_are_eq
         model.predict(pd.read_csv(source))
 
 
+def test_a_model_of_categories_alone_takes_their_names_or_their_codes(tmp_path):
+    source = write(tmp_path / "a.csv", x=["a", "b"] * 30, y="c", u=["go", "stop"] * 30)
+    model = served(source, *XU[2:])
+    assert model.predict([{"y": "c", "x": "B"}])["u"].tolist() == ["stop"]
+    assert model.predict({"x": [1, 0], "y": [0, 0]}).tolist() == [1, 0]
+
+
 def test_a_model_takes_lists_structs_and_names_that_differ_in_case_in_any_order(tmp_path):
     values = np.random.default_rng(0).normal(size=(20, 6)).astype(np.float32)
     frame = pd.DataFrame({"T": values[:, 0], "t": values[:, 1], "o": list(values[:, 1:5])})
