@@ -67,10 +67,7 @@ class DemosConfig(StageConfig):
     @model_validator(mode="after")
     def _a_replay_is_whole(self) -> "DemosConfig":
         if self.replay and self.successful:
-            raise ValueError(
-                "a replay keeps every episode. For its successful ones, add a dataset with "
-                "`from` and `successful = true`"
-            )
+            raise ValueError("a replay keeps every episode, so leave out successful = true")
         return self
 
     def quotas(self) -> list[int]:

@@ -42,9 +42,6 @@ def roll_out(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[Ro
             running = [i for i, ended in zip(running, result.ended, strict=True) if not ended]
 
 
-play = roll_out
-
-
 @dataclass(frozen=True)
 class Outcomes:
     returns: list[float]

@@ -1,3 +1,0 @@
-from .ppo_config import BasePPOConfig
-
-ClippedConfig = BasePPOConfig
