@@ -1,1 +1,1 @@
-"""Algorithms that learn by playing. Each has one file, and its config beside it."""
+"""Algorithms that learn in the env. Each has one file, and its config beside it."""

@@ -1,1 +1,1 @@
-"""Policies playing episodes: to score them, record them or film them."""
+"""Rollouts of policies: to score, record or render them."""
