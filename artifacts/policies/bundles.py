@@ -133,8 +133,11 @@ def mark_trusted(
 ) -> None:
     note = _trust_note(description, workspace)
     note.parent.mkdir(exist_ok=True)
+    # Code from another model, such as an `init`, lay in a stage's folder, which does not last.
+    home = workspace.root.resolve()
+    sources = [str(path) for path in origins if not path.resolve().is_relative_to(home)]
     # The folder's inode keeps the notes of a copied or downloaded workspace from counting.
-    content = {"inode": note.parent.stat().st_ino, "origins": [str(path) for path in origins]}
+    content = {"inode": note.parent.stat().st_ino, "origins": sources}
     write_atomically(note, json.dumps(content).encode())
 
 
