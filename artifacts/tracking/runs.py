@@ -19,7 +19,6 @@ from .mlflow_adapter import DESCRIPTION, PARENT_RUN
 from .mlflow_client import connect
 from .registry import uri_of
 from .text import MAX_VALUE, as_key, as_params, described, markdown_text, page_link, version_link
-from .text import flatten as flatten
 
 if TYPE_CHECKING:
     from mlflow.entities import Metric, Run

@@ -113,7 +113,7 @@ def test_the_model_takes_and_gives_the_tables_own_columns(plant):
 def test_the_export_names_the_columns(copy):
     path = copy.call("export", "models:/plant-iql/1", "--format", "onnx", "--json").json["path"]
     about = {entry.key: entry.value for entry in onnx.load(copy.folder / path).metadata_props}
-    assert json.loads(about["demoflow"])["columns"]["actions"][0]["name"] == "Heater"
+    assert json.loads(about["demoflow"])["schema"]["actions"][0]["names"] == ["Heater"]
 
 
 def run_on_a_log(project, lengths, each, last):
