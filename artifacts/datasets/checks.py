@@ -9,7 +9,6 @@ from gymnasium import Space
 
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.spaces import SpaceCheck, Tree, TreePath, is_image, leaf_at, leaves
-from .attributes import SUCCESSES
 from .stream import Stream, Values, blocks_of
 from .wording import damage, part_label
 
@@ -72,7 +71,7 @@ def step_columns(
         raise damage(index, None, "it has no steps")
     if not all(isinstance(text, str | None) for text in (episode.task, episode.source)):
         raise damage(index, None, "its task and its source must each be text, or None")
-    if np.asarray(episode.success).tolist() not in SUCCESSES:
+    if np.asarray(episode.success).tolist() not in (True, False, None):
         raise damage(index, None, "its success must be True, False or None")
     acted = {part.array: part.rows(episode.actions, index) for part in actions}
     if any(len(values) != steps for values in acted.values()):

@@ -1,12 +1,14 @@
 """What a dataset that stores no schema says in its legend, provenance and extra columns."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from gymnasium import Space
 
+from ...rl_core.base.episode import INTERVENTION
 from ...rl_core.base.schema import Schema
+from .attributes import Annotation
 from .legend import implied_schema
 
 
@@ -27,13 +29,26 @@ def dataset_schema(observations: Space, actions: Space, attributes: Mapping[str,
     )
 
 
-def episode_sources(provenance: Mapping[str, Any], episodes: int) -> list[Mapping[str, Any]]:
+def implied_annotations(
+    provenance: Mapping[str, Any], extras: Sequence[Mapping[str, Any]]
+) -> Iterator[Annotation]:
+    """`extras` are each episode's extra columns."""
+    for source, columns in zip(_episode_sources(provenance, len(extras)), extras, strict=True):
+        task, success = None, None
+        if "task_index" in columns:
+            task = source.get("tasks", {}).get(str(columns["task_index"][0]))
+        if "success" in columns:
+            success = bool(columns["success"].any())
+        yield Annotation(task, success, source.get("name"), INTERVENTION in columns)
+
+
+def _episode_sources(provenance: Mapping[str, Any], episodes: int) -> list[Mapping[str, Any]]:
     """For each episode, what the provenance says of the file that it was first imported from."""
     found = []
     for source in _listed(provenance):
         count, inner = source["episodes"], source.get("provenance", {})
         if nested := _listed(inner):  # of which `steps` may have taken only the first episodes
-            found += episode_sources(inner, sum(each["episodes"] for each in nested))[:count]
+            found += _episode_sources(inner, sum(each["episodes"] for each in nested))[:count]
         else:
             found += [source] * count
     if len(found) == episodes:

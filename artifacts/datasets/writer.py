@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import os
-import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -20,7 +19,7 @@ from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import is_masked, space_to_json
 from ...rl_core.base.state import State
 from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
-from .attributes import ENDINGS, SUCCESSES, VERSION, ActionArray, Attributes, ObservationArray
+from .attributes import ENDINGS, VERSION, Annotation
 from .checks import step_columns, stored_parts
 from .column import Column
 from .stream import Values, blocks_of
@@ -66,13 +65,11 @@ class DatasetWriter:
         self.schema = schema or self._implied
         self._observations = stored_parts("observations", observation_space, frame_stack)
         self._actions = stored_parts("actions", action_space)
-        self._version = VERSION if self._actions[0].path or is_masked(observation_space) else 1
         self._columns: dict[str, Column] = {}
         self._files: FileList = {}
         self._claimed, self._made_folder = False, not self.path.exists()
         self.episodes = self.steps = 0
-        self._tasks: dict[str, int] = {}  # each one's code, from 1
-        self._sources: dict[str, int] = {}
+        self._annotations: dict[Annotation, int] = {}  # each one's index
         # Chained through the episodes.
         self._digest = hash_json(
             {"observation_space": self._spaces[0], "action_space": self._spaces[1]}
@@ -112,17 +109,14 @@ class DatasetWriter:
                 stored = np.ascontiguousarray(block, column.buffer.dtype)
                 column.append(stored)
                 digest.update(stored.reshape(-1).view(np.uint8).data)
-        # An episode with none of these has the digest that it had before they were stored.
         success = None if episode.success is None else bool(episode.success)
-        if episode.task or success is not None:
-            digest.update(hash_json([episode.task or None, success]).encode())
-        for name, value in {
-            "episodes/tasks": np.array([_code(self._tasks, episode.task)], np.uint32),
-            "episodes/sources": np.array([_code(self._sources, episode.source)], np.uint32),
-            "episodes/successes": np.array([SUCCESSES.index(success)], np.uint8),
-            "episodes/has_intervention": np.array([INTERVENTIONS in columns]),
-        }.items():
-            self._column(name, value).append(value)
+        task, source = episode.task or None, episode.source or None
+        if task or success is not None:
+            digest.update(hash_json([task, success]).encode())
+        annotation = Annotation(task, success, source, INTERVENTIONS in columns)
+        index = self._annotations.setdefault(annotation, len(self._annotations))
+        row = np.array([index], np.uint32)
+        self._column("episodes/annotations", row).append(row)
         if INTERVENTIONS in self._columns and INTERVENTIONS not in columns:
             self._columns[INTERVENTIONS].pad(len(episode))
         self._digest = digest.hexdigest()
@@ -133,35 +127,34 @@ class DatasetWriter:
         if not self.episodes:
             raise DamagedError("There is no episode to write.")
         # Chunks that a killed run wrote after its last checkpoint, and any old metadata.
-        for path in self._own_files():
+        for path in (self.path / "zarr.json", *self._glob("c.*"), *self._glob("zarr.json")):
             if path.relative_to(self.path).as_posix() not in self._files:
-                path.unlink()
+                path.unlink(missing_ok=True)
         group = zarr.open_group(self.path, mode="a", zarr_format=3)
         for column in self._columns.values():
             column.finish(group)
-        metadata = [p for p in self._own_files() if p.name == "zarr.json" and p.parent != self.path]
-        attributes = Attributes(
-            format="demoflow-dataset",
-            version=self._version,
-            observation_space=self._spaces[0],
-            action_space=self._spaces[1],
-            schema=self.schema.to_json(),
-            tasks=list(self._tasks),
-            sources=list(self._sources),
-            observation_arrays=[
-                ObservationArray(path=list(p.path), array=p.array, frame_stack=p.frame_stack)
+        files = self._files | list_files(self.path, self._glob("zarr.json"))
+        attributes = {
+            "format": "demoflow-dataset",
+            "version": VERSION if is_masked(self.schema.observation_space) else 1,
+            "observation_space": self._spaces[0],
+            "action_space": self._spaces[1],
+            "schema": self.schema.to_json(),
+            "annotations": [annotation._asdict() for annotation in self._annotations],
+            "observation_arrays": [
+                {"path": p.path, "array": p.array, "frame_stack": p.frame_stack}
                 for p in self._observations
             ],
-            extras=sorted(n.removeprefix("extras/") for n in self._columns if "extras/" in n),
-            has_rewards="rewards" in self._columns,
-            digest=self.digest,
-            provenance=self.provenance,
-            files=dict(sorted((self._files | list_files(self.path, metadata)).items())),
-        )
+            "extras": sorted(n.removeprefix("extras/") for n in self._columns if "extras/" in n),
+            "has_rewards": "rewards" in self._columns,
+            "digest": self.digest,
+            "provenance": self.provenance,
+            "files": dict(sorted(files.items())),
+        }
         if self._actions[0].path:
-            arrays = [ActionArray(path=list(part.path), array=part.array) for part in self._actions]
-            attributes["action_arrays"] = arrays
-        sync_files(self.path, attributes["files"])
+            arrays = [{"path": part.path, "array": part.array} for part in self._actions]
+            attributes |= {"version": VERSION, "action_arrays": arrays}
+        sync_files(self.path, files)
         group.attrs.put(seal(attributes))
         sync(self.path / "zarr.json", self.path)
 
@@ -177,8 +170,7 @@ class DatasetWriter:
             "steps": self.steps,
             "digest": self._digest,
             "schema": self.schema.to_json(),
-            "tasks": list(self._tasks),
-            "sources": list(self._sources),
+            "annotations": [list(annotation) for annotation in self._annotations],
         }
 
     def load_state_dict(self, state: State) -> None:
@@ -187,8 +179,7 @@ class DatasetWriter:
         self._files, self._digest = state["files"], state["digest"]
         self.episodes, self.steps = state["episodes"], state["steps"]
         self.schema = Schema.from_json(state["schema"])
-        self._tasks = {text: code for code, text in enumerate(state["tasks"], 1)}
-        self._sources = {text: code for code, text in enumerate(state["sources"], 1)}
+        self._annotations = {Annotation(*saved): i for i, saved in enumerate(state["annotations"])}
         self._claimed = True
         for name, saved in state["columns"].items():
             column = self._columns[name] = Column(self.path, name, saved["tail"], self._files)
@@ -199,17 +190,16 @@ class DatasetWriter:
         return tuple(map(space_to_json, spaces)) == self._spaces
 
     def _aligned(self, episode: Episode) -> Episode:
-        if episode.schema is None or episode.schema is self.schema:
+        if episode.schema is None or episode.schema == self.schema:
             return episode
         if self.schema == self._implied and self._has_spaces_of(episode.schema):
             self.schema = episode.schema
-        if episode.schema == self.schema:
             return episode
         owners = f"the dataset of episode {self.episodes}", "the one being written"
         try:
             return align(episode.schema, self.schema, owners).episode(episode)
         except SchemaMismatch as error:
-            hint = "To relabel it, add `episode.with_schema(schema)` in its place."
+            hint = "To relabel it, add `dataclasses.replace(episode, schema=None)` in its place."
             raise SchemaMismatch(f"{error} {hint}") from None
 
     def _column(self, name: str, like: Values) -> Column:
@@ -228,10 +218,9 @@ class DatasetWriter:
         (self.path / GROUPS[0]).mkdir(parents=True)
         self._claimed = True
 
-    def _own_files(self) -> list[Path]:
-        """Whatever else has been put in the folder meanwhile is not ours to remove."""
-        found = [self.path / "zarr.json", *(p for g in GROUPS for p in (self.path / g).rglob("*"))]
-        return [p for p in found if re.fullmatch(r"zarr\.json|c(\.\d+)+", p.name) and p.is_file()]
+    def _glob(self, pattern: str) -> list[Path]:
+        """Whatever else has been put in the folder meanwhile is not ours."""
+        return [path for group in GROUPS for path in (self.path / group).rglob(pattern)]
 
     def _discard(self) -> None:
         for group in GROUPS:
@@ -273,7 +262,3 @@ class DatasetWriter:
                         f"{name} holds {values[tuple(lost[0])]}, which {dtype}, its type in the "
                         f"first episode, cannot hold. Give it as {values.dtype} from the start",
                     )
-
-
-def _code(codes: dict[str, int], text: str | None) -> int:
-    return codes.setdefault(text, len(codes) + 1) if text else 0

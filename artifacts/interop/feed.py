@@ -9,16 +9,26 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
+from ...rl_core.base.actions import option_counts
 from ...rl_core.base.alignment import RATE_TOLERANCE, align
 from ...rl_core.base.endings import Flagged
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.schema import Part, Schema
-from ...rl_core.base.spaces import MASK_KEY, SpaceCheck, Tree, build_tree, is_masked, leaf_at
+from ...rl_core.base.spaces import (
+    MASK_KEY,
+    SpaceCheck,
+    Tree,
+    bounds,
+    build_tree,
+    is_masked,
+    leaf_at,
+    leaves,
+    tree_length,
+)
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.references import load_reference
 from ..datasets.out_of_bounds import OutOfBounds
-from ..datasets.warnings import forbidden_steps
 from ..datasets.wording import damage, part_label
 from .formats import format_of, reader_of
 from .import_options import option
@@ -154,9 +164,8 @@ class Feed:
             what = f"its observations and actions have shapes {shapes}, unlike episode 0's"
             raise damage(index, None, what)
         task, source = self.options.task or episode.task, episode.source or self.name
-        return replace(
-            episode, observations=observations, actions=actions, task=task, source=source
-        )
+        episode = replace(episode, task=task, source=source, schema=None)
+        return replace(episode, observations=observations, actions=actions)
 
     def _checked(
         self, index: int, episode: Episode, schema: Schema, checks: list[tuple[Part, SpaceCheck]]
@@ -180,3 +189,16 @@ class Feed:
                 for step in forbidden_steps(schema.action_space, actions, masks):
                     raise damage(index, int(step), "its own mask forbids the action")
         return replace(episode, actions=actions)
+
+
+def forbidden_steps(space: Space, actions: Tree, masks: np.ndarray) -> np.ndarray:
+    """The steps whose action the mask of that step does not allow."""
+    steps = tree_length(actions)
+    chosen = [
+        (leaf_at(actions, place) - bounds(leaf)[0]).reshape(steps, -1)
+        for place, leaf in leaves(space)
+        if not isinstance(leaf, Box)
+    ]
+    counts = option_counts(space)
+    flags = np.concatenate(chosen, axis=1).astype(np.int64) + np.cumsum(counts) - counts
+    return np.flatnonzero(~np.take_along_axis(masks[:steps], flags, axis=1).all(axis=1))

@@ -151,7 +151,7 @@ def info(arguments: Namespace) -> None:
     from .data_tables import print_description
 
     dataset = _open(arguments.path)
-    description = describe(dataset) | {"warnings": find_warnings(dataset)}
+    description = describe(dataset) | {"warnings": list(find_warnings(dataset))}
     (print_json if arguments.json else print_description)(description)
 
 

@@ -56,8 +56,16 @@ class Episode:
     task: str | None = None  # a sentence
     success: bool | None = None
     source: str | None = None  # the file or the policy that it came from
-    # Its dataset's, if that says more than the spaces. `replace` drops it: it may no longer hold.
-    schema: Schema | None = field(default=None, init=False, repr=False)
+    # Its dataset's, if that says more than the spaces.
+    schema: Schema | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        """`replace` keeps the schema, unless it gives the arrays another form."""
+        if self.schema and not (
+            _describes(self.schema.observations, self.observations)
+            and _describes(self.schema.actions, self.actions)
+        ):
+            object.__setattr__(self, "schema", None)
 
     def __len__(self) -> int:
         return tree_length(self.actions)
@@ -96,9 +104,19 @@ class Episode:
         return digest.hexdigest()[:16]
 
     def with_schema(self, schema: Schema) -> "Episode":
-        episode = replace(self)
-        object.__setattr__(episode, "schema", schema)
-        return episode
+        return replace(self, schema=schema)
+
+
+def _describes(parts: Sequence[Part], tree: Tree) -> bool:
+    """Images that have become floats, say, are no longer what their part says."""
+    arrays = dict(tree_leaves(tree))
+    if arrays.keys() != {part.path for part in parts}:
+        return False
+    pairs = ((part, np.asarray(arrays[part.path])) for part in parts)
+    return all(
+        values.shape[1:] == part.shape and (values.dtype.kind != "f" or part.dtype.kind == "f")
+        for part, values in pairs
+    )
 
 
 def _canonical(values: np.ndarray, part: Part | None) -> Iterator[bytes]:

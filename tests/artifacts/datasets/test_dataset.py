@@ -1,4 +1,5 @@
 import copy
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -103,12 +104,20 @@ def test_a_copy_keeps_the_schema_and_each_episodes_facts(tmp_path):
     assert kept.table().tasks == [None, "push"]
 
 
+def test_an_edited_episode_keeps_its_schema_while_that_describes_it(tmp_path):
+    [original] = write(tmp_path / "a", [episode(3)], schema=NAMED)
+    edited = replace(original, task="lift", observations=original.observations / 2)
+    assert write(tmp_path / "b", [edited]).schema == NAMED
+    narrower = replace(original, observations=original.observations[:, :1])
+    assert write(tmp_path / "c", [narrower], Box(-9, 9, (1,))).schema.is_implied
+
+
 def test_a_writer_aligns_another_datasets_episodes(tmp_path):
     mirrored = Schema.of(VECTOR, ACTIONS, names={"observation": ["y", "x"]})
     other = write(tmp_path / "a", [episode(3)], schema=mirrored)
     [aligned] = write(tmp_path / "b", other, schema=NAMED)
     np.testing.assert_equal(aligned.observations, other[0].observations[:, ::-1])
-    with pytest.raises(InputError, match="with_schema"):
+    with pytest.raises(InputError, match="schema=None"):
         write(tmp_path / "c", other, schema=Schema.of(VECTOR, ACTIONS, names={"observation": "uv"}))
 
 
@@ -135,7 +144,7 @@ def test_a_dataset_with_no_schema_gets_what_its_provenance_says(tmp_path):
     extras = [{"task_index": np.zeros(2, int), "success": np.array([0, n])} for n in (1, 0)]
     write(tmp_path / "d", [episode(2, extras=e) for e in extras], provenance={"sources": sources})
     stored = zarr.open_group(tmp_path / "d").attrs
-    newer = ("schema", "tasks", "sources", "checksum")
+    newer = ("schema", "annotations", "checksum")
     stored.put(seal({name: value for name, value in stored.items() if name not in newer}))
     old = open_dataset(tmp_path / "d")
     assert (old.schema.rate, old.schema.robot) == (30, "so100")

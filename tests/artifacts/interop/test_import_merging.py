@@ -75,7 +75,7 @@ def test_no_order_changes_the_episodes(layouts, listed):
             expected |= by_name(open_dataset(arm(folder / f"plain{number}", number, items=items)))
         merged = imported([arm(folder / str(n), n, *layouts[n]) for n in listed])
         assert len(expected) == 3 and by_name(merged) == expected
-        assert merged.sources == list(map(str, listed))
+        assert [episode.source for episode in merged] == list(map(str, listed))
         lowest = dict(zip(merged.schema.actions[0].names, merged.action_space.low, strict=True))
         assert lowest == {joint: start + 0.375 for joint, start in RANGES.items()}
 
@@ -108,7 +108,7 @@ def test_options_say_what_a_source_does_not(tmp_path):
     assert (told.tasks, told.schema.rate, told.schema.robot) == (["hop"] * 2, 125, "hopper")
     assert "runs at 125 Hz, not 50" in refused(told.path, "--rate", 50, status=2)
     renamed = imported(source.rename(tmp_path / "b"), "--task=hop", "--rate=125", "--robot=hopper")
-    assert (renamed.digest, renamed.sources) == (told.digest, ["b", "b"])
+    assert (renamed.digest, renamed[1].source) == (told.digest, "b")
 
 
 def test_names_follow_slicing_renaming_and_joining(tmp_path):
