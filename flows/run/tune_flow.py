@@ -146,8 +146,9 @@ def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
         trial.error = str(errors[0])
         return
     metrics = [node.output.metrics for node in nodes if node.output]
-    names = ("validation_score", "validation_return", "estimated_return")
-    scores = [next((each[name] for name in names if name in each), math.nan) for each in metrics]
+    scores = [
+        each.get("validation_score", each.get("estimated_return", math.nan)) for each in metrics
+    ]
     if any(each.get("straying", 0) > MAX_STRAYING for each in metrics):
         trial.error = "Too many of its steps are out of the logs' distribution for an estimate."
     elif all(score is not None and math.isfinite(score) for score in scores):

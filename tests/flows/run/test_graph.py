@@ -1,6 +1,7 @@
 """Experiments with several datasets, and students that start from others, through the command."""
 
 import json
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -185,6 +186,28 @@ def test_a_model_and_its_folder_are_one_init(rerun):
     by_uri = rerun.run(*overrides(f"students.tuned.init={base['model_uri']}"))
     assert digests(by_uri) == digests(rerun.first)
     assert reasons(rerun, *overrides(f"students.tuned.init={base['path']}")) == {}
+
+
+ENCODER = """
+import torch
+
+def Encoder(space):
+    return torch.nn.Linear(4, 3)
+"""
+
+
+def test_an_init_that_bundles_code_needs_trust_and_is_keyed_by_content(rerun, new_project):
+    rerun.write("encoder.py", ENCODER)
+    base = stage(rerun.run(*overrides("students.base.encoder=encoder.py:Encoder")), "base")
+    other = new_project()
+    shutil.copytree(base["path"], other.folder / "theirs")
+    other.write("tiny.toml", TINY.partition("[students.bc]")[0] + "[evaluation]\nepisodes = 1")
+    init = overrides("students.bc={init='theirs', updates=2}")
+    refused = other.call("run", "tiny.toml", *init)
+    assert refused.status == 2 and "set students.bc.trust = true" in refused.stderr
+    other.run(*init, *overrides("students.bc.trust=true"))
+    (other.folder / "theirs").rename(other.folder / "moved")
+    assert reasons(other, *overrides("students.bc={init='moved', updates=2, trust=true}")) == {}
 
 
 def test_a_sweep_shares_the_stages_that_its_setting_does_not_reach(rerun):
