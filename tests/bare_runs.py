@@ -16,10 +16,11 @@ from demoflow.artifacts.store.pins import pinning
 from demoflow.flows.plan.env_defaults import with_env_defaults
 from demoflow.flows.plan.facts import gather_facts
 from demoflow.flows.plan.forecast import plan, remember
-from demoflow.flows.plan.graph import Graph, load_graph
+from demoflow.flows.plan.graph import Graph
 from demoflow.flows.plan.stages import build_stages
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import StageError
+from demoflow.rl_core.usercode.memo import memoized_lookups
 from demoflow.tasks.cache import drop_if_stale, find_slot, keep
 from demoflow.tasks.workers.job import Job, Result
 
@@ -152,12 +153,17 @@ def forecast(file, *overrides, workspace=None):
 
 def unchecked_stages(source, overrides=(), seed=0):
     """By name. They need not be able to run."""
-    experiment = load_experiment(source, overrides)
-    facts = gather_facts(experiment)
-    experiment = with_env_defaults(experiment, facts.env)
-    graph = Graph(experiment, facts, build_stages(experiment, facts), set(), ())
+    graph = _unchecked(load_experiment(source, overrides))
     return {stage.name: stage for stage in graph.seeded(seed)}
 
 
 def _load(file, overrides, workspace, refresh=()):
-    return load_graph(file, overrides, None, workspace or file.parent / ".demoflow", refresh)
+    experiment = load_experiment(file, overrides, None, workspace or file.parent / ".demoflow")
+    return _unchecked(experiment, refresh)
+
+
+def _unchecked(experiment, refresh=()):
+    facts = gather_facts(experiment)
+    experiment = with_env_defaults(experiment, facts.env)
+    with memoized_lookups():
+        return Graph(experiment, facts, build_stages(experiment, facts), set(refresh), ())

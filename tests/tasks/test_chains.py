@@ -11,7 +11,7 @@ from demoflow.artifacts import load_policy, open_dataset
 from demoflow.artifacts.interop.exports.minari import export_minari
 from demoflow.artifacts.interop.onnx_export import export_onnx
 from demoflow.artifacts.pyfunc import PyfuncPolicy
-from demoflow.rl_core import StageError
+from demoflow.rl_core import InputError, StageError
 from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.base.packing import Packer
 from demoflow.rl_core.base.spaces import is_masked, stack
@@ -183,7 +183,7 @@ def test_a_level_with_a_temperature_draws_from_the_softmax_of_the_experts_logits
 
 def test_an_env_that_carries_state_is_refused_before_its_expert_trains(run):
     env = {"id": "Pendulum-v1", "wrappers": ["NormalizeObservation"]}
-    with pytest.raises(StageError, match=r"^expert: env: NormalizeObservation keeps statistics"):
+    with pytest.raises(InputError, match=r"^env: NormalizeObservation keeps statistics"):
         run(env=env, expert=PPO)
 
 
