@@ -37,11 +37,13 @@ def causes(error: BaseException | None) -> list[BaseException]:
 
 
 def _diagnose(error: Exception) -> tuple[type[StageError], str]:
-    from mlflow.exceptions import MlflowException, RestException
+    from mlflow.exceptions import RestException
     from requests import exceptions as http
     from sqlalchemy.exc import OperationalError
 
-    status = None
+    # Unless the server itself has named an error, MLflow keeps the status only in its message.
+    found = re.search(r"(?:too many|error code) (\d{3}) ", str(error))
+    status = int(found[1]) if found else None
     for cause in causes(error):  # MLflow wraps what went wrong
         match cause:
             case sqlite3.Error():
@@ -53,15 +55,9 @@ def _diagnose(error: Exception) -> tuple[type[StageError], str]:
                 return Outage, "it cannot be reached"
             case OperationalError() if not isinstance(cause.orig, sqlite3.Error):
                 return Outage, "it cannot be reached"
-            case http.RetryError():  # urllib3 keeps the status only in its message
-                status = int(found[1]) if (found := re.search(r"many (\d+)", str(cause))) else 503
             case http.HTTPError() if cause.response is not None:
                 status = cause.response.status_code
-            case MlflowException(error_code="RESOURCE_DOES_NOT_EXIST"):  # a record, not the API
-                break
-            case RestException():
-                status = cause.get_http_status_code()
-            case MlflowException() if cause.get_http_status_code() != 500:  # 500 is its default
+            case RestException() if cause.error_code != "RESOURCE_DOES_NOT_EXIST":
                 status = cause.get_http_status_code()
     if status in (401, 403):
         return StageError, (

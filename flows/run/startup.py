@@ -9,6 +9,7 @@ import importlib
 import io
 import sys
 from collections.abc import Callable, Iterator
+from functools import cache
 
 from ...artifacts.store.login import running_note
 from ...artifacts.store.workspace import Workspace
@@ -20,9 +21,16 @@ from ..plan.forecast import cached_outputs
 from ..plan.graph import Graph
 from ..servers.prefect_api import quiet_prefect_api
 from ..servers.process import collect_garbage_less_often
+from ..settings.experiment import Experiment
 from ..terminal.documents import RunDocument
 from ..terminal.json_values import valid_json
 from .receipts import result_from_receipt
+
+
+def announce_first_run(experiment: Experiment) -> None:
+    """Call once it has passed its checks. A first run has the longest wait for any other line."""
+    if not (experiment.workspace.stages.is_dir() or _has_server(experiment.workspace)):
+        _announce(experiment.name)
 
 
 def run_command(
@@ -71,7 +79,7 @@ def head_start(workspace: Workspace, workers: int, name: str) -> Iterator[None]:
     if "prefect.task_engine" in sys.modules:  # there is no wait for them to use
         workers = 0
     if workers:
-        print(f"{name}: starting", file=sys.stderr)
+        _announce(name)
     with (
         started_early(min(workers, usable_cores())),
         quiet_prefect_api(workspace, lambda: warm_up(workspace)),
@@ -84,6 +92,11 @@ def warm_up(workspace: Workspace) -> None:
     importlib.import_module("prefect.task_engine")
     with contextlib.suppress(Exception):  # the run will meet the same fault, and report it
         connect(workspace)
+
+
+@cache  # once is enough
+def _announce(name: str) -> None:
+    print(f"{name}: starting", file=sys.stderr)
 
 
 def _has_server(workspace: Workspace) -> bool:
