@@ -64,19 +64,16 @@ def fit(
     `settings` are those of `[students.NAME]`; with `datasets`, `episodes` holds those by name.
     """
     algo = algo if ":" in algo else algo.strip().lower().replace("_", "-")
-    config = parse(
-        student_algorithm(algo).config,
-        settings | {"algo": algo, "init": None if init is None else "init"},
-    )
+    settings |= {"algo": algo, "init": None if init is None else "init"}
+    config = parse(student_algorithm(algo).config, settings)
     if config.needs_expert or settings.get("world_size", 1) != 1:
         what = f"'{algo}' needs an expert" if config.needs_expert else "world_size needs ranks"
         raise InputError(f"{what}, which `fit` does not have. Use run_experiment.")
     env_config = EnvConfig(id=env) if env else None
     if isinstance(init, str | os.PathLike):
         init = load_reference(LOAD_POLICY)(init, trust=config.trust)
-    start = (
-        None if init is None else Init(init, policy_kind(init), in_env=bool(env or action_space))
-    )
+    in_env = bool(env or action_space)
+    start = None if init is None else Init(init, policy_kind(init), in_env)
     schema = start and start.policy.schema
     datasets = [
         Demos(as_table(given, observation_space, action_space, env_config, schema), name, share)

@@ -68,8 +68,13 @@ def as_table(
     episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
-    if all(episode.schema for episode in episodes):
-        return _with_spaces(_of_datasets(episodes), observation_space, action_space)
+    schema = None
+    if all(episode.schema for episode in episodes):  # they were read from datasets
+        schemas = {str(episode.schema.to_json()): episode.schema for episode in episodes}.values()
+        schema = merge_schemas({f"dataset {i + 1}": each for i, each in enumerate(schemas)})
+        episodes = [align(e.schema, schema, ("", "")).episode(e) for e in episodes]
+        observation_space = observation_space or schema.observation_space
+        action_space = action_space or schema.action_space
     episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
     try:
         observations = concatenate([episode.observations for episode in episodes])
@@ -84,23 +89,10 @@ def as_table(
     observation_space = observation_space or _guess_observations(observations)
     action_space = action_space or _guess_actions(actions)
     table = EpisodeTable.of(episodes, observation_space, action_space)
-    return replace(
-        table,
-        observations=_fitted("observations", observations, observation_space),
-        actions=_fitted("actions", actions, action_space),
-    )
-
-
-def _of_datasets(episodes: list[Any]) -> EpisodeTable:
-    """Episodes that were read from datasets carry their schemas."""
-    schemas: list[Schema] = []
-    for episode in episodes:
-        if episode.schema not in schemas:
-            schemas.append(episode.schema)
-    schema = merge_schemas({f"dataset {i + 1}": each for i, each in enumerate(schemas)})
-    episodes = [align(e.schema, schema, ("", "")).episode(e) for e in episodes]
-    table = EpisodeTable.of(episodes, schema.observation_space, schema.action_space)
-    return replace(table, schema=schema)
+    observations = _fitted("observations", observations, observation_space)
+    actions = _fitted("actions", actions, action_space)
+    table = replace(table, observations=observations, actions=actions, schema=schema)
+    return _with_spaces(table, observation_space, action_space)
 
 
 def _with_spaces(
@@ -125,11 +117,10 @@ def _with_spaces(
 
 def _holds(schema: Schema, actions: Tree) -> bool:
     try:
-        return not any(
-            SpaceCheck(p.space).problem(leaf_at(actions, p.path)) for p in schema.actions
-        )
+        problems = [SpaceCheck(p.space).problem(leaf_at(actions, p.path)) for p in schema.actions]
     except (LookupError, TypeError):
         return False
+    return not any(problems)
 
 
 def _split(arrays: Any, env_limit: int | None) -> list[Episode]:

@@ -1,6 +1,6 @@
 """A policy to start from. Its normalisers stay, but for scales that the new data would defeat."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..base.architecture import ACTING, REGULARISERS
+from ..base.architecture import ACTING, EXPERT_KINDS, REGULARISERS
 from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.scales import CLIP, clip_outliers, is_constant
@@ -78,15 +78,12 @@ def start_from_init(policy: NetworkPolicy, data: "TrainingData") -> None:
     """For `data.init` itself, or for a policy that a user's learner has built like it."""
     if policy is not data.init:
         _copy_weights(data.init, policy, data.config.algo)
-    widen_input_scales(policy.encoder, data)
+    if data.init_kind not in EXPERT_KINDS.values():  # an expert has learned to be clipped
+        widen_input_scales(policy.encoder, data)
     if isinstance(policy, ChunkPolicy):
         fit_anchors(policy, data)
-    _widen_action_scale(policy, data)
-    if isinstance(policy, ChunkPolicy) and not policy.action_codec.logits:
-        chunks = (chunk_offsets(policy, data) - policy.chunk_mean) / policy.chunk_scale
-        spread = chunks.square().mean(0).sqrt()  # [horizon, action_size]
-        policy.chunk_scale.mul_(spread.where(spread > MAX_SPREAD, 1))
-        _warn_of_actions(data, (spread > MAX_SPREAD).any(0).numpy())
+    if data.action_codec.continuous.any():
+        _widen_action_scales(policy, data)
 
 
 def squashes(policy: NetworkPolicy) -> bool:
@@ -112,7 +109,8 @@ def _copy_weights(init: NetworkPolicy, policy: NetworkPolicy, algo: str) -> None
 
 def widen_input_scales(encoder: nn.Module, data: Steps) -> None:
     """Inputs like those that the init was trained on keep their features."""
-    steps = data.sample(MAX_FITTED_WINDOWS)
+    steps, paths = data.sample(MAX_FITTED_WINDOWS), [p.path for p in data.vector_packer.parts]
+    observed = _element_names(part for part in data.schema.observations if part.path in paths)
     for module in encoder.modules():
         if not (isinstance(module, Standardiser) and module.limit <= MAX_INPUT):
             continue  # it is none, or was never fitted
@@ -123,8 +121,7 @@ def widen_input_scales(encoder: nn.Module, data: Steps) -> None:
         else:
             columns = numeric_columns(data.vector_packer)
             values, per_step = data.vectors(steps)[:, columns], len(columns)
-        names = _element_names(data.schema.observations, data.vector_packer.parts)
-        names = [names[column] for column in columns] + ["a feature"] * (per_step - len(columns))
+        names = [observed[column] for column in columns] + ["a feature"] * (per_step - len(columns))
         _widen(module, clip_outliers(values), targets(data, steps), names)
 
 
@@ -138,9 +135,7 @@ def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names:
     unscaled = was_constant & (too_faint | (peak > CLIP * std))
     std = np.where(unscaled, np.maximum(typical, offsets.max(0) / CLIP), std)
     reach, name = (peak / std).max(), names[(peak / std).argmax() % len(names)]
-    problem = (
-        f"In the demos, {name} lies {reach:,.0f} deviations from what the init was trained on."
-    )
+    problem = f"In the demos, {name} lies {reach:,.0f} deviations from the init's data."
     if reach > MAX_INPUT:
         raise InputError(f"{problem} Convert it to the init's unit, or train without init.")
     if reach > (limit := float(module.limit)) + 0.1:
@@ -149,33 +144,37 @@ def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names:
     module.set_scales(mean, std, limit)
 
 
-def _widen_action_scale(policy: NetworkPolicy, data: Steps) -> None:
+def _widen_action_scales(policy: NetworkPolicy, data: Steps) -> None:
     actions = data.columns["actions"][data.sample(MAX_FITTED_WINDOWS)]
-    labels = policy.from_env(torch.from_numpy(actions)).reshape(len(actions), -1).abs().numpy()
+    labels = policy.from_env(torch.from_numpy(actions)).abs()  # [N, action size]
     if squashes(policy):
-        beyond, factor = np.quantile(labels, 0.99, axis=0) > 1.05, labels.max(0)
+        factor, widened = labels.amax(0), labels.quantile(0.99, dim=0) > 1.05
     else:
-        factor = np.sqrt(np.square(labels, dtype=np.float64).mean(0))
-        beyond = factor > MAX_SPREAD
-    beyond &= data.action_codec.continuous
+        factor = labels.square().mean(0).sqrt()
+        widened = factor > MAX_SPREAD
+    widened &= torch.from_numpy(data.action_codec.continuous)
     if isinstance(policy, ChunkPolicy):
-        beyond[list(policy.wrapped_actions)] = False  # angles are learned as offsets
-    policy.action_scale.mul_(torch.from_numpy(np.where(beyond, factor, 1)))
-    _warn_of_actions(data, beyond)
-
-
-def _warn_of_actions(data: Steps, widened: np.ndarray) -> None:
-    names = _element_names(data.schema.actions, data.action_codec.parts)
+        widened[list(policy.wrapped_actions)] = False  # angles are learned as offsets
+    factor = factor.where(widened, 1)
+    policy.action_scale.mul_(factor)
+    if isinstance(policy, ChunkPolicy) and not policy.action_codec.logits:
+        if not squashes(policy):  # it acts as before: only its chunks' own scales count
+            policy.chunk_mean.div_(factor)
+            policy.chunk_scale.div_(factor)
+            widened[:] = False
+        chunks = (chunk_offsets(policy, data) - policy.chunk_mean) / policy.chunk_scale
+        spread = chunks.square().mean(0).sqrt()  # [horizon, action_size]
+        policy.chunk_scale.mul_(spread.where(spread > MAX_SPREAD, 1))
+        widened |= (spread > MAX_SPREAD).any(0)
     if widened.any():
+        names = np.array(_element_names(data.schema.actions))[widened.numpy()]
         warn(
-            f"The demos' {', '.join(np.array(names)[widened])} went beyond the init's reach. "
-            "Its scale was widened, so the policy starts out with larger actions there."
+            f"The demos' {', '.join(names)} went beyond the init's reach. Its scale was widened, "
+            "so the policy starts out with larger actions there."
         )
 
 
-def _element_names(described: tuple[Part, ...], packed: list[Any]) -> list[str]:
-    """Of each packed column."""
-    parts = [part for part in described if part.path in [each.path for each in packed]]
+def _element_names(parts: Iterable[Part]) -> list[str]:
     return [
         f"'{part.names[i]}'" if part.names else f"{part.name}[{i}]"
         for part in parts

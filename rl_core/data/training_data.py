@@ -51,6 +51,7 @@ class TrainingData(Steps):
         super().__init__(datasets, schema, config, settings.get("depth_images", ()))
         self.seed, self.device, self.labeler = seed, _indexed(device), labeler
         self.init: Any = init and init.copy_for(config, schema)  # the policy to go on training
+        self.init_kind = init and init.kind
         self.critics: Mapping[str, torch.Tensor] = init.critics if init else {}
         self.started_from_init: list[NetworkPolicy] = []
         self.packers = {"observations": self.packer}  # by their columns in a batch

@@ -3,9 +3,9 @@
 An action has three forms:
     the env's       a tree of arrays
     flat            the env's numbers in one tensor, [...] if Discrete and otherwise [..., width]
-    the network's   flat, but with choices counted from 0, and continuous values scaled to ±1
+    the network's   flat, with discrete actions counted from 0, and continuous ones scaled to ±1
 
-A network has `size` outputs: a logit for each option of each choice, then each continuous value.
+A network has `size` outputs: the logits of each discrete action, then each continuous value.
 """
 
 from collections.abc import Sequence
@@ -94,7 +94,7 @@ class ActionCodec:
     # Learning.
 
     def loss(self, outputs: Tensor, actions: Tensor, regression: Regression) -> Tensor:  # [...]
-        """Cross-entropy for choices, and L1 or squared error for continuous values."""
+        """Cross-entropy for discrete actions, and L1 or squared error for continuous ones."""
         raise NotImplementedError
 
     def log_prob(self, outputs: Tensor, actions: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
@@ -102,7 +102,7 @@ class ActionCodec:
         raise NotImplementedError
 
     def agreement(self, outputs: Tensor, actions: Tensor, scale: Tensor) -> dict[str, Tensor]:
-        """The share of choices that are right, and the mean absolute error in the env's units."""
+        """The accuracy of discrete actions, and the mean absolute error in the env's units."""
         errors = self.best(outputs) - actions
         errors = errors if self.shape else errors[..., None]
         metrics = {}
@@ -113,7 +113,7 @@ class ActionCodec:
         return metrics
 
     def features(self, actions: Tensor) -> Tensor:  # [..., size]
-        """Actions as a network's input, with choices one-hot."""
+        """Actions as a network's input, with discrete ones one-hot."""
         raise NotImplementedError
 
     def embedding(self, width: int) -> nn.Module:
@@ -191,17 +191,17 @@ class CompositeCodec(ActionCodec):
         super().__init__(space)
         counts = np.array(option_counts(space), np.int64)[:, None]
         options = np.arange(counts.max(initial=1))
-        # [choices, most options]: where each option's logit is, padded for the smaller choices.
+        # [discrete actions, most options]: where each option's logit is, with padding.
         real = options < counts
-        choices, values = (np.flatnonzero(self.continuous == c) for c in (False, True))
-        choice, option = real.nonzero()  # of each logit
+        discrete, values = (np.flatnonzero(self.continuous == c) for c in (False, True))
+        action, option = real.nonzero()  # of each logit
         self._indices = {
             "padding": ~real,
             "places": (counts.cumsum()[:, None] - counts + options) * real,
-            "choices": choices,
+            "discrete": discrete,
             "values": values,
-            "order": np.concatenate([choices, values]).argsort(),
-            "logit_choices": choices[choice],
+            "order": np.concatenate([discrete, values]).argsort(),
+            "logit_actions": discrete[action],
             "logit_options": np.ascontiguousarray(option),
         }
         self._sent: dict[tuple[str, torch.device], Tensor] = {}
@@ -234,7 +234,7 @@ class CompositeCodec(ActionCodec):
         return self._chosen(log_p, actions).sum(1) + density, entropy
 
     def features(self, actions: Tensor) -> Tensor:
-        chosen = actions[..., self._index("logit_choices", actions)]
+        chosen = actions[..., self._index("logit_actions", actions)]
         one_hot = chosen == self._index("logit_options", actions)
         return torch.cat([one_hot.float(), self._values(actions)], dim=-1)
 
@@ -242,13 +242,13 @@ class CompositeCodec(ActionCodec):
         return actions[..., self._index("values", actions)]
 
     def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [..., choices, most options], and continuous values [..., n]."""
+        """Logits [..., discrete, most options], and continuous values [..., n]."""
         logits = outputs[..., self._index("places", outputs)]
         logits = logits.masked_fill(self._index("padding", outputs), FORBIDDEN)
         return logits, outputs[..., self.logits :]
 
-    def _chosen(self, log_p: Tensor, actions: Tensor) -> Tensor:  # [..., choices]
-        chosen = actions[..., self._index("choices", actions)]
+    def _chosen(self, log_p: Tensor, actions: Tensor) -> Tensor:  # [..., discrete]
+        chosen = actions[..., self._index("discrete", actions)]
         return log_p.gather(-1, chosen.long()[..., None]).squeeze(-1)
 
 

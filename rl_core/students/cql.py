@@ -86,7 +86,7 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
                 "network with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
             )
         super().__init__(config.model_copy(update={"squash": True}), data)
-        self.critic = TwinCritic(config, data, self.mean_value).to(data.device)
+        self.critic = TwinCritic(self, data, self.mean_value).to(data.device)
         self.target = target_copy(self.critic)
         self.log_std = torch.full_like(self.policy.action_scale, -1).requires_grad_()
         self.log_temperature = self.log_std.new_tensor(-2.0).requires_grad_()

@@ -35,7 +35,7 @@ class IQL(ValueLearner[IQLConfig]):
     def __init__(self, config: IQLConfig, data: TrainingData) -> None:
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
         super().__init__(config, data, reward_size=(1 - config.gamma) ** 0.5)
-        self.critic = TwinCritic(config, data, offset=0.0).to(data.device)
+        self.critic = TwinCritic(self, data, offset=0.0).to(data.device)
         self.value = MLP(self.critic.encoder.size, config.hidden, 1).to(data.device)
         self.target = target_copy(self.critic)
         self.critic_optimizer = Optimizer(

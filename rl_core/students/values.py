@@ -26,10 +26,13 @@ class TwinCritic(nn.Module):
     """Two estimates of Q(s, a), which start at `offset`."""
 
     def __init__(
-        self, config: ValueConfig, data: TrainingData, offset: float, layer_norm: bool = False
+        self, learner: "ValueLearner", data: TrainingData, offset: float, layer_norm: bool = False
     ) -> None:
         super().__init__()
-        self.encoder, self.offset = make_encoder(data.observation_space, config.encoding), offset
+        config, self.offset = learner.config, offset
+        # Like the policy's encoder, but with this student's own `shift`.
+        settings = learner.policy.settings | {"pictures": config.encoding.get("pictures", {})}
+        self.encoder = make_encoder(data.observation_space, settings)
         fit_encoder(self.encoder, data, config.normalize)
         load_backbones(self.encoder)
         self.q = TwinMLP(self.encoder.size + data.action_codec.size, config.hidden, layer_norm)

@@ -1,4 +1,4 @@
-"""A moving average of a policy's weights, which often plays better than the last ones."""
+"""A moving average of a policy's weights, which often scores higher than the last ones."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
