@@ -41,23 +41,26 @@ def expert(algo, env, **settings):
     return lambda: train_expert(learner_of(config), config, EnvConfig(id=env), 0)
 
 
-def cpu_seconds(train, variant):
-    with variant():
-        started = time.process_time()
-        train()
-        return time.process_time() - started
+def cpu_seconds(train):
+    """For each variant, the least of three runs, taken in turns."""
+    seconds = {name: [] for name in VARIANTS}
+    for name in 3 * list(VARIANTS):
+        with VARIANTS[name]():
+            started = time.process_time()
+            train()
+            seconds[name].append(time.process_time() - started)
+    return [min(each) for each in seconds.values()]
 
 
 if __name__ == "__main__":
     torch.set_num_threads(1)
     student("bc", 10)()  # imports
     trainings = {
-        "BC, 2,000 updates": student("bc", 2_000),
-        "IQL, 500 updates": student("iql", 500),
+        "BC, 4,000 updates": student("bc", 4_000),
+        "IQL, 1,000 updates": student("iql", 1_000),
         "DQN on CartPole, 5,000 steps": expert("dqn", "CartPole-v1", max_steps=5_000),
-        "PPO on CartPole, 10,000 steps": expert("ppo", "CartPole-v1", max_steps=10_000),
-        "SAC on Pendulum, 2,000 steps": expert("sac", "Pendulum-v1", max_steps=2_000),
+        "SAC on Pendulum, 3,000 steps": expert("sac", "Pendulum-v1", max_steps=3_000),
     }
     print_heading("Training", *VARIANTS)
     for name, train in trainings.items():
-        print_row(name, *(f"{cpu_seconds(train, each):.2f} s" for each in VARIANTS.values()))
+        print_row(name, *(f"{seconds:.2f} s" for seconds in cpu_seconds(train)))
