@@ -8,7 +8,7 @@ import torch
 from gymnasium.spaces import Box, Discrete
 
 from demoflow.artifacts.store.journal import Journal
-from demoflow.flows.settings.experiment import load_experiment
+from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS, learner_of
 from demoflow.rl_core.base.episode import Episode, EpisodeTable, stack_frames
 from demoflow.rl_core.envs.config import EnvConfig
@@ -120,7 +120,7 @@ def dt_acting(count):
 
 def race(recipe, target, seed):
     """With a recipe's own expert. None if it never gets there."""
-    experiment, episodes = load_experiment(recipe), common.VALIDATION_EPISODES
+    experiment, episodes = load_graph(recipe).experiment, common.VALIDATION_EPISODES
     rule = {"every": common.VALIDATION_EVERY, "episodes": episodes, "confirm_episodes": episodes}
     settings = experiment.expert.model_dump() | {"target_return": target}
     config = type(experiment.expert)(**settings | {"validation": rule | {"margin": 0}})

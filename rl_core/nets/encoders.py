@@ -156,6 +156,8 @@ class SplitRows:
 class OwnEncoder(nn.Module):
     """The user's module, on each step. It gets raw observations as float tensors, unpacked."""
 
+    module: nn.Module
+
     def __init__(self, rows: SplitRows, reference: str, history: int) -> None:
         super().__init__()
         self.rows, build = rows, load_reference(reference)

@@ -89,7 +89,8 @@ class FeatureEncoder(Standardiser):
 
     def fit_images(self, mean: np.ndarray, std: np.ndarray) -> None:  # of one step's
         for camera, part in zip(self.image_encoders, self.rows.images.parts, strict=True):
-            camera.fit(*(np.resize(x[part.columns], len(camera.mean)) for x in (mean, std)))
+            size = len(camera.mean)
+            camera.fit(np.resize(mean[part.columns], size), np.resize(std[part.columns], size))
 
     def forward(self, vectors: Tensor, images: Tensor | None = None) -> Tensor:
         if images is None:

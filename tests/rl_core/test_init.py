@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from small_runs import SETTINGS, cue_demos, probe, small, train_expert, train_student
+from small_runs import SETTINGS, Checkpoints, cue_demos, probe, small, train_expert, train_student
 
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core import Episode, InputError, Schema, fit
 from demoflow.rl_core.algorithms import policy_kind
 from demoflow.rl_core.data.init import Init
+from demoflow.rl_core.data.mixture import Demos
 
 SEEN = np.random.default_rng(0).uniform(-1, 1, (400, 2)).astype(np.float32)
 FROZEN = {"updates": 2, "lr": 1e-12, "progress": False}
@@ -162,6 +163,13 @@ def test_it_learns_actions_beyond_the_inits_bounds_and_scale(settings):
     assert np.abs(first_actions(policy) - SEEN[:16] * 30).mean() < 2
 
 
+def test_offsets_stay_as_they_were_in_another_region():
+    settings = {"horizon": 2, "relative_to": "[0:2]", "normalize": False}
+    init = fit("bc", arrays(SEEN, SEEN + 0.1 * SEEN[::-1]), **FROZEN, **settings)
+    still = fit("bc", arrays(SEEN + 9, SEEN + 9 + 0.1 * SEEN[::-1]), init=init, **FROZEN)
+    assert first_actions(still) == pytest.approx(first_actions(init), abs=1e-5)
+
+
 @pytest.mark.parametrize("unit", [1e-4, 1e3])
 def test_it_learns_from_an_input_that_was_constant(unit):
     init = fit("bc", arrays(SEEN * [1, 0]), **QUICK | {"updates": 20})
@@ -172,10 +180,10 @@ def test_it_learns_from_an_input_that_was_constant(unit):
 
 
 def test_inputs_far_from_the_inits_are_not_clipped_away():
-    init, shifted = fit("bc", arrays(), **QUICK | {"updates": 20}), SEEN * np.float32([11, 1])
-    with pytest.warns(UserWarning, match=r"observation\[0\] lies 1\d deviations"):
+    init, shifted = fit("bc", arrays(), **QUICK | {"updates": 20}), SEEN * np.float32([30, 1])
+    with pytest.warns(UserWarning, match=r"observation\[0\] lies 5\d deviations"):
         policy = fit("bc", arrays(shifted), init=init, **QUICK)
-    assert np.abs(policy.act(shifted) - SEEN / 2).mean() < 0.02  # clipped, it is 0.028 at best
+    assert np.abs(policy.act(shifted) - SEEN / 2).mean() < 0.04  # clipped, it is 0.08 at best
     with pytest.raises(InputError, match="Convert it to the init's unit"):
         fit("bc", arrays(SEEN * 1000), init=init, **FROZEN)
 
@@ -193,7 +201,7 @@ def test_a_transformer_aims_for_the_new_returns():
 @pytest.mark.parametrize("algo", ["iql", "td3bc", "cql"])
 def test_critics_go_on_in_their_own_reward_scale(algo):
     demos = cue_demos(continuous=True)
-    first = train_student(small(algo, updates=5), demos, 0)
+    first = train_student(small(algo, updates=5, jitter=0.1), demos, 0)
     own = {"actor_lr": 1e-12} if algo == "cql" else {}
     config = type(small(algo))(updates=1, lr=1e-12, tau=0, gamma=SETTINGS[algo]["gamma"], **own)
     init = start_from(first.policy, first.critics)
@@ -223,3 +231,16 @@ def test_a_users_learner_starts_from_it_through_data_fit(tmp_path):
         fit(algo, arrays(), init=init, fits=False, **FROZEN)
     with pytest.raises(InputError, match="Give it the same settings"):
         fit(algo, arrays(), init=fit("bc", arrays(), activation="tanh", **FROZEN), **FROZEN)
+
+
+def test_a_resume_is_exact_with_shares_and_an_inits_critics():
+    first = train_student(small("iql", updates=5), cue_demos(), 0)
+    datasets = [Demos(cue_demos(), "old", 0.77), Demos(cue_demos(swapped=True), "new", 0.23)]
+
+    def train(monitor):
+        init = start_from(first.policy, first.critics)
+        student = train_student(small("iql", updates=20), datasets, 1, monitor=monitor, init=init)
+        return student.policy.state_dict(), student.critics
+
+    unbroken = train(monitor := Checkpoints(save_at=7))
+    torch.testing.assert_close(train(Checkpoints(state=monitor.state)), unbroken, rtol=0, atol=0)
