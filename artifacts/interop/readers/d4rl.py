@@ -4,29 +4,16 @@ from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
 
-import h5py
 import numpy as np
 
 from ....rl_core.base.endings import Flagged, find_time_limit, marks_a_goal
 from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import InputError
+from ...datasets.stream import Stream
 from ...datasets.wording import damage
 from ..import_options import option
 from ..reading import hdf5
-from ..reading.arrays import (
-    Array,
-    Rows,
-    block_rows,
-    blocks,
-    check_flags,
-    check_rows,
-    locate,
-    one_per_row,
-    read_whole,
-    row_count,
-    split,
-    with_last_end,
-)
+from ..reading.arrays import Rows, check_flags, check_rows, damage_at, one_per_row, split
 from ..reading.features import choose
 from ..reading.source import SUCCESS_KEYS, Request, Source, success_of
 
@@ -50,35 +37,33 @@ NO_TIMEOUTS = (
 def read(path: Path, request: Request) -> Source:
     file, options = hdf5.open_file(path, request), request.options
     choose(["terminals"], options.terminated_key or (), "terminated_key")
-    timeouts_name = next((name for name in ("timeouts", "episode_terminals") if name in file), None)
-    names = ["observations", "actions", "rewards"]
-    if "next_observations" in file:
-        names.append("next_observations")
+    names = ["observations", "actions", "rewards", *({"next_observations"} & set(file))]
     columns = {name: hdf5.array(file, name) for name in names}
-    if "infos" in file and isinstance(infos := hdf5.member(file, "infos"), h5py.Group):
-        columns |= {key: hdf5.array(infos, key) for key in SUCCESS_KEYS if key in infos}
-    flag_columns = {name: hdf5.array(file, name) for name in ("terminals", timeouts_name) if name}
-    flags = {name: read_whole(name, array) for name, array in flag_columns.items()}
+    for key in SUCCESS_KEYS:
+        if f"infos/{key}" in file:
+            columns[key] = hdf5.array(hdf5.member(file, "infos"), key)
+    timeouts_name = next((name for name in ("timeouts", "episode_terminals") if name in file), None)
+    flags = {n: one_per_row(n, hdf5.array(file, n)) for n in ("terminals", timeouts_name) if n}
+    steps = max(map(len, (columns | flags).values()))
     terminals = np.flatnonzero(flags["terminals"] == 1)
     timeouts = np.flatnonzero(flags[timeouts_name] == 1 if timeouts_name else [])
-    steps = max(row_count(name, array) for name, array in (columns | flag_columns).items())
-    ends = with_last_end(np.union1d(terminals, timeouts) + 1, steps)
-    check_rows(columns | flag_columns, ends)
+    flagged = np.union1d(terminals, timeouts)
+    ends = np.union1d(flagged + 1, [steps])  # it may stop in the middle of an episode
+    check_rows(columns | flags, ends)
 
-    limit = request.step_limit if not timeouts_name else None
-    resets = True  # at each row of `terminals`
-    if marks_a_goal(terminals, timeouts, steps) and not options.terminated_key:
+    limit = None if timeouts_name else request.step_limit
+    stays_set = marks_a_goal(terminals, timeouts, steps) and not options.terminated_key
+    if stays_set:
         limit = None if len(timeouts) else request.step_limit
-        resets = not (len(timeouts) or limit)
-        if resets:
+        if not (len(timeouts) or limit):
             raise InputError(UNCUT)
         request.warn(NO_RESET)
-    flagged, ends = ends, ends if resets else with_last_end(timeouts + 1, steps)
+        ends = np.union1d(timeouts + 1, [steps])
     if "next_observations" in columns:
         jumps = _jumps(columns["observations"], columns["next_observations"])
-        if len(unflagged := np.setdiff1d(jumps, flagged - 1)) and timeouts_name and not limit:
+        if len(unflagged := np.setdiff1d(jumps, flagged)) and timeouts_name and not limit:
             what = "next_observations is not the next row of observations, yet no flag is set"
-            raise damage(*locate(int(unflagged[0]), ends), what)
+            raise damage_at(int(unflagged[0]), ends, what)
         ends = np.union1d(ends, jumps + 1)
     if limit:
         cuts = [np.arange(start + limit, stop, limit) for start, stop in pairwise([0, *ends])]
@@ -86,56 +71,46 @@ def read(path: Path, request: Request) -> Source:
     for name, values in flags.items():
         check_flags(name, values, ends)
 
-    def ending(last_row: int, length: int) -> Ending:
-        timed_out = length == limit or bool(timeouts_name and flags[timeouts_name][last_row])
-        if flags["terminals"][last_row] and (resets or not timed_out):
-            return "terminated"
-        return "truncated" if timed_out else "unknown"
+    lengths = np.diff(ends, prepend=0)
+    timed_out = (lengths == limit) | np.isin(ends - 1, timeouts)
+    terminated = np.isin(ends - 1, terminals) & ~(timed_out & stays_set)
+    endings: list[Ending] = np.select(
+        [terminated, timed_out], ["terminated", "truncated"], "unknown"
+    ).tolist()
 
     def episodes() -> Iterator[Episode]:
-        for end, part in zip(ends.tolist(), split(columns, ends), strict=True):
+        for part, end, ending in zip(split(columns, ends), ends, endings, strict=True):
             observations, actions = part["observations"], part["actions"]
             if "next_observations" in part:
                 observations = np.concatenate([observations, part["next_observations"][-1:]])
-            rewards = one_per_row("rewards", part["rewards"])
-            extras = (
-                {} if resets else {"at_goal": flags["terminals"][end - len(actions) : end] == 1}
-            )
-            ended, success = ending(end - 1, len(actions)), success_of(part)
-            yield Episode(observations, actions, rewards, ended, extras=extras, success=success)
+            rewards, extras = one_per_row("rewards", part["rewards"]), {}
+            if stays_set:
+                extras["at_goal"] = flags["terminals"][end - len(actions) : end] == 1
+            success = success_of(part)
+            yield Episode(observations, actions, rewards, ending, extras=extras, success=success)
 
-    if not (timeouts_name or limit or "next_observations" in columns):
-        flagged_episodes = [Flagged.of(episode) for episode in episodes() if episode.terminated]
-        longest = int(np.diff(ends, prepend=0).max())
-        if longest > 1 and find_time_limit(flagged_episodes, None) != longest:  # flagged as well
+    if not (timeouts_name or limit or "next_observations" in columns) and lengths.max() > 1:
+        # Unless its time-outs are among the `terminals`, nothing shows where they are.
+        ended = [Flagged.of(episode) for episode in episodes() if episode.terminated]
+        if find_time_limit(ended, None) != lengths.max():
             raise InputError(NO_TIMEOUTS)
-    if ending(steps - 1, int(np.diff(ends, prepend=0)[-1])) == "unknown":
-        request.warn(
-            "it stops in the middle of an episode. That one is kept; its return is partial."
-        )
+    if endings[-1] == "unknown":
+        request.warn("it stops in the middle of an episode, which is kept with a partial return.")
     name = "d3rlpy" if "discrete_action" in file or "episode_terminals" in file else "d4rl"
     # Some writers set `terminals` wherever an episode ends, whether or not they keep `timeouts`.
     covered = len(timeouts) > 1 and np.isin(timeouts, terminals).all()
-    return Source(
-        name,
-        episodes,
-        steps,
-        actions=lambda: blocks(columns["actions"]),
-        single_flag=bool(covered or not timeouts_name),
-    )
+    single_flag = bool(covered or not timeouts_name)
+    return Source(name, episodes, steps, actions=columns["actions"].blocks, single_flag=single_flag)
 
 
-def _jumps(observations: Array, following: Array) -> np.ndarray:
+def _jumps(observations: Stream, following: Stream) -> np.ndarray:
     """The rows whose next observation is not the next row's observation."""
     if observations.shape != following.shape:
         raise damage(0, None, f"next_observations has shape {following.shape}, unlike observations")
-    now, after = Rows(observations), Rows(following)
-    now.take(1)
-    found, pairs, size = [np.empty(0, np.int64)], observations.shape[0] - 1, block_rows(following)
-    for start in range(0, pairs, size):
-        count = min(size, pairs - start)
-        actual, said = now.take(count).reshape(count, -1), after.take(count).reshape(count, -1)
+    rows, same = Rows(following), []
+    for index, block in enumerate(observations.blocks()):
+        actual = block if index else block[1:]
         # A NaN among the observations is left for the writer to name.
-        same = np.isclose(actual, said, rtol=1e-5, atol=1e-6) | ~np.isfinite(actual)
-        found.append(start + np.flatnonzero(~same.all(axis=1)))
-    return np.concatenate(found)
+        close = np.isclose(actual, rows.take(len(actual)), 1e-5, 1e-6) | ~np.isfinite(actual)
+        same.append(close.all(axis=tuple(range(1, close.ndim))))
+    return np.flatnonzero(~np.concatenate(same))

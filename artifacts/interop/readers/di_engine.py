@@ -9,8 +9,10 @@ import numpy as np
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
 from ...datasets.scratch_rows import ScratchRows
+from ...datasets.stream import Stream
 from ..reading import hdf5
-from ..reading.arrays import Array, blocks, check_sizes, one_per_row, read_whole, row_count
+from ..reading.arrays import one_per_row, row_bytes
+from ..reading.limits import MAX_EPISODE_BYTES, check_limit
 from ..reading.source import Request, Source, flagged_ending
 
 MAX_ENVS = 4096  # for which a fixed interleaving is looked for
@@ -19,20 +21,16 @@ MAX_ENVS = 4096  # for which a fixed interleaving is looked for
 def read(path: Path, request: Request) -> Source:
     file = hdf5.open_file(path, request)
     columns = {n: hdf5.array(file, n) for n in ("obs", "next_obs", "action", "reward", "done")}
-    steps = row_count("obs", columns["obs"])
+    steps = len(columns["obs"])
     for name, array in columns.items():
-        if (rows := row_count(name, array)) != steps:
-            raise DamagedError(f"{name} has {rows:,} rows, but obs has {steps:,}.")
-    if not steps:
-        raise DamagedError("It holds no episodes.")
-    flags = read_whole("done", columns.pop("done"))
+        if len(array) != steps or not steps:
+            raise DamagedError(f"{name} has {len(array):,} rows, and obs has {steps:,}.")
+    flags = one_per_row("done", columns.pop("done"))
     done = flags == 1
     for row in np.flatnonzero(~done & (flags != 0)):
         raise DamagedError(f"Row {row:,} of done holds {flags[row]}, which is not a flag.")
 
-    now, after = (
-        _fingerprints(columns[name], columns["obs"].dtype) for name in ("obs", "next_obs")
-    )
+    now, after = (_hashes(columns[name], columns["obs"].dtype) for name in ("obs", "next_obs"))
     if envs := _envs_in_turn(now, after, done):
         owners = _owners_in_turn(done, envs)
     else:
@@ -45,7 +43,8 @@ def read(path: Path, request: Request) -> Source:
     lengths = np.bincount(owners)
     rows_of = np.split(owners.argsort(kind="stable"), np.cumsum(lengths)[:-1])
     rows_of.sort(key=lambda rows: rows[-1])  # episodes come in the order that they end
-    check_sizes(columns, np.array([len(rows) for rows in rows_of]))
+    size = int(lengths.max()) * sum(map(row_bytes, columns.values()))
+    check_limit("The longest episode", size, MAX_EPISODE_BYTES, "bytes")
     if unfinished := sum(not done[rows[-1]] for rows in rows_of):
         request.warn(
             f"{unfinished:,} of its {len(lengths):,} episodes are unfinished. They are kept; their "
@@ -53,7 +52,7 @@ def read(path: Path, request: Request) -> Source:
         )
 
     def episodes() -> Iterator[Episode]:
-        unpacked = {name: ScratchRows(blocks(array), None) for name, array in columns.items()}
+        unpacked = {name: ScratchRows(array.blocks(), None) for name, array in columns.items()}
         for index, rows in enumerate(rows_of):
             ending = flagged_ending(index, len(rows), request)
             yield Episode(
@@ -63,18 +62,13 @@ def read(path: Path, request: Request) -> Source:
                 ending if done[rows[-1]] else "unknown",
             )
 
-    return Source(
-        "di-engine",
-        episodes,
-        steps,
-        actions=lambda: blocks(columns["action"]),
-        single_flag=bool(request.step_limit),
-    )
+    actions, has_limit = columns["action"].blocks, bool(request.step_limit)
+    return Source("di-engine", episodes, steps, actions=actions, single_flag=has_limit)
 
 
-def _fingerprints(array: Array, dtype: np.dtype) -> np.ndarray:
-    rows = (row for block in blocks(array) for row in block.astype(dtype, copy=False))
-    return np.fromiter((hash(row.tobytes()) for row in rows), np.int64, array.shape[0])
+def _hashes(array: Stream, dtype: np.dtype) -> np.ndarray:
+    rows = (row for block in array.blocks() for row in block.astype(dtype, copy=False))
+    return np.fromiter((hash(row.tobytes()) for row in rows), np.int64, len(array))
 
 
 def _envs_in_turn(now: np.ndarray, after: np.ndarray, done: np.ndarray) -> int | None:

@@ -2,10 +2,10 @@
 
 import gzip
 import itertools
+import os
 import re
-import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,9 +13,11 @@ from gymnasium.spaces import Box
 
 from ....rl_core.base.episode import Episode, stack_frames
 from ....rl_core.base.errors import DamagedError
+from ...datasets.stream import Stream
 from ..formats import replay_folder
-from ..reading.arrays import NpyArray, one_per_row, row_bytes, row_count
+from ..reading.arrays import Rows, one_per_row, row_bytes
 from ..reading.limits import MAX_EPISODE_BYTES, check_limit
+from ..reading.npz import npy_stream
 from ..reading.source import Request, Source
 
 STACK = 4  # so three rows of zeros precede each episode
@@ -28,10 +30,7 @@ ROWS_DRAWN_FROM = 100_000
 def read(path: Path, request: Request) -> Source:
     folder = replay_folder(path) or path
     names = (re.fullmatch(r"\$store\$_\w+_ckpt\.(\d+)\.gz", file.name) for file in folder.iterdir())
-    numbers = sorted({int(name[1]) for name in names if name})
-    if not numbers:
-        raise DamagedError("It holds no numbered buffer.")
-    buffers = [Buffer(folder, number) for number in numbers]
+    buffers = [Buffer(folder, number) for number in sorted({int(n[1]) for n in names if n})]
 
     def drawn() -> Iterator[Episode]:
         generator = np.random.default_rng(request.seed)
@@ -45,7 +44,7 @@ def read(path: Path, request: Request) -> Source:
                 del streams[place]
 
     def everything() -> Iterator[Episode]:
-        return (episode for buffer in buffers for episode in buffer.episodes(None))
+        return (episode for buffer in buffers for episode in buffer.episodes(buffer.rows))
 
     facts = {
         "buffers": len(buffers),
@@ -57,7 +56,7 @@ def read(path: Path, request: Request) -> Source:
         "dqn-replay",
         drawn if request.options.steps else everything,
         sum(buffer.rows for buffer in buffers),
-        Box(0, 255, (STACK, *buffers[0].frame_shape), np.uint8),
+        Box(0, 255, (STACK, *buffers[0].frames.shape[1:]), np.uint8),
         actions=lambda: (b.column("action", b.rows)[b.fresh(b.rows)] for b in buffers),
         frame_stack=STACK,
         facts=facts | ({"seed": request.seed} if request.options.steps else {}),
@@ -69,90 +68,76 @@ class Buffer:
 
     def __init__(self, folder: Path, number: int) -> None:
         self.folder, self.number = folder, number
-        added = int(self._whole("add_count").item())
-        self._stale = self._whole("invalid_range").astype(np.int64).reshape(-1)
-        with self._open("$store$_observation") as frames:
-            self.capacity, self.frame_shape = row_count(frames.name, frames), frames.shape[1:]
-            if frames.dtype != np.uint8 or len(self.frame_shape) != 2 or not self.capacity:
-                raise DamagedError(
-                    f"{frames.name} holds {frames.dtype} {frames.shape}, not frames."
-                )
-        if added < 0:
-            raise DamagedError(f"The add_count of buffer {number} is {added}.")
+        with gzip.open(self._file("add_count")) as file:
+            added = int(np.load(file, allow_pickle=False))
+        self._stale = one_per_row("invalid_range", self._array("invalid_range"))
+        self.frames = self._array("$store$_observation")
+        self.capacity = len(self.frames)
         self.rows = min(added, self.capacity)
         self.oldest = added % self.capacity if added > self.capacity else 0
 
     def column(self, name: str, rows: int) -> np.ndarray:
-        values = one_per_row(name, self._whole(f"$store$_{name}"))
+        values = one_per_row(name, self._array(f"$store$_{name}"))
         if len(values) != self.capacity:
             raise DamagedError(
                 f"Buffer {self.number} has {self.capacity:,} frames but {len(values):,} {name}s."
             )
-        return values[self._places(0, rows)]
+        return values[self._places(rows)]
 
     def fresh(self, rows: int) -> np.ndarray:
-        return ~np.isin(self._places(0, rows), self._stale)
+        return ~np.isin(self._places(rows), self._stale)
 
-    def episodes(self, first_rows: int | None) -> Iterator[Episode]:
+    def episodes(self, first_rows: int) -> Iterator[Episode]:
         """Whole ones only: those at the buffer's two edges go on in its neighbours."""
-        rows = min(self.rows, first_rows or self.rows)
+        rows = min(self.rows, first_rows)
         actions, rewards = self.column("action", rows), self.column("reward", rows)
         ends, fresh = np.flatnonzero(self.column("terminal", rows)) + 1, self.fresh(rows)
-        with self._open("$store$_observation") as stored:
-            for padding, stop in itertools.pairwise([0, *ends.tolist()]):
-                start = padding + STACK - 1
-                if start < stop and not fresh[start:stop].all():
+        blocks = self._frames_from_oldest()
+        stored = Rows(replace(self.frames, blocks=lambda: blocks))
+        for padding, stop in itertools.pairwise([0, *ends.tolist()]):
+            start, size = padding + STACK - 1, (stop - padding) * row_bytes(self.frames)
+            where = f"The episode at row {padding:,} of buffer {self.number}"
+            check_limit(where, size, MAX_EPISODE_BYTES, "bytes")
+            frames = stored.take(stop - padding)
+            if not fresh[start:stop].all():
+                continue
+            if start >= stop or frames[: STACK - 1].any():
+                # A run's last buffer is saved as if unfilled, yet starts in mid-episode too.
+                if padding == 0 or not fresh[padding - 1 : start].all():
                     continue
-                where = (
-                    f"The episode at row {self._places(padding, padding + 1)[0]:,} of {stored.name}"
-                )
-                check_limit(where, (stop - padding) * row_bytes(stored), MAX_EPISODE_BYTES, "bytes")
-                frames = self._frames(stored, padding, stop)
-                if start >= stop or frames[: STACK - 1].any():
-                    # A run's last buffer is saved as if unfilled, yet starts in mid-episode too.
-                    if padding == 0 or not fresh[max(0, padding - 1) : start].all():
-                        continue
-                    raise DamagedError(f"{where} does not start with {STACK - 1} rows of zeros.")
-                yield Episode(
-                    stack_frames(frames[STACK - 1 :], STACK),
-                    actions[start:stop],
-                    rewards[start:stop],
-                    "truncated" if stop - start == STEP_LIMIT else "terminated",
-                )
-            if first_rows is None:
-                stored.read_to_end()
+                raise DamagedError(f"{where} does not start with {STACK - 1} rows of zeros.")
+            yield Episode(
+                stack_frames(frames[STACK - 1 :], STACK),
+                actions[start:stop],
+                rewards[start:stop],
+                "truncated" if stop - start == STEP_LIMIT else "terminated",
+            )
+        if rows == self.rows:
+            for _ in blocks:  # the checksum is at the file's end
+                pass
 
-    def _places(self, start: int, stop: int) -> np.ndarray:
-        return (self.oldest + np.arange(start, stop)) % self.capacity
+    def _places(self, rows: int) -> np.ndarray:
+        return (self.oldest + np.arange(rows)) % self.capacity
 
-    def _frames(self, stored: NpyArray, start: int, stop: int) -> np.ndarray:
-        first = (self.oldest + start) % self.capacity
-        if (over := first + stop - start - self.capacity) <= 0:
-            return stored[first : first + stop - start]
-        before = stored[first : self.capacity]
-        stored.read_to_end()
-        return np.concatenate([before, stored[0:over]])
+    def _frames_from_oldest(self) -> Iterator[np.ndarray]:
+        """The rows from `oldest` on, and then those before it."""
+        for start, stop in ((self.oldest, self.capacity), (0, self.oldest)):
+            row, blocks = 0, self.frames.blocks()
+            while row < stop:
+                block = next(blocks)
+                if row + len(block) > start:  # an empty view would keep its block in memory
+                    yield block[max(0, start - row) : stop - row]
+                row += len(block)
 
-    def _whole(self, name: str) -> np.ndarray:
-        with self._open(name) as array:
-            values = array.whole()
-            array.read_to_end()
-        return values
-
-    @contextmanager
-    def _open(self, name: str) -> Iterator[NpyArray]:
-        path = self.folder / f"{name}_ckpt.{self.number}.gz"
-        if not path.is_file():
+    def _file(self, name: str) -> Path:
+        if not (path := self.folder / f"{name}_ckpt.{self.number}.gz").is_file():
             raise DamagedError(f"{path.name} is missing.")
-        with path.open("rb") as raw, gzip.open(raw) as file:
+        return path
+
+    def _array(self, name: str) -> Stream:
+        path = self._file(name)
+        with path.open("rb") as file:
             # gzip ends with the unpacked size, which shows a cut without unpacking 7 GB.
-            raw.seek(max(0, path.stat().st_size - 4))
-            stated = int.from_bytes(raw.read(4), "little")
-            raw.seek(0)
-            try:
-                array = NpyArray(path.name, file)
-                if stated != array.file_bytes % 2**32:
-                    raise DamagedError(f"{path.name} is cut short.")
-                yield array
-            except (EOFError, ValueError, gzip.BadGzipFile, zlib.error) as error:
-                raise DamagedError(f"{path.name} is cut short or damaged: {error}.") from error
+            file.seek(-4, os.SEEK_END)
+            size = int.from_bytes(file.read(), "little")
+        return npy_stream(path.name, lambda: gzip.open(path), size)

@@ -12,10 +12,9 @@ import pyarrow.parquet as pq
 
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError
-from ...datasets.wording import damage
 from ...store.files import inside, read_json
 from ..formats import PARQUET_SUFFIXES, table_files
-from ..reading.arrays import one_per_row
+from ..reading.arrays import check_lengths, one_per_row
 from ..reading.arrow import to_numpy
 from ..reading.source import Request, Source, flagged_ending
 
@@ -31,21 +30,13 @@ def read(path: Path, request: Request) -> Source:
 
     def episodes() -> Iterator[Episode]:
         for index, row in enumerate(row for file in files for row in _rows(file)):
-            try:
-                observations, actions = (to_numpy(name, row[name].values) for name in COLUMNS[:2])
-                rewards = to_numpy("rews", row["rews"].values) if "rews" in row else None
-            except DamagedError as error:
-                raise damage(index, None, str(error).rstrip(".")) from error
-            if len(observations) != len(actions) + 1:
-                counts = f"{len(actions):,} actions but {len(observations):,} observations"
-                raise damage(index, None, f"it has {counts}")
-            finished = row["terminal"].as_py()
-            yield Episode(
-                observations,
-                actions,
-                None if rewards is None else one_per_row("rews", rewards),
-                flagged_ending(index, len(actions), request) if finished else "unknown",
-            )
+            names = [name for name in ("obs", "acts", "rews") if name in row]
+            part = {n: to_numpy(f"Episode {index}: {n}", row[n].values) for n in names}
+            steps = len(part["acts"])
+            check_lengths(index, {"obs": part["obs"]}, steps + 1)
+            rewards = one_per_row("rews", part["rews"]) if "rews" in part else None
+            ending = flagged_ending(index, steps, request) if row["terminal"].as_py() else "unknown"
+            yield Episode(part["obs"], part["acts"], rewards, ending)
 
     return Source("imitation", episodes, None, single_flag=bool(request.step_limit))
 

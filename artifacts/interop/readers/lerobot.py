@@ -20,13 +20,13 @@ from ....rl_core.base.schema import Schema, name_key
 from ...datasets.stream import Values
 from ...datasets.wording import damage
 from ...store.files import inside
-from ..reading.absent import listed, what_is_there
+from ..reading.absent import name_episodes, what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
 from ..reading.features import action_part, as_action, as_reward, choose
 from ..reading.images import decode_images
 from ..reading.lerobot_features import depth_levels, feature_part
-from ..reading.limits import MAX_JSON_BYTES, check_limit
+from ..reading.limits import json_text
 from ..reading.source import Request, Source
 from ..reading.video import video_frames
 
@@ -36,7 +36,7 @@ Listing = dict[int, dict[str, Any]]  # what the metadata says of each episode
 
 
 def read(path: Path, request: Request) -> Source:
-    options, info = request.options, json.loads(_text(path / "meta/info.json"))
+    options, info = request.options, json.loads(json_text(path / "meta/info.json"))
     if not re.match(r"v?[23]\.", version := str(info["codebase_version"])):
         raise InputError(f"It is LeRobot {version}, and demoflow reads v2.0, v2.1 and v3.")
     listing, (homes, lengths), tasks = _listing(path), _survey(path), _tasks(path)
@@ -56,8 +56,8 @@ def read(path: Path, request: Request) -> Source:
     def video(key: str, episode: int) -> Path:
         return _video_file(path, info, key, episode, listing.get(episode, {}))
 
-    lacking = {k: {e for e in homes if k in cameras and not video(k, e).is_file()} for k in wanted}
-    numbers, keys = what_is_there(request, homes, set(listing) - set(homes), lacking)
+    present = {e: [k for k in wanted if k in stored or video(k, e).is_file()] for e in homes}
+    numbers, keys = what_is_there(request, wanted, present, set(listing) - set(homes))
     _check_counts(info, listing, lengths, request)
     acted = [feature.key for feature in action]
     needed = [*acted, *(f.key for f in reward), *keys, *(k for k in (*EXTRAS, TASK) if k in stored)]
@@ -73,7 +73,7 @@ def read(path: Path, request: Request) -> Source:
         table = table.filter(_scalars(table, "episode_index") == episode)
         if order:
             table = table.take(_in_order(episode, order[0], _scalars(table, order[0])))
-        rows = {name: _values(name, table[name]) for name in columns}
+        rows = {name: _values(name, episode, table[name]) for name in columns}
         about = listing.get(episode, {})
         for key in (key for key in cameras if key in names):
             times = np.ravel(rows.get("timestamp", np.arange(len(table)) / (info["fps"] or 1)))
@@ -89,14 +89,14 @@ def read(path: Path, request: Request) -> Source:
             rows, about = rows_of(number, needed), listing.get(number, {})
             said = about.get("tasks") or ()
             if TASK in rows and tasks:
-                indices = one_per_row(TASK, np.asarray(rows[TASK])).tolist()
+                indices = one_per_row(TASK, rows[TASK]).tolist()
                 said = [tasks[index] for index in dict.fromkeys(indices) if tasks.get(index)]
                 if TASK in keys:  # as a category. An index that is not listed is outside its space.
                     codes = {
                         index: sentences.index(tasks[index]) for index in tasks.keys() & indices
                     }
                     rows[TASK] = np.array([codes.get(index, -1) for index in indices])
-            extras = {EXTRAS[k]: one_per_row(k, np.asarray(rows[k])) for k in EXTRAS if k in rows}
+            extras = {EXTRAS[k]: one_per_row(k, rows[k]) for k in EXTRAS if k in rows}
             succeeded = extras["success"].any() if "success" in extras else about.get("success")
             yield Episode(
                 {key: rows[key] for key in keys},
@@ -127,7 +127,7 @@ def _check_counts(
     info: dict[str, Any], listing: Listing, lengths: dict[int, int], request: Request
 ) -> None:
     if odd := [e for e, rows in lengths.items() if listing.get(e, {}).get("length", rows) != rows]:
-        request.warn(f"its metadata gives another length for {listed(odd)}. The rows are used.")
+        request.warn(f"its metadata gives another length for {name_episodes(odd)}.")
     stated = info.get("total_episodes"), info.get("total_frames")
     found = len(lengths), sum(lengths.values())
     if set(listing) <= set(lengths) and stated != found:
@@ -137,13 +137,8 @@ def _check_counts(
         )
 
 
-def _text(file: Path) -> str:
-    check_limit(file.name, file.stat().st_size, MAX_JSON_BYTES, "bytes")
-    return file.read_text(encoding="utf-8-sig")
-
-
 def _lines(file: Path) -> list[dict[str, Any]]:
-    lines = _text(file).split("\n") if file.is_file() else []
+    lines = json_text(file).split("\n") if file.is_file() else []
     return [json.loads(line) for line in lines if line.strip()]
 
 
@@ -200,9 +195,9 @@ def _is_image(kind: pa.DataType) -> bool:
     return pa.types.is_struct(kind) and "bytes" in kind.names
 
 
-def _values(name: str, column: Any) -> Values:
+def _values(name: str, episode: int, column: Any) -> Values:
     if _is_image(column.type):
-        return decode_images(name, len(column), lambda row: column[row]["bytes"].as_py() or b"")
+        return decode_images(name, episode, len(column), lambda row: column[row]["bytes"].as_py())
     return to_numpy(name, column)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -22,10 +22,8 @@ from ..reading.source import Request, Source
 
 def read(path: Path, request: Request) -> Source:
     file, options = hdf5.open_file(path, request), request.options
-    data = hdf5.group(file, "data")
-    demos = {
-        n: hdf5.group(data, name) for name in map(str, data) if (n := _number(name)) is not None
-    }
+    data = hdf5.member(file, "data")
+    demos = {number: hdf5.member(data, name) for number, name in _numbered(data).items()}
     if not demos:
         raise DamagedError("It holds no demos.")
     chosen = _mask(file, options.filter_key) if options.filter_key else set(demos)
@@ -39,30 +37,22 @@ def read(path: Path, request: Request) -> Source:
     action = choose(others, options.action_key or "actions", "action_key")
     rewarded = options.reward_key or [key for key in others if key == "rewards"]
     reward = choose(others, rewarded, "reward_key")
-    observed = {n: set(hdf5.arrays_in(hdf5.group(demos[n], "obs"))) for n in chosen & set(demos)}
-    if not observed:
-        raise DamagedError(f"It holds none of the demos that '{options.filter_key}' lists.")
-    lacking = {
-        key: {n for n in observed if key not in observed[n]}
-        for key in request.wanted(sorted(set.union(*observed.values())))
-    }
-    numbers, keys = what_is_there(request, observed, chosen - set(demos), lacking)
+    observed = {n: set(hdf5.arrays_in(hdf5.member(demos[n], "obs"))) for n in chosen & set(demos)}
+    wanted = request.wanted(sorted(set().union(*observed.values())))
+    numbers, keys = what_is_there(request, wanted, observed, chosen - set(demos))
 
     def episodes() -> Iterator[Episode]:
         for number in numbers:
             arrays = hdf5.arrays_in(demos[number])
             has_last = all(f"next_obs/{key}" in arrays for key in keys)
-            observations = {
-                key: hdf5.rows_of(
-                    arrays[f"obs/{key}"],
-                    hdf5.checked(arrays[f"next_obs/{key}"])[-1] if has_last else None,
-                )
-                for key in keys
-            }
-            steps = {f.key: hdf5.rows_of(arrays[f.key]) for f in (*action, *reward)}
+            observations = {}
+            for key in keys:
+                last = hdf5.check_stored(arrays[f"next_obs/{key}"])[-1] if has_last else None
+                observations[key] = hdf5.values(arrays[f"obs/{key}"], last)
+            steps = {f.key: hdf5.values(arrays[f.key]) for f in (*action, *reward)}
             rewards, extras = as_reward(reward, steps), {}
             if "dones" in first:  # it is set on every successful step, so it is no ending
-                extras["dones"] = one_per_row("dones", hdf5.checked(arrays["dones"])[()]) != 0
+                extras["dones"] = one_per_row("dones", hdf5.rows(arrays["dones"])) != 0
             yield Episode(
                 observations,
                 as_action(action, steps),
@@ -72,8 +62,8 @@ def read(path: Path, request: Request) -> Source:
                 success=_success(demos[number], extras.get("dones"), rewards),
             )
 
-    steps = sum(len(demos[number][action[0].key]) for number in numbers)  # type: ignore[arg-type]
-    arrays = hdf5.arrays_in(hdf5.group(demos[numbers[0]], "obs"))
+    steps = sum(len(demos[number][action[0].key]) for number in numbers)
+    arrays = hdf5.arrays_in(hdf5.member(demos[numbers[0]], "obs"))
     schema = Schema(depth_parts({key: arrays[key] for key in keys}), (), *_rate_and_robot(data))
     return Source("robomimic", episodes, steps, schema=schema, facts={"observation_keys": keys})
 
@@ -108,15 +98,12 @@ def _success(demo: h5py.Group, dones: np.ndarray | None, rewards: np.ndarray | N
     return bool(rewards.any()) if rewards is not None and np.isin(rewards, (0, 1)).all() else None
 
 
-def _number(name: str | bytes | None) -> int | None:
-    found = re.fullmatch(r"demo_(\d+)", name.decode() if isinstance(name, bytes) else str(name))
-    return int(found[1]) if found else None
+def _numbered(names: Iterable[str]) -> dict[int, str]:
+    return {int(name[5:]): name for name in names if re.fullmatch(r"demo_\d+", name)}
 
 
 def _mask(file: h5py.File, name: str) -> set[int]:
-    masks = list(map(str, hdf5.group(file, "mask"))) if "mask" in file else []
+    masks: Any = hdf5.member(file, "mask") if "mask" in file else ()
     if name not in masks:
         raise InputError(f"filter_key: it has no mask '{name}'. {suggest(name, masks)}".strip())
-    if not isinstance(names := hdf5.member(hdf5.group(file, "mask"), name), h5py.Dataset):
-        raise DamagedError(f"mask/{name} is not a list of demos.")
-    return {number for text in hdf5.checked(names)[()] if (number := _number(text)) is not None}
+    return set(_numbered(hdf5.check_stored(hdf5.member(masks, name)).asstr()[()]))

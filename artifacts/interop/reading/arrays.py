@@ -1,69 +1,74 @@
-"""Read long arrays a block at a time, and cut flat columns into episodes."""
+"""Read an array on disk as a Stream, and cut flat columns into episodes.
+
+`ends` are the rows at which episodes end: cumulative and exclusive.
+"""
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
-from typing import IO, Any, Protocol
+from typing import Any
 
 import numpy as np
 
+from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import DamagedError
-from ...datasets.wording import damage
-from .limits import MAX_EPISODE_BYTES, check_episode_size, check_limit, check_shape
+from ....rl_core.base.spaces import Tree, map_tree
+from ...datasets.stream import Stream
+from ...datasets.wording import damage, part_label
+from .limits import MAX_EPISODE_BYTES, check_limit, check_shape
 
 BLOCK_BYTES = 4 * 2**20
 
 
-class Array(Protocol):
-    """An array on disk."""
-
-    @property
-    def shape(self) -> tuple[int, ...]: ...
-    @property
-    def dtype(self) -> np.dtype: ...
-    def __getitem__(self, rows: slice, /) -> np.ndarray: ...
-
-
-def row_bytes(array: Array) -> int:
+def row_bytes(array: Any) -> int:
     return math.prod(array.shape[1:]) * array.dtype.itemsize
 
 
-def row_count(name: str, array: Array) -> int:
+def stream(name: str, array: Any, chunks: tuple[int, ...] | None = None) -> Stream:
+    """Of an array that can be sliced. A block is whole chunks, so that none is decoded twice."""
     if not array.shape:
         raise DamagedError(f"{name} is one number, not an array.")
-    return array.shape[0]
+    check_shape(name, array.shape)
+    chunks = chunks or (1, *array.shape[1:])
+    band = chunks[0] * math.prod(map(max, array.shape[1:], chunks[1:])) * array.dtype.itemsize
+    check_limit(f"A chunk of {name}", band, MAX_EPISODE_BYTES, "bytes")
+    size = chunks[0] * max(1, BLOCK_BYTES // max(1, band))
+
+    def blocks() -> Iterator[np.ndarray]:
+        for start in range(0, max(1, array.shape[0]), size):
+            try:
+                yield array[start : start + size]
+            except Exception as error:  # each codec has errors of its own
+                raise DamagedError(f"{name} is damaged from row {start:,} on: {error}.") from error
+
+    return Stream(array.shape, array.dtype, blocks)
 
 
-def one_per_row(name: str, values: np.ndarray) -> np.ndarray:  # [T] or [T, 1] -> [T]
-    if values.ndim == 0 or values.size != len(values):
-        raise DamagedError(f"{name} has shape {values.shape}, not one number in each row.")
-    return values.reshape(-1)
+def load(name: str, arrays: Tree) -> Any:
+    """Read a Stream whole, or a tree of them."""
+    size = sum(array.nbytes for _, array in tree_leaves(arrays))
+    check_limit(name, size, MAX_EPISODE_BYTES, "bytes")
+    return map_tree(np.asarray, arrays)
 
 
-def read_whole(name: str, array: Array) -> np.ndarray:
-    """For an array of one number in each row, such as a flag."""
-    rows = row_count(name, array)
-    check_limit(name, rows * row_bytes(array), MAX_EPISODE_BYTES, "bytes")
-    return one_per_row(name, array[0:rows])
+def one_per_row(name: str, array: Stream | np.ndarray) -> np.ndarray:  # [T] or [T, 1] -> [T]
+    if math.prod(array.shape[1:]) != 1:
+        raise DamagedError(f"{name} has shape {array.shape}, not one number in each row.")
+    return load(name, array).reshape(-1)
 
 
-def block_rows(array: Array) -> int:
-    """Whole chunks, so that none is decompressed twice."""
-    chunk = (getattr(array, "chunks", None) or (1,))[0]
-    return chunk * max(1, BLOCK_BYTES // max(1, chunk * row_bytes(array)))
-
-
-def blocks(array: Array) -> Iterator[np.ndarray]:
-    size = block_rows(array)
-    for start in range(0, array.shape[0], size):
-        yield array[start : min(start + size, array.shape[0])]
+def check_lengths(episode: int, arrays: dict[str, Any], rows: int) -> None:
+    """For formats that keep each episode's arrays apart."""
+    for (name, *path), array in tree_leaves(arrays):
+        if len(array) != rows:
+            what = f"{part_label(str(name), tuple(path))} has {len(array):,} rows, not {rows:,}"
+            raise damage(episode, min(len(array), rows), what)
 
 
 class Rows:
     """An array's rows in order, in pieces of any length."""
 
-    def __init__(self, array: Array) -> None:
-        self._blocks = blocks(array)
+    def __init__(self, array: Stream) -> None:
+        self._blocks = array.blocks()
         self._held = np.empty((0, *array.shape[1:]), array.dtype)
 
     def take(self, count: int) -> np.ndarray:
@@ -76,96 +81,48 @@ class Rows:
         return np.concatenate([*pieces, last]) if pieces else last
 
 
-def check_flags(name: str, flags: np.ndarray, ends: np.ndarray) -> None:
-    for row in np.flatnonzero((flags != 0) & (flags != 1)):
-        shown = "NaN" if np.isnan(flags[row]) else f"{flags[row]:g}"
-        raise damage(*locate(int(row), ends), f"{name} holds {shown}, which is not a flag")
+def split(columns: Mapping[str, Stream], ends: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
+    """Each episode's rows of the columns."""
+    check_rows(columns, ends)
+    rows = {name: Rows(array) for name, array in columns.items()}
+    step_bytes = sum(map(row_bytes, columns.values()))
+    for index, length in enumerate(np.diff(ends, prepend=0).tolist()):
+        check_limit(f"Episode {index}", length * step_bytes, MAX_EPISODE_BYTES, "bytes")
+        yield {name: column.take(length) for name, column in rows.items()}
 
 
-def locate(row: int, ends: np.ndarray) -> tuple[int, int]:
-    """The episode and step of a row. `ends` are cumulative and exclusive."""
-    episode = int(np.searchsorted(ends, row, side="right"))
-    return episode, row - (int(ends[episode - 1]) if episode else 0)
+def damage_at(row: int, ends: np.ndarray, what: str) -> DamagedError:
+    """Names the row's episode and step."""
+    episode = int(np.searchsorted(ends[:-1], row, side="right"))
+    return damage(episode, row - (ends[episode - 1] if episode else 0), what)
 
 
-def with_last_end(ends: np.ndarray, rows: int) -> np.ndarray:
-    """A file may stop in the middle of an episode."""
-    return np.union1d(ends[ends < rows], [rows]).astype(np.int64) if rows else ends[:0]
-
-
-def check_ends(name: str, ends: np.ndarray) -> np.ndarray:
-    """Episode ends that a file states outright."""
-    if len(ends) and ends.dtype.kind not in "iu":
-        raise DamagedError(f"{name} holds {ends.dtype}, not whole numbers.")
-    ends = ends.astype(np.int64)
-    if len(empty := np.flatnonzero(ends <= np.append(0, ends[:-1]))):
-        raise damage(int(empty[0]), None, f"{name} ends it at row {ends[empty[0]]}, with no steps")
-    return ends
-
-
-def check_rows(columns: Mapping[str, Array], ends: np.ndarray) -> None:
-    """Every column must have one row for each step."""
+def check_rows(columns: Mapping[str, Stream | np.ndarray], ends: np.ndarray) -> None:
     if not len(ends):
         raise DamagedError("It holds no episodes.")
     for name, array in columns.items():
-        if (rows := row_count(name, array)) != ends[-1]:
-            place = locate(rows, ends) if rows < ends[-1] else (len(ends) - 1, None)
-            runs = "runs out here" if rows < ends[-1] else "goes on after this last episode"
-            raise damage(*place, f"{name} {runs}: it has {rows:,} rows, not {ends[-1]:,}")
+        if len(array) != ends[-1]:
+            what = f"{name} has {len(array):,} rows, not {ends[-1]:,}"
+            raise damage_at(min(len(array), ends[-1]), ends, what)
 
 
-def check_sizes(columns: Mapping[str, Array], lengths: np.ndarray) -> None:
-    longest = int(lengths.argmax())
-    check_episode_size(longest, (int(lengths[longest]) * row_bytes(a) for a in columns.values()))
+def check_flags(name: str, flags: np.ndarray, ends: np.ndarray) -> None:
+    for row in np.flatnonzero((flags != 0) & (flags != 1)):
+        raise damage_at(int(row), ends, f"{name} holds {flags[row]}, which is not a flag")
 
 
-def split(columns: Mapping[str, Array], ends: np.ndarray) -> Iterator[dict[str, np.ndarray]]:
-    check_sizes(columns, np.diff(ends, prepend=0))
-    rows = {name: Rows(array) for name, array in columns.items()}
-    for start, stop in pairwise([0, *ends.tolist()]):
-        yield {name: column.take(stop - start) for name, column in rows.items()}
+def stated_ends(name: str, ends: np.ndarray) -> np.ndarray:
+    """The ends that a file gives as numbers, once they are known to rise."""
+    if (ends % 1).any():
+        raise DamagedError(f"{name} does not hold whole numbers.")
+    ends = ends.astype(np.int64)
+    for index in np.flatnonzero(np.diff(ends, prepend=0) <= 0):
+        raise damage(int(index), None, f"{name} ends it at row {ends[index]}, with no steps")
+    return ends
 
 
-class NpyArray:
-    """A `.npy` inside a zip or gzip stream. Reading forwards is cheap; going back starts again."""
+def row_count(name: str, array: Stream) -> int:
+    return len(array)
 
-    def __init__(self, name: str, file: IO[bytes] | Any, kinds: str = "biuf") -> None:
-        self.name, self._file, self._whole = name, file, None
-        older = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if older else np.lib.format.read_array_header_2_0
-        self.shape, self._fortran, self.dtype = read(file)
-        if self.dtype.kind not in kinds:
-            held = {"O": "pickled objects", "U": "text", "S": "text"}.get(self.dtype.kind)
-            raise DamagedError(f"{name} holds {held or self.dtype}, not plain numbers.")
-        check_shape(name, self.shape)
-        self._start = file.tell()
-        self.file_bytes = self._start + math.prod(self.shape) * self.dtype.itemsize
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
-        if self._fortran:  # a row is spread over the whole file
-            return self.whole()[rows]
-        size = row_bytes(self)
-        values = self._read(rows.start * size, (rows.stop - rows.start) * size)
-        return values.reshape(rows.stop - rows.start, *self.shape[1:])
-
-    def whole(self) -> np.ndarray:
-        if self._whole is None:
-            size = self.file_bytes - self._start
-            check_limit(self.name, size, MAX_EPISODE_BYTES, "bytes to be read at once")
-            self._whole = self._read(0, size).reshape(
-                self.shape, order="F" if self._fortran else "C"
-            )
-        return self._whole
-
-    def read_to_end(self) -> None:
-        """A stream's checksum is compared only there."""
-        while self._file.read(BLOCK_BYTES):
-            pass
-
-    def _read(self, offset: int, size: int) -> np.ndarray:
-        if self._file.tell() != self._start + offset:
-            self._file.seek(self._start + offset)
-        data = self._file.read(size)
-        if len(data) < size:
-            raise DamagedError(f"{self.name} is cut short.")
-        return np.frombuffer(data, self.dtype)
+NpyArray = Stream

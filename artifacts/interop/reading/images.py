@@ -8,9 +8,9 @@ import numpy as np
 from gymnasium.spaces import Box
 from PIL import Image
 
-from ....rl_core.base.errors import DamagedError
 from ....rl_core.base.schema import Part
 from ...datasets.stream import Stream
+from ...datasets.wording import damage
 from .limits import check_shape
 
 MAX_CHANNELS = 4
@@ -80,7 +80,13 @@ def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
     return np.moveaxis(result, (-2, -1), axes)
 
 
-def decode_images(name: str, count: int, encoded: Callable[[int], bytes]) -> Stream:
+class DecodedImages(Stream):
+    """Images that a file holds encoded."""
+
+
+def decode_images(
+    name: str, episode: int, count: int, encoded: Callable[[int], bytes], keep_grey: bool = False
+) -> DecodedImages:
     """Rows of JPEG, PNG or TIFF bytes, as RGB, or as one channel if that is deeper than a byte."""
 
     def decoded(row: int) -> np.ndarray:
@@ -90,9 +96,9 @@ def decode_images(name: str, count: int, encoded: Callable[[int], bytes]) -> Str
             if image.mode.startswith(("I", "F")):
                 depth = np.asarray(image)
                 return depth.astype(depth.dtype.newbyteorder("="))[None, :, :, None]
-            return np.asarray(image.convert("RGB"))[None]
+            return np.asarray(image if keep_grey else image.convert("RGB"))[None]
         except (OSError, Image.DecompressionBombError) as error:
-            raise DamagedError(f"{name} has a damaged image at step {row}.") from error
+            raise damage(episode, row, f"{name} has a damaged image") from error
 
     first = decoded(0)
-    return Stream((count, *first.shape[1:]), first.dtype, lambda: map(decoded, range(count)))
+    return DecodedImages((count, *first.shape[1:]), first.dtype, lambda: map(decoded, range(count)))

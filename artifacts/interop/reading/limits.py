@@ -1,9 +1,11 @@
 """What an import refuses to allocate. Each limit is far above real use; docs/data.md lists them."""
 
 import math
-from collections.abc import Iterable
+from pathlib import Path
 
+from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import InputError
+from ....rl_core.base.spaces import Tree
 
 MAX_STEPS = 10**9  # in one array
 MAX_VALUES = 2**25  # in one row of an array; a 4K colour frame has 25 million
@@ -19,9 +21,16 @@ def check_limit(what: str, amount: int, limit: int, unit: str) -> None:
 
 
 def check_shape(name: str, shape: tuple[int, ...]) -> None:
-    check_limit(name, shape[0] if shape else 1, MAX_STEPS, "rows")
+    check_limit(name, shape[0], MAX_STEPS, "rows")
     check_limit(f"A row of {name}", math.prod(shape[1:]), MAX_VALUES, "values")
 
 
-def check_episode_size(episode: int, sizes: Iterable[int]) -> None:
-    check_limit(f"Episode {episode}", sum(sizes), MAX_EPISODE_BYTES, "bytes")
+def check_parts(observations: Tree) -> None:
+    depths = [len(path) for path, _ in tree_leaves(observations)]
+    check_limit("The observation", len(depths), MAX_PARTS, "parts")
+    check_limit("The observation", max(depths, default=0), MAX_DEPTH, "levels")
+
+
+def json_text(file: Path) -> str:
+    check_limit(file.name, file.stat().st_size, MAX_JSON_BYTES, "bytes")
+    return file.read_text(encoding="utf-8-sig")

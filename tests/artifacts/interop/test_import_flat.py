@@ -43,6 +43,10 @@ def test_d4rl_takes_columns_floats_extras_and_next_observations(tmp_path):
     assert dataset.endings.tolist() == ["truncated", "terminated"]
 
 
+def test_d4rl_infos_need_not_be_a_group(tmp_path):
+    assert imported(files.d4rl(tmp_path / "a", infos=np.zeros(5))).successes == [None, None]
+
+
 def test_d4rl_without_timeouts_is_cut_at_the_step_limit(tmp_path):
     terminals = np.arange(8) == 1
     source = files.d4rl(tmp_path / "a", [2, 4, 2], terminals=terminals, timeouts=None)
@@ -139,8 +143,8 @@ def test_di_engine_rows_in_no_fixed_order_are_chained(tmp_path):
             {"actions": with_value(counting([3, 2]) / 7, 2, np.inf)},
             "Episode 0, step 2: the action holds inf",
         ),
-        (files.d4rl, {"actions": np.zeros((4, 1))}, "Episode 1, step 1: actions runs out"),
-        (files.d4rl, {"terminals": [0, 0, 0, np.nan, 1]}, "Episode 1, step 0: terminals holds NaN"),
+        (files.d4rl, {"actions": np.zeros((4, 1))}, "Episode 1, step 1: actions has 4 rows"),
+        (files.d4rl, {"terminals": [0, 0, 0, np.nan, 1]}, "Episode 1, step 0: terminals holds nan"),
         (files.d4rl, {"rewards": np.zeros((5, 2))}, "not one number in each row"),
         (files.d4rl, {"rewards": None}, "rewards is missing"),
         (
@@ -148,18 +152,18 @@ def test_di_engine_rows_in_no_fixed_order_are_chained(tmp_path):
             {"next_observations": with_value(counting([3, 2]) + 1, 3, 7)},
             "Episode 1, step 0: next_observations is not the next row",
         ),
-        (files.d3rlpy, {"observations_1": np.zeros((1, 1))}, "Episode 1, step 1: it has 2 actions"),
-        (files.d3rlpy, {"observations_1": np.zeros((3, 1))}, "Episode 1, step 2: it has 2 actions"),
+        (files.d3rlpy, {"observations_1": np.zeros((1, 1))}, "Episode 1, step 1: observations has"),
+        (files.d3rlpy, {"observations_1": np.zeros((3, 1))}, "Episode 1, step 2: observations has"),
         (files.d3rlpy, {"observations_1": np.zeros((2, 5))}, "Episode 1: its observations"),
-        (files.d3rlpy, {"num_episodes": 10**15}, "Episode 2: actions_2 is missing"),
+        (files.d3rlpy, {"num_episodes": 10**15}, "actions_2 is missing"),
         (files.d3rlpy, {"num_episodes": 1}, "num_episodes is 1"),
-        (files.imitation, {"obs": counting([3, 2])}, "Episode 1, step 1: obs runs out"),
-        (files.imitation, {"indices": np.array([7])}, "Episode 1: the length of acts"),
+        (files.imitation, {"obs": counting([3, 2])}, "Episode 1, step 1: obs has 5 rows"),
+        (files.imitation, {"indices": np.array([7])}, "Episode 1: indices"),
         (files.imitation, {"indices": np.array([3, 3])}, "Episode 1: indices"),
         (files.imitation, {"terminal": np.ones(3, bool)}, "2 episodes but 3 terminal flags"),
         (files.stable_baselines, {"episode_returns": [3, 5.0]}, "Episode 1: its rewards sum to 2"),
         (files.stable_baselines, {"episode_returns": [3, 2, 9.0]}, "Episode 2: episode_starts"),
-        (files.stable_baselines, {"obs": np.array(["1.jpg"] * 5)}, "obs holds text"),
+        (files.stable_baselines, {"obs": np.array(["1.jpg"] * 5)}, "obs holds <U5"),
     ],
 )
 def test_an_inconsistent_file_is_refused_at_its_fault(tmp_path, write, changes, message):

@@ -76,7 +76,7 @@ def test_jpeg_frames_of_one_length_are_a_plain_array(tmp_path):
 
     with h5py.File(tmp_path / "a/data/main_data.hdf5", "a") as file:
         file["episode_0/observations"][2, :100] = 0
-    assert "Episode 0, step 2: a JPEG frame is damaged" in refused(tmp_path / "a")
+    assert "Episode 0, step 2: /episode_0/observations has a damaged" in refused(tmp_path / "a")
 
 
 def test_an_episode_may_span_record_batches(tmp_path):
@@ -131,10 +131,10 @@ def test_the_layout_before_version_0_5_and_the_file_alone(tmp_path):
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [
-        ("observations", lambda rows: rows[:-1], "Episode 3, step 4: it has 4 actions, so obs"),
-        ("rewards", lambda rows: rows[:-1], "Episode 3, step 3: it has 4 actions, so rewards"),
+        ("observations", lambda rows: rows[:-1], "Episode 3, step 4: observations has 4 rows"),
+        ("rewards", lambda rows: rows[:-1], "Episode 3, step 3: rewards has 3 rows"),
         ("actions", lambda rows: rows * 0 + [0, 0, 2, 0], "Episode 3, step 2: the action holds 2"),
-        ("terminations", lambda rows: rows[::-1], "Episode 3, step 0: terminations is set before"),
+        ("terminations", lambda rows: rows[::-1], "Episode 3, step 0: terminations holds True"),
     ],
 )
 def test_a_damaged_episode_is_named(tmp_path, name, change, message):

@@ -180,5 +180,5 @@ def test_imitations_hugging_face_folder(tmp_path):
     (source / "data-00001-of-00002.arrow").unlink()
     assert "data-00001-of-00002.arrow is missing" in refused(source)
     short = hugging_face(tmp_path / "b", **columns | {"obs": [list(rows[:4]), list(rows[5:])]})
-    assert "Episode 1: it has 2 actions but 2 observations" in refused(short)
+    assert "Episode 1, step 2: obs has 2 rows, not 3" in refused(short)
     assert "not imitation's" in refused(hugging_face(tmp_path / "c", text=["a"]), status=2)

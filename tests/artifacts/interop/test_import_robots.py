@@ -97,7 +97,7 @@ def test_what_is_missing_is_named_with_the_way_on(tmp_path):
     (source / f"videos/chunk-000/{TOP}/episode_000002.mp4").unlink()
     edit_info(source, features={name: {"dtype": "video"} for name in (TOP, "observation.wrist")})
     message = refused(source, status=2)
-    for words in ("wrist has no", "top is missing in episode 2", "lists episode 0"):
+    for words in ("wrist is missing", "top is missing in episode 2", "lists episode 0"):
         assert words in message
     assert "--skip-missing" in message
     assert imported(source, "--skip-missing").lengths.tolist() == [3]

@@ -77,7 +77,7 @@ def test_a_damaged_store_is_refused(tmp_path):
     (source / "data/state/.zarray").unlink()
     assert "data/state/.zarray is missing" in refused(source)
     short = diffusion_policy(tmp_path / "b", state=counting([4]))
-    assert "Episode 1, step 1: state runs out" in refused(short)
+    assert "Episode 1, step 1: state has 4 rows" in refused(short)
     backwards = diffusion_policy(tmp_path / "c", episode_ends=np.array([3, 2, 5]))
     assert "Episode 1: episode_ends" in refused(backwards)
 
@@ -161,6 +161,10 @@ def test_dqn_replay_damage_is_refused(tmp_path):
     frames = source / "$store$_observation_ckpt.1.gz"
     frames.write_bytes(frames.read_bytes()[:-5])
     assert f"{frames.name} is cut short" in refused(source, "--steps", 1)
+    save_gzipped(frames, np.zeros((40, 8, 8), np.uint8))
+    data = frames.read_bytes()
+    frames.write_bytes(data[:-8] + bytes([data[-8] ^ 1]) + data[-7:])  # in its checksum
+    assert f"{frames.name} is damaged" in refused(source)
     save_gzipped(frames, np.ones((40, 8, 8), np.uint8))
     assert "does not start with 3 rows of zeros" in refused(source)
     save_gzipped(source / "$store$_reward_ckpt.0.gz", np.zeros(39, np.float32))
