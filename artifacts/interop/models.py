@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from gymnasium import Space
 
+from ...rl_core.base.errors import DamagedError, DemoflowError
 from .sb3.files import is_sb3, sb3_env_id, sb3_files
 
 if TYPE_CHECKING:
@@ -32,4 +33,11 @@ def read_model(path: Path, spaces: tuple[Space, Space] | None) -> "NetworkPolicy
     from .d4rl_policy import read_d4rl_policy
     from .sb3.model import read_sb3
 
-    return (read_sb3 if is_sb3(path) else read_d4rl_policy)(path, spaces)
+    try:
+        return (read_sb3 if is_sb3(path) else read_d4rl_policy)(path, spaces)
+    except DemoflowError as error:
+        raise type(error)(f"Cannot use {path}. {error}") from error
+    except PermissionError:
+        raise
+    except Exception as error:  # libraries report a damaged file with exceptions of every kind
+        raise DamagedError(f"Cannot use {path}. It is cut short or damaged: {error!r}.") from error

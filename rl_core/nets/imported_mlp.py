@@ -10,7 +10,7 @@ from gymnasium import Space
 from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
-from ..base.errors import InputError
+from ..base.errors import DamagedError, InputError
 from ..base.spaces import Tree
 from .encoders import OneHotEncoder
 from .network_policy import NetworkPolicy
@@ -20,6 +20,7 @@ ACTIVATIONS = (
     *("Tanh", "ReLU", "LeakyReLU", "ReLU6", "ELU", "CELU", "SELU", "GELU", "SiLU", "Mish"),
     *("Sigmoid", "Softplus", "Softsign", "Hardtanh", "Hardswish", "Identity"),
 )
+MAX_WEIGHTS = 2**28  # so that a small file cannot ask for a vast network
 Layer = tuple[Tensor, Tensor]  # weight and bias
 
 
@@ -161,8 +162,8 @@ def _fill(modules: Sequence[nn.Module], layers: Sequence[Layer]) -> None:
     linears = [module for module in modules if isinstance(module, nn.Linear)]
     for linear, (weight, bias) in zip(linears, layers, strict=True):
         if (weight.shape, bias.shape) != (linear.weight.shape, linear.bias.shape):
-            raise InputError(
-                f"a layer has shape {tuple(weight.shape)} where the spaces and the other layers "
-                f"call for {tuple(linear.weight.shape)}"
-            )
+            shapes = f"{tuple(weight.shape)}, not {tuple(linear.weight.shape)}"
+            raise InputError(f"It does not fit its spaces: a layer has shape {shapes}.")
+        if not (weight.isfinite().all() and bias.isfinite().all()):
+            raise DamagedError("Its weights hold NaN or infinity.")
         linear.load_state_dict({"weight": weight, "bias": bias})

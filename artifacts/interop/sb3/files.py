@@ -8,7 +8,6 @@ from ....rl_core.base.errors import DamagedError, InputError
 
 ZOO_FILES = ("vecnormalize.pkl", "config.yml", "args.yml")
 NO_STATISTICS = "vecnormalize.none"  # an empty file, by which a user says that there are none
-MAX_YAML_BYTES = 2**20
 
 
 def is_sb3(path: Path) -> bool:
@@ -57,10 +56,8 @@ def zoo_settings(path: Path, name: str) -> dict[str, Any]:
     import yaml
 
     file = (_zoo_folder(path) or path.parent) / name
-    if not file.is_file() or file.stat().st_size > MAX_YAML_BYTES:
-        return {}
-    text = file.read_bytes()
-    if b"collections.OrderedDict" not in text[:100]:  # another program's file of that name
+    text = file.read_bytes() if file.is_file() else b""
+    if b"collections.OrderedDict" not in text[:100]:  # none, or another program's
         return {}
     try:
         # BaseLoader ignores the tags that name Python objects, and builds only text and lists.
@@ -72,16 +69,17 @@ def zoo_settings(path: Path, name: str) -> dict[str, Any]:
 
 def _zoo_folder(path: Path) -> Path | None:
     """The folder beside the zip that is named after the env."""
-    folders = [
-        folder
-        for folder in sorted(path.parent.glob("*-v[0-9]*"))
-        if any((folder / name).is_file() for name in ZOO_FILES)
-        and not any(folder.glob("*.zip"))  # that would be another model's
-    ]
-    if (own := path.parent / path.stem).is_dir() and any((own / n).is_file() for n in ZOO_FILES):
+
+    def has_zoo_files(folder: Path) -> bool:
+        return any((folder / name).is_file() for name in ZOO_FILES)
+
+    if has_zoo_files(own := path.parent / path.stem):
         return own
     if re.search(r"-v\d+$", path.stem):  # named after an env that has no folder here
         return None
+    # A folder that holds a zip is another model's.
+    folders = sorted(filter(has_zoo_files, path.parent.glob("*-v[0-9]*")))
+    folders = [folder for folder in folders if not any(folder.glob("*.zip"))]
     if len(folders) > 1:
         raise InputError(
             f"{path} could belong with {folders[0].name}/ or {folders[1].name}/. Move it to a "

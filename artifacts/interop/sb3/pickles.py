@@ -8,7 +8,6 @@ import base64
 import io
 import pickle
 import pickletools
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -16,17 +15,8 @@ import numpy as np
 
 from ....rl_core.base.errors import DamagedError, InputError
 
-MAX_BYTES = 256 * 2**20
 PACKAGES = ("stable_baselines3", "gym", "gymnasium", "numpy", "collections")
 PLAIN = ("set", "frozenset", "bytearray", "object", "_reconstructor", "encode")
-
-
-@dataclass(frozen=True)
-class Statistics:
-    # By the key of a Dict observation, or None for the whole of any other.
-    means: dict[str | None, np.ndarray]
-    deviations: dict[str | None, np.ndarray]
-    clip: float
 
 
 class _Record:
@@ -49,22 +39,29 @@ class _Record:
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module.partition(".")[0] not in PACKAGES and name not in PLAIN:
-            raise InputError(f"it names {module}.{name}, which is no part of a plain VecNormalize")
+            raise InputError(
+                f"Its statistics name {module}.{name}, no part of a plain VecNormalize."
+            )
         return type("Record", (_Record,), {"name": name})
 
 
-def read_statistics(path: Path) -> Statistics:
-    if path.stat().st_size > MAX_BYTES:
-        raise InputError(f"{path} is over the limit of {MAX_BYTES // 2**20} MiB.")
+def read_statistics(path: Path) -> dict[str | None, tuple[np.ndarray, np.ndarray, float]]:
+    """The mean, deviation and clip for each key of a Dict observation, or for None: the whole."""
+    found = {}
     try:
-        wrapper = _records(path.read_bytes())
-        if wrapper.name != "VecNormalize":
-            raise ValueError(f"it holds a {wrapper.name}")
-        return _statistics(wrapper.state)
-    except InputError as error:
-        raise InputError(f"{path} is refused: {error}.") from None
+        state = _records(path.read_bytes()).state
+        running = state["obs_rms"] if state["norm_obs"] else {}
+        epsilon, clip = float(_array(state["epsilon"])), float(_array(state["clip_obs"]))
+        for key, moments in running.items() if isinstance(running, dict) else [(None, running)]:
+            mean, variance = _array(moments.state["mean"]), _array(moments.state["var"]) + epsilon
+            if not (np.isfinite(mean + variance).all() and (variance > 0).all() and clip > 0):
+                raise ValueError("it holds NaN, or a variance that is not positive")
+            found[key] = mean, np.sqrt(variance), clip
+    except InputError:
+        raise
     except Exception as error:  # a damaged pickle can raise nearly anything
         raise DamagedError(f"{path} is damaged, or is not a saved VecNormalize: {error}") from error
+    return found
 
 
 def read_array(field: Any) -> np.ndarray | None:
@@ -81,18 +78,6 @@ def _records(data: bytes) -> Any:
         if operation.name.endswith("PUT") and int(argument or 0) > len(data):
             raise ValueError("a slot is out of range")
     return _Unpickler(io.BytesIO(data)).load()
-
-
-def _statistics(state: dict[str, Any]) -> Statistics:
-    running = state["obs_rms"] if state["norm_obs"] else {}
-    running = running if isinstance(running, dict) else {None: running}
-    epsilon, clip = float(_array(state["epsilon"])), float(_array(state["clip_obs"]))
-    means = {key: _array(moments.state["mean"]) for key, moments in running.items()}
-    variances = {key: _array(moments.state["var"]) + epsilon for key, moments in running.items()}
-    for key, variance in variances.items():
-        if not (np.isfinite(means[key] + variance).all() and (variance > 0).all() and clip > 0):
-            raise ValueError("its statistics hold NaN, or a variance that is not positive")
-    return Statistics(means, {key: np.sqrt(value) for key, value in variances.items()}, clip)
 
 
 def _array(value: Any) -> np.ndarray:

@@ -9,20 +9,17 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.spaces import bounds, is_image, leaves, shape_of
-
-MAX_VALUES = 2**24  # in one observation
+from ..reading.limits import check_shape
 
 
 def model_spaces(data: dict[str, Any], given: tuple[Space, Space] | None) -> tuple[Space, Space]:
     """The env's spaces if they are given, after a check that the model was made for them."""
     observations, actions = _space(data["observation_space"]), _space(data["action_space"])
     if not isinstance(actions, Box | Discrete):
-        raise InputError("its actions are neither Discrete nor Box")
-    if isinstance(actions, Discrete) and actions.start:
-        raise InputError("its actions do not start at 0, which Stable-Baselines3 ignores")
+        raise InputError("Its actions are neither Discrete nor Box.")
     if given is None:
         if observations is None:
-            raise InputError("its observation space cannot be read from the zip, so give its env")
+            raise InputError("Its observation space cannot be read from the zip, so give its env.")
         given = observations, actions
     if observations is None:
         fits = _same_keys(data["observation_space"], given[0])
@@ -30,14 +27,14 @@ def model_spaces(data: dict[str, Any], given: tuple[Space, Space] | None) -> tup
         fits = _form(observations) == _form(given[0])
     if not (fits and _same_actions(actions, given[1])):
         raise InputError(
-            f"it does not fit the env. It maps {observations or 'a Dict'} to {actions}; the env "
-            f"has {given[0]} and {given[1]}"
+            f"It does not fit the env. It maps {observations or 'a Dict'} to {actions}; the env "
+            f"has {given[0]} and {given[1]}."
         )
-    for _, leaf in leaves(given[0]):
+    for _, leaf in (*leaves(given[0]), *leaves(actions)):
         if is_image(leaf) or (leaf.dtype == np.uint8 and len(shape_of(leaf)) == 3):
-            raise InputError("its observations are images, and only MLPs on vectors are supported")
+            raise InputError("It takes images, and only MLPs on vectors are supported.")
         if isinstance(leaf, Discrete | MultiDiscrete) and np.any(leaf.start):
-            raise InputError("its discrete observations do not start at 0")
+            raise InputError(f"Its {leaf} does not start at 0, which Stable-Baselines3 ignores.")
     return given
 
 
@@ -49,14 +46,13 @@ def _space(fields: dict[str, Any]) -> Space | None:
     if kind == "Discrete":
         return Discrete(int(fields["n"]), start=int(fields.get("start", 0)))
     shape = tuple(fields["_shape"] if "_shape" in fields else fields["shape"])
-    if np.prod(shape, dtype=float) > MAX_VALUES:
-        raise InputError(f"its space of shape {shape} is over the limit of {MAX_VALUES:,} values")
+    check_shape("its space", (1, *shape))
     if kind == "MultiBinary":
         return MultiBinary(shape[0] if len(shape) == 1 else shape)
     if kind == "MultiDiscrete":
         return MultiDiscrete(_numbers(fields["nvec"]).reshape(shape).astype(np.int64))
     if kind != "Box":
-        raise InputError(f"it has a {kind} space")
+        raise InputError(f"It has a {kind} space, which is not supported.")
     dtype = np.dtype(fields["dtype"]).type
     if "..." in fields["low"]:  # NumPy prints only the ends of a long array
         return Box(-np.inf, np.inf, shape, np.float32)
@@ -84,5 +80,5 @@ def _same_keys(fields: dict[str, Any], space: Space) -> bool:
     if not isinstance(space, Dict) or sorted(keys) != sorted(space.spaces):
         return False
     if keys != sorted(keys):
-        raise InputError("the keys of its Dict observation are not in alphabetical order")
+        raise InputError("The keys of its Dict observation are not in alphabetical order.")
     return True

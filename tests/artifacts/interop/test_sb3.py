@@ -18,7 +18,6 @@ from gymnasium.spaces import Box, Dict, Discrete
 from demoflow.artifacts import load_policy
 from demoflow.artifacts.interop.models import read_model
 from demoflow.artifacts.interop.sb3.files import sb3_env_id, sb3_files
-from demoflow.artifacts.interop.sb3.model import read_sb3
 from demoflow.artifacts.policies.storage import read_policy, save_policy
 from demoflow.rl_core.base.errors import DamagedError, InputError
 from demoflow.rl_core.envs.config import EnvConfig
@@ -106,7 +105,7 @@ def write_statistics(monkeypatch):
 )
 def test_real_models_score_as_in_sb3_once_saved_as_ours(shared_data, tmp_path, name, expected):
     path = shared_data / "sb3" / name / "model.zip"
-    save_policy(read_sb3(path, None), tmp_path, None)
+    save_policy(read_model(path, None), tmp_path, None)
     with EnvPool(EnvConfig(id=sb3_env_id(path))) as pool:
         returns = evaluate(pool, read_policy(tmp_path), range(20)).returns
     assert np.mean(returns) == pytest.approx(expected, abs=0.01)
@@ -114,7 +113,7 @@ def test_real_models_score_as_in_sb3_once_saved_as_ours(shared_data, tmp_path, n
 
 def test_ppo_clips_continuous_actions_and_samples_with_its_own_deviation(tmp_path):
     weights = layers(PPO) | {"log_std": torch.tensor([-3.0, -2.0])}
-    policy = read_sb3(write_model(tmp_path / "m.zip", "common", weights), None)
+    policy = read_model(write_model(tmp_path / "m.zip", "common", weights), None)
     means = by_hand(weights, PPO, np.tanh)
     assert means.min() < -1
     assert np.allclose(policy.act(OBSERVATIONS), means.clip(-1, 3), atol=1e-5)
@@ -132,7 +131,7 @@ def test_ppo_with_shared_layers_another_activation_and_a_discrete_observation(tm
     options = {":type:": "", "activation_fn": "<class 'torch.nn.modules.activation.LeakyReLU'>"}
     spaces = Discrete(6), CHOICE
     path = write_model(tmp_path / "m.zip", "common", weights, spaces, policy_kwargs=options)
-    taught = read_sb3(path, spaces).teach(np.arange(6))
+    taught = read_model(path, spaces).teach(np.arange(6))
     for column, used in (("logits", names), ("values", value_names)):
         expected = by_hand(weights, used, lambda x: np.maximum(x, 0.01 * x), np.eye(6))
         assert np.allclose(taught[column], expected.squeeze(), atol=1e-5)
@@ -143,7 +142,7 @@ def test_sac_squashes_then_rescales(tmp_path, head, clip):
     names, gsde = (*SAC[:2], head), head != "actor.mu"
     spread = {"actor.log_std": torch.zeros(5, 2)} if gsde else layers(["actor.log_std"], 5)
     weights = layers(names) | spread | layers(["critic.qf0.0"])
-    policy = read_sb3(write_model(tmp_path / "m.zip", "sac", weights, use_sde=gsde), None)
+    policy = read_model(write_model(tmp_path / "m.zip", "sac", weights, use_sde=gsde), None)
     means = by_hand(weights, names, relu)
     assert np.abs(means).max() > 3
     expected = 1 + 2 * np.tanh(means.clip(-clip, clip))
@@ -161,11 +160,11 @@ def test_statistics_in_the_zoos_folder_are_applied(tmp_path, write_statistics, p
     statistics.with_name("args.yml").write_text(ZOO.format("env", "Pendulum-v1"))
     assert (sb3_files(path), sb3_env_id(path)) == ([path, statistics], "Pendulum-v1")
     standard = ((OBSERVATIONS - [1, 0, -1]) / [2, 1, 0.5]).clip(-1.5, 1.5)
-    values = read_sb3(path, None).teach(OBSERVATIONS)["values"]
+    values = read_model(path, None).teach(OBSERVATIONS)["values"]
     assert np.allclose(values, by_hand(weights, DQN, relu, standard).max(1), atol=1e-4)
 
     write_statistics(statistics, ([1.0, 0, -1], [4, 1, 0.25]), protocol, norm_obs=False)
-    actions = read_sb3(path, None).act(OBSERVATIONS)
+    actions = read_model(path, None).act(OBSERVATIONS)
     assert actions.tolist() == by_hand(weights, DQN, relu).argmax(1).tolist()
 
 
@@ -174,10 +173,10 @@ def test_a_dict_observation_with_statistics_for_one_key(tmp_path, write_statisti
     path = write_model(tmp_path / "m.zip", "dqn", weights, spaces)
     write_statistics(tmp_path / "vecnormalize.pkl", {"a": ([0.0] * 3, [1.0] * 3)})
     features = np.hstack([OBSERVATIONS.clip(-1.5, 1.5), np.tile([0, 1], (50, 1))])
-    values = read_sb3(path, spaces).teach({"a": OBSERVATIONS, "b": np.ones(50)})["values"]
+    values = read_model(path, spaces).teach({"a": OBSERVATIONS, "b": np.ones(50)})["values"]
     assert np.allclose(values, by_hand(weights, DQN, relu, features).max(1), atol=1e-4)
     with pytest.raises(InputError, match="give its env"):
-        read_sb3(path, None)
+        read_model(path, None)
 
 
 @pytest.mark.parametrize(
@@ -185,7 +184,7 @@ def test_a_dict_observation_with_statistics_for_one_key(tmp_path, write_statisti
     [
         ({}, {"policy_class": {"__module__": "__main__"}}, "from __main__"),
         ({}, {"policy_class": {"__module__": "sb3_contrib.qrdqn.policies"}}, "only PPO, DQN, SAC"),
-        ({}, {"policy_kwargs": {"activation_fn": "<class 'mine.Tanh'>"}}, "its activation"),
+        ({}, {"policy_kwargs": {"activation_fn": "<class 'mine.Tanh'>"}}, "Its activation"),
         ({}, {"policy_kwargs": {"features_extractor_class": "<class 'mine.X'>"}}, "extractor"),
         ({}, {"policy_kwargs": {"dropout_rate": 0.1}}, "dropout_rate"),
         ({}, {"_last_original_obs": {":type:": "array"}}, "statistics are missing"),
@@ -197,20 +196,20 @@ def test_a_dict_observation_with_statistics_for_one_key(tmp_path, write_statisti
 def test_what_cannot_be_reproduced_is_refused(tmp_path, extra_weights, data, message):
     weights = layers(PPO) | {"log_std": torch.zeros(2)} | extra_weights
     with pytest.raises(InputError, match=message):
-        read_sb3(write_model(tmp_path / "m.zip", "common", weights, **data), None)
+        read_model(write_model(tmp_path / "m.zip", "common", weights, **data), None)
 
 
 def test_the_env_the_statistics_and_the_zoos_settings_must_fit(tmp_path, write_statistics):
     path = write_model(tmp_path / "Env-v0.zip", "common", layers(PPO) | {"log_std": torch.zeros(2)})
     for spaces in ((Box(-9, 9, (4,)), TORQUE), (STATE, Box(-1, 1, (2,))), (STATE, CHOICE)):
         with pytest.raises(InputError, match="does not fit the env"):
-            read_sb3(path, spaces)
+            read_model(path, spaces)
     write_statistics(tmp_path / "Env-v0" / "vecnormalize.pkl", ([0.0], [1.0]))
     with pytest.raises(InputError, match="another shape"):
-        read_sb3(path, None)
+        read_model(path, None)
     (tmp_path / "Env-v0" / "config.yml").write_text(ZOO.format("env_wrapper", "mine.Smooth"))
     with pytest.raises(InputError, match="env_wrapper"):
-        read_sb3(path, None)
+        read_model(path, None)
 
 
 def test_no_pickle_is_run_and_damage_is_named(tmp_path):
@@ -219,18 +218,21 @@ def test_no_pickle_is_run_and_damage_is_named(tmp_path):
             return Path.touch, (tmp_path / "ran",)
 
     with pytest.raises(DamagedError, match="more than weights"):
-        read_sb3(write_model(tmp_path / "m.zip", "dqn", {"x": Planted()}), None)
+        read_model(write_model(tmp_path / "m.zip", "dqn", {"x": Planted()}), None)
+    broken = layers(DQN, outputs=4) | {f"{DQN[1]}.bias": torch.full((5,), torch.nan)}
+    with pytest.raises(DamagedError, match="NaN"):
+        read_model(write_model(tmp_path / "m.zip", "dqn", broken, (STATE, CHOICE)), None)
     path = write_model(tmp_path / "m.zip", "dqn", layers(DQN, outputs=4), (STATE, CHOICE))
     (tmp_path / "vecnormalize.pkl").write_bytes(pickle.dumps(Planted()))
     with pytest.raises(InputError, match="no part of a plain VecNormalize"):
-        read_sb3(path, None)
+        read_model(path, None)
     assert not (tmp_path / "ran").exists()
     (tmp_path / "vecnormalize.pkl").write_bytes(pickle.dumps(np.zeros(9))[:-20])
     with pytest.raises(DamagedError, match=r"vecnormalize\.pkl is damaged"):
-        read_sb3(path, None)
+        read_model(path, None)
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(DamagedError, match="cut short"):
-        read_sb3(path, None)
+        read_model(path, None)
 
 
 @pytest.mark.parametrize(
