@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ....rl_core.base.errors import DamagedError, InputError
-from ..reading.arrays import NpyArray, Rows, row_count
+from ...datasets.stream import Stream
+from ..reading.arrays import Rows
 from ..reading.arrow import is_list
 from ..reading.limits import check_limit
 from ..reading.npz import Npz
@@ -74,9 +75,9 @@ def _leaves(name: str, sql: str, kind: Any) -> Iterator[tuple[str, str]]:
 
 def npz_shard(file: Npz, parquet: Path) -> Shard:
     """Its columns are the arrays of the greatest length, or one short of it."""
-    arrays = {name: array for name, array in file.readable().items() if array.shape}
-    rows = max((row_count(name, array) for name, array in arrays.items()), default=0)
-    arrays = {name: a for name, a in arrays.items() if a.shape[0] >= max(1, rows - 1)}
+    arrays = file.readable()
+    rows = max(map(len, arrays.values()), default=0)
+    arrays = {name: array for name, array in arrays.items() if len(array) >= max(1, rows - 1)}
     if not arrays:
         raise DamagedError("It holds no arrays of numbers or text with a row for each step.")
     for name, array in arrays.items():
@@ -85,13 +86,13 @@ def npz_shard(file: Npz, parquet: Path) -> Shard:
     return parquet_shard(parquet, list(arrays))
 
 
-def _batches(arrays: Sequence[NpyArray], rows: int) -> Iterator[pa.RecordBatch]:
+def _batches(arrays: Sequence[Stream], rows: int) -> Iterator[pa.RecordBatch]:
     readers = [Rows(array) for array in arrays]
     size = max(1, BATCH_VALUES // sum(math.prod(array.shape[1:]) for array in arrays))
     for start in range(0, rows, size):
         count, columns = min(size, rows - start), []
         for array, reader in zip(arrays, readers, strict=True):
-            values = reader.take(min(count, array.shape[0] - start))
+            values = reader.take(min(count, len(array) - start))
             width = math.prod(array.shape[1:])
             flat = values.reshape(-1)
             cells = pa.array(flat.astype(np.float64) if flat.dtype.kind == "f" else flat)
