@@ -80,9 +80,9 @@ class BitFlips:
         self.steps[rows] += 1
         bits, goals = self.bits[rows], self.goals[rows]
         solved = BitFlip.compute_terminated(bits, goals)
-        truncated = (self.steps[rows] >= self.n_bits) & ~solved
+        ended = solved | (self.steps[rows] >= self.n_bits)
         infos = [{"is_success": success} for success in solved.tolist()]
-        return _observation(bits, goals), solved.astype(float), solved, truncated, infos
+        return _observation(bits, goals), solved.astype(float), solved, ended, infos
 
 
 gym.register("BitFlip", f"{__name__}:BitFlip")

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import takewhile
 from typing import Any
 
@@ -19,6 +20,7 @@ from .making import layers
 INFO_STEPS = 30  # taken to see what a method does with `info`
 
 Method = Callable[..., Any]  # of the achieved goal, the desired one, and info
+Rows = np.ndarray  # [B, size] packed goals or observations
 
 
 class Goals:
@@ -31,7 +33,7 @@ class Goals:
         space, keys = env.observation_space, ("achieved_goal", "desired_goal")
         if not isinstance(space, Dict) or not all(key in space.spaces for key in keys):
             raise InputError("it needs Dict observations with achieved_goal and desired_goal.")
-        self._space, self._packer = space[keys[0]], Packer(space[keys[0]])
+        self._packer = Packer(space[keys[0]])
         parts = Packer(space).parts
         self.achieved, self.desired = (
             slice(own[0].columns.start, own[-1].columns.stop)
@@ -40,13 +42,12 @@ class Goals:
         if self.desired.stop - self.desired.start != self._packer.size:
             raise InputError("it needs achieved_goal and desired_goal to have one shape.")
 
-        # highway-env ends an episode at `_is_success` or a crash.
-        highway = type(env.unwrapped).__module__.startswith("highway_env.")
-        self._methods = [_method(env, "compute_reward"), _termination(env, highway)]
+        self._reward, self._terminated = _method(env, "compute_reward"), _termination(env)
         self._reward_wrappers = _reward_wrappers(env)
         self._info = _Info()
+        self._batched: dict[Method, bool] = {}
         try:
-            self._batched = self._try_batches()
+            self._try_methods()
         except Exception as error:
             if not self._info.was_read:
                 raise _raised(error) from error
@@ -54,11 +55,7 @@ class Goals:
             self._take_info_from(env)
 
     def relabel(
-        self,
-        next_observations: np.ndarray,
-        goals: np.ndarray,
-        rewards: np.ndarray,
-        terminated: np.ndarray,
+        self, next_observations: Rows, goals: Rows, rewards: np.ndarray, terminated: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
         """The rewards and terminations [B] that steps would have had with these new goals.
 
@@ -71,8 +68,8 @@ class Goals:
         return new_rewards + (rewards - old_rewards), new_done | (terminated & ~old_done)
 
     def rewarded_goals(
-        self, observations: np.ndarray, next_observations: np.ndarray, rewards: np.ndarray
-    ) -> np.ndarray:
+        self, observations: Rows, next_observations: Rows, rewards: np.ndarray
+    ) -> Rows:
         """Where a goal moved during a step, whichever of the two explains its reward better."""
         before, after = observations[:, self.desired], next_observations[:, self.desired].copy()
         if len(moved := np.flatnonzero((before != after).any(1))):
@@ -85,78 +82,64 @@ class Goals:
             after[rows] = before[rows]
         return after
 
-    def _reward_and_done(
-        self, achieved: np.ndarray, desired: np.ndarray
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _reward_and_done(self, achieved: Rows, desired: Rows) -> tuple[np.ndarray, np.ndarray]:
         """Rewards [B] and terminations [B], as far as they come from the goals."""
-        rewards, terminated = (
-            self._in_batch(method, achieved, desired)
-            if batched
-            else self._by_row(method, achieved, desired, self._info)
-            for method, batched in zip(self._methods, self._batched, strict=True)
-        )
+        rewards = self._call(self._reward, achieved, desired, self._info)
+        terminated = self._call(self._terminated, achieved, desired, self._info)
         for wrapper in self._reward_wrappers:
             rewards = np.array([wrapper.reward(reward) for reward in rewards.tolist()])
         return rewards.astype(np.float32), terminated.astype(bool)
 
-    def _in_batch(self, method: Method, achieved: np.ndarray, desired: np.ndarray) -> np.ndarray:
+    def _call(self, method: Method, achieved: Rows, desired: Rows, info: Any) -> np.ndarray:
+        call = self._in_batch if self._batched[method] else self._by_row
+        return call(method, achieved, desired, info)
+
+    def _in_batch(self, method: Method, achieved: Rows, desired: Rows, info: Any) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
-        answers = method(*goals, np.full(len(achieved), self._info))
+        answers = method(*goals, np.full(len(achieved), info))
         # Envs that never terminate give one False for any batch.
         return np.broadcast_to(np.ravel(answers), len(achieved))
 
-    def _by_row(
-        self, method: Method, achieved: np.ndarray, desired: np.ndarray, info: Any
-    ) -> np.ndarray:
+    def _by_row(self, method: Method, achieved: Rows, desired: Rows, info: Any) -> np.ndarray:
         goals = [self._packer.unpack(rows, typed=True) for rows in (achieved, desired)]
         answers = [method(*(take(g, row) for g in goals), info) for row in range(len(achieved))]
         return np.array(answers).reshape(len(achieved))
 
-    def _try_batches(self) -> list[bool]:
+    def _try_methods(self) -> None:
         """A method written for one goal often runs on a batch, and gives one wrong answer."""
-        self._space.seed(0)
-        achieved = self._packer.pack(stack([self._space.sample() for _ in range(5)]))
-        desired, batched = achieved[[0, 2, 3, 1, 4]], []
-        for method in self._methods:
-            try:
-                alone = self._by_row(method, achieved, desired, self._info)
-            except Exception:  # it may take nothing but batches
-                rows = [(achieved[[i]], desired[[i]]) for i in range(len(achieved))]
-                alone = np.concatenate([self._in_batch(method, *row) for row in rows])
-            try:
-                batched.append(np.allclose(self._in_batch(method, achieved, desired), alone))
-            except Exception:
-                batched.append(False)
-        return batched
+        self._packer.space.seed(0)
+        achieved = self._packer.pack(stack([self._packer.space.sample() for _ in range(5)]))
+        desired = achieved[[0, 2, 3, 1, 4]]
+        for method in (self._reward, self._terminated):
+            by_row = in_batch = None
+            with suppress(Exception):
+                by_row = self._by_row(method, achieved, desired, self._info)
+            with suppress(Exception):
+                in_batch = self._in_batch(method, achieved, desired, self._info)
+            agree = by_row is not None and in_batch is not None and np.allclose(in_batch, by_row)
+            self._batched[method] = agree or by_row is None
+        self._reward_and_done(achieved, desired)  # raises if neither form works
 
     def _take_info_from(self, env: gym.Env) -> None:
         """A replay keeps no infos. So the methods get one real step's, which is right only if
         what a change of goal does is the same with any."""
-        steps = list(_random_steps(env))
+        observations, infos, terminated = zip(*_random_steps(env), strict=True)
         # Not an episode's last step, whose info may end any episode.
-        self._info = _Info(next((info for _, info, ended in steps if not ended), steps[0][1]))
-        achieved, desired = (
-            self._packer.pack(stack([seen[key] for seen, _, _ in steps]))
-            for key in ("achieved_goal", "desired_goal")
-        )
+        self._info = _Info(infos[np.argmin(terminated)])
+        rows = Packer(env.observation_space).pack(stack(observations))
+        achieved, desired = rows[:, self.achieved], rows[:, self.desired]
         try:
-            self._batched = self._try_batches()
-            effects = [self._effects(achieved, desired, info) for _, info, _ in steps]
+            self._try_methods()
+            reached = [self._call(self._reward, achieved, achieved, info) for info in infos]
+            missed = [self._call(self._reward, achieved, desired, info) for info in infos]
         except Exception as error:
             raise _raised(error) from error
-        if not (effects[0].any() and np.allclose(effects, effects[0], atol=1e-5)):
+        gains = np.subtract(reached, missed, dtype=float)  # [infos, steps]
+        if not (gains[0].any() and np.allclose(gains, gains[0], atol=1e-5)):
             raise InputError(
                 "it needs a compute_reward that tells from the two goals whether one is reached. "
                 "What it takes from `info` may only be added to that."
             )
-
-    def _effects(self, achieved: np.ndarray, desired: np.ndarray, info: Any) -> np.ndarray:
-        """How much higher these steps' rewards would be if their goals were what they achieved."""
-        reached, missed = (
-            self._by_row(self._methods[0], achieved, goals, info).astype(float)
-            for goals in (achieved, desired)
-        )
-        return reached - missed
 
 
 class _Info(dict[str, Any]):
@@ -189,7 +172,9 @@ def _reward_wrappers(env: gym.Env) -> list[gym.RewardWrapper]:
     return [w for w in reversed(wrappers) if type(w).reward is not gym.RewardWrapper.reward]
 
 
-def _termination(env: gym.Env, highway: bool) -> Method:
+def _termination(env: gym.Env) -> Method:
+    """highway-env ends an episode at `_is_success` or a crash."""
+    highway = type(env.unwrapped).__module__.startswith("highway_env.")
     if highway and not env.has_wrapper_attr("compute_terminated"):
         is_success = env.get_wrapper_attr("_is_success")
         return lambda achieved, desired, info: is_success(achieved, desired)

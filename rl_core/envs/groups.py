@@ -1,8 +1,8 @@
 """Numbered envs that are made on demand: in this process, or spread over subprocesses."""
 
+import math
 import os
 import reprlib
-import select
 import signal
 import subprocess
 import sys
@@ -20,10 +20,11 @@ from ..usercode.references import user_line
 from .config import EnvConfig
 from .generators import GlobalGenerators
 from .making import make_env, source_files
-from .masks import MaskError
+from .masks import InterfaceError
 from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
 START_SECONDS = 60  # that a subprocess may take to import what it needs
+LONGEST_POLL_SECONDS = 2**31 // 1000  # that the system takes
 
 # Each is called first in every subprocess. A stage's worker has it note what the envs read there.
 initializers: list[Callable[[], object]] = []
@@ -61,19 +62,19 @@ class LocalEnvs:
     def _each(
         self, name: str, call: Callable[[int, Any], Any], envs: Sequence[int], values: Sequence[Any]
     ) -> list[Any]:
-        results, watchdog, generators = [], self._watchdog, self._generators
+        results, env = [], envs[0]
         try:
-            with generators or nullcontext(), watchdog:
-                for i, value in zip(envs, values, strict=True):
-                    watchdog.calls += 1
-                    results.append(call(i, value))
-        except (Exception, EnvTimeout) as error:
-            what = f"{name} raised {error!r}{user_line(error)}"
-            if isinstance(error, EnvTimeout):
-                what = f"{name} {TIMEOUT_MESSAGE.format(watchdog.seconds, user_line(error))}"
-            elif isinstance(error, MaskError | _WrongForm):
-                what = str(error)
-            raise EnvFault(envs[min(len(results), len(envs) - 1)], what) from error
+            with self._generators or nullcontext(), self._watchdog:
+                for env, value in zip(envs, values, strict=True):
+                    self._watchdog.restart()
+                    results.append(call(env, value))
+        except EnvTimeout as error:
+            timeout = TIMEOUT_MESSAGE.format(self._watchdog.seconds, user_line(error))
+            raise EnvFault(env, f"{name} {timeout}") from error
+        except InterfaceError as error:
+            raise EnvFault(env, str(error)) from error
+        except Exception as error:
+            raise EnvFault(env, f"{name} raised {error!r}{user_line(error)}") from error
         return results
 
     def _reset(self, i: int, seed: int) -> Any:
@@ -82,22 +83,43 @@ class LocalEnvs:
             generators.seed(i, seed)
         result = generators.call(i, env.reset, seed=seed) if generators else env.reset(seed=seed)
         if not (isinstance(result, tuple) and len(result) == 2):
-            raise _WrongForm("reset should return (observation, info)")
+            raise InterfaceError("reset should return (observation, info)")
         return result[0]
 
     def _step(self, i: int, action: Any) -> Any:
         env, generators = self.envs[i], self._generators
         result = generators.call(i, env.step, action) if generators else env.step(action)
         if not (isinstance(result, tuple | list) and len(result) == 5):
-            raise _WrongForm(
+            raise InterfaceError(
                 "step should return (observation, reward, terminated, truncated, info)"
             )
         observation, reward, terminated, truncated, info = result
-        return observation, reward, bool(terminated), bool(truncated), info or {}
+        number, ended, info = _number(reward), bool(terminated or truncated), info or {}
+        if number is None:
+            raise InterfaceError(f"the reward is {reward!r}, which is not a finite number")
+        # Only what is read of an info is kept. The rest may be large, or impossible to send.
+        info = _flat_info(info) if ended else {"lives": info.get("lives")}
+        return observation, number, bool(terminated), ended, info
 
 
-class _WrongForm(Exception):
-    pass
+def _number(value: Any) -> float | None:
+    """None unless it is one finite number. It may be in an array or a tensor."""
+    try:
+        number = float(value.item() if isinstance(value, np.ndarray) else value)
+    except (TypeError, ValueError, RuntimeError, OverflowError):
+        return None
+    return number if math.isfinite(number) and not isinstance(value, str) else None
+
+
+def _flat_info(info: Mapping[str, Any]) -> dict[str, float | str | None]:
+    """`episode.r` is info["episode"]["r"]. What is not a finite number is kept as its text."""
+    flat = {}
+    for key, value in info.items():
+        if isinstance(value, Mapping):
+            flat = {f"{key}.{inner}": x for inner, x in _flat_info(value).items()} | flat
+        number = _number(value)
+        flat[str(key)] = reprlib.repr(value) if number is None and value is not None else number
+    return flat
 
 
 class Child(NamedTuple):
@@ -118,6 +140,10 @@ class Child(NamedTuple):
             )
         ours.send(initializers)
         return cls(process, ours)
+
+    def exit_cause(self) -> str:
+        code = self.process.wait()
+        return signal.Signals(-code).name if code < 0 else f"status {code}"
 
 
 def pipe_to_parent() -> Connection:
@@ -166,24 +192,22 @@ class SubprocessEnvs:
             for child, share in shares.items():
                 self._pipe(child).send((method, list(share), list(share.values())))
             for child, share in shares.items():
-                self._wait_for(child, list(share))
-                if isinstance(reply := self._pipe(child).recv(), Exception):
-                    raise reply
-                results.update(zip(share, reply, strict=True))
+                results.update(zip(share, self._reply(child, list(share)), strict=True))
         except (EOFError, ConnectionError):
-            code = self.children[child].process.wait()
-            how = signal.Signals(-code).name if code < 0 else f"status {code}"
+            how = self.children[child].exit_cause()
             raise EnvFault(min(shares[child]), f"its process ended with {how}") from None
         return [results[env] for env in envs]
 
-    def _wait_for(self, child: int, envs: list[int]) -> None:
-        """Its own watchdog says more, but cannot interrupt compiled code."""
+    def _reply(self, child: int, envs: list[int]) -> list[Any]:
         process, pipe = self.children[child]
-        seconds, waiting = self.config.timeout_seconds * len(envs) + START_SECONDS, select.poll()
-        waiting.register(pipe, select.POLLIN)
-        if not waiting.poll(min(1000 * seconds, 2**31 - 1)):
+        # Its own watchdog says more, but cannot interrupt compiled code.
+        seconds = min(self.config.timeout_seconds * len(envs) + START_SECONDS, LONGEST_POLL_SECONDS)
+        if not pipe.poll(seconds):
             process.kill()
             raise EnvFault(envs[0], f"its process {TIMEOUT_MESSAGE.format(seconds, '')}")
+        if isinstance(reply := pipe.recv(), Exception):
+            raise reply
+        return reply
 
     def _pipe(self, child: int) -> Connection:
         if child not in self.children:
@@ -200,28 +224,8 @@ def serve() -> None:
             method, envs, values = pipe.recv()
             try:
                 reply = getattr(group, method)(envs, values)
-                if method == "step":
-                    reply = [(*r[:4], _sendable(r[4], ended=r[2] or r[3])) for r in reply]
             except (EnvFault, DemoflowError) as error:
                 reply = error
             pipe.send(reply)
     except (EOFError, ConnectionError):
         group.close()
-
-
-def _sendable(info: Mapping[str, Any], ended: bool) -> dict[str, Any]:
-    """What is read of an info: `lives`, and scores at the end. Others may be large, or opaque."""
-    if not ended:
-        return {"lives": info["lives"]} if "lives" in info else {}
-
-    def plain(value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return _sendable(value, ended)
-        if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind in "biuf":
-            return value
-        is_plain = (
-            value is None or type(value) in (bool, int, float) or isinstance(value, np.generic)
-        )
-        return value if is_plain else reprlib.repr(value)
-
-    return {str(key): plain(value) for key, value in info.items()}

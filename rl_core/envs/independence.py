@@ -5,11 +5,9 @@ short episode is run with random actions, and then again: in a new env, after ot
 another. It must go the same way each time.
 """
 
-import contextlib
 import time
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Literal
 
 import gymnasium as gym
 import numpy as np
@@ -29,18 +27,7 @@ SECONDS = 0.1  # for the first episode. It is cut there, though not before MIN_S
 MIN_STEPS = 5
 SEED = 2**30 - 1  # the others count down from it
 
-Finding = Literal["unseeded", "carried", "shared"]
 Trace = Iterable[list[np.ndarray]]  # for each step: the observation's parts, reward and ending
-
-FINDINGS = {
-    "unseeded": "does not repeat an episode from its seed and actions. So scores will vary from "
-    "run to run, and a resume will not be exact. Call super().reset(seed=seed), and draw from "
-    "self.np_random.",
-    "carried": "carries state from one episode to the next, so a score would depend on earlier "
-    "episodes. Have reset() set all that step() uses.",
-    "shared": "shares state between envs, as a class attribute or a global variable does, so a "
-    "score would depend on the episodes that run beside it. Keep all state on self.",
-}
 
 
 def refuse_running_statistics(config: EnvConfig, env: gym.Env) -> None:
@@ -68,56 +55,56 @@ def check_independence(config: EnvConfig) -> None:
         return
     if source_files(config) is None and not (config.kwargs or config.wrappers):
         return  # as Gymnasium or a known simulator ships it
-    if (finding := examine(config)) is None:
+    if is_independent(config):
         return
-    culprit, bare = _culprit(config)
-    if finding == "unseeded":
-        warn(f"{culprit} {FINDINGS[finding]}")
-    elif bare and not is_reference(config.id):  # a simulator, which the user cannot mend
-        warn(f"{culprit} does not quite repeat an episode in an env that has been used before.")
+    name = f"Env '{config.id}'"
+    if config.wrappers:
+        name += f", with the wrappers {', '.join(wrapper.id for wrapper in config.wrappers)},"
+    if _ignores_seed(config):
+        warn(
+            f"{name} does not repeat an episode from its seed and actions. So scores will vary "
+            "from run to run, and a resume will not be exact. Call super().reset(seed=seed), and "
+            "draw from self.np_random."
+        )
+    elif _simulator_is_the_cause(config):  # which the user cannot mend
+        warn(f"{name} does not quite repeat an episode in an env that has been used before.")
     else:
         raise InputError(
-            f"{culprit} {FINDINGS[finding]} To use it as it is, set env.allow_dependence = true."
+            f"{name} carries state from one episode to the next, or shares it between envs, so a "
+            "score would depend on other episodes. Keep all state on self, and have reset() set "
+            "all that step() uses. To use it as it is, set env.allow_dependence = true."
         )
 
 
-def examine(config: EnvConfig) -> Finding | None:
-    finding = _replay(config)
-    return "unseeded" if finding and _differs_by_chance(config) else finding
-
-
-def _replay(config: EnvConfig) -> Finding | None:
+def is_independent(config: EnvConfig) -> bool:
     # Env i lives in process `i % subprocesses`, and these must be neighbours.
     with EnvPool(config.model_copy(update={"subprocesses": min(config.subprocesses, 1)})) as pool:
         refuse_running_statistics(config, pool.env)
         first = list(_for_a_while(_episode(pool, 0, SEED), MIN_STEPS, SECONDS))
         if not _repeats(first, _episode(pool, 1, SEED)):
-            return "shared"
+            return False
         for _ in _for_a_while(islice(_others(pool, 0), MAX_STEPS), len(first), SECONDS):
             pass
         if not _repeats(first, _episode(pool, 0, SEED)):
-            return "carried" if _repeats(first, _episode(pool, 2, SEED)) else "shared"
+            return False
         beside = zip(_episode(pool, 0, SEED), _others(pool, 1), strict=False)
-        return None if _repeats(first, (step for step, _ in beside)) else "shared"
+        return _repeats(first, (step for step, _ in beside))
 
 
-def _differs_by_chance(config: EnvConfig) -> bool:
+def _ignores_seed(config: EnvConfig) -> bool:
     """Two new processes have the same past, so whatever they share or carry is the same."""
     with EnvPool(config.model_copy(update={"subprocesses": 2})) as pool:
         steps = _for_a_while(islice(_others(pool, 0), 5 * MAX_STEPS), 4 * MIN_STEPS, 30 * SECONDS)
         return not _repeats(steps, _others(pool, 1))
 
 
-def _culprit(config: EnvConfig) -> tuple[str, bool]:
-    """The first wrapper with which the env misbehaves, or the env. True if it is the env."""
-    for count in reversed(range(len(config.wrappers))):
-        # An inner layer may need those above it, such as one that drops a text observation.
-        with contextlib.suppress(DemoflowError):
-            if _replay(config.model_copy(update={"wrappers": config.wrappers[:count]})):
-                continue
-            return f"The wrapper '{config.wrappers[count].id}' of '{config.id}'", False
-        return f"Env '{config.id}', with its wrappers,", False
-    return f"Env '{config.id}'", True
+def _simulator_is_the_cause(config: EnvConfig) -> bool:
+    if is_reference(config.id):
+        return False
+    try:
+        return not (config.wrappers and is_independent(config.model_copy(update={"wrappers": ()})))
+    except DemoflowError:  # it needs its wrappers, such as one that drops a text observation
+        return False
 
 
 def _episode(pool: EnvPool, env: int, seed: int) -> Iterator[list[np.ndarray]]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import copy
-import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -32,7 +31,9 @@ def make_env(config: EnvConfig) -> gym.Env:
         with starting_from(config.base), _in_its_folder(config), warnings.catch_warnings():
             warnings.simplefilter("ignore", DeprecationWarning)  # older versions are a fair choice
             with Watchdog(config.id, config.timeout_seconds):
-                env = _wrapped_env(config)
+                env = _bare_env(config)
+                for wrapper in config.wrappers:
+                    env = _wrapper(wrapper)(env, **wrapper.kwargs)
         reader = ReadMask(env) if config.action_mask else None
         env = _with_view(reader or env, config)
         _check_spaces(env)
@@ -105,13 +106,6 @@ def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]
     return contextlib.nullcontext() if here else contextlib.chdir(config.base)
 
 
-def _wrapped_env(config: EnvConfig) -> gym.Env:
-    env = _bare_env(config)
-    for wrapper in config.wrappers:
-        env = _wrapper(wrapper)(env, **wrapper.kwargs)
-    return env
-
-
 def _bare_env(config: EnvConfig) -> gym.Env:
     name, kwargs, limit = config.id.rpartition(":")[2], config.kwargs, config.max_episode_steps
     kwargs = copy.deepcopy(dict(kwargs))  # an env may change a list that it is given
@@ -159,21 +153,15 @@ def _with_view(env: gym.Env, config: EnvConfig) -> gym.Env:
 
 
 def _check_spaces(env: gym.Env) -> None:
-    list(leaves(env.action_space))
+    """`leaves` refuses a space that networks cannot read."""
     space = env.observation_space
-    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
-    usable = [key for key in parts if _is_supported(parts[key])]
-    if 0 < len(usable) < len(parts):
-        key = next(key for key in parts if key not in usable)
-        raise InputError(
-            f"its observation '{key}' is a {type(parts[key]).__name__}, which a network cannot "
-            f"read. To leave it out, write under [env]: observe = {json.dumps(usable)}"
-        )
+    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else ():
+        try:
+            list(leaves(part))
+        except InputError:
+            raise InputError(
+                f"its observation '{key}' is a {type(part).__name__}, which a network cannot read. "
+                f"To leave it out, list the others in env.observe. It has: {', '.join(space)}."
+            ) from None
     list(leaves(space))
-
-
-def _is_supported(space: gym.Space) -> bool:
-    with contextlib.suppress(InputError):
-        list(leaves(space))
-        return True
-    return False
+    list(leaves(env.action_space))

@@ -16,8 +16,8 @@ from ..base.spaces import MASK_KEY, ActionMask, Tree, map_tree
 OBSERVATION_KEY = "observation"  # holds an observation that is not a Dict, beside its mask
 
 
-class MaskError(Exception):
-    """Says what went wrong in a reset or step. The pool adds which."""
+class InterfaceError(Exception):
+    """A reset or step broke the env interface's rules. The pool adds which one it was."""
 
 
 def with_mask(tree: Tree, mask: Any) -> Tree:
@@ -56,7 +56,9 @@ class ReadMask(gym.Wrapper):
 
     def step(self, action: Any) -> Any:
         if not self.rules.allows(action, self.mask):
-            raise MaskError(f"the policy chose {readable(action)}, which the action mask forbids")
+            raise InterfaceError(
+                f"the policy chose {readable(action)}, which the action mask forbids"
+            )
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._read(observation, info, ended=terminated or truncated)
         return observation, reward, terminated, truncated, info
@@ -64,22 +66,22 @@ class ReadMask(gym.Wrapper):
     def _read(self, observation: Any, info: Any, ended: bool) -> None:
         given, size = self._find(observation, info), len(self.mask)
         if given is None and not ended:
-            raise MaskError(
+            raise InterfaceError(
                 'there is no action mask. Give it as info["action_mask"], as the observation\'s '
                 "action_mask, or from a method action_masks()"
             )
         flags = np.zeros(size) if given is None else _flags(given)
         if flags.size != size:
-            raise MaskError(
+            raise InterfaceError(
                 f"the action mask has {flags.size} flags, and {self.action_space} needs {size}: "
                 "one for each option of each discrete action"
             )
         if not ((flags == 0) | (flags == 1)).all():
-            raise MaskError(f"the action mask should hold only 0 and 1, and is {flags}")
+            raise InterfaceError(f"the action mask should hold only 0 and 1, and is {flags}")
         self.mask = flags.astype(np.int8)
         if not all(self.rules.options(self.mask)):
             if not ended:
-                raise MaskError("the action mask allows no action, but the episode goes on")
+                raise InterfaceError("the action mask allows no action, but the episode goes on")
             self.mask[:] = 1  # no action is taken there, but a time limit's target looks ahead
 
     def _find(self, observation: Any, info: Any) -> Any:

@@ -1,7 +1,7 @@
 """Envs that an EnvPool steps as arrays, which spares a Python call for each env and step.
 
 Each gives exactly what the env that it stands for gives, as the tests check. Its `step`
-gives arrays of observations, rewards, terminated and truncated, and a list of infos.
+gives arrays of observations, rewards, terminated and ended, and a list of infos.
 """
 
 from collections.abc import Sequence
@@ -63,5 +63,6 @@ class CartPoles:
         self.steps[rows] = steps = self.steps[rows] + 1
         fallen = abs(states[:, 2]) > model.theta_threshold_radians
         terminated = fallen | (abs(states[:, 0]) > model.x_threshold)
+        ended = terminated | (steps >= self.limit)
         rewards, infos = np.ones(len(states)), [{}] * len(states)
-        return states.astype(np.float32), rewards, terminated, steps >= self.limit, infos
+        return states.astype(np.float32), rewards, terminated, ended, infos

@@ -5,7 +5,6 @@ asked, and each episode has its own seed, so an episode does not depend on its n
 be restored from that seed and its actions.
 """
 
-import math
 import time
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
@@ -35,7 +34,7 @@ class Step(NamedTuple):
     rewards: np.ndarray  # [B] float64
     terminated: np.ndarray  # [B]
     ended: np.ndarray  # [B] terminated or truncated
-    infos: Sequence[dict[str, Any]]
+    infos: Sequence[dict[str, Any]]  # flat, where an episode ended; elsewhere only `lives`
 
 
 class EnvPool:
@@ -90,8 +89,7 @@ class EnvPool:
 
     def step(self, envs: Sequence[int], actions: Tree) -> Step:
         if self._native:
-            batch, rewards, terminated, truncated, infos = self._native.step(envs, actions)
-            return Step(batch, rewards, terminated, terminated | truncated, infos)
+            return Step(*self._native.step(envs, actions))
         for i in envs:
             self._steps[i] += 1
         started = time.perf_counter()
@@ -101,57 +99,38 @@ class EnvPool:
             raise self._failure(*fault.args) from fault
         self._total_steps += len(envs)
         self._total_seconds += time.perf_counter() - started
-        observations, rewards, terminated, truncated, infos = zip(*results, strict=True)
-        rewards = [self._reward(i, reward) for i, reward in zip(envs, rewards, strict=True)]
-        if not math.isfinite(sum(rewards)):
-            row = int(np.argmin(np.isfinite(rewards)))
-            raise self._failure(envs[row], f"the reward is {rewards[row]}".replace("nan", "NaN"))
-        terminated, ended = np.array(terminated), np.logical_or(terminated, truncated)
+        observations, rewards, terminated, ended, infos = zip(*results, strict=True)
         if not self._limited:
-            for i, over in zip(envs, ended.tolist(), strict=True):
+            for i, over in zip(envs, ended, strict=True):
                 if not over and self._steps[i] >= LONGEST_UNLIMITED_EPISODE:
                     raise self._failure(i, "the episode has not ended. Set env.max_episode_steps")
-        return Step(self._batch(envs, observations), np.array(rewards), terminated, ended, infos)
-
-    def _reward(self, env: int, reward: Any) -> float:
-        try:
-            # A reward computed from a one-element action often keeps that shape.
-            return float(reward.item() if isinstance(reward, np.ndarray) else reward)
-        except (TypeError, ValueError):
-            raise self._failure(env, f"the reward is {reward!r}, which is not a number") from None
+        batch = self._batch(envs, observations)
+        return Step(batch, np.array(rewards), np.array(terminated), np.array(ended), infos)
 
     def _batch(self, envs: Sequence[int], observations: Sequence[Any]) -> Tree:
         def stack(path: TreePath) -> np.ndarray:
-            check = self._checks[path]
-            try:
-                values = np.array(
-                    [leaf_at(o, path) for o in observations] if path else observations
-                )
-                # One string or None changes the whole batch's type, so look row by row.
-                problem = check.problem(values) and self._first_bad_row(observations, path)
-            except (LookupError, TypeError, ValueError):
-                values, problem = np.empty(0), self._first_bad_row(observations, path)
+            values, problem = _stacked(observations, path, self._checks[path])
             if problem:
-                raise self._failure(envs[problem[0]], f"{_name(path)} {problem[1]}")
-            return values.astype(check.dtype, copy=False)
+                self._refuse_or_warn(envs, observations, path)
+            return values.astype(self._checks[path].dtype, copy=False)
 
         return build_tree(self.observation_space, stack)
 
-    def _first_bad_row(self, observations: Sequence[Any], path: TreePath) -> tuple[int, str] | None:
-        """The first row that cannot be used. Floats past their bounds can: simulators give them."""
-        check = SpaceCheck(dict(leaves(self.observation_space))[path], float_bounds=False)
-        for row, observation in enumerate(observations):
-            try:
-                if problem := check.problem(np.array([leaf_at(observation, path)])):
-                    return row, problem[1]
-            except (LookupError, TypeError, ValueError):
-                return row, "is missing, or is not an array"
+    def _refuse_or_warn(
+        self, envs: Sequence[int], observations: Sequence[Any], path: TreePath
+    ) -> None:
+        """Floats past their bounds can be used: simulators give them."""
+        name = "the observation" + "".join(f"[{key!r}]" for key in path)
+        check = SpaceCheck(leaf_at(self.observation_space, path), float_bounds=False)
+        # One string or None changes the whole batch's type, so look row by row.
+        for env, observation in zip(envs, observations, strict=True):
+            if problem := _stacked([observation], path, check)[1]:
+                raise self._failure(env, f"{name} {problem[1]}")
         self._checks[path] = check
         warn(
-            f"Env '{self.config.id}': {_name(path)} goes past the bounds of its Box. "
+            f"Env '{self.config.id}': {name} goes past the bounds of its Box. "
             "Such values are used as they are."
         )
-        return None
 
     def _failure(self, env: int, what: str) -> StageError:
         return StageError(
@@ -160,5 +139,12 @@ class EnvPool:
         )
 
 
-def _name(path: TreePath) -> str:
-    return "the observation" + "".join(f"[{key!r}]" for key in path)
+def _stacked(
+    observations: Sequence[Any], path: TreePath, check: SpaceCheck
+) -> tuple[np.ndarray, tuple[int, str] | None]:
+    """One part of each observation as a batch, and the check's problem with it."""
+    try:
+        values = np.array([leaf_at(o, path) for o in observations] if path else observations)
+    except (LookupError, TypeError, ValueError):
+        return np.empty(0), (0, "is missing, or is not an array")
+    return values, check.problem(values)

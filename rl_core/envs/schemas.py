@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import gymnasium as gym
 from gymnasium import Space, wrappers
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Discrete, Tuple
 
 from ..base.errors import InputError
 from ..base.schema import Part, Schema
-from ..base.spaces import TreePath
+from ..base.spaces import Leaf, TreePath
 from .making import Select
 from .masks import OBSERVATION_KEY, ShowMask
 
@@ -20,16 +20,17 @@ FRAME_SKIPS = (wrappers.MaxAndSkipObservation, wrappers.AtariPreprocessing)
 def env_schema(env: gym.Env) -> Schema:
     """A wrapper keeps the names of the parts whose spaces it leaves alone, or declares its own."""
     declared = env.metadata.get("schema")
+    space, action_space = _supported(env.observation_space), _supported(env.action_space)
     if not isinstance(env, gym.Wrapper) or declared != env.env.metadata.get("schema"):
-        return _declared_schema(env, declared or {})
-    inner, space = env_schema(env.env), env.observation_space
+        return _declared_schema(env, space, action_space)
+    inner = env_schema(env.env)
     if isinstance(env, Select):
         return view_schema(inner, space, env.keys[0] if len(env.keys) == 1 else None)
     if isinstance(env, wrappers.FrameStackObservation):
         return stacked_schema(inner, space)
     if isinstance(env, ShowMask):
         return masked_schema(inner, space)
-    actions = _described(Schema.of(space, env.action_space).actions, _by_path(inner.actions))
+    actions = _described(Schema.of(space, action_space).actions, _by_path(inner.actions))
     rate = inner.rate if _steps_once(env) else None
     return replace(view_schema(inner, space), actions=actions, rate=rate)
 
@@ -60,9 +61,18 @@ def masked_schema(schema: Schema, space: Space) -> Schema:
     return _observing(schema, space, {(*prefix, *p.path): p for p in schema.observations})
 
 
-def _declared_schema(env: gym.Env, declared: Mapping) -> Schema:
+def _supported(space: Space) -> Space:
+    """With a stand-in for each part that an outer wrapper must remove, such as MiniGrid's text."""
+    if isinstance(space, Dict):
+        return Dict({key: _supported(part) for key, part in space.items()})
+    if isinstance(space, Tuple):
+        return Tuple(map(_supported, space))
+    return space if isinstance(space, Leaf) else Discrete(1)
+
+
+def _declared_schema(env: gym.Env, space: Space, action_space: Space) -> Schema:
     try:
-        schema = Schema.of(env.observation_space, env.action_space, **declared)
+        schema = Schema.of(space, action_space, **env.metadata.get("schema") or {})
     except (InputError, TypeError, ValueError) as error:
         raise InputError(f"{type(env).__name__}.metadata['schema']: {error}") from None
     dt = getattr(env, "dt", None) if type(env).__module__.startswith(MUJOCO) else None

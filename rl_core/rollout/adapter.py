@@ -1,7 +1,6 @@
 """Where a policy meets an env: it gets its own view, in its own order, or is refused."""
 
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -52,11 +51,6 @@ def schema_of_view(pool: EnvPool, keys: Sequence[str]) -> Schema:
     return schema
 
 
-def expert_outputs(policy: Any, observations: Tree) -> dict[str, np.ndarray]:
-    """Its logits and values, if it is a policy that has any."""
-    return policy.teach(observations) if hasattr(policy, "teach") else {}
-
-
 class PolicyWrapper:
     """Takes observations and gives actions as `schema` has them."""
 
@@ -77,7 +71,9 @@ class PolicyWrapper:
         self.policy.observe(actions, rewards, envs)
 
     def teach(self, observations: Tree) -> dict[str, np.ndarray]:
-        return expert_outputs(self.policy, self.convert(observations))
+        """Its logits and values, if it is a policy that has any."""
+        teach = getattr(self.policy, "teach", None)
+        return teach(self.convert(observations)) if teach else {}
 
 
 class ViewPolicy(PolicyWrapper):
@@ -117,14 +113,9 @@ class AlignedPolicy(PolicyWrapper):
     def __init__(self, policy: Policy, alignment: Alignment) -> None:
         super().__init__(policy, alignment.source)
         self.alignment = alignment
-        masks = [part for part in alignment.observation_parts if part.target.kind == "mask"]
-        self._unnamed_mask = any(not (m.source.names and m.target.names) for m in masks)
 
     def convert(self, observations: Tree) -> Tree:
-        converted = self.alignment.observations(observations)
-        if self._unnamed_mask:
-            converted[MASK_KEY] = converted[MASK_KEY][:, self._option_order]
-        return converted
+        return self.alignment.observations(observations)
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
         return self.alignment.source_actions(super().act(observations, envs))
@@ -134,24 +125,10 @@ class AlignedPolicy(PolicyWrapper):
 
     def teach(self, observations: Tree) -> dict[str, np.ndarray]:
         columns = super().teach(observations)
-        if "logits" in columns:
-            columns["logits"] = columns["logits"][:, np.argsort(self._option_order)]
+        codes = self.alignment.action_parts[0].codes
+        if "logits" in columns and codes is not None:  # only a Discrete action has logits
+            columns["logits"] = columns["logits"][:, codes]
         return columns
-
-    @cached_property
-    def _option_order(self) -> np.ndarray:
-        """Where each of the policy's logits or mask flags lies among the source's."""
-        sources, order = self.alignment.source.actions, []
-        for part in self.alignment.action_parts:
-            start = sum(sum(option_counts(p.space)) for p in sources[: sources.index(part.source)])
-            counts = option_counts(part.source.space)
-            flags = np.split(start + np.arange(sum(counts)), np.cumsum(counts[:-1], dtype=int))
-            if part.codes is not None:
-                flags = [flags[0][np.argsort(part.codes)]]
-            elif part.elements is not None and counts:
-                flags = [flags[i] for i in part.elements]
-            order += flags
-        return np.concatenate(order)
 
 
 def _schema_of(policy: Policy) -> Schema:

@@ -29,8 +29,7 @@ from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
 from .adapter import PolicyWrapper, adapt, view
 from .demos_config import DemosConfig, Level
-from .measures import successes_in
-from .rollouts import roll_out
+from .rollouts import roll_out, successes_in
 
 # With `successful`, recording stops after so many episodes if too few of them succeeded.
 PATIENCE_EPISODES = 100

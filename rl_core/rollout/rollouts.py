@@ -1,16 +1,19 @@
 """Roll out a policy for whole episodes."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from ..base.errors import StageError
+from ..base.errors import InputError, StageError, suggest
+from ..base.monitor import warn
 from ..base.policy import Policy
 from ..base.spaces import Tree, leaf_at, leaves, take
 from ..envs.pool import EnvPool, Step
 from .adapter import adapt
-from .measures import final_values, successes_in
+
+SUCCESS_KEYS = ("is_success", "success")
 
 
 @dataclass(frozen=True)
@@ -81,5 +84,35 @@ def evaluate(
     successes = successes_in(last_infos, env_id, required=score == "success")
     scores = {"return": returns, "max_reward": best_rewards, "success": successes}.get(score)
     if scores is None:
-        scores = final_values(last_infos, seeds, env_id, score.removeprefix("info."))
+        key = score.removeprefix("info.")
+        scores = [_info_score(*end, env_id, key) for end in zip(last_infos, seeds, strict=True)]
     return Outcomes(returns.tolist(), lengths.tolist(), successes, list(map(float, scores)))
+
+
+def successes_in(infos: Sequence[Mapping[str, Any]], env_id: str, required: bool) -> list[bool]:
+    """From each episode's last info. Empty if the env reports none."""
+    key = next((key for key in SUCCESS_KEYS if any(key in info for info in infos)), None)
+    if key is None:
+        if required and infos:
+            raise InputError(
+                f"evaluation.score: 'success' needs info['is_success'] or info['success'] at each "
+                f"episode's end, and '{env_id}' gives neither."
+            )
+        return []
+    values = [info.get(key) or 0 for info in infos]  # some report only when they succeed
+    if wrong := [value for value in values if value not in (0, 1)]:
+        problem = f"Env '{env_id}': info['{key}'] should be true or false, and is"
+        if required:
+            raise InputError(f"{problem} {wrong[0]}.")
+        warn(f"{problem} something else. So there is no success rate.")
+        return []
+    return [value == 1 for value in values]
+
+
+def _info_score(info: Mapping[str, Any], seed: int, env_id: str, key: str) -> float:
+    where = f"evaluation.score: at the end of the episode with seed {seed}, '{env_id}' gives"
+    if key not in info:
+        raise InputError(f"{where} no info['{key}']. {suggest(key, info)}".strip())
+    if not isinstance(info[key], float | bool):
+        raise InputError(f"{where} info['{key}'] = {info[key]}, which is not a finite number.")
+    return info[key]

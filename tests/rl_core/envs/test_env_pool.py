@@ -25,10 +25,10 @@ def lengths(env):
     [
         ({"raises_in": "reset"}, "reset raised RuntimeError('no table')"),
         ({"raises_in": "step"}, "step raised RuntimeError('the arm fell off')"),
-        ({"reward": np.nan}, "the reward is NaN"),
+        ({"reward": np.nan}, "the reward is nan"),
         ({"reward": -np.inf}, "the reward is -inf"),
-        ({"reward": None}, "the reward is None, which is not a number"),
-        ({"reward": np.ones(2)}, "the reward is array([1., 1.]), which is not a number"),
+        ({"reward": None}, "the reward is None, which is not a finite number"),
+        ({"reward": np.ones(2)}, "the reward is array([1., 1.]), which is not a finite"),
         ({"observation": [0, np.nan]}, "the observation holds NaN"),
         ({"observation": [3, np.inf]}, "the observation holds inf, which is outside its space"),
         ({"observation": [0, 0, 0]}, "the observation has shape (3,), but its space has (2,)"),

@@ -1,4 +1,4 @@
-"""No episode depends on what is played before or beside it, and no env hangs in silence."""
+"""No episode depends on what runs before or beside it, and no env hangs in silence."""
 
 import random
 import warnings
@@ -11,7 +11,7 @@ from demoflow.rl_core import InputError, StageError
 from demoflow.rl_core.base.policy import RandomPolicy
 from demoflow.rl_core.envs import independence
 from demoflow.rl_core.envs.config import EnvConfig
-from demoflow.rl_core.envs.independence import check_independence, examine
+from demoflow.rl_core.envs.independence import check_independence, is_independent
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.rollouts import evaluate
 
@@ -59,21 +59,20 @@ def walk(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("parts", "finding"),
+    ("parts", "independent"),
     [
-        ({}, None),
-        ({"step": "self.common[0] += 1"}, None),  # it counts, to no effect
-        ({"reset": "np.random.seed(seed)", "step": "reward = np.random.rand()"}, None),
-        ({"step": "reward = random.random()"}, None),  # each episode has its own state
-        ({"reset": "self.scale = 1 + (self.ends > 5)"}, "carried"),
-        ({"reset": "self.common[0] = seed", "step": "reward = self.common[0] % 7"}, "shared"),
-        ({"init": "self.common[0] += 1; self.scale = self.common[0]"}, "shared"),
+        ({}, True),
+        ({"step": "self.common[0] += 1"}, True),  # it counts, to no effect
+        ({"reset": "np.random.seed(seed)", "step": "reward = np.random.rand()"}, True),
+        ({"step": "reward = random.random()"}, True),  # each episode has its own state
+        ({"reset": "self.scale = 1 + (self.ends > 5)"}, False),
+        ({"reset": "self.common[0] = seed", "step": "reward = self.common[0] % 7"}, False),
+        ({"init": "self.common[0] += 1; self.scale = self.common[0]"}, False),
     ],
 )
-def test_what_an_episode_depends_on_is_found_by_playing(walk, monkeypatch, parts, finding):
-    monkeypatch.setattr(independence, "_differs_by_chance", lambda config: False)
+def test_what_an_episode_depends_on_is_found_by_rollouts(walk, monkeypatch, parts, independent):
     monkeypatch.setattr(independence, "SECONDS", 10)
-    assert examine(walk(**parts)) == finding
+    assert is_independent(walk(**parts)) == independent
 
 
 def test_an_env_that_ignores_its_seed_is_warned_of(walk):
@@ -83,10 +82,16 @@ def test_an_env_that_ignores_its_seed_is_warned_of(walk):
 
 def test_the_wrapper_that_carries_state_is_named_and_can_be_allowed(walk):
     env = walk(wrappers=["walk.py:Tiring", "OrderEnforcing"])
-    with pytest.raises(InputError, match=r"wrapper 'walk.py:Tiring' .* one episode to the next"):
+    with pytest.raises(InputError, match=r"wrappers walk.py:Tiring, .* one episode to the next"):
         check_independence(env)
     with pytest.warns(UserWarning, match="may depend on the order of episodes"):
         check_independence(env.model_copy(update={"allow_dependence": True}))
+
+
+def test_a_wrapper_is_refused_around_a_simulator_too(walk):
+    env = walk(wrappers="walk.py:Tiring").model_copy(update={"id": "Pendulum-v1"})
+    with pytest.raises(InputError, match="one episode to the next"):
+        check_independence(env)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +118,7 @@ def test_running_statistics_are_refused(wrapper, way_on):
 def test_the_simulators_in_common_use_raise_no_alarm(library, settings):
     pytest.importorskip(library)
     with warnings.catch_warnings(action="ignore"):  # of bounds
-        assert examine(EnvConfig(**settings)) is None
+        assert is_independent(EnvConfig(**settings))
 
 
 def test_draws_from_global_generators_belong_to_the_episode(walk):
@@ -150,8 +155,8 @@ def test_the_time_limit_is_for_each_env_and_not_for_all(walk):
     assert len(random_demos(env, 15).endings) == 15
 
 
-def test_a_text_observation_gets_the_line_that_leaves_it_out():
+def test_a_text_observation_gets_the_setting_that_leaves_it_out():
     pytest.importorskip("minigrid")
-    line = r'observe = \["direction", "image"\]'
+    line = "env.observe. It has: .*image"
     with pytest.raises(InputError, match=f"'mission' is a MissionSpace.*{line}"):
         EnvPool(EnvConfig(id="MiniGrid-Empty-5x5-v0"))
