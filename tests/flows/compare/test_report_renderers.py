@@ -42,7 +42,7 @@ def report(project, monkeypatch):
 def test_a_renderer_that_kills_its_process_leaves_the_rewards_and_what_to_install(project, report):
     project.write("pole.py", ABORTING)
     page, stderr = report("pole.py:Pole", 0)
-    assert re.search(r"Return 5(\.0+)? in 5 steps", page)
+    assert re.search(r"return 5(\.0+)? in 5 steps", page)
     assert all("SIGABRT" in text and "libosmesa6" in text for text in (page, stderr))
 
 

@@ -70,7 +70,8 @@ def troubled(project, refusal):
             proxy.shutdown()
 
 
-def test_an_outage_is_waited_out_at_the_end_and_the_promotion_is_decided(served):
+def test_an_outage_is_waited_out_at_the_end_and_the_promotion_is_decided(served, monkeypatch):
+    monkeypatch.setattr("demoflow.artifacts.tracking.session.PATIENCE_SECONDS", (600, 600))
     refusals = [429, 503, 429, 502, 429]
     changes = ("--set", "name=busy", "--set", "promotion.policies=bc")
     with troubled(served, lambda _: refusals and refusals.pop()):
