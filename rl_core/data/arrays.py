@@ -68,14 +68,12 @@ def as_table(
     episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
+    episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
     schema = None
     if all(episode.schema for episode in episodes):  # they were read from datasets
         schemas = {str(episode.schema.to_json()): episode.schema for episode in episodes}.values()
         schema = merge_schemas({f"dataset {i + 1}": each for i, each in enumerate(schemas)})
         episodes = [align(e.schema, schema, ("", "")).episode(e) for e in episodes]
-        observation_space = observation_space or schema.observation_space
-        action_space = action_space or schema.action_space
-    episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
     try:
         observations = concatenate([episode.observations for episode in episodes])
         actions = concatenate([episode.actions for episode in episodes])
@@ -83,9 +81,9 @@ def as_table(
         raise InputError(
             f"The episodes' observations or actions differ in shape: {error}"
         ) from None
-    if init:
-        observation_space = observation_space or init.observation_space
-        action_space = action_space or (init.action_space if _holds(init, actions) else None)
+    if known := schema or init:
+        observation_space = observation_space or known.observation_space
+        action_space = action_space or (known.action_space if _holds(known, actions) else None)
     observation_space = observation_space or _guess_observations(observations)
     action_space = action_space or _guess_actions(actions)
     table = EpisodeTable.of(episodes, observation_space, action_space)

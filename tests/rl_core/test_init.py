@@ -51,7 +51,7 @@ def named(seen, actions, names, **known):
     spaces = Box(-np.inf, np.inf, seen.shape[1:]), Box(-1, 1, (2,))
     schema = Schema.of(*spaces, names=names, **known)
     pieces = zip(np.split(seen, 20), np.split(actions, 20), strict=True)
-    return [Episode(*piece, None).with_schema(schema) for piece in pieces]
+    return [Episode(*piece, None, schema=schema) for piece in pieces]
 
 
 def first_actions(policy, seen=SEEN[:16]):

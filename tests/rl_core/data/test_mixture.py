@@ -26,8 +26,13 @@ def episodes(schema, seen, actions, **more):
 
     return [
         Episode(
-            rows(seen, start), rows(actions, start), np.ones(10), "terminated", **more
-        ).with_schema(schema)
+            rows(seen, start),
+            rows(actions, start),
+            np.ones(10),
+            "terminated",
+            schema=schema,
+            **more,
+        )
         for start in range(0, len(actions), 10)
     ]
 
@@ -104,6 +109,13 @@ def test_numbers_and_categories_are_joined_by_name():
     assert acted == pytest.approx(np.array([[0.5, -0.5], [2.5, -0.5], [0.5, -0.5]]), abs=0.15)
     with pytest.raises(InputError, match="is ambiguous"):
         fit("bc", both, datasets=["a", "b"], angles="state[0]", **ONCE)
+
+
+def test_edited_episodes_keep_their_names_and_are_not_clipped_to_their_old_bounds():
+    logs = episodes(Schema.of(PAIR, PAIR, names={"action": ["u", "v"]}), SEEN, SEEN)
+    policy = fit("bc", [replace(each, actions=100 * each.actions) for each in logs], **QUICK)
+    assert policy.schema.actions[0].names == ("u", "v")
+    assert policy.act(SEEN).max() > 80
 
 
 @pytest.mark.parametrize(("algo", "settings"), [("iql", {}), ("bc", {"top_fraction": 0.5})])
