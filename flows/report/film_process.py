@@ -3,7 +3,6 @@
 import contextlib
 import ctypes.util
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import Self
@@ -41,9 +40,7 @@ class FilmProcess:
                 child.pipe.send((os.getcwd(), env, load, seed))
                 return child.pipe.recv()
             end_children([child])
-            code = child.process.returncode
-            how = signal.Signals(-code).name if code < 0 else f"status {code}"
-            self._death = f"its renderer ended the process with {how}"
+            self._death = f"its renderer ended the process with {child.exit_cause()}"
         return Film(problem=self._death)
 
 
