@@ -2,19 +2,19 @@
 
 import numpy as np
 
-from ..base.state import State
 from .replay import Replay, Ring, Transitions
 
 
 class FrameReplay(Replay):
     """A row holds the one frame that its step added. Episodes' first stacks are kept apart."""
 
+    saved = ("added", "starts", "newest", "start_rows", "ages")
+
     def __init__(self, capacity: int, num_envs: int, gamma: float, n_step: int, stack: int) -> None:
         super().__init__(capacity + stack * num_envs, num_envs, gamma, n_step)
         self.stack = stack
-        self.starts = Ring(
-            self.capacity // 4 + (stack + 2) * num_envs
-        )  # it takes memory as it fills
+        # It takes memory only as it fills.
+        self.starts = Ring(self.capacity // 4 + (stack + 2) * num_envs)
         self.newest: np.ndarray | None = None  # each env's last stack
         self.start_rows, self.ages = np.zeros((2, num_envs), np.int64)
 
@@ -50,13 +50,3 @@ class FrameReplay(Replay):
         start = self.get("start_rows", rows[row]) % self.starts.capacity
         frames[row, slot] = self.starts.columns["stacks"][start, age[row, slot]]
         return frames.reshape(len(rows), -1)
-
-    def state_dict(self) -> State:
-        own = {"newest": self.newest, "start_rows": self.start_rows, "ages": self.ages}
-        return super().state_dict() | own | {"starts": self.starts.state_dict()}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self.starts.load_state_dict(state["starts"])
-        self.newest = state["newest"]
-        self.start_rows, self.ages = state["start_rows"].copy(), state["ages"].copy()

@@ -6,7 +6,6 @@ termination is recomputed for the new goal too.
 
 import numpy as np
 
-from ..base.state import State
 from ..envs.goals import Goals
 from .hindsight_config import Hindsight
 from .replay import Replay, Transitions
@@ -14,6 +13,8 @@ from .replay import Replay, Transitions
 
 class HindsightReplay(Replay):
     """Gives a share of each sample new goals, with the reward and termination that these mean."""
+
+    saved = ("added", "firsts", "lasts")
 
     def __init__(
         self, capacity: int, num_envs: int, gamma: float, config: Hindsight, goals: Goals
@@ -64,10 +65,3 @@ class HindsightReplay(Replay):
     def _oldest_held(self, rows: np.ndarray) -> np.ndarray:
         """These rows, or where one was overwritten, its env's oldest."""
         return np.maximum(rows, self.added - len(self) + rows % self.num_envs)
-
-    def state_dict(self) -> State:
-        return super().state_dict() | {"firsts": self.firsts, "lasts": self.lasts[: len(self)]}
-
-    def load_state_dict(self, state: State) -> None:
-        super().load_state_dict(state)
-        self.firsts, self.lasts[: len(self)] = state["firsts"].copy(), state["lasts"]

@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..base.state import Block, State
+from ..base.state import Block, State, Stateful
 
 BLOCK_BYTES = 8 * 2**20
 
 
-class Ring:
+class Ring(Stateful):
     """Named columns that keep their newest `capacity` rows. Row n lives at `n % capacity`."""
+
+    saved = ("added",)
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
@@ -55,10 +57,10 @@ class Ring:
                 Block(held[start : start + size], laps * size + min(max(cursor - start, 0), size))
                 for start in range(0, len(self), size)
             ]
-        return {"added": self.added, "columns": blocks}
+        return super().state_dict() | {"columns": blocks}
 
     def load_state_dict(self, state: State) -> None:
-        self.added = state["added"]
+        super().load_state_dict(state)
         for name, blocks in state["columns"].items():
             start = 0
             for block in blocks:

@@ -9,13 +9,14 @@ import gc
 import importlib
 import importlib.util
 import inspect
+import itertools
 import random
 import resource
 import sys
 import time
 import warnings
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -27,12 +28,13 @@ from gymnasium import Space
 from ..base.errors import InputError, StageError
 from ..base.machine import usable_memory
 from ..base.monitor import warn
-from ..base.policy import Envs
 from ..envs.generators import GlobalGenerators
 from ..usercode.references import is_user_file, load_module, load_reference
 from ..usercode.sources import find_sources
 
 SLOW_LOAD_SECONDS = 0.1
+
+Expert = Callable[[Any, np.ndarray | None], Any]  # from an observation and its mask to an action
 
 
 class Copy(NamedTuple):
@@ -54,27 +56,8 @@ class ExpertCopies:
         self._shared = None
         if getattr(entry, "stateless", False) is True:
             self._shared = Copy(entry, {}, _generators_in([entry, self._module], self._specs))
-        self._copies: dict[int, Copy] = {}  # by env
-        self._calls: dict[int, int] = {}  # in each env's episode
 
-    def forget(self, envs: Envs) -> None:
-        for env in list(self._copies) if envs is None else envs:
-            self._copies.pop(env, None)
-
-    def act(self, env: int, seed: int | None, observation: Any, mask: Any) -> Any:
-        if env not in self._copies:
-            self._copies[env], self._calls[env] = self._begin_episode(seed), 0
-        function, modules, generators = self._copies[env]
-        self._calls[env] += 1
-        _seed(generators, seed, self._calls[env])
-        keywords = {"action_mask": mask} if self._takes_mask and mask is not None else {}
-        if not modules:
-            return function(observation, **keywords)
-        with self._importing(modules):  # it may import as it acts
-            return function(observation, **keywords)
-
-    def _begin_episode(self, seed: int | None) -> Copy:
-        """A copy whose entry is the function to call."""
+    def for_episode(self, seed: int) -> Expert:
         entry, modules, generators = self._shared or self._load()
         _seed(generators, seed, 0)
         if inspect.isclass(entry):
@@ -86,7 +69,15 @@ class ExpertCopies:
         owner = entry.__self__ if inspect.ismethod(entry) else entry
         if callable(reset := getattr(owner, "reset", None)):
             reset()
-        return Copy(function, modules, generators)
+        calls = itertools.count(1)
+
+        def act(observation: Any, mask: np.ndarray | None) -> Any:
+            _seed(generators, seed, next(calls))
+            keywords = {"action_mask": mask} if self._takes_mask and mask is not None else {}
+            with self._importing(modules) if modules else nullcontext():  # it may import as it acts
+                return function(observation, **keywords)
+
+        return act
 
     def _load(self) -> Copy:
         name, modules, started = self.reference.rpartition(":")[2], {}, time.process_time()
@@ -185,9 +176,9 @@ def _is_foreign(item: Any, own_modules: Collection[str]) -> bool:
     return isinstance(item, str | bytes | int | float | ModuleSpec)
 
 
-def _seed(generators: Sequence[Any], episode_seed: int | None, call: int) -> None:
+def _seed(generators: Sequence[Any], episode_seed: int, call: int) -> None:
     """Otherwise every copy would draw the same numbers, or numbers that never repeat."""
-    if episode_seed is None or not generators:
+    if not generators:
         return
     seeds = np.random.SeedSequence([episode_seed, call]).generate_state(len(generators)).tolist()
     for generator, seed in zip(generators, seeds, strict=True):

@@ -2,8 +2,8 @@
 
 import math
 import reprlib
+import secrets
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,7 @@ from ..base.spaces import (
 from ..envs.generators import GlobalGenerators
 from ..envs.masks import readable, without_mask
 from ..usercode.references import user_line
-from .expert_copies import ExpertCopies
+from .expert_copies import Expert, ExpertCopies
 
 
 class FunctionPolicy:
@@ -52,7 +52,8 @@ class FunctionPolicy:
         self._own_space = space_from_json(own_space) if own_space else None
         self._name, self._copies = function, ExpertCopies(function)
         self._generators = GlobalGenerators(self._copies.files, stream=3)
-        self._seeds: dict[int, int] = {}
+        self._seeds: dict[int, int] = {}  # of each env's episode
+        self._experts: dict[int, Expert] = {}
         self._rules, self._leaves = ActionRules(action_space), dict(leaves(action_space))
         # Continuous actions are clipped to their bounds, as a network's are.
         self._checks = {
@@ -61,22 +62,19 @@ class FunctionPolicy:
         }
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
-        self._copies.forget(envs)
         for env in list(self._seeds) if envs is None else envs:
             self._seeds.pop(env, None)
+            self._experts.pop(env, None)
         if seeds is not None:
             envs = range(len(seeds)) if envs is None else envs
-            with self._generators:
-                for env, seed in zip(envs, seeds, strict=True):
-                    self._seeds[env] = int(seed)
-                    self._generators.seed(env, int(seed))
+            self._seeds.update(zip(envs, map(int, seeds), strict=True))
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
         masked = is_masked(self.observation_space)
         mask = np.asarray(observations[MASK_KEY], np.int8) if masked else None
         shown = map_tree(np.array, observations)  # a copy, which the function may change
         shown = without_mask(shown, self._own_space) if self._own_space else shown
-        with self._generators if self._seeds else nullcontext():
+        with self._generators:
             answers = [
                 self._ask(env, take(shown, row), None if mask is None else mask[row].copy())
                 for row, env in enumerate(range(tree_length(shown)) if envs is None else envs)
@@ -95,12 +93,12 @@ class FunctionPolicy:
 
     def _ask(self, env: int, observation: Tree, mask: np.ndarray | None) -> dict[TreePath, Any]:
         """Copies of the action's parts, as the function may write its next action over them."""
-        seed = self._seeds.get(env)
         try:
-            if seed is None:
-                action = self._copies.act(env, None, observation, mask)
-            else:
-                action = self._generators.call(env, self._copies.act, env, seed, observation, mask)
+            if env not in self._experts:
+                seed = self._seeds.setdefault(env, secrets.randbits(31))
+                self._generators.seed(env, seed)
+                self._experts[env] = self._generators.call(env, self._copies.for_episode, seed)
+            action = self._generators.call(env, self._experts[env], observation, mask)
         except StageError:
             raise
         except Exception as error:

@@ -6,7 +6,7 @@ from ..base import seeds
 from ..base.errors import InputError
 from ..base.expert_config import ExpertConfig
 from ..base.spaces import leaf_at
-from ..base.state import State
+from ..base.state import State, Stateful
 from ..data.replay import Ring, Transitions
 from ..envs.pool import EnvPool, Step
 from ..nets.network_policy import NetworkPolicy
@@ -14,7 +14,17 @@ from ..nets.network_policy import NetworkPolicy
 MAX_HISTORY_STEPS = 2_000_000
 
 
-class Collector:
+class Collector(Stateful):
+    saved = (
+        "generator",
+        "seeds",
+        "past_steps",
+        "past_episodes",
+        "returns",
+        "lives",
+        "observations",
+    )
+
     def __init__(
         self, pool: EnvPool, policy: NetworkPolicy, config: ExpertConfig, seed: int
     ) -> None:
@@ -41,16 +51,17 @@ class Collector:
         for taken, action in zip(self.actions, np.array(actions), strict=True):
             taken.append(action)
         ended = result.ended.nonzero()[0].tolist()
-        returns = [float(self.returns[env]) for env in ended]
-        cut = self._return_ends(result)
+        returns = self.returns[ended].tolist()
+        terminated, return_ended = result.terminated, result.ended
+        if self.config.return_ends_at != "episode":
+            cut = self._return_ends(result)
+            terminated, return_ended = terminated | cut, return_ended | cut
         if ended:
             self._note_episodes(ended)
             self._restart(ended)
         rewards = result.rewards.astype(np.float32)
         rewards = np.sign(rewards) if self.config.clip_rewards else rewards
-        endings = result.terminated, result.ended
-        endings = endings if cut is False else (endings[0] | cut, endings[1] | cut)
-        return Transitions(before, actions, rewards, after, *endings), returns
+        return Transitions(before, actions, rewards, after, terminated, return_ended), returns
 
     def history(self) -> dict[str, np.ndarray]:
         """The newest finished episodes' `seeds`, `lengths`, `returns` and flat `actions`."""
@@ -71,11 +82,11 @@ class Collector:
         for env in envs:
             self.past_steps.add(actions=np.array(self.actions[env]))
 
-    def _return_ends(self, result: Step) -> np.ndarray | bool:
+    def _return_ends(self, result: Step) -> np.ndarray:
         """Where the learner is told of an ending although the env goes on."""
-        if self.config.return_ends_at != "life":
-            return self.config.return_ends_at == "reward" and result.rewards != 0
-        if any("lives" not in info for info in result.infos):
+        if self.config.return_ends_at == "reward":
+            return result.rewards != 0
+        if any(info.get("lives") is None for info in result.infos):
             raise InputError("expert.return_ends_at: 'life' needs an env with 'lives' in its info.")
         before, self.lives = self.lives, np.array([info["lives"] for info in result.infos])
         return self.lives < before
@@ -92,25 +103,12 @@ class Collector:
             self.actions[env] = []
 
     def state_dict(self) -> State:
-        return {
-            "generator": self.generator.bit_generator.state,
-            "seeds": self.seeds,
-            "actions": [np.array(taken) for taken in self.actions],
-            "past_steps": self.past_steps.state_dict(),
-            "past_episodes": self.past_episodes.state_dict(),
-            "returns": self.returns,
-            "lives": self.lives,
-            "observations": self.observations,
-        }
+        return super().state_dict() | {"actions": [np.array(taken) for taken in self.actions]}
 
     def load_state_dict(self, state: State) -> None:
         """Gymnasium cannot save an env, so each one replays its episode up to here."""
-        self.generator.bit_generator.state = state["generator"]
-        self.seeds, self.returns = state["seeds"].copy(), state["returns"].copy()
-        self.observations, self.lives = state["observations"].copy(), state["lives"].copy()
+        super().load_state_dict(state)
         self.actions = [list(taken) for taken in state["actions"]]
-        self.past_steps.load_state_dict(state["past_steps"])
-        self.past_episodes.load_state_dict(state["past_episodes"])
         self.lost = [env for env in self.envs if not self._replay(env)]
         if self.lost:
             self._restart(self.lost)

@@ -1,7 +1,9 @@
-"""Trains an expert: one learner, or the best of several starts."""
+"""The loop that trains every expert: starts, stopping, checkpoints and progress."""
 
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,14 +11,25 @@ import torch
 
 from ..base.expert_config import ExpertConfig
 from ..base.monitor import Monitor
-from ..base.state import State
+from ..base.state import State, Stateful
 from ..data.learner import OnlineLearner, Task
 from ..envs.config import EnvConfig
 from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from ..nets.tape import retry_without_tapes
-from .online_loop import OnlineLoop, TrainedExpert, resume_metrics
+from ..nets.network_policy import NetworkPolicy
+from ..nets.tape import retry_without_tapes, verify_tapes
 from .randomness import DefaultGenerators
+from .start import Snapshot, Start
+
+LOG_POINTS = 100
+
+
+@dataclass(frozen=True)
+class TrainedExpert:
+    policy: NetworkPolicy  # with the best validated weights
+    metrics: dict[str, Any]
+    snapshots: list[Snapshot]
+    history: dict[str, np.ndarray]  # see Collector.history
 
 
 @retry_without_tapes
@@ -30,101 +43,121 @@ def train_expert(
     score: str = "return",
 ) -> TrainedExpert:
     """Train until the target is confirmed or the budget is spent."""
-    env, monitor = env.for_expert().with_kwargs(config.env_kwargs), monitor or Monitor()
+    env = env.for_expert().with_kwargs(config.env_kwargs)
     # Each learner anneals over the steps that it will have if it is the one to go on.
     own = config.model_copy(update={"max_steps": config.max_steps - config.discarded_steps})
     with ExitStack() as stack:
+        # Two, as the leader's episodes wait while another start is tried.
         pools = [stack.enter_context(EnvPool(env)) for _ in range(min(config.trials, 2))]
         validation_pool = stack.enter_context(EnvPool(env))
         generator = stack.enter_context(DefaultGenerators(seed, device))
 
-        def begin(start: int, pool: EnvPool) -> OnlineLoop:
-            own_seed = seed_of_start(seed, start)
-            spaces = pool.observation_space, pool.action_space
+        def begin(number: int, pools_in_use: list[EnvPool]) -> Start:
+            pool = next(pool for pool in pools if pool not in pools_in_use)
+            spaces, own_seed = (pool.observation_space, pool.action_space), _seed_of(seed, number)
             task = Task(*spaces, own_seed, torch.device(device), pool.env, frame_stack(env))
             learner = build(own, task)
             learner.policy.schema = pool.schema
-            return OnlineLoop(own, learner, pool, validation_pool, own_seed, generator, score)
+            return Start(own, learner, pool, validation_pool, own_seed, score)
 
-        if config.trials == 1:
-            return begin(0, pools[0]).run(monitor)
-        return Starts(config, begin, pools, monitor).run()
+        return OnlineLoop(config, begin, generator, monitor or Monitor()).run()
 
 
-def seed_of_start(seed: int, start: int) -> int:
+def _seed_of(seed: int, start: int) -> int:
     """Not `seed + start`, which another of the experiment's seeds would share."""
     return int(np.random.default_rng([seed, start]).integers(2**31)) if start else seed
 
 
-class Starts(Monitor):
-    """Tries learners in turn, and trains the one that validated best to the end.
+class OnlineLoop(Stateful):
+    """Tries `config.trials` starts in turn, and trains the one that validated best to the end."""
 
-    It stands between them and the real monitor, so that their steps count as one training's.
-    """
+    saved = ("generator", "tried", "steps", "seconds")
 
     def __init__(
         self,
         config: ExpertConfig,
-        begin: Callable[[int, EnvPool], OnlineLoop],
-        pools: list[EnvPool],  # two, as the leader's episodes wait while another is tried
+        begin: Callable[[int, list[EnvPool]], Start],
+        generator: DefaultGenerators,
         monitor: Monitor,
     ) -> None:
-        self.config, self.begin, self.pools, self.monitor = config, begin, pools, monitor
-        self.loops: dict[int, OnlineLoop] = {}  # by start: the leader, and the one on trial
+        self.config, self.begin, self.generator, self.monitor = config, begin, generator, monitor
+        self.budget = config.whole_steps(config.max_steps - config.discarded_steps)  # of one start
+        self.starts: dict[int, Start] = {}  # by number: the leader, and the one on trial
         self.tried = 0
-        self.steps, self.seconds = 0, 0.0  # of all but the loop that is training
+        self.steps, self.seconds = 0, 0.0  # of all starts together
 
     def run(self) -> TrainedExpert:
         config, resumed, confirmed = self.config, self._resume(), False
+        trial_steps = config.trial_steps if config.trials > 1 else self.budget
         while self.tried < config.trials and not confirmed:
-            if self.tried not in self.loops:
-                self._add(self.tried)
-            self.steps = self.tried * config.trial_steps
-            confirmed = self.loops[self.tried].train(self, config.trial_steps)
-            self._keep(self.tried if confirmed else max(self.loops, key=self._score))
+            confirmed = self._train(self._start(self.tried), trial_steps)
+            best = max(self.starts, key=lambda number: self.starts[number].best_score)
+            leader = self.tried if confirmed else best
+            self.starts = {leader: self.starts[leader]}
             self.tried += 1
-        [(start, leader)] = self.loops.items()
-        self.steps = (self.tried - 1) * config.trial_steps
-        expert = leader.finish(confirmed or leader.train(self, leader.budget), resumed)
-        expert.metrics["env_steps"] += self.steps
-        expert.metrics["train_seconds"] += self.seconds
-        expert.metrics["start"] = start
-        return expert
+        [(leader, start)] = self.starts.items()
+        confirmed = confirmed or self._train(start, self.budget)
 
-    def _add(self, start: int) -> None:
-        taken = [loop.collector.pool for loop in self.loops.values()]
-        self.loops[start] = self.begin(start, next(p for p in self.pools if p not in taken))
+        started = time.perf_counter() - self.seconds
+        metrics = {
+            "env_steps": self.steps,
+            "stop_reason": "target" if confirmed else "budget",
+            **start.keep_best(),
+            "train_seconds": time.perf_counter() - started,
+            **resumed,
+        }
+        if config.trials > 1:
+            metrics["start"] = leader
+        policy = start.learner.policy.eval()
+        return TrainedExpert(policy, metrics, start.snapshots, start.collector.history())
 
-    def _score(self, start: int) -> float:
-        """Over the episodes that every start has run."""
-        return sum(self.loops[start].validator.best_scores[: self.config.validation.episodes])
+    def _start(self, number: int) -> Start:
+        if number not in self.starts:
+            pools_in_use = [start.collector.pool for start in self.starts.values()]
+            self.starts[number] = self.begin(number, pools_in_use)
+        return self.starts[number]
 
-    def _keep(self, start: int) -> None:
-        for loser in self.loops.keys() - {start}:
-            self.seconds += self.loops.pop(loser).seconds
+    def _train(self, start: Start, until: int) -> bool:
+        """Up to that step of its own, where it validates. True if it confirms the target first."""
+        config, monitor, confirmed = self.config, self.monitor, False
+        validate_every = config.validation.every or max(500, self.budget // 40)
+        log_every = max(1, self.budget // LOG_POINTS)
+        total = config.discarded_steps + self.budget
+        started = time.perf_counter() - self.seconds
+        if not start.steps:
+            monitor.log(self.steps, start.validate()[0])
+        while start.steps < until and not confirmed:
+            start.step()
+            self.steps += config.num_envs
+            monitor.progress(self.steps, total)
+            validating = start.passed(validate_every) or start.steps == until
+            saving = monitor.checkpoint_due()
+            if validating or saving:
+                verify_tapes()
+            if validating or start.passed(log_every):
+                monitor.log(self.steps, start.averages.pop(f"step {self.steps:,}"))
+            if validating:
+                metrics, confirmed = start.validate()
+                monitor.log(self.steps, metrics)
+            self.seconds = time.perf_counter() - started
+            if saving and not confirmed:
+                monitor.save_checkpoint(self.state_dict())
+        return confirmed
+
+    def state_dict(self) -> State:
+        # Each under its own key: a checkpoint skips the blocks that it has under the same one.
+        starts = {str(number): start.state_dict() for number, start in self.starts.items()}
+        return super().state_dict() | {"starts": starts}
 
     def _resume(self) -> dict[str, Any]:
         if (state := self.monitor.load_checkpoint()) is None:
             return {}
-        self.tried, self.seconds = state["tried"], state["seconds"]
-        for start in sorted(map(int, state["loops"])):
-            self._add(start)
-        for start, loop in self.loops.items():
-            loop.load_state_dict(state["loops"][str(start)])
-        exact = not any(loop.collector.lost for loop in self.loops.values())
-        return resume_metrics(state["steps"], exact, self.monitor)
-
-    def progress(self, done: int, total: int) -> None:
-        self.monitor.progress(self.steps + done, self.config.discarded_steps + total)
-
-    def log(self, step: int, metrics: Mapping[str, float]) -> None:
-        self.monitor.log(self.steps + step, metrics)
-
-    def checkpoint_due(self) -> bool:
-        return self.monitor.checkpoint_due()
-
-    def save_checkpoint(self, state: State) -> None:
-        # Each under its own key: a checkpoint skips the blocks that it has under the same one.
-        loops = {str(start): loop.state_dict() for start, loop in self.loops.items()}
-        counts = {"tried": self.tried, "steps": self.steps + state["steps"]}
-        self.monitor.save_checkpoint({"loops": loops, "seconds": self.seconds, **counts})
+        for number in sorted(map(int, state["starts"])):
+            self._start(number).load_state_dict(state["starts"][str(number)])
+        self.load_state_dict(state)  # last, as building a learner draws from the generators
+        exact = not any(start.collector.lost for start in self.starts.values())
+        if not exact:
+            self.monitor.warn(
+                "The env did not repeat its episodes from their seeds, so the resume is not exact."
+            )
+        return {"resumed_from": self.steps, "resumed_exactly": exact}

@@ -10,8 +10,7 @@ from ...artifacts.store.files import hash_file, hash_json
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import expert_algorithm, learner_of
 from ...rl_core.envs.independence import check_independence
-from ...rl_core.training.online import train_expert
-from ...rl_core.training.online_loop import TrainedExpert
+from ...rl_core.training.online import TrainedExpert, train_expert
 from ..workers.job import Job, Result
 
 

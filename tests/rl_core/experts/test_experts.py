@@ -7,7 +7,7 @@ from demoflow.rl_core.algorithms import EXPERTS
 from demoflow.rl_core.data.learner import Task
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.training.collector import Collector
-from demoflow.rl_core.training.online_loop import MAX_SNAPSHOTS
+from demoflow.rl_core.training.start import MAX_SNAPSHOTS
 from demoflow.rl_core.usercode.references import load_reference
 
 

@@ -126,7 +126,7 @@ def test_an_episode_that_a_resume_loses_is_not_joined_to_the_next(algo, ring):
     train_expert(config, env, 0, monitor=first)
     second = Checkpoints(save_at=24, state=first.state)
     train_expert(config, env, 0, monitor=second)
-    [ended] = second.state["learner"][ring]["columns"]["ended"]
+    [ended] = second.state["starts"]["0"]["learner"][ring]["columns"]["ended"]
     assert ended.array.tolist() == [False] * 8 + [True] * 8 + [False] * 8  # 8 envs
 
 
