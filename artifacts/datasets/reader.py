@@ -39,10 +39,10 @@ class Dataset(Sequence[Episode]):
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        if not path.exists():
+            raise InputError(f"{path} does not exist.")
         if not is_dataset(path):
-            raise InputError(
-                f"{path} is not a demoflow dataset." if path.exists() else f"{path} does not exist."
-            )
+            raise InputError(f"{path} is not a demoflow dataset. `demoflow data import` makes one.")
         self._attributes = attributes = _read_attributes(path / "zarr.json")
         files = attributes["files"]
         self.stored_bytes = total_bytes(files)

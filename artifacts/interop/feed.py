@@ -14,17 +14,17 @@ from ...rl_core.base.alignment import RATE_TOLERANCE, align
 from ...rl_core.base.endings import Flagged
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
-from ...rl_core.base.schema import Part, Schema
+from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import (
     MASK_KEY,
     SpaceCheck,
     Tree,
+    TreePath,
     bounds,
     build_tree,
     is_masked,
     leaf_at,
     leaves,
-    tree_length,
 )
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.references import load_reference
@@ -56,20 +56,14 @@ class Feed:
         read = load_reference(reader_of(format_of(path)))
         with naming_source(path):
             self.source: Source = read(path, request)
+        self._rest = self._read()
+        if (first := next(self._rest, None)) is None:
+            raise DamagedError(f"Cannot import {path}. It holds no whole episode.")
+        self.first = first
         with naming_source(path, 0):
-            self._rest = self.source.episodes()
-            if (first := next(self._rest, None)) is None:
-                raise DamagedError("It holds no whole episode.")
-            if not len(first):
-                raise damage(0, None, "it has no steps")
-            self.first = first
             self.selection = Selection(self.source, first.observations, request, env_space)
             self.recorded_space = self.selection.recorded_space()
         self.stated = self.source.schema or Schema((), ())  # what the file says of its features
-        if self.options.task and first.task not in (None, self.options.task):
-            self.warn(f"its own tasks, such as '{first.task}', are replaced.")
-        if self.options.robot and self.stated.robot not in (None, self.options.robot):
-            self.warn(f"its robot '{self.stated.robot}' is taken as '{self.options.robot}'.")
 
     def fit(self, like: Schema, owner: str) -> None:
         """Lay the rows out in the spaces of `owner`, or say why they do not fit."""
@@ -122,30 +116,40 @@ class Feed:
 
     def episodes(self, schema: Schema) -> Iterator[Episode]:
         alignment = align(self.schema, schema, (self.name, "the dataset"))
-        checks = [(part, SpaceCheck(part.space)) for part in schema.actions]
+        checks = {part.path: SpaceCheck(part.space) for part in schema.actions}
         # What was recorded in the env's own space leaves its bounds only as the env does.
         foreign = self._env and self.recorded_space != schema.observation_space
         outside = OutOfBounds(schema.observation_space)
-        steps, wanted, episodes = 0, self.options.steps, itertools.chain([self.first], self._rest)
-        for index in itertools.count():
-            if wanted and steps >= wanted:
-                break
+        steps, wanted = 0, self.options.steps
+        for index, episode in enumerate(itertools.chain([self.first], self._rest)):
             with naming_source(self.path, index):
-                if (episode := next(episodes, None)) is None:
-                    break
                 episode = self._laid_out(index, episode)
                 if not alignment.is_identity:
                     episode = alignment.episode(episode)
-                episode = self._checked(index, episode, schema, checks)
+                if self.options.clip_actions:
+                    episode = replace(episode, actions=_clipped(episode.actions, schema))
+                _check_actions(index, episode, schema, checks)
                 if foreign:
                     outside.add(episode.observations)
-            steps += len(episode)
             yield episode
+            steps += len(episode)
+            if wanted and steps >= wanted:
+                break
         if wanted and steps < wanted:
             self.warn(f"it gave {steps:,} steps, fewer than the {wanted:,} asked for.")
         if self._env:
             with naming_source(self.path):
                 outside.check(self._env, self.warn)
+
+    def _read(self) -> Iterator[Episode]:
+        episodes = self.source.episodes()
+        for index in itertools.count():
+            with naming_source(self.path, index):
+                if (episode := next(episodes, None)) is None:
+                    return
+                if not len(episode):
+                    raise damage(index, None, "it has no steps")
+            yield episode
 
     def _rate(self) -> float | None:
         own, given = self.stated.rate, self.options.rate
@@ -154,8 +158,6 @@ class Feed:
         return own or given
 
     def _laid_out(self, index: int, episode: Episode) -> Episode:
-        if not len(episode):
-            raise damage(index, None, "it has no steps")
         observations = self._layout(self.selection(episode.observations))
         observations = fitted(observations, self._like.observation_space)
         actions = fitted(episode.actions, self._like.action_space)
@@ -167,38 +169,40 @@ class Feed:
         episode = replace(episode, task=task, source=source, schema=None)
         return replace(episode, observations=observations, actions=actions)
 
-    def _checked(
-        self, index: int, episode: Episode, schema: Schema, checks: list[tuple[Part, SpaceCheck]]
-    ) -> Episode:
-        """With its actions clipped, if that was asked for."""
-        parts = {}
-        for part, check in checks:
-            values, hint = leaf_at(episode.actions, part.path), ""
-            if isinstance(part.space, Box) and np.isfinite(values).all():
-                hint = f". If the env clipped its actions, set {option('clip_actions')}"
-                if self.options.clip_actions:
-                    values = np.clip(values, part.space.low, part.space.high)
-            if problem := check.problem(values):
-                name = part_label("the action", part.path)
-                raise damage(index, problem[0], f"{name} {problem[1]}{hint}")
-            parts[part.path] = values
-        actions = build_tree(schema.action_space, parts.__getitem__)
-        if is_masked(schema.observation_space):
-            masks = episode.observations[MASK_KEY]
-            if len(masks) >= len(episode):  # or else the writer names the missing rows
-                for step in forbidden_steps(schema.action_space, actions, masks):
-                    raise damage(index, int(step), "its own mask forbids the action")
-        return replace(episode, actions=actions)
+
+def _clipped(actions: Tree, schema: Schema) -> Tree:
+    """Infinity is left, to be refused."""
+
+    def clip(path: TreePath) -> np.ndarray:
+        values, space = leaf_at(actions, path), leaf_at(schema.action_space, path)
+        clips = isinstance(space, Box) and np.isfinite(values).all()
+        return np.clip(values, space.low, space.high) if clips else values
+
+    return build_tree(schema.action_space, clip)
 
 
-def forbidden_steps(space: Space, actions: Tree, masks: np.ndarray) -> np.ndarray:
-    """The steps whose action the mask of that step does not allow."""
-    steps = tree_length(actions)
+def _check_actions(
+    index: int, episode: Episode, schema: Schema, checks: dict[TreePath, SpaceCheck]
+) -> None:
+    for path, check in checks.items():
+        if problem := check.problem(leaf_at(episode.actions, path)):
+            what = f"{part_label('the action', path)} {problem[1]}"
+            if not check.whole:
+                what += f". If the env clipped its actions, set {option('clip_actions')}"
+            raise damage(index, problem[0], what)
+    if is_masked(schema.observation_space):
+        masks = episode.observations[MASK_KEY][: len(episode)]
+        if len(masks) == len(episode):  # or else the writer names the missing rows
+            for step in _forbidden_steps(schema.action_space, episode.actions, masks):
+                raise damage(index, int(step), "its own mask forbids the action")
+
+
+def _forbidden_steps(space: Space, actions: Tree, masks: np.ndarray) -> np.ndarray:
     chosen = [
-        (leaf_at(actions, place) - bounds(leaf)[0]).reshape(steps, -1)
-        for place, leaf in leaves(space)
+        (leaf_at(actions, path) - bounds(leaf)[0]).reshape(len(masks), -1)
+        for path, leaf in leaves(space)
         if not isinstance(leaf, Box)
     ]
     counts = option_counts(space)
     flags = np.concatenate(chosen, axis=1).astype(np.int64) + np.cumsum(counts) - counts
-    return np.flatnonzero(~np.take_along_axis(masks[:steps], flags, axis=1).all(axis=1))
+    return np.flatnonzero(~np.take_along_axis(masks, flags, axis=1).all(axis=1))

@@ -11,27 +11,10 @@ from ...rl_core.base.errors import DamagedError, InputError
 from ..datasets.attributes import is_dataset
 from ..store.content_hashes import files_in
 
-# Each format, and its module in `readers`.
-READERS = {
-    "aloha": "aloha",
-    "d3rlpy": "d3rlpy",
-    "d4rl": "d4rl",
-    "demoflow": "own",
-    "di-engine": "di_engine",
-    "diffusion-policy": "diffusion_policy",
-    "dqn-replay": "dqn_replay",
-    "imitation": "imitation",
-    "imitation-arrow": "imitation_arrow",
-    "lerobot": "lerobot",
-    "minari": "minari",
-    "robomimic": "robomimic",
-    "stable-baselines": "stable_baselines",
-    "table": "table",
-}
 KNOWN = (
     "demoflow reads its own datasets, tables (CSV, TSV, Parquet and .npz), LeRobot, robomimic, "
     "ALOHA, Minari, D4RL, d3rlpy, imitation and Stable Baselines .npz, diffusion-policy Zarr, "
-    "DI-engine HDF5 and DQN Replay."
+    "DI-engine HDF5 and DQN Replay folders."
 )
 PARQUET_SUFFIXES = (".parquet", ".pq")
 TABLE_SUFFIXES = (
@@ -46,17 +29,13 @@ EPISODE_ENDS = ("meta/episode_ends/.zarray", "meta/episode_ends/zarr.json")  # Z
 
 
 def reader_of(format: str) -> str:
-    return f"..artifacts.interop.readers.{READERS[format]}:read"
+    """Each format has a module of its name in `readers`."""
+    return f"..artifacts.interop.readers.{format.replace('-', '_')}:read"
 
 
 def format_of(path: Path) -> str:
-    return _hdf5_format(path) if (layout := layout_of(path)) == "hdf5" else layout
-
-
-def layout_of(path: Path) -> str:
-    """The format, or "hdf5" for any of those that only h5py can tell apart."""
     if path.is_dir():
-        return _folder_layout(path)
+        return _folder_format(path)
     if not path.is_file():
         raise InputError(
             f"{path} is not a file or a folder." if path.exists() else f"{path} does not exist."
@@ -65,17 +44,15 @@ def layout_of(path: Path) -> str:
         start = file.read(2**16 + len(HDF5_MAGIC))
     # HDF5 allows a block of the user's before its own header.
     if any(start.startswith(HDF5_MAGIC, at) for at in (0, *(2**n for n in range(9, 17)))):
-        return "hdf5"
+        return _hdf5_format(path)
     if start.startswith(b"PK\x03\x04"):
-        return _zip_layout(path)
+        return _zip_format(path)
     if start[:1] == b"\x80" or path.suffix in (".pkl", ".pickle"):
         raise InputError(
             f"{path} is a pickle, which can run code, so demoflow does not load it. For "
             "DI-engine, import the HDF5 file instead: `*_demos.hdf5`, which it writes with "
             "`data_type='hdf5'`."
         )
-    if start.startswith(b"\x1f\x8b") and "_ckpt." in path.name:
-        raise InputError(f"{path} is one file of DQN Replay. Give its folder.")
     suffixes = TABLE_SUFFIXES + TEXT_SUFFIXES
     if start.startswith(b"PAR1") or (start and path.name.lower().endswith(suffixes)):
         return "table"
@@ -100,7 +77,7 @@ def aloha_files(path: Path) -> dict[int, Path]:
     return dict(sorted((int(name[1]), path / name[0]) for name in names if name))
 
 
-def _folder_layout(path: Path) -> str:
+def _folder_format(path: Path) -> str:
     if is_dataset(path):
         return "demoflow"
     if any((path / name).is_file() for name in (*EPISODE_ENDS, "data/.zgroup", "data/zarr.json")):
@@ -124,14 +101,12 @@ def _folder_layout(path: Path) -> str:
     raise InputError(f"{path} is a folder in no known format. {KNOWN}")
 
 
-def _zip_layout(path: Path) -> str:
+def _zip_format(path: Path) -> str:
     try:
         with zipfile.ZipFile(path) as archive:
             names = archive.namelist()
     except (zipfile.BadZipFile, NotImplementedError, ValueError):
-        raise DamagedError(
-            f"{path} is cut short or damaged: its zip index is unreadable."
-        ) from None
+        raise DamagedError(f"{path} is cut short or damaged: it has no zip index.") from None
     if any(name.endswith(EPISODE_ENDS) for name in names):
         return "diffusion-policy"
     if "obs.npy" in names and {"acts.npy", "indices.npy"} & set(names):
@@ -140,13 +115,6 @@ def _zip_layout(path: Path) -> str:
         return "stable-baselines"
     if names and all(name.endswith(".npy") for name in names):
         return "table"
-    if "xl/workbook.xml" in names:
-        raise InputError(f"{path} is an Excel workbook. Save its sheet as CSV, and import that.")
-    if "policy.pth" in names:
-        raise InputError(
-            f"{path} is a Stable-Baselines3 model, not data. Use it as `expert.source`, or with "
-            "`demoflow evaluate`."
-        )
     raise InputError(f"{path} is a zip file in no known format. {KNOWN}")
 
 

@@ -22,7 +22,6 @@ from .import_options import ImportOptions
 from .merging import schema_for_env, schema_of_sources, shared_columns
 from .reading.source import Request, time_out_guess
 from .repeats import distinct_sources
-from .source_checks import check_sources
 
 
 def import_data(
@@ -34,7 +33,6 @@ def import_data(
     monitor: Monitor,
 ) -> str:
     """Returns the dataset's digest. If this raises, `destination` is not left behind."""
-    check_sources(paths, options)
     in_env, step_limit = _env_facts(env) if env else (None, None)
     env_space = in_env.observation_space if in_env else None
     masked = env_space is not None and is_masked(env_space)

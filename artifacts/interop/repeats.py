@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..datasets.reader import open_dataset
 from ..store.content_hashes import files_in, hash_content
-from .formats import aloha_files, layout_of, table_files
+from .formats import aloha_files, format_of, table_files
 
 # The folders that are read file by file, so that two of them can have some files in common.
 SHARDS: dict[str, Callable[[Path], list[Path]]] = {
@@ -27,7 +27,7 @@ def distinct_sources(
         if content <= taken or any(content < other for other in contents):
             warn(path, "the other sources hold all of it, so it is read once.")
             continue
-        sharded = layout_of(path) in SHARDS
+        sharded = format_of(path) in SHARDS
         sources[path] = frozenset(f for f, digest in hashes.items() if sharded and digest in taken)
         if sources[path]:
             warn(path, f"{len(sources[path]):,} of its files are in another source, and read once.")
@@ -36,10 +36,10 @@ def distinct_sources(
 
 
 def _hashes(path: Path) -> dict[Path, str]:
-    if (layout := layout_of(path)) == "demoflow":  # whatever its provenance
+    if (format := format_of(path)) == "demoflow":  # whatever its provenance
         return {path: open_dataset(path).digest}
     if path.is_file():
         files = [path]
     else:
-        files = SHARDS[layout](path) if layout in SHARDS else [path / n for n in files_in(path)]
+        files = SHARDS[format](path) if format in SHARDS else [path / n for n in files_in(path)]
     return {file: hash_content(file) for file in files}

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ...rl_core.base.errors import InputError
-from .formats import format_of, layout_of, reader_of
+from .formats import format_of, reader_of
 from .import_options import ImportOptions
 
 # The formats whose actions and rewards go by any name.
@@ -25,22 +25,11 @@ TAKEN_BY = {
 } | {name: {"table"} for name in FOR_TABLES}
 
 
-def whole_source(path: Path) -> Path:
-    """The folder of a Minari dataset, given its HDF5 file."""
-    part = path.name == "main_data.hdf5" and path.with_name("metadata.json").is_file()
-    return path.parent if part else path
-
-
 def check_sources(paths: Sequence[Path], options: ImportOptions) -> None:
-    """Refuse what is plainly wrong, without reading any data."""
-    layouts = {layout_of(path) for path in paths}
-    for path in paths:
-        if whole_source(path) != path:  # a cache key must cover its metadata too
-            raise InputError(f"{path} is one file of a Minari dataset. Give its folder.")
-    given = [name for name in TAKEN_BY if name in options.model_dump(exclude_defaults=True)]
-    formats = {format_of(path) for path in paths} if given else layouts
-    for name in given:
-        if not formats & TAKEN_BY[name]:
+    """Refuse an unknown format, and an option that would have no effect."""
+    formats = {format_of(path) for path in paths}
+    for name in options.model_dump(exclude_defaults=True):
+        if name in TAKEN_BY and not formats & TAKEN_BY[name]:
             listed = " or ".join(map(str, paths))
             raise InputError(f"The option {name} does not apply to the format of {listed}.")
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ...rl_core.base.errors import DemoflowError, InputError
+from ...rl_core.base.errors import InputError
 from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
@@ -112,7 +112,7 @@ def import_(arguments: Namespace) -> None:
     from ...artifacts.interop.import_options import ImportOptions, split_keys
     from ...artifacts.interop.remote.sources import local_path
     from ...artifacts.interop.remote.urls import is_url
-    from ...artifacts.interop.source_checks import check_sources, whole_source
+    from ...artifacts.interop.source_checks import check_sources
     from ...artifacts.store.new_folder import check_free, new_folder
     from ...artifacts.store.workspace import Workspace
     from ...rl_core.base.parsing import parse
@@ -127,7 +127,7 @@ def import_(arguments: Namespace) -> None:
     destination = Path(arguments.destination).expanduser()
     check_free(destination)
     env, workspace = _env(arguments, {}), Workspace.find(arguments.workspace)
-    sources = [whole_source(local_path(source, Path(), workspace)) for source in arguments.sources]
+    sources = [local_path(source, Path(), workspace) for source in arguments.sources]
     check_sources(sources, options)
 
     from ...artifacts.datasets.info import describe
@@ -211,20 +211,9 @@ def export(arguments: Namespace) -> None:
 
 
 def _open(text: str) -> "Dataset":
-    from ...artifacts.datasets.reader import is_dataset, open_dataset
-    from ...artifacts.interop.formats import layout_of
+    from ...artifacts.datasets.reader import open_dataset
 
-    path = Path(text).expanduser()
-    try:
-        foreign = not is_dataset(path) and layout_of(path)
-    except DemoflowError:
-        foreign = False
-    if foreign:
-        raise InputError(
-            f"{text} is not a demoflow dataset. It looks like another tool's: convert it with "
-            "`demoflow data import`."
-        )
-    return open_dataset(path)
+    return open_dataset(Path(text).expanduser())
 
 
 def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":

@@ -48,15 +48,10 @@ def guess_action_space(blocks: Iterable[Tree], kind: str | None) -> Space:
     for block in blocks:
         if spans is None:
             spans = map_tree(lambda values: Span(values.shape[1:]), block)
-        if _structure(block) == _structure(spans):  # the caller names what differs
-            map_tree(Span.add, spans, block)
+        map_tree(Span.add, spans, block)
     if spans is None:
         raise DamagedError("It holds no actions.")
     return as_space(map_tree(lambda span: span.space(kind), spans))
-
-
-def _structure(tree: Tree) -> Tree:
-    return map_tree(lambda _: None, tree)
 
 
 class Span:
@@ -68,7 +63,7 @@ class Span:
         self.count = self.large = 0  # all the values, and those past FEW_INDICES
 
     def add(self, block: np.ndarray) -> None:
-        if not block.size or block[0].size != self.low.size:
+        if not block.size:
             return
         values = np.where(np.isfinite(block), block, np.nan).reshape(len(block), *self.low.shape)
         self.low = np.fmin(self.low, np.fmin.reduce(values))
@@ -89,10 +84,7 @@ class Span:
         if kind == "discrete" or (kind is None and self._are_indices(low.min(), high.max())):
             start = np.minimum(0, low).astype(np.int64)
             if (total := int((high - start + 1).sum())) > MAX_ACTIONS:
-                raise InputError(
-                    f"The action space has {total:,} actions, which is over the limit of "
-                    f"{MAX_ACTIONS:,}."
-                )
+                raise InputError(f"{total:,} actions are over the limit of {MAX_ACTIONS:,}.")
             counts = high.astype(np.int64) - start + 1
             if counts.size == 1:
                 return Discrete(counts.item(), start=start.item())

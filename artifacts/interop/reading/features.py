@@ -6,13 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from gymnasium import Space
-from gymnasium.spaces import Box, Dict
+from gymnasium.spaces import Box
 
 from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import DamagedError, InputError, suggest
 from ....rl_core.base.schema import Part
-from ....rl_core.base.spaces import MASK_KEY, Tree, bounds, build_tree, leaves
+from ....rl_core.base.spaces import MASK_KEY, Tree
 from ...datasets.stream import map_rows
 from ..import_options import split_keys
 from .labels import described, labels_of
@@ -121,23 +120,6 @@ def as_reward(features: Sequence[Feature], parts: Mapping[str, Any]) -> np.ndarr
         keys = ", ".join(feature.key for feature in features)
         raise DamagedError(f"{keys} does not hold one number in each row, as a reward does.")
     return terms.sum(axis=1, dtype=np.float64)
-
-
-def chosen_spaces(features: Sequence[Feature], space: Space) -> dict[str, Space]:
-    """The spaces of what `as_observation` gives. What was sliced or joined is a Box."""
-    spaces = dict(space.spaces) if isinstance(space, Dict) else {WHOLE: space}
-    limits = {key: _limits(spaces[key]) for key in {f.key for f in features}}
-    found = {}
-    for name, values in as_observation(features, limits).items():
-        kept = next((key for key in limits if values is limits[key]), None)
-        found[name] = Box(*values, dtype=values.dtype.type) if kept is None else spaces[kept]
-    return found
-
-
-def _limits(space: Space) -> Tree:
-    """The lowest and the highest observation, as two rows."""
-    rows = {place: np.stack(bounds(leaf)).astype(leaf.dtype) for place, leaf in leaves(space)}
-    return build_tree(space, rows.__getitem__)
 
 
 def joined(tree: Tree) -> np.ndarray:

@@ -7,12 +7,20 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
 
-from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.space_guess import as_space, guess_observation_space
-from ....rl_core.base.spaces import MASK_KEY, Tree, build_tree, is_image, leaf_at, leaves, map_tree
+from ....rl_core.base.spaces import (
+    MASK_KEY,
+    Leaf,
+    Tree,
+    bounds,
+    build_tree,
+    is_image,
+    leaves,
+    map_tree,
+)
 from ...datasets.stream import Values, blocks_of, map_rows
-from .features import as_observation, choose, chosen_spaces, named
+from .features import as_observation, choose, named
 from .images import as_bytes, byte_scale, is_image_shape, resized
 from .labels import labelled, labels_of
 from .source import Request, Source
@@ -50,19 +58,17 @@ class Selection:
         return map_tree(transformed, self._picked(observations), self._transforms)
 
     def recorded_space(self) -> Space | None:
-        """The file's own space, after what is done to the features."""
-        if (space := self._source.observation_space) is None:
-            return None
-        if self.features:
-            space = as_space(self.alone(chosen_spaces(self.features, space)))
-        if not self._size:
+        """The file's own space. What is done to the features is done to their bounds too."""
+        if (space := self._source.observation_space) is None or not (self.features or self._size):
             return space
-        sample, spaces = self.alone(self.sample), dict(leaves(space))
-        for path, transforms in tree_leaves(self.alone(self._transforms)):
-            if transforms and isinstance(leaf := spaces[path], Box):
-                values = leaf_at(sample, path)
-                spaces[path] = Box(leaf.low.min(), leaf.high.max(), values.shape[1:], values.dtype)
-        return as_space(build_tree(space, spaces.__getitem__))
+        spaces = dict(leaves(space))
+        limits = {path: _limits(leaf) for path, leaf in spaces.items()}
+
+        def space_of(rows: np.ndarray) -> Space:
+            unchanged = [spaces[path] for path in limits if limits[path] is rows]
+            return unchanged[0] if unchanged else Box(*rows, dtype=rows.dtype)
+
+        return as_space(self.alone(map_tree(space_of, self(build_tree(space, limits.get)))))
 
     def guessed_space(self) -> Space:
         def guess(values: Values, labels: np.ndarray) -> Space:
@@ -91,6 +97,11 @@ class Selection:
             transforms.append(partial(resized, size=self._size))
             self._resizes = True
         return transforms
+
+
+def _limits(leaf: Leaf) -> np.ndarray:  # [2, ...]
+    limits = (leaf.low, leaf.high) if isinstance(leaf, Box) else bounds(leaf)
+    return np.stack(limits).astype(leaf.dtype)
 
 
 def _resized_labels(labels: np.ndarray, values: Values) -> np.ndarray:

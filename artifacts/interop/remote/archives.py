@@ -13,11 +13,10 @@ from typing import IO
 
 from ....rl_core.base.errors import DamagedError, InputError, StageError
 from ...store.content_hashes import hash_content
-from ...store.files import inside, write_atomically
+from ...store.files import inside
 from ...store.workspace import Workspace
 from ..formats import EPISODE_ENDS
 
-MAX_MEMBERS = 10**6
 OWN_FORMATS = {"policy.pth", "parameters", "xl/workbook.xml"}  # a member that marks each
 
 
@@ -46,36 +45,33 @@ def is_archive(path: Path) -> bool:
 
 
 def unpacked(archive: Path, workspace: Workspace) -> Path:
+    """In a folder that is named after the hash of what came out, so that damage shows."""
     workspace.create()
     digest = hash_content(archive, workspace.hashes)
     home = workspace.root / "downloads" / f"{digest}.unpacked"
-    folder, note = home / (archive.name.partition(".")[0] or "files"), home / ".sha256"
     with workspace.lock(f"download-{digest[:32]}"):
-        for found in home.glob("[!.]*") if note.exists() else ():
-            if hash_content(found, workspace.hashes).encode() == note.read_bytes():
+        for found in home.glob("*/[!.]*"):
+            if hash_content(found, workspace.hashes) == found.parent.name:
                 return found
         shutil.rmtree(home, ignore_errors=True)
+        folder = home / "partial" / (archive.name.partition(".")[0] or "files")
         folder.mkdir(parents=True)
         try:
             _unpack(archive, folder)
-            write_atomically(note, hash_content(folder, workspace.hashes).encode())
+            return folder.parent.rename(home / hash_content(folder)) / folder.name
         except (tarfile.TarError, zipfile.BadZipFile, EOFError, zlib.error, lzma.LZMAError) as e:
             raise DamagedError(f"{archive} is cut short or damaged: {e}.") from e
         except (OSError, RuntimeError) as error:  # a full disk, or a password
             raise StageError(f"Cannot unpack {archive}: {error}.") from error
         finally:
-            if not note.exists():
-                shutil.rmtree(home, ignore_errors=True)
-    return folder
+            shutil.rmtree(folder.parent, ignore_errors=True)
 
 
 def _unpack(archive: Path, folder: Path) -> None:
     """Only plain files are made, so no later member can be led outside by a link."""
     room = shutil.disk_usage(folder).free
-    for count, (name, size, content) in enumerate(_members(archive), 1):
+    for name, size, content in _members(archive):
         room -= size
-        if count > MAX_MEMBERS:
-            raise InputError(f"{archive} is over the limit of {MAX_MEMBERS:,} files.")
         if room < 0:
             raise StageError(f"{archive} unpacks to more than the workspace's disk holds.")
         if content is None:

@@ -95,15 +95,10 @@ def _fetch(
     parts = {n: partial / hash_json([n, f.version]) for n, f in files.items() if n not in unchanged}
     shutil.rmtree(whole.parent, ignore_errors=True)
     partial.mkdir(parents=True, exist_ok=True)
-    for stale in set(partial.iterdir()) - set(parts.values()):
-        stale.unlink()
     total = sum(files[name].size or 0 for name in parts)
-    held, free = sum(p.stat().st_size for p in partial.iterdir()), shutil.disk_usage(partial).free
-    if total - held > free:
-        raise StageError(
-            f"{remote.url} needs {total / 1e9:,.1f} GB, and the workspace's disk has "
-            f"{free / 1e9:,.1f} GB free."
-        )
+    held = sum(part.stat().st_size for part in parts.values() if part.exists())
+    if total - held > shutil.disk_usage(partial).free:
+        raise StageError(f"{remote.url} has {total / 1e9:,.1f} GB: the disk has no room.")
     done, next_line = 0, time.monotonic()
     for name, part in parts.items():
         for size in remote.copy(files[name], part):

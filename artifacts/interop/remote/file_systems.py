@@ -11,7 +11,7 @@ from typing import Any
 
 from ....rl_core.base.errors import DemoflowError, InputError, StageError, missing_extra
 from ....rl_core.base.redaction import redact
-from .urls import Url
+from .urls import CREDENTIALS, Url
 
 BLOCK_BYTES = 8 * 2**20
 SILENT_SECONDS = 60  # that a server may send nothing for
@@ -119,7 +119,8 @@ def readable_errors(doing: str, url: Url) -> Iterator[None]:
         cause = error.__cause__ if isinstance(error, FileNotFoundError) else None
         status = getattr(cause or error, "status", None)
         if isinstance(error, PermissionError) or status in (401, 403):
-            raise InputError(f"Cannot {doing} {url}: access is denied. {_way_in(url)}") from None
+            way_in = CREDENTIALS[url.scheme]
+            raise InputError(f"Cannot {doing} {url}: access is denied. {way_in}") from None
         # fsspec calls any failure of a web server "not found", with the real one as its cause.
         missing = isinstance(error, FileNotFoundError) and not (cause and "http" in url.scheme)
         if missing or status == 404:
@@ -127,8 +128,3 @@ def readable_errors(doing: str, url: Url) -> Iterator[None]:
         said = f"status {status}" if status else str(cause or error) or repr(cause or error)
         said = redact(said)[:300].rstrip(".")
         raise StageError(f"Cannot {doing} {url}: {said}. Run again to go on.") from None
-
-
-def _way_in(url: Url) -> str:
-    ways = {"s3": "Check your AWS credentials.", "hf": "Set HF_TOKEN."}
-    return ways.get(url.scheme, "Give a signed URL, or a login in ~/.netrc.")

@@ -6,10 +6,11 @@ from pathlib import Path
 from typing import TypeAlias
 
 from ....rl_core.base.errors import InputError
+from ...datasets.wording import listed
 from ...store.content_hashes import hash_content
 from ...store.files import inside
 from ...store.workspace import Workspace
-from ..formats import layout_of, table_files
+from ..formats import format_of, table_files
 from ..models import is_foreign_model
 from .archives import is_archive, is_zip, unpacked
 from .downloads import download
@@ -24,7 +25,7 @@ def datasets_in(folder: Path) -> list[Path]:
 
     def is_dataset(path: Path) -> bool:
         try:
-            return layout_of(path) != "table" or path.suffix == ".npz"
+            return format_of(path) != "table" or path.suffix == ".npz"
         except InputError:
             return False
 
@@ -56,6 +57,8 @@ def local_path(source: str, base: Path, workspace: Workspace, search: Search = d
             raise InputError(f"{source.rpartition('#')[0]} holds no '{part}'. It has: {held}.")
     if packed := is_archive(path):
         path = unpacked(path, workspace)
+    if path.name == "main_data.hdf5" and path.with_name("metadata.json").is_file():
+        return path.parent  # Minari's: the reader and the cache key need both
     if not ((fetched or packed or part) and path.is_dir()):
         return path
     if len(found := search(path)) > 1:
@@ -93,5 +96,4 @@ def _unwrapped(path: Path) -> Path:
 
 
 def _listed(paths: list[Path], folder: Path) -> str:
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    return ", ".join(names[:20]) + (f" and {len(names) - 20} more" if len(names) > 20 else "")
+    return listed([path.relative_to(folder).as_posix() for path in paths])

@@ -7,7 +7,13 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 from ....rl_core.base.errors import InputError, suggest
 from ....rl_core.base.redaction import HIDDEN, redact
 
-SCHEMES = ("https", "http", "s3", "hf")
+# Each scheme, and where its credentials come from.
+CREDENTIALS = {
+    "https": "Give a signed URL, or a login in ~/.netrc.",
+    "http": "Give a signed URL, or a login in ~/.netrc.",
+    "s3": "Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
+    "hf": "Set HF_TOKEN.",
+}
 # A parameter is left out of the cache's name for the object only if it is known to be a signature.
 _SIGNATURE = re.compile(
     r"x-(amz|goog|oss)-.*|signature|expires|policy|key-pair-id|\w+access(key)?id|(\w+_)?token"
@@ -47,18 +53,15 @@ def parse_url(text: str) -> Url:
     address, _, fragment = text.strip().partition("#")
     scheme, _, rest = address.partition("://")
     scheme, shown = scheme.lower(), redact(text)
-    if scheme not in SCHEMES:
+    if scheme not in CREDENTIALS:
         raise InputError(f"{shown}: a URL must start with https://, http://, s3:// or hf://.")
-    try:
-        parts = urlsplit(address)
-        if not parts.hostname or (parts.port and scheme in ("s3", "hf")):
-            raise ValueError
-    except ValueError:
-        parts = None
     if scheme in ("s3", "hf") and redact(address).startswith(f"{scheme}://{HIDDEN}@"):
-        where = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY" if scheme == "s3" else "HF_TOKEN"
-        raise InputError(f"{shown}: give the credentials in {where}, not in the URL.")
-    if parts is None:
+        raise InputError(f"{shown} holds credentials. {CREDENTIALS[scheme]}")
+    try:
+        host = urlsplit(address).hostname
+    except ValueError:
+        host = None
+    if not host:
         raise InputError(f"{shown} is not a well-formed URL.")
     return Url(scheme, f"{scheme}://{rest}", *parse_fragment(fragment, shown))
 
@@ -68,9 +71,10 @@ def parse_fragment(fragment: str, source: str) -> tuple[str | None, str]:
     given = dict(parse_qsl(fragment.replace("+", "%2B"), keep_blank_values=True))
     for name in given.keys() - {"sha256", "path"}:
         raise InputError(f"{source}: unknown '#{name}'. {suggest(name, ('sha256', 'path'))}")
-    if not re.fullmatch(r"[0-9a-f]{64}", pin := given.get("sha256", "0" * 64).lower()):
+    pin = given["sha256"].lower() if "sha256" in given else None
+    if pin is not None and not re.fullmatch(r"[0-9a-f]{64}", pin):
         raise InputError(f"{source}: sha256 should be 64 hexadecimal digits.")
-    return pin if "sha256" in given else None, given.get("path", "")
+    return pin, given.get("path", "")
 
 
 def check_pin(source: str, digest: str, pin: str | None) -> None:

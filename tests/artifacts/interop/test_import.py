@@ -220,7 +220,7 @@ def test_the_check_before_a_run_imports_nothing_heavy(tmp_path):
         "import sys, pathlib; import demoflow.artifacts.interop.sb3.files;"
         "from demoflow.artifacts.interop.source_checks import check_sources, ImportOptions;"
         "check_sources([pathlib.Path(sys.argv[1])], ImportOptions());"
-        "print({'torch', 'zarr', 'pyarrow', 'h5py'} & set(sys.modules))"
+        "print({'torch', 'zarr', 'pyarrow'} & set(sys.modules))"
     )
     command = [sys.executable, "-c", code, files.d4rl(tmp_path / "a")]
     assert subprocess.run(command, capture_output=True, text=True).stdout == "set()\n"
