@@ -89,7 +89,9 @@ class Alignment:
             self.observations(episode.observations),
             self.actions(episode.actions),
         )
-        return replace(episode, observations=observations, actions=actions, extras=extras)
+        return replace(
+            episode, observations=observations, actions=actions, extras=extras, schema=self.target
+        )
 
     def unknown_categories(self) -> dict[str, list[str]]:
         """By column, the source's categories that the target lacks. Converting one is refused."""
