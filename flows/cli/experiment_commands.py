@@ -57,7 +57,11 @@ def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
     )
 
 
-def graph_of(arguments: Namespace, cluster: str | None = None) -> "Graph":
+def graph_of(
+    arguments: Namespace,
+    cluster: str | None = None,
+    on_checked: Callable[["Experiment"], None] | None = None,
+) -> "Graph":
     """Wrong input is refused here, before any server starts."""
     from ..plan.graph import load_graph
     from ..run.cluster import before_asking
@@ -69,6 +73,7 @@ def graph_of(arguments: Namespace, cluster: str | None = None) -> "Graph":
             arguments.seeds,
             arguments.workspace,
             arguments.refresh,
+            on_checked,
         )
 
 
@@ -99,12 +104,11 @@ def call_flow(
 
 def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
-    check_jobs(arguments.jobs)
-    graph = graph_of(arguments, arguments.cluster)
-
-    from ..run.startup import run_command
+    from ..run.startup import announce_first_run, run_command
     from ..terminal.tables import print_scores
 
+    check_jobs(arguments.jobs)
+    graph = graph_of(arguments, arguments.cluster, announce_first_run)
     show = print_json if arguments.json else print_scores
 
     def flow() -> "RunDocument":

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -49,8 +49,10 @@ def load_graph(
     seeds: Sequence[int | str] | None = None,
     workspace: str | os.PathLike[str] | None = None,
     refresh: Sequence[str] = (),
+    on_checked: Callable[[Experiment], None] | None = None,
 ) -> Graph:
-    return resolve(load_experiment(source, overrides, seeds, workspace), refresh)
+    experiment = load_experiment(source, overrides, seeds, workspace)
+    return resolve(experiment, refresh, on_checked=on_checked)
 
 
 @memoized_lookups()
@@ -59,6 +61,7 @@ def resolve(
     refresh: Sequence[str] = (),
     variants: Sequence[Experiment] = (),
     is_trial: bool = False,
+    on_checked: Callable[[Experiment], None] | None = None,
 ) -> Graph:
     """All that can be refused before any work is refused here.
 
@@ -73,6 +76,8 @@ def resolve(
         check_experiment(experiment, facts, students)
         if not is_trial:
             check_settings(experiment, students, facts.env, variants)
+        if on_checked:  # hashing the stages' code takes a moment
+            on_checked(experiment)
         stages = build_stages(experiment, facts)
     return Graph(experiment, facts, stages, refreshed, variants)
 

@@ -255,7 +255,8 @@ def test_a_loaded_expert_is_keyed_by_its_own_kind_and_by_how_it_acts(tmp_path):
 
 
 def test_editing_one_reader_reruns_no_others_import():
-    references = set(map(formats.reader_of, formats.READERS))
+    modules = (Path(formats.__file__).parent / "readers").glob("[a-z]*.py")
+    references = {formats.reader_of(module.stem) for module in modules}
     readers = {f"demoflow.{reference.lstrip('.').partition(':')[0]}" for reference in references}
     for reference in references:
         code = find_sources(["..tasks.stages.imported_demos:compute", reference], Path()).hashes()
