@@ -26,7 +26,6 @@ from ..rl_core.nets.memory import MemoryPolicy, has_memory
 from .loading import load_policy
 from .policies.frames import ELEMENT, from_columns, has_names, json_keys, to_columns
 from .policies.storage import episode_keys, with_acting
-from .tracking.packaging import serve_every_request_form
 
 NUMBER = Box(-np.inf, np.inf, ())
 
@@ -186,5 +185,4 @@ def _batch(name: str, values: Any, space: Leaf) -> np.ndarray:
 
 
 def _load_pyfunc(data_path: str) -> PyfuncPolicy:
-    serve_every_request_form()
     return PyfuncPolicy(load_policy(data_path))

@@ -3,7 +3,6 @@
 import math
 import tempfile
 from collections.abc import Mapping, Sequence
-from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ import pandas as pd
 from gymnasium import Space
 from mlflow import types
 from mlflow.models import Model, ModelSignature
-from mlflow.types.schema import AnyType, Array, Object, Property
+from mlflow.types.schema import Array
 
 from ...rl_core.base.schema import Part, Schema
 from ...rl_core.base.spaces import Tree, bounds, build_tree, map_tree
@@ -47,50 +46,20 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
 
 
 def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
-    """It describes the columns, and is not enforced. MLflow would refuse arrays, integers in a
-    column of doubles and other letter cases, which the model takes, and checks by itself."""
-    if not has_names(schema.observations):
+    """The columns that `predict` gives. Those that it takes are in the example and the metadata.
+
+    MLflow enforces any signature of inputs, even one of optional columns of any type. It would drop
+    arrays, other letter cases and a joint too many before the model could take or refuse them.
+    """
+    if not has_names(schema.observations) or "rewards" in episode:  # it gives arrays
         return None
-    inputs = _column_types(schema.observations, schema.observation_space)
-    outputs = _column_types(schema.actions, schema.action_space)
-    if "rewards" in episode:
-        rows = Array(Object([Property(name, kind) for name, kind in inputs.items()]))
-        others = [types.ColSpec(AnyType(), name, required=False) for name in episode[1:]]
-        signature = ModelSignature(types.Schema([types.ColSpec(rows, "observations"), *others]))
-    else:
-        signature = ModelSignature(_columns(inputs), _columns(outputs))
-    signature._is_signature_from_type_hint = True  # MLflow's one way to leave the checks to a model
-    return signature
-
-
-@cache
-def serve_every_request_form() -> None:
-    """For a signature that it does not enforce, MLflow's server would take `inputs` alone, and no
-    `dataframe_split`. This has it parse our models' requests as if they had no signature."""
-    from mlflow.pyfunc import scoring_server
-
-    parse = scoring_server._parse_json_data
-
-    def parse_ours(data: Any, metadata: Any, input_schema: Any) -> Any:
-        flavor = getattr(metadata, "flavors", {}).get("python_function", {})
-        ours = flavor.get("loader_module") == LOADER
-        return parse(data, None, None) if ours else parse(data, metadata, input_schema)
-
-    scoring_server._parse_json_data = parse_ours
-
-
-def _columns(kinds: Mapping[str, Any]) -> types.Schema:
-    return types.Schema([types.ColSpec(kind, name) for name, kind in kinds.items()])
-
-
-def _column_types(parts: Sequence[Part], space: Space) -> dict[str, Any]:
-    found = {}
-    for name, cells in to_columns(parts, _row(parts, space)).items():
+    actions, specs = _row(schema.actions, schema.action_space), []
+    for name, cells in to_columns(schema.actions, actions).items():
         kind = types.DataType[{"U": "string", "f": "double"}.get(cells.dtype.kind, "long")]
         for _ in cells.shape[1:]:
             kind = Array(kind)
-        found[name] = kind
-    return found
+        specs.append(types.ColSpec(kind, name))
+    return ModelSignature(outputs=types.Schema(specs))
 
 
 def _example(schema: Schema, episode: Sequence[str]) -> Any:

@@ -146,9 +146,8 @@ def test_joints_are_taken_by_name_in_any_order(served, request_body):
 
 def test_a_model_with_names_has_a_signature_and_still_takes_arrays(served):
     model, policy = served.models["arm"], served.policies["arm"]
-    inputs, outputs = model.metadata.get_input_schema(), model.metadata.get_output_schema()
-    assert [(spec.name, spec.type.name) for spec in inputs] == [(n, "double") for n in JOINTS]
-    assert outputs.input_names() == ["left", "right"]
+    assert model.metadata.get_output_schema().input_names() == ["left", "right"]
+    assert list(model.input_example) == JOINTS
     assert Schema.from_json(model.metadata.metadata["schema"]) == policy.schema
     wanted = policy.act(VECTORS).tolist()
     assert model.predict(VECTORS).tolist() == model.predict(VECTORS.tolist()).tolist() == wanted
