@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from gymnasium import Space
 
 from ...rl_core.base.errors import DamagedError, DemoflowError
-from .sb3.files import is_sb3, sb3_env_id, sb3_files
+from .sb3.files import is_sb3, sb3_env_id, statistics_file
 
 if TYPE_CHECKING:
     from ...rl_core.nets.network_policy import NetworkPolicy
@@ -21,7 +21,8 @@ def is_foreign_model(path: Path) -> bool:
 
 def model_files(path: Path) -> list[Path]:
     """The files that decide how it acts."""
-    return sb3_files(path) if is_sb3(path) else [path]
+    statistics = statistics_file(path) if is_sb3(path) else None
+    return [path, statistics] if statistics else [path]
 
 
 def model_env_id(path: Path) -> str | None:

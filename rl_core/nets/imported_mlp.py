@@ -7,12 +7,11 @@ from typing import Any, Self
 import numpy as np
 import torch
 from gymnasium import Space
-from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from ..base.errors import DamagedError, InputError
 from ..base.spaces import Tree
-from .encoders import OneHotEncoder
+from .encoders import OneHotEncoder, is_categorical
 from .network_policy import NetworkPolicy
 
 # Those of torch.nn that have no weights.
@@ -66,13 +65,8 @@ class ImportedMLP(NetworkPolicy):
         # In float64, as the statistics were applied in training.
         for name, value in (("mean", 0.0), ("deviation", 1.0), ("limit", float("inf"))):
             self.register_buffer(name, torch.full((self.packer.size,), value, dtype=torch.float64))
-        self.one_hots = nn.ModuleDict(
-            {
-                str(i): OneHotEncoder(part)
-                for i, part in enumerate(self.packer.parts)
-                if isinstance(part.space, Discrete | MultiDiscrete)
-            }
-        )
+        categorical = {str(i): p for i, p in enumerate(self.packer.parts) if is_categorical(p)}
+        self.one_hots = nn.ModuleDict({i: OneHotEncoder(p) for i, p in categorical.items()})
         sizes = [self.encoder.size, *hidden]
         self.trunk = _layers(sizes, activation)
         self.head = nn.Linear(sizes[-1], self.action_size)
@@ -154,8 +148,10 @@ class ImportedMLP(NetworkPolicy):
 
 
 def _layers(sizes: Sequence[int], activation: str) -> nn.Sequential:
-    pairs = ((nn.Linear(a, b), getattr(nn, activation)()) for a, b in pairwise(sizes))
-    return nn.Sequential(*(layer for pair in pairs for layer in pair))
+    layers = nn.Sequential()
+    for inputs, outputs in pairwise(sizes):
+        layers.extend([nn.Linear(inputs, outputs), getattr(nn, activation)()])
+    return layers
 
 
 def _fill(modules: Sequence[nn.Module], layers: Sequence[Layer]) -> None:

@@ -54,24 +54,20 @@ class Writer:
         about["success"] = success  # ours, as `next.success` cannot be unknown for some episodes
         arrays = {}
         for key, values in columns.items():
-            shape, feature = (
-                values.shape[1:] or (1,),
-                self.features.setdefault(key, {"names": None}),
-            )
+            shape = values.shape[1:] or (1,)
+            feature = self.features.setdefault(key, {"names": None})
             feature |= {"dtype": values.dtype.name, "shape": shape}
             sample = values.reshape(-1, shape[-1])
-            if key not in self.cameras:
-                arrays[key] = _lists(values, shape)
-            else:
+            if key in self.cameras:
+                sample = sample[np.random.default_rng(index).integers(len(sample), size=1000)]
                 # H.264 needs even sides, and a video would quantise depth.
-                is_rgb = values.dtype == np.uint8
-                if is_rgb and not (self.lossless or any(side % 2 for side in shape[:2])):
-                    about |= self._add_video(key, index, values)
-                else:
+                if self.lossless or values.dtype != np.uint8 or any(n % 2 for n in shape[:2]):
                     feature["dtype"] = "image"
                     arrays[key] = pa.array({"bytes": _encoded(v), "path": ""} for v in values)
-                drawn = np.random.default_rng(index).integers(len(sample), size=1000)
-                sample = sample[drawn]
+                else:
+                    about |= self._add_video(key, index, values)
+            else:
+                arrays[key] = _lists(values, shape)
             self.samples[key].append(sample)
             # LeRobot's editing tools compute a new dataset's statistics from its episodes'.
             statistics = self._statistics(key, sample, len(steps))

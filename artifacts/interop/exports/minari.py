@@ -11,10 +11,10 @@ import gymnasium as gym
 import h5py
 import numpy as np
 
-from ....rl_core.base.episode import Episode
+from ....rl_core.base.episode import Episode, tree_leaves
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.monitor import Monitor
-from ....rl_core.base.spaces import Tree, leaves, take
+from ....rl_core.base.spaces import leaves, take
 from ...datasets.info import recorded_env
 from ...datasets.reader import Dataset
 from ...store.new_folder import new_folder
@@ -90,8 +90,11 @@ def _write_episode(group: h5py.Group, index: int, episode: Episode) -> None:
         "truncations": last & episode.truncated,
         "infos": dict(episode.extras),
     }
-    for name, tree in columns.items():
-        _write_tree(group, name, tree)
+    group.create_group("infos")
+    for path, values in tree_leaves(columns):
+        name = "/".join(key if isinstance(key, str) else f"_index_{key}" for key in path)
+        images = values.dtype == np.uint8 and values.ndim > 2
+        group.create_dataset(name, data=values, compression="gzip" if images else None)
     group.attrs.update({"id": index, "total_steps": len(episode)})
     for name in ("sum", "mean", "std", "max", "min"):
         group.attrs[f"rewards_{name}"] = getattr(rewards, name)()
@@ -100,18 +103,6 @@ def _write_episode(group: h5py.Group, index: int, episode: Episode) -> None:
     for name in ("task", "success", "source"):
         if (value := getattr(episode, name)) is not None:
             group.attrs[name] = value
-
-
-def _write_tree(group: h5py.Group, name: str, tree: Tree) -> None:
-    if isinstance(tree, tuple):
-        tree = {f"_index_{i}": part for i, part in enumerate(tree)}
-    if isinstance(tree, dict):
-        parts = group.create_group(name)
-        for key, part in tree.items():
-            _write_tree(parts, key, part)
-    else:
-        images = tree.dtype == np.uint8 and tree.ndim > 2
-        group.create_dataset(name, data=tree, compression="gzip" if images else None)
 
 
 def _dataset_id(destination: Path) -> str:
@@ -128,9 +119,8 @@ def _env_spec(env: dict[str, Any]) -> dict[str, str]:
     spec = gym.registry.get(env.get("id", ""))
     if spec is None or not str(spec.entry_point).startswith("gymnasium.envs."):
         return {}
-    if env.get("frame_stack") not in (None, 1) or any(
-        env.get(name) for name in ("wrappers", "observe", "action_mask")
-    ):
+    wrapped = any(env.get(name) for name in ("wrappers", "observe", "action_mask"))
+    if wrapped or env.get("frame_stack") not in (None, 1):
         return {}
     kwargs = spec.kwargs | env.get("kwargs", {})
     limit = env.get("max_episode_steps") or spec.max_episode_steps

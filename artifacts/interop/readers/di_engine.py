@@ -1,5 +1,6 @@
 """DI-engine's `*_demos.hdf5`: transitions of several envs, interleaved, with no episode ids."""
 
+import itertools
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from pathlib import Path
@@ -32,9 +33,10 @@ def read(path: Path, request: Request) -> Source:
 
     now, after = (_hashes(columns[name], columns["obs"].dtype) for name in ("obs", "next_obs"))
     if envs := _envs_in_turn(now, after, done):
-        owners = _owners_in_turn(done, envs)
+        env = np.arange(steps) % envs
+        owners = _chain(env, env, done)
     else:
-        owners = _owners_by_chaining(now, after, done)
+        owners = _chain(now, after, done)
         if len(np.unique(now)) < steps:
             request.warn(
                 "some observations repeat, and the rows follow no fixed order of envs. Every step "
@@ -81,27 +83,14 @@ def _envs_in_turn(now: np.ndarray, after: np.ndarray, done: np.ndarray) -> int |
     return None
 
 
-def _owners_in_turn(done: np.ndarray, envs: int) -> np.ndarray:
-    owners, count = np.empty(len(done), np.int64), 0
-    for env in range(envs):
-        own = done[env::envs]
-        owners[env::envs] = count + np.cumsum(own) - own
-        count = int(owners[env::envs][-1]) + 1
-    return owners
-
-
-def _owners_by_chaining(now: np.ndarray, after: np.ndarray, done: np.ndarray) -> np.ndarray:
-    """A row continues the episode that has waited longest for its observation."""
+def _chain(now: np.ndarray, after: np.ndarray, done: np.ndarray) -> np.ndarray:
+    """Each row's episode. A row continues the one that has waited longest for its `now`."""
     waiting: dict[int, deque[int]] = defaultdict(deque)
-    owners, count = np.empty(len(done), np.int64), 0
+    owners, new_episodes = np.empty(len(done), np.int64), itertools.count()
     for row, (state, following, ended) in enumerate(zip(now, after, done, strict=True)):
-        if state in waiting:
-            owner = waiting[state].popleft()
-            if not waiting[state]:
-                del waiting[state]
-        else:
-            owner, count = count, count + 1
-        owners[row] = owner
+        owners[row] = waiting[state].popleft() if waiting[state] else next(new_episodes)
+        if not waiting[state]:
+            del waiting[state]
         if not ended:
-            waiting[following].append(owner)
+            waiting[following].append(owners[row])
     return owners

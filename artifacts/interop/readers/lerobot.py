@@ -6,6 +6,7 @@ Real sets have wrong totals and stale file indices, so the rows say which episod
 import functools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -32,15 +33,15 @@ from ..reading.video import video_frames
 
 EXTRAS = {"next.success": "success", "next.done": "done", "intervention": INTERVENTION}
 TASK = "task_index"
-Listing = dict[int, dict[str, Any]]  # what the metadata says of each episode
 
 
 def read(path: Path, request: Request) -> Source:
     options, info = request.options, json.loads(json_text(path / "meta/info.json"))
     if not re.match(r"v?[23]\.", version := str(info["codebase_version"])):
         raise InputError(f"It is LeRobot {version}, and demoflow reads v2.0, v2.1 and v3.")
-    listing, (homes, lengths), tasks = _listing(path), _survey(path), _tasks(path)
-    sentences = list(dict.fromkeys(tasks.values()))
+    listing = {int(row["episode_index"]): row for row in _records(path, "episodes")}
+    homes, lengths = _survey(path)
+    sentences, codes = _tasks(path)
     features = info["features"] | {TASK: {"info": {"categories": sentences}}}
     cameras = [key for key, about in features.items() if about.get("dtype") == "video"]
     columns = pq.read_schema(homes[min(homes)][0])
@@ -58,7 +59,12 @@ def read(path: Path, request: Request) -> Source:
 
     present = {e: [k for k in wanted if k in stored or video(k, e).is_file()] for e in homes}
     numbers, keys = what_is_there(request, wanted, present, set(listing) - set(homes))
-    _check_counts(info, listing, lengths, request)
+    if odd := [e for e, rows in lengths.items() if listing.get(e, {}).get("length", rows) != rows]:
+        request.warn(f"its metadata gives another length for {name_episodes(odd)}.")
+    stated = info.get("total_episodes"), info.get("total_frames")
+    found = len(lengths), lengths.total()
+    if set(listing) <= set(lengths) and stated != found:
+        request.warn(f"its totals of episodes and frames are {found}, not the stated {stated}.")
     acted = [feature.key for feature in action]
     needed = [*acted, *(f.key for f in reward), *keys, *(k for k in (*EXTRAS, TASK) if k in stored)]
 
@@ -72,7 +78,10 @@ def read(path: Path, request: Request) -> Source:
         table = pa.concat_tables(table_of(file, columns) for file in homes[episode])
         table = table.filter(_scalars(table, "episode_index") == episode)
         if order:
-            table = table.take(_in_order(episode, order[0], _scalars(table, order[0])))
+            table = table.take(np.argsort(_scalars(table, order[0]), kind="stable"))
+        if "frame_index" in order:
+            for step in np.flatnonzero(np.diff(_scalars(table, "frame_index")) != 1):
+                raise damage(episode, int(step), "frame_index skips or repeats a number after it")
         rows = {name: _values(name, episode, table[name]) for name in columns}
         about = listing.get(episode, {})
         for key in (key for key in cameras if key in names):
@@ -88,14 +97,11 @@ def read(path: Path, request: Request) -> Source:
         for number in numbers:
             rows, about = rows_of(number, needed), listing.get(number, {})
             said = about.get("tasks") or ()
-            if TASK in rows and tasks:
-                indices = one_per_row(TASK, rows[TASK]).tolist()
-                said = [tasks[index] for index in dict.fromkeys(indices) if tasks.get(index)]
-                if TASK in keys:  # as a category. An index that is not listed is outside its space.
-                    codes = {
-                        index: sentences.index(tasks[index]) for index in tasks.keys() & indices
-                    }
-                    rows[TASK] = np.array([codes.get(index, -1) for index in indices])
+            if TASK in rows and codes:
+                # A category. An index that is not listed is outside its space.
+                coded = [codes.get(index, -1) for index in one_per_row(TASK, rows[TASK]).tolist()]
+                rows[TASK] = np.array(coded)
+                said = [sentences[c] for c in dict.fromkeys(coded) if c >= 0 and sentences[c]]
             extras = {EXTRAS[k]: one_per_row(k, rows[k]) for k in EXTRAS if k in rows}
             succeeded = extras["success"].any() if "success" in extras else about.get("success")
             yield Episode(
@@ -123,56 +129,40 @@ def read(path: Path, request: Request) -> Source:
     return Source("lerobot", episodes, steps, actions=actions, schema=schema, facts=facts)
 
 
-def _check_counts(
-    info: dict[str, Any], listing: Listing, lengths: dict[int, int], request: Request
-) -> None:
-    if odd := [e for e, rows in lengths.items() if listing.get(e, {}).get("length", rows) != rows]:
-        request.warn(f"its metadata gives another length for {name_episodes(odd)}.")
-    stated = info.get("total_episodes"), info.get("total_frames")
-    found = len(lengths), sum(lengths.values())
-    if set(listing) <= set(lengths) and stated != found:
-        request.warn(
-            f"meta/info.json counts {stated[0]} episodes and {stated[1]} frames, but it holds "
-            f"{found[0]} and {found[1]}."
-        )
-
-
-def _lines(file: Path) -> list[dict[str, Any]]:
+def _records(path: Path, name: str) -> list[dict[str, Any]]:
+    """A table of the metadata: JSON lines in v2, and Parquet in v3."""
+    file = path / f"meta/{name}.jsonl"
     lines = json_text(file).split("\n") if file.is_file() else []
-    return [json.loads(line) for line in lines if line.strip()]
+    rows = [json.loads(line) for line in lines if line.strip()]
+    for file in (*path.glob(f"meta/{name}.parquet"), *path.glob(f"meta/{name}/*/[!.]*.parquet")):
+        columns = [key for key in pq.read_schema(file).names if not key.startswith("stats/")]
+        rows += pq.ParquetFile(file).read(columns).to_pylist()
+    return rows
 
 
-def _listing(path: Path) -> Listing:
-    rows = _lines(path / "meta/episodes.jsonl")
-    for file in sorted(path.glob("meta/episodes/*/[!.]*.parquet")):
-        names = [name for name in pq.read_schema(file).names if not name.startswith("stats/")]
-        rows += pq.ParquetFile(file).read(names).to_pylist()
-    return {int(row["episode_index"]): row for row in rows}
-
-
-def _tasks(path: Path) -> dict[int, str]:
-    """Each `task_index` and its sentence. Those that differ only in case get the first spelling."""
-    rows = _lines(path / "meta/tasks.jsonl")
-    if (file := path / "meta/tasks.parquet").is_file():
-        rows = pq.ParquetFile(file).read().to_pylist()
-    tasks, spellings = {}, {}
-    for row in sorted(rows, key=lambda row: row[TASK]):
+def _tasks(path: Path) -> tuple[list[str], dict[int, int]]:
+    """The sentences, and each `task_index`'s place among them. Letter case does not count."""
+    sentences, places, codes = [], {}, {}
+    for row in sorted(_records(path, "tasks"), key=lambda row: row[TASK]):
         sentence = str(row.get("task", row.get("__index_level_0__")) or "")
-        tasks[int(row[TASK])] = spellings.setdefault(name_key(sentence), sentence)
-    return tasks
+        if name_key(sentence) not in places:
+            places[name_key(sentence)] = len(sentences)
+            sentences.append(sentence)
+        codes[int(row[TASK])] = places[name_key(sentence)]
+    return sentences, codes
 
 
-def _survey(path: Path) -> tuple[dict[int, list[Path]], dict[int, int]]:
-    """The files that hold each episode's rows, and how many there are."""
-    homes, lengths = {}, {}
+def _survey(path: Path) -> tuple[dict[int, list[Path]], Counter[int]]:
+    """The files that hold each episode's rows, and how many rows there are."""
+    homes, lengths = {}, Counter()
     for file in sorted(path.glob("data/**/[!.]*.parquet")):
         try:
             episodes = _scalars(pq.ParquetFile(file).read(["episode_index"]), "episode_index")
         except pa.ArrowInvalid as error:
             raise DamagedError(f"{file.relative_to(path)} is cut short or damaged.") from error
-        for episode, count in zip(*np.unique(episodes, return_counts=True), strict=True):
-            homes.setdefault(int(episode), []).append(file)
-            lengths[int(episode)] = lengths.get(int(episode), 0) + int(count)
+        lengths.update(counts := Counter(episodes.astype(int).tolist()))
+        for episode in counts:
+            homes.setdefault(episode, []).append(file)
     if not homes:
         raise DamagedError("Its folder `data` holds no rows.")
     return homes, lengths
@@ -180,15 +170,6 @@ def _survey(path: Path) -> tuple[dict[int, list[Path]], dict[int, int]]:
 
 def _scalars(table: pa.Table, name: str) -> np.ndarray:
     return one_per_row(name, to_numpy(name, table[name]))
-
-
-def _in_order(episode: int, name: str, values: np.ndarray) -> np.ndarray:
-    order = np.argsort(values, kind="stable")
-    steps = np.diff(values[order])
-    if name == "frame_index" and len(jumps := np.flatnonzero(steps != 1)):
-        before, after = values[order][jumps[0] : jumps[0] + 2]
-        raise damage(episode, int(jumps[0]), f"frame_index goes from {before} to {after}")
-    return order
 
 
 def _is_image(kind: pa.DataType) -> bool:

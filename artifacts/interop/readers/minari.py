@@ -37,10 +37,10 @@ def read(path: Path, request: Request) -> Source:
         "actions": space_from_minari(metadata.get("action_space")),
     }
     count, total = metadata.get("total_episodes", len(numbers)), metadata.get("total_steps")
-    for index in range(max(count, len(numbers))):
-        if index not in numbers or index >= count:
-            what = "it is there" if index in numbers else "it is missing"
-            raise damage(index, None, f"{what}, yet the metadata counts {count:,} episodes")
+    # One more than there are is enough to find the first that is missing.
+    for index in sorted(numbers ^ set(range(min(count, len(numbers) + 1)))):
+        what = "it is there" if index in numbers else "it is missing"
+        raise damage(index, None, f"{what}, yet the metadata counts {count:,} episodes")
 
     facts: dict[str, Any] = {
         name: ", ".join(map(str, value)) if isinstance(value, list) else str(value)
@@ -72,7 +72,8 @@ def read(path: Path, request: Request) -> Source:
 
     ours = metadata.get("demoflow_schema")  # which our own export adds
     schema = Schema.from_json(ours) if ours else None
-    return Source("minari", episodes, total, *spaces.values(), schema=schema, facts=facts)
+    recorded = spaces["observations"], spaces["actions"]
+    return Source("minari", episodes, total, *recorded, schema=schema, facts=facts)
 
 
 def _open(

@@ -119,10 +119,3 @@ def stated_ends(name: str, ends: np.ndarray) -> np.ndarray:
     for index in np.flatnonzero(np.diff(ends, prepend=0) <= 0):
         raise damage(int(index), None, f"{name} ends it at row {ends[index]}, with no steps")
     return ends
-
-
-def row_count(name: str, array: Stream) -> int:
-    return len(array)
-
-
-NpyArray = Stream

@@ -18,12 +18,6 @@ def is_sb3(path: Path) -> bool:
         return file.read(4) == b"PK\x03\x04" or path.suffix == ".zip"
 
 
-def sb3_files(path: Path) -> list[Path]:
-    """The files that decide how the model acts: the zip, then its statistics if it has any."""
-    statistics = statistics_file(path)
-    return [path] if statistics is None else [path, statistics]
-
-
 def statistics_file(path: Path) -> Path | None:
     candidates = [path.with_name("vecnormalize.pkl"), path.with_name("vec_normalize.pkl")]
     if folder := _zoo_folder(path):

@@ -16,8 +16,7 @@ from foreign_files import d4rl
 from gymnasium.spaces import Box, Dict, Discrete
 
 from demoflow.artifacts import load_policy
-from demoflow.artifacts.interop.models import read_model
-from demoflow.artifacts.interop.sb3.files import sb3_env_id, sb3_files
+from demoflow.artifacts.interop.models import model_env_id, model_files, read_model
 from demoflow.artifacts.policies.storage import read_policy, save_policy
 from demoflow.rl_core.base.errors import DamagedError, InputError
 from demoflow.rl_core.envs.config import EnvConfig
@@ -106,7 +105,7 @@ def write_statistics(monkeypatch):
 def test_real_models_score_as_in_sb3_once_saved_as_ours(shared_data, tmp_path, name, expected):
     path = shared_data / "sb3" / name / "model.zip"
     save_policy(read_model(path, None), tmp_path, None)
-    with EnvPool(EnvConfig(id=sb3_env_id(path))) as pool:
+    with EnvPool(EnvConfig(id=model_env_id(path))) as pool:
         returns = evaluate(pool, read_policy(tmp_path), range(20)).returns
     assert np.mean(returns) == pytest.approx(expected, abs=0.01)
 
@@ -158,7 +157,7 @@ def test_statistics_in_the_zoos_folder_are_applied(tmp_path, write_statistics, p
     path = write_model(tmp_path / "best_model.zip", "dqn", weights, (STATE, CHOICE))
     write_statistics(statistics, ([1.0, 0, -1], [4, 1, 0.25]), protocol)
     statistics.with_name("args.yml").write_text(ZOO.format("env", "Pendulum-v1"))
-    assert (sb3_files(path), sb3_env_id(path)) == ([path, statistics], "Pendulum-v1")
+    assert (model_files(path), model_env_id(path)) == ([path, statistics], "Pendulum-v1")
     standard = ((OBSERVATIONS - [1, 0, -1]) / [2, 1, 0.5]).clip(-1.5, 1.5)
     values = read_model(path, None).teach(OBSERVATIONS)["values"]
     assert np.allclose(values, by_hand(weights, DQN, relu, standard).max(1), atol=1e-4)
