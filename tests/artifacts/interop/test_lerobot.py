@@ -130,7 +130,7 @@ def test_a_dataset_as_earlier_releases_stored_it_exports_what_it_recorded(tmp_pa
             extras = {"task_index": np.zeros(2, int)}
             writer.add(Episode({DEPTH: depth}, np.full((2, 1), 0.5), None, extras=extras))
     root = json.loads((file := tmp_path / "a/zarr.json").read_text())
-    new = ("schema", "tasks", "sources", "checksum")
+    new = ("schema", "annotations", "checksum")
     old = {key: value for key, value in root["attributes"].items() if key not in new}
     file.write_text(json.dumps(root | {"attributes": seal(old)}))
     if rates[0] != rates[1]:
