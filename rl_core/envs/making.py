@@ -155,13 +155,14 @@ def _with_view(env: gym.Env, config: EnvConfig) -> gym.Env:
 def _check_spaces(env: gym.Env) -> None:
     """`leaves` refuses a space that networks cannot read."""
     space = env.observation_space
-    for key, part in space.items() if isinstance(space, gym.spaces.Dict) else ():
+    parts = space.spaces if isinstance(space, gym.spaces.Dict) else {}
+    for key, part in parts.items():
         try:
             list(leaves(part))
         except InputError:
             raise InputError(
                 f"its observation '{key}' is a {type(part).__name__}, which a network cannot read. "
-                f"To leave it out, list the others in env.observe. It has: {', '.join(space)}."
+                f"To leave it out, list the others in env.observe. It has: {', '.join(parts)}."
             ) from None
     list(leaves(space))
     list(leaves(env.action_space))

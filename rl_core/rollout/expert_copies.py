@@ -16,7 +16,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from importlib.machinery import ModuleSpec
 from pathlib import Path
 from types import ModuleType
@@ -74,7 +74,9 @@ class ExpertCopies:
         def act(observation: Any, mask: np.ndarray | None) -> Any:
             _seed(generators, seed, next(calls))
             keywords = {"action_mask": mask} if self._takes_mask and mask is not None else {}
-            with self._importing(modules) if modules else nullcontext():  # it may import as it acts
+            if not modules:
+                return function(observation, **keywords)
+            with self._importing(modules):  # it may import as it acts
                 return function(observation, **keywords)
 
         return act

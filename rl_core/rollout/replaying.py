@@ -20,7 +20,7 @@ class OpenLoopPolicy:
 
     def __init__(self, pool: EnvPool, episodes: Sequence[np.ndarray]) -> None:
         self.observation_space, self.action_space = pool.observation_space, pool.action_space
-        self._env_id, self._episodes, self._step = pool.config.id, episodes, 0
+        self._episodes, self._step = episodes, 0
         self._packer = Packer(pool.action_space)
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
@@ -28,9 +28,8 @@ class OpenLoopPolicy:
 
     def act(self, observations: Tree, envs: Envs = None) -> Tree:
         episodes = [self._episodes[env] for env in envs or ()]
-        if any(len(episode) <= self._step for episode in episodes):
-            raise _did_not_repeat(self._env_id, f"one goes on after its {self._step:,} steps")
-        rows = np.stack([episode[self._step] for episode in episodes])
+        # An episode that goes on too long gets its last action again, and is refused at its end.
+        rows = np.stack([episode[min(self._step, len(episode) - 1)] for episode in episodes])
         self._step += 1
         return self._packer.unpack(rows, typed=True)
 
@@ -85,16 +84,9 @@ class Replayer(Stateful):
     def _check(self, episode: Episode, length: int, old_return: float) -> None:
         new_return = episode.total_reward or 0.0
         if len(episode) != length or not np.isclose(new_return, old_return, rtol=1e-6, atol=1e-6):
-            raise _did_not_repeat(
-                self.pool.config.id,
-                f"the one with seed {episode.seed} had a return of {old_return:g} in {length:,} "
-                f"steps, and now has {new_return:g} in {len(episode):,}",
+            raise StageError(
+                "demos.replay needs an env that repeats its episodes from their seeds and actions. "
+                f"In '{self.pool.config.id}', the one with seed {episode.seed} had a return of "
+                f"{old_return:g} in {length:,} steps, and now has {new_return:g} in "
+                f"{len(episode):,}. Draw from self.np_random, or record a `mix` of checkpoints."
             )
-
-
-def _did_not_repeat(env_id: str, how: str) -> StageError:
-    return StageError(
-        f"demos.replay needs an env that repeats its episodes from their seeds and actions, and "
-        f"'{env_id}' does not: {how}. Have it draw from self.np_random, or record a `mix` of "
-        "checkpoints."
-    )

@@ -60,9 +60,8 @@ class Start(Stateful):
         return sum(self.validator.best_scores[: self.config.validation.episodes])
 
     def step(self) -> None:
-        transitions, returns = self.collector.step(
-            self.learner.explore(self.collector.observations)
-        )
+        actions = self.learner.explore(self.collector.observations)
+        transitions, returns = self.collector.step(actions)
         self.averages.add(self.learner.learn(transitions))
         self.ema.update()
         for episode_return in returns:

@@ -1,5 +1,7 @@
 """An env's schema, and how a policy is aligned to it."""
 
+from dataclasses import replace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from gymnasium.spaces import Box, Discrete
 from demoflow.rl_core import InputError, fit
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
+from demoflow.rl_core.nets.actor_critic import ActorCritic
 from demoflow.rl_core.rollout.adapter import adapt, schema_of_view
 from demoflow.rl_core.rollout.rollouts import evaluate
 
@@ -50,6 +53,14 @@ def test_a_wrapper_loses_what_it_may_have_changed():
     assert (repeated.observations[0].names, repeated.rate) == (("pan", "lift"), None)
 
 
+def test_a_part_that_is_left_out_need_not_be_supported():
+    pytest.importorskip("minigrid")
+    minigrid = {"id": "MiniGrid-Empty-5x5-v0"}
+    wrapped = schema(**minigrid, wrappers="minigrid.wrappers:ImgObsWrapper")
+    for each in (wrapped, schema(**minigrid, observe="image")):
+        assert each.observation_space.shape == (7, 7, 3)
+
+
 def test_a_rate_is_never_guessed():
     assert schema(id="Pendulum-v1").is_implied
     pytest.importorskip("mujoco")
@@ -83,6 +94,19 @@ def test_a_mask_follows_reordered_actions(policy):
     kwargs = {"actions": ["right", "rest", "left"], "allowed": ["rest"]}
     with EnvPool(EnvConfig(id=ARM, observe="joints", action_mask=True, kwargs=kwargs)) as pool:
         assert evaluate(pool, policy, range(10)).returns == [0] * 10
+
+
+def test_logits_and_a_mask_without_names_follow_reordered_actions():
+    own = schema(observe="joints", action_mask=True)
+    policy = ActorCritic(own.observation_space, own.action_space, (), (), "tanh")
+    parts = [replace(p, names=None) if p.kind == "mask" else p for p in own.observations]
+    policy.schema = replace(own, observations=tuple(parts))
+    kwargs = {"actions": ["right", "rest", "left"], "allowed": ["rest"]}
+    with EnvPool(EnvConfig(id=ARM, observe="joints", action_mask=True, kwargs=kwargs)) as pool:
+        aligned, seen = adapt(pool, policy), pool.reset([0], [0])
+        assert aligned.act(seen).tolist() == [1]
+    left, right, rest = policy.teach(seen | {"action_mask": [[0, 0, 1]]})["logits"][0]
+    assert aligned.teach(seen)["logits"][0].tolist() == [right, rest, left]
 
 
 def test_a_policy_that_fits_is_not_wrapped(policy):

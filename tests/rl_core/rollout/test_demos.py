@@ -144,7 +144,7 @@ def test_a_replay_gives_the_first_episodes_as_they_were_played(steps, count):
     ("column", "change", "message"),
     [
         ("returns", 1, "seed 0 had a return of 7 in 3 steps, and now has 6 in 3"),
-        ("seeds", 1, "goes on after"),
+        ("seeds", 1, "seed 1 had a return of 6 in 3 steps, and now has 15 in 5"),
     ],
 )
 def test_an_env_that_does_not_repeat_gives_no_replay(column, change, message):
