@@ -28,7 +28,7 @@ from ...artifacts.tracking.registry import (
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.estimation.config import MAX_STRAYING
+from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import Decision, PairedTest, Rollback
@@ -221,7 +221,7 @@ def _lack_of_evidence(version: "ModelVersion") -> str | None:
     """Why only a person may promote it."""
     if not is_estimated(version):
         return None if is_scored(version) else UNSCORED
-    return OOD if float(version.tags["straying"]) > MAX_STRAYING else None
+    return OOD if float(version.tags["straying"]) > MAX_OOD_SHARE else None
 
 
 def _next_step(verdict: Verdict, uri: str) -> str:

@@ -8,7 +8,7 @@ import numpy as np
 from ...rl_core.base.comparison import difference, score_difference, sign_interval
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.statistics import Interval
-from ...rl_core.estimation.config import MAX_STRAYING, Estimate
+from ...rl_core.estimation.config import MAX_OOD_SHARE, Estimate
 from ...rl_core.rollout.score_document import ScoreDocument
 from ..settings.promotion_config import PromotionConfig
 from ..terminal.documents import PairedTest
@@ -25,7 +25,7 @@ def estimated_difference(
     """
     ours = _draws(first)
     mean, interval = difference(ours, _draws(second) if second else 0 * ours[:1], confidence)
-    if not interval or any(estimate["straying"] > MAX_STRAYING for estimate in (*first, *second)):
+    if not interval or any(estimate["straying"] > MAX_OOD_SHARE for estimate in (*first, *second)):
         return mean, None
     (down, up), (their_down, their_up) = _bias(first), _bias(second)
     return mean, (interval[0] - down - their_up, interval[1] + up + their_down)

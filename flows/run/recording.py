@@ -27,6 +27,7 @@ from .records import (
     input_refs,
     normalized_score,
     score_record,
+    scored_by,
     stage_summary,
 )
 from .stage_queue import Node
@@ -63,7 +64,7 @@ class Recording:
             track(partial(self._record_stage, node))
         for policy in self._unregistered(list(node.chain.values())):
             needed = [policy, *policy.ancestors]
-            if evaluation := policy.judge:
+            if evaluation := scored_by(policy):
                 needed += [evaluation, *baselines(evaluation).values()]
             earlier = [n.model_uri for n in policy.ancestors if n.stage.kind != "demos"]
             if all(other.run_id for other in needed) and all(earlier):
@@ -148,7 +149,7 @@ class Recording:
         """Policies whose default evaluations or estimates, if they have any, are done."""
         for node in nodes if self.models else ():
             waiting = node.stage.kind in ("expert", "student") and not node.model_uri
-            if waiting and node.output and (node.judge is None or node.judge.output):
+            if waiting and node.output and (scored_by(node) or node).output:
                 yield node
 
     def _register(self, policy: Node, tracker: Tracker) -> None:
@@ -169,7 +170,7 @@ class Recording:
             acting=stage.details.get("acting", {}),
             score_words="none, as there is no env",
         )
-        if evaluation := policy.judge:
+        if evaluation := scored_by(policy):
             candidate = replace(candidate, **self._score_fields(evaluation))
         policy.model_uri = register(tracker, self.experiment.name, candidate)
 

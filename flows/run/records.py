@@ -56,6 +56,12 @@ def invocation(
     }
 
 
+def scored_by(policy: Node) -> Node | None:
+    """Its default evaluation, or with no env its estimate."""
+    name = policy.stage.name
+    return policy.chain.get(f"evaluate:{name}") or policy.chain.get(f"estimate:{name}")
+
+
 def baselines(evaluation: Node) -> dict[str, Node]:
     """The random policy's and the expert's evaluations under the same protocol, if any."""
     protocol = evaluation.stage.details.get("protocol")  # an estimate has none

@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...artifacts.store.results import EstimateRecord, StageSummary
-from ...rl_core.estimation.config import MAX_STRAYING
+from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.score_document import ScoreDocument
 from .documents import Decision, EstimateResult, Rollback, RunDocument, ScoreResult, StageResult
 
@@ -98,7 +98,7 @@ def estimate_notes(groups: Iterable[Mapping[str, Any]], ood: Mapping[str, float]
     ]
     if len(datasets) > 1:
         notes.append("Estimates on different datasets cannot be compared.")
-    far = [name for name, share in ood.items() if share > MAX_STRAYING]
+    far = [name for name, share in ood.items() if share > MAX_OOD_SHARE]
     return notes + [f"{name} has too many OOD steps to trust its estimate." for name in far]
 
 

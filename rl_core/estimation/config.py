@@ -6,7 +6,8 @@ from pydantic import Field
 
 from ..base.config import Config, Count, Layers, Size
 
-MAX_STRAYING = 0.25  # beyond it there is no interval; docs/results.md has the cases behind it
+MAX_OOD_SHARE = 0.25  # beyond it there is no interval; docs/results.md has the cases behind it
+MAX_STRAYING = MAX_OOD_SHARE
 UPDATES_PER_ROUND = 250
 
 
@@ -33,7 +34,7 @@ class Estimate(TypedDict):
     """Returns are over `horizon` steps, undiscounted, from the logs' own first states."""
 
     value: float
-    low: float | None  # 95%; None beyond MAX_STRAYING
+    low: float | None  # 95%; None beyond MAX_OOD_SHARE
     high: float | None
     members: list[float]  # each model's value. Member i is the same model for every policy
     straying: float  # the share of its steps that are out of the logs' distribution

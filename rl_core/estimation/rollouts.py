@@ -17,7 +17,7 @@ from ..base.spaces import take
 from ..base.statistics import t_critical
 from ..rollout.adapter import AlignedPolicy
 from .aligning import align_logs
-from .config import MAX_STRAYING, Estimate, EstimateConfig
+from .config import MAX_OOD_SHARE, Estimate, EstimateConfig
 from .logs import CONTINUES, read_logs
 from .model import Model
 from .networks import LAGS, history
@@ -91,7 +91,7 @@ def _estimate(policy: Policy, model: Model) -> Estimate:
     # What is out of distribution may get any return that the logged rewards allow (Manski, 1990).
     worst, best = logs.reward_bounds.sum(0)
     down, up = (float(ood * max(0, room)) for room in (value - worst, best - value))
-    trusted = ood <= MAX_STRAYING
+    trusted = ood <= MAX_OOD_SHARE
     estimate: Estimate = {
         "value": value,
         "low": value - half - down if trusted else None,
