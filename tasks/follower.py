@@ -68,7 +68,7 @@ class Follower:
             self._show(0, "")
         self.started_at = self.sent_at = self.logged_at = time.monotonic()
 
-    def look(self, flush: bool = False) -> None:
+    def poll(self, flush: bool = False) -> None:
         points, warnings = self.reader.read()
         for message in warnings:
             warn_once(self.runtime, self.title, message)
@@ -91,6 +91,8 @@ class Follower:
         if flush or due:
             self.runtime.mlflow.track(self._send)
             self.sent_at = time.monotonic()
+
+    look = poll
 
     def fail(self, killed: bool) -> None:
         if run := self.run:

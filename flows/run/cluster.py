@@ -33,7 +33,7 @@ def check_address(address: str | None) -> None:
         raise missing_extra("--cluster", "cluster")
 
 
-def before_asking(address: str | None) -> AbstractContextManager[None]:
+def assuming_gpu(address: str | None) -> AbstractContextManager[None]:
     """For checks made before the cluster is reached: it may have GPUs that this machine lacks."""
     check_address(address)
     return assuming(Hardware(cuda=True)) if address else nullcontext()
@@ -44,7 +44,7 @@ def computing_on(address: str | None, runtime: "Runtime", graph: "Graph") -> Ite
     """Call from inside a flow. Gives the number of stages that there is room for at once.
 
     Stages that are built within it are for the workers' devices, and not this machine's.
-    `graph` is one that was built `before_asking`.
+    `graph` is one that was built under `assuming_gpu`.
     """
     if not address:
         yield 1
@@ -131,3 +131,6 @@ def _probe_workers(
         except Exception as error:
             raise StageError(f"The Dask worker {worker} cannot run demoflow: {error}.") from error
     return found
+
+
+before_asking = assuming_gpu

@@ -18,12 +18,12 @@ from ...artifacts.store.login import LOCAL_HOSTS, generated_login, read_note
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError
 from ...tasks.prefect_adapter import configured_api
+from ..servers.links import web_url
 from ..servers.mlflow_server import MlflowServer, mlflow_login
 from ..servers.ports import PORTS, listen
 from ..servers.prefect_api import bypass_proxy, connected_to, quiet_prefect_api
 from ..servers.prefect_server import PrefectServer
 from ..servers.process import ServerProcess, collect_garbage_less_often
-from ..servers.up_note import web_url
 from .deployments import Deployment
 
 POLL_SECONDS = 1.0
