@@ -37,26 +37,22 @@ class OutOfBounds:
 
     def check(self, env: EnvConfig, warn: Callable[[str], None]) -> None:
         """Refuse values that often lie outside the env's space, unless the env's own do."""
-        if self.name == "observations" and self._messages(env, WARNED_SHARE):
+        enough = WARNED_SHARE * max(1, self.rows)
+        if self.name == "observations" and any(c.max() >= enough for c in self.counts.values()):
             for path, counts in _under_random_actions(env).counts.items():
                 self.counts[path] *= counts == 0
-        for message in self._messages(env, REFUSED_SHARE):
-            raise InputError(f"{message} If they are right, widen the env's space.")
-        for message in self._messages(env, WARNED_SHARE):
-            warn(message)
-
-    def _messages(self, env: EnvConfig, least: float) -> list[str]:
-        found = []
         for path, counts in self.counts.items():
             shares = counts.ravel() / max(1, self.rows)
-            columns = [f"{shares[i]:.0%} of column {i}" for i in np.flatnonzero(shares >= least)]
+            often = np.flatnonzero(shares >= WARNED_SHARE)
+            columns = [f"{shares[i]:.0%} of column {i}" for i in often]
+            message = (
+                f"In {part_label(self.name, path)}, {listed(columns)} lie outside the space of the "
+                f"env '{env.id}'. They may be in other units or another order, or from another env."
+            )
+            if shares.max() >= REFUSED_SHARE:
+                raise InputError(f"{message} If they are right, widen the env's space.")
             if columns:
-                found.append(
-                    f"In {part_label(self.name, path)}, {listed(columns)} lie outside the space of "
-                    f"the env '{env.id}'. They may be in other units, in another order, or from "
-                    "another env."
-                )
-        return found
+                warn(message)
 
 
 def _under_random_actions(config: EnvConfig) -> OutOfBounds:

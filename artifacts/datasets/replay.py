@@ -1,5 +1,6 @@
 """Replay a dataset's actions in an env from their reset seeds, and compare what happens."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,6 @@ from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.spaces import (
-    Tree,
     TreePath,
     is_image,
     leaf_at,
@@ -50,10 +50,10 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
             observations.add(episode.observations)
             actions.add(episode.actions)
         else:
-            if difference := _first_difference(episode, pool, compared):
+            if difference := next(_differences(episode, pool, compared), None):
+                step, what = difference
                 raise DamagedError(
-                    f"Episode {index}, step {difference[0]} does not replay in "
-                    f"'{pool.config.id}': {difference[1]}."
+                    f"Episode {index}, step {step} does not replay in '{pool.config.id}': {what}."
                 )
             replayed += 1
         monitor.progress(index + 1, len(dataset))
@@ -90,37 +90,31 @@ def _was_lossy(provenance: dict[str, Any]) -> bool:
     )
 
 
-def _first_difference(
+def _differences(
     episode: Episode, pool: EnvPool, compared: list[TreePath]
-) -> tuple[int, str] | None:
-    assert episode.seed is not None
-
-    def observation_difference(row: int, seen: Tree) -> tuple[int, str] | None:
-        for place in compared if row < tree_length(episode.observations) else ():
-            stored, actual = leaf_at(episode.observations, place)[row], leaf_at(seen, place)[0]
-            if (stored == actual).all():
-                continue
-            apart = ~np.isclose(stored, actual, TOLERANCE, TOLERANCE)
-            if apart.any():
-                name = part_label("the observation", place)
-                values = (np.asarray(side)[apart][0] for side in (stored, actual))
-                return row, "{} holds {:g} where the env gives {:g}".format(name, *values)
-        return None
-
-    seen = pool.reset([0], [episode.seed])
-    for step in range(len(episode)):
-        if difference := observation_difference(step, seen):
-            return difference
+) -> Iterator[tuple[int, str]]:
+    """Each with its step."""
+    seen = pool.reset([0], [episode.seed or 0])
+    for step in range(tree_length(episode.observations)):
+        for path in compared:
+            stored, actual = leaf_at(episode.observations, path)[step], leaf_at(seen, path)[0]
+            if (stored != actual).any() and (apart := _apart(stored, actual)).any():
+                ours, envs = np.asarray(stored)[apart][0], np.asarray(actual)[apart][0]
+                name = part_label("the observation", path)
+                yield step, f"{name} holds {ours:g} where the env gives {envs:g}"
+        if step == len(episode):
+            return
         result = pool.step([0], take(episode.actions, slice(step, step + 1)))
-        seen, reward, last = result.observations, result.rewards[0], step == len(episode) - 1
-        if episode.rewards is not None:
-            stored = episode.rewards[step]
-            if abs(stored - reward) > TOLERANCE * (1 + abs(reward)):
-                return step, f"the reward is {stored:g} where the env gives {reward:g}"
-        if result.ended[0] and not last:
-            return step, f"the env ends the episode here, {len(episode) - 1 - step:,} steps early"
+        seen, reward, left = result.observations, result.rewards[0], len(episode) - 1 - step
+        if episode.rewards is not None and _apart(episode.rewards[step], reward):
+            yield step, f"the reward is {episode.rewards[step]:g} where the env gives {reward:g}"
+        if result.ended[0] and left:
+            yield step, f"the env ends the episode here, {left:,} steps early"
         # An episode may have been cut before the env's own limit, so only terminations compare.
-        if last and episode.ending != "unknown" and result.terminated[0] != episode.terminated:
+        if not left and episode.ending != "unknown" and result.terminated[0] != episode.terminated:
             does = "terminates" if result.terminated[0] else "does not terminate"
-            return step, f"the episode is stored as {episode.ending}, but the env {does}"
-    return observation_difference(len(episode), seen)
+            yield step, f"the episode is stored as {episode.ending}, but the env {does}"
+
+
+def _apart(stored: np.ndarray, actual: np.ndarray) -> np.ndarray:
+    return np.abs(np.subtract(stored, actual, dtype=float)) > TOLERANCE * (1.0 + np.abs(actual))

@@ -58,10 +58,7 @@ class DatasetWriter:
         self._spaces = space_to_json(observation_space), space_to_json(action_space)
         self._implied = Schema.of(observation_space, action_space)
         if schema and not self._has_spaces_of(schema):
-            raise InputError(
-                f"The schema describes {schema.observation_space} and {schema.action_space}, not "
-                f"{observation_space} and {action_space}."
-            )
+            raise InputError("The schema has other spaces than those given. Give it alone.")
         self.schema = schema or self._implied
         self._observations = stored_parts("observations", observation_space, frame_stack)
         self._actions = stored_parts("actions", action_space)
@@ -256,9 +253,5 @@ class DatasetWriter:
                     stored = values.astype(dtype)
                     lost = np.argwhere((stored != values) | (stored.astype(values.dtype) != values))
                 if len(lost):
-                    raise damage(
-                        self.episodes,
-                        int(lost[0, 0]),
-                        f"{name} holds {values[tuple(lost[0])]}, which {dtype}, its type in the "
-                        f"first episode, cannot hold. Give it as {values.dtype} from the start",
-                    )
+                    what = f"{name} holds a value that {dtype}, its type in episode 0, cannot hold"
+                    raise damage(self.episodes, int(lost[0, 0]), what)

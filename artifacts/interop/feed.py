@@ -9,23 +9,12 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces import Box
 
-from ...rl_core.base.actions import option_counts
 from ...rl_core.base.alignment import RATE_TOLERANCE, align
 from ...rl_core.base.endings import Flagged
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.schema import Schema
-from ...rl_core.base.spaces import (
-    MASK_KEY,
-    SpaceCheck,
-    Tree,
-    TreePath,
-    bounds,
-    build_tree,
-    is_masked,
-    leaf_at,
-    leaves,
-)
+from ...rl_core.base.spaces import MASK_KEY, SpaceCheck, Tree, TreePath, build_tree, leaf_at
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.references import load_reference
 from ..datasets.out_of_bounds import OutOfBounds
@@ -33,9 +22,9 @@ from ..datasets.wording import damage, part_label
 from .formats import format_of, reader_of
 from .import_options import option
 from .reading.features import named
-from .reading.fitting import fitted, outline
+from .reading.fitting import fitted, layouts, outline
 from .reading.labels import described, labelled
-from .reading.layout import layouts
+from .reading.limits import check_parts
 from .reading.selection import Selection
 from .reading.source import Request, Source, naming_source
 
@@ -61,6 +50,7 @@ class Feed:
             raise DamagedError(f"Cannot import {path}. It holds no whole episode.")
         self.first = first
         with naming_source(path, 0):
+            check_parts(first.observations)
             self.selection = Selection(self.source, first.observations, request, env_space)
             self.recorded_space = self.selection.recorded_space()
         self.stated = self.source.schema or Schema((), ())  # what the file says of its features
@@ -75,9 +65,8 @@ class Feed:
                 raise InputError(f"Its actions are {has}, but {owner} has {like.action_space}.")
             if self._masked and MASK_KEY not in named(sample):
                 raise InputError(
-                    f"It has no action masks, and {owner} has `action_mask` set. If they go by "
-                    f"another name, add `{MASK_KEY}=NAME` to {option('observation_keys')}. "
-                    "Otherwise turn env.action_mask off."
+                    f"It has no action masks. Add `{MASK_KEY}=NAME` to "
+                    f"{option('observation_keys')}, or turn env.action_mask off."
                 )
             for layout in layouts(sample, chosen, self._masked, self._env):
                 observations = fitted(layout(self.selection.labels), like.observation_space)
@@ -116,7 +105,6 @@ class Feed:
 
     def episodes(self, schema: Schema) -> Iterator[Episode]:
         alignment = align(self.schema, schema, (self.name, "the dataset"))
-        checks = {part.path: SpaceCheck(part.space) for part in schema.actions}
         # What was recorded in the env's own space leaves its bounds only as the env does.
         foreign = self._env and self.recorded_space != schema.observation_space
         outside = OutOfBounds(schema.observation_space)
@@ -126,12 +114,10 @@ class Feed:
                 episode = self._laid_out(index, episode)
                 if not alignment.is_identity:
                     episode = alignment.episode(episode)
-                if self.options.clip_actions:
-                    episode = replace(episode, actions=_clipped(episode.actions, schema))
-                _check_actions(index, episode, schema, checks)
+                actions = self._within_bounds(index, episode.actions, schema)
                 if foreign:
                     outside.add(episode.observations)
-            yield episode
+            yield replace(episode, actions=actions)
             steps += len(episode)
             if wanted and steps >= wanted:
                 break
@@ -169,40 +155,20 @@ class Feed:
         episode = replace(episode, task=task, source=source, schema=None)
         return replace(episode, observations=observations, actions=actions)
 
+    def _within_bounds(self, index: int, actions: Tree, schema: Schema) -> Tree:
+        """Continuous actions are clipped or refused. Any other fault is the writer's to name."""
 
-def _clipped(actions: Tree, schema: Schema) -> Tree:
-    """Infinity is left, to be refused."""
+        def within(path: TreePath) -> np.ndarray:
+            values, space = leaf_at(actions, path), leaf_at(schema.action_space, path)
+            if not isinstance(space, Box) or not np.isfinite(values).all():
+                return values
+            clipped = np.clip(values, space.low, space.high)
+            if self.options.clip_actions:
+                return clipped
+            if (clipped != values).any() and (problem := SpaceCheck(space).problem(values)):
+                what = f"{part_label('the action', path)} {problem[1]}"
+                hint = f"If the env clipped its actions, set {option('clip_actions')}"
+                raise damage(index, problem[0], f"{what}. {hint}")
+            return values
 
-    def clip(path: TreePath) -> np.ndarray:
-        values, space = leaf_at(actions, path), leaf_at(schema.action_space, path)
-        clips = isinstance(space, Box) and np.isfinite(values).all()
-        return np.clip(values, space.low, space.high) if clips else values
-
-    return build_tree(schema.action_space, clip)
-
-
-def _check_actions(
-    index: int, episode: Episode, schema: Schema, checks: dict[TreePath, SpaceCheck]
-) -> None:
-    for path, check in checks.items():
-        if problem := check.problem(leaf_at(episode.actions, path)):
-            what = f"{part_label('the action', path)} {problem[1]}"
-            if not check.whole:
-                what += f". If the env clipped its actions, set {option('clip_actions')}"
-            raise damage(index, problem[0], what)
-    if is_masked(schema.observation_space):
-        masks = episode.observations[MASK_KEY][: len(episode)]
-        if len(masks) == len(episode):  # or else the writer names the missing rows
-            for step in _forbidden_steps(schema.action_space, episode.actions, masks):
-                raise damage(index, int(step), "its own mask forbids the action")
-
-
-def _forbidden_steps(space: Space, actions: Tree, masks: np.ndarray) -> np.ndarray:
-    chosen = [
-        (leaf_at(actions, path) - bounds(leaf)[0]).reshape(len(masks), -1)
-        for path, leaf in leaves(space)
-        if not isinstance(leaf, Box)
-    ]
-    counts = option_counts(space)
-    flags = np.concatenate(chosen, axis=1).astype(np.int64) + np.cumsum(counts) - counts
-    return np.flatnonzero(~np.take_along_axis(masks, flags, axis=1).all(axis=1))
+        return build_tree(schema.action_space, within)

@@ -7,20 +7,25 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from gymnasium import Space
+from gymnasium.spaces import Box
+
+from ...rl_core.base.actions import option_counts
 from ...rl_core.base.endings import find_time_limit, with_time_limit
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.base.monitor import Monitor
-from ...rl_core.base.schema import Schema
-from ...rl_core.base.spaces import is_masked
+from ...rl_core.base.spaces import MASK_KEY, bounds, is_masked, leaf_at, leaves
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
 from ...rl_core.envs.schemas import env_schema
+from ..datasets.wording import damage
 from ..datasets.writer import DatasetWriter
 from .feed import Feed
-from .import_options import ImportOptions
+from .import_options import ImportOptions, option
 from .merging import schema_for_env, schema_of_sources, shared_columns
-from .reading.source import Request, time_out_guess
+from .reading.source import Request
 from .repeats import distinct_sources
 
 
@@ -33,8 +38,12 @@ def import_data(
     monitor: Monitor,
 ) -> str:
     """Returns the dataset's digest. If this raises, `destination` is not left behind."""
-    in_env, step_limit = _env_facts(env) if env else (None, None)
-    env_space = in_env.observation_space if in_env else None
+    in_env = env_space = step_limit = None
+    if env:
+        with closing(make_env(env.for_student())) as made:
+            in_env = env_schema(made)
+            env_space = in_env.observation_space
+            step_limit = env.max_episode_steps or (made.spec and made.spec.max_episode_steps)
     masked = env_space is not None and is_masked(env_space)
 
     @cache  # a reader may go through its source several times
@@ -94,12 +103,6 @@ def _write(
     return sources
 
 
-def _env_facts(config: EnvConfig) -> tuple[Schema, int | None]:
-    with closing(make_env(config.for_student())) as env:
-        limit = config.max_episode_steps or (env.spec and env.spec.max_episode_steps)
-        return env_schema(env), limit or None
-
-
 def _time_limits(
     feeds: list[Feed], options: ImportOptions, env_limit: int | None
 ) -> list[int | None]:
@@ -114,7 +117,11 @@ def _time_limits(
         limit = find_time_limit(own, env_limit) or shared
         timed_out = sum(episode.length == limit for episode in own)
         if timed_out and limit and limit != env_limit:
-            feed.warn(time_out_guess(timed_out, limit))
+            feed.warn(
+                f"{timed_out:,} of its flags come after exactly {limit:,} steps, and none later, "
+                "so they are taken as time-outs. If they end the task, set "
+                f"{option('max_episode_steps')} above {limit}."
+            )
         limits.append(limit if timed_out else None)
     return limits
 
@@ -122,6 +129,21 @@ def _time_limits(
 def _add(writer: DatasetWriter, episode: Episode, path: Path, index: int) -> None:
     try:
         writer.add(episode)
+        if is_masked(writer.schema.observation_space):
+            _check_masks(episode, index, writer.schema.action_space)
     except DamagedError as error:  # the writer counts episodes across all the sources
         refusal = re.sub(r"^Episode \d+", f"Episode {index}", str(error))
         raise DamagedError(f"Cannot import {path}. {refusal}") from error
+
+
+def _check_masks(episode: Episode, index: int, space: Space) -> None:
+    chosen = [
+        (leaf_at(episode.actions, path) - bounds(leaf)[0]).reshape(len(episode), -1)
+        for path, leaf in leaves(space)
+        if not isinstance(leaf, Box)
+    ]
+    counts = option_counts(space)
+    flags = np.concatenate(chosen, axis=1).astype(np.int64) + np.cumsum(counts) - counts
+    allowed = np.take_along_axis(episode.observations[MASK_KEY][: len(episode)], flags, 1).all(1)
+    if not allowed.all():
+        raise damage(index, int(allowed.argmin()), "its own mask forbids the action")

@@ -158,28 +158,21 @@ def info(arguments: Namespace) -> None:
 def verify(arguments: Namespace) -> None:
     """Check every file of a dataset against its checksum, and with --env, replay it."""
     from ...artifacts.datasets.info import recorded_env
+    from ...artifacts.datasets.replay import replay_episodes
+    from ...rl_core.envs.pool import EnvPool
 
     dataset = _open(arguments.path)
     env = _env(arguments, recorded_env(dataset))
     dataset.verify()
-    whole = (
-        f"{arguments.path} is whole: {len(dataset):,} episodes, {dataset.lengths.sum():,} steps."
-    )
-    if env is None:
-        print(whole)
-        return
-
-    from ...artifacts.datasets.replay import replay_episodes
-    from ...rl_core.envs.pool import EnvPool
-
-    with _progress("replay") as monitor, EnvPool(env) as pool:
-        replayed = replay_episodes(dataset, pool, monitor)
-    print(whole)
-    if replayed:
-        rest = "" if replayed == len(dataset) else "; the others have no reset seed"
-        print(f"{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}{rest}.")
-    else:
-        print(f"Its shapes fit {arguments.env}. Nothing was replayed: no episode has a reset seed.")
+    steps = dataset.lengths.sum()
+    report = f"{arguments.path} is whole: {len(dataset):,} episodes, {steps:,} steps."
+    if env:
+        with _progress("replay") as monitor, EnvPool(env) as pool:
+            replayed = replay_episodes(dataset, pool, monitor)
+        report += f"\n{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}."
+        if replayed < len(dataset):
+            report += " The others fit its spaces, and have no reset seed."
+    print(report)
 
 
 def export(arguments: Namespace) -> None:

@@ -103,20 +103,17 @@ class Episode:
             digest.update(np.asarray(self.rewards, "<f4").tobytes())
         return digest.hexdigest()[:16]
 
-    def with_schema(self, schema: Schema) -> "Episode":
-        return replace(self, schema=schema)
-
 
 def _describes(parts: Sequence[Part], tree: Tree) -> bool:
     """Images that have become floats, say, are no longer what their part says."""
     arrays = dict(tree_leaves(tree))
-    if arrays.keys() != {part.path for part in parts}:
-        return False
-    pairs = ((part, np.asarray(arrays[part.path])) for part in parts)
-    return all(
-        values.shape[1:] == part.shape and (values.dtype.kind != "f" or part.dtype.kind == "f")
-        for part, values in pairs
-    )
+    for part in parts:
+        values = arrays.get(part.path)
+        if not isinstance(values, np.ndarray) or values.shape[1:] != part.shape:
+            return False
+        if values.dtype.kind == "f" and part.dtype.kind != "f":
+            return False
+    return len(arrays) == len(parts)
 
 
 def _canonical(values: np.ndarray, part: Part | None) -> Iterator[bytes]:

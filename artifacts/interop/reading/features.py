@@ -38,15 +38,16 @@ class Feature:
 
     def slices(self, shape: tuple[int, ...]) -> list[slice]:
         """Unlike Python's own, a range may not reach past the end."""
+        outside = InputError(f"{self.key}[{self.ranges}] is not within its shape, {shape}.")
         found, texts = [], self.ranges.split(",")
+        if len(texts) > len(shape):
+            raise outside
         for text, size in zip(texts, shape, strict=False):
             ends = [int(end) if end.strip() else None for end in text.split(":")]
             first = ends[0] or 0
             found.append(slice(*ends) if len(ends) > 1 else slice(first, first + 1 or None))
             if any(abs(end or 0) > size for end in ends) or not range(size)[found[-1]]:
-                found.pop()
-        if len(found) < len(texts):
-            raise InputError(f"{self.key}[{self.ranges}] is not within its shape, {shape}.")
+                raise outside
         return found
 
 

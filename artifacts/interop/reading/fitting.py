@@ -1,14 +1,56 @@
 """Give a source's arrays the structure and shapes of the spaces."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
 from functools import partial
+from typing import Literal
 
 import numpy as np
 from gymnasium import Space
 
-from ....rl_core.base.episode import tree_leaves
-from ....rl_core.base.spaces import Tree, build_tree, leaves, map_tree, shape_of
+from ....rl_core.base.episode import stack_frames, tree_leaves
+from ....rl_core.base.spaces import MASK_KEY, Tree, build_tree, leaves, map_tree, shape_of
+from ....rl_core.envs.config import EnvConfig
+from ....rl_core.envs.making import frame_stack
 from ...datasets.stream import map_rows
+from .features import joined, with_mask
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One way in which an env may arrange the parts of a source's observations."""
+
+    keys: tuple[str, ...] | None  # the parts that are taken, or None for all
+    form: Literal["parts", "alone", "joined"]
+    stack: int
+    masked: bool
+
+    def __call__(self, parts: Tree) -> Tree:
+        taken = parts if self.keys is None else {key: parts[key] for key in self.keys}
+        if self.form == "alone":
+            (taken,) = taken.values()
+        elif self.form == "joined":
+            taken = joined(taken)
+        if self.stack > 1:
+            taken = map_tree(lambda values: stack_frames(np.asarray(values), self.stack), taken)
+        return with_mask(taken, parts[MASK_KEY]) if self.masked else taken
+
+
+def layouts(sample: Tree, chosen: bool, masked: bool, env: EnvConfig | None) -> Iterator[Layout]:
+    """Each that an env may have, the plainest first. Only `chosen` features may be joined."""
+    for stack in sorted({1, frame_stack(env) if env else 1}):
+        yield Layout(None, "parts", stack, masked)
+        if not isinstance(sample, dict):
+            continue
+        keys = tuple(key for key in sample if key != MASK_KEY)
+        yield Layout(keys, "parts", stack, masked)
+        if len(keys) == 1:
+            yield Layout(keys, "alone", stack, masked)
+        elif chosen and all(len(values.shape) < 4 for _, values in tree_leaves(sample)):
+            yield Layout(keys, "joined", stack, masked)
+        if env and env.observe and set(env.observe) <= set(sample):
+            yield Layout(tuple(env.observe), "parts" if env.observe[1:] else "alone", stack, masked)
 
 
 def outline(tree: Tree) -> str:

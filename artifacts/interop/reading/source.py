@@ -19,7 +19,7 @@ from ....rl_core.base.episode import Ending, Episode
 from ....rl_core.base.errors import DamagedError, DemoflowError, InputError
 from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY, Tree
-from ..import_options import ImportOptions, option
+from ..import_options import ImportOptions
 from .features import choose
 
 SUCCESS_KEYS = ("is_success", "success")  # among an env's infos
@@ -64,14 +64,6 @@ class Source:
     # categories, rate and robot. It may leave parts out. Its bounds are not used: see the spaces.
     schema: Schema | None = None
     facts: dict[str, Any] = field(default_factory=dict)  # for the provenance
-
-
-def time_out_guess(count: int, limit: int) -> str:
-    return (
-        f"{count:,} of its flags come after exactly {limit:,} steps, and none later, so they are "
-        f"taken as time-outs. If they end the task, set {option('max_episode_steps')} above "
-        f"{limit}."
-    )
 
 
 def success_of(infos: Mapping[str, np.ndarray]) -> bool | None:
