@@ -128,7 +128,8 @@ class Feed:
                 outside.check(self._env, self.warn)
 
     def _read(self) -> Iterator[Episode]:
-        episodes = self.source.episodes()
+        with naming_source(self.path):
+            episodes = self.source.episodes()
         for index in itertools.count():
             with naming_source(self.path, index):
                 if (episode := next(episodes, None)) is None:

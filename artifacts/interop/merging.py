@@ -43,10 +43,10 @@ def schema_of_sources(
 ) -> tuple[Schema, list[str]]:
     """With the names of the spaces that had to be guessed, as no source records them."""
     # A source that records no space takes another's, unless that has categories of its own.
-    lenders = [feed for feed in feeds if not any(p.categories for p in feed.stated.observations)]
-    observations = next((f.recorded_space for f in lenders if f.recorded_space is not None), None)
-    lenders = [feed for feed in feeds if not any(p.categories for p in feed.stated.actions)]
-    actions = next((f.source.action_space for f in lenders if f.source.action_space), None)
+    plain = [feed for feed in feeds if not any(p.categories for p in feed.stated.observations)]
+    observations = next((f.recorded_space for f in plain if f.recorded_space is not None), None)
+    plain = [feed for feed in feeds if not any(p.categories for p in feed.stated.actions)]
+    actions = next((f.source.action_space for f in plain if f.source.action_space), None)
     for feed in feeds:
         observation_space = feed.recorded_space or observations or feed.selection.guessed_space()
         action_space = feed.source.action_space or actions or _unbounded_actions(feed)

@@ -16,7 +16,7 @@ from .archives import is_archive, is_zip, unpacked
 from .downloads import download
 from .urls import check_pin, is_url, parse_fragment, parse_url
 
-PAPERS = (".", "readme", "license", "licence")  # how the names of files that hold no data start
+NOT_DATA = (".", "readme", "license", "licence")  # how such files' names start
 Search: TypeAlias = Callable[[Path], list[Path]]
 
 
@@ -81,7 +81,7 @@ def _on_this_machine(source: str, base: Path, workspace: Workspace) -> tuple[Pat
 
 
 def _entries(path: Path) -> list[Path]:
-    return sorted(entry for entry in path.glob("*") if not entry.name.lower().startswith(PAPERS))
+    return sorted(entry for entry in path.glob("*") if not entry.name.lower().startswith(NOT_DATA))
 
 
 def _outermost(path: Path, wanted: Callable[[Path], bool]) -> list[Path]:

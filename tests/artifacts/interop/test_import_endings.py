@@ -51,7 +51,7 @@ def test_lengths_that_a_task_gives_by_itself_show_no_limit(tmp_path, lengths):
     assert set(imported(with_next(tmp_path / "a", lengths)).endings) == {"terminated"}
 
 
-def test_episodes_that_are_paid_at_their_end_terminate_there(tmp_path):
+def test_episodes_with_a_final_reward_terminate_there(tmp_path):
     lengths = [10] * 30
     rewards = 5.0 * flagged(lengths) * (np.arange(300) < 50)  # few of them succeed
     source = with_next(tmp_path / "a", lengths, rewards=rewards)

@@ -136,7 +136,7 @@ def test_fit_and_an_import_guess_the_same_spaces(tmp_path, actions, space):
     assert stored == space
 
 
-def test_a_tables_switches_are_choices_too(tmp_path):
+def test_a_tables_switches_are_discrete_actions(tmp_path):
     rows = (f"{step / 7},{step % 2},{step % 3}\n" for step in STEP)
     (table := tmp_path / "log.csv").write_text("level,pump,fan\n" + "".join(rows))
     dataset = imported(table, "--observation-keys", "level", "--action-key", "pump,fan")
