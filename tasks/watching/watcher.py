@@ -22,18 +22,8 @@ from ...artifacts.store.reads import (
 from ...rl_core.base.errors import InputError
 from ...rl_core.usercode.libraries import is_installed, place_of
 from ...rl_core.usercode.syntax import parse_source
-from .call_stack import (
-    Reader,
-    in_env,
-    in_expert,
-    in_glob,
-    in_ignored_library,
-    module_of,
-    owner_of,
-    reader,
-    stack,
-    variable_reader,
-)
+from . import call_stack
+from .call_stack import Reader, in_env, in_expert, module_of, owner_of
 from .native_reads import parts_of_model
 
 KERNEL = re.compile(r"/(proc|sys|dev(?!/shm/))/")  # not files. People keep data in /dev/shm
@@ -97,7 +87,7 @@ class Watcher:
         self._record_assumed()
 
     def opened(self, path: Any, mode: str | None, flags: int) -> None:
-        if isinstance(path, int) and module_of(next(stack())) in SPAWNERS:
+        if isinstance(path, int) and module_of(next(call_stack.stack())) in SPAWNERS:
             self.started("a new Python", ())
         if not flags & os.O_WRONLY and not (flags & os.O_RDWR and flags & (os.O_TRUNC | os.O_EXCL)):
             self.read("file", path)
@@ -162,7 +152,7 @@ class Watcher:
             self.wrote(path, own=not os.path.isdir(path))
 
     def read_variable(self, name: str) -> None:
-        frame = variable_reader()
+        frame = call_stack.variable_reader()
         if not frame or PER_PROCESS.fullmatch(name) or _line(frame) in self._copying:
             return
         installed = module_of(frame).partition(".")[0] in self.stage.packages
@@ -173,7 +163,7 @@ class Watcher:
 
     def listed_variables(self) -> None:
         """Which of them matter cannot be known, and some differ in every shell."""
-        if frame := variable_reader():
+        if frame := call_stack.variable_reader():
             self._copying.add(_line(frame))
             settings = module_of(frame).startswith("pydantic_settings")
             if settings or owner_of(frame.f_code.co_filename) == "user":
@@ -201,13 +191,13 @@ class Watcher:
         """The code does something whose result the cache cannot check."""
         if who := self._responsible():
             read = self._add(Read("unseen", f"{who} {what}", self.stage.run))
-            if reader() == "env":
+            if call_stack.reader() == "env":
                 self._read_by_env.add(read)
 
     def _responsible(self) -> str | None:
-        if in_ignored_library() or (in_env() and not self.stage.plays):
+        if call_stack.in_ignored_library() or (in_env() and not self.stage.plays):
             return None
-        return {**WATCHED, "thread": "A thread"}.get(reader())
+        return {**WATCHED, "thread": "A thread"}.get(call_stack.reader())
 
     def is_checkpoint(self, path: Any) -> bool:
         """Whether it is the file that makes a checkpoint count, as that is being written."""
@@ -219,10 +209,10 @@ class Watcher:
         at_home = is_within(path, self.stage.base)
         if owner_of(path) != "user" or (KERNEL.match(path) and not at_home):
             return None
-        who = reader()
+        who = call_stack.reader()
         if who == "import":  # by Python's own loader: ours says which bytes it runs
-            return who if source and next(stack()).f_code.co_name == "get_data" else None
-        if kind in ("listing", "probe") and in_glob():
+            return who if source and next(call_stack.stack()).f_code.co_name == "get_data" else None
+        if kind in ("listing", "probe") and call_stack.in_glob():
             return None
         if kind == "probe" and not self.stage.plays and in_env():
             return None  # such as a log, which so short a rollout may not write
@@ -262,7 +252,11 @@ class Watcher:
     def _check_bundled(self, kind: Kind, path: str) -> None:
         """A function expert runs from a copy, and must not miss what lies beside the original."""
         name = path.removeprefix(f"{self.stage.partial}/policy/code/")
-        if name == path or state_of(kind, path, self._hash_cache) != ABSENT or reader() != "user":
+        if (
+            name == path
+            or state_of(kind, path, self._hash_cache) != ABSENT
+            or call_stack.reader() != "user"
+        ):
             return
         for original in (os.path.join(root, name) for root in self.stage.roots):
             if original not in self._own and state_of(kind, original, self._hash_cache) != ABSENT:
