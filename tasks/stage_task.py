@@ -175,9 +175,9 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         )
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
-            result = runtime.workers.run(job, follower.look)
+            result = runtime.workers.run(job, follower.poll)
         finally:
-            follower.look(flush=True)
+            follower.poll(flush=True)
         output = keep(slot, stage, request.inputs, Result(**result), time.perf_counter() - started)
     except BaseException as error:
         if isinstance(error, DamagedError):  # damage that left no trace in a file's times
