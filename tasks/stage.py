@@ -54,7 +54,7 @@ class Stage:
     references: tuple[str, ...]  # the code that it runs
     files: tuple[str, ...]  # other files of the user's that it reads
     folders: tuple[str, ...]  # those that its env's arguments name, to read or to write in
-    plays: bool  # whether it steps its env
+    steps_env: bool
     checkpoint_seconds: float
     declared: tuple[str, ...]  # "env" and "expert", if their `files` list what they read
     assume_unchanged: bool
@@ -79,6 +79,10 @@ class Stage:
 
     def key(self, inputs: Mapping[str, Ref]) -> str:
         return hash_json(self.identity(inputs))[:KEY_LENGTH]
+
+    @property
+    def plays(self) -> bool:
+        return self.steps_env
 
     @property
     def dataset_roles(self) -> list[str]:

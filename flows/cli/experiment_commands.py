@@ -64,9 +64,9 @@ def graph_of(
 ) -> "Graph":
     """Wrong input is refused here, before any server starts."""
     from ..plan.graph import load_graph
-    from ..run.cluster import before_asking
+    from ..run.cluster import assuming_gpu
 
-    with before_asking(cluster):
+    with assuming_gpu(cluster):
         return load_graph(
             arguments.experiment,
             arguments.set,

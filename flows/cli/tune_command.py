@@ -56,7 +56,7 @@ def add_commands(commands: Any) -> None:
 def tune(arguments: Namespace) -> None:
     """Search for the settings that give a policy its best validation score."""
     from ..plan.study import MAX_TRIALS, load_study
-    from ..run.cluster import before_asking
+    from ..run.cluster import assuming_gpu
     from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
@@ -67,7 +67,7 @@ def tune(arguments: Namespace) -> None:
             raise InputError(f"--{flag} must be from {least} to {most:,}, not {value}.")
     if importlib.util.find_spec("optuna") is None:
         raise missing_extra("`tune`", "tune")
-    with before_asking(arguments.cluster):
+    with assuming_gpu(arguments.cluster):
         study = load_study(
             arguments.experiment,
             arguments.param,

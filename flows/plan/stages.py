@@ -93,7 +93,7 @@ class StageBuilder:
             code=reader_references(paths),
             files=sources,
             env=self.env and self.env.for_student(),
-            plays=False,
+            steps_env=False,
             details={"sources": sources},
         )
 
@@ -158,7 +158,7 @@ class StageBuilder:
             code=code,
             env=env,
             env_kwargs=config.validation.env_kwargs,
-            plays=validates or config.needs_expert,
+            steps_env=validates or config.needs_expert,
             shares=_shares(config, outline),
             details=details,
         )
@@ -192,7 +192,7 @@ class StageBuilder:
             seed=None,
             runtime=ON_ONE_CORE,
             code=self._policy_code(name),
-            plays=False,
+            steps_env=False,
             details={"policy": name},
         )
 
@@ -208,7 +208,7 @@ class StageBuilder:
         files: Sequence[str] = (),
         env: EnvConfig | None = None,
         env_kwargs: Mapping[str, Any] | None = None,  # changes to the env that it also runs with
-        plays: bool = True,
+        steps_env: bool = True,
         shares: dict[str, float] | None = None,
         details: dict[str, Any] | None = None,
     ) -> Stage:
@@ -245,7 +245,7 @@ class StageBuilder:
             references=tuple(references),
             files=tuple(files),
             folders=tuple(folders),
-            plays=plays,
+            steps_env=steps_env,
             checkpoint_seconds=experiment.checkpoint_seconds,
             declared=tuple(declared),
             assume_unchanged=experiment.assume_unchanged,

@@ -22,6 +22,7 @@ from .records import (
     estimate_results,
     invocation,
     score_result,
+    scored_by,
     seed_record,
     stage_result,
     variant_id,
@@ -172,7 +173,7 @@ class Execution:
 
 def _score(policy: Node) -> float | None:
     """None if its evaluation or estimate failed. With neither, all seeds are level."""
-    if (evaluation := policy.judge) is None:
+    if (evaluation := scored_by(policy)) is None:
         return 0.0
     metrics = evaluation.metrics
     return evaluation.output and metrics.get("mean_score", metrics.get("estimated_return", 0))

@@ -14,7 +14,7 @@ from ..settings.jobs import MAX_JOBS, check_jobs
 from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
 from ..terminal.json_values import valid_json
-from .cluster import before_asking, computing_on
+from .cluster import assuming_gpu, computing_on
 from .execution import Execution, RunFailed, execute
 from .handover import handed_over, handing_over
 from .receipts import keep_receipt
@@ -102,7 +102,7 @@ def _resolve(
     cluster: str | None = None,
 ) -> Graph:
     check_jobs(jobs)
-    with before_asking(cluster):
+    with assuming_gpu(cluster):
         return load_graph(experiment, overrides or (), seeds, workspace, refresh or ())
 
 

@@ -22,7 +22,7 @@ from ...tasks.runtime import Runtime
 from ...tasks.stage import Stage
 from ...tasks.stage_task import Request, task_for
 from ...tasks.workers.process import explain
-from ..servers.up_note import mlflow_link, mlflow_url
+from ..servers.links import mlflow_link, mlflow_url
 
 ALWAYS_COMPUTED = (
     "The cache cannot see what that gives, so every run computes this stage. If the result depends "
@@ -59,12 +59,6 @@ class Node:
         """The nearest first."""
         inputs = list(self.inputs.values())
         return list(dict.fromkeys(inputs + [far for near in inputs for far in near.ancestors]))
-
-    @property
-    def judge(self) -> "Node | None":
-        """A policy's default evaluation, or with no env its estimate."""
-        name = self.stage.name
-        return self.chain.get(f"evaluate:{name}") or self.chain.get(f"estimate:{name}")
 
     @property
     def metrics(self) -> dict[str, Any]:

@@ -15,14 +15,14 @@ from prefect import get_run_logger
 
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.redaction import redact
-from ...rl_core.estimation.config import MAX_STRAYING
+from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...tasks.runtime import Runtime, open_runtime
 from ..plan.search import Search
 from ..plan.study import Study, as_overrides, load_study
 from ..settings.documents import setting_value
 from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
-from .cluster import before_asking, computing_on
+from .cluster import assuming_gpu, computing_on
 from .execution import Execution, RunFailed, execute
 from .handover import handed_over
 from .run_page import publish_results
@@ -66,7 +66,7 @@ def _run_tuning(
     cluster: str | None = None,
 ) -> dict[str, Any]:
     """Search `params`, whose entries are like `students.bc.lr=log:1e-4:1e-2`."""
-    with before_asking(cluster):
+    with assuming_gpu(cluster):
         study: Study = handed_over() or load_study(
             experiment, params, policy, overrides or (), seeds, workspace
         )
@@ -149,7 +149,7 @@ def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
     scores = [
         each.get("validation_score", each.get("estimated_return", math.nan)) for each in metrics
     ]
-    if any(each.get("straying", 0) > MAX_STRAYING for each in metrics):
+    if any(each.get("straying", 0) > MAX_OOD_SHARE for each in metrics):
         trial.error = "Too many of its steps are out of the logs' distribution for an estimate."
     elif all(score is not None and math.isfinite(score) for score in scores):
         trial.score = fmean(scores)
