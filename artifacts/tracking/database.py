@@ -17,7 +17,6 @@ from ..store.files import sync, write_atomically
 from ..store.workspace import Workspace
 from . import mlflow_adapter as adapter
 from .mlflow_adapter import Rows, open_tables
-from .rebuild import rebuild_registry
 
 ALWAYS_CHECKED_BYTES = 32 * 2**20  # reading every page of this takes about a tenth of a second
 UNREADABLE = (sqlite3.Error, UnicodeDecodeError)
@@ -81,10 +80,10 @@ def back_up(workspace: Workspace, thorough: bool = False) -> None:
             if not damage_of(copy, thorough=True):
                 copy.replace(backup)
                 sync(workspace.root)
-                (workspace.root / "mlflow.aliases").unlink(missing_ok=True)  # see rebuild.py
 
 
-def damage_of(database: Path, thorough: bool) -> str | None:
+def damage_of(database: Path, thorough: bool, has_registry: bool = True) -> str | None:
+    """None if it is sound. Without `has_registry`, this serves for Prefect's database too."""
     if not _exists(database):
         return "it is gone"
     try:
@@ -97,7 +96,9 @@ def damage_of(database: Path, thorough: bool) -> str | None:
                 return "it is cut short"
             if (thorough or size <= ALWAYS_CHECKED_BYTES) and tables.pragma("quick_check") != "ok":
                 return "some of its pages are garbled"
-            return None if tables.registry_is_intact() else "its model registry is garbled"
+            if has_registry and not tables.registry_is_intact():
+                return "its model registry is garbled"
+            return None
     except UNREADABLE as error:
         if not is_damage(error):
             raise
@@ -106,6 +107,7 @@ def damage_of(database: Path, thorough: bool) -> str | None:
 
 def is_damage(error: BaseException) -> bool:
     """Whether a database's content is at fault, and not its disk or a lock."""
+    error = getattr(error, "orig", error)  # SQLAlchemy wraps SQLite's
     # Text that cannot be decoded is an error of Python's, which has no code.
     code = getattr(error, "sqlite_errorcode", sqlite3.SQLITE_CORRUPT) & 0xFF
     return code in _DAMAGE and not isinstance(error, OSError)
@@ -123,19 +125,17 @@ def _fault(workspace: Workspace, thorough: bool) -> str | None:
 
 
 def _restore(workspace: Workspace, fault: str, report: Callable[[str], None]) -> None:
-    """From its backup, or else anew; with the latest registry that can be read."""
+    """From its backup, or else anew; with its own registry, if that is newer and can be read."""
     database, backup = workspace.mlflow_database, backup_file(workspace)
     has_backup = not damage_of(backup, thorough=True)
-    registry = None
-    if not has_backup or _changes(database) > _changes(backup):
-        registry = _read_registry(database)
-    if registry is None and not has_backup:
-        if backup.exists():
-            raise DamagedError(
-                f"{database} and its backup {backup.name} are both damaged, so the champions are "
-                "not known. Restore either; or delete the backup, which loses every alias."
-            )
-        registry = rebuild_registry(workspace)
+    is_newer = not has_backup or _changes(database) > _changes(backup)
+    registry = _read_registry(database) if is_newer else None
+    if not (has_backup or registry) and (_exists(database) or backup.exists()):
+        raise DamagedError(
+            f"{database} cannot be used: {fault}. It has no usable {backup.name}, so the champions "
+            "are not known. Restore either file; or delete both, which loses every alias and "
+            "starts version numbers from 1 again."
+        )
 
     with _scratch(database) as new:
         if has_backup:
@@ -146,19 +146,19 @@ def _restore(workspace: Workspace, fault: str, report: Callable[[str], None]) ->
             if registry:
                 tables.replace_registry(registry)
             aliases = [f"{m}@{alias} (version {number})" for m, alias, number in tables.aliases()]
-        aside = (
-            shutil.copyfile(database, _dated(database, "damaged")) if _exists(database) else None
-        )
+        kept = ""
+        if _exists(database):
+            aside = shutil.copyfile(database, _dated(database, "damaged"))
+            kept = f" It is set aside as {aside.name}."
         database.write_bytes(b"")
         for journal in workspace.root.glob("mlflow.db-*"):  # SQLite would replay it
             journal.unlink()
         copy_database(new, database)
     adapter.drop_connections()
-    if has_backup or aside or registry:  # else it is a new workspace's first
-        kept = f" It is set aside as {aside.name}." if aside else ""
+    if has_backup or kept or home_file(workspace).exists():  # else it is a new workspace's first
         report(
-            f"{database} could not be used: {fault}.{kept} The registered models are restored, "
-            f"with {', '.join(aliases) or 'no aliases'}. The next run puts back any lost records."
+            f"{database} could not be used: {fault}.{kept} It is restored, with "
+            f"{', '.join(aliases) or 'no aliases'}. The next run puts back any lost records."
         )
 
 
@@ -170,7 +170,7 @@ def _migrate(workspace: Workspace, report: Callable[[str], None]) -> None:
         try:
             adapter.upgrade_schema(sqlite_uri(new))
         except Exception as error:
-            if not is_damage(getattr(error, "orig", error)):
+            if not is_damage(error):
                 raise
             raise StageError(
                 f"{database} cannot be migrated: {str(error).splitlines()[0][:200]}. If a newer "

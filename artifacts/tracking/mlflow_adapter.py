@@ -33,7 +33,7 @@ _PATH_COLUMNS = [
     ("datasets", "dataset_source"),
 ]
 
-DELETED = "Deleted_Internal"  # the stage of a deleted version, whose number stays taken
+_DELETED = "Deleted_Internal"  # the stage of a deleted version, whose number stays taken
 _REGISTRY = (
     "registered_models",
     "registered_model_tags",
@@ -69,7 +69,7 @@ class Tables:
                 self._rows(f"UPDATE {table} SET {column} = replace({column}, ?, ?)", old, new)
 
     def aliases(self) -> list[tuple[str, str, int]]:
-        """Each with its model before it, and its version after."""
+        """As (model, alias, version)."""
         return self._rows("SELECT name, alias, version FROM registered_model_aliases ORDER BY 1, 2")
 
     def is_finished(self, run_id: str | None) -> bool:
@@ -87,7 +87,7 @@ class Tables:
             "SELECT source, key, value FROM model_versions JOIN model_version_tags "
             "USING (name, version) WHERE name = ? AND version = ? AND current_stage != ?"
         )
-        rows = self._rows(query, model, int(number), DELETED)
+        rows = self._rows(query, model, int(number), _DELETED)
         return (rows[0][0], {key: value for _, key, value in rows}) if rows else None
 
     def registry(self) -> Rows:
@@ -130,10 +130,10 @@ class Tables:
             for table in _REGISTRY:
                 self._rows(f"DELETE FROM {table}")
                 columns = [column[1] for column in self._rows(f"PRAGMA table_info({table})")]
-                for row in registry.get(table, ()):
+                for row in registry[table]:
                     known = {f'"{name}"': row[name] for name in columns if name in row}
                     names, marks = ", ".join(known), ", ".join("?" * len(known))
-                    insert = f"INSERT OR IGNORE INTO {table} ({names}) VALUES ({marks})"
+                    insert = f"INSERT INTO {table} ({names}) VALUES ({marks})"
                     self._rows(insert, *known.values())
             self._rows(  # each version's logged model; status 2 is READY
                 "INSERT OR IGNORE INTO logged_models (model_id, experiment_id, name, status, "

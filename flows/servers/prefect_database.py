@@ -3,18 +3,15 @@
 It holds only the history of runs and the UI's schedules. No result depends on it.
 """
 
-import sqlite3
 import time
-from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
 
 from ...artifacts.store.files import write_atomically
-from ...artifacts.tracking.database import copy_database, is_damage, sqlite_uri
+from ...artifacts.tracking.database import copy_database, damage_of, is_damage, sqlite_uri
 from ...tasks import prefect_adapter
 from .process import Warn
 
-CHECKED_BYTES = 2**26  # a larger file is only opened, which shows if it was cut short
 LOST = "Earlier runs, and schedules added in the UI, no longer show there. No result is lost."
 
 
@@ -22,7 +19,7 @@ def prepare_database(database: Path, warn: Warn) -> None:
     """Hold a lock, and have Prefect's settings name `database`."""
     note, installed = database.with_name("migrated"), version("prefect").encode()
     is_current = note.exists() and note.read_bytes() == installed
-    if database.exists() and _is_damaged(database):
+    if database.exists() and damage_of(database, thorough=False, has_registry=False):
         aside = database.rename(_dated(database, "damaged"))
         warn(f"Prefect's database is damaged, so it was set aside as {aside}. {LOST}")
     if database.exists() and not is_current:
@@ -37,25 +34,12 @@ def prepare_database(database: Path, warn: Warn) -> None:
         write_atomically(note, installed)
 
 
-def _is_damaged(database: Path) -> bool:
-    try:
-        with closing(sqlite3.connect(database, timeout=60)) as connection:
-            if not connection.execute("SELECT version_num FROM alembic_version").fetchone():
-                return True
-            is_small = database.stat().st_size <= CHECKED_BYTES
-            return is_small and connection.execute("PRAGMA quick_check(1)").fetchone() != ("ok",)
-    except sqlite3.DatabaseError as error:
-        if not is_damage(error):
-            raise
-        return True
-
-
 def _migrate(database: Path, warn: Warn) -> None:
     copy_database(database, backup := _dated(database, "backup"))
     try:
         prefect_adapter.migrate()
     except Exception as error:
-        if not is_damage(getattr(error, "orig", error)):  # a full disk: the next start tries again
+        if not is_damage(error):  # a full disk: the next start tries again
             raise
         database.unlink()
         cause = str(error).strip().partition("\n")[0]

@@ -19,7 +19,7 @@ from demoflow.artifacts.store.workspace import Workspace
 from demoflow.artifacts.tracking import mlflow_adapter
 from demoflow.artifacts.tracking.database import damage_of, sqlite_uri
 from demoflow.artifacts.tracking.mlflow_client import connect
-from demoflow.rl_core import StageError
+from demoflow.rl_core import DamagedError, StageError
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 CHAMPION = "models:/made-bc@champion"
@@ -152,31 +152,32 @@ def test_a_damaged_backup_is_written_again_and_with_both_damaged_nothing_is_deci
     change_a_cell(backup)
     overwrite(home.mlflow_database)
     outcome = call("promote", "models:/made-bc/1", "--workspace", home.root)
-    assert outcome.status == 1 and "are both damaged" in outcome.stderr
+    assert outcome.status == 1 and "no usable mlflow.backup" in outcome.stderr
 
 
-@pytest.mark.parametrize("opened", [True, False], ids=["opened since", "never opened"])
-def test_a_workspace_that_had_no_backup_keeps_its_aliases_and_numbers(tmp_path, opened):
+@pytest.fixture
+def released(tmp_path):
+    """A workspace as the last release left it, with no backup."""
     with tarfile.open(Path(__file__).parents[2] / "fixtures/v2/project.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
-    home = Workspace(tmp_path / ".demoflow")
-    with mlflow_adapter.open_tables(home.mlflow_database) as tables:
-        aliases, tags = tables.aliases(), tables.registry()["model_version_tags"]
-    digests = {(t["name"], t["version"]): t["value"] for t in tags if t["key"] == "digest"}
-    if opened:
-        connect(home)
-    zero_the_second_half(home.mlflow_database)
+    return Workspace(tmp_path / ".demoflow")
 
-    restored = repairs(home)[0].search_model_versions()
-    found = {(v.name, int(v.version)): v.tags["digest"] for v in restored}
-    assert found == digests if opened else found.items() <= digests.items()
-    with mlflow_adapter.open_tables(home.mlflow_database) as tables:
-        assert aliases and tables.aliases() == aliases
-    for model, alias, _ in aliases:
-        assert call("compare", f"models:/{model}@{alias}", "--workspace", home.root).status == 0
-        experiment, _, name = model.rpartition("-")
-        uri = publish(SimpleNamespace(workspace=home.root), name, a_policy(), experiment=experiment)
-        assert int(uri.rpartition("/")[2]) > max(n for other, n in digests if other == model)
+
+def test_a_releases_workspace_is_backed_up_once_it_is_opened(released):
+    before = registry_of(connect(released))
+    zero_the_second_half(released.mlflow_database)
+    assert registry_of(repairs(released)[0]) == before and any(before[0].values())
+
+
+def test_with_no_backup_a_damaged_one_is_refused_and_a_deleted_one_starts_empty(released):
+    overwrite(released.mlflow_database)
+    before = released.mlflow_database.read_bytes()
+    with pytest.raises(DamagedError, match="Restore either file; or delete both"):
+        repairs(released)
+    assert released.mlflow_database.read_bytes() == before
+    released.mlflow_database.unlink()
+    client, told = repairs(released)
+    assert client.search_registered_models() == [] and "with no aliases" in told
 
 
 def test_an_older_schema_is_migrated_after_a_backup(home):
