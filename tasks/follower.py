@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar, cast
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -17,9 +17,7 @@ from ..artifacts.tracking.text import markdown_text
 from .pace import Pace
 from .runtime import Runtime
 
-# Between batches of points for MLflow, and moves of Prefect's progress bar: a fifth of the stage's
-# time so far, within these bounds.
-BATCH_SECONDS = (3.0, 15.0)
+SEND_SECONDS = 5.0  # between batches of points for MLflow, and moves of Prefect's progress bar
 LOG_SECONDS = 15.0
 UNITS = {"student": "updates", "evaluation": "episodes", "estimate": "backups"}  # else steps
 SHOWN = ("validation_score", "validation_return", "loss")  # the first that there is
@@ -66,7 +64,7 @@ class Follower:
         get_run_logger().info("%s: %s", title, "resuming" if resumes else "started")
         if record.kind != "evaluation":  # mostly over in a moment, and would crowd the page
             self._show(0, "")
-        self.started_at = self.sent_at = self.logged_at = time.monotonic()
+        self.sent_at = self.logged_at = time.monotonic()
 
     def poll(self, flush: bool = False) -> None:
         points, warnings = self.reader.read()
@@ -74,25 +72,12 @@ class Follower:
             warn_once(self.runtime, self.title, message)
         self.unsent += points
         self.latest |= {point.name: point.value for point in points}
-        now, (least, most) = time.monotonic(), BATCH_SECONDS
-        due = now - self.sent_at >= min(max((now - self.started_at) / 5, least), most)
+        is_due = time.monotonic() - self.sent_at >= SEND_SECONDS
         if progress := self.reader.progress():
-            done, total = progress
-            shown = [
-                f"{n.replace('_', ' ')} {self.latest[n]:.4g}" for n in SHOWN if n in self.latest
-            ]
-            note = ", ".join(filter(None, [self.pace.note(done, total), *shown[:1]]))
-            self.runtime.listener.progress(self.title, done, total, note)
-            if due:
-                self._show(done / max(total, 1), note)
-            if now - self.logged_at >= LOG_SECONDS:
-                self.logged_at = now
-                get_run_logger().info("%s: %s", self.title, f"{done:,}/{total:,}  {note}")
-        if flush or due:
+            self._report(*progress, move_bar=is_due)
+        if flush or is_due:
             self.runtime.mlflow.track(self._send)
             self.sent_at = time.monotonic()
-
-    look = poll
 
     def fail(self, killed: bool) -> None:
         if run := self.run:
@@ -110,6 +95,18 @@ class Follower:
         )
         get_run_logger().info("%s: %s", self.title, ", ".join(facts))
 
+    def _report(self, done: int, total: int, move_bar: bool) -> None:
+        parts = [self.pace.note(done, total)]
+        if name := next((name for name in SHOWN if name in self.latest), None):
+            parts.append(f"{name.replace('_', ' ')} {self.latest[name]:.4g}")
+        note = ", ".join(filter(None, parts))
+        self.runtime.listener.progress(self.title, done, total, note)
+        if move_bar:
+            self._show(done / max(total, 1), note)
+        if time.monotonic() - self.logged_at >= LOG_SECONDS:
+            self.logged_at = time.monotonic()
+            get_run_logger().info("%s: %s", self.title, f"{done:,}/{total:,}  {note}")
+
     def _open(self, tracker: Tracker) -> StageRun | None:
         self.run = self.run or tracker.open_stage(self.record)
         return self.run
@@ -124,10 +121,7 @@ class Follower:
         """On a progress artifact. Its card shows only the description, so that has the figure."""
         percent = float(min(int(100 * fraction), 100))
         text = markdown_text(f"{self.title}: {percent:.0f}%" + (f", {note}" if note else ""))
-
-        def send() -> Any:
-            if self.bar:
-                return update_progress_artifact(self.bar, percent, text)
-            return create_progress_artifact(percent, description=text)
-
-        self.bar = on_page(send) or self.bar
+        if bar := self.bar:
+            on_page(lambda: update_progress_artifact(bar, percent, text))
+        else:
+            self.bar = on_page(lambda: cast(UUID, create_progress_artifact(percent, None, text)))

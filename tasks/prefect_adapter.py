@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import datetime
 from functools import cache
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -145,9 +146,7 @@ def next_cron_time(cron: str) -> datetime | None:
 @cache
 def _cron_parser() -> Any:
     """By its path, as importing Prefect would double the time of `plan` and of a cached run."""
-    package = importlib.util.find_spec("prefect")
-    assert package and package.origin
-    file = Path(package.origin).parent / "_vendor" / "croniter" / "croniter.py"
+    file = str(distribution("prefect").locate_file("prefect/_vendor/croniter/croniter.py"))
     spec = importlib.util.spec_from_file_location("prefect_croniter", file)
     assert spec and spec.loader
     spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
@@ -155,6 +154,13 @@ def _cron_parser() -> Any:
 
 
 # The server
+
+
+def server_app(ui: bool) -> Any:
+    """As an ASGI app. Without the UI, it has no scheduler either."""
+    from prefect.server.api.server import create_app
+
+    return create_app(ephemeral=not ui)
 
 
 def create_tables(uri: str) -> None:

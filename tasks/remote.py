@@ -28,15 +28,12 @@ class Relay(Listener):
         from distributed import get_worker
 
         self.topic, self.worker = topic, get_worker()
-        self.sent_at: dict[str, float] = {}
 
     def started(self, title: str) -> None:
         self.worker.log_event(self.topic, ["started", title])
 
     def progress(self, title: str, done: int, total: int, note: str) -> None:
-        if time.monotonic() - self.sent_at.get(title, 0) >= POLL_SECONDS:
-            self.sent_at[title] = time.monotonic()
-            self.worker.log_event(self.topic, ["progress", title, done, total, note])
+        self.worker.log_event(self.topic, ["progress", title, done, total, note])
 
     def warning(self, message: str) -> None:
         self.worker.log_event(self.topic, ["warning", message])

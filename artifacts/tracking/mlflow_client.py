@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
 from ...rl_core.base.errors import StageError
-from ..store.login import login_at
 from ..store.one_host import claim, other_host
+from ..store.up_state import login_at
 from ..store.workspace import Workspace, turn_telemetry_off
 from .database import back_up, home_file, prepare, sqlite_uri
 from .failures import failure_of
@@ -33,8 +33,8 @@ _DEFAULTS = {
 
 def chosen_uri() -> str | None:
     """MLFLOW_TRACKING_URI, or what the caller gave `mlflow.set_tracking_uri`."""
-    mlflow = sys.modules.get("mlflow")
-    if mlflow and getattr(mlflow, "is_tracking_uri_set", bool)():
+    mlflow = sys.modules.get("mlflow")  # which another thread may be importing still
+    if mlflow and hasattr(mlflow, "is_tracking_uri_set") and mlflow.is_tracking_uri_set():
         return mlflow.get_tracking_uri()
     return os.environ.get("MLFLOW_TRACKING_URI") or None
 

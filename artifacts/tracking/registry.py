@@ -48,16 +48,18 @@ def read_score(uri: str, workspace: Workspace) -> tuple[ScoreRecord | EstimateRe
     with readable_errors(workspace):
         version = find_version(open_registry(workspace), uri)
     with model_folder(uri_of(version), workspace) as folder:
-        if not (is_scored(version) or is_estimated(version)):
-            raise InputError(
-                f"{uri} has no score: demoflow neither played it in an env nor estimated it."
-            )
-        return (score_in if is_scored(version) else estimate_in)(folder), uri_of(version)
+        if is_scored(version):
+            return score_in(folder), uri_of(version)
+        if is_estimated(version):
+            return estimate_in(folder), uri_of(version)
+    raise InputError(f"{uri} has no score: demoflow neither evaluated it nor estimated it.")
 
 
 def local_path(uri: str) -> Path | None:
     parts = urlparse(uri)
-    return {"file": Path(unquote(parts.path)), "": Path(uri)}.get(parts.scheme)
+    if parts.scheme == "file":
+        return Path(unquote(parts.path))
+    return None if parts.scheme else Path(uri)
 
 
 def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
@@ -84,7 +86,7 @@ def find_version(client: "MlflowClient", uri: str) -> "ModelVersion":
 
 
 def has_registry(workspace: Workspace) -> bool:
-    """The note of the database's place outlives the database."""
+    """`home_file` outlives a deleted database."""
     return bool(chosen_uri()) or workspace.mlflow_database.exists() or home_file(workspace).exists()
 
 

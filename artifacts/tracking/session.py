@@ -46,23 +46,22 @@ class Session:
             return None
 
     def retry(self, action: Callable[[Tracker], T]) -> T:
+        """Once an outage has outlasted the wait, it is raised at once."""
         while self._given_up is None:
             try:
                 return self._try(action)
             except TransientError as failure:
-                waited = time.monotonic() - (self._down_since or 0)
-                if waited < PATIENCE_SECONDS[self._answered]:
-                    self._warn_once(failure, "Waiting for it.")
+                self._warn_once(failure, "Waiting for it.")
+                if time.monotonic() - (self._down_since or 0) < PATIENCE_SECONDS[self._answered]:
                     time.sleep(PAUSE_SECONDS)
-                elif isinstance(failure, Outage):
-                    self._warn_once(failure, "")
-                    self.warn(
-                        "MLflow is still away. The results are kept in the workspace, and the "
-                        "next run that reaches it will record them."
-                    )
-                    self._given_up = failure
-                else:
+                    continue
+                if not isinstance(failure, Outage):
                     raise
+                self._given_up = failure
+                self.warn(
+                    "MLflow is still away. The results are kept in the workspace, and the "
+                    "next run that reaches it will record them."
+                )
         raise self._given_up
 
     def close(self) -> None:
@@ -93,4 +92,4 @@ class Session:
     def _warn_once(self, failure: DemoflowError, next_step: str) -> None:
         if type(failure) not in self._warned:
             self._warned.add(type(failure))
-            self.warn(f"{failure} {next_step}".strip())
+            self.warn(f"{failure} {next_step}")

@@ -32,14 +32,6 @@ class Parser(argparse.ArgumentParser):
         )
 
 
-class Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> None:
-        from importlib.metadata import version
-
-        print(f"demoflow {version('demoflow')}")
-        parser.exit()
-
-
 def add_command(
     commands: Any, name: str, handler: Callable[[argparse.Namespace], None], json: bool = True
 ) -> Parser:

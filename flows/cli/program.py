@@ -5,8 +5,9 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from importlib.metadata import version
 
-from ...rl_core.base.errors import DemoflowError, StageError
+from ...rl_core.base.errors import DemoflowError
 from . import (
     data_commands,
     decision_commands,
@@ -16,7 +17,7 @@ from . import (
     server_commands,
     tune_command,
 )
-from .arguments import Parser, Version
+from .arguments import Parser
 
 COMMAND_GROUPS = (
     experiment_commands,
@@ -34,7 +35,7 @@ def build_parser() -> Parser:
         prog="demoflow",
         description="Expert → demonstrations → students → scores, as one cached, tracked command.",
     )
-    parser.add_argument("--version", action=Version, nargs=0, help="print the version")
+    parser.add_argument("--version", action="version", version=f"demoflow {version('demoflow')}")
     parser.add_workspace(default=None)
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for group in COMMAND_GROUPS:
@@ -69,14 +70,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _handle(arguments: Namespace) -> None:
     from ...artifacts.interop.remote.downloads import downloading_once
+    from ...artifacts.store.workspace import Workspace
+    from ..run.full_disk import explaining_a_full_disk
 
-    try:
-        with downloading_once():
-            arguments.handler(arguments)
-    except Exception as error:
-        from ...artifacts.store.workspace import Workspace
-        from ..run.full_disk import full_disk_message
-
-        if message := full_disk_message(error, Workspace.find(arguments.workspace)):
-            raise StageError(message) from error
-        raise
+    with explaining_a_full_disk(Workspace.find(arguments.workspace)), downloading_once():
+        arguments.handler(arguments)

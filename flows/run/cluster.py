@@ -131,6 +131,3 @@ def _probe_workers(
         except Exception as error:
             raise StageError(f"The Dask worker {worker} cannot run demoflow: {error}.") from error
     return found
-
-
-before_asking = assuming_gpu

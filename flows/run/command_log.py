@@ -52,6 +52,7 @@ def command_in_progress(runtime: Runtime) -> Iterator[Command]:
 
 
 def _close_runs(command: str, runtime: Runtime) -> bool:
+    """Whether MLflow was in reach."""
     return bool(runtime.mlflow.track(lambda tracker: tracker.close_abandoned(command) or True))
 
 
@@ -63,7 +64,5 @@ def _close_flow_run(flow_run_id: str) -> None:
         for task_run in client.read_task_runs(flow_run_filter=this_run):
             if not (task_run.state and task_run.state.is_final()):
                 client.set_task_run_state(task_run.id, died, force=True)
-        state = run.state
-        waits = state and (state.is_paused() or state.is_scheduled() or state.is_pending())
-        if not (waits or (state and state.is_final())):
+        if run.state and (run.state.is_running() or run.state.is_cancelling()):
             client.set_flow_run_state(run.id, died, force=True)

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from ...artifacts.store.login import running_note
+from ...artifacts.store.up_state import running_state
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import connect
 from ...rl_core.base.machine import usable_cores
@@ -101,7 +101,7 @@ def _announce(name: str) -> None:
 
 def _has_server(workspace: Workspace) -> bool:
     """Whether a Prefect server is there already, where someone may look for the run."""
-    return bool(configured_api() or running_note(workspace))
+    return bool(configured_api() or running_state(workspace))
 
 
 def _is_cached(graph: Graph) -> bool:

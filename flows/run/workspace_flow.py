@@ -1,7 +1,7 @@
 """What our flows share: they bring a Prefect server if there is none."""
 
 import inspect
-import math
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,11 @@ from prefect.task_runners import ThreadPoolTaskRunner
 
 from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
-from ...rl_core.base.errors import StageError
 from ...rl_core.base.redaction import redact
 from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
 from .execution import RunFailed
-from .full_disk import full_disk_message
+from .full_disk import explaining_a_full_disk
 from .naming import run_name
 from .startup import warm_up
 
@@ -38,15 +37,11 @@ class WorkspaceFlow(Flow):
     @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         workspace = Workspace.find(self.given(args, kwargs).get("workspace"))
-        try:
-            with prefect_api(workspace, lambda: warm_up(workspace)):
-                return super().__call__(*args, **kwargs)
-        except RunFailed:
-            raise
-        except Exception as error:
-            if message := full_disk_message(error, workspace):
-                raise StageError(message) from error
-            raise
+        with (
+            explaining_a_full_disk(workspace, RunFailed),
+            prefect_api(workspace, lambda: warm_up(workspace)),
+        ):
+            return super().__call__(*args, **kwargs)
 
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, less those that are Prefect's."""
@@ -55,16 +50,8 @@ class WorkspaceFlow(Flow):
 
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """As the run's page shows them."""
-        return {name: _shown(value) for name, value in parameters.items()}
-
-
-def _shown(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {str(key): _shown(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_shown(item) for item in value]
-    is_plain = value is None or (isinstance(value, int | float) and math.isfinite(value))
-    return value if is_plain else redact(str(value))
+        text = json.dumps(parameters, default=str, skipkeys=True)
+        return redact(json.loads(text, parse_constant=str))  # JSON has no NaN or Infinity
 
 
 def _run_name() -> str:

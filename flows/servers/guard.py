@@ -8,7 +8,7 @@ from typing import Any
 from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 
-from ...artifacts.store.login import LOCAL_HOSTS
+from ...artifacts.store.up_state import LOCAL_HOSTS
 
 
 class Guard:

@@ -2,7 +2,7 @@
 
 from urllib.parse import urlsplit
 
-from ...artifacts.store.login import read_note
+from ...artifacts.store.up_state import read_state
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import tracking_uri
 from .ports import PORTS
@@ -18,7 +18,7 @@ def web_url(uri: str) -> str | None:
 
 def mlflow_url(workspace: Workspace) -> str:
     """Where MLflow's UI is, or was last, or will be once `demoflow up` starts it."""
-    last = read_note(workspace).get("mlflow", f"http://127.0.0.1:{PORTS['mlflow']}")
+    last = read_state(workspace).get("mlflow", f"http://127.0.0.1:{PORTS['mlflow']}")
     return web_url(tracking_uri(workspace)) or last
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ...artifacts.store.login import login_at, running_note
+from ...artifacts.store.up_state import login_at, running_state
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import StageError
 from ...tasks.prefect_adapter import configured_api, sending_in_background, silence_console
@@ -96,14 +96,14 @@ def bypass_proxy(host: str) -> None:
 
 def _server_of_up(workspace: Workspace) -> tuple[str, str | None] | None:
     """Its URL and login. In a shared workspace it may be another user's, whose login is secret."""
-    note = running_note(workspace)
-    url = note.get("api", "")
+    state = running_state(workspace)
+    url = state.get("api", "")
     login = (
         login_at(workspace, url)
         or os.getenv("PREFECT_API_AUTH_STRING")
         or os.getenv("PREFECT_SERVER_API_AUTH_STRING")
     )
-    return (url, login) if url and (login or not note.get("login_ports")) else None
+    return (url, login) if url and (login or not state.get("login_ports")) else None
 
 
 def _check_server(url: str, advice: str) -> None:

@@ -71,7 +71,6 @@ def _settings(workspace: Workspace, ui: bool) -> dict[str, str]:
 
 @contextmanager
 def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iterator[Any]:
-    from prefect.server.api.server import create_app
     from prefect.settings import get_current_settings, temporary_settings
 
     from .guard import Guard
@@ -94,7 +93,7 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
             stack.enter_context(temporary_settings({"server.database.connection_url": url}))
             with workspace.lock("prefect"):
                 prepare_database(database, warn)
-        yield Guard(RetryWhenBusy(create_app(ephemeral=not ui)), listener)
+        yield Guard(RetryWhenBusy(prefect_adapter.server_app(ui)), listener)
 
 
 if __name__ == "__main__":

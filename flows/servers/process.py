@@ -1,16 +1,18 @@
-"""A web server in a process of its own, which logs to a file and never outlives its parent.
+"""Child processes that never outlive their parent, and web servers that run in them.
 
-The parent opens the port, so a taken one is known at once. The server stops when its standard
-input closes, which the operating system does however the parent ends.
+A child stops when its standard input closes, which the operating system does however the parent
+ends. The parent opens a server's port, so a taken one is known at once.
 """
 
 import atexit
 import gc
 import os
+import signal
 import socket
 import subprocess
 import sys
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -20,15 +22,38 @@ from ...artifacts.store.workspace import Workspace, turn_telemetry_off
 from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import StageError
 
-STOP_SECONDS = 10
+GRACE_SECONDS = 5.0  # from being asked to stop to exiting anyway
 READY, WARNING = "ready", "Warning: "  # how the lines begin that a server tells its parent
 
 Warn: TypeAlias = Callable[[str], None]
 OpenApp: TypeAlias = Callable[[Workspace, socket.socket, Warn], AbstractContextManager[Any]]
 
 
-class ServerProcess:
-    """Starts at once, in the background; `wait` blocks until it answers."""
+class ChildProcess:
+    """`python -m MODULE ARGUMENT…`, with `variables` added to its environment."""
+
+    def __init__(self, command: list[str], variables: Mapping[str, str], **options: Any) -> None:
+        self.process = subprocess.Popen(
+            [sys.executable, "-P", "-m", *command],
+            stdin=subprocess.PIPE,
+            start_new_session=True,  # Ctrl-C must leave it time to record the interruption
+            env={**os.environ, **variables},
+            **options,
+        )
+        assert self.process.stdin
+        self.stdin = self.process.stdin
+
+    def stop(self) -> None:
+        self.stdin.close()
+        try:
+            self.process.wait(2 * GRACE_SECONDS)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+
+
+class ServerProcess(ChildProcess):
+    """Starts at once, in the background, and logs to a file. Its `module` calls `serve`."""
 
     def __init__(
         self,
@@ -42,18 +67,14 @@ class ServerProcess:
         turn_telemetry_off()
         self.name, self.log = name, log
         log.parent.mkdir(exist_ok=True)
+        command = [module, str(workspace.root), str(listener.fileno())]
         with listener, log.open("w") as file:
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", module, str(workspace.root), str(listener.fileno())],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=file,
-                pass_fds=[listener.fileno()],
-                start_new_session=True,  # Ctrl-C must leave it time to record the interruption
-                env={**os.environ, **settings},
+            super().__init__(
+                command, settings, stdout=subprocess.PIPE, stderr=file, pass_fds=[listener.fileno()]
             )
 
     def wait(self) -> None:
+        """Until its database is ready. Requests wait at its port for the moment that is left."""
         assert self.process.stdout
         while (line := self.process.stdout.readline().decode().strip()).startswith(WARNING):
             print(line, file=sys.stderr)
@@ -61,17 +82,6 @@ class ServerProcess:
             raise StageError(
                 f"{self.name}'s server did not start: {line or 'it was ended'} (more in {self.log})"
             )
-
-    def check(self) -> None:
-        if self.process.poll() is not None:
-            raise StageError(f"{self.name}'s server has stopped. Its log is {self.log}.")
-
-    def stop(self) -> None:
-        try:
-            self.process.communicate(timeout=STOP_SECONDS)
-        except subprocess.TimeoutExpired:
-            self.process.kill()
-            self.process.wait()
 
 
 def collect_garbage_less_often() -> None:
@@ -92,29 +102,24 @@ def serve(open_app: OpenApp) -> None:
     def tell_parent(text: str) -> None:
         print(text.strip().partition("\n")[0], file=parent, flush=True)
 
-    running: list[uvicorn.Server] = []
-
-    def stop() -> None:
-        for server in running:
-            time.sleep(0.1)  # for the last events to reach the service that records tasks
-            server.should_exit = True
-            time.sleep(STOP_SECONDS / 2)
-
-    class Server(uvicorn.Server):
-        async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-            await super().startup(sockets)
-            if self.started:
-                running.append(self)
-                tell_parent(READY)
-
-    exit_with_parent(stop, status=0)
+    # On SIGTERM, uvicorn shuts down, and then calls this handler.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    exit_with_parent(_terminate)
     try:
         with open_app(workspace, listener, lambda text: tell_parent(WARNING + text)) as app:
             config = uvicorn.Config(
                 app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1
             )
-            Server(config).run([listener])
-    except Exception as error:  # told directly, as a full disk has no room for the log
-        tell_parent(str(error) or repr(error))
-        raise
-    os._exit(0)  # all is written, and tearing the interpreter down takes a second
+            tell_parent(READY)
+            uvicorn.Server(config).run([listener])
+    except Exception as error:
+        tell_parent(str(error) or repr(error))  # first, as a full disk has no room for the log
+        traceback.print_exc()
+    finally:
+        os._exit(0)  # all is written, and tearing the interpreter down takes a second
+
+
+def _terminate() -> None:
+    time.sleep(0.1)  # for the last events to reach the service that records tasks
+    signal.raise_signal(signal.SIGTERM)
+    time.sleep(GRACE_SECONDS)

@@ -5,80 +5,55 @@ is killed.
 """
 
 import contextlib
-import os
-import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any, Self
-from uuid import UUID
 
 import httpx
 from prefect import get_client
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import temporary_settings
-from prefect.states import Cancelled, Crashed, Pending
+from prefect.states import Cancelled, Crashed, Pending, State
 
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError
-from ...tasks.runtime import Listener, Runtime
+from ...tasks.runtime import open_runtime
 from ..run.command_log import close_abandoned
-from ..servers.process import ServerProcess
+from ..servers.process import ChildProcess, ServerProcess
 from .deployments import Deployment, Owner
-from .served_run import GRACE_SECONDS
+from .served_run import is_paused
 
 
 @dataclass
-class RunProcess:
-    run: Any  # the flow run, as it was when it was claimed
-    title: str
-    process: "subprocess.Popen[bytes]"
-    stopped_at: float | None = None
-
-    def stop(self) -> None:
-        """Closing its standard input asks it to stop. If it is slow to, it is killed."""
-        assert self.process.stdin
-        self.process.stdin.close()
-        self.stopped_at = self.stopped_at or time.monotonic()
-        if time.monotonic() - self.stopped_at > GRACE_SECONDS:
-            self.process.kill()
-
-
 class Runner:
-    def __init__(
-        self,
-        workspace: Workspace,
-        deployments: Sequence[Deployment],
-        limit: int,
-        cluster: str | None,
-        servers: Mapping[str, ServerProcess],
-    ) -> None:
-        self.workspace, self.deployments, self.limit = workspace, deployments, limit
-        self.cluster = cluster
-        # Each run holds these too, so the servers outlast a killed `up` until it has ended.
-        self.pipes = [s.process.stdin.fileno() for s in servers.values() if s.process.stdin]
-        self.owner = Owner.of(workspace, has_own_server="prefect" in servers)
-        self.children: dict[UUID, RunProcess] = {}
-        self.reachable = True
+    workspace: Workspace
+    deployments: Sequence[Deployment]
+    limit: int
+    cluster: str | None
+    servers: Mapping[str, ServerProcess]  # those that `up` has started
+    running: list[tuple[Any, ChildProcess]] = field(default_factory=list)  # each with its flow run
+    reachable: bool = True
 
     def __enter__(self) -> Self:
         self.client = get_client(sync_client=True).__enter__()
+        self.owner = Owner.of(self.workspace, has_own_server="prefect" in self.servers)
         for deployment in self.deployments:
             deployment.serve(self.client, self.owner)
         for deployment in self.deployments:  # another `up` may have made it at the same moment
             if not self.owner.owns(self.client.read_deployment(deployment.id)):
                 deployment.serve(self.client, self.owner)
-        close_abandoned(Runtime(self.workspace, Listener()))
+        self._close_abandoned()
         return self
 
-    def __exit__(self, *_: object) -> None:
-        while waiting := [c for c in self.children.values() if c.process.poll() is None]:
-            for child in waiting:
-                child.stop()
-            time.sleep(0.05)
+    def __exit__(self, *exception: object) -> None:
+        for _, child in self.running:  # so that all stop side by side
+            child.stdin.close()
+        for _, child in self.running:
+            child.stop()
         with temporary_settings({"client.max_retries": 0}), contextlib.suppress(httpx.HTTPError):
             self._watch()
             for deployment in self.deployments:
@@ -100,29 +75,34 @@ class Runner:
             self.reachable = True
 
     def _watch(self) -> None:
-        for run_id, child in list(self.children.items()):
-            ended = child.process.poll() is not None
-            try:
-                state = self.client.read_flow_run(run_id).state
-            except ObjectNotFound:  # deleted in the UI
-                state = None
-            if ended:
-                self._record_end(child, state)
-                del self.children[run_id]
-            elif not state or state.is_cancelling() or state.is_cancelled() or _is_paused(state):
+        """Stop the runs that were cancelled, paused or deleted, and record those that end."""
+        for run, child in list(self.running):
+            state = self._state(run)
+            if not state or state.is_cancelling() or state.is_cancelled() or is_paused(state):
                 child.stop()
+            if child.process.poll() is not None:
+                self._record_end(run, child)
+                self.running.remove((run, child))
 
-    def _record_end(self, child: RunProcess, state: Any) -> None:
-        if state and not state.is_final() and not _is_paused(state):
-            state = (
-                Cancelled()
-                if child.stopped_at or state.is_cancelling()
-                else Crashed(message=f"Its process ended with status {child.process.returncode}.")
-            )
-            self.client.set_flow_run_state(child.run.id, state, force=True)
-        close_abandoned(Runtime(self.workspace, Listener()))
+    def _state(self, run: Any) -> State | None:
+        """None if it was deleted in the UI."""
+        with contextlib.suppress(ObjectNotFound):
+            return self.client.read_flow_run(run.id).state
+        return None
+
+    def _record_end(self, run: Any, child: ChildProcess) -> None:
+        state = self._state(run)
+        if state and not state.is_final() and not is_paused(state):
+            crashed = Crashed(message=f"Its process ended with status {child.process.returncode}.")
+            state = Cancelled() if child.stdin.closed else crashed
+            self.client.set_flow_run_state(run.id, state, force=True)
+        self._close_abandoned()
         why = f": {state.message}" if state and state.message and not state.is_completed() else ""
-        _log(f"{child.title}: {state.name.lower() if state else 'deleted'}{why}")
+        _log(f"{run.name}: {str(state.name).lower() if state else 'deleted'}{why}")
+
+    def _close_abandoned(self) -> None:
+        with open_runtime(self.workspace) as runtime:
+            close_abandoned(runtime)
 
     def _follow_files(self) -> None:
         for deployment in self.deployments:
@@ -136,50 +116,46 @@ class Runner:
     def _start_due(self) -> None:
         served = {deployment.id: deployment for deployment in self.deployments}
         due = self.client.get_scheduled_flow_runs_for_deployments(list(served), datetime.now(UTC))
-        due = [run for run in due if run.id not in self.children]
+        # A run that was paused and resumed is due again, perhaps before its process is stopped.
+        due = [run for run in due if all(run.id != other.id for other, _ in self.running)]
         newest = {_schedule_of(run): run for run in due}
         for run in due:
             with contextlib.suppress(ObjectNotFound):
                 # A schedule has one run going at most, and one waiting: more would do the same.
-                if run.auto_scheduled and run is not newest[_schedule_of(run)]:
+                if run is not newest[_schedule_of(run)]:
                     skipped = Cancelled(name="Skipped", message="A later run was already due.")
                     self.client.set_flow_run_state(run.id, skipped)
                 elif self._has_room_for(run):
                     assert run.deployment_id
-                    self._start(run, served[run.deployment_id].name_of_run(run))
+                    run.name = served[run.deployment_id].name_of_run(run)
+                    self._start(run)
 
     def _has_room_for(self, run: Any) -> bool:
-        running = [_schedule_of(child.run) for child in self.children.values()]
-        return len(running) < self.limit and not (
-            run.auto_scheduled and _schedule_of(run) in running
-        )
+        running = [_schedule_of(other) for other, _ in self.running]
+        return len(running) < self.limit and _schedule_of(run) not in running
 
-    def _start(self, run: Any, title: str) -> None:
+    def _start(self, run: Any) -> None:
         if self.client.set_flow_run_state(run.id, Pending()).status != SetStateStatus.ACCEPT:
             return  # cancelled meanwhile, or another runner has it
-        module = f"{__package__}.served_run"
-        process = subprocess.Popen(
-            [sys.executable, "-P", "-m", module, str(run.id), self.cluster or ""],
-            stdin=subprocess.PIPE,
+        child = ChildProcess(
+            [f"{__package__}.served_run", str(run.id), self.cluster or ""],
+            {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
             stdout=sys.stderr,
-            pass_fds=self.pipes,
-            start_new_session=True,
-            env=os.environ | {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
+            # With these held open, the servers outlast a killed `up` until the run has ended.
+            pass_fds=[server.stdin.fileno() for server in self.servers.values()],
         )
-        self.children[run.id] = RunProcess(run, title, process)
+        self.running.append((run, child))
         # Without a pid, the UI has no Cancel button for it.
-        self.client.update_flow_run(run.id, name=title, infrastructure_pid=str(process.pid))
-        _log(f"{title}: started")
+        pid = str(child.process.pid)
+        self.client.update_flow_run(run.id, name=run.name, infrastructure_pid=pid)
+        _log(f"{run.name}: started")
 
 
-def _is_paused(state: Any) -> bool:
-    """It was paused in the UI. Resume schedules it again, perhaps before its process has ended."""
-    return state.is_paused() or state.is_scheduled()
-
-
-def _schedule_of(run: Any) -> tuple[UUID, UUID | None] | None:
-    """A deployment may have several, if some were added in the UI."""
-    return (run.deployment_id, run.created_by and run.created_by.id) if run.auto_scheduled else None
+def _schedule_of(run: Any) -> object:
+    """A deployment may have several. A run that was asked for stands alone."""
+    if not run.auto_scheduled:
+        return run.id
+    return run.deployment_id, run.created_by and run.created_by.id
 
 
 def _log(text: str) -> None:

@@ -12,7 +12,7 @@ from uuid import UUID
 from prefect import flow, get_client, get_run_logger
 from prefect.exceptions import Pause
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Failed
+from prefect.states import Cancelled, Failed, State
 
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import print_warning
@@ -21,12 +21,12 @@ from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
 from ...tasks.runtime import Listener
 from ..run.experiment_flow import run_in_flow
-from ..run.full_disk import full_disk_message
+from ..run.full_disk import explaining_a_full_disk
 from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
+from ..servers.process import GRACE_SECONDS
 from .form import Form
 
-GRACE_SECONDS = 5.0  # from being asked to stop to being killed
 # An open page fetches a run's logs every 5 s, and only while it sees the run Running.
 SHOWN_SECONDS = 7.0
 
@@ -40,40 +40,40 @@ class Stop(BaseException):
     """The run was cancelled or paused, or `demoflow up` is stopping."""
 
 
+def is_paused(state: State) -> bool:
+    """In the UI. Resume schedules it again, perhaps before its process has ended."""
+    return state.is_paused() or state.is_scheduled()
+
+
 @flow(name="demoflow", task_runner=TASK_RUNNER, persist_result=False, validate_parameters=False)
-def run_deployment(**parameters: Any) -> Any:
+def run_deployment(**parameters: Any) -> State | None:
     """Run an experiment as its form was filled."""
     try:
-        if (reason := _failure_of(parameters)) is None:
-            return None
-        get_run_logger().error(reason)
-        prefect_adapter.drain()
-        time.sleep(SHOWN_SECONDS)
-        return Failed(message=reason)
+        return _run(parameters)
     except Stop:
         with get_client(sync_client=True) as client:
             state = client.read_flow_run(UUID(flow_run.id)).state
-        if state and (state.is_paused() or state.is_scheduled()):  # scheduled: resumed already
+        if state and is_paused(state):
             get_run_logger().info("Paused. Resume goes on from the last checkpoint.")
             raise Pause(state=state) from None
         return Cancelled(message="Running it again resumes from the last checkpoint.")
 
 
-def _failure_of(parameters: dict[str, Any]) -> str | None:
-    """Run it. None if it succeeds."""
+def _run(parameters: dict[str, Any]) -> State | None:
+    """None if it succeeds."""
     form = None
     try:
         form = Form.read(parameters)
         changes = form.overrides, form.seeds, form.refresh, form.jobs
         cluster = sys.argv[2] or None  # not the form's to choose
-        run_in_flow(form.experiment, *changes, RunLog(), cluster=cluster)
-    except InputError as error:
-        return form.reword(str(error)) if form else str(error)
-    except Exception as error:
-        message = full_disk_message(error, Workspace.find())
-        if not (message or isinstance(error, DemoflowError)):
-            raise
-        return message or str(error)
+        with explaining_a_full_disk(Workspace.find()):
+            run_in_flow(form.experiment, *changes, RunLog(), cluster=cluster)
+    except DemoflowError as error:
+        reason = form.reword(str(error)) if form and isinstance(error, InputError) else str(error)
+        get_run_logger().error(reason)
+        prefect_adapter.drain()
+        time.sleep(SHOWN_SECONDS)
+        return Failed(message=reason)
     return None
 
 

@@ -1,26 +1,23 @@
 """Start a workspace's servers and its runner, and stop them all together."""
 
-import json
 import os
 import signal
 import socket
 import sys
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from filelock import Timeout
 
-from ...artifacts.store.files import write_atomically
-from ...artifacts.store.login import LOCAL_HOSTS, generated_login, read_note
+from ...artifacts.store.up_state import LOCAL_HOSTS, generated_login, read_state, write_state
 from ...artifacts.store.workspace import Workspace
-from ...rl_core.base.errors import InputError
+from ...rl_core.base.errors import InputError, StageError
 from ...tasks.prefect_adapter import configured_api
 from ..servers.links import web_url
 from ..servers.mlflow_server import MlflowServer, mlflow_login
-from ..servers.ports import PORTS, listen
+from ..servers.ports import PORTS, listen, try_to_listen
 from ..servers.prefect_api import bypass_proxy, connected_to, quiet_prefect_api
 from ..servers.prefect_server import PrefectServer
 from ..servers.process import ServerProcess, collect_garbage_less_often
@@ -36,7 +33,13 @@ def serve_workspace(
     """Until Ctrl-C or SIGTERM."""
     logins = _users_logins(options.host)
     workspace.create()
-    with _only_up(workspace), ExitStack() as stack:
+    try:
+        lock = workspace.lock("up").acquire(timeout=0.5)  # `running_state` takes it for a moment
+    except Timeout:
+        where = f", at {url}" if (url := read_state(workspace).get("prefect")) else ""
+        raise InputError(f"`demoflow up` is already running on {workspace.root}{where}.") from None
+    with lock, ExitStack() as stack:
+        write_state(workspace, {}, [])  # the last one's servers are gone
         servers, urls = _start_servers(workspace, options, logins, stack)
         collect_garbage_less_often()
         from .deployment_runner import Runner  # with Prefect, while the servers start
@@ -47,34 +50,28 @@ def serve_workspace(
             api, login = os.environ["PREFECT_API_URL"], os.environ["PREFECT_API_AUTH_STRING"]
             stack.enter_context(connected_to(api, login))
         stack.enter_context(quiet_prefect_api(workspace))
+        generated = [urls[name] for name in servers if not logins[name]]
+        write_state(workspace, urls | {"api": configured_api() or ""}, generated)
 
-        generated = [name for name in servers if not logins[name]]
-        ports = " ".join(str(urlsplit(urls[name]).port) for name in generated)
-        note = urls | {
-            "api": configured_api(),
-            "login_ports": ports,
-            "machine": socket.gethostname(),
-        }
-        write_atomically(workspace.root / "up.json", json.dumps(note).encode())
-        received = stack.enter_context(_stop_signals())
+        signals = _record_stop_signals()
         runner = Runner(workspace, deployments, options.limit, options.cluster, servers)
         stack.enter_context(runner)
-        print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
-        if generated:
-            whose = f" ({servers[generated[0]].name}'s)" if len(generated) == 1 else ""
-            print(f"Login    {generated_login(workspace)}{whose}", flush=True)
-        _introduce(deployments, urls["prefect"])
-        while not received:
+        _introduce(deployments, urls, generated_login(workspace) if generated else None)
+        while not signals:
             for server in servers.values():
-                server.check()
+                if server.process.poll() is not None:
+                    raise StageError(f"{server.name}'s server has stopped. See {server.log}.")
             runner.poll()
             time.sleep(POLL_SECONDS)
 
 
-def _introduce(deployments: list[Deployment], prefect: str) -> None:
-    """A link for each file, as the recipes alone fill the first page of Prefect's list."""
+def _introduce(deployments: list[Deployment], urls: dict[str, str], login: str | None) -> None:
+    """With a link for each file, as the recipes alone fill the first page of Prefect's list."""
+    print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
+    if login:
+        print(f"Login    {login}", flush=True)
     lines = [
-        f"Serving {deployment.title}: {prefect}/v2/deployments/deployment/{deployment.id}"
+        f"Serving {deployment.title}: {urls['prefect']}/v2/deployments/deployment/{deployment.id}"
         for deployment in deployments
         if not deployment.is_recipe
     ]
@@ -88,12 +85,11 @@ def _users_logins(host: str) -> dict[str, str | None]:
     prefect, mlflow = os.environ.get("PREFECT_SERVER_API_AUTH_STRING"), mlflow_login()
     if prefect is not None and not all(prefect.partition(":")):
         raise InputError("PREFECT_SERVER_API_AUTH_STRING should be USER:PASSWORD.")
-    missing = [] if prefect else ["PREFECT_SERVER_API_AUTH_STRING (as USER:PASSWORD)"]
-    missing += [] if mlflow else ["MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"]
-    if missing and host not in LOCAL_HOSTS:
+    if host not in LOCAL_HOSTS and not (prefect and mlflow):
         raise InputError(
-            f"--host {host}: whoever reaches these servers can run code on this machine, so they "
-            f"need passwords. Set {', '.join(missing)}; or stay on 127.0.0.1 and use an SSH tunnel."
+            f"--host {host}: whoever reaches these servers can run code on this machine, so both "
+            "need passwords. Set PREFECT_SERVER_API_AUTH_STRING (as USER:PASSWORD), "
+            "MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD; or use an SSH tunnel."
         )
     return {"prefect": prefect, "mlflow": mlflow}
 
@@ -107,14 +103,12 @@ def _start_servers(
     listeners: dict[str, socket.socket] = {}
     urls: dict[str, str] = {}
     for name in PORTS:
-        port, url = getattr(options, f"{name}_port"), web_url(configured[name] or "")
-        if url and not _means_ours(url, name, host, PORTS[name] if port is None else port):
-            urls[name] = url.removesuffix("/api")
-            continue
-        if url and name == "mlflow":
-            del os.environ["MLFLOW_TRACKING_URI"]
-        listeners[name] = stack.enter_context(listen(name, host, port))
-        urls[name] = _url(socket.gethostname() if host in EVERY_ADDRESS else host, listeners[name])
+        url = web_url(configured[name] or "")
+        if listener := _listen(name, host, getattr(options, f"{name}_port"), url):
+            listeners[name] = stack.enter_context(listener)
+            url = _url(socket.gethostname() if host in EVERY_ADDRESS else host, listener)
+        assert url
+        urls[name] = url.removesuffix("/api")
 
     # Whoever reaches an API can run code, and any user of this machine can reach the ports.
     servers: dict[str, ServerProcess] = {}
@@ -132,48 +126,32 @@ def _start_servers(
         servers["prefect"] = PrefectServer(workspace, listener)
         stack.callback(servers["prefect"].stop)
     if listener := listeners.get("mlflow"):
+        if web_url(configured["mlflow"] or ""):  # it names this server, which needs a database
+            del os.environ["MLFLOW_TRACKING_URI"]
         login = logins["mlflow"] or generated_login(workspace)
         servers["mlflow"] = MlflowServer(workspace, listener, login)
         stack.callback(servers["mlflow"].stop)
     return servers, urls
 
 
-def _means_ours(url: str, server: str, host: str, port: int) -> bool:
-    """Whether a setting names the very server that `up` was asked to start, and none is there."""
-    names = (*LOCAL_HOSTS, host, socket.gethostname().lower())
-    try:
-        if urlsplit(url).hostname not in names or urlsplit(url).port != port:
-            return False
-        listen(server, host, port).close()
-    except (InputError, ValueError):
-        return False
-    return True
+def _listen(server: str, host: str, port: int | None, url: str | None) -> socket.socket | None:
+    """None if the user has set a `url`, unless it is the address asked for and nothing is there."""
+    if url is None:
+        return listen(server, host, port)
+    parts, port = urlsplit(url), PORTS[server] if port is None else port
+    is_here = parts.hostname in (*LOCAL_HOSTS, host, socket.gethostname().lower())
+    return try_to_listen(host, port) if is_here and parts.netloc.endswith(f":{port}") else None
 
 
 def _url(host: str, listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
 
 
-@contextmanager
-def _only_up(workspace: Workspace) -> Iterator[None]:
-    try:
-        held = workspace.lock("up").acquire(timeout=0.5)  # `running_note` takes it for a moment
-    except Timeout:
-        where = f", at {url}" if (url := read_note(workspace).get("prefect")) else ""
-        raise InputError(f"`demoflow up` is already running on {workspace.root}{where}.") from None
-    with held:
-        (workspace.root / "up.json").unlink(missing_ok=True)
-        yield
-
-
-@contextmanager
-def _stop_signals() -> Iterator[list[int]]:
-    """They are only noted, so that a stop never falls between claiming a run and starting it."""
+def _record_stop_signals() -> list[int]:
+    """They only join the list, so a stop never falls between claiming a run and starting it."""
     received, numbers = [], [signal.SIGINT, signal.SIGTERM]
     if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # not under nohup
         numbers.append(signal.SIGHUP)
-    with ExitStack() as stack:
-        for number in numbers:
-            before = signal.signal(number, lambda number, _: received.append(number))
-            stack.callback(signal.signal, number, before)
-        yield received
+    for number in numbers:
+        signal.signal(number, lambda number, _: received.append(number))
+    return received

@@ -318,16 +318,15 @@ def test_a_taken_port_is_named(tmp_path, taken_port, taken, free):
     outcome = call("up", "--workspace", tmp_path, *ports)
     assert (outcome.status, outcome.stdout) == (2, "")
     assert outcome.stderr == (
-        f"Error: Port {taken_port} is taken by another program. "
-        f"Choose another with --{taken}-port.\n"
+        f"Error: Port {taken_port} is taken or not allowed. Choose another with --{taken}-port.\n"
     )
 
 
 @pytest.mark.parametrize(
     ("variables", "asked_for"),
     [
-        ({}, "PREFECT_SERVER_API_AUTH_STRING (as USER:PASSWORD), MLFLOW_TRACKING_USERNAME"),
-        ({"PREFECT_SERVER_API_AUTH_STRING": "a:b"}, "Set MLFLOW_TRACKING_USERNAME and"),
+        ({}, "both need passwords"),
+        ({"PREFECT_SERVER_API_AUTH_STRING": "a:b"}, "MLFLOW_TRACKING_USERNAME and"),
         ({"MLFLOW_TRACKING_USERNAME": "a", "MLFLOW_TRACKING_PASSWORD": "b"}, "Set PREFECT_SERVER"),
         ({"PREFECT_SERVER_API_AUTH_STRING": "a:"}, "should be USER:PASSWORD"),
     ],

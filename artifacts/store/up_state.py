@@ -1,6 +1,7 @@
-"""The note that `demoflow up` leaves for other commands, and the login that it generates."""
+"""What `demoflow up` leaves for other commands: its servers' URLs, and their login."""
 
 import contextlib
+import json
 import os
 import secrets
 import socket
@@ -9,13 +10,20 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ...rl_core.base.errors import DamagedError
-from .files import read_json
+from .files import read_json, write_atomically
 from .workspace import Workspace
 
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
-def read_note(workspace: Workspace) -> dict[str, str]:
+def write_state(workspace: Workspace, urls: dict[str, str], with_login: list[str]) -> None:
+    """`with_login` are the URLs of the servers that ask for the generated login."""
+    ports = " ".join(str(urlsplit(url).port) for url in with_login)
+    state = urls | {"login_ports": ports, "machine": socket.gethostname()}
+    write_atomically(workspace.root / "up.json", json.dumps(state).encode())
+
+
+def read_state(workspace: Workspace) -> dict[str, str]:
     """What the last `up` wrote. It may have stopped since."""
     try:
         return read_json(workspace.root / "up.json")
@@ -23,18 +31,19 @@ def read_note(workspace: Workspace) -> dict[str, str]:
         return {}
 
 
-def running_note(workspace: Workspace) -> dict[str, str]:
-    """Empty unless `up` is running on this machine."""
-    note = read_note(workspace)
-    return note if note.get("machine") == socket.gethostname() and workspace.is_locked("up") else {}
+def running_state(workspace: Workspace) -> dict[str, str]:
+    """Empty unless `up` is serving on this machine."""
+    state = read_state(workspace)
+    is_here = "api" in state and state.get("machine") == socket.gethostname()
+    return state if is_here and workspace.is_locked("up") else {}
 
 
 def login_at(workspace: Workspace, url: str) -> str | None:
     """The generated login, if this URL is of a running server that asks for it."""
-    ports = read_note(workspace).get("login_ports", "").split()
+    ports = running_state(workspace).get("login_ports", "").split()
     with contextlib.suppress(ValueError):  # no URL
         if urlsplit(url).hostname in LOCAL_HOSTS and str(urlsplit(url).port) in ports:
-            return _read_login(workspace) if running_note(workspace) else None
+            return _read_login(workspace)
     return None
 
 
