@@ -47,9 +47,14 @@ class Reader:
     def text(self, name: str) -> str:
         return _text(f"{self._table.column(name)}::VARCHAR")
 
-    def label(self, name: str, forced: bool) -> Column:
+    def unit(self, name: str, forced: bool) -> Column:
+        """One file may hold the unit 3 as 3.0."""
+        label = self._label(name, forced)
+        return replace(label, text=rf"regexp_replace({label.text}, '^(-?\d+)[.,]0$', '\1')")
+
+    def _label(self, name: str, forced: bool) -> Column:
         """Without the zeros that pad it, and with its accents written in one way."""
-        text, cell, advice = self.text(name), f"trim({self._table.column(name)})", ""
+        text, cell = self.text(name), f"trim({self._table.column(name)})"
         if self._is_text(name) and self.kind(name) == "text":
             has_na, has_regions = self._table.one(
                 f"SELECT bool_or(t = 'NA'), bool_or(regexp_full_match(t, '{REGION}') "
@@ -58,8 +63,7 @@ class Reader:
             if has_na and (forced or has_regions):
                 self._warn(f"NA in '{name}' is taken as a name, and not as a missing value.")
                 text = f"if({cell} = 'NA', 'NA', {text})"
-            elif has_na:
-                advice = f" If its NA is a name, add the column to {option('category_keys')}."
+        advice = f" If NA is a name here, add the column to {option('category_keys')}."
         return Column(name, f"nfc_normalize(replace({text}, chr(0), ''))", "", advice=advice)
 
     def kind(self, name: str) -> Kind:
@@ -147,7 +151,7 @@ class Reader:
 
     def categories(self, names: Sequence[str], forced: bool) -> list[Column]:
         """One list for all these columns. Letter case is ignored, and 3.0 is 3."""
-        labels = [self.label(name, forced) for name in names]
+        labels = [self._label(name, forced) for name in names]
         texts = [rf"regexp_replace({label.text}, '^(-?\d+)[.,]0+$', '\1')" for label in labels]
         cells = " UNION ALL ".join(f"SELECT {text} AS t FROM cells" for text in texts)
         found = self._table.sql.execute(
@@ -204,7 +208,8 @@ class Reader:
                 f"'{name}' holds {example}, which may have its day or its month first. Set "
                 f"{option('date_format')}, such as '%d/%m/%Y %H:%M'."
             )
-        return Column(name, text, one_way if first >= second else other_way)
+        advice = f" If it is a date, set {option('date_format')}."
+        return Column(name, text, one_way if first >= second else other_way, advice=advice)
 
     def _digit_dates(self, name: str) -> Column | None:
         """As a number, 20260331 is 70 short of the next day."""

@@ -5,7 +5,7 @@ import csv
 import io
 import itertools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -31,38 +31,38 @@ class Layout:
 
 def copy_rows(file: Path, copy: Path) -> Layout | None:
     """Write the rows below the header as UTF-8, with one kind of line end. None if it has none."""
-    # A writer may have stopped inside a character. Elsewhere, such bytes are refused on writing.
-    stream = io.TextIOWrapper(pa.input_stream(str(file)), _encoding(file), "surrogateescape")
-    with stream, copy.open("w", encoding="utf-8") as out:
+    with _open_text(file) as stream, copy.open("w", encoding="utf-8") as out:
         top = [line.lstrip("\ufeff") for line in itertools.islice(stream, TOP_ROWS)]
         if sum(bool(line.strip()) for line in top) < 2:
             return None
-        delimiter, header, skipped = _header(top)
-        known = list(_rows(top[skipped:-1], delimiter))
-        rest, blocks = "", iter(lambda: stream.read(BLOCK), "")
-        for block in itertools.chain(["".join(top[skipped:])], blocks):
+        delimiter, header, below = _find_header(top)
+        rest = ""
+        for block in itertools.chain(["".join(below)], iter(lambda: stream.read(BLOCK), "")):
             whole, end, rest = (rest + block.replace("\ufeff", "")).rpartition("\n")
             try:
                 out.write(_spaced(whole, delimiter) + end)
             except UnicodeEncodeError:
                 raise DamagedError("It mixes two encodings. Save it as UTF-8.") from None
-        names, last_row = _names(header), "ended"
-        if rest := rest.rstrip("\x1a").strip(" "):
-            last_row = "cut" if _is_cut_short(rest, delimiter, _width(names), known) else "open"
+        known, last_row = list(_rows(below[:-1], delimiter)), "ended"
+        if rest := rest.strip(" \x1a"):  # DOS ends a file with this character
+            last_row = "cut" if _is_cut_short(rest, delimiter, _width(header), known) else "open"
             out.write(_spaced(rest, delimiter) + "\n" if last_row == "open" else "")
-    return Layout(delimiter, names, max(map(len, [header, *known])), last_row)
+    return Layout(delimiter, _names(header), max(map(len, [header, *known])), last_row)
 
 
-def _encoding(file: Path) -> str:
-    """From the first block that shows it."""
+def _open_text(file: Path) -> io.TextIOWrapper:
+    """In the encoding of the first block that shows one."""
     with pa.input_stream(str(file)) as stream:  # which unpacks a .gz
         block = stream.read(BLOCK)
         if b"\0" in block[:4] or block[:2] in (codecs.BOM_LE, codecs.BOM_BE):
-            return decoded(block[: len(block) // 4 * 4]).encoding
-        while block and block.isascii():
-            block = stream.read(BLOCK)
-    # It may end inside a character, and loggers pad with zeros.
-    return decoded(block.replace(b"\0", b"").rstrip(bytes(range(128, 256)))).encoding
+            block = block[: len(block) // 4 * 4]
+        else:
+            while block and block.isascii():
+                block = stream.read(BLOCK)
+            # It may end inside a character, and loggers pad with zeros.
+            block = block.replace(b"\0", b"").rstrip(bytes(range(128, 256)))
+    # A writer may have stopped inside a character. Elsewhere, such bytes are refused later.
+    return io.TextIOWrapper(pa.input_stream(str(file)), decoded(block).encoding, "surrogateescape")
 
 
 def _spaced(text: str, delimiter: str) -> str:
@@ -70,22 +70,21 @@ def _spaced(text: str, delimiter: str) -> str:
     return re.sub(r"(?m)^#? +| +$| +(?= )", "", text) if delimiter == " " else text
 
 
-def _rows(lines: Sequence[str], delimiter: str) -> Iterator[list[str]]:
+def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     for row in csv.reader((_spaced(line, delimiter) for line in lines), delimiter=delimiter):
         yield [cell.strip() for cell in row]
 
 
-def _header(top: Sequence[str]) -> tuple[str, list[str], int]:
-    """The delimiter, the header, and the number of lines down to its end."""
+def _find_header(top: Sequence[str]) -> tuple[str, list[str], list[str]]:
+    """The delimiter, the header, and the lines below it."""
     for delimiter in "\t;|, ":  # commas come late, as they may be decimal
-        widths = [width for row in _rows(top, delimiter) if (width := _width(row))]
+        widths = [_width(row) for row in _rows(top, delimiter) if any(row)]
         if (width := float(np.median(widths or [0]))) > 1:
             lines = iter(top)
-            for row in csv.reader((_spaced(x, delimiter) for x in lines), delimiter=delimiter):
-                cells = [cell.strip() for cell in row]
+            for row in _rows(lines, delimiter):
                 # A title fills few cells. pandas leaves the first name empty.
-                if sum(map(bool, cells)) > max(1, width * 0.6) or _width(cells) >= width:
-                    return delimiter, cells, len(top) - len(list(lines))
+                if sum(map(bool, row)) > max(1, width * 0.6) or _width(row) >= width:
+                    return delimiter, row, list(lines)
     raise InputError("It has no columns that tabs, semicolons or commas divide.")
 
 
@@ -110,11 +109,10 @@ def _is_cut_short(line: str, delimiter: str, width: int, known: Sequence[Sequenc
     cells = [cells[width - 1].lower() for cells in known if _width(cells) >= width]
     if len(row) > width or not last or last in cells:
         return False
-    if not re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", last):
-        repeats = 0 < len(set(cells)) <= len(cells) / 2  # as categories do
-        shapes = {re.sub(r"\d", "0", cell) for cell in cells}  # of dates and lists too
-        shape = re.sub(r"\d", "0", last)
-        return repeats or (shape not in shapes and any(s.startswith(shape) for s in shapes))
-    decimals = [len(re.sub(r"^[^.,]*[.,]?", "", cell)) for cell in (last, *cells)]
-    fewest, most = min(decimals[1:], default=0), max(decimals[1:], default=0)
-    return len(cells) >= 10 and decimals[0] < fewest - (0 if fewest == most else 3)
+    if re.fullmatch(r"[-+]?[\d.,]*\d(e[-+]?\d+)?", last):
+        decimals, *usual = (len(re.sub(r"^[^.,]*[.,]?", "", cell)) for cell in (last, *cells))
+        slack = 0 if len(set(usual)) == 1 else 3  # a writer may leave out the last zeros
+        return len(cells) >= 10 and decimals < min(usual) - slack
+    is_category = 0 < len(set(cells)) <= len(cells) / 2
+    shape, *shapes = (re.sub(r"\d", "0", cell) for cell in (last, *cells))  # of dates and lists
+    return is_category or (shape not in shapes and any(s.startswith(shape) for s in shapes))

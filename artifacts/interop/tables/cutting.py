@@ -12,12 +12,13 @@ from ....rl_core.base.errors import DamagedError, InputError
 from ....rl_core.base.spaces import MASK_KEY, Tree, concatenate, take
 from ..import_options import option
 from ..reading.source import Request
-from .clock import largest_step, parallel_files
+from .clock import largest_step, parallel_files, true_order
 from .columns import assemble, by_element
-from .series import Series, SortedRows, joined
+from .files import MAX_LINES
+from .series import ROLES, Steps
 
 NOTES = {
-    "gaps": f"episodes are cut at {{:,}} gaps in time. To choose them, set {option('max_gap')}.",
+    "gaps": f"episodes are cut at {{:,}} gaps in time. See {option('max_gap')}.",
     "resets": "episodes are cut at {:,} rows after which the clock goes back.",
     "files": "episodes are cut at the ends of {:,} files, as nothing shows that they go on. If "
     f"they do, set {option('episode_key')}, {option('time_key')} or "
@@ -35,32 +36,32 @@ NOTES = {
 class Breaks:
     """Each is [T], and but for `closes`, says what follows a row."""
 
-    terminated: np.ndarray
-    truncated: np.ndarray
+    flagged: np.ndarray
     causes: dict[str, np.ndarray]  # the cuts that no flag asks for, by their keys in NOTES
     closes: np.ndarray  # the row has no action, and holds its episode's last observation
     ends: np.ndarray
 
 
 class Cutter:
-    def __init__(self, rows: SortedRows, request: Request) -> None:
-        self._rows, self._roles = rows, rows.roles
+    def __init__(self, steps: Steps, request: Request) -> None:
+        self._steps, self._roles = steps, steps.roles
         self._options, self._limit = request.options, request.step_limit
-        self._noted = Counter(dropped=len(rows.unnamed))
+        self._noted = Counter(dropped=len(steps.unnamed))
         self._rewarded: Counter[str] = Counter()  # rows with a reward, by their place in an episode
         # Some logs set `done` at time-outs too, and mark those in a second column.
-        self._both_is_a_time_out = (
-            bool(self._roles.terminated and self._roles.truncated) and not rows.truncates_alone()
-        )
+        self._both_is_a_time_out = bool(self._roles.truncated) and not steps.truncates_alone()
 
     def episodes(self) -> Iterator[tuple[Episode, int]]:
         """Each with the steps since the last flag, which are more than its own after a gap."""
         held = []
-        for piece in self._rows.series():
-            series = self._rows.in_true_order(joined([*held, piece], piece.goes_on))
-            stop = self._last_end(series) if series.goes_on else len(series)
-            yield from self._episodes(series[:stop])
-            held = [series[stop:]]
+        for piece, goes_on in self._steps.series():
+            rows = np.concatenate([*held, piece])
+            if self._roles.time and self._steps.direction:
+                time, shard = rows["time"][:, 0], rows["place"] // MAX_LINES
+                rows = rows[true_order(time, shard, one_unit=bool(self._roles.units))]
+            stop = self._last_end(rows) if goes_on else len(rows)
+            yield from self._episodes(rows[:stop], goes_on)
+            held = [rows[stop:]]
         if self._noted["late"] and self._rewarded["between"] and not self._rewarded["first"]:
             raise InputError(
                 "Its rewards are a row late: no episode's first row has one, and last rows with no "
@@ -70,88 +71,88 @@ class Cutter:
     def notes(self) -> list[str]:
         return [NOTES[name].format(count) for name, count in self._noted.items() if count]
 
-    def _last_end(self, series: Series) -> int:
+    def _last_end(self, rows: np.ndarray) -> int:
         """How many rows of a long series to take now. Its last episode waits for its other rows."""
-        ends = np.flatnonzero(self._breaks(series).ends[:-2]) + 1
+        ends = np.flatnonzero(self._breaks(rows).ends[:-2]) + 1
         stop = int(ends[-1]) if len(ends) else 0
         if self._limit:
-            stop += (len(series) - 1 - stop) // self._limit * self._limit
-        return stop if stop > len(series) / 2 else len(series)
+            stop += (len(rows) - 1 - stop) // self._limit * self._limit
+        return stop if stop > len(rows) / 2 else len(rows)
 
-    def _episodes(self, series: Series) -> Iterator[tuple[Episode, int]]:
-        columns, count, breaks = self._rows.by_role(series), len(series), self._breaks(series)
-        closes, ends = breaks.closes, breaks.ends.copy()
-        flagged = breaks.terminated | breaks.truncated
+    def _episodes(self, rows: np.ndarray, goes_on: bool) -> Iterator[tuple[Episode, int]]:
+        breaks = self._breaks(rows)
+        closes, gaps = breaks.closes, breaks.causes["gaps"]
         for cause, cuts in breaks.causes.items():
-            if cause != "gaps" or not self._options.max_gap:  # else the user chose them
-                self._noted[cause] += int(np.sum(cuts & ~flagged & ~closes))
+            self._noted[cause] += int(np.sum(cuts & ~breaks.flagged & ~closes))
         if self._options.missing == "previous":
-            for values in (columns["observations"], columns["actions"]):
-                self._noted["held"] += _hold_last(values, np.append(True, ends[:-1]), closes)
+            for role in ("observations", "actions"):
+                self._noted["held"] += _hold_last(rows[role], np.roll(breaks.ends, 1), closes)
+        bad = self._bad_rows(rows, breaks)
+        ends = breaks.ends | bad | np.append(bad[1:], False)
         # An episode goes on through a gap or a lost row, as far as its step limit is concerned.
-        real_ends = ends & (flagged | closes | ~breaks.causes["gaps"])
-        starts = np.append(0, np.flatnonzero(real_ends) + 1)
-        bad = self._bad_rows(series, breaks)
-        ends |= bad | np.append(bad[1:], False)
+        resets = np.roll(breaks.ends & (breaks.flagged | closes | ~gaps), 1)
+        index = np.arange(len(rows))
+        elapsed = index - np.maximum.accumulate(np.where(resets, index, 0)) + 1
 
-        seen = self._observations(columns["observations"], closes)
-        following = self._observations(columns["following"], np.ones(count, bool))
-        actions = assemble(self._roles.actions, columns["actions"])
-        rewards = self._rewards(columns["rewards"], np.append(True, ends[:-1]), closes)
+        observations = self._observations(rows["observations"], closes)
+        next_observations = self._observations(rows["next_observations"], np.ones_like(closes))
+        actions = assemble(self._roles.actions, rows["actions"])
+        rewards = self._rewards(rows["rewards"], np.roll(ends, 1), closes)
+        limit = self._limit or len(rows)
         for first, end in pairwise([0, *np.flatnonzero(ends) + 1]):
+            if bad[first]:
+                continue
             last = end - closes[end - 1]  # one past the last action
-            for start in range(first, first if bad[first] else last, self._limit or count):
-                stop = min(last, start + (self._limit or count))
-                observations = take(seen, slice(start, min(stop + 1, end)))
-                if following is not None and stop == end:
-                    observations = concatenate([observations, take(following, slice(end - 1, end))])
+            for start in range(first, last, limit):
+                stop = min(last, start + limit)
+                observed = take(observations, slice(start, min(stop + 1, end)))
+                if next_observations is not None and stop == end:
+                    observed = concatenate([observed, take(next_observations, slice(end - 1, end))])
                 ending: Ending = "truncated"
                 if stop == last:
-                    goes_on = breaks.causes["gaps"][end - 1] or (end == count and series.goes_on)
-                    ending = self._ending(breaks, slice(last - 1, end), stop - start, goes_on)
+                    is_cut = gaps[end - 1] or (end == len(rows) and goes_on)
+                    ending = self._ending(rows[last - 1 : end], stop - start, is_cut)
                 elif not self._options.max_episode_steps:
                     self._noted["limit"] += 1
-                earned = None if rewards is None else rewards[start:stop]
-                episode = Episode(observations, take(actions, slice(start, stop)), earned, ending)
-                yield episode, int(stop - starts[starts.searchsorted(start, "right") - 1])
+                steps = slice(start, stop)
+                own_rewards = None if rewards is None else rewards[steps]
+                episode = Episode(observed, take(actions, steps), own_rewards, ending)
+                yield episode, int(elapsed[stop - 1])
 
-    def _ending(self, breaks: Breaks, rows: slice, steps: int, goes_on: bool) -> Ending:
-        terminated, truncated = breaks.terminated[rows].any(), breaks.truncated[rows].any()
-        at_limit = steps == self._limit
+    def _ending(self, last_rows: np.ndarray, steps: int, is_cut: bool) -> Ending:
+        truncated, at_limit = 1 in last_rows["truncated"], steps == self._limit
         timed_out = truncated and self._both_is_a_time_out if self._roles.truncated else at_limit
-        if terminated and not timed_out:
+        if 1 in last_rows["terminated"] and not timed_out:
             return "terminated"
-        return "truncated" if truncated or at_limit or goes_on else "unknown"
+        return "truncated" if truncated or at_limit or is_cut else "unknown"
 
-    def _breaks(self, series: Series) -> Breaks:
-        columns, count = self._rows.by_role(series), len(series)
-        terminated, truncated = ((columns[r] == 1).any(axis=1) for r in ("terminated", "truncated"))
-        flagged = terminated | truncated
-        causes = {k: np.append(v, False) for k, v in self._cuts(series, flagged[:-1]).items()}
-        cut = np.any(list(causes.values()), axis=0) | (np.arange(count) == count - 1)
-        idle = np.isnan(columns["actions"]).all(axis=1)
-        closes = idle & (cut | flagged | np.append(False, (flagged & ~cut)[:-1]))
-        ends = cut | closes | (flagged & ~np.append(closes[1:], False))
-        after = columns["following"][:-1]
-        differs = np.abs(columns["observations"][1:, : after.shape[1]] - after)
+    def _breaks(self, rows: np.ndarray) -> Breaks:
+        flagged = (np.hstack([rows["terminated"], rows["truncated"]]) == 1).any(axis=1)
+        causes = {k: np.append(v, False) for k, v in self._cuts(rows, flagged[:-1]).items()}
+        cut = np.any(list(causes.values()), axis=0)
+        cut[-1] = True
+        idle = np.isnan(rows["actions"]).all(axis=1)
+        closes = idle & (cut | flagged | np.roll(flagged & ~cut, 1))
+        ends = cut | closes | (flagged & ~np.roll(closes, -1))
+        after = rows["next_observations"][:-1]
+        differs = np.abs(rows["observations"][1:, : after.shape[1]] - after)
         jumps = np.append((differs > 1e-6 + 1e-5 * np.abs(after)).any(axis=1), False)
-        causes["jumps"] = jumps & ~ends
-        return Breaks(terminated, truncated, causes, closes, ends | jumps)
+        return Breaks(flagged, causes | {"jumps": jumps & ~ends}, closes, ends | jumps)
 
-    def _cuts(self, series: Series, flagged: np.ndarray) -> dict[str, np.ndarray]:
+    def _cuts(self, rows: np.ndarray, flagged: np.ndarray) -> dict[str, np.ndarray]:
         """Where a row is not known to follow the one before it; each is [T - 1]."""
-        shard, none = series.places[:, 0], np.zeros(len(series) - 1, bool)
+        shard, none = rows["place"] // MAX_LINES, np.zeros(len(rows) - 1, bool)
         files = none if self._roles.units else np.diff(shard) != 0
         if not self._roles.time:
             # A row that names no unit may have been this one's.
-            rows, unnamed = (p @ [2**40, 1] for p in (series.places, self._rows.unnamed))
-            lost = np.diff(np.sort(unnamed).searchsorted(rows)) > 0
-            return {"gaps": lost, "files": none if self._roles.following else files}
-        time = series.values[:, -1]
+            lost = np.diff(np.searchsorted(self._steps.unnamed, rows["place"])) > 0
+            return {"gaps": lost, "files": none if self._roles.next_observations else files}
+        time = rows["time"][:, 0]
         steps = np.diff(time)
         largest = self._options.max_gap or largest_step(steps[~flagged])
         stops = files & ~(steps > 0)
-        stops[parallel_files(time, shard) if files.any() else []] = True
+        if files.any():
+            stops[parallel_files(time, shard)] = True
         return {"gaps": steps > largest, "resets": (steps < 0) & ~stops, "files": stops}
 
     def _observations(self, values: np.ndarray, last: np.ndarray) -> Tree:
@@ -180,27 +181,23 @@ class Cutter:
         self._noted["late"] += len(late)
         return rewards
 
-    def _bad_rows(self, series: Series, breaks: Breaks) -> np.ndarray:
-        missing, refuses = np.isnan(series.values), self._options.missing == "refuse"
+    def _bad_rows(self, rows: np.ndarray, breaks: Breaks) -> np.ndarray:
+        missing = np.isnan(np.hstack([rows[role] for role in ROLES]))
         # A closing row needs only its observation, which comes first, and no mask.
         needed = len(by_element(self._roles.observations)) - len(by_element(self._roles.masks))
         missing[breaks.closes, needed:] = False
-        if refuses and missing.any():
+        same_time = (np.diff(rows["time"], axis=0) == 0).any(axis=1) & ~breaks.ends[:-1]
+        if self._options.missing == "refuse" and missing.any():
             element, row = np.argwhere(missing.T)[0]
-            raise self._rows.refusal(self._rows.elements[element], *series.places[row])
-        bad = np.count_nonzero(missing, axis=1) > 0
-        if self._roles.time:
-            same = (np.diff(series.values[:, -1]) == 0) & ~breaks.ends[:-1]
-            if refuses and same.any():
-                one, other = series.places[same.argmax() :][:2]
-                place = self._rows.table.place
-                raise DamagedError(
-                    f"It has one time in {place(*one)} and in {place(*other)}. If they are of "
-                    f"different units or episodes, set {option('episode_key')}. If the clock is "
-                    f"coarse or a stamp is wrong, leave out the time key, or set "
-                    f"{option('missing')} to drop."
-                )
-            bad |= np.append(same, False) | np.append(False, same)
+            raise self._steps.refusal(self._steps.elements[element], rows["place"][row])
+        if self._options.missing == "refuse" and same_time.any():
+            one, other = map(self._steps.table.where, rows["place"][same_time.argmax() :][:2])
+            raise DamagedError(
+                f"It has one time in {one} and in {other}. If they are of different units or "
+                f"episodes, set {option('episode_key')}. If the clock is coarse or a stamp is "
+                f"wrong, leave out the time key, or set {option('missing')} to drop."
+            )
+        bad = missing.any(axis=1) | np.append(same_time, False) | np.append(False, same_time)
         self._noted["dropped"] += int(bad.sum())
         return bad
 

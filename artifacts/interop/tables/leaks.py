@@ -1,13 +1,16 @@
 """Find the columns of an observation that are not known before the action."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 from ....rl_core.base.episode import Episode
+from ....rl_core.base.errors import InputError
+from ..import_options import ImportOptions, option, split_keys
 from .columns import Column, by_element
-from .names import usual, without_next, words
+from .names import suggested_command, usual, without_next, words
 
 SAMPLE_STEPS = 2000
 # What follows from the action, as RL libraries name it.
@@ -20,38 +23,48 @@ OUTCOME = (
 PAST = r"\b(prev\w*|last|lag\w*|old|past|before|tm?\d+|t \d+|delayed|hist\w*)\b"
 
 
-def named_leaks(names: Sequence[str], chosen: bool) -> list[str]:
-    """Among columns that a pattern has `chosen`, only the next values of the others count."""
+def leak_refusal(
+    path: Path, options: ImportOptions, observed: Sequence[str], leaks: Sequence[str]
+) -> InputError:
+    listed = ", ".join(f"'{name}'" for name in leaks[:20])
+    return InputError(
+        "The observation would hold next values, outcomes or returns to go, which are not known "
+        f"before the action: {listed}. Name its columns with {option('observation_keys')}, as in:\n"
+        + suggested_command(path, options, [name for name in observed if name not in leaks], leaks)
+    )
+
+
+def named_leaks(names: Sequence[str], specs: Sequence[str]) -> list[str]:
+    """Among columns that `specs` chose, only the next values of the others count, unless named."""
+    named = ",".join(specs)
+    if any(without_next(key) is not None for key in split_keys(named)):
+        return []
     present = {words(name) for name in names}
-    twins = {name for name in names if without_next(name) in present}
-    if not chosen:
+    leaks = {name for name in names if without_next(name) in present}
+    if not specs:
         for role in ("next_observation_keys", "terminated_key", "truncated_key"):
-            twins |= set(usual(names, role))
-        twins |= {n for n in names if re.fullmatch(OUTCOME, words(n)) or "next" in words(n).split()}
-    return [name for name in names if name in twins]
+            leaks |= set(usual(names, role))
+        leaks |= {n for n in names if re.fullmatch(OUTCOME, words(n)) or "next" in words(n).split()}
+    return [name for name in names if name in leaks and name.lower() not in named.lower()]
 
 
-def measured_leaks(columns: Sequence[Column], episodes: Iterable[Episode]) -> dict[str, str]:
-    """A default observation's columns that hold the future, each with what it holds."""
+def measured_leaks(columns: Sequence[Column], episodes: Sequence[Episode]) -> list[str]:
+    """A default observation's columns that hold another's next value, or the return to go."""
     numeric = [column for column in columns if not (column.categories or column.is_mask)]
-    if not numeric:
-        return {}
-    pieces, steps = [], 0
+    if not (numeric and episodes):
+        return []
+    pieces = []
     for episode in episodes:
-        count, seen = min(len(episode) - 1, SAMPLE_STEPS), episode.observations
-        values = seen[numeric[0].part] if isinstance(seen, dict) else seen  # [T, len(names)]
+        count, observed = min(len(episode) - 1, SAMPLE_STEPS), episode.observations
+        values = observed[numeric[0].part] if isinstance(observed, dict) else observed
         rewards = np.zeros(count) if episode.rewards is None else episode.rewards[:count]
         pieces.append((values[:count], values[1 : count + 1], rewards))
-        if (steps := steps + count + 1) > SAMPLE_STEPS:
-            break
-    if not pieces:
-        return {}
     now, later, reward = map(np.concatenate, zip(*pieces, strict=True))
     names = [column.name for column in by_element(numeric)]
-    leaks = {}
+    leaks = set()
     for i, name in enumerate(names):
         if _is_return_to_go(now[:, i], later[:, i], reward):
-            leaks[name] = "the return to go"
+            leaks.add(name)
         moves = np.flatnonzero(later[:, i] != now[:, i])
         # Flags match by chance. Beside `last_x`, it is x that is of the present.
         if len(np.unique(later[moves, i])) < 4 or re.search(PAST, words(name)):
@@ -60,8 +73,8 @@ def measured_leaks(columns: Sequence[Column], episodes: Iterable[Episode]) -> di
         for j in np.flatnonzero(alike):
             matches = np.isclose(now[moves, j], later[moves, i], 1e-5, 0)
             if names[j] != name and matches.mean() > 0.7:
-                leaks[names[j]] = f"the next row's '{name}'"
-    return leaks
+                leaks.add(names[j])
+    return sorted(leaks)
 
 
 def _is_return_to_go(now: np.ndarray, later: np.ndarray, rewards: np.ndarray) -> bool:

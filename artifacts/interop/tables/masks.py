@@ -38,12 +38,10 @@ def find_mask(names: Sequence[str], actions: Sequence[Column], reader: Reader) -
     categories = [words(text) for text in actions[0].categories or ()]
     for stem, columns in sorted(families.items(), key=lambda item: "mask" not in item[0]):
         sure = re.search(r"actions? ?masks?$|(legal|valid|avail\w*|allowed) ?actions$", stem)
-        if len(actions) == 1 and categories and set(categories) <= set(columns):
-            found = [columns[category] for category in categories]
-        elif all(re.fullmatch(r"\d*", action) for action in columns) or sure:
-            found = list(columns.values())
-        else:
+        is_named = bool(categories) and set(categories) <= set(columns)
+        if not (sure or is_named or all(re.fullmatch(r"\d*", action) for action in columns)):
             continue
+        found = [columns[action] for action in (categories if is_named else columns)]
         logged = reader.first_rows(actions)
         flags = reader.first_rows([read_mask(reader, name) for name in found])
         if (logged % 1 > 0).any():  # the actions are not discrete

@@ -1,8 +1,8 @@
-"""What columns' names say of them, and the commands that messages suggest from that."""
+"""What columns' names say of them, and the command that messages suggest from that."""
 
 import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..import_options import ImportOptions
@@ -38,12 +38,21 @@ def without_next(name: str) -> str | None:
     return " ".join(rest.split()) if found else None
 
 
-def command(path: Path, options: ImportOptions, roles: Mapping[str, Sequence[str]]) -> str:
-    flags = []
-    for name, value in (options.model_dump(exclude_defaults=True) | dict(roles)).items():
+def suggested_command(
+    path: Path, options: ImportOptions, observed: Sequence[str], others: Sequence[str]
+) -> str:
+    """With this observation. Roles that `options` leave open go to `others` by their names."""
+    roles = {role: usual(others, role) for role in USUAL_NAMES}
+    twins = {without_next(name): name for name in others}
+    following = [twins.get(words(name), "") for name in observed]
+    roles["next_observation_keys"] = following if all(following) else []
+    roles["action_key"] = roles["action_key"] or ["COLUMN"]
+    given = options.model_dump(exclude_defaults=True) | {"observation_keys": observed or "COLUMNS"}
+    command = ["demoflow", "data", "import", str(path), "DEST"]
+    for name, value in (roles | given).items():
         flag = f"--{name.replace('_', '-')}"
         if value is True:
-            flags.append(flag)
+            command.append(flag)
         elif value:
-            flags += [flag, ",".join(value) if isinstance(value, list | tuple) else str(value)]
-    return shlex.join(["demoflow", "data", "import", str(path), "DEST", *flags])
+            command += [flag, ",".join(value) if isinstance(value, list | tuple) else str(value)]
+    return shlex.join(command)

@@ -1,7 +1,8 @@
 """Which of a table's columns hold the observation, the action, the reward and the rest."""
 
 import re
-from collections.abc import Mapping, Sequence
+import textwrap
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -9,15 +10,15 @@ import numpy as np
 
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.spaces import MASK_KEY
-from ..import_options import ImportOptions, option, split_keys
+from ..import_options import option, split_keys
 from ..reading.features import WHOLE, Feature, choose
 from ..reading.source import Request
 from .cells import Reader
 from .columns import Column
 from .files import FILE
-from .leaks import named_leaks
+from .leaks import leak_refusal, named_leaks
 from .masks import find_mask, in_action_order, read_mask
-from .names import EPISODE_ID, USUAL_NAMES, command, usual, without_next, words
+from .names import EPISODE_ID, USUAL_NAMES, suggested_command, usual, without_next, words
 
 NUMBERS = "numbers"  # the part of a Dict that holds all that is no category
 ROW_NUMBER = r"__index_level_\d+__|Unnamed: \d+"  # as pandas saves it
@@ -26,7 +27,7 @@ ROW_NUMBER = r"__index_level_\d+__|Unnamed: \d+"  # as pandas saves it
 @dataclass(frozen=True)
 class Roles:
     observations: list[Column]  # the masks come last
-    following: list[Column]  # the next observation's, if the table has them; may lack the masks
+    next_observations: list[Column]  # may lack the masks
     actions: list[Column]
     rewards: list[Column]
     terminated: list[Column]
@@ -39,126 +40,70 @@ class Roles:
         return [column for column in self.observations if column.is_mask]
 
 
-def with_usual_names(names: Sequence[str], options: ImportOptions) -> ImportOptions:
-    """Arrays in D4RL's names need no options."""
-    if options.action_key or not {"observations", "actions"} <= set(names):
-        return options
-    known = {
-        "observation_keys": "observations",
-        "action_key": "actions",
-        "reward_key": "rewards",
-        "terminated_key": "terminals",
-        "truncated_key": "timeouts",
-    }
-    if not options.observation_keys:
-        known["next_observation_keys"] = "next_observations"
-    given = options.model_dump(exclude_defaults=True)
-    return options.model_copy(
-        update={key: (name,) for key, name in known.items() if name in names and key not in given}
-    )
-
-
-def starting_command(path: Path, names: Sequence[str], reader: Reader) -> InputError:
-    found = {role: usual(names, role) for role in USUAL_NAMES}
-    taken = {name for of in found.values() for name in of} | {FILE, *named_leaks(names, False)}
-    rest = [n for n in names[:100] if n not in taken and reader.kind(n) in ("numbers", "text")]
-    seen = [name for name in found["observation_keys"] if without_next(name) is None]
-    found["observation_keys"] = seen or rest or ["COLUMNS"]
-    found["action_key"] = found["action_key"] or ["COLUMN"]
-    columns = _listed([f"{name} ({reader.kind(name)})" for name in names[:101]], 100)
-    return InputError(
-        f"Say which columns hold what, with {option('action_key')} at least. It has: {columns}. "
-        "Start from this, and check each role:\n" + command(path, ImportOptions(), found)
-    )
-
-
-def leak_refusal(
-    path: Path, options: ImportOptions, observed: Sequence[str], leaks: Mapping[str, str]
-) -> InputError:
-    """`leaks` says, where it is known, what each holds."""
-    rest = [name for name in observed if name not in leaks]
-    twins = {without_next(name): name for name in leaks}
-    following = [twins.get(words(name)) for name in rest]
-    roles = ("reward_key", "terminated_key", "truncated_key")
-    found = {role: usual(list(leaks), role) for role in roles}
-    found["next_observation_keys"] = [str(name) for name in following] if all(following) else []
-    found = {role: of for role, of in found.items() if not getattr(options, role)}
-    listed = ", ".join(
-        f"'{name}' ({what})" if what else f"'{name}'" for name, what in leaks.items()
-    )
-    return InputError(
-        f"The observation would hold what is not known before the action: {listed[:500]}. Name "
-        f"its columns with {option('observation_keys')}, as in:\n"
-        + command(path, options, {"observation_keys": rest or ["COLUMNS"]} | found)
-    )
-
-
 def find_roles(path: Path, names: Sequence[str], reader: Reader, request: Request) -> Roles:
-    options, given = request.options, request.options.model_dump()
-    chosen = {
-        role: _choose(names, given[role] or (), role) for role in (*USUAL_NAMES, "category_keys")
-    }
-    forced = {feature.key for feature in chosen.pop("category_keys")}
-    _add_boundaries(chosen, names, reader, request)
-    taken = {f.key for role, of in chosen.items() if role != "observation_keys" for f in of}
-    free = [name for name in names if name not in taken and name != FILE]
-    observed = chosen["observation_keys"] or [
-        Feature(name)
-        for name in free
-        if reader.kind(name) not in ("dates", "other") and not re.fullmatch(ROW_NUMBER, name)
-    ]
+    options = request.options
+    if not options.action_key:
+        raise _no_action_key(path, names, reader, request)
+    chosen = {role: _choose(names, getattr(options, role) or (), role) for role in USUAL_NAMES}
+    forced = {feature.key for feature in _choose(names, options.category_keys, "category_keys")}
+    if not chosen["episode_key"]:
+        _add_boundaries(chosen, names, reader, request)
+    observed = chosen.pop("observation_keys")
+    keys = {role: [feature.key for feature in features] for role, features in chosen.items()}
+    taken = {FILE}.union(*keys.values())
+    free = [name for name in names if name not in taken]
+    if not observed:
+        usable = [name for name in free if reader.kind(name) not in ("dates", "other")]
+        observed = [Feature(name) for name in usable if not re.fullmatch(ROW_NUMBER, name)]
     following = chosen["next_observation_keys"]
     if leaked := [f for f in observed if f in (*chosen["action_key"], *following)]:
         raise InputError(
             f"'{leaked[0].key}' is not known before the action, so it cannot be part of the "
             f"observation. Narrow {option('observation_keys')}."
         )
-    seen, specs = [feature.key for feature in observed], ",".join(options.observation_keys or ())
-    leaks = [n for n in named_leaks(seen, chosen=bool(specs)) if n.lower() not in specs.lower()]
-    if leaks and not any(without_next(spec) is not None for spec in split_keys(specs)):
-        raise leak_refusal(path, options, seen, dict.fromkeys(leaks, ""))
-    keys = {role: [feature.key for feature in features] for role, features in chosen.items()}
-    reader.settle_decimal_marks(seen + [k for r in keys if r != "episode_key" for k in keys[r]])
+    observed_keys = [feature.key for feature in observed]
+    if leaks := named_leaks(observed_keys, options.observation_keys or ()):
+        raise leak_refusal(path, options, observed_keys, leaks)
+    if not options.observation_keys:
+        listed = textwrap.shorten(", ".join(observed_keys), 1000)
+        request.warn(f"the observation is all the other columns: {listed}.")
+    others = [key for role in keys if role != "episode_key" for key in keys[role]]
+    reader.settle_decimal_marks(observed_keys + others)
 
     actions, _ = _read(reader, chosen["action_key"], (), forced)
-    masks = []
-    if request.masked or not (request.has_env or options.action_kind == "continuous"):
-        masks = [feature for feature in observed if feature.name == MASK_KEY]
-        if not masks and (masks := find_mask(free, actions, reader)):
-            listed = ", ".join(mask.key for mask in masks)
-            request.warn(f"its action mask is {listed}, so policies choose only what that allows.")
-    observed, following = _paired(observed, following, masks)
-    if masks and len(actions) == 1:
-        masks = in_action_order(masks, actions[0])
-    next_masks = [n for mask in masks for n in names if without_next(n) == words(mask.key)]
-    if following and len(next_masks) == len(masks):
-        following += [Feature(name) for name in next_masks]
-    if not observed:
-        raise InputError("It has no column left to be the observation.")
-    if not specs:
-        request.warn(f"the observation is all the other columns: {_listed(seen, 50)}.")
-    observations, next_observations = _read(reader, [*observed, *masks], following, forced)
-    columns, flags = observations[: len(observed)], observations[len(observed) :]
-    if masks and all(column.part == NUMBERS for column in columns):
-        columns = [replace(column, part=WHOLE) for column in columns]  # as a masked env names it
-
+    masks = _masks(observed, free, actions, reader, request)
+    observed, following = _paired(observed, following, masks, names)
+    columns, next_observations = _read(reader, [*observed, *masks], following, forced)
+    columns[len(observed) :] = [replace(c, is_mask=True) for c in columns[len(observed) :]]
+    if masks and all(column.part == NUMBERS or column.is_mask for column in columns):
+        columns = [c if c.is_mask else replace(c, part=WHOLE) for c in columns]  # as an env's are
     rewards = [reader.numbers(key) for key in keys["reward_key"]]
     if lists := [column.name for column in rewards if len(column.elements) > 1]:
         raise InputError(f"'{lists[0]}' does not hold one number in each row, as a reward does.")
     return Roles(
-        observations=[*columns, *(replace(flag, is_mask=True) for flag in flags)],
-        following=next_observations,
+        observations=columns,
+        next_observations=next_observations,
         actions=actions,
         rewards=rewards,
         terminated=[reader.flag(key) for key in keys["terminated_key"]],
         truncated=[reader.flag(key) for key in keys["truncated_key"]],
         time=[reader.time(keys["time_key"])] if keys["time_key"] else [],
-        units=[reader.label(key, key in forced) for key in keys["episode_key"]],
+        units=[reader.unit(key, key in forced) for key in keys["episode_key"]],
     )
 
 
-def _listed(names: Sequence[str], most: int) -> str:
-    return ", ".join([*names[:most], "…"] if len(names) > most else names)
+def _no_action_key(
+    path: Path, names: Sequence[str], reader: Reader, request: Request
+) -> InputError:
+    taken = {FILE, *named_leaks(names, ()), *(n for r in USUAL_NAMES for n in usual(names, r))}
+    rest = [n for n in names[:100] if n not in taken and reader.kind(n) in ("numbers", "text")]
+    observed = [name for name in usual(names, "observation_keys") if without_next(name) is None]
+    columns = textwrap.shorten(", ".join(f"{n} ({reader.kind(n)})" for n in names[:300]), 3000)
+    return InputError(
+        f"Say which columns hold what, with {option('action_key')} at least. It has: {columns}. "
+        "Start from this, and check each role:\n"
+        + suggested_command(path, request.options, observed or rest, names)
+    )
 
 
 def _choose(names: Sequence[str], specs: str | Sequence[str], role: str) -> list[Feature]:
@@ -179,45 +124,57 @@ def _add_boundaries(
     chosen: dict[str, list[Feature]], names: Sequence[str], reader: Reader, request: Request
 ) -> None:
     """With no episode key, take the columns that plainly end episodes, lest those be joined."""
-    if chosen["episode_key"]:
-        return
     taken = {feature.key for features in chosen.values() for feature in features}
     free = [name for name in names if name not in taken]
     found = {"episode_key": [n for n in free if re.fullmatch(EPISODE_ID, n, re.IGNORECASE)][:1]}
     for role in ("terminated_key", "truncated_key"):
-        flags = [n for n in usual(free, role) if _holds_flags(reader, n)]
-        found[role] = [] if chosen[role] else flags
+        samples = {name: reader.first_rows([reader.flag(name)]) for name in usual(free, role)}
+        found[role] = [name for name, flags in samples.items() if np.isnan(flags).mean() <= 0.5]
     for role, keys in found.items():
-        if keys:
+        if keys and not chosen[role]:
             chosen[role] = [Feature(key) for key in keys]
             request.warn(f"{option(role)} is taken to be {', '.join(keys)}.")
 
 
-def _holds_flags(reader: Reader, name: str) -> bool:
-    return bool(np.isnan(reader.first_rows([reader.flag(name)])).mean() <= 0.5)
+def _masks(
+    observed: Sequence[Feature],
+    free: Sequence[str],
+    actions: Sequence[Column],
+    reader: Reader,
+    request: Request,
+) -> list[Feature]:
+    if not request.masked and (request.has_env or request.options.action_kind == "continuous"):
+        return []
+    masks = [feature for feature in observed if feature.name == MASK_KEY]
+    if not masks and (masks := find_mask(free, actions, reader)):
+        listed = ", ".join(mask.key for mask in masks)
+        request.warn(f"its action mask is {listed}, so policies choose only what that allows.")
+    return in_action_order(masks, actions[0]) if masks and len(actions) == 1 else masks
 
 
 def _paired(
-    observed: Sequence[Feature], following: Sequence[Feature], masks: Sequence[Feature]
+    observed: Sequence[Feature],
+    following: Sequence[Feature],
+    masks: Sequence[Feature],
+    names: Sequence[str],
 ) -> tuple[list[Feature], list[Feature]]:
-    """The observation without its masks, and the next one in the same order."""
+    """The observation without its masks, and the next one in the same order, with any masks."""
     masked = {(mask.key, mask.ranges) for mask in masks}
     rest = [feature for feature in observed if (feature.key, feature.ranges) not in masked]
-    named = {without_next(feature.key): feature for feature in following}
-    if (
-        following
-        and len(named) == len(following)
-        and all(words(feature.key) in named for feature in rest)
-    ):
-        return rest, [named[words(feature.key)] for feature in rest]
-    if len(following) == len(observed) > len(rest):
-        return rest, [f for f, o in zip(following, observed, strict=True) if o in rest]
-    if following and len(following) != len(rest):
+    if not rest:
+        raise InputError("It has no column left to be the observation.")
+    if not following:
+        return rest, []
+    twins = {without_next(feature.key): feature for feature in following}
+    if len(twins) == len(following) and all(words(feature.key) in twins for feature in rest):
+        following = [twins[words(feature.key)] for feature in rest]
+    elif len(following) != len(rest):
         raise InputError(
             f"next_observation_keys names {len(following)} columns, but the observation has "
-            f"{len(observed)}."
+            f"{len(rest)}, not counting any mask."
         )
-    return rest, list(following)
+    next_masks = [Feature(n) for mask in masks for n in names if without_next(n) == words(mask.key)]
+    return rest, [*following, *(next_masks if len(next_masks) == len(masks) else ())]
 
 
 def _read(

@@ -1,10 +1,12 @@
 """Each file of a table as Parquet, so that files of any mix of types are read in one way."""
 
 import glob
+import itertools
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +16,23 @@ import pyarrow.parquet as pq
 
 from ....rl_core.base.errors import DamagedError, InputError
 from ...datasets.stream import Stream
+from ..formats import PARQUET_SUFFIXES, UNREAD_SUFFIXES
 from ..reading.arrays import Rows
 from ..reading.arrow import is_list
 from ..reading.limits import check_limit
 from ..reading.npz import Npz
+from ..reading.source import Request
 from .csv_file import copy_rows
 
 MAX_COLUMNS = 5000
 BATCH_VALUES = 2**20
-OTHER_SUFFIXES = (".xlsx", ".xls", ".jsonl", ".feather", ".arrow")
 
 
 @dataclass(frozen=True)
 class Shard:
     parquet: Path
-    schema: pa.Schema
-    columns: dict[str, str]  # for each name, SQL in terms of the Parquet file's `a0`, `a1`, …
+    types: tuple[pa.DataType, ...]  # of the Parquet file's columns, which SQL calls `a0`, `a1`, …
+    columns: dict[str, str]  # for each name, SQL in terms of those
     rows: int
     delimiter: str = ""
     last_row: str = ""  # of a text file: see Layout
@@ -43,21 +46,41 @@ def path_literal(path: Path) -> str:
     return literal(glob.escape(str(path.absolute())))
 
 
-def parquet_shard(file: Path, names: Sequence[str] = (), **text: str) -> Shard:
+def limit_memory(sql: Any, columns: int) -> None:
+    """Past it, DuckDB sorts on disk. It reserves far more for each column than it touches."""
+    check_limit("It", columns, MAX_COLUMNS, "columns")
+    sql.execute(f"SET memory_limit = '{300 + columns}MB'")
+
+
+def read_shard(file: Path, copy: Path, sql: Any, request: Request) -> Shard | None:
+    """A file that is no Parquet is written to `copy`. None if it is empty."""
+    with file.open("rb") as stream:
+        start, suffix = stream.read(4), file.suffix.lower()
+    if not start:
+        return None
+    if start == b"PAR1" or suffix in PARQUET_SUFFIXES:
+        return _parquet_shard(file)
+    if suffix in UNREAD_SUFFIXES:
+        raise InputError("Save it as CSV or Parquet, or move it out of the folder.")
+    if start == b"PK\x03\x04" or suffix == ".npz":
+        with ExitStack() as files:  # a folder may hold more of them than can be open at once
+            return _npz_shard(Npz(file, replace(request, files=files)), copy)
+    return _text_shard(file, copy, sql)
+
+
+def _parquet_shard(file: Path) -> Shard:
     try:
         with pq.ParquetFile(file) as parquet:
-            schema, rows = parquet.schema_arrow.remove_metadata(), parquet.metadata.num_rows
+            schema, rows = parquet.schema_arrow, parquet.metadata.num_rows
     except pa.ArrowInvalid:
         raise DamagedError(
             "It is cut short or damaged: it has no Parquet footer. If it is still being written, "
             "start its name with _ or . until it is whole."
         ) from None
-    fields = enumerate(zip(names or schema.names, schema.types, strict=True))
-    columns = [column for i, (name, kind) in fields for column in _leaves(name, f"a{i}", kind)]
-    check_limit("It", len(columns), MAX_COLUMNS, "columns")
+    columns = [leaf for i, f in enumerate(schema) for leaf in _leaves(f.name, f"a{i}", f.type)]
     if twice := [name for name, n in Counter(name for name, _ in columns).items() if n > 1]:
         raise InputError(f"Two columns are named '{twice[0]}'. Rename one.")
-    return Shard(file, schema, dict(columns), rows, **text)
+    return Shard(file, tuple(schema.types), dict(columns), rows)
 
 
 def _leaves(name: str, sql: str, kind: Any) -> Iterator[tuple[str, str]]:
@@ -73,76 +96,62 @@ def _leaves(name: str, sql: str, kind: Any) -> Iterator[tuple[str, str]]:
         yield name, sql
 
 
-def npz_shard(file: Npz, parquet: Path) -> Shard:
+def _npz_shard(file: Npz, copy: Path) -> Shard | None:
     """Its columns are the arrays of the greatest length, or one short of it."""
     arrays = file.readable()
     rows = max(map(len, arrays.values()), default=0)
     arrays = {name: array for name, array in arrays.items() if len(array) >= max(1, rows - 1)}
     if not arrays:
         raise DamagedError("It holds no arrays of numbers or text with a row for each step.")
-    for name, array in arrays.items():
-        check_limit(f"A row of {name}", math.prod(array.shape[1:]), MAX_COLUMNS, "values")
-    _write(parquet, _batches(list(arrays.values()), rows))
-    return parquet_shard(parquet, list(arrays))
+    widths = {name: math.prod(array.shape[1:]) for name, array in arrays.items()}
+    for name, width in widths.items():
+        check_limit(f"A row of {name}", width, MAX_COLUMNS, "values")
+    size = max(1, BATCH_VALUES // sum(widths.values()))
+    columns = [_batches(array, rows, size) for array in arrays.values()]
+    return _written(copy, list(arrays), zip(*columns, strict=True))
 
 
-def _batches(arrays: Sequence[Stream], rows: int) -> Iterator[pa.RecordBatch]:
-    readers = [Rows(array) for array in arrays]
-    size = max(1, BATCH_VALUES // sum(math.prod(array.shape[1:]) for array in arrays))
+def _batches(array: Stream, rows: int, size: int) -> Iterator[pa.Array]:
+    """An array that is one short ends with a null."""
+    reader, width = Rows(array), math.prod(array.shape[1:])
     for start in range(0, rows, size):
-        count, columns = min(size, rows - start), []
-        for array, reader in zip(arrays, readers, strict=True):
-            values = reader.take(min(count, len(array) - start))
-            width = math.prod(array.shape[1:])
-            flat = values.reshape(-1)
-            cells = pa.array(flat.astype(np.float64) if flat.dtype.kind == "f" else flat)
-            if width > 1:
-                cells = pa.ListArray.from_arrays(np.arange(len(values) + 1) * width, cells)
-            columns.append(pa.concat_arrays([cells, pa.nulls(count - len(cells), cells.type)]))
-        yield pa.record_batch(columns, [f"a{i}" for i in range(len(arrays))])
+        flat = reader.take(min(size, len(array) - start)).reshape(-1)
+        cells = pa.array(flat.astype(np.float64) if flat.dtype.kind == "f" else flat)
+        if width > 1:
+            cells = pa.ListArray.from_arrays(np.arange(0, len(flat) + 1, width), cells)
+        yield pa.concat_arrays([cells, pa.nulls(min(size, rows - start) - len(cells), cells.type)])
 
 
-def text_shard(file: Path, parquet: Path, sql: Any) -> Shard | None:
-    """None if it has no rows."""
-    if file.suffix.lower() in OTHER_SUFFIXES:
-        raise InputError("Save it as CSV or Parquet, or move it out of the folder.")
-    copy = parquet.with_name("rows.csv")
-    if not (layout := copy_rows(file, copy)):
+def _text_shard(file: Path, copy: Path, sql: Any) -> Shard | None:
+    if not (layout := copy_rows(file, text := copy.with_name("rows.csv"))):
         return None
     named = {f"a{i}": name for i, name in enumerate(layout.names) if name}
-    check_limit("It", len(named), MAX_COLUMNS, "columns")
+    limit_memory(sql, len(named))
     cells = [f"a{i}" for i in range(layout.width + 1)]
     spare = cells[cells.index([*named][-1]) + 1 :]
-    last = [*named.items()][-3:]
+    # Files that were joined end to end repeat their header.
     header = " AND ".join(
-        f"replace({a}, ' ', '') = {literal(name.replace(' ', ''))}" for a, name in last
+        f"replace({a}, ' ', '') = {literal(name.replace(' ', ''))}"
+        for a, name in [*named.items()][-3:]
     )
-    sql.execute(f"SET memory_limit = '{memory_limit(len(cells))}'")
     rows = sql.sql(
         f"SELECT {', '.join(named)}, {_filled(spare)} AS longer "
-        f"FROM read_csv({path_literal(copy)}, auto_detect = false, header = false, "
+        f"FROM read_csv({path_literal(text)}, auto_detect = false, header = false, "
         f"columns = {dict.fromkeys(cells, 'VARCHAR')}, delim = '{layout.delimiter}', "
         "quote = '\"', escape = '\"', new_line = '\\n', null_padding = true, parallel = false, "
         "hive_partitioning = false, buffer_size = 8000000) "
-        # Files that were joined end to end repeat their header.
         f"WHERE {_filled(cells)} AND ({header}) IS NOT TRUE"
     )
-    if not _write(parquet, _checked(rows.to_arrow_reader(max(1, BATCH_VALUES // len(cells))))):
-        return None
-    names = list(named.values())
-    return parquet_shard(parquet, names, delimiter=layout.delimiter, last_row=layout.last_row)
+    batches = _checked(rows.to_arrow_reader(max(1, BATCH_VALUES // len(cells))))
+    shard = _written(copy, list(named.values()), batches)
+    return shard and replace(shard, delimiter=layout.delimiter, last_row=layout.last_row)
 
 
 def _filled(cells: Sequence[str]) -> str:
     return rf"regexp_matches(concat({', '.join(cells)}), '\S')"
 
 
-def memory_limit(columns: int) -> str:
-    """Past it, DuckDB sorts on disk. It reserves far more for each column than it touches."""
-    return f"{300 + columns}MB"
-
-
-def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[list[pa.Array]]:
     """A decimal comma that is not quoted, in a file that commas divide, makes a row longer."""
     before = 0
     for batch in batches:
@@ -150,17 +159,14 @@ def _checked(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
             place = f"row {before + row + 1} below the header"
             raise DamagedError(f"It has more cells than names in {place}.")
         before += len(batch)
-        yield batch.drop_columns("longer")
+        yield batch.columns[:-1]
 
 
-def _write(parquet: Path, batches: Iterator[pa.RecordBatch]) -> bool:
-    """Whether there was anything to write."""
+def _written(copy: Path, names: list[str], columns: Iterable[Sequence[pa.Array]]) -> Shard | None:
+    batches = (pa.record_batch(list(arrays), names) for arrays in columns)
     if (first := next(batches, None)) is None:
-        return False
-    with pq.ParquetWriter(
-        parquet, first.schema, use_dictionary=False, write_statistics=False
-    ) as writer:
-        writer.write_batch(first)
-        for batch in batches:
-            writer.write_batch(batch)
-    return True
+        return None
+    with pq.ParquetWriter(copy, first.schema, use_dictionary=False, write_statistics=False) as out:
+        for batch in itertools.chain([first], batches):
+            out.write_batch(batch)
+    return _parquet_shard(copy)
