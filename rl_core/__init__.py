@@ -1,99 +1,51 @@
 """The learning. What is listed here is public: see docs/python.md."""
 
+import ast
 import importlib
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+# The one list of public names. `X as X` tells type checkers that it is exported.
 if TYPE_CHECKING:
-    from .base.episode import Episode
-    from .base.errors import DamagedError, DemoflowError, InputError, StageError
-    from .base.expert_config import ExpertConfig
-    from .base.policy import Policy
-    from .base.schema import Schema
-    from .base.state import Stateful
-    from .base.student_config import StudentConfig, Window
-    from .data.learner import Batch, Learner, OnlineLearner, Task
-    from .data.replay import Replay, Transitions
-    from .data.training_data import TrainingData
-    from .envs.bit_flip import BitFlip
-    from .fitting import fit
-    from .nets.codec import ActionCodec
-    from .nets.encoders import Encoder
-    from .nets.mlp_policy import MLPPolicy
-    from .nets.network_policy import NetworkPolicy
-    from .nets.networks import MLP, TwinMLP, polyak_update, target_copy
-    from .nets.optimizer import Optimizer
-    from .students.supervised import Supervised, imitation_metrics
-    from .students.supervised_config import SupervisedConfig
-
-__all__ = [
-    "MLP",
-    "ActionCodec",
-    "Batch",
-    "BitFlip",
-    "DamagedError",
-    "DemoflowError",
-    "Encoder",
-    "Episode",
-    "ExpertConfig",
-    "InputError",
-    "Learner",
-    "MLPPolicy",
-    "NetworkPolicy",
-    "OnlineLearner",
-    "Optimizer",
-    "Policy",
-    "Replay",
-    "Schema",
-    "StageError",
-    "Stateful",
-    "StudentConfig",
-    "Supervised",
-    "SupervisedConfig",
-    "Task",
-    "TrainingData",
-    "Transitions",
-    "TwinMLP",
-    "Window",
-    "fit",
-    "imitation_metrics",
-    "polyak_update",
-    "target_copy",
-]
+    from .base.episode import Episode as Episode
+    from .base.errors import DamagedError as DamagedError
+    from .base.errors import DemoflowError as DemoflowError
+    from .base.errors import InputError as InputError
+    from .base.errors import StageError as StageError
+    from .base.expert_config import ExpertConfig as ExpertConfig
+    from .base.policy import Policy as Policy
+    from .base.schema import Schema as Schema
+    from .base.state import Stateful as Stateful
+    from .base.student_config import StudentConfig as StudentConfig
+    from .base.student_config import Window as Window
+    from .data.learner import Batch as Batch
+    from .data.learner import Learner as Learner
+    from .data.learner import OnlineLearner as OnlineLearner
+    from .data.learner import Task as Task
+    from .data.replay import Replay as Replay
+    from .data.replay import Transitions as Transitions
+    from .data.training_data import TrainingData as TrainingData
+    from .envs.bit_flip import BitFlip as BitFlip
+    from .fitting import fit as fit
+    from .nets.codec import ActionCodec as ActionCodec
+    from .nets.encoders import Encoder as Encoder
+    from .nets.mlp_policy import MLPPolicy as MLPPolicy
+    from .nets.network_policy import NetworkPolicy as NetworkPolicy
+    from .nets.networks import MLP as MLP
+    from .nets.networks import TwinMLP as TwinMLP
+    from .nets.networks import polyak_update as polyak_update
+    from .nets.networks import target_copy as target_copy
+    from .nets.optimizer import Optimizer as Optimizer
+    from .students.supervised import Supervised as Supervised
+    from .students.supervised import imitation_metrics as imitation_metrics
+    from .students.supervised_config import SupervisedConfig as SupervisedConfig
 
 _HOMES = {
-    "ActionCodec": ".nets.codec",
-    "Batch": ".data.learner",
-    "BitFlip": ".envs.bit_flip",
-    "DamagedError": ".base.errors",
-    "DemoflowError": ".base.errors",
-    "Encoder": ".nets.encoders",
-    "Episode": ".base.episode",
-    "ExpertConfig": ".base.expert_config",
-    "InputError": ".base.errors",
-    "Learner": ".data.learner",
-    "MLP": ".nets.networks",
-    "MLPPolicy": ".nets.mlp_policy",
-    "NetworkPolicy": ".nets.network_policy",
-    "OnlineLearner": ".data.learner",
-    "Optimizer": ".nets.optimizer",
-    "Policy": ".base.policy",
-    "Replay": ".data.replay",
-    "Schema": ".base.schema",
-    "StageError": ".base.errors",
-    "Stateful": ".base.state",
-    "StudentConfig": ".base.student_config",
-    "Supervised": ".students.supervised",
-    "SupervisedConfig": ".students.supervised_config",
-    "Task": ".data.learner",
-    "TrainingData": ".data.training_data",
-    "Transitions": ".data.replay",
-    "TwinMLP": ".nets.networks",
-    "Window": ".base.student_config",
-    "fit": ".fitting",
-    "imitation_metrics": ".students.supervised",
-    "polyak_update": ".nets.networks",
-    "target_copy": ".nets.networks",
+    node.names[0].name: f".{node.module}"
+    for node in ast.walk(ast.parse(Path(__file__).read_bytes()))
+    if isinstance(node, ast.ImportFrom) and node.level
 }
+__all__ = sorted(_HOMES)  # pyright: ignore[reportUnsupportedDunderAll]
 
 
 def __getattr__(name: str) -> Any:

@@ -18,8 +18,7 @@ from .base.policy import Policy
 from .base.student_config import StudentConfig
 from .data.arrays import as_table
 from .data.init import Init
-from .data.mixture import Demos
-from .data.preparation import resolve
+from .data.mixture import Demos, resolve
 from .envs.config import EnvConfig
 from .envs.independence import check_independence
 from .no_effect import check_student

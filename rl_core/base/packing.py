@@ -113,11 +113,14 @@ class Packer:
         return columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
 
     def unpack(self, rows: Any, typed: bool = False) -> Tree:
-        """From an array or tensor of rows. `typed` gives arrays their spaces' dtypes back."""
-        views = {p.path: rows[:, p.columns].reshape(len(rows), *p.shape) for p in self.parts}
+        """From an array or tensor of rows, with None for each part that is not packed.
+
+        `typed` gives arrays their spaces' dtypes back.
+        """
+        views = {p.path: rows[:, p.columns].reshape(-1, *p.shape) for p in self.parts}
         if typed:
             views = {p.path: views[p.path].astype(p.space.dtype, copy=False) for p in self.parts}
-        return build_tree(self.space, views.__getitem__)
+        return build_tree(self.space, views.get)
 
 
 def key_of(path: TreePath) -> str:

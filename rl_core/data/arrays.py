@@ -1,14 +1,13 @@
 """Demos that a caller has in memory, as the table that students train on."""
 
-from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any, Protocol, runtime_checkable
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Tuple
+from gymnasium.spaces import Box
 
 from ..base.alignment import align, merge_schemas
 from ..base.endings import (
@@ -18,11 +17,11 @@ from ..base.endings import (
     marks_a_goal,
     with_time_limit,
 )
-from ..base.episode import Ending, Episode, EpisodeTable
+from ..base.episode import Ending, Episode, EpisodeTable, tree_leaves
 from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.schema import Part, Schema
-from ..base.space_guess import describe_guess, guess_action_space, guess_observation_space
+from ..base.space_guess import as_space, describe_guess, guess_action_space
 from ..base.spaces import (
     SpaceCheck,
     Tree,
@@ -42,22 +41,15 @@ from ..envs.making import make_env
 COLUMNS = ("observations", "actions", "rewards", "next_observations", "terminals", "timeouts")
 
 
-@runtime_checkable
-class Stored(Protocol):
-    """A Dataset."""
-
-    def table(self) -> EpisodeTable: ...
-
-
 def as_table(
-    demos: Sequence[Episode] | Mapping[str, Any],
+    demos: Any,  # a Dataset, a list of Episode, or a dict of flat arrays
     observation_space: Space | None = None,
     action_space: Space | None = None,
     env: EnvConfig | None = None,
     init: Schema | None = None,
 ) -> EpisodeTable:
     """A space that is not given is the dataset's, else the env's, else the init's, else a guess."""
-    if isinstance(demos, Stored):
+    if hasattr(demos, "table"):
         return _with_spaces(demos.table(), observation_space, action_space)
     limit = None
     if env:
@@ -65,52 +57,53 @@ def as_table(
             limit = made.spec.max_episode_steps if made.spec else None
             observation_space = observation_space or made.observation_space
             action_space = action_space or made.action_space
-    episodes: list[Any] = _split(demos, limit) if hasattr(demos, "keys") else list(demos)
+    table = _joined(_split(demos, limit) if hasattr(demos, "keys") else list(demos))
+    if known := table.schema or init:
+        observation_space = observation_space or known.observation_space
+        if not action_space and _holds(known, table.actions):
+            action_space = known.action_space
+    observation_space = observation_space or as_space(map_tree(_guess_observed, table.observations))
+    action_space = action_space or as_space(map_tree(_guess_actions, table.actions))
+    table = replace(
+        table,
+        observation_space=observation_space,
+        action_space=action_space,
+        observations=_fitted("observations", table.observations, observation_space),
+        actions=_fitted("actions", table.actions, action_space),
+    )
+    return _with_spaces(table, observation_space, action_space)
+
+
+def _joined(episodes: list[Any]) -> EpisodeTable:
+    """Its spaces are yet to be set."""
     if not episodes or not all(isinstance(episode, Episode) for episode in episodes):
         raise InputError("Give a Dataset, a list of Episode, or a dict of arrays, with some steps.")
-    episodes = [_checked(episode, index) for index, episode in enumerate(episodes)]
-    schema = None
+    episodes, schema = [_checked(episode, index) for index, episode in enumerate(episodes)], None
     if all(episode.schema for episode in episodes):  # they were read from datasets
         schemas = {str(episode.schema.to_json()): episode.schema for episode in episodes}.values()
         schema = merge_schemas({f"dataset {i + 1}": each for i, each in enumerate(schemas)})
         episodes = [align(e.schema, schema, ("", "")).episode(e) for e in episodes]
     try:
-        observations = concatenate([episode.observations for episode in episodes])
-        actions = concatenate([episode.actions for episode in episodes])
+        return replace(EpisodeTable.of(episodes, Space(), Space()), schema=schema)
     except (ValueError, LookupError) as error:
-        raise InputError(
-            f"The episodes' observations or actions differ in shape: {error}"
-        ) from None
-    if known := schema or init:
-        observation_space = observation_space or known.observation_space
-        action_space = action_space or (known.action_space if _holds(known, actions) else None)
-    observation_space = observation_space or _guess_observations(observations)
-    action_space = action_space or _guess_actions(actions)
-    table = EpisodeTable.of(episodes, observation_space, action_space)
-    observations = _fitted("observations", observations, observation_space)
-    actions = _fitted("actions", actions, action_space)
-    table = replace(table, observations=observations, actions=actions, schema=schema)
-    return _with_spaces(table, observation_space, action_space)
+        raise InputError(f"The episodes differ in their columns or shapes: {error}") from None
 
 
 def _with_spaces(
     table: EpisodeTable, observations: Space | None, actions: Space | None
 ) -> EpisodeTable:
     """Given spaces replace the table's own. A part that keeps its form keeps its names."""
-    own = table.schema or Schema.of(table.observation_space, table.action_space)
-
-    def described(parts: tuple[Part, ...], implied: tuple[Part, ...]) -> tuple:
-        known = {(part.path, part.shape, type(part.space)): part for part in parts}
-        found = [(known.get((p.path, p.shape, type(p.space)), p), p.space) for p in implied]
-        return tuple(replace(part, space=leaf) for part, leaf in found)
-
     given = Schema.of(observations or table.observation_space, actions or table.action_space)
-    schema = replace(
-        own,
-        observations=described(own.observations, given.observations),
-        actions=described(own.actions, given.actions),
-    )
-    return replace(table, schema=schema)
+    own = table.schema or given
+
+    def named(parts: tuple[Part, ...], known: tuple[Part, ...]) -> tuple[Part, ...]:
+        forms = {(part.path, part.shape, type(part.space)): part for part in known}
+        return tuple(
+            replace(forms.get((p.path, p.shape, type(p.space)), p), space=p.space) for p in parts
+        )
+
+    observed, acted = named(given.observations, own.observations), named(given.actions, own.actions)
+    return replace(table, schema=replace(own, observations=observed, actions=acted))
 
 
 def _holds(schema: Schema, actions: Tree) -> bool:
@@ -196,21 +189,16 @@ def _unflagged_timeouts(observations: Tree, terminals: np.ndarray, limit: int | 
 
 def _numbers(observations: Tree) -> np.ndarray:  # [N, size]
     """Some values of each part, which is enough to tell a reset by."""
-    parts = []
-
-    def add(values: np.ndarray) -> None:
+    parts = [np.zeros((tree_length(observations), 0), np.float32)]
+    for _, values in tree_leaves(observations):
         if values.dtype.kind in "biuf":
             rows = values.reshape(len(values), -1)
             parts.append(rows[:, :: 1 + rows.shape[1] // 64].astype(np.float32))
-
-    map_tree(add, observations)
-    return np.nan_to_num(np.hstack([np.zeros((tree_length(observations), 0), np.float32), *parts]))
+    return np.nan_to_num(np.hstack(parts))
 
 
 def _checked(episode: Episode, index: int) -> Episode:
-    observations, actions = (
-        map_tree(np.asarray, x) for x in (episode.observations, episode.actions)
-    )
+    observations, actions = map_tree(np.asarray, (episode.observations, episode.actions))
     rewards = None if episode.rewards is None else np.asarray(episode.rewards, np.float64)
     steps, seen = len(episode), tree_length(observations)
     if not steps or seen not in (steps, steps + 1):
@@ -239,34 +227,20 @@ def _fitted(name: str, values: Tree, space: Space) -> Tree:
     return build_tree(space, part)
 
 
-def _guess_observations(observations: Tree) -> Space:
+def _guess_observed(values: np.ndarray) -> Space:
     """A policy takes numbers of any type as float32. Only bytes may be images."""
-    return guess_observation_space(
-        map_tree(
-            lambda v: np.empty((0, *v.shape[1:]), v.dtype if v.dtype == np.uint8 else np.float32),
-            observations,
-        )
-    )
+    if values.dtype == np.uint8:
+        return Box(0, 255, values.shape[1:], np.uint8)
+    return Box(-np.inf, np.inf, values.shape[1:])
 
 
-def _guess_actions(actions: Tree) -> Space:
-    def as_given(space: Space, values: Tree) -> Space:
-        """Amounts keep their shape, and get no bounds: `relative_to` goes where no demo did."""
-        if isinstance(space, Dict):
-            return Dict({key: as_given(part, values[key]) for key, part in space.items()})
-        if isinstance(space, Tuple):
-            return Tuple(map(as_given, space.spaces, values))
-        return Box(-np.inf, np.inf, values.shape[1:]) if isinstance(space, Box) else space
-
-    dtypes = []
-    map_tree(lambda values: dtypes.append(values.dtype), actions)
-    if any(dtype.kind not in "biuf" for dtype in dtypes):
+def _guess_actions(values: np.ndarray) -> Space:
+    if values.dtype.kind not in "biuf":
         raise InputError("actions: row 0 is not numeric.")
-    space = as_given(guess_action_space([actions], None), actions)
+    space = guess_action_space([values], None)
+    if isinstance(space, Box):  # with no bounds, as `relative_to` goes where no demo did
+        space = Box(-np.inf, np.inf, values.shape[1:])
     # Integers are plainly indices where they are few, and fractions are plainly amounts.
-    if any(
-        isinstance(leaf, Box) != (leaf_at(actions, path).dtype.kind == "f")
-        for path, leaf in leaves(space)
-    ):
+    if isinstance(space, Box) != (values.dtype.kind == "f"):
         warn(f"{describe_guess('action', space)} If that is wrong, give action_space.")
     return space

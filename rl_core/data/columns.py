@@ -1,87 +1,66 @@
-"""The columns that a student reads from one dataset, beside its observations."""
+"""The columns that a student reads beside its observations. Batch in learner.py lists them."""
 
 import numpy as np
-import torch
 
-from ..base.monitor import warn
-from ..base.scales import clip_outliers, clip_reward_outliers
+from ..base.episode import EpisodeTable
+from ..base.scales import clip_outliers
 from ..base.student_config import StudentConfig
-from ..nets.codec import ActionCodec
-from .mixture import Demos
+from ..nets.codec import make_codec
+
+
+def make_column(name: str, table: EpisodeTable, config: StudentConfig) -> np.ndarray:  # [steps]
+    offsets, lengths = table.step_offsets, np.diff(table.step_offsets)
+    steps, last_steps = offsets[-1], offsets[1:] - 1
+    match name:
+        case "actions" if config.labels != "played":
+            return table.extras["intended_actions"]
+        case "actions" | "played_actions":
+            return make_codec(table.action_space).flatten(table.actions)
+        case "timesteps":
+            return np.arange(steps) - np.repeat(offsets[:-1], lengths)
+        case "terminated":
+            terminated = np.zeros(steps, bool)
+            terminated[last_steps] = _endings(table, config) == "terminated"
+            return terminated
+        case "next_observations":  # how many rows ahead it is: 0 where it is unknown
+            ahead = np.ones(steps, np.int8)
+            ahead[last_steps] = np.diff(table.observation_offsets) - lengths
+            return ahead
+        case "rewards" if table.rewards is not None:
+            return table.rewards.astype(np.float32)
+        case "returns_to_go" if table.rewards is not None:
+            return returns_to_go(table.rewards, offsets).astype(np.float32)
+        case "logits":
+            return table.extras[name] / config.temperature
+    return table.extras[name]
 
 
 def returns_to_go(rewards: np.ndarray, offsets: np.ndarray) -> np.ndarray:
     """Each step's own reward plus the later ones of its episode, undiscounted."""
-    episodes = np.split(rewards.astype(np.float64), offsets[1:-1])
+    episodes = np.split(rewards, offsets[1:-1])
     return np.concatenate([episode[::-1].cumsum()[::-1] for episode in episodes])
 
 
-class Columns:
-    """Labels come without their outliers. Observations need no mending, as encoders clip them."""
+def usable_steps(table: EpisodeTable, config: StudentConfig) -> np.ndarray:  # [steps] bool
+    """Those whose targets are known. Only an episode's last step can lack one."""
+    usable = np.ones(table.step_offsets[-1], bool)
+    if "terminated" in config.needs:
+        usable[table.step_offsets[1:] - 1] = _endings(table, config) != "unknown"
+    if "next_observations" in config.needs:  # a terminal step needs no successor
+        has_next = make_column("next_observations", table, config) > 0
+        usable &= has_next | make_column("terminated", table, config)
+    return usable
 
-    def __init__(self, demos: Demos, config: StudentConfig, codec: ActionCodec) -> None:
-        self.table, self.config, self.codec = demos.table, config, codec
-        self.last_steps, self.endings = self.table.step_offsets[1:] - 1, self.table.endings
-        self.steps = int(self.table.step_offsets[-1])
-        if assumed := config.assumed_ending():
-            self.endings = np.where(self.endings == "unknown", assumed, self.endings)
-        self.rewards = self._clean_rewards(demos)
-        self.values = {name: self._make(name) for name in ("actions", *config.batch_columns)}
-        self.outliers = np.zeros(self.steps, bool)  # the steps whose action holds one
-        for name in self.values.keys() & {"actions", "played_actions"}:
-            self.values[name] = self._clean_actions(self.values[name])
-        self.usable = np.ones(self.steps, bool)  # the steps whose targets are known
-        if "terminated" in self.values:
-            self.usable[self.last_steps] = self.endings != "unknown"
-        if "next_observations" in self.values:  # a terminal step needs no successor
-            self.usable &= (self.values["next_observations"] > 0) | self._make("terminated")
 
-    def _make(self, name: str) -> np.ndarray:
-        table, lengths = self.table, np.diff(self.table.step_offsets)
-        match name:
-            case "actions" if self.config.labels != "played" and "intended_actions" in table.extras:
-                intended = torch.tensor(table.extras["intended_actions"], dtype=self.codec.dtype)
-                return intended.reshape(-1, *self.codec.shape).numpy()  # they may be flat already
-            case "actions" | "played_actions":
-                return self.codec.flatten(table.actions)
-            case "timesteps":
-                return np.arange(self.steps) - np.repeat(table.step_offsets[:-1], lengths)
-            case "terminated":
-                terminated = np.zeros(self.steps, bool)
-                terminated[self.last_steps] = self.endings == "terminated"
-                return terminated
-            case "next_observations":  # how many rows ahead it is: 0 where it is unknown
-                ahead = np.ones(self.steps, np.int8)
-                ahead[self.last_steps] = np.diff(table.observation_offsets) - lengths
-                return ahead
-            case "rewards" if self.rewards is not None:
-                return self.rewards.astype(np.float32)
-            case "returns_to_go" if self.rewards is not None:
-                return returns_to_go(self.rewards, table.step_offsets).astype(np.float32)
-            case "logits":
-                return table.extras[name] / self.config.temperature
-        return table.extras[name]
+def interpolate_outliers(actions: np.ndarray, continuous: np.ndarray) -> np.ndarray:
+    """In place, in flat actions [N, ...], as chunks span them. Gives which steps [N] held one."""
+    flat = actions.reshape(len(actions), -1)
+    outliers = (flat != clip_outliers(flat)) & continuous
+    for column in np.flatnonzero(outliers.any(0)):
+        bad, good = np.flatnonzero(outliers[:, column]), np.flatnonzero(~outliers[:, column])
+        flat[bad, column] = np.interp(bad, good, flat[good, column])
+    return outliers.any(1)
 
-    def _clean_actions(self, actions: np.ndarray) -> np.ndarray:
-        """An outlier's step is left out. It is interpolated too, as chunks span it."""
-        flat = actions.reshape(len(actions), -1).copy()
-        outliers = (flat != clip_outliers(flat)) & self.codec.continuous
-        for column in np.flatnonzero(outliers.any(0)):
-            bad, good = np.flatnonzero(outliers[:, column]), np.flatnonzero(~outliers[:, column])
-            flat[bad, column] = np.interp(bad, good, flat[good, column])
-        self.outliers |= outliers.any(1)
-        return flat.reshape(actions.shape)
 
-    def _clean_rewards(self, demos: Demos) -> np.ndarray | None:
-        if (recorded := self.table.rewards) is None:
-            return None
-        final = np.zeros(self.steps, bool)
-        final[self.last_steps] = self.table.endings != "truncated"
-        rewards = clip_reward_outliers(recorded.astype(np.float64), final)
-        if len(changed := np.flatnonzero(rewards != recorded)):
-            first = changed[0]
-            warn(
-                f"Clipped {len(changed):,} of the demos' rewards as outliers. The first, at "
-                f"{demos.locate(first)}, is {recorded[first]:g}, and counts as {rewards[first]:g}."
-            )
-        return rewards
+def _endings(table: EpisodeTable, config: StudentConfig) -> np.ndarray:
+    return np.where(table.endings == "unknown", config.assumed_ending() or "unknown", table.endings)

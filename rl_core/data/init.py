@@ -1,6 +1,6 @@
 """A policy to start from. Its normalisers stay, but for scales that the new data would defeat."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,7 @@ from ..base.architecture import ACTING, EXPERT_KINDS, REGULARISERS
 from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.scales import CLIP, clip_outliers, is_constant
-from ..base.schema import Part, Schema
+from ..base.schema import Schema
 from ..base.student_config import StudentConfig
 from ..nets.chunks import ChunkPolicy
 from ..nets.encoders import Standardiser
@@ -20,15 +20,15 @@ from ..nets.features import FeatureEncoder, numeric_columns
 from ..nets.images import ImageEncoder
 from ..nets.network_policy import NetworkPolicy
 from ..usercode.sources import locate
+from .angles import fit_anchors, require_radians
 from .normalisers import (
     MAX_FITTED_WINDOWS,
     chunk_offsets,
+    element_names,
     features,
-    fit_anchors,
-    require_radians,
     targets,
+    vector_parts,
 )
-from .steps import Steps
 
 if TYPE_CHECKING:
     from .training_data import TrainingData
@@ -107,15 +107,14 @@ def _copy_weights(init: NetworkPolicy, policy: NetworkPolicy, algo: str) -> None
     policy.load_state_dict(init.state_dict())
 
 
-def widen_input_scales(encoder: nn.Module, data: Steps) -> None:
+def widen_input_scales(encoder: nn.Module, data: "TrainingData") -> None:
     """Inputs like those that the init was trained on keep their features."""
-    steps, paths = data.sample(MAX_FITTED_WINDOWS), [p.path for p in data.vector_packer.parts]
-    observed = _element_names(part for part in data.schema.observations if part.path in paths)
+    steps, observed = data.sample(MAX_FITTED_WINDOWS), element_names(vector_parts(data))
     for module in encoder.modules():
         if not (isinstance(module, Standardiser) and module.limit <= MAX_INPUT):
             continue  # it is none, or was never fitted
         if isinstance(module, FeatureEncoder):
-            require_radians(module, data)
+            require_radians(data, module.angles)
             values, columns = features(module, data, steps), module.plain_columns.tolist()
             per_step = values.shape[1] // module.history
         else:
@@ -144,7 +143,7 @@ def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names:
     module.set_scales(mean, std, limit)
 
 
-def _widen_action_scales(policy: NetworkPolicy, data: Steps) -> None:
+def _widen_action_scales(policy: NetworkPolicy, data: "TrainingData") -> None:
     actions = data.columns["actions"][data.sample(MAX_FITTED_WINDOWS)]
     labels = policy.from_env(torch.from_numpy(actions)).abs()  # [N, action size]
     if squashes(policy):
@@ -167,16 +166,8 @@ def _widen_action_scales(policy: NetworkPolicy, data: Steps) -> None:
         policy.chunk_scale.mul_(spread.where(spread > MAX_SPREAD, 1))
         widened |= (spread > MAX_SPREAD).any(0)
     if widened.any():
-        names = np.array(_element_names(data.schema.actions))[widened.numpy()]
+        names = np.array(element_names(data.schema.actions))[widened.numpy()]
         warn(
             f"The demos' {', '.join(names)} went beyond the init's reach. Its scale was widened, "
             "so the policy starts out with larger actions there."
         )
-
-
-def _element_names(parts: Iterable[Part]) -> list[str]:
-    return [
-        f"'{part.names[i]}'" if part.names else f"{part.name}[{i}]"
-        for part in parts
-        for i in range(int(np.prod(part.shape)))
-    ]

@@ -1,16 +1,21 @@
 """Several datasets as one table, in one schema. Observations stay where they are."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from gymnasium.spaces import Box
 
 from ..base.alignment import Alignment, Conversion, SchemaMismatch, align, merge_schemas
+from ..base.architecture import Architecture, inherit_architecture
 from ..base.episode import Episode, EpisodeTable
 from ..base.monitor import warn
+from ..base.scales import clip_reward_outliers
 from ..base.schema import Part, Schema
 from ..base.spaces import SpaceCheck, bounds, build_tree, concatenate, leaf_at, take
+from ..base.student_config import StudentConfig
+from ..nets.codec import make_codec
+from .init import Init
 
 FIRST_ROW = np.zeros(1, int)
 
@@ -32,6 +37,9 @@ class Demos:
         table = self.table
         return table.schema or Schema.of(table.observation_space, table.action_space)
 
+    def aligned_to(self, schema: Schema, owner: str = "the student") -> Alignment:
+        return align(self.schema, schema, (self.owner, owner))
+
     def locate(self, step: int) -> str:
         offsets = self.table.step_offsets
         episode = np.searchsorted(offsets, step, side="right") - 1
@@ -39,43 +47,50 @@ class Demos:
         return place if self.name == "demos" else f"{place} of {self.owner}"
 
 
-def merged_schema(datasets: Sequence[Demos]) -> Schema:
-    """Its layout follows from their parts' names alone, so it stays when the datasets grow."""
-
-    def names(demos: Demos) -> list[tuple]:
-        parts = (*demos.schema.observations, *demos.schema.actions)
-        return [(part.name, part.names or (), part.categories or ()) for part in parts]
-
+def resolve(
+    datasets: Sequence[Demos], config: StudentConfig, init: Init | None
+) -> tuple[Schema, StudentConfig]:
+    """The policy's schema, and the config with all that follows from that and from the init."""
+    for demos in datasets:
+        rewards = [] if demos.table.rewards is None else ["rewards"]
+        config.require_columns([*demos.table.extras, *rewards], demos.table.endings, demos.owner)
+    if init:
+        schema = _schema_with_init(datasets, init)
+        config = config.with_values(init=config.init or "init").for_schema(schema)
+        return schema, inherit_architecture(config, Architecture(init.kind, init.settings))
     if len(datasets) == 1:
-        return datasets[0].schema
-    return merge_schemas({demos.owner: demos.schema for demos in sorted(datasets, key=names)})
+        return datasets[0].schema, config.for_schema(datasets[0].schema)
+    # Sorted, so that the layout stays the same when the datasets grow or are renamed.
+    schema = merge_schemas({demos.owner: demos.schema for demos in sorted(datasets, key=_names)})
+    parts = [part for demos in datasets for part in demos.aligned_to(schema).observation_parts]
+    reordered = any(part.elements is not None for part in parts)
+    return schema, config.for_schema(schema, reordered)
 
 
-def is_reordered(datasets: Sequence[Demos], schema: Schema) -> bool:
-    """Whether one of them lists the numbers of an observation in another order."""
-    alignments = (align(demos.schema, schema, (demos.owner, "the student")) for demos in datasets)
-    return any(part.elements is not None for a in alignments for part in a.observation_parts)
+def _names(demos: Demos) -> list[tuple]:
+    parts = (*demos.schema.observations, *demos.schema.actions)
+    return [(part.name, part.names or (), part.categories or ()) for part in parts]
 
 
-def schema_with_init(datasets: Sequence[Demos], init: Schema, in_env: bool) -> Schema:
+def _schema_with_init(datasets: Sequence[Demos], init: Init) -> Schema:
     """The init's layout, with what only the datasets know, and with their bounds on actions.
 
     Without an env those may be just the range of a few demos, so the init's bounds count too.
     """
     described = {}
     for demos in datasets:
-        alignment = align(demos.schema, init, (demos.owner, "the init"))
+        alignment = demos.aligned_to(init.policy.schema, "the init")
         described[demos.owner] = replace(
             demos.schema,
             observations=tuple(map(_with_names, alignment.observation_parts)),
             actions=tuple(map(_with_bounds, alignment.action_parts)),
         )
-        read = {part.source.path: part for part in alignment.observation_parts}
+        read = {part.source.path: part.target.shape for part in alignment.observation_parts}
         for part in demos.schema.observations:
-            if part.path not in read or read[part.path].target.shape != part.shape:
+            if read.get(part.path) != part.shape:
                 warn(f"The init does not observe all of '{part.name}', which {demos.owner} has.")
-    schema = merge_schemas({"the init": init, **described})
-    return replace(schema, actions=merge_schemas(described).actions) if in_env else schema
+    schema = merge_schemas({"the init": init.policy.schema, **described})
+    return replace(schema, actions=merge_schemas(described).actions) if init.in_env else schema
 
 
 def _with_names(conversion: Conversion) -> Part:
@@ -92,33 +107,49 @@ def _with_bounds(conversion: Conversion) -> Part:
     return replace(part, space=Box(low, high, dtype=part.dtype.type))
 
 
-def aligned(demos: Demos, schema: Schema, extras: Collection[str]) -> Demos:
-    """In the schema's layout, with only these extra columns."""
-    table = demos.table
-    alignment = align(demos.schema, schema, (demos.owner, "the student"))
-    kept = {name: column for name, column in table.extras.items() if name in extras}
+def joined(datasets: Sequence[Demos], schema: Schema, config: StudentConfig) -> EpisodeTable:
+    """End to end, in the schema's layout, with the extra columns that the student reads."""
+    tables = [demos.table for demos in datasets]
+    steps = [_aligned_steps(demos, schema, config) for demos in datasets]
+    rewards = [_clipped_rewards(demos) for demos in datasets if demos.table.rewards is not None]
+    columns = {}
+    for parts in zip(*(d.aligned_to(schema).observation_parts for d in datasets), strict=True):
+        first, *others = parts
+        if others or first.elements is not None or first.codes is not None:
+            columns[first.target.path] = JoinedRows(tables, parts)
+        else:
+            columns[first.target.path] = leaf_at(tables[0].observations, first.source.path)
+    return EpisodeTable(
+        schema.observation_space,
+        schema.action_space,
+        observations=build_tree(schema.observation_space, columns.__getitem__),
+        observation_offsets=_joined_offsets([table.observation_offsets for table in tables]),
+        step_offsets=_joined_offsets([table.step_offsets for table in tables]),
+        actions=concatenate([each.actions for each in steps]),
+        rewards=np.concatenate(rewards) if len(rewards) == len(tables) else None,
+        extras=concatenate([each.extras for each in steps]),
+        endings=np.concatenate([table.endings for table in tables]),
+        tasks=[task for table in tables for task in table.tasks or [None] * len(table.endings)],
+    )
+
+
+def _aligned_steps(demos: Demos, schema: Schema, config: StudentConfig) -> Episode:
+    """All of the dataset's actions and extra columns, as one episode."""
+    table, alignment = demos.table, demos.aligned_to(schema)
+    intended = () if config.labels == "played" else ("intended_actions",)
+    extras = {n: table.extras[n] for n in (*config.batch_columns, *intended) if n in table.extras}
     try:
         _require_known_categories(table, alignment)
-        steps = alignment.episode(
-            Episode(take(table.observations, FIRST_ROW), table.actions, None, extras=kept)
-        )
+        steps = Episode(take(table.observations, FIRST_ROW), table.actions, None, extras=extras)
+        steps = alignment.episode(steps)
     except SchemaMismatch as error:
         raise SchemaMismatch(f"In {demos.owner}: {error}") from None
-    columns = {}
-    for part in alignment.observation_parts:
-        column = leaf_at(table.observations, part.source.path)
-        unchanged = part.elements is None and part.codes is None
-        columns[part.target.path] = column if unchanged else ConvertedRows(column, part)
-    converted = replace(
-        table,
-        observation_space=schema.observation_space,
-        action_space=schema.action_space,
-        observations=build_tree(schema.observation_space, columns.__getitem__),
-        actions=steps.actions,
-        extras=steps.extras,
-        schema=schema,
-    )
-    return replace(demos, table=converted)
+    if not intended:
+        return steps
+    # As flat actions. A dataset that has none was recorded without noise.
+    played = make_codec(schema.action_space).flatten(steps.actions)
+    labels = np.array(steps.extras.get("intended_actions", played), played.dtype)
+    return replace(steps, extras={**steps.extras, "intended_actions": labels.reshape(played.shape)})
 
 
 def _require_known_categories(table: EpisodeTable, alignment: Alignment) -> None:
@@ -136,26 +167,18 @@ def _require_known_categories(table: EpisodeTable, alignment: Alignment) -> None
                 raise SchemaMismatch(f"'{part.target.name}' {problem[1]}, the init's {space}.")
 
 
-def joined(tables: Sequence[EpisodeTable]) -> EpisodeTable:
-    """Aligned tables, end to end, without their rewards and extra columns."""
-    first = tables[0]
-    if len(tables) == 1:
-        return first
-    starts = np.cumsum([0, *(table.observation_offsets[-1] for table in tables)])
-    return replace(
-        first,
-        observations=build_tree(
-            first.observation_space,
-            lambda path: JoinedRows([leaf_at(t.observations, path) for t in tables], starts),
-        ),
-        observation_offsets=_joined_offsets([table.observation_offsets for table in tables]),
-        step_offsets=_joined_offsets([table.step_offsets for table in tables]),
-        actions=concatenate([table.actions for table in tables]),
-        rewards=None,
-        extras={},
-        endings=np.concatenate([table.endings for table in tables]),
-        tasks=[task for t in tables for task in t.tasks or [None] * len(t.endings)],
-    )
+def _clipped_rewards(demos: Demos) -> np.ndarray:
+    recorded = np.asarray(demos.table.rewards, np.float64)
+    final = np.zeros(len(recorded), bool)
+    final[demos.table.step_offsets[1:] - 1] = demos.table.endings != "truncated"
+    rewards = clip_reward_outliers(recorded, final)
+    if len(changed := np.flatnonzero(rewards != recorded)):
+        first = changed[0]
+        warn(
+            f"Clipped {len(changed):,} of the demos' rewards as outliers. The first, at "
+            f"{demos.locate(first)}, is {recorded[first]:g}, and counts as {rewards[first]:g}."
+        )
+    return rewards
 
 
 def _joined_offsets(offsets: Sequence[np.ndarray]) -> np.ndarray:
@@ -167,27 +190,21 @@ def _of_part(conversion: Conversion) -> Conversion:
     return replace(conversion, source=replace(conversion.source, path=()))
 
 
-class ConvertedRows:
-    """A column whose elements or categories are reordered as its rows are read."""
-
-    def __init__(self, column: np.ndarray, conversion: Conversion) -> None:
-        self.column, self.convert = column, _of_part(conversion)
-
-    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
-        return self.convert(self.column[rows])
-
-
 class JoinedRows:
-    """Several columns that read as one. Column i starts at row `starts[i]`."""
+    """One part of several tables' observations, as one column. Rows are converted when read."""
 
-    def __init__(self, columns: Sequence[np.ndarray], starts: np.ndarray) -> None:
-        self.columns, self.starts = columns, starts
-        self.like = np.concatenate([column[FIRST_ROW] for column in columns])
+    def __init__(self, tables: Sequence[EpisodeTable], conversions: Sequence[Conversion]) -> None:
+        self.sources = [
+            (leaf_at(table.observations, conversion.source.path), _of_part(conversion))
+            for table, conversion in zip(tables, conversions, strict=True)
+        ]
+        self.starts = np.cumsum([0, *(table.observation_offsets[-1] for table in tables)])
+        self.like = np.concatenate([convert(column[FIRST_ROW]) for column, convert in self.sources])
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty((len(rows), *self.like.shape[1:]), self.like.dtype)
-        sources = np.searchsorted(self.starts, rows, side="right") - 1
-        for source in np.unique(sources):
-            chosen = sources == source
-            values[chosen] = self.columns[source][rows[chosen] - self.starts[source]]
+        tables = np.searchsorted(self.starts, rows, side="right") - 1
+        for table in np.unique(tables):
+            column, convert = self.sources[table]
+            values[tables == table] = convert(column[rows[tables == table] - self.starts[table]])
         return values

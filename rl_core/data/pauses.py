@@ -12,19 +12,28 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from ..base.scales import is_noise, mean_and_scale
-from .normalisers import fitted_steps
-from .steps import Steps
+from .training_data import TrainingData
 
 MIN_PAUSE = 2  # steps, at an episode's start
+MIN_LATER_PAUSE = 8
 MOTION = 10  # steps after a pause, in which the observation must go on changing
 PIXEL_TOLERANCE = 40  # of 255: above a camera's noise and a codec's
 Span = tuple[int, int, int]  # the steps at which a pause starts and ends, and its episode stops
 Reader = Callable[[np.ndarray], np.ndarray]  # steps [N] -> values [N, C]
 
 
-def find_pauses(data: Steps, min_later_pause: int | None) -> np.ndarray:
+def leave_out_pauses(data: TrainingData, horizon: int, learnable: int) -> None:
+    """Later than the start, only for chunks: a controller that holds a steady state means to.
+
+    A wait of under `learnable` steps fits in the history or in a chunk, and is learned as it is.
+    """
+    steps = _find_pauses(data, max(MIN_LATER_PAUSE, learnable) if horizon > 1 else None)
+    data.leave_out(steps, "they are pauses that no change in the observation ended")
+
+
+def _find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
     """Their steps. Without `min_later_pause`, only those before an episode's first movement."""
-    offsets, sample = data.table.step_offsets, fitted_steps(data)
+    offsets, sample = data.table.step_offsets, data.sample()
     sample = sample[sample + 2 < offsets[data.episode_of[sample] + 1]]
     if not len(sample) or not data.action_codec.continuous.any():
         return sample[:0]
@@ -86,7 +95,7 @@ def find_pauses(data: Steps, min_later_pause: int | None) -> np.ndarray:
     repeats = np.asarray((np.abs(np.diff(actions, axis=0)) <= tolerance).all(1))  # at t + 1
     clocks = np.flatnonzero(_steady_rise(vectors, data.vectors(sample + 1)))
     with_clocks, seen_tolerance[clocks] = seen_tolerance[clocks], np.inf
-    cuts = zip(pairwise(offsets[:-1].tolist()), data.endings, strict=False)
+    cuts = zip(pairwise(offsets[:-1].tolist()), data.table.endings, strict=False)
     edges = [0, *(s for (f, s), e in cuts if e == "terminated" or not goes_on(f, s)), len(actions)]
     if len(clocks) and _are_timed(data, spans(None), clocks):
         seen_tolerance[clocks] = with_clocks
@@ -96,7 +105,9 @@ def find_pauses(data: Steps, min_later_pause: int | None) -> np.ndarray:
         if (cues := (np.abs(shift) * len(pauses) ** 0.5 > 4 * vectors.std(0))[noise]).any():
             seen_tolerance[noise[cues]] = with_noise[cues]
             pauses = spans(min_later_pause)
-    idle = [starts_motion(*pause) and not _is_rewarded(data.rewards, *pause) for pause in pauses]
+    idle = [
+        starts_motion(*pause) and not _is_rewarded(data.table.rewards, *pause) for pause in pauses
+    ]
     if 2 * sum(idle) <= len(pauses):  # all or none, as a choice among them would bias the rest
         return sample[:0]
     return np.concatenate([np.arange(start, end) for start, end, _ in pauses])
@@ -117,7 +128,7 @@ def _steady_rise(now: np.ndarray, following: np.ndarray) -> np.ndarray:  # [N, C
     return (low > 0) & (high < 3 * low)
 
 
-def _are_timed(data: Steps, waits: list[Span], clocks: np.ndarray) -> bool:
+def _are_timed(data: TrainingData, waits: list[Span], clocks: np.ndarray) -> bool:
     """Whether a clock tells when they end, by itself or with what else is observed."""
     if not waits:
         return True

@@ -1,40 +1,41 @@
-"""What a student is built from, and its batches."""
+"""What a student is built from: its datasets, joined and split, and its batches."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 
 from ..base.episode import EpisodeTable
-from ..base.spaces import Tree
+from ..base.errors import InputError
+from ..base.monitor import warn
+from ..base.packing import Packer
+from ..base.schema import name_key
 from ..base.student_config import StudentConfig, Window
+from ..nets.codec import make_codec
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
+from .columns import interpolate_outliers, make_column, usable_steps
 from .init import Init, start_from_init
 from .learner import Batch
-from .mixture import Demos
+from .mixture import Demos, joined, resolve
 from .normalisers import MAX_FITTED_VALUES, fit_policy, observation_moments, require_precision
-from .preparation import require_observed_task, resolve
 from .resident import resident_if_it_fits, send
 from .sampling import Epochs, batch_steps, spread
-from .steps import Steps
+from .split import held_out_spans
 
+MAX_FITTED_VECTORS = 2**22  # observed numbers that are no pixels, held at once to fit scales on
 MAX_HELD_OUT_STEPS = 20_000  # scored at each validation
 GATHERED_VALUES = 2**16  # small batches are made many at a time, which costs little more than one
 
 
-class Labeler(Protocol):
-    """The expert, for a config that `needs_expert`."""
+class TrainingData:
+    """A learner may use the two spaces, `device`, `init`, `fit` and `column`.
 
-    def correct(
-        self, student: NetworkPolicy, steps: int, num_envs: int, generator: np.random.Generator
-    ) -> tuple[np.ndarray, Tree]: ...
-
-
-class TrainingData(Steps):
-    """A learner may use the two spaces, `device`, `init`, `fit` and `column`."""
+    Steps and episodes are counted through all the datasets, end to end.
+    """
 
     def __init__(
         self,
@@ -42,28 +43,50 @@ class TrainingData(Steps):
         config: StudentConfig,
         seed: int,
         device: str = "cpu",
-        labeler: Labeler | None = None,
+        labeler: Any = None,  # an ExpertLabeler, for a config that `needs_expert`
         init: Init | None = None,
     ) -> None:
-        datasets = [Demos(datasets)] if isinstance(datasets, EpisodeTable) else datasets
-        schema, config = resolve(datasets, config, init)
-        settings = init.policy.settings if init else dict(config)
-        super().__init__(datasets, schema, config, settings.get("depth_images", ()))
+        self.datasets = [Demos(datasets)] if isinstance(datasets, EpisodeTable) else datasets
         self.seed, self.device, self.labeler = seed, _indexed(device), labeler
+        schema, config = resolve(self.datasets, config, init)
+        self.schema, self.config = schema, config
+        self.observation_space, self.action_space = schema.observation_space, schema.action_space
+        self.action_codec = make_codec(self.action_space)
+
         self.init: Any = init and init.copy_for(config, schema)  # the policy to go on training
         self.init_kind = init and init.kind
         self.critics: Mapping[str, torch.Tensor] = init.critics if init else {}
         self.started_from_init: list[NetworkPolicy] = []
+
+        depth_images = (init.policy.settings if init else dict(config)).get("depth_images", ())
+        self.packer = Packer(self.observation_space, None, depth_images)
+        self.vector_packer = Packer(self.observation_space, "vectors", depth_images)
+        self.image_packer = Packer(self.observation_space, "images", depth_images)
+        self.windows = config.windows(self.observation_space)
         self.packers = {"observations": self.packer}  # by their columns in a batch
         if "pictures" in self.windows:
             self.packers = {"observations": self.vector_packer, "pictures": self.image_packer}
-        require_observed_task(self)
-        require_precision(self)
-        self.resident = resident_if_it_fits(self.table, self.device)
 
-    @cached_property
-    def observation_moments(self) -> Moments:
-        return observation_moments(self)
+        self.table = table = joined(self.datasets, schema, config)
+        self.columns = {
+            n: make_column(n, table, config) for n in ("actions", *config.batch_columns)
+        }
+        self.usable = usable_steps(table, config)
+        self.starts = np.cumsum([0, *(demos.table.step_offsets[-1] for demos in self.datasets)])
+        # Of every batch. Datasets that are pooled have one share together.
+        self.shares = [demos.share for demos in self.datasets if demos.share] or [1.0]
+        lengths = np.diff(table.step_offsets)
+        self.episode_of = np.repeat(np.arange(len(lengths), dtype=np.int32), lengths)
+        # Where windows end. One over transitions must not reach a last step that is left out.
+        self._stops = table.step_offsets[1:]
+        if self.windows.keys() & {"next_observations", "terminated"}:
+            self._stops = self._stops - (~self.usable[self._stops - 1] & (lengths > 1))
+
+        self._split()
+        self._leave_out_outliers()
+        self._require_observed_task()
+        require_precision(self)
+        self.resident = resident_if_it_fits(table, self.device)
 
     def fit(self, policy: NetworkPolicy, normalize: bool = True) -> None:
         """Fit the policy's normalisers, or give it the init's with its weights; and move it."""
@@ -73,6 +96,121 @@ class TrainingData(Steps):
             start_from_init(policy, self)
             self.started_from_init.append(policy)
         policy.to(self.device)
+
+    def column(self, name: str) -> np.ndarray:
+        """The training part of `actions`, or of a column that the config `needs`."""
+        return self.columns[name][self.training_steps]
+
+    # Which steps are trained on.
+
+    def _split(self) -> None:
+        """Every student holds out the same of a dataset, whatever its seed and other datasets."""
+        fraction, held = self.config.validation.fraction, np.zeros_like(self.usable)
+        self.held_out = [held_out_spans(demos.table, fraction) for demos in self.datasets]
+        for demos, spans, first in zip(self.datasets, self.held_out, self.starts, strict=False):
+            for episode, start, stop in spans:
+                held[first + demos.table.step_offsets[episode] :][start:stop] = True
+        lengths, returns, chosen = np.diff(self.table.step_offsets), self.table.returns(), []
+        for steps in self._by_share(np.flatnonzero(~held)):
+            episodes = np.unique(self.episode_of[steps])
+            own_returns = None if returns is None else returns[episodes].tolist()
+            wanted = self.config.choose_episodes(lengths[episodes].tolist(), own_returns)
+            chosen.append(episodes[list(wanted)])
+        self.training_episodes = np.concatenate(chosen)
+        trained = np.isin(self.episode_of, self.training_episodes) & ~held
+        self.training_steps = np.flatnonzero(trained & self.usable)
+        self.held_out_steps = np.flatnonzero(held & self.usable)
+        for demos, steps in zip(self.datasets, self._by_share(self.training_steps), strict=False):
+            if not len(steps):
+                raise InputError(f"No step of {demos.owner} has all that this student needs.")
+
+    def _by_share(self, steps: np.ndarray) -> list[np.ndarray]:
+        return np.split(steps, np.searchsorted(steps, self.starts[1 : len(self.shares)]))
+
+    def _leave_out_outliers(self) -> None:
+        """Of each dataset's actions. Observations need no mending, as encoders clip them."""
+        outliers, continuous = np.zeros_like(self.usable), self.action_codec.continuous
+        for name in self.columns.keys() & {"actions", "played_actions"}:
+            pieces = np.split(self.columns[name], self.starts[1:-1])
+            outliers |= np.concatenate([interpolate_outliers(each, continuous) for each in pieces])
+        self.leave_out(np.flatnonzero(outliers), "their action holds an outlier")
+
+    def leave_out(self, steps: np.ndarray, reason: str) -> None:
+        """From training and from the held-out figures. Call it before any batch is drawn."""
+        if not len(steps):
+            return
+        kept = np.setdiff1d(self.training_steps, steps)
+        if all(map(len, self._by_share(kept))):
+            self.training_steps = kept
+            self.held_out_steps = np.setdiff1d(self.held_out_steps, steps)
+            dataset = np.searchsorted(self.starts, steps[0], side="right") - 1
+            first = self.datasets[dataset].locate(steps[0] - self.starts[dataset])
+            warn(
+                f"Left out {len(steps):,} of the demos' {len(self.episode_of):,} steps, as "
+                f"{reason}. The first is {first}."
+            )
+
+    def _require_observed_task(self) -> None:
+        """Some observed numbers must stay the same within each task, and tell the tasks apart."""
+        offsets, ends = self.table.step_offsets, defaultdict(list)
+        for episode, task in enumerate(self.table.tasks or ()):
+            if task:
+                ends[name_key(task)] += [offsets[episode], offsets[episode + 1] - 1]
+        if len(ends) < 2:
+            return
+        seen = [self.vectors(np.array(steps)) for steps in ends.values()]
+        steady = np.all([(rows == rows[0]).all(0) for rows in seen], axis=0)
+        if len({rows[0, steady].tobytes() for rows in seen}) < len(seen):
+            first, second, *_ = ends
+            raise InputError(
+                f"The demos hold {len(ends)} tasks, such as '{first}' and '{second}', and no part "
+                "of the observation tells which one to do. Import them with `task_index` among the "
+                "observations; or if they are one task, name it with the import option `task`."
+            )
+
+    # What normalisers read.
+
+    @cached_property
+    def observation_moments(self) -> Moments:
+        return observation_moments(self)
+
+    def sample(self, most: int | None = None) -> np.ndarray:
+        """Training steps to fit scales on: in order, and roughly by the datasets' shares."""
+        most = most or max(1000, MAX_FITTED_VECTORS // max(1, self.vector_packer.size))
+        groups = list(zip(self._by_share(self.training_steps), self.shares, strict=True))
+        total = min(most, max(2000, min(len(steps) / share for steps, share in groups)))
+        return np.concatenate(
+            [spread(steps, max(1, int(total * share))) for steps, share in groups]
+        )
+
+    def vectors(self, steps: np.ndarray) -> np.ndarray:  # [...] -> [..., size]
+        """All that these steps observe, but for images."""
+        return self._packed(self.vector_packer, self.rows(steps))
+
+    def images(self, steps: np.ndarray) -> np.ndarray:  # [...] -> [..., pixels]
+        return self._packed(self.image_packer, self.rows(steps))
+
+    def rows(self, steps: np.ndarray) -> np.ndarray:
+        """Where these steps' observations are in the table."""
+        table, episodes = self.table, self.episode_of[steps]
+        return steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
+
+    def window(self, steps: np.ndarray, window: Window | None) -> tuple[np.ndarray, np.ndarray]:
+        """The steps [..., K] that stand in each one's window, and which of them are no padding."""
+        if window is None:
+            return steps, np.ones(steps.shape, bool)
+        episodes = self.episode_of[steps][..., None]
+        first, stop = self.table.step_offsets[episodes], self._stops[episodes]
+        start = steps[..., None] - window.before
+        if window.edges == "shift":
+            start = np.maximum(np.minimum(start, stop - window.size), first)
+        wanted = start + np.arange(window.size)
+        inside = wanted.clip(first, stop - 1)
+        return inside, (inside == wanted) | (window.edges == "repeat")
+
+    def _packed(self, packer: Packer, rows: np.ndarray) -> np.ndarray:
+        packed = packer.pack_rows(self.table.observations, rows.ravel())
+        return packed.reshape(*rows.shape, packer.size)
 
     # Batches. A rank takes its `rows` of each, which keep the weights that they have in the whole.
 
@@ -96,13 +234,13 @@ class TrainingData(Steps):
         for start in range(0, len(steps), size):
             yield self.gather(steps[start : start + size])
 
-    def gather(self, steps: np.ndarray, rows: slice = slice(None)) -> Batch:
+    def gather(self, steps: np.ndarray) -> Batch:
         """These steps, or the windows around them."""
-        return {name: column[0] for name, column in self._gather(steps[None], rows).items()}
+        return {name: column[0] for name, column in self._gather(steps[None], slice(None)).items()}
 
     @cached_property
     def _epochs(self) -> list[Epochs]:
-        groups = enumerate(self.by_share(self.training_steps))
+        groups = enumerate(self._by_share(self.training_steps))
         return [Epochs(steps, self._importance(steps), self.seed, i) for i, steps in groups]
 
     def _importance(self, steps: np.ndarray) -> np.ndarray | None:
@@ -133,17 +271,16 @@ class TrainingData(Steps):
 
     def _read(self, name: str, steps: np.ndarray) -> torch.Tensor:
         if name in self.packers:
-            packer, rows = self.packers[name], self.rows(steps)
-        elif name == "next_observations":
-            packer, rows = (
-                self.packers["observations"],
-                self.rows(steps) + self.columns[name][steps],
-            )
-        else:
-            return send(self.columns[name][steps], self.device)
+            return self._observed(self.packers[name], self.rows(steps))
+        values = self.columns[name][steps]
+        if name == "next_observations":
+            return self._observed(self.packers["observations"], self.rows(steps) + values)
+        return send(values, self.device)
+
+    def _observed(self, packer: Packer, rows: np.ndarray) -> torch.Tensor:
         if self.resident:
             return self.resident.pack_rows(packer, rows.ravel()).unflatten(0, rows.shape)
-        return send(self.packed(packer, rows), self.device)
+        return send(self._packed(packer, rows), self.device)
 
 
 def _indexed(device: str) -> torch.device:

@@ -1,7 +1,7 @@
 """A policy that predicts `horizon` actions from `history` observations, and executes some."""
 
-from collections.abc import Sequence
-from math import pi, tau
+from collections.abc import Mapping, Sequence
+from math import tau
 from typing import Any
 
 import numpy as np
@@ -10,12 +10,11 @@ from gymnasium import Space
 from torch import Tensor
 
 from ..base.errors import InputError
-from ..base.monitor import warn
 from ..base.policy import Envs
 from ..base.spaces import Tree
 from .encoders import SplitRows
 from .features import make_encoder
-from .memory import MemoryPolicy, rows_at
+from .memory import History, MemoryPolicy, rows_at
 
 
 class ChunkPolicy(MemoryPolicy):
@@ -34,7 +33,7 @@ class ChunkPolicy(MemoryPolicy):
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         self.horizon, self.execute = settings["horizon"], settings["execute"]
-        self.remember(settings["history"])
+        self.history = History(settings["history"])
         self.rows: SplitRows = self.encoder.rows
         self.vectors = self.rows.vectors
         self.anchor = settings["relative_to"] and self.vectors.columns_of(settings["relative_to"])
@@ -47,7 +46,7 @@ class ChunkPolicy(MemoryPolicy):
         self.register_buffer("chunk_scale", torch.ones(self.horizon, self.action_size))
         anchor = torch.tensor(self.anchor or [], dtype=torch.long)  # a list would be on the host
         self.register_buffer("anchor_columns", anchor, persistent=False)
-        self._set_angles(settings.get("wrapped_actions", []))
+        self.wrap_actions(dict(settings.get("wrapped_actions", ())))
 
     def build_encoder(self) -> Any:
         histories = self.settings["history"], self.settings["picture_history"]
@@ -79,30 +78,15 @@ class ChunkPolicy(MemoryPolicy):
 
     # Angles. `plan` and its labels go on smoothly from the anchor; only acting wraps them.
 
-    def fit_angles(self, actions: np.ndarray, anchors: np.ndarray) -> None:  # [N, action_size]
-        """Angles are kept within the turn that the demos' actions keep to, if there is one."""
-        wrapped, reach = dict(self.wrapped_actions), pi + 1e-3
-        for column, anchor in enumerate(self.anchor):
-            low, high = float(actions[:, column].min()), float(actions[:, column].max())
-            candidates = (wrapped.get(column) or 0, 0, pi, (low + high) / 2)  # an init's first
-            centres = [c for c in candidates if c - reach <= low <= high <= c + reach]
-            wraps = centres or np.ptp(anchors[:, column]) <= 2 * reach  # or both count turns
-            declared = column in wrapped or anchor in getattr(self.encoder, "angles", ())
-            if wraps and (declared or seen_to_wrap(actions[:, column], anchors[:, column])):
-                if not declared:
-                    warn(f"Action {column} is taken as an angle, as it wraps round at 2π.")
-                wrapped[column] = centres[0] if centres else None
-        if wrapped:
-            self.settings["wrapped_actions"] = [list(pair) for pair in sorted(wrapped.items())]
-            self._set_angles(self.settings["wrapped_actions"])
-
-    def _set_angles(self, wrapped: list[list[Any]]) -> None:
-        self.wrapped_actions: dict[Any, Any] = dict(wrapped)  # column to centre
+    def wrap_actions(self, centres: Mapping[int, float | None]) -> None:  # by action
+        self.wrapped_actions = centres
+        if centres:
+            self.settings["wrapped_actions"] = [list(pair) for pair in sorted(centres.items())]
         columns = range(self.action_size)
-        is_angle = torch.tensor([column in self.wrapped_actions for column in columns])
-        centres = np.array([self.wrapped_actions.get(column) for column in columns], np.float32)
+        is_angle = torch.tensor([column in centres for column in columns])
+        turn_centres = np.array([centres.get(column) for column in columns], np.float32)
         self.register_buffer("is_angle", is_angle, persistent=False)
-        self.register_buffer("turn_centres", torch.from_numpy(centres), persistent=False)
+        self.register_buffer("turn_centres", torch.from_numpy(turn_centres), persistent=False)
 
     def unwrapped(self, actions: Tensor, vectors: Tensor) -> Tensor:  # flat [B, horizon, size]
         """Each angle is moved by whole turns to lie near the one before, or near its anchor."""
@@ -171,9 +155,3 @@ class ChunkPolicy(MemoryPolicy):
         """As `plan` takes them."""
         vectors, images = self.rows.split(rows)
         return vectors, images[:, -self.settings["picture_history"] :]
-
-
-def seen_to_wrap(actions: np.ndarray, anchors: np.ndarray) -> bool:  # [N], [N]
-    """Whether each offset is near 0 or a whole turn, and both occur."""
-    turns = np.abs(actions - anchors) / tau
-    return set(turns.round()) == {0, 1} and bool(np.abs(turns - turns.round()).max() < 0.2)

@@ -9,13 +9,14 @@ A network has `size` outputs: the logits of each discrete action, then each cont
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from gymnasium import Space
 from gymnasium.spaces import Box, Discrete
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from ..base.actions import into_box, option_counts
@@ -24,17 +25,21 @@ from ..base.spaces import Leaf, Tree, bounds, build_tree, leaf_at, unit_scale
 
 FORBIDDEN = -1e9  # a masked logit. Not -inf, which would turn 0 · log 0 into NaN
 HALF_LOG_TAU = 0.5 * float(np.log(2 * np.pi))
+HOST = torch.device("cpu")
 Regression = Literal["l1", "mse"]
 
 
 def make_codec(space: Space) -> "ActionCodec":
     if isinstance(space, Discrete):
         return DiscreteCodec(space)
-    return BoxCodec(space) if isinstance(space, Box) else CompositeCodec(space)
+    return BoxCodec(space) if isinstance(space, Box) else ActionCodec(space)
 
 
 class ActionCodec:
-    """Below, `outputs` are [..., size] and `actions` are in the network's form."""
+    """For any space, whose entries are drawn independently. Discrete and Box have quicker ones.
+
+    Below, `outputs` are [..., size] and `actions` are in the network's form.
+    """
 
     dtype = torch.float32  # of flat actions
 
@@ -45,6 +50,7 @@ class ActionCodec:
         self.shape: tuple[int, ...] = self.centre.shape  # of one flat action
         self.logits = sum(option_counts(space))
         self.size = self.logits + int(self.continuous.sum())
+        self._indices = {HOST: _Indices(self, HOST)}
 
     # Between the forms.
 
@@ -89,17 +95,28 @@ class ActionCodec:
 
     def best(self, outputs: Any) -> Any:
         """The likeliest actions, from a tensor or an array."""
-        raise NotImplementedError
+        logits, values = self._split_outputs(torch.as_tensor(outputs))
+        actions = torch.cat([logits.argmax(-1).to(values), values], dim=-1)
+        actions = actions[..., self._indices_for(actions).order]
+        return actions if isinstance(outputs, Tensor) else actions.numpy()
 
     # Learning.
 
     def loss(self, outputs: Tensor, actions: Tensor, regression: Regression) -> Tensor:  # [...]
         """Cross-entropy for discrete actions, and L1 or squared error for continuous ones."""
-        raise NotImplementedError
+        logits, means = self._split_outputs(outputs)
+        options, values = self._split_actions(actions)
+        log_p = logits.log_softmax(-1).gather(-1, options).squeeze(-1)
+        return torch.cat([-log_p, _errors(means, values, regression)], -1).mean(-1)
 
     def log_prob(self, outputs: Tensor, actions: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
         """Of a batch [B] of actions; and the mean entropy."""
-        raise NotImplementedError
+        logits, means = self._split_outputs(outputs)
+        options, values = self._split_actions(actions)
+        log_p = logits.log_softmax(-1)
+        density, entropy = _gaussian(means, values, log_std[self.logits :])
+        entropy = entropy - (log_p.exp() * log_p).sum() / len(outputs)
+        return log_p.gather(-1, options).squeeze(-1).sum(1) + density, entropy
 
     def agreement(self, outputs: Tensor, actions: Tensor, scale: Tensor) -> dict[str, Tensor]:
         """The accuracy of discrete actions, and the mean absolute error in the env's units."""
@@ -114,11 +131,27 @@ class ActionCodec:
 
     def features(self, actions: Tensor) -> Tensor:  # [..., size]
         """Actions as a network's input, with discrete ones one-hot."""
-        raise NotImplementedError
+        indices = self._indices_for(actions)
+        one_hot = actions[..., indices.logit_actions] == indices.logit_options
+        return torch.cat([one_hot.float(), actions[..., indices.continuous]], dim=-1)
 
-    def embedding(self, width: int) -> nn.Module:
-        """A learned map from actions to [..., width]."""
-        return _Embedding(self, width)
+    def _split_outputs(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
+        """Logits [..., discrete, most options], and continuous values [..., continuous]."""
+        indices = self._indices_for(outputs)
+        logits = outputs[..., indices.logits].masked_fill(indices.padding, FORBIDDEN)
+        return logits, outputs[..., self.logits :]
+
+    def _split_actions(self, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """Options [..., discrete, 1], and continuous values [..., continuous]."""
+        indices = self._indices_for(actions)
+        return actions[..., indices.discrete, None].long(), actions[..., indices.continuous]
+
+    def _indices_for(self, like: Tensor) -> "_Indices":
+        """Sent to a GPU only once, as a CUDA graph can take nothing from the host."""
+        if like.device not in self._indices:
+            with torch.inference_mode(False):  # training may use them later
+                self._indices[like.device] = _Indices(self, like.device)
+        return self._indices[like.device]
 
 
 class DiscreteCodec(ActionCodec):
@@ -155,16 +188,8 @@ class DiscreteCodec(ActionCodec):
     def features(self, actions: Tensor) -> Tensor:
         return (actions[..., None] == torch.arange(self.size, device=actions.device)).float()
 
-    def embedding(self, width: int) -> nn.Module:
-        table = nn.Embedding(self.size, width)
-        nn.init.normal_(table.weight, std=0.02)
-        return table
-
 
 class BoxCodec(ActionCodec):
-    def noise(self, generator: np.random.Generator, count: int) -> np.ndarray:
-        return generator.standard_normal((count, self.size), np.float32)
-
     def perturb(self, outputs: Tensor, noise: Tensor, std: Tensor | None = None) -> Tensor:
         return outputs if std is None else torch.addcmul(outputs, std, noise)
 
@@ -180,85 +205,22 @@ class BoxCodec(ActionCodec):
     def features(self, actions: Tensor) -> Tensor:
         return actions
 
-    def embedding(self, width: int) -> nn.Module:
-        return nn.Linear(self.size, width)
 
+class _Indices:
+    """Where the discrete and the continuous entries lie, in flat actions and in outputs."""
 
-class CompositeCodec(ActionCodec):
-    """MultiDiscrete, MultiBinary, Dict and Tuple. Entries are drawn independently."""
-
-    def __init__(self, space: Space) -> None:
-        super().__init__(space)
-        counts = np.array(option_counts(space), np.int64)[:, None]
+    def __init__(self, codec: ActionCodec, device: torch.device) -> None:
+        send = partial(torch.tensor, device=device)
+        counts = np.array(option_counts(codec.space), np.int64)[:, None]
         options = np.arange(counts.max(initial=1))
-        # [discrete actions, most options]: where each option's logit is, with padding.
-        real = options < counts
-        discrete, values = (np.flatnonzero(self.continuous == c) for c in (False, True))
+        real = options < counts  # [discrete, most options]
+        self.padding = send(~real)
+        self.logits = send((counts.cumsum()[:, None] - counts + options) * real)
+        discrete, continuous = np.flatnonzero(~codec.continuous), np.flatnonzero(codec.continuous)
+        self.discrete, self.continuous = send(discrete), send(continuous)
+        self.order = send(np.concatenate([discrete, continuous]).argsort())
         action, option = real.nonzero()  # of each logit
-        self._indices = {
-            "padding": ~real,
-            "places": (counts.cumsum()[:, None] - counts + options) * real,
-            "discrete": discrete,
-            "values": values,
-            "order": np.concatenate([discrete, values]).argsort(),
-            "logit_actions": discrete[action],
-            "logit_options": np.ascontiguousarray(option),
-        }
-        self._sent: dict[tuple[str, torch.device], Tensor] = {}
-
-    def _index(self, name: str, like: Tensor) -> Tensor:
-        """Sent to a GPU only once, as a CUDA graph can take nothing from the host."""
-        if like.is_cpu:
-            return torch.as_tensor(self._indices[name])
-        if (key := (name, like.device)) not in self._sent:
-            with torch.inference_mode(False):  # training may use it later
-                self._sent[key] = torch.as_tensor(self._indices[name], device=like.device)
-        return self._sent[key]
-
-    def best(self, outputs: Any) -> Any:
-        logits, values = self._split(torch.as_tensor(outputs))
-        actions = torch.cat([logits.argmax(-1).to(values), values], dim=-1)
-        actions = actions[..., self._index("order", actions)]
-        return actions if isinstance(outputs, Tensor) else actions.numpy()
-
-    def loss(self, outputs: Tensor, actions: Tensor, regression: Regression) -> Tensor:
-        logits, values = self._split(outputs)
-        errors = _errors(values, self._values(actions), regression)
-        return torch.cat([-self._chosen(logits.log_softmax(-1), actions), errors], -1).mean(-1)
-
-    def log_prob(self, outputs: Tensor, actions: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-        logits, values = self._split(outputs)
-        log_p = logits.log_softmax(-1)
-        density, entropy = _gaussian(values, self._values(actions), log_std[self.logits :])
-        entropy = entropy - (log_p.exp() * log_p).sum() / len(outputs)
-        return self._chosen(log_p, actions).sum(1) + density, entropy
-
-    def features(self, actions: Tensor) -> Tensor:
-        chosen = actions[..., self._index("logit_actions", actions)]
-        one_hot = chosen == self._index("logit_options", actions)
-        return torch.cat([one_hot.float(), self._values(actions)], dim=-1)
-
-    def _values(self, actions: Tensor) -> Tensor:
-        return actions[..., self._index("values", actions)]
-
-    def _split(self, outputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Logits [..., discrete, most options], and continuous values [..., n]."""
-        logits = outputs[..., self._index("places", outputs)]
-        logits = logits.masked_fill(self._index("padding", outputs), FORBIDDEN)
-        return logits, outputs[..., self.logits :]
-
-    def _chosen(self, log_p: Tensor, actions: Tensor) -> Tensor:  # [..., discrete]
-        chosen = actions[..., self._index("discrete", actions)]
-        return log_p.gather(-1, chosen.long()[..., None]).squeeze(-1)
-
-
-class _Embedding(nn.Linear):
-    def __init__(self, codec: ActionCodec, width: int) -> None:
-        super().__init__(codec.size, width)
-        self.codec = codec
-
-    def forward(self, input: Tensor) -> Tensor:
-        return super().forward(self.codec.features(input))
+        self.logit_actions, self.logit_options = send(discrete[action]), send(option.copy())
 
 
 def _unit_scale(leaf: Leaf) -> tuple[np.ndarray, ...]:

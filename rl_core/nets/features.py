@@ -10,7 +10,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ..base.packing import PackedPart, Packer
-from ..base.spaces import Tree, bounds, build_tree
+from ..base.spaces import bounds
 from ..usercode.references import load_reference
 from .encoders import (
     Encoder,
@@ -22,6 +22,7 @@ from .encoders import (
     is_categorical,
 )
 from .images import ImageEncoder
+from .moments import Moments
 
 
 def make_encoder(
@@ -81,13 +82,14 @@ class FeatureEncoder(Standardiser):
             angles = rows[:, self.angle_columns]
             parts += [angles.sin(), angles.cos()]
         if self.function:
-            parts.append(self.function(self._tree(rows)).float())
+            parts.append(self.function(self.rows.vectors.unpack(rows)).float())
         steps = torch.cat(parts, dim=1).unflatten(0, vectors.shape[:2])
         if self.differences:
             steps = torch.cat([steps[:, :-1] - steps[:, -1:], steps[:, -1:]], dim=1)
         return steps.flatten(1)
 
-    def fit_images(self, mean: np.ndarray, std: np.ndarray) -> None:  # of one step's
+    def fit_images(self, moments: Moments) -> None:  # of one step's
+        mean, std = moments.mean, moments.std
         for camera, part in zip(self.image_encoders, self.rows.images.parts, strict=True):
             size = len(camera.mean)
             camera.fit(np.resize(mean[part.columns], size), np.resize(std[part.columns], size))
@@ -105,17 +107,10 @@ class FeatureEncoder(Standardiser):
         zeros = [np.clip(0, *bounds(part.space)).ravel() for part in self.rows.vectors.parts]
         return torch.tensor(np.concatenate([[], *zeros]), dtype=torch.float32).repeat(count, 1)
 
-    def _tree(self, rows: Tensor) -> Tree:
-        """As the env's observations, with None for each image."""
-        packer = self.rows.vectors
-        views = {p.path: rows[:, p.columns].reshape(-1, *p.shape) for p in packer.parts}
-        return build_tree(packer.space, views.get)
-
     def _checked(self, reference: str) -> Any:
         function = load_reference(reference)
-        count_features(
-            lambda: function(self._tree(self._some_rows(2))), f"The feature function {reference}"
-        )
+        observations = self.rows.vectors.unpack(self._some_rows(2))
+        count_features(lambda: function(observations), f"The feature function {reference}")
         return function
 
 

@@ -66,12 +66,9 @@ class History:
 class MemoryPolicy(NetworkPolicy):
     """Subclasses give `recall`, which is stateless, and `action_outputs`, which uses `history`."""
 
+    history: History  # as long as the observations that it reads
     plays_back = False  # whether it reads the episode's actions and rewards too
     noise_shape: tuple[int, ...] | None = None  # of the standard normal noise that it takes
-
-    def remember(self, steps: int) -> None:
-        """Call when it is built: it reads the last so many observations."""
-        self.history = History(steps)
 
     @property
     def remembers(self) -> bool:

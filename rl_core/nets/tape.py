@@ -12,10 +12,10 @@ A training calls `verify_tapes` before it keeps anything: at each validation and
 its end. If a replay then differs from plain torch, `retry_without_tapes` rolls the training back.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextvars import ContextVar, copy_context
 from functools import wraps
-from typing import Any, ParamSpec, Protocol, TypeVar
+from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
 
 import numpy as np
@@ -24,12 +24,11 @@ from torch import Tensor
 
 from ..base.errors import StageError
 from ..base.monitor import warn
-from .cuda_graph import capture
-from .recording import record
+from .cuda_graph import CudaGraph, capture
+from .recording import Recording, Tensors, record
 
 MAX_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
 GRADIENT = "flat gradient"  # the name of that result, for a function that has one
-Tensors = Mapping[str, Tensor]
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -41,22 +40,16 @@ class TapeMismatch(StageError):
     """A replay gave other results than its function."""
 
 
-class Replayable(Protocol):
-    inputs: dict[str, Tensor]  # the last replay's
-
-    def replay(self, inputs: Tensors) -> Tensors: ...
-
-
 class Tape:
     """Gives what `function` gives, in tensors that the next call overwrites."""
 
     def __init__(self, function: Callable[[Any], Tensors]) -> None:
         self.function, self._batch_type = function, dict
-        self._recordings: dict[Any, Replayable | None] = {}
+        self._recordings: dict[Any, Recording | CudaGraph | None] = {}
 
     def __call__(self, batch: Any) -> Tensors:
         """`batch` is a dict or a named tuple of tensors."""
-        inputs = _named(batch)
+        inputs = batch._asdict() if hasattr(batch, "_asdict") else batch
         shapes = tuple([tensor.shape for tensor in inputs.values()])
         if shapes not in self._recordings:
             if (tapes := _tapes.get(WeakSet())) is None:
@@ -128,10 +121,6 @@ def on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable
     return call
 
 
-def _named(batch: Any) -> Tensors:
-    return batch._asdict() if isinstance(batch, tuple) else batch  # type: ignore[attr-defined]
-
-
 def _same_draws(inputs: Tensors) -> Any:
     return torch.random.fork_rng(devices={x.device for x in inputs.values() if x.is_cuda})
 
@@ -159,7 +148,9 @@ def _close(name: str, replayed: Tensor, plain: Tensor) -> bool:
     return bool((replayed - plain).norm() <= tolerance * plain.norm() + 1e-5)
 
 
-def _record(function: Callable[[Tensors], Tensors], inputs: Tensors) -> Replayable | None:
+def _record(
+    function: Callable[[Tensors], Tensors], inputs: Tensors
+) -> Recording | CudaGraph | None:
     """A dry run, so that the first call, and the first after a resume, is like any other."""
     if all(tensor.is_cuda for tensor in inputs.values()):
         return capture(function, inputs)

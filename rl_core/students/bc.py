@@ -10,13 +10,14 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
+from ..data.angles import with_found_angles
 from ..data.learner import Batch
+from ..data.pauses import leave_out_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
 from ..nets.mlp_policy import MLPPolicy
 from ..nets.networks import MLP
 from .bc_config import BCConfig
-from .bc_fitting import chunking, leave_out_pauses
 from .supervised import Supervised, cloning_metrics, imitation_metrics
 
 
@@ -38,11 +39,13 @@ class ChunkedMLP(ChunkPolicy):
 class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
     def __init__(self, config: BCConfig, data: TrainingData) -> None:
         spaces = data.observation_space, data.action_space
-        leave_out_pauses(config, data)
+        leave_out_pauses(data, config.horizon, max(config.history, config.executed))
         if data.init:
             policy = data.init
         elif data.windows:
-            policy = ChunkedMLP(*spaces, **config.network | chunking(config, data))
+            policy = ChunkedMLP(
+                *spaces, **config.network | with_found_angles(config.chunking, data)
+            )
         else:
             policy = MLPPolicy(*spaces, **config.network)
         data.fit(policy, config.normalize)

@@ -19,9 +19,8 @@ from ..base.errors import InputError
 from ..data.init import squashes
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
-from ..nets.chunks import ChunkPolicy
-from ..nets.networks import MLP, polyak_update, target_copy
-from ..nets.optimizer import Optimizer, weight_matrices
+from ..nets.networks import polyak_update, target_copy
+from ..nets.optimizer import Optimizer
 from .cql_config import CQLConfig
 from .values import TwinCritic, ValueLearner
 
@@ -76,11 +75,8 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
     saved = (*ValueLearner.saved, *kept, "critic_optimizer")
 
     def __init__(self, config: CQLConfig, data: TrainingData) -> None:
-        init = data.init
-        plain = isinstance(getattr(init, "network", None), MLP) and not isinstance(
-            init, ChunkPolicy
-        )
-        if init and not (plain and squashes(init)):
+        plain = data.init_kind in ("mlp", "squashed-gaussian")
+        if data.init and not (plain and squashes(data.init)):
             raise InputError(
                 "init: 'cql' draws continuous actions through tanh, so it starts only from a plain "
                 "network with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
@@ -90,16 +86,7 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
         self.target = target_copy(self.critic)
         self.log_std = torch.full_like(self.policy.action_scale, -1).requires_grad_()
         self.log_temperature = self.log_std.new_tensor(-2.0).requires_grad_()
-        actor = [*self.policy.parameters(), self.log_std, self.log_temperature]
-        self.optimizer = Optimizer(
-            actor,
-            config.actor_lr,
-            max_grad_norm=config.max_grad_norm,
-            weight_decay=config.weight_decay,
-            decayed=weight_matrices(self.policy),
-            sgd=config.optimizer == "sgd",
-            taped=self.taped,
-        )
+        self.optimizer = self.policy_optimizer(self.log_std, self.log_temperature)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=self.taped)
         self.load_critics(data)
 

@@ -28,7 +28,7 @@ from ..base.spaces import Tree
 from ..data.init import MAX_SPREAD
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
-from ..nets.memory import MemoryPolicy, rows_at
+from ..nets.memory import History, MemoryPolicy, rows_at
 from ..nets.networks import MLP, Float32Linear, dropout_mask
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
@@ -96,7 +96,11 @@ class DecisionTransformer(MemoryPolicy):
         self.context, self.target_return = context, None
         self.embed_return = Float32Linear(1, width)
         self.embed_observation = nn.Linear(self.encoder.size, width)
-        self.embed_action = self.action_codec.embedding(width)
+        if self.discrete:
+            self.embed_action = nn.Embedding(self.action_size, width)
+            nn.init.normal_(self.embed_action.weight, std=0.02)
+        else:
+            self.embed_action = nn.Linear(self.action_size, width)
         self.slot_embedding = nn.Parameter(torch.zeros(3 * context, width))
         # Of a window's start. Those after the first `times` share the last.
         self.time_embedding = nn.Parameter(torch.zeros(settings["times"], width))
@@ -109,7 +113,7 @@ class DecisionTransformer(MemoryPolicy):
         self.head = Float32Linear(width, self.action_size, bias=not self.discrete)
         self.pace_head = MLP(width, (64, 64), 1) if self.longest else None
         self.gate = Float32Linear(2, 2 * width) if self.longest else None
-        self.remember(context)
+        self.history = History(context)
 
     @property
     def return_scale(self) -> float:
@@ -165,7 +169,9 @@ class DecisionTransformer(MemoryPolicy):
         return torch.addcmul(observed + shift, observed, scale)
 
     def action_tokens(self, actions: Tensor) -> Tensor:
-        return self.embed_action(self.from_env(actions)).tanh()
+        actions = self.from_env(actions)
+        inputs = actions if self.discrete else self.action_codec.features(actions)
+        return self.embed_action(inputs).tanh()
 
     def predict(
         self,
@@ -184,17 +190,13 @@ class DecisionTransformer(MemoryPolicy):
         return self.head(self.norm(last(x, read=3 * steps + TOKENS.index("observation"))))
 
     def forward(  # type: ignore[override]
-        self, returns_to_go: Tensor, rows: Tensor, actions: Tensor, start: Tensor
+        self, returns_to_go: Tensor, observed: Tensor, actions: Tensor, start: Tensor
     ) -> Tensor:  # windows [B, K, ...] -> [B, K, action_size]
-        return self.from_tokens(returns_to_go, rows, self.observation_tokens(rows), actions, start)
-
-    def from_tokens(
-        self, returns_to_go: Tensor, rows: Tensor, observed: Tensor, actions: Tensor, start: Tensor
-    ) -> Tensor:
-        steps = torch.arange(rows.shape[1], device=rows.device).expand(rows.shape[0], -1)
+        """`observed` are the observations' tokens. The outputs are not masked."""
+        steps = torch.arange(observed.shape[1], device=start.device).expand(len(start), -1)
         observed = self.gated(observed, returns_to_go, start[:, None] + steps)
         tokens = [self.return_tokens(returns_to_go), observed, self.action_tokens(actions)]
-        return self.apply_mask(self.predict(torch.stack(tokens, dim=2), start, steps), rows)
+        return self.predict(torch.stack(tokens, dim=2), start, steps)
 
     # Acting. Each observation is encoded once, and its token kept.
 
@@ -260,24 +262,26 @@ class DecisionTransformer(MemoryPolicy):
 
 class DT(Supervised[DTConfig, DecisionTransformer]):
     def __init__(self, config: DTConfig, data: TrainingData) -> None:
-        returns, typical = data.episode_returns(), np.square(data.column("returns_to_go")).mean()
+        returns_to_go, returns = data.column("returns_to_go"), data.table.returns()
         assert returns is not None  # or there would be no returns-to-go
+        returns = returns[data.training_episodes]
+        typical = float(np.sqrt(np.square(returns_to_go).mean()))
         longest = int(data.column("timesteps").max()) + 1
         last_start = max(0, longest - config.context)
         fitted = {
             "times": min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
-            "return_scale": config.return_scale or float(np.sqrt(typical)) or 1.0,
+            "return_scale": config.return_scale or typical or 1.0,
             "default_return": float(np.quantile(returns, 1 if config.best_return else 0.9)),
         } | ({"longest": longest} if config.best_return else {})
         if policy := data.init:
-            _follow_new_returns(policy, fitted, float(np.sqrt(typical)))
+            _follow_new_returns(policy, fitted, typical)
         else:
             shape = {"context", "width", "blocks", "heads", "dropout", "norm_first"}
             settings = config.model_dump(include=shape) | fitted | config.encoding
             policy = DecisionTransformer(data.observation_space, data.action_space, **settings)
         policy.target_return = config.validation.target_return
         data.fit(policy, config.normalize)
-        self.highest = float(data.column("returns_to_go").max())
+        self.highest = float(returns_to_go.max())
         super().__init__(config, policy, betas=(0.9, 0.95))
 
     def update(self, batch: Batch) -> Metrics:
@@ -295,7 +299,8 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         config, policy = self.config, self.policy
         rows, returns, steps = batch["observations"], batch["returns_to_go"], batch["timesteps"]
         observed = policy.observation_tokens(rows)
-        outputs = policy.from_tokens(returns, rows, observed, batch["played_actions"], steps[:, 0])
+        outputs = policy(returns, observed, batch["played_actions"], steps[:, 0])
+        outputs = policy.apply_mask(outputs, rows)
         if not (config.best_return and torch.is_grad_enabled()):
             return imitation_metrics(policy, outputs, batch, config.loss)
 

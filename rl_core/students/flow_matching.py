@@ -15,11 +15,12 @@ import torch
 from gymnasium import Space
 from torch import Tensor
 
+from ..data.angles import with_found_angles
 from ..data.learner import Batch, Metrics
+from ..data.pauses import leave_out_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
 from ..nets.networks import ResidualMLP
-from .bc_fitting import chunking, leave_out_pauses
 from .flow_matching_config import FlowMatchingConfig
 from .supervised import Supervised
 
@@ -60,8 +61,8 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
     def __init__(self, config: FlowMatchingConfig, data: TrainingData) -> None:
         spaces = data.observation_space, data.action_space
         own = config.model_dump(include={"width", "blocks", "flow_steps", "noise_scale"})
-        policy = data.init or FlowPolicy(*spaces, **own, **chunking(config, data))
-        leave_out_pauses(config, data)
+        policy = data.init or FlowPolicy(*spaces, **own, **with_found_angles(config.chunking, data))
+        leave_out_pauses(data, config.horizon, max(config.history, config.executed))
         data.fit(policy, config.normalize)
         super().__init__(config, policy)
 

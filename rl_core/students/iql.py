@@ -14,6 +14,7 @@ from ..data.training_data import TrainingData
 from ..nets.networks import MLP, polyak_update, target_copy
 from ..nets.optimizer import Optimizer
 from .iql_config import IQLConfig
+from .supervised import cloning_metrics
 from .values import TwinCritic, ValueLearner
 
 
@@ -69,10 +70,6 @@ class IQL(ValueLearner[IQLConfig]):
         return {"loss": value_loss + q_loss, **parts}
 
     def actor_losses(self, batch: Batch) -> dict[str, Tensor]:
-        config, policy = self.config, self.policy
+        config = self.config
         weights = cloning_weights(batch["advantages"], config.beta, config.max_weight)
-        outputs = policy.apply_mask(policy(batch["observations"]), batch["observations"])
-        errors = policy.action_codec.loss(
-            outputs, policy.from_env(batch["played_actions"]), config.loss
-        )
-        return {"loss": (weights * errors).sum()}
+        return cloning_metrics(self.policy, {**batch, "weights": weights}, config.loss)

@@ -14,17 +14,14 @@ from .supervised_config import SupervisedConfig
 
 C = TypeVar("C", bound=SupervisedConfig)
 P = TypeVar("P", bound=NetworkPolicy)
+BETAS = (0.9, 0.999)  # Adam's
 
 
 def imitation_metrics(
     policy: NetworkPolicy, outputs: Tensor, batch: Batch, regression: Regression = "l1"
 ) -> dict[str, Tensor]:
     """The loss; and when no gradient is wanted, how well the actions agree."""
-    codec, actions, weights = (
-        policy.action_codec,
-        policy.from_env(batch["actions"]),
-        batch["weights"],
-    )
+    codec, actions = policy.action_codec, policy.from_env(batch["actions"])
     if "logits" in batch:  # the expert's probabilities say which mistakes matter
         teacher = batch["logits"]
         if policy.mask_part:
@@ -35,7 +32,7 @@ def imitation_metrics(
     metrics = {"loss": losses}
     if not torch.is_grad_enabled():
         metrics |= codec.agreement(outputs, actions, policy.action_scale)
-    return {name: (values * weights).sum() for name, values in metrics.items()}
+    return {name: (values * batch["weights"]).sum() for name, values in metrics.items()}
 
 
 def cloning_metrics(
@@ -54,19 +51,22 @@ class Supervised(Stateful, Generic[C, P]):
 
     saved = ("policy", "optimizer")
 
-    def __init__(self, config: C, policy: P, *, betas: tuple[float, float] = (0.9, 0.999)) -> None:
+    def __init__(self, config: C, policy: P, *, betas: tuple[float, float] = BETAS) -> None:
         self.config, self.policy = config, policy
-        # Only our own networks are known to do the same at every update.
-        self.taped = (
-            type(policy).__module__.startswith("demoflow.") and not config.code_references()
-        )
-        self.optimizer = Optimizer(
-            policy.parameters(),
+        ours = type(policy).__module__.startswith("demoflow.") and not config.code_references()
+        self.taped = ours  # only our own networks are known to do the same at every update
+        self.optimizer = self.policy_optimizer(betas=betas)
+
+    def policy_optimizer(self, *more: Tensor, betas: tuple[float, float] = BETAS) -> Optimizer:
+        """Of the policy's parameters, and of `more`."""
+        config = self.config
+        return Optimizer(
+            [*self.policy.parameters(), *more],
             config.lr,
             max_grad_norm=config.max_grad_norm,
             betas=betas,
             weight_decay=config.weight_decay,
-            decayed=weight_matrices(policy),
+            decayed=weight_matrices(self.policy),
             sgd=config.optimizer == "sgd",
             taped=self.taped,
         )

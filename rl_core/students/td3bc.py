@@ -85,6 +85,5 @@ class TD3BC(ValueLearner[TD3BCConfig]):
         policy, critic = self.policy, self.critic
         actions = policy(batch["observations"])
         q = critic.first(critic.encoder(batch["observations"]), actions)
-        return {
-            "loss": actor_loss(q, actions, policy.from_env(batch["actions"]), self.config.alpha)
-        }
+        loss = actor_loss(q, actions, policy.from_env(batch["actions"]), self.config.alpha)
+        return {"loss": loss}

@@ -64,9 +64,8 @@ class ValueLearner(Supervised[C, MLPPolicy]):
         lasts = 1 / (1 - config.gamma * (1 - float(data.column("terminated").mean())))
         self.mean_value = self.reward_scale * float(rewards.mean()) * lasts
         # An init's critics hold values in its own scale, which serves if it is near this one.
-        scale, mean_value = data.critics.get(
-            f"{config.critic_kind}/scales", torch.zeros(2)
-        ).tolist()
+        scales = data.critics.get(f"{config.critic_kind}/scales")
+        scale, mean_value = (0, 0) if scales is None else scales.tolist()
         self.keeps_critics = 1 / MAX_SPREAD < scale / self.reward_scale < MAX_SPREAD
         if self.keeps_critics:
             self.reward_scale, self.mean_value = scale, mean_value
@@ -75,14 +74,13 @@ class ValueLearner(Supervised[C, MLPPolicy]):
 
     def kept_tensors(self) -> dict[str, Tensor]:
         """What a stage stores beside the policy. They share memory with its networks."""
-        tensors = {
-            "scales": torch.tensor([self.reward_scale, self.mean_value], dtype=torch.float64)
-        }
+        scales = torch.tensor([self.reward_scale, self.mean_value], dtype=torch.float64)
+        tensors = {"scales": scales}
         for name in self.kept:
-            value = getattr(self, name)
-            tensors |= (
-                {name: value} if torch.is_tensor(value) else value.state_dict(prefix=f"{name}.")
-            )
+            if torch.is_tensor(value := getattr(self, name)):
+                tensors[name] = value
+            else:
+                tensors |= value.state_dict(prefix=f"{name}.")
         return {f"{self.config.critic_kind}/{k}": tensor.detach() for k, tensor in tensors.items()}
 
     def load_critics(self, data: TrainingData) -> None:
@@ -105,19 +103,15 @@ class ValueLearner(Supervised[C, MLPPolicy]):
 
 def _refuse_unusable_rewards(config: ValueConfig, data: TrainingData) -> None:
     """A last step has no target unless it terminates, or has a next observation to go on from."""
-    table, endings = data.table, data.endings
-    no_next = np.diff(table.observation_offsets) == np.diff(table.step_offsets)
-    unusable = (endings == "unknown") | (no_next & (endings != "terminated"))
-    steps = table.step_offsets[1:][unusable] - 1
-    assert data.rewards is not None  # or the data would have been refused
-    if not 0 < len(steps) < len(data.rewards):
+    rewards, usable = data.columns["rewards"].astype(np.float64), data.usable
+    if usable.all():
         return
-    kept = np.delete(data.rewards, steps)
-    lost, seen = (np.square(rewards - kept.mean()) for rewards in (data.rewards[steps], kept))
+    errors = np.square(rewards - rewards[usable].mean())
+    lost, seen = errors[~usable], errors[usable]
     if lost.sum() > seen.sum() + 1e-9 and lost.mean() > 4 * seen.mean():
         raise InputError(
             f"'{config.algo}' cannot learn from these rewards: most of their variation is on the "
-            f"last steps of {len(steps):,} episodes that are not known to terminate there. If "
+            f"last steps of {len(lost):,} episodes that are not known to terminate there. If "
             "they do, mark them as terminated, or for unmarked ones set unknown_endings = "
             "'terminated'. If they were cut short, record the observation after each."
         )

@@ -109,15 +109,7 @@ def read_ahead(batches: Iterator[Batch]) -> Iterator[Batch]:
 
 
 class OfflineLoop(Stateful):
-    saved = (
-        "learner",
-        "validator",
-        "generator",
-        "averages",
-        "weight_average",
-        "updates",
-        "seconds",
-    )
+    saved = ("learner", "validator", "generator", "averages", "ema", "updates", "seconds")
 
     def __init__(
         self,
@@ -130,7 +122,7 @@ class OfflineLoop(Stateful):
         self.config, self.learner, self.data = data.config, learner, data
         self.validator, self.generator, self.ranks = validator, generator, ranks
         self.averages = Averages()
-        self.weight_average = WeightAverage(learner.policy, data.config.averaging_rate())
+        self.ema = WeightAverage(learner.policy, data.config.averaging_rate())
         self.updates = 0
         self.seconds = 0.0
 
@@ -144,22 +136,23 @@ class OfflineLoop(Stateful):
         validate_every = config.validation.every or max(1, config.updates // 10)
         log_every = max(1, config.updates // LOG_POINTS)
         averages, reached, device = self.averages, False, self.data.device.type
-        mixed = resolve_precision(config.precision, device) == "bfloat16"
-        # Its cache would keep old weights for a learner that takes several steps in an update.
-        precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
+        precision = nullcontext()
+        if resolve_precision(config.precision, device) == "bfloat16":
+            # Its cache would keep old weights for a learner that takes several steps in an update.
+            precision = torch.autocast(device, torch.bfloat16, cache_enabled=False)
         batches = self.data.batches(range(self.updates, config.updates), ranks.rows)
 
         for batch in batches if device == "cpu" or self.data.resident else read_ahead(batches):
             ranks.reseed(self.data.seed, self.updates)
-            with precision if mixed else nullcontext():
+            with precision:
                 averages.add(ranks.sum(learner.update(batch)))
-            self.weight_average.update()
+            self.ema.update()
             self.updates += 1
             monitor.progress(self.updates, config.updates)
             validating = self.updates % validate_every == 0 or self.updates == config.updates
             saving = monitor.checkpoint_due()
             if validating or saving:
-                with precision if mixed else nullcontext():
+                with precision:
                     self._verify_tapes()
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
@@ -169,7 +162,7 @@ class OfflineLoop(Stateful):
                 self.seconds = time.perf_counter() - started
                 monitor.save_checkpoint(self.state_dict())
 
-        self.weight_average.swap()
+        self.ema.swap()
         if self.validator:
             metrics |= self.validator.keep_best()
         if not all(parameter.isfinite().all() for parameter in learner.policy.parameters()):
@@ -193,7 +186,7 @@ class OfflineLoop(Stateful):
 
     def _validate(self, monitor: Monitor) -> bool:
         """Whether the present weights reach the target."""
-        with self.weight_average.applied():
+        with self.ema.applied():
             monitor.log(self.updates, self._held_out())
             if not self.validator:
                 return False
@@ -204,11 +197,13 @@ class OfflineLoop(Stateful):
     def _held_out(self) -> dict[str, float]:
         """The learner's `validate` metrics, as means over the held-out steps."""
         validate = getattr(self.learner, "validate", None)
+        if not (validate and self.ranks.leads):
+            return {}
         sums, steps = defaultdict(float), 0
         with eval_mode(self.learner.policy):
-            for batch in self.data.held_out_batches() if validate and self.ranks.leads else ():
+            for batch in self.data.held_out_batches():
                 count = int(batch["weights"].count_nonzero())
                 steps += count
-                for name, value in validate(batch).items():  # type: ignore[misc]
+                for name, value in validate(batch).items():
                     sums[f"held_out_{name}"] += float(value) * count
         return {name: total / steps for name, total in sums.items()}

@@ -120,7 +120,7 @@ def test_a_gripper_that_is_rarely_closed_keeps_its_meaning(noise):
 def test_a_column_that_float32_cannot_hold_is_refused(column, offset):
     far = demos()
     far[column][:, 1] += offset
-    with pytest.raises(InputError, match=f"Column 1 of {column} .* Subtract an offset"):
+    with pytest.raises(InputError, match=rf"{column[:-1]}\[1\] varies .* Subtract an offset"):
         fit("bc", far, **QUICK)
 
 

@@ -44,6 +44,10 @@ def random_dt(action_space, norm_first=True, longest=None):
     return policy.eval()
 
 
+def training_pass(policy, returns_to_go, rows, actions, start):
+    return policy(returns_to_go, policy.observation_tokens(rows), actions, torch.tensor([start]))
+
+
 def played(policy, seeds, lengths=(1, 12, 3, 7)):
     """The episodes, with the network's outputs at each step as a column."""
     outputs = []
@@ -77,11 +81,11 @@ def test_an_output_sees_its_return_its_observation_and_earlier_actions(step, act
         "rows": torch.ones(1, CONTEXT, 1),
         "actions": torch.ones(1, CONTEXT).long() if policy.discrete else torch.ones(1, CONTEXT, 2),
     }
-    before = policy(**window, start=torch.tensor([0]))
+    before = training_pass(policy, **window, start=0)
     for name, first_affected in [("returns_to_go", step), ("rows", step), ("actions", step + 1)]:
         changed = window[name].clone()
         changed[:, step] += 1
-        after = policy(**window | {name: changed}, start=torch.tensor([0]))
+        after = training_pass(policy, **window | {name: changed}, start=0)
         affected = (after != before).any(2)[0].tolist()
         assert affected == [t >= first_affected for t in range(CONTEXT)], name
 
@@ -132,7 +136,7 @@ def test_acting_equals_the_training_pass_beyond_the_context(actions, norm_first)
     for t, output in enumerate(episode.extras["outputs"]):
         start = max(0, t + 1 - CONTEXT)
         window = [torch.tensor(column[None, start : start + CONTEXT]) for column in columns]
-        expected = policy(*window, torch.tensor([start]))[0, t - start].detach()
+        expected = training_pass(policy, *window, start)[0, t - start].detach()
         np.testing.assert_allclose(output, expected, atol=1e-5)
 
 
