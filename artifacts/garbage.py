@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from filelock import Timeout
 
@@ -17,7 +18,7 @@ from ..rl_core.base.errors import DamagedError
 from .store.files import read_json
 from .store.outputs import RESULT_NAMES, Identity, Slot, outside_policy
 from .store.pins import pinned_keys, pins_lock
-from .store.results import SeedRecord, experiment_names, latest_time, read_results
+from .store.results import experiment_names, latest_time, read_results
 from .store.workspace import Workspace
 from .tracking.mlflow_client import connect, readable_errors
 from .tracking.registry import has_registry
@@ -55,6 +56,23 @@ def survey(workspace: Workspace, checkpoint_days: float) -> list[Item]:
     ]
 
 
+def disk_usage(workspace: Workspace, items: Sequence[Item]) -> list[dict[str, Any]]:
+    rows = []
+    for what in dict.fromkeys(item.what for item in items):
+        group = [item for item in items if item.what == what]
+        unneeded = [item.bytes for item in group if not item.kept_for]
+        rows.append(
+            {"what": what, "folders": len(group), "bytes": sum(item.bytes for item in group)}
+            | {"unneeded_folders": len(unneeded), "unneeded_bytes": sum(unneeded)}
+        )
+    others = {
+        "MLflow's models": workspace.mlflow_artifacts,
+        "MLflow's database": workspace.mlflow_database,
+        "Prefect": workspace.prefect_home,
+    }
+    return rows + [{"what": what, "bytes": size_of(path)} for what, path in others.items()]
+
+
 def free(workspace: Workspace, items: Sequence[Item], checkpoint_days: float) -> list[Item]:
     """Gives those that were freed: since the survey, a run may have come to need some."""
     aliased, trash = _aliased(workspace), dict[Item, Path]()
@@ -79,11 +97,8 @@ def _items(workspace: Workspace) -> Iterator[Item]:
     places = {workspace.stages / kind: kind for kind in RESULT_NAMES}
     for place, kind in (places | {workspace.root / "downloads": "download"}).items():
         for folder in sorted(place.glob("*")):
-            if (
-                re.fullmatch(OUR_FOLDERS, folder.name)
-                and folder.is_dir()
-                and not folder.is_symlink()
-            ):
+            is_folder = folder.is_dir() and not folder.is_symlink()
+            if is_folder and re.fullmatch(OUR_FOLDERS, folder.name):
                 what = {".partial": "checkpoint", ".removed": "leftover"}.get(folder.suffix, kind)
                 prefix = "download-" if kind == "download" else ""
                 yield Item(folder, what, prefix + folder.name[:32])
@@ -92,7 +107,9 @@ def _items(workspace: Workspace) -> Iterator[Item]:
 def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> dict[Path, str]:
     """What each folder is kept for. `aliased` holds keys and digests."""
     # In this order, as a run records what it used before it gives up its pins.
-    running, latest = pinned_keys(workspace), _latest_records(workspace)
+    running = pinned_keys(workspace)
+    variants = (v for name in experiment_names(workspace) for v in read_results(workspace, name))
+    latest = [record for variant in variants for record in variant["seeds"]]
     keys = {stage["key"] for record in latest for stage in record["stages"]}
     # The folders of their sources: downloads, or another run's dataset.
     used = {part for r in latest for path in r["sources"] for part in re.split("[/.]", path)}
@@ -154,11 +171,6 @@ def _last_change(folder: Path) -> float:
         return max(path.stat().st_mtime for path in (folder, *folder.iterdir()))
     except FileNotFoundError:  # a stage is at work in it
         return time.time()
-
-
-def _latest_records(workspace: Workspace) -> list[SeedRecord]:
-    variants = (v for name in experiment_names(workspace) for v in read_results(workspace, name))
-    return [record for variant in variants for record in variant["seeds"]]
 
 
 def _noted_keys(workspace: Workspace) -> set[str]:

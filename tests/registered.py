@@ -9,7 +9,7 @@ from demoflow.artifacts.store.outputs import Output
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.artifacts.tracking.registering import Candidate, register
 from demoflow.artifacts.tracking.runs import Tracker
-from demoflow.flows.compare.entries import Entry, Model
+from demoflow.flows.compare.entries import Entry
 from demoflow.rl_core.envs.config import EnvConfig
 
 
@@ -47,7 +47,7 @@ def scored(returns, scores=None, measure="return"):
 
 def made_up(name, returns, **more):
     """A row of a comparison, from returns of shape [seeds, episodes]."""
-    return Entry(name, [Model(scored(episodes)) for episodes in returns], **more)
+    return Entry(name, [scored(episodes) for episodes in returns], **more)
 
 
 def files_of(project, uri):

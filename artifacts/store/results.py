@@ -22,12 +22,6 @@ from .workspace import Workspace, slug
 VERSION = 1
 
 
-class Episodes(TypedDict):
-    episodes: int
-    seed: int
-    score: str
-
-
 class Conditions(TypedDict):
     """What two scores must share, to be ranked against each other."""
 
@@ -35,14 +29,7 @@ class Conditions(TypedDict):
     env: dict[str, Any]  # its settings, but for those that only change a policy's view
     env_code: dict[str, str]  # hashes of the user's code and files
     env_details: dict[str, Any]  # such as a ROM's hash
-    evaluation: Episodes
-
-
-class Reference(TypedDict):
-    """The scores that are normalised to 0 and to 1."""
-
-    random: float
-    expert: float
+    evaluation: dict[str, Any]  # its episodes, seed and score
 
 
 class ScoreRecord(ScoreDocument):
@@ -50,7 +37,7 @@ class ScoreRecord(ScoreDocument):
 
     key: str  # of its evaluation
     conditions: Conditions
-    reference: Reference | None  # takes the place of the two baselines' scores
+    reference: dict[str, float] | None  # takes the place of the two baselines' scores
     random_score: NotRequired[float]
     expert_score: NotRequired[float]
     reads: NotRequired[list[Read]]  # what its env read besides its code; stored as lists
@@ -70,6 +57,7 @@ class EstimateRecord(Estimate):
 class OfPolicy(TypedDict):
     stage: str  # the evaluation's or the estimate's
     policy: str
+    seed: int
     model_uri: str | None
 
 
@@ -88,22 +76,21 @@ class Input(TypedDict):
     share: NotRequired[float]  # a dataset's, of a student's batches
 
 
-class StageSummary(TypedDict):
+class StageEntry(TypedDict):
+    """As it is stored, and also in `run --json` and in a model's `lineage.json`."""
+
     name: str
     kind: str
+    key: str
     digest: str
     algo: str | None
     imitates: NotRequired[bool]  # a student's: whether its held-out figures say how good it is
+    inputs: list[str]  # names of stages
     made_from: list[Input]
+    acting: dict[str, Any]
     metrics: dict[str, Any]
     mlflow_run_id: str | None
     model_uri: str | None
-
-
-class StageEntry(StageSummary):
-    key: str
-    inputs: list[str]  # names of stages, which earlier releases read
-    acting: dict[str, Any]
 
 
 class SeedRecord(TypedDict):
@@ -174,7 +161,7 @@ def _upgrade_seed(record: SeedRecord) -> None:
     """Fills in what earlier releases did not store. Their stages were named as their roles."""
     record.setdefault("sources", [])
     for result in (*record["scores"], *record.setdefault("estimates", [])):
-        up_to_date(result)
+        up_to_date(result).setdefault("seed", record["seed"])
     digests = {stage["name"]: stage["digest"] for stage in record["stages"]}
     for stage in record["stages"]:
         inputs = [Input(role=name, name=name, digest=digests[name]) for name in stage["inputs"]]

@@ -15,7 +15,7 @@ from ...rl_core.envs.config import EnvConfig
 from ..policies.description import read_description
 from ..store.files import hash_file, hash_json, sync, write_sealed
 from ..store.outputs import Output
-from ..store.results import EstimateRecord, Input, ScoreRecord
+from ..store.results import Input
 from ..store.workspace import slug
 from .lineage import mlflow_digest
 from .mlflow_adapter import DESCRIPTION, show_version, upload
@@ -53,12 +53,9 @@ class Candidate:
     lineage: Mapping[str, str] = field(default_factory=dict)  # tags: its algo, datasets and init
     datasets: Sequence[Input] = ()
     stages: Sequence[Mapping[str, Any]] = ()  # its own and all that it stands on, for lineage.json
-    origins: Mapping[str, str] = field(default_factory=dict)  # paragraphs for its description
+    about: Mapping[str, str] = field(default_factory=dict)  # its description's paragraphs
     acting: Mapping[str, Any] = field(default_factory=dict)  # how it acted in its evaluation
-    score: ScoreRecord | None = None  # None if there is no env
-    estimate: EstimateRecord | None = None  # only if there is none
-    score_run_id: str | None = None
-    score_words: str = ""  # for people to read
+    score: Any = None  # a ScoreRecord, or with no env an EstimateRecord
     metrics: Mapping[str, Any] = field(default_factory=dict)  # the score's numbers
 
 
@@ -74,21 +71,16 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         mended = version is not None and _mend(client, version, candidate)
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
-        runs = [
-            candidate.run_id,
-            candidate.score_run_id,
-            dict(candidate.lineage),
-            candidate.origins,
-        ]
-        state = hash_json([runs, candidate.score or candidate.estimate])[:16]
+        state = hash_json([candidate.run_id, candidate.lineage, candidate.about, candidate.score])
         acts_so = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
         if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
             _record_score(client, version, candidate)
             _add_file(client, version, "lineage", {"stages": candidate.stages})
-            _record_links(tracker, version, candidate)
-            _set_tags(client, version, {"demoflow.env": env, "demoflow.recorded": state})
+            _describe(tracker, version, candidate)
+            tags = {**candidate.lineage, "demoflow.env": env, "demoflow.recorded": state}
+            _set_tags(client, version, tags)
     return uri_of(version)
 
 
@@ -98,7 +90,7 @@ def _given(acting: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:
-    """Equal weights for an edited env are another version, as `evaluate` plays a version's own."""
+    """Equal weights for an edited env are another version, as `evaluate` runs a version's own."""
     description = read_description(policy)
     env = EnvConfig(**description["env"]) if description["env"] else None
     code = {name: file for name, file in description["files"].items() if name.startswith("code/")}
@@ -194,21 +186,17 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
     shares = {name: edge.get("share") for name, edge in datasets.items()}
     values, metrics = {**candidate.policy.metrics, **shares, **candidate.metrics}, []
     # A logged model's page keeps this order.
-    for given in sorted(
-        values, key=lambda name: (name != "mean_score", name not in candidate.metrics)
-    ):
-        value = values[given]
-        final = as_key(f"final_{given}")
+    order = sorted(values, key=lambda name: (name != "mean_score", name not in candidate.metrics))
+    for given in (name for name in order if isinstance(values[name], int | float)):
+        final, value = as_key(f"final_{given}"), float(values[given])
         name = final if final in known.metrics else as_key(given)
-        if isinstance(value, int | float):
-            history = client.get_metric_history(run_id, name) if name in known.metrics else []
-            last = max(history, key=lambda metric: metric.step, default=None)
-            # A point that the run has already is stored once, and the model gets it too.
-            same = last is not None and last.value == value
-            when = (last.timestamp, last.step) if last and same else (now, len(history))
-            edge = datasets.get(given)
-            on = (edge["name"], mlflow_digest(edge["digest"])) if edge else (None, None)
-            metrics.append(Metric(name, float(value), *when, version.tags["model_id"], *on))
+        history = client.get_metric_history(run_id, name) if name in known.metrics else []
+        # A point that the run has already is stored once, and the model gets it too.
+        last = max(history, key=lambda metric: metric.step, default=None)
+        when = (last.timestamp, last.step) if last and last.value == value else (now, len(history))
+        edge = datasets.get(given)
+        on = (edge["name"], mlflow_digest(edge["digest"])) if edge else (None, None)
+        metrics.append(Metric(name, value, *when, version.tags["model_id"], *on))
     # A param cannot change, and other settings upstream may have led to the very same demos.
     params = {k: v for k, v in as_params(candidate.params).items() if k not in known.params}
     tracker.send(run_id, metrics, params)
@@ -217,13 +205,14 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
 def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
     """Or its estimate. The rest of its figures are metrics, so that its page stays short."""
     tags = {name: value for name, value in candidate.metrics.items() if name in TAGGED_METRICS}
-    if score := candidate.score:
+    score = candidate.score or {}
+    if "conditions" in score:
         _add_file(client, version, "score", score)
         tags["env"], tags["evaluation_key"] = score["conditions"]["env"]["id"], score["key"]
         tags["evaluation_seed"] = score["conditions"]["evaluation"]["seed"]
-    if estimate := candidate.estimate:
-        _add_file(client, version, "estimate", estimate)
-        tags["estimate_key"] = estimate["key"]
+    elif score:
+        _add_file(client, version, "estimate", score)
+        tags["estimate_key"] = score["key"]
     _set_tags(client, version, tags)
 
 
@@ -240,19 +229,17 @@ def _store(client: "MlflowClient", files: Path, location: str) -> None:
         sync(*folder.rglob("*"), folder, *folder.parents[:3])
 
 
-def _record_links(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
-    client = tracker.client
-    scored_in = f", in {tracker.link(candidate.score_run_id)}" if candidate.score_run_id else ""
-    score = {"Score": markdown_text(candidate.score_words) + scored_in}
-    origins = dict(candidate.origins)
-    description = described(version.description, score | origins)
+def _describe(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
+    """The version, its logged model and its run."""
+    client, about = tracker.client, candidate.about
+    description = described(version.description, about)
     client.update_model_version(version.name, version.version, description)
-    _set_tags(client, version, candidate.lineage)
     model = client.get_logged_model(version.tags["model_id"])
-    note = described(model.tags.get(DESCRIPTION), score | origins)
+    note = described(model.tags.get(DESCRIPTION), about)
     show_version(client, model.model_id, version.name, version.version, note)
     registered = {f"Model {markdown_text(version.name)}": version_link(uri_of(version))}
-    tracker.describe(client.get_run(candidate.run_id), score | registered)
+    run = client.get_run(candidate.run_id)
+    tracker.describe(run, {"Score": about.get("Score", "")} | registered)
 
 
 def _set_tags(client: "MlflowClient", version: "ModelVersion", tags: Mapping[str, Any]) -> None:

@@ -2,22 +2,25 @@
 
 import itertools
 import re
+import tempfile
 import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from ...rl_core.base.errors import InputError
 from ..store.journal import JournalReader, Point
 from ..store.outputs import Output, Ref, open_output
 from ..store.results import Input, datasets_of
 from ..store.workspace import Workspace
 from .failures import is_refusal
 from .lineage import dataset_input
-from .mlflow_adapter import DESCRIPTION, PARENT_RUN
-from .mlflow_client import connect
-from .registry import uri_of
+from .mlflow_adapter import DESCRIPTION, PARENT_RUN, upload
+from .mlflow_client import connect, readable_errors
+from .registry import open_registry, uri_of
 from .text import MAX_VALUE, as_key, as_params, described, markdown_text, page_link, version_link
 
 if TYPE_CHECKING:
@@ -52,8 +55,7 @@ class Tracker:
     def __init__(self, workspace: Workspace, warn: Callable[[str], None] = warnings.warn) -> None:
         self.workspace, self.warn = workspace, warn
         self.client = connect(workspace, thorough=True, warn=warn)
-        self._links: dict[str, str] = {}  # by run id
-        self._run_ids: dict[str, str] = {}  # by computation
+        self._seen: dict[str, Run] = {}  # by computation, for links to them
         self._refused: set[str] = set()
 
     def start_parent(
@@ -73,7 +75,9 @@ class Tracker:
     def find(self, computation: str) -> "Run | None":
         """In any experiment, as experiments share their cache."""
         runs = self._search(f"tags.`demoflow.computation` = '{computation}'")
-        return self._remember(computation, runs[0]) if runs else None
+        if runs:
+            self._seen[computation] = runs[0]
+        return runs[0] if runs else None
 
     def open_stage(self, stage: StageRecord) -> "StageRun | None":
         """The computation's run: a new one, or the one that it had before it was interrupted."""
@@ -92,7 +96,7 @@ class Tracker:
             run = self.client.create_run(
                 parent.experiment_id, None, own | tags | {PARENT_RUN: parent.run_id}, title[:250]
             )
-        self._remember(stage.computation, run)
+        self._seen[stage.computation] = run
         self.send(run.info.run_id, params=as_params(stage.params), tags=tags)
         self.describe(run, self.origins(stage))
         for edge in datasets_of(stage.made_from):
@@ -118,9 +122,7 @@ class Tracker:
 
     def link(self, run_id: str) -> str:
         """In Markdown, for a description."""
-        if run_id not in self._links:
-            self._links[run_id] = _link(self.client.get_run(run_id))
-        return self._links[run_id]
+        return _link(self.client.get_run(run_id))
 
     def origins(self, stage: StageRecord) -> dict[str, str]:
         """Paragraphs for a description, on what the stage was made from."""
@@ -189,17 +191,13 @@ class Tracker:
         links = []
         if ref:
             computation = open_output(self.workspace, ref).manifest["id"]
-            if computation in self._run_ids or self.find(computation):
-                links.append(self.link(self._run_ids[computation]))
+            if run := self._seen.get(computation) or self.find(computation):
+                links.append(_link(run))
         if edge["role"] == "init" and (uri := self.version_with(edge["digest"], edge["name"])):
             links.append(version_link(uri))
         share = f", {edge['share']:.0%} of each batch" if "share" in edge else ""
         name = f"{markdown_text(edge['name'])} ({edge['digest'][:8]}{share})"
         return f"{name}: {', '.join(links)}" if links else name
-
-    def _remember(self, computation: str, run: "Run") -> "Run":
-        self._run_ids[computation], self._links[run.info.run_id] = run.info.run_id, _link(run)
-        return run
 
     def _restore(self, computation: str, parent: Parent) -> "Run | None":
         """A deleted run, rather than a new one, as registered models point at it."""
@@ -232,6 +230,15 @@ class Tracker:
     def _search(self, query: str) -> "list[Run]":
         experiments = self.client.search_experiments(max_results=50_000)
         return self.client.search_runs([e.experiment_id for e in experiments], query)
+
+
+def log_report(workspace: Workspace, run_id: str | None, page: str) -> None:
+    if run_id is None:
+        raise InputError("MLflow was out of reach during the experiment's last run.")
+    with readable_errors(workspace), tempfile.TemporaryDirectory() as scratch:
+        client = open_registry(workspace)
+        (Path(scratch) / "report.html").write_text(page, encoding="utf-8")
+        upload(client, Path(scratch), str(client.get_run(run_id).info.artifact_uri))
 
 
 def _name(record: Any) -> str:

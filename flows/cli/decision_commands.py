@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from ...rl_core.base.errors import InputError
+from ...rl_core.base.errors import DemoflowError, InputError
 from .arguments import Parser, add_command, print_json
 
 MAX_REPORT_EPISODES = 1000
@@ -82,20 +82,25 @@ def report(arguments: Namespace) -> None:
     from ...artifacts.store.files import write_atomically
     from ...artifacts.store.results import read_results
     from ...artifacts.store.workspace import Workspace, slug
+    from ...artifacts.tracking.runs import log_report
     from ..compare.entries import experiment_name
 
     name, workspace = experiment_name(arguments.experiment), Workspace.find(arguments.workspace)
     variants = read_results(workspace, name)
     path = _output(arguments.output, f"{slug(name)}-report.html")
 
-    from ..report.sections import Report
+    from ..report.sections import report_page
     from ..terminal.display import progress_display
 
     with progress_display() as display:
-        made = Report(name, variants, workspace, arguments.episodes, arguments.trust, display)
-        page = made.page()
+        page = report_page(name, variants, workspace, arguments.episodes, arguments.trust, display)
         write_atomically(path, page.encode())
-        run_id = made.log(page)
+        run_id = variants[0]["mlflow_run_id"]  # of a sweep, the first variant's
+        try:
+            log_report(workspace, run_id, page)
+        except (DemoflowError, OSError) as error:
+            display.warning(f"The report is written, but not logged to MLflow. {error}")
+            run_id = None
     if arguments.json:
         print_json({"name": name, "path": str(path), "mlflow_run_id": run_id})
     else:
@@ -111,9 +116,7 @@ def promote(arguments: Namespace) -> None:
     given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
     given = {name: value for name, value in given.items() if value is not None}
     if arguments.rollback and (given or arguments.score):
-        raise InputError(
-            f"--rollback tests nothing, so it takes no --{next(iter(given), 'score')}."
-        )
+        raise InputError("--rollback tests nothing, so it takes no settings of a test.")
     config = parse(PromotionConfig, given)
     score = arguments.score and parse(EvaluationConfig, {"score": arguments.score}).score
 

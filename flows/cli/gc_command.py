@@ -2,14 +2,10 @@
 
 import sys
 from argparse import Namespace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...rl_core.base.errors import InputError
 from .arguments import add_command, print_json
-
-if TYPE_CHECKING:
-    from ...artifacts.garbage import Item
-    from ...artifacts.store.workspace import Workspace
 
 
 def add_commands(commands: Any) -> None:
@@ -29,7 +25,7 @@ def gc(arguments: Namespace) -> None:
     """Show disk use, and free the stages, checkpoints and downloads that nothing needs."""
     from rich.filesize import decimal
 
-    from ...artifacts.garbage import RESUMING, free, survey
+    from ...artifacts.garbage import RESUMING, Item, disk_usage, free, survey
     from ...artifacts.store.workspace import Workspace
     from ..terminal.tables import counted
 
@@ -39,9 +35,9 @@ def gc(arguments: Namespace) -> None:
     if not workspace.root.is_dir():
         raise InputError(f"There is no workspace at {workspace.root}.")
     items = survey(workspace, arguments.older_than)
-    usage, unneeded = _usage(workspace, items), [item for item in items if not item.kept_for]
+    usage, unneeded = disk_usage(workspace, items), [item for item in items if not item.kept_for]
 
-    def amount(some: "list[Item]") -> str:
+    def amount(some: list[Item]) -> str:
         return f"{decimal(sum(item.bytes for item in some))} in {counted(len(some), 'folder')}"
 
     if not arguments.json:
@@ -69,25 +65,6 @@ def gc(arguments: Namespace) -> None:
         print_json({"usage": usage, "folders": folders, "freed_bytes": sum(i.bytes for i in freed)})
     else:
         print(f"\n{verdict}")
-
-
-def _usage(workspace: "Workspace", items: "list[Item]") -> list[dict[str, Any]]:
-    from ...artifacts.garbage import size_of
-
-    rows = []
-    for what in dict.fromkeys(item.what for item in items):
-        group = [item for item in items if item.what == what]
-        unneeded = [item.bytes for item in group if not item.kept_for]
-        rows.append(
-            {"what": what, "folders": len(group), "bytes": sum(item.bytes for item in group)}
-            | {"unneeded_folders": len(unneeded), "unneeded_bytes": sum(unneeded)}
-        )
-    others = {
-        "MLflow's models": workspace.mlflow_artifacts,
-        "MLflow's database": workspace.mlflow_database,
-        "Prefect": workspace.prefect_home,
-    }
-    return rows + [{"what": what, "bytes": size_of(path)} for what, path in others.items()]
 
 
 def _print_usage(usage: list[dict[str, Any]]) -> None:

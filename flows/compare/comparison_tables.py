@@ -1,71 +1,35 @@
 """A comparison in words and cells, for the terminal and for the report alike."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any
 
 from ...artifacts.tracking.text import flatten
-from ..terminal.documents import Comparison, EstimateGroup, EstimateSummary, Group, Summary
 from ..terminal.tables import (
     Row,
     counted,
+    estimate_cells,
     estimate_notes,
-    estimate_span,
     number,
-    percent,
     print_rows,
+    score_cells,
     span,
 )
 
 
-class Mean(NamedTuple):
-    name: str
-    value: float
-    interval: Sequence[float]
-    seeds: Sequence[float]  # each one's mean
-
-
-class Ranking(NamedTuple):
-    """One group of scores, or of estimates."""
-
-    heading: str
-    measure: str
-    means: list[Mean]
-    tables: tuple[list[Row], list[Row]]  # of the entries, and of their pairs
-
-
-def rankings(comparison: Comparison) -> Iterator[Ranking]:
+def rankings(comparison: dict[str, Any]) -> Iterator[tuple[str, list[Any], list[list[Row]]]]:
+    """For each group: a heading, its entries, and the tables of those and of their pairs."""
     for group in comparison["groups"]:
-        entries = group["entries"]
-        means = [
-            Mean(e["name"], e["mean_score"], e["score_interval"] or [], _seed_means(e))
-            for e in entries
-        ]
-        yield Ranking(
-            _heading(group, comparison["differences"]),
-            f"mean {entries[0]['score_name']}",
-            means,
-            (_score_rows(entries), _pair_rows(group, "difference")),
-        )
+        tables = [list(map(_score_row, group["entries"])), _pair_rows(group, "difference")]
+        yield _heading(group, comparison["differences"]), group["entries"], tables
     for group in comparison["estimates"]:
-        entries = group["entries"]
-        yield Ranking(
-            f"Estimates on the dataset '{group['dataset']}' ({group['demos_digest'][:8]})",
-            "estimated return",
-            [Mean(e["name"], e["value"], _ends(e), []) for e in entries],
-            (list(map(_estimate_row, entries)), _pair_rows(group, "estimated difference")),
-        )
+        heading = f"Estimates on the dataset '{group['dataset']}' ({group['demos_digest'][:8]})"
+        rows = list(map(_estimate_row, group["entries"]))
+        yield heading, group["entries"], [rows, _pair_rows(group, "estimated difference")]
 
 
-def _seed_means(entry: Summary) -> list[float]:
-    return [model["mean_score"] for model in entry["models"]]
-
-
-def _ends(entry: EstimateSummary) -> list[float]:
-    return [end for end in (entry["low"], entry["high"]) if end is not None]
-
-
-def _heading(group: Group, differences: Sequence[str]) -> str:
+def _heading(group: dict[str, Any], differences: Sequence[str]) -> str:
     conditions = flatten(group["conditions"])
     episodes = counted(conditions.pop("evaluation.episodes"), "episode")
     parts = [conditions.pop("env.id"), f"{episodes} from seed {conditions.pop('evaluation.seed')}"]
@@ -77,49 +41,26 @@ def _heading(group: Group, differences: Sequence[str]) -> str:
     return ", ".join(parts)
 
 
-def _score_rows(entries: Sequence[Summary]) -> list[Row]:
-    names = [(e["name"].rpartition("/")[2].split(" (")[0], e["algo"]) for e in entries]
-    renamed = any(algo and name not in (algo, "expert") for name, algo in names)
-    rows = []
-    for entry in entries:
-        row = {
-            "policy": entry["name"],
-            "algo": (entry["algo"] or "") if renamed else "",
-            "seeds": str(entry["seeds"]),
-            entry["score_name"]: number(entry["mean_score"]),
-            "95% interval": span(entry["score_interval"]),
-            "IQM": number(entry["iqm"]),
-            "IQM interval": span(entry["iqm_interval"]),
-            "normalised": number(entry["normalized_score"]),
-        }
-        row.setdefault("return", number(entry["mean_return"]))
-        row.setdefault("success", percent(entry["success_rate"]))
-        best = max(entry["models"], key=lambda model: model["mean_score"])["model_uri"]
-        rows.append(row | {"best model": best if best and best != entry["name"] else ""})
-    return rows
+def _score_row(entry: dict[str, Any]) -> Row:
+    row = {"policy": entry["name"], "algo": entry["algo"] or "", "seeds": str(entry["seeds"])}
+    best = max(entry["models"], key=lambda model: model["mean_score"])["model_uri"]
+    return row | score_cells(entry) | {"best model": best if best and best != entry["name"] else ""}
 
 
-def _estimate_row(entry: EstimateSummary) -> Row:
-    return {
-        "policy": entry["name"],
-        "algo": entry["algo"] or "",
-        "seeds": "" if entry["straying"] is None else str(entry["seeds"]),
-        "estimated return": number(entry["value"]),
-        "95% interval": estimate_span(entry),
-        "OOD": percent(entry["straying"], 0),
-        "best model": entry["model_uri"] or "",
-    }
+def _estimate_row(entry: dict[str, Any]) -> Row:
+    seeds = "" if entry["straying"] is None else str(entry["seeds"])  # the logs have none
+    row = {"policy": entry["name"], "algo": entry["algo"] or "", "seeds": seeds}
+    return row | estimate_cells(entry) | {"best model": entry["model_uri"] or ""}
 
 
-def _pair_rows(group: Group | EstimateGroup, difference: str) -> list[Row]:
-    level = f"{100 * group['pair_confidence']:.6g}"
-    nines = len(level) - len(level.lstrip("9."))  # so that 99.995 is not cut to 99.9
+def _pair_rows(group: dict[str, Any], difference: str) -> list[Row]:
+    level = min(100 * group["pair_confidence"], 99.99)  # never rounded up to 100
     return [
         {
             "policy": pair["first"],
             "against": pair["second"],
             difference: number(pair["difference"]),
-            f"{level[: max(4, nines + 1)]}% interval": span(pair["interval"]),
+            f"{level:.4g}% interval": span(pair["interval"]),
             "P(better)": number(pair.get("probability_of_improvement")),
             "verdict": pair["verdict"],
         }
@@ -127,7 +68,7 @@ def _pair_rows(group: Group | EstimateGroup, difference: str) -> list[Row]:
     ]
 
 
-def notes(comparison: Comparison) -> Iterator[str]:
+def notes(comparison: dict[str, Any]) -> Iterator[str]:
     """What a reader must know before trusting the tables."""
     entries = [entry for group in comparison["groups"] for entry in group["entries"]]
     if comparison["differences"]:
@@ -142,7 +83,7 @@ def notes(comparison: Comparison) -> Iterator[str]:
             "of training it again."
         )
     if groups := comparison["estimates"]:
-        ood = {e["name"]: e["straying"] or 0 for group in groups for e in group["entries"]}
+        ood = [(e["name"], e["straying"] or 0) for group in groups for e in group["entries"]]
         yield from estimate_notes(groups, ood)
         if entries or len(groups) > 1:
             yield "Estimates are ranked only against those on the same episodes and settings."
@@ -150,23 +91,23 @@ def notes(comparison: Comparison) -> Iterator[str]:
         yield f"{name} leaves out the seeds that failed: {', '.join(map(str, seeds))}."
 
 
-def advice(comparison: Comparison) -> list[tuple[str, tuple[str, ...]]]:
+def advice(comparison: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
     """What would settle each "cannot tell", with its commands. Pairs that agree share a line."""
-    pairs: dict[tuple[str, tuple[str, ...]], list[str]] = {}
-    for pair in (pair for group in comparison["groups"] for pair in group["pairs"]):
-        if given := pair.get("advice"):
-            names = pairs.setdefault((given["reason"], tuple(given["commands"])), [])
-            names.append(f"{pair['first']} against {pair['second']}")
-    return [
-        (f"{'; '.join(names)}: {reason[0].lower()}{reason[1:]}{':' if commands else '.'}", commands)
-        for (reason, commands), names in pairs.items()
-    ]
+    pairs = defaultdict(list)
+    for group in comparison["groups"]:
+        for pair in group["pairs"]:
+            if given := pair["advice"]:
+                same = given["reason"], *given["commands"]
+                pairs[same].append(f"{pair['first']} against {pair['second']}")
+    for (reason, *commands), names in pairs.items():
+        ending = ":" if commands else "."
+        yield f"{'; '.join(names)}: {reason[0].lower()}{reason[1:]}{ending}", commands
 
 
-def print_comparison(comparison: Comparison) -> None:
-    for index, ranking in enumerate(rankings(comparison)):
-        print(f"\n{ranking.heading}" if index else ranking.heading)
-        for rows in filter(None, ranking.tables):
+def print_comparison(comparison: dict[str, Any]) -> None:
+    for index, (heading, _, tables) in enumerate(rankings(comparison)):
+        print(f"\n{heading}" if index else heading)
+        for rows in filter(None, tables):
             print()
             print_rows(rows)
     if found := list(notes(comparison)):

@@ -3,21 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import StoredVariant, Variant, read_results, up_to_date
 from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.registry import read_score
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.documents import SUFFIXES
-
-
-class Model(NamedTuple):
-    record: Any  # a ScoreRecord, or with no env an EstimateRecord
-    uri: str | None = None
-    seed: int | None = None
 
 
 @dataclass
@@ -25,7 +20,7 @@ class Entry:
     """One model; or one way of training, with a model for each of its seeds."""
 
     name: str
-    models: list[Model] = field(default_factory=list)
+    records: list[Any]  # each model's score or estimate, with its `seed` and `model_uri`
     ranked: bool = True
     # Of a row from an experiment:
     policy: str | None = None
@@ -34,30 +29,22 @@ class Entry:
     failed_seeds: list[int] = field(default_factory=list)
 
     @property
-    def records(self) -> list[Any]:
-        return [model.record for model in self.models]
-
-    @property
     def is_estimated(self) -> bool:
         return "demos_digest" in self.records[0]
-
-    @property
-    def conditions(self) -> Any:
-        return conditions_of(self.records[0])
 
     @property
     def mean(self) -> float:
         return float(self.table("value" if self.is_estimated else "scores").mean())
 
     def table(self, of: str = "scores") -> np.ndarray:  # [seeds, episodes]
-        return np.array([score[of] for score in self.records])
+        return np.array([record[of] for record in self.records])
 
 
-def conditions_of(record: Any) -> Any:
-    """What two scores, or two estimates, must share to be ranked against each other."""
+def conditions_of(record: Any) -> str:
+    """A hash of what two scores, or two estimates, must share to be ranked against each other."""
     if "demos_digest" in record:
-        return [record["demos_digest"], record["settings"], record.get("left_out")]
-    return record["conditions"]
+        return hash_json([record["demos_digest"], record["settings"], record.get("left_out")])
+    return hash_json(record["conditions"])
 
 
 def experiment_name(text: str) -> str:
@@ -71,41 +58,27 @@ def experiment_name(text: str) -> str:
 
 def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
     """Each subject is a model's URI, an experiment, or `EXPERIMENT/POLICY`."""
-    named = {
-        subject: experiment_name(subject).partition("/")
-        for subject in subjects
-        if not subject.startswith("models:")
-    }
-    several = len({experiment for experiment, _, _ in named.values()}) > 1
+    subjects = [experiment_name(subject) for subject in subjects]
+    experiments = {subject.partition("/")[0] for subject in subjects} - {"models:"}
     entries: dict[tuple[str, str], Entry] = {}
     for subject in subjects:
-        if subject in named:
-            experiment, _, policy = named[subject]
-            found = _named_entries(
-                experiment, policy, f"{experiment}/" if several else "", workspace
-            )
-        else:
-            from ...artifacts.tracking.registry import read_score
-
-            record, uri = read_score(subject, workspace)
-            found = [Entry(subject, [Model(up_to_date(record), uri)])]
-        for entry in found:
-            first = entries.setdefault((entry.name, hash_json(entry.conditions)), entry)
+        for entry in _entries_of(subject, workspace, qualified=len(experiments) > 1):
+            first = entries.setdefault((entry.name, conditions_of(entry.records[0])), entry)
             first.ranked |= entry.ranked
     return list(entries.values())
 
 
-def _named_entries(experiment: str, policy: str, prefix: str, workspace: Workspace) -> list[Entry]:
-    everything = experiment_entries(read_results(workspace, experiment), prefix)
-    if not everything:
-        raise InputError(
-            f"'{experiment}' has no scores: it has no env or estimates, or its evaluations failed."
-        )
-    if not policy:
-        return everything
-    if not (found := [replace(e, ranked=True) for e in everything if e.policy == policy]):
-        hint = suggest(policy, sorted({str(entry.policy) for entry in everything}))
-        raise InputError(f"'{experiment}' has no scores for '{policy}'. {hint}".strip())
+def _entries_of(subject: str, workspace: Workspace, qualified: bool) -> list[Entry]:
+    if subject.startswith("models:"):
+        record, uri = read_score(subject, workspace)
+        return [Entry(subject, [up_to_date(record) | {"seed": None, "model_uri": uri}])]
+    experiment, _, policy = subject.partition("/")
+    prefix = f"{experiment}/" if qualified else ""
+    entries = experiment_entries(read_results(workspace, experiment), prefix)
+    found = [replace(e, ranked=True) for e in entries if e.policy == policy] if policy else entries
+    if not found:
+        hint = suggest(policy, [str(entry.policy) for entry in entries])
+        raise InputError(f"'{subject}' has no scores or estimates. {hint}".strip())
     return found
 
 
@@ -115,19 +88,17 @@ def experiment_entries(variants: Sequence[StoredVariant], prefix: str = "") -> l
     for variant in variants:
         results = {seed["seed"]: [*seed["scores"], *seed["estimates"]] for seed in variant["seeds"]}
         algos = {s["name"]: s["algo"] for seed in variant["seeds"] for s in seed["stages"]}
-        for seed, records in results.items():
+        for records in results.values():
             for record in records:
                 policy, stage = record["policy"], record["stage"]
                 name = prefix + titled(variant, stage, policy)
-                if (row := (name, hash_json(conditions_of(record)))) not in entries:
+                if (row := (name, conditions_of(record))) not in entries:
                     failed = [s for s in results if all(r["stage"] != stage for r in results[s])]
-                    ranked = policy != "random"
-                    entries[row] = Entry(
-                        name, [], ranked, policy, algos.get(policy), variant, failed
-                    )
+                    ranked, algo = policy != "random", algos.get(policy)
+                    entries[row] = Entry(name, [], ranked, policy, algo, variant, failed)
                 # A pinned or shared stage is one result, however many seeds used it.
                 if all(record["key"] != other["key"] for other in entries[row].records):
-                    entries[row].models.append(Model(record, record["model_uri"], seed))
+                    entries[row].records.append(record)
     return list(entries.values())
 
 

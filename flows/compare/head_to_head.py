@@ -1,13 +1,18 @@
-"""Measure a candidate and a champion alike: on the same episodes, or on the same logs."""
+"""Measure a candidate and a champion alike: on the same episodes, or on the same logs.
+
+A pair, and its results, are the candidate's and then the champion's.
+"""
 
 import contextlib
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from ...artifacts.loading import load_policy, policy_folder, stored_env
 from ...artifacts.store.outputs import Slot
-from ...artifacts.store.results import EstimateRecord
+from ...artifacts.store.results import EstimateRecord, up_to_date
 from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.registry import estimate_in, is_estimated, model_folder, uri_of
 from ...artifacts.tracking.text import flatten
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
@@ -17,63 +22,74 @@ from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...rl_core.rollout.score_document import ScoreDocument
 from ..terminal.monitor import like_a_stage
 from ..terminal.scored_env import scored_env
+from .entries import conditions_of
+
+if TYPE_CHECKING:
+    from mlflow.entities.model_registry import ModelVersion
+
+Pair = Sequence["ModelVersion"]
 
 
-@dataclass(frozen=True)
-class HeadToHead:
-    """Results are the candidate's, and then the champion's."""
+def paired_scores(
+    pair: Pair, evaluation: EvaluationConfig, workspace: Workspace, trust: bool, monitor: Monitor
+) -> list[ScoreDocument]:
+    """Empty if neither has an env."""
+    from ...rl_core.envs.pool import EnvPool
+    from ...rl_core.rollout.scoring import score
 
-    candidate: str  # URIs
-    champion: str
-    workspace: Workspace
-    trust: bool
-    monitor: Monitor
+    uris, scores = list(map(uri_of, pair)), []
+    with contextlib.ExitStack() as stack:
+        folders = [stack.enter_context(policy_folder(uri, workspace)) for uri in uris]
+        if not (envs := _shared_env(*(stored_env(f, workspace, trust) for f in folders))):
+            return []
+        base = stack.enter_context(scored_env(folders[0], envs[0], workspace)).base
+        for uri, folder, env in zip(uris, folders, envs, strict=True):
+            with like_a_stage(uri, monitor), EnvPool(env.within(base)) as pool:
+                policy = load_policy(folder, workspace=workspace.root, trust=trust)
+                scores.append(score(pool, policy, evaluation, monitor))
+    return scores
 
-    def scores(self, evaluation: EvaluationConfig) -> list[ScoreDocument]:
-        """Empty if neither has an env."""
-        from ...rl_core.envs.pool import EnvPool
-        from ...rl_core.rollout.scoring import score
 
-        uris, home, scores = (self.candidate, self.champion), self.workspace, []
-        with contextlib.ExitStack() as stack:
-            folders = [stack.enter_context(policy_folder(uri, home)) for uri in uris]
-            if not (envs := _shared_env(*(stored_env(f, home, self.trust) for f in folders))):
-                return []
-            base = stack.enter_context(scored_env(folders[0], envs[0], home)).base
-            for uri, folder, env in zip(uris, folders, envs, strict=True):
-                with like_a_stage(uri, self.monitor), EnvPool(env.within(base)) as pool:
-                    policy = load_policy(folder, workspace=home.root, trust=self.trust)
-                    scores.append(score(pool, policy, evaluation, self.monitor))
-        return scores
+def stored_estimate(version: "ModelVersion", workspace: Workspace) -> EstimateRecord | None:
+    if not is_estimated(version):
+        return None
+    with model_folder(uri_of(version), workspace) as folder:
+        return up_to_date(estimate_in(folder))
 
-    def estimates(self, stored: EstimateRecord) -> list[Estimate]:
-        """On the dataset, and with the settings, of the candidate's `stored` estimate."""
-        from ...artifacts.datasets.reader import open_dataset
-        from ...rl_core.estimation.rollouts import estimate_returns
 
-        output = Slot(self.workspace, "demos", stored["demos_key"]).usable()
-        if output is None or output.ref.digest != stored["demos_digest"]:
+def paired_estimates(
+    pair: Pair, ours: EstimateRecord, workspace: Workspace, trust: bool, monitor: Monitor
+) -> list[Estimate]:
+    """On the dataset, and with the settings, of the candidate's stored estimate, `ours`."""
+    from ...artifacts.datasets.reader import open_dataset
+    from ...rl_core.estimation.rollouts import estimate_returns
+
+    theirs = stored_estimate(pair[1], workspace)
+    if theirs and conditions_of(ours) == conditions_of(theirs):
+        both: list[Estimate] = [ours, theirs]
+        if all("bias" in estimate for estimate in both):  # else an earlier method made them
+            return both
+    candidate, champion = map(uri_of, pair)
+    output = Slot(workspace, "demos", ours["demos_key"]).usable()
+    if output is None or output.ref.digest != ours["demos_digest"]:
+        raise InputError(
+            f"{champion} must be estimated on the candidate's dataset, which {workspace.root} "
+            "does not hold. Run the candidate's experiment here first."
+        )
+    table, config = open_dataset(output.path).table(), EstimateConfig(**ours["settings"])
+    with like_a_stage(f"{candidate} or {champion}", monitor):
+        policies = {
+            "the candidate": load_policy(candidate, workspace=workspace.root, trust=trust),
+            "the champion": load_policy(champion, workspace=workspace.root, trust=trust),
+        }
+        try:
+            return estimate_returns(policies, table, config, monitor)
+        except InputError as error:
             raise InputError(
-                f"{self.champion} must be estimated on the candidate's dataset, which "
-                f"{self.workspace.root} does not hold. Run the candidate's experiment here first."
-            )
-        table, config = open_dataset(output.path).table(), EstimateConfig(**stored["settings"])
-        with like_a_stage(f"{self.candidate} or {self.champion}", self.monitor):
-            policies = {
-                name: load_policy(uri, workspace=self.workspace.root, trust=self.trust)
-                for name, uri in (
-                    ("the candidate", self.candidate),
-                    ("the champion", self.champion),
-                )
-            }
-            try:
-                return estimate_returns(policies, table, config, self.monitor)
-            except InputError as error:
-                raise InputError(
-                    f"{self.candidate} cannot be compared with the champion, {self.champion}, on "
-                    f"'{stored['dataset']}'. {error} The champion stays. To replace it untested, "
-                    "set the alias in MLflow."
-                ) from error
+                f"{candidate} cannot be compared with the champion, {champion}, on "
+                f"'{ours['dataset']}'. {error} The champion stays. To replace it untested, set the "
+                "alias in MLflow."
+            ) from error
 
 
 def _shared_env(candidate: EnvConfig | None, champion: EnvConfig | None) -> list[EnvConfig]:

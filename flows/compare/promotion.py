@@ -3,25 +3,20 @@
 All that was decided is kept in tags on the candidate's version, where the whole team sees it.
 """
 
-import contextlib
 import json
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
+from typing import TYPE_CHECKING
 
 from ...artifacts.loading import policy_folder
 from ...artifacts.store.files import hash_json
-from ...artifacts.store.results import EstimateRecord, up_to_date
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import writing
 from ...artifacts.tracking.registry import (
-    estimate_in,
     find_version,
     is_estimated,
     is_scored,
-    model_folder,
     open_registry,
     uri_of,
 )
@@ -31,11 +26,10 @@ from ...rl_core.base.monitor import Monitor
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.documents import Decision, PairedTest, Rollback
+from ..terminal.documents import Decision, PairedTest
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
-from .entries import conditions_of
-from .head_to_head import HeadToHead
+from .head_to_head import paired_estimates, paired_scores, stored_estimate
 from .significance import estimated_test, paired_test
 
 if TYPE_CHECKING:
@@ -47,14 +41,19 @@ UNSCORED = "It has no score, so nothing shows that it is any good"
 OOD = "Too many of its steps are out of the logs' distribution for its estimate to be trusted"
 
 
-class Verdict(TypedDict):
-    """Stored in a tag of the candidate's."""
+def _now() -> str:
+    return datetime.now(UTC).isoformat(timespec="seconds")
+
+
+@dataclass
+class Verdict:
+    """Stored in a tag of the candidate's, if the two were compared."""
 
     won: bool
     reason: str
-    test: PairedTest | None
-    time: str
-    pending: NotRequired[bool]  # it won on an estimate, and is only the challenger so far
+    test: PairedTest | None = None
+    time: str = field(default_factory=_now)
+    pending: bool = False  # it won on an estimate, and is only the challenger so far
 
 
 @dataclass(frozen=True)
@@ -68,20 +67,22 @@ class Promoter:
     def promote(self, uri: str, *, by_hand: bool) -> Decision:
         """A win that has since been undone counts again only `by_hand`."""
         client = open_registry(self.workspace, thorough=True)
-        with _one_at_a_time(self.workspace, find_version(client, uri).name):
+        name = find_version(client, uri).name
+        with self.workspace.lock(_lock_name(name)), writing(self.workspace):
             candidate = find_version(client, uri)
-            champion = _champion(client, candidate.name)
-            unchanged: Decision = {
-                "candidate": uri_of(candidate),
-                "previous": champion and uri_of(champion),
-                "champion": champion and uri_of(champion),
-                "promoted": False,
-                "challenger": False,
-                "reason": "",
-                "test": None,
-            }
-            changes = self._challenge(client, candidate, champion, by_hand)
-            return cast(Decision, unchanged | changes)
+            number = client.get_registered_model(name).aliases.get(ALIAS)
+            champion = client.get_model_version(name, number) if number else None
+            verdict = self._challenge(client, candidate, champion, by_hand)
+        promoted, previous = verdict.won and not verdict.pending, champion and uri_of(champion)
+        return {
+            "candidate": uri_of(candidate),
+            "previous": previous,
+            "champion": uri_of(candidate) if promoted else previous,
+            "promoted": promoted,
+            "challenger": verdict.pending,
+            "reason": verdict.reason,
+            "test": verdict.test,
+        }
 
     def _challenge(
         self,
@@ -89,124 +90,113 @@ class Promoter:
         candidate: "ModelVersion",
         champion: "ModelVersion | None",
         by_hand: bool,
-    ) -> dict[str, Any]:
-        """The reason, and whatever else of the decision is not as it was."""
+    ) -> Verdict:
+        """Moves the aliases, and sets the tags."""
         uri, estimated = uri_of(candidate), is_estimated(candidate)
         assumption = f" {ASSUMPTION}" if estimated else ""
         if champion and uri_of(champion) == uri:
-            return {"reason": "It is the champion already."}
+            return Verdict(False, "It is the champion already.")
         if champion and _identity(champion) == _identity(candidate):
-            return {"reason": "The champion has the same weights, and acts the same."}
-        if by_hand and estimated and self.score not in (None, "return"):
-            raise InputError(f"--score: {uri} has no env, so only its return is estimated.")
-        if by_hand and estimated and "episodes" in self.config.model_fields_set:
-            raise InputError(f"--episodes: {uri} has no env, so no episodes are run.")
+            return Verdict(False, "The champion has the same weights, and acts the same.")
+        has_episodes = "episodes" in self.config.model_fields_set
+        if by_hand and estimated and (has_episodes or self.score not in (None, "return")):
+            raise InputError(f"{uri} has no env, so --score and --episodes do not apply.")
         if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
-            return {"reason": f"It was rolled back on {when[:10]}."}
+            return Verdict(False, f"It was rolled back on {when[:10]}.")
         if not by_hand and (lack := _lack_of_evidence(candidate)):
             reason = f"{lack}.{assumption} To promote it anyway: demoflow promote {uri}"
             _set_tag(client, candidate, "promotion", f"Not promoted. {reason}")
-            return {"reason": reason}
+            return Verdict(False, reason)
 
         measure = self.score or candidate.tags.get("score_name", "return")
         tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
-        verdict = _stored(candidate.tags[tag]) if tag in candidate.tags else None
-        if verdict and not self._decides_again(verdict, by_hand):
-            earlier = f"This was decided on {verdict['time'][:10]}. "
-            if not verdict["won"] or not (by_hand or verdict.get("pending")):
-                reason = earlier + verdict["reason"] + assumption + _next_step(verdict, uri)
-                return {"reason": reason, "test": verdict["test"]}
-            self._check(candidate)
-        else:
-            verdict, earlier = self._decide(candidate, champion, measure), ""
+        verdict, earlier = self._standing_verdict(candidate.tags.get(tag), by_hand), ""
+        if verdict:
+            earlier = f"This was decided on {verdict.time[:10]}. "
+            if not (verdict.won and (by_hand or verdict.pending)):
+                reason = earlier + verdict.reason + assumption + _next_step(verdict, uri)
+                return Verdict(False, reason, verdict.test)
+        # What is served must be whole, and its score must be of the env that it has.
+        with policy_folder(uri, self.workspace) as folder:
+            check_env_files(folder, self.workspace)
+        verdict = verdict or self._decide(candidate, champion, measure)
 
         may_replace = by_hand or self.config.on_estimates or not (estimated and champion)
-        verdict["pending"] = verdict["won"] and not may_replace
-        reason, word, changes = verdict["reason"] + assumption, "Not promoted", {}
-        if verdict["pending"]:
+        verdict.pending = verdict.won and not may_replace
+        reason, outcome = verdict.reason + assumption, "Not promoted"
+        if verdict.pending:
             client.set_registered_model_alias(candidate.name, CHALLENGER, candidate.version)
-            changes = {"challenger": True}
             reason += (
                 " So a run replaces the champion only with promotion.on_estimates = true. "
                 f"To do it yourself: demoflow promote {uri}"
             )
-        elif verdict["won"]:
+        elif verdict.won:
             _make_champion(client, candidate, champion)
-            word, changes = "Promoted", {"promoted": True, "champion": uri}
+            outcome = "Promoted"
         # After the move: a kill in between then costs a note, and not the promotion.
         rival = f" over version {champion.version}" if champion else ""
-        _set_tag(client, candidate, "promotion", f"{word}{rival}. {reason}")
-        _set_tag(client, candidate, tag, json.dumps(verdict))
-        return changes | {"reason": earlier + reason, "test": verdict["test"]}
+        _set_tag(client, candidate, "promotion", f"{outcome}{rival}. {reason}")
+        _set_tag(client, candidate, tag, json.dumps(asdict(verdict)))
+        return replace(verdict, reason=earlier + reason)
 
-    def _decides_again(self, verdict: Verdict, by_hand: bool) -> bool:
+    def _standing_verdict(self, stored: str | None, by_hand: bool) -> Verdict | None:
         """A lost test gets another chance only from a person, and only on more episodes."""
-        if verdict["test"] and not verdict["won"]:
-            return by_hand and self.config.episodes > verdict["test"]["episodes"]
-        given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
-        return bool(given) and (by_hand or verdict.get("pending", False))
+        if stored is None:
+            return None
+        verdict = Verdict(**json.loads(stored))
+        if (test := verdict.test) and "score_name" not in test:  # 0.1.0 went by the return
+            test["score_name"] = "return"
+            test["candidate_score"] = test["candidate_return"]
+            test["champion_score"] = test["champion_return"]
+        if test and not verdict.won:
+            again = by_hand and self.config.episodes > test["episodes"]
+        else:
+            given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
+            again = given and (by_hand or verdict.pending)
+        return None if again else verdict
 
     def _decide(
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
     ) -> Verdict:
-        self._check(candidate)
-        reason, ours = "There was no champion.", self._estimate(candidate)
-        lack = _lack_of_evidence(candidate)
+        reason, lack = "There was no champion.", _lack_of_evidence(candidate)
+        estimate = stored_estimate(candidate, self.workspace)
         if champion:
-            uris = uri_of(candidate), uri_of(champion)
-            pair = HeadToHead(*uris, self.workspace, self.trust, self.monitor)
+            pair, where = (candidate, champion), (self.workspace, self.trust, self.monitor)
             seed = _fresh_seed(candidate, champion, self.config.episodes)
             evaluation = EvaluationConfig(episodes=self.config.episodes, seed=seed, score=measure)
-            if scores := pair.scores(evaluation):
-                return _verdict(*paired_test(scores[0], scores[1], seed, self.config))
-            if ours and not lack:
-                theirs = self._estimate(champion)
-                # Estimates with no `bias` were made by an earlier method.
-                both = [each for each in (ours, theirs) if each and "bias" in each]
-                if len(both) < 2 or conditions_of(both[0]) != conditions_of(both[1]):
-                    both = pair.estimates(ours)
-                return _verdict(*estimated_test(both[0], both[1], ours["dataset"], self.config))
+            if scores := paired_scores(pair, evaluation, *where):
+                return Verdict(*paired_test(scores[0], scores[1], seed, self.config))
+            if estimate and not lack:
+                ours, theirs = paired_estimates(pair, estimate, *where)
+                return Verdict(*estimated_test(ours, theirs, estimate["dataset"], self.config))
             reason = "Neither it nor the champion has an env to be tested in."
         if lack:
             reason += f" {lack}: it is promoted only because you asked."
-        elif ours:
-            reason += f" Its score is {estimate_words(ours)}."
-        return _verdict(True, reason)
-
-    def _estimate(self, version: "ModelVersion") -> EstimateRecord | None:
-        if not is_estimated(version):
-            return None
-        with model_folder(uri_of(version), self.workspace) as folder:
-            return up_to_date(estimate_in(folder))
-
-    def _check(self, version: "ModelVersion") -> None:
-        """What is served must be whole, and its score must be of the env that it has."""
-        with policy_folder(uri_of(version), self.workspace) as folder:
-            check_env_files(folder, self.workspace)
+        elif estimate:
+            reason += f" Its score is {estimate_words(estimate)}."
+        return Verdict(True, reason)
 
 
-def roll_back(model: str, workspace: Workspace) -> Rollback:
+def roll_back(model: str, workspace: Workspace) -> dict[str, str | None]:
     """Undo the promotion that made the champion. `model` is a name, or the champion's URI."""
     client = open_registry(workspace, thorough=True)
     name = re.split("[/@]", model.removeprefix("models:/"))[0]
-    with _one_at_a_time(workspace, name):
+    with workspace.lock(_lock_name(name)), writing(workspace):
         champion = find_version(client, f"models:/{name}@{ALIAS}")
         names_a_version = model.removeprefix("models:/").rstrip("/") != name
         if names_a_version and uri_of(find_version(client, model)) != uri_of(champion):
             raise InputError(f"{model} is not the champion; {uri_of(champion)} is.")
-        if (replaced := champion.tags.get("promotion.replaced")) is None:
+        replaced = champion.tags.get("promotion.replaced")
+        # By digest, as a version that was deleted and put back has another number.
+        found = client.search_model_versions(f"name = '{name}' and tags.digest = '{replaced}'")
+        if not found and replaced != "none":
             raise InputError(
-                f"{uri_of(champion)} was not made champion by demoflow, so there is no promotion "
-                "to undo. Move the alias in MLflow."
+                f"The champion before {uri_of(champion)} has been deleted, or the alias was not "
+                "moved by demoflow. Move it in MLflow."
             )
-        earlier = None
-        if replaced != "none":
-            # By digest, as a version that was deleted and put back has another number.
-            found = client.search_model_versions(f"name = '{name}' and tags.digest = '{replaced}'")
-            if not found:
-                raise InputError(f"The champion before {uri_of(champion)} has been deleted.")
-            number = champion.tags.get("promotion.replaced_version")
-            earlier = min(found, key=lambda v: (str(v.version) != number, int(v.version)))
+        number = champion.tags.get("promotion.replaced_version")
+        earlier = min(found, key=lambda v: (str(v.version) != number, int(v.version)), default=None)
+        if earlier:
             with policy_folder(uri_of(earlier), workspace):  # which refuses a damaged one
                 pass
         _set_tag(client, champion, "promotion.rolled_back", _now())
@@ -214,7 +204,7 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
             client.set_registered_model_alias(name, ALIAS, earlier.version)
         else:
             client.delete_registered_model_alias(name, ALIAS)
-    return {"previous": uri_of(champion), "champion": uri_of(earlier) if earlier else None}
+    return {"previous": uri_of(champion), "champion": earlier and uri_of(earlier)}
 
 
 def _lack_of_evidence(version: "ModelVersion") -> str | None:
@@ -225,9 +215,9 @@ def _lack_of_evidence(version: "ModelVersion") -> str | None:
 
 
 def _next_step(verdict: Verdict, uri: str) -> str:
-    if verdict["won"]:
+    if verdict.won:
         return " The alias has since been moved."
-    if test := verdict["test"]:
+    if test := verdict.test:
         return (
             " Other settings apply only to a new test, which you ask for on more episodes: "
             f"demoflow promote {uri} --episodes {max(100, 2 * test['episodes'])}"
@@ -246,11 +236,6 @@ def _make_champion(
         client.delete_registered_model_alias(winner.name, CHALLENGER)
     if "promotion.rolled_back" in winner.tags:
         client.delete_model_version_tag(winner.name, winner.version, "promotion.rolled_back")
-
-
-def _champion(client: "MlflowClient", name: str) -> "ModelVersion | None":
-    number = client.get_registered_model(name).aliases.get(ALIAS)
-    return None if number is None else find_version(client, f"models:/{name}/{number}")
 
 
 def _identity(version: "ModelVersion") -> str:
@@ -282,27 +267,9 @@ def _verdict_tag(champion: "ModelVersion | None", measure: str) -> str:
     return f"promotion.against.{rival}{suffix}"
 
 
-def _verdict(won: bool, reason: str, test: PairedTest | None = None) -> Verdict:
-    return {"won": won, "reason": reason, "test": test, "time": _now()}
-
-
-def _stored(tag: str) -> Verdict:
-    verdict = json.loads(tag)
-    if (test := verdict["test"]) and "score_name" not in test:  # 0.1.0 went by the return
-        test |= {f"{side}_score": test[f"{side}_return"] for side in ("candidate", "champion")}
-        test["score_name"] = "return"
-    return verdict
-
-
-@contextlib.contextmanager
-def _one_at_a_time(workspace: Workspace, model: str) -> Iterator[None]:
-    with workspace.lock(f"promotion-{hash_json(model)[:16]}"), writing(workspace):
-        yield
+def _lock_name(model: str) -> str:
+    return f"promotion-{hash_json(model)[:16]}"
 
 
 def _set_tag(client: "MlflowClient", version: "ModelVersion", name: str, value: str) -> None:
     client.set_model_version_tag(version.name, version.version, name, value)
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")

@@ -102,11 +102,9 @@ def _decide(
         return False, "no gain"
     if least <= 0:
         return False, f"cannot tell, as the gain of {gain:.4g} is not significant ({bound})"
-    side = "meets" if gain >= margin else "is below"
-    return (
-        gain >= margin,
-        f"a gain of {gain:.4g} ({bound}), which {side} the margin of {margin:.4g}",
-    )
+    won = gain >= margin
+    side = "meets" if won else "is below"
+    return won, f"a gain of {gain:.4g} ({bound}), which {side} the margin of {margin:.4g}"
 
 
 def _margin(champion: float, config: PromotionConfig) -> float:

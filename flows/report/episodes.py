@@ -12,7 +12,7 @@ from ...rl_core.rollout.rollouts import evaluate, roll_out
 from ..terminal.tables import number
 from . import charts
 from .film_process import TO_INSTALL, FilmProcess, has_display
-from .page import Figure, Part, Table
+from .page import Figure, Part
 from .stages import StoredStage
 
 TARGETS = 6  # of a DT, beside the one that it was scored with
@@ -22,7 +22,6 @@ def best_and_worst(
     made: StoredStage, env: EnvConfig, trust: bool, films: FilmProcess, monitor: Monitor
 ) -> Iterator[Part]:
     score = made.score
-    assert score
     best, worst = int(np.argmax(score["scores"])), int(np.argmin(score["scores"]))
     episodes = {"best episode": best, "worst episode": worst}
     if best == worst:
@@ -50,8 +49,7 @@ def best_and_worst(
             note = note if has_display() else f"{note} {TO_INSTALL}"
             warn(note)
         yield note
-        so_far = np.cumsum([0, *shot.rewards]).tolist()
-        line = {"": [(range(len(so_far)), so_far)]}
+        line = {"": [list(enumerate(np.cumsum([0, *shot.rewards])))]}
         yield Figure(charts.curves(line, "step", "return so far"), caption)
 
 
@@ -60,29 +58,22 @@ def target_and_achieved(
 ) -> Iterator[Part]:
     """For a Decision Transformer."""
     score = made.score
-    if not (score and "target_return" in score and made.datasets):
+    if "target_return" not in score or not made.datasets:
         return
-    returns = [value for each in made.datasets for value in each.dataset().returns()]  # type: ignore
-    logged = float(min(returns)), float(max(returns))
+    logged = [float(r) for each in made.datasets for r in each.dataset().returns()]  # type: ignore
     # If the demos are all alike, what matters is whether it can do worse on request.
     scores = made.record["scores"]
-    low = min([logged[0], *(s["mean_return"] for s in scores if s["stage"] == "evaluate:random")])
-    targets = sorted({*np.linspace(low, logged[1], TARGETS).tolist(), score["target_return"]})
+    low = min([*logged, *(s["mean_return"] for s in scores if s["stage"] == "evaluate:random")])
+    targets = sorted({*np.linspace(low, max(logged), TARGETS).tolist(), score["target_return"]})
     first_seed, policy, achieved = score["conditions"]["evaluation"]["seed"], made.policy(trust), []
+    seeds = range(first_seed, first_seed + episodes)
     with EnvPool(env) as pool:
         for target in targets:
             policy.target_return = target
-            achieved.append(
-                evaluate(pool, policy, range(first_seed, first_seed + episodes)).returns
-            )
+            achieved.append(evaluate(pool, policy, seeds).returns)
             monitor.progress(len(achieved), len(targets))
     usual = number(score["target_return"])
     if score.get("asks_for_the_best"):
         usual = "the best return from each state"
     caption = f"{made.caption}: {episodes} episodes for each target. Its own target is {usual}."
     yield Figure(charts.target_vs_achieved(targets, np.array(achieved), logged), caption)
-    rows = [
-        {"target": number(target), "achieved": number(float(np.mean(returns)))}
-        for target, returns in zip(targets, achieved, strict=True)
-    ]
-    yield Table.of(rows, folded_under=f"{made.title}, as a table")

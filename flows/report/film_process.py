@@ -5,7 +5,6 @@ import ctypes.util
 import os
 import sys
 from collections.abc import Callable
-from typing import Self
 
 from ...rl_core.base.monitor import Monitor, warnings_to
 from ...rl_core.base.policy import Policy
@@ -26,10 +25,7 @@ class FilmProcess:
         self._child: Child | None = None
         self._death: str | None = None
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         end_children([self._child] if self._child else [])
 
     def film(self, env: EnvConfig, load: Callable[[], Policy], seed: int) -> Film:

@@ -38,20 +38,22 @@ def predictions(made: StoredStage, trust: bool) -> Iterator[Part]:
         # By each dataset's digest, but for earlier releases, which had only one.
         held_out, dataset = stored.get(source.stage["digest"], stored), source.dataset()
         spans = [(index, 0, int(dataset.lengths[index])) for index in held_out.get("episodes", [])]
-        caption, episodes = f"{made.caption}, on {source.stage['name']}", []
+        spans = [*spans, *held_out.get("blocks", [])][:EPISODES]
+        caption, replays = f"{made.caption}, on {source.stage['name']}", []
+        if not spans:
+            yield f"{caption}: no episodes were held out."
+            continue
         alignment = align(dataset.schema, policy.schema, (source.title, made.title))
-        for index, start, stop in [*spans, *held_out.get("blocks", [])][:EPISODES]:
+        for index, start, stop in spans:
             stop = min(stop, start + MAX_STEPS)
             episode = alignment.episode(replace(dataset[index], extras={}))
-            episodes.append(_columns(policy.schema, *replay(policy, episode, start, stop)))
-            if continuous := [column for column in episodes[-1] if column.continuous]:
+            replays.append(replay(policy, episode, start, stop))
+            if continuous := [c for c in _columns(policy.schema, *replays[-1]) if c.continuous]:
                 steps = f"steps {start} to {stop - 1}"
                 yield _tracks(continuous, f"{caption}: held-out episode {index}, {steps}.")
-        if not episodes:
-            yield f"{caption}: no episodes were held out."
-        discrete = [same for same in zip(*episodes, strict=True) if not same[0].continuous]
-        for same in discrete[:MAX_MATRICES]:
-            yield _confusion(same, caption)
+        columns = _columns(policy.schema, *map(concatenate, zip(*replays, strict=True)))
+        discrete = [column for column in columns if not column.continuous]
+        yield from (_confusion(column, caption) for column in discrete[:MAX_MATRICES])
         if len(discrete) > MAX_MATRICES:
             yield f"{MAX_MATRICES} of an action's {len(discrete)} discrete elements are shown."
 
@@ -85,13 +87,12 @@ def _tracks(columns: list[Column], caption: str) -> Figure:
     names, _, _, demonstrated, predicted = zip(*columns[:MAX_TRACKS], strict=True)
     if len(columns) > MAX_TRACKS:
         caption += f" {MAX_TRACKS} of {len(columns)} elements are shown."
-    return Figure(charts.tracks(names, np.stack(demonstrated, 1), np.stack(predicted, 1)), caption)
+    return Figure(charts.tracks(names, demonstrated, predicted), caption)
 
 
-def _confusion(episodes: tuple[Column, ...], caption: str) -> Figure:
-    name, categories = episodes[0].name, episodes[0].categories
-    demonstrated = np.concatenate([column.demonstrated for column in episodes]).astype(int)
-    predicted = np.concatenate([column.predicted for column in episodes]).astype(int)
+def _confusion(column: Column, caption: str) -> Figure:
+    name, categories = column.name, column.categories
+    demonstrated, predicted = column.demonstrated.astype(int), column.predicted.astype(int)
     seen, times = np.unique([demonstrated, predicted], return_counts=True)
     shown = np.sort(seen[np.argsort(-times, kind="stable")[:MAX_CATEGORIES]])
     counts = (demonstrated == shown[:, None]).astype(int) @ (predicted[:, None] == shown)

@@ -1,6 +1,5 @@
 """The report's HTML. Everything put into it is escaped, and it may load and run nothing."""
 
-from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -20,15 +19,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Table:
-    headings: list[str]
-    rows: list[list[str]]
-    numeric: Collection[str] = ()
+    rows: list[Row]
     folded_under: str = ""
-
-    @classmethod
-    def of(cls, rows: Sequence[Row], folded_under: str = "") -> "Table":
-        headings, cells = tabulate(rows)
-        return cls(headings, cells, set(headings) - TEXT_COLUMNS, folded_under)
 
 
 @dataclass(frozen=True)
@@ -40,8 +32,7 @@ Part = str | Figure | Table | Code
 
 
 def render(name: str, subtitle: str, sections: dict[str, list[Part]]) -> str:
-    template = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
-    pages = jinja2.Environment(autoescape=True, trim_blocks=True)
-    return (
-        pages.from_string(template).render(name=name, subtitle=subtitle, sections=sections).lstrip()
-    )
+    source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Template(source, autoescape=True, trim_blocks=True)
+    tables = {"tabulate": tabulate, "text_columns": TEXT_COLUMNS}
+    return template.render(tables, name=name, subtitle=subtitle, sections=sections).lstrip()

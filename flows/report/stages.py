@@ -1,6 +1,5 @@
 """An experiment's stages, as its report looks them up."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,16 +10,12 @@ import numpy as np
 from ...artifacts.datasets.reader import Dataset, open_dataset
 from ...artifacts.loading import load_policy
 from ...artifacts.store.outputs import Output, Slot
-from ...artifacts.store.results import (
-    PolicyScore,
-    SeedRecord,
-    StageEntry,
-    StoredVariant,
-    datasets_of,
-)
+from ...artifacts.store.results import SeedRecord, StageEntry, StoredVariant, datasets_of
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import DamagedError
 from ..compare.entries import titled
+
+GONE = "The files of {} are gone or damaged. Run the experiment again."
 
 
 @dataclass(frozen=True)
@@ -37,26 +32,25 @@ class StoredStage:
         return titled(self.variant, self.stage["name"], self.stage["name"])
 
     @property
-    def score(self) -> PolicyScore | None:
-        wanted = f"evaluate:{self.stage['name']}"
-        return next((s for s in self.record["scores"] if s["stage"] == wanted), None)
-
-    @property
-    def mean_score(self) -> float:
-        return self.score["mean_score"] if self.score else -np.inf
-
-    @property
     def caption(self) -> str:
         return f"{self.title}, seed {self.record['seed']}"
 
+    @property
+    def score(self) -> Any:
+        """Of its default evaluation. Empty if it has none."""
+        wanted = f"evaluate:{self.stage['name']}"
+        return next((s for s in self.record["scores"] if s["stage"] == wanted), {})
+
     @cached_property
-    def output(self) -> Output:
+    def intact_output(self) -> Output | None:
         output = Slot(self.workspace, self.stage["kind"], self.stage["key"]).usable()
-        if output is None or output.ref.digest != self.stage["digest"]:
-            raise DamagedError(
-                f"The files of {self.caption} are gone or damaged. Run the experiment again."
-            )
-        return output
+        return output if output and output.ref.digest == self.stage["digest"] else None
+
+    @property
+    def output(self) -> Output:
+        if self.intact_output is None:
+            raise DamagedError(GONE.format(self.caption))
+        return self.intact_output
 
     def policy(self, trust: bool) -> Any:
         """Set to act as it did in its evaluation."""
@@ -79,16 +73,14 @@ def stages_by_name(
     variants: Sequence[StoredVariant], workspace: Workspace
 ) -> dict[str, list[StoredStage]]:
     """The highest score first, and each result once, though seeds and variants may share it."""
-    groups: dict[str, dict[str, StoredStage]] = defaultdict(dict)
-    for variant in variants:
-        for record in variant["seeds"]:
-            for stage in record["stages"]:
-                if stage["kind"] not in ("evaluation", "estimate"):
-                    made = StoredStage(stage, record, variant, workspace)
-                    first = groups[stage["name"]].setdefault(stage["key"], made)
-                    if made.mean_score > first.mean_score:  # a DT with another target
-                        groups[stage["name"]][stage["key"]] = made
-    return {
-        name: sorted(group.values(), key=lambda made: -made.mean_score)
-        for name, group in groups.items()
-    }
+    found = [
+        StoredStage(stage, record, variant, workspace)
+        for variant in variants
+        for record in variant["seeds"]
+        for stage in record["stages"]
+        if stage["kind"] not in ("evaluation", "estimate")
+    ]
+    groups: dict[str, dict[str, StoredStage]] = {made.stage["name"]: {} for made in found}
+    for made in sorted(found, key=lambda made: -made.score.get("mean_score", -np.inf)):
+        groups[made.stage["name"]].setdefault(made.stage["key"], made)
+    return {name: list(group.values()) for name, group in groups.items()}

@@ -28,7 +28,7 @@ from .records import (
     normalized_score,
     score_record,
     scored_by,
-    stage_summary,
+    stage_entry,
 )
 from .stage_queue import Node
 
@@ -157,42 +157,48 @@ class Recording:
         stage, record, ancestors = policy.stage, self._stage_record(policy), policy.ancestors
         stages = [self._lineage_entry(node, tracker) for node in (policy, *ancestors)]
         runs = [node.run_id for node in (policy, *ancestors) if node.run_id]
+        score, metrics, words = self._score(scored_by(policy), tracker)
+        origins = tracker.origins(record) | {"Made from": _listed(runs, tracker.link)}
+        # The expert's settings and the recorded datasets', by their tables in the file.
+        earlier = (node.stage for node in ancestors if node.stage.kind != "student")
         candidate = Candidate(
             name=stage.name,
             policy=policy.output,
             run_id=policy.run_id,
             title=f"{stage.name} ({policy.label})",
-            params=stage.params | _upstream_settings(ancestors),
+            params=stage.params | {s.table: s.settings.get(s.kind, {}) for s in earlier},
             lineage={"algo": stage.params["algo"], "seed": str(stage.seed)} | lineage_tags(stages),
             datasets=datasets_of(record.made_from),
             stages=stages,
-            origins=tracker.origins(record) | {"Made from": _listed(runs, tracker.link)},
+            about={"Score": words} | origins,
             acting=stage.details.get("acting", {}),
-            score_words="none, as there is no env",
+            score=score,
+            metrics=metrics,
         )
-        if evaluation := scored_by(policy):
-            candidate = replace(candidate, **self._score_fields(evaluation))
         policy.model_uri = register(tracker, self.experiment.name, candidate)
 
-    def _score_fields(self, evaluation: Node) -> dict[str, Any]:
-        fields = {"score_run_id": evaluation.run_id, "metrics": evaluation.metrics}
-        if evaluation.stage.kind == "evaluation":
+    def _score(self, evaluation: Node | None, tracker: Tracker) -> tuple[Any, dict[str, Any], str]:
+        """Its score or estimate, its metrics, and a description in Markdown."""
+        if evaluation and evaluation.stage.kind == "evaluation":
             score = score_record(evaluation, self.experiment)
-            fields["metrics"] = evaluation.metrics | {"normalized_score": normalized_score(score)}
-            return fields | {"score": score, "score_words": score_words(score)}
-        if estimate := estimate_record(evaluation):
-            return fields | {"estimate": estimate, "score_words": estimate_words(estimate)}
-        return {}
+            metrics = evaluation.metrics | {"normalized_score": normalized_score(score)}
+            words = score_words(score)
+        elif evaluation and (score := estimate_record(evaluation)):
+            metrics, words = evaluation.metrics, estimate_words(score)
+        else:
+            return None, {}, "none, as there is no env"
+        link = f", in {tracker.link(evaluation.run_id)}" if evaluation.run_id else ""
+        return score, metrics, markdown_text(words) + link
 
     def _lineage_entry(self, node: Node, tracker: Tracker) -> dict[str, Any]:
         """An init is named by its version's number, as an alias moves."""
-        summary = stage_summary(node, self.experiment)
-        for edge in summary["made_from"]:
+        entry = stage_entry(node, self.experiment)
+        for edge in entry["made_from"]:
             if edge["name"].startswith("models:/"):
                 edge["name"] = tracker.version_with(edge["digest"], edge["name"]) or edge["name"]
         if node.output and node.stage.kind == "demos":
-            return {**summary, "schema": schema_of(node.output).to_json()}
-        return dict(summary)
+            return {**entry, "schema": schema_of(node.output).to_json()}
+        return dict(entry)
 
     def _means(self) -> dict[str, dict[str, float]]:
         """By policy and metric, over the seeds: its scores; or with no env, whatever it has."""
@@ -222,15 +228,8 @@ class Recording:
         }
 
 
-def _upstream_settings(ancestors: Sequence[Node]) -> dict[str, Any]:
-    """Those of the expert and of recorded datasets, by their tables in the file."""
-    stages = (node.stage for node in ancestors if node.stage.kind != "student")
-    return {stage.table: stage.settings.get(stage.kind, {}) for stage in stages}
-
-
 def _listed(items: Sequence[str], show: Callable[[str], str]) -> str:
     distinct = list(dict.fromkeys(items))
     shown = " · ".join(map(show, distinct[:MAX_LINKS]))
-    return (
-        shown if len(distinct) <= MAX_LINKS else f"{shown} · and {len(distinct) - MAX_LINKS} more"
-    )
+    more = len(distinct) - MAX_LINKS
+    return f"{shown} · and {more} more" if more > 0 else shown

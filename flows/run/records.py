@@ -13,11 +13,11 @@ from ...artifacts.store.results import (
     EstimateRecord,
     Invocation,
     OfPolicy,
+    PolicyEstimate,
     PolicyScore,
     ScoreRecord,
     SeedRecord,
     StageEntry,
-    StageSummary,
     reference_scores,
 )
 from ...rl_core.base.comparison import normalized
@@ -26,7 +26,7 @@ from ...rl_core.envs.config import VIEW_SETTINGS
 from ...tasks.stage import Stage
 from ...tasks.stage_task import made_from
 from ..settings.experiment import Experiment, ExperimentSource, find_file
-from ..terminal.documents import EstimateResult, ScoreResult, StageResult
+from ..terminal.documents import ScoreResult, StageResult
 from .naming import NO_RESULT
 from .stage_queue import Node
 
@@ -129,13 +129,9 @@ def estimate_record(node: Node) -> EstimateRecord | None:
     }
 
 
-def estimate_results(nodes: Sequence[Node]) -> list[EstimateResult]:
+def estimate_results(nodes: Sequence[Node]) -> list[PolicyEstimate]:
     records = {node: estimate_record(node) for node in nodes}
-    return [
-        EstimateResult(**_of_policy(node), seed=node.seed, **estimate)
-        for node, estimate in records.items()
-        if estimate
-    ]
+    return [PolicyEstimate(**_of_policy(n), **record) for n, record in records.items() if record]
 
 
 def normalized_score(score: ScoreRecord) -> float | None:
@@ -146,47 +142,36 @@ def input_refs(node: Node) -> dict[str, Ref]:
     return {role: other.output.ref for role, other in node.inputs.items() if other.output}
 
 
-def stage_summary(node: Node, experiment: Experiment) -> StageSummary:
+def stage_entry(node: Node, experiment: Experiment) -> StageEntry:
     assert node.output
     stage = node.stage
-    summary: StageSummary = {
+    entry: StageEntry = {
         "name": stage.name,
         "kind": stage.kind,
+        "key": node.output.ref.key,
         "digest": node.output.ref.digest,
         "algo": stage.params.get("algo"),
+        "inputs": sorted(set(stage.inputs.values())),
         "made_from": made_from(stage, input_refs(node), experiment.workspace),
+        "acting": stage.details.get("acting", {}),
         "metrics": node.metrics,
         "mlflow_run_id": node.run_id,
         "model_uri": node.model_uri,
     }
     if stage.kind == "student":
-        summary["imitates"] = experiment.students[stage.name].imitates
-    return summary
+        entry["imitates"] = experiment.students[stage.name].imitates
+    return entry
 
 
 def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
-    done = {node: node.output for node in chain if node.output}
-    stages = [
-        StageEntry(
-            **stage_summary(node, experiment),
-            key=output.ref.key,
-            inputs=sorted(set(node.stage.inputs.values())),
-            acting=node.stage.details.get("acting", {}),
-        )
-        for node, output in done.items()
-    ]
-    scores = [
-        PolicyScore(**score_record(node, experiment), **_of_policy(node))
-        for node in done
-        if node.stage.kind == "evaluation"
-    ]
+    scored = [node for node in chain if node.output and node.stage.kind == "evaluation"]
     root = experiment.workspace.root
     paths = [Path(p) for n in chain for p in (*n.stage.files, n.stage.details.get("source", ""))]
     return SeedRecord(
         seed=chain[0].seed,
-        stages=stages,
-        scores=scores,
-        estimates=list(estimate_results(chain)),
+        stages=[stage_entry(node, experiment) for node in chain if node.output],
+        scores=[PolicyScore(**score_record(n, experiment), **_of_policy(n)) for n in scored],
+        estimates=estimate_results(chain),
         failed=[node.stage.name for node in chain if node.error],
         sources=sorted({p.relative_to(root).as_posix() for p in paths if p.is_relative_to(root)}),
     )
@@ -195,7 +180,7 @@ def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
 def stage_result(node: Node, experiment: Experiment) -> StageResult:
     assert node.output
     return StageResult(
-        **stage_summary(node, experiment),
+        **stage_entry(node, experiment),
         seed=node.seed,
         cached=node.cached,
         seconds=round(node.seconds, 3),
@@ -221,7 +206,8 @@ def _of_policy(evaluation: Node) -> OfPolicy:
     """For an evaluation or an estimate. The random policy has no stage."""
     stage, policy = evaluation.stage, evaluation.inputs.get("policy")
     uri = policy.model_uri if policy else None
-    return {"stage": stage.name, "policy": stage.details["policy"], "model_uri": uri}
+    name, seed = stage.details["policy"], evaluation.seed
+    return {"stage": stage.name, "policy": name, "seed": seed, "model_uri": uri}
 
 
 def _without_view(settings: Mapping[str, Any]) -> dict[str, Any]:

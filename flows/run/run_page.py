@@ -12,7 +12,7 @@ from ...artifacts.store.journal import JournalReader
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
-from ..servers.up_note import mlflow_link, mlflow_url
+from ..servers.links import mlflow_link, mlflow_url
 from ..terminal.tables import score_rows, tabulate
 from .curves import Curve, draw_curves
 from .execution import Execution

@@ -1,6 +1,5 @@
 """What `run_experiment` returns."""
 
-from html import escape
 from typing import TYPE_CHECKING, Any, cast
 
 from ..terminal.documents import RunDocument
@@ -28,11 +27,7 @@ class RunResult(dict[str, Any]):
         return table.reindex(columns=[*first, *table.columns.drop(first)])
 
     def _repr_html_(self) -> str | None:
+        import pandas
+
         headings, rows = tabulate(score_rows(cast(RunDocument, self)))
-
-        def line(cells: list[str], tag: str) -> str:
-            return f"<tr>{''.join(f'<{tag}>{escape(cell)}</{tag}>' for cell in cells)}</tr>"
-
-        body = "".join(line(row, "td") for row in rows)
-        table = f"<table><thead>{line(headings, 'th')}</thead><tbody>{body}</tbody></table>"
-        return table if rows else None
+        return pandas.DataFrame(rows, columns=headings).to_html(index=False) if rows else None

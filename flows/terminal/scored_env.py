@@ -45,9 +45,8 @@ def scored_env(policy: Path, env: EnvConfig, workspace: Workspace) -> Iterator[E
         env = env.within(base)
     else:
         _link_unbundled(reads, base, env.base)
-    edited = CurrentInputs(str(base), workspace.hashes).changed(
-        reads
-    )  # but the model has its own copy
+    # If a bundled file was edited, the model must read its own copy.
+    edited = CurrentInputs(str(base), workspace.hashes).changed(reads)
     with contextlib.chdir(env.base if edited else base):
         yield env
 

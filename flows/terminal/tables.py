@@ -8,17 +8,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...artifacts.store.results import EstimateRecord, StageSummary
+from ...artifacts.store.results import EstimateRecord, PolicyEstimate, StageEntry
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.score_document import ScoreDocument
-from .documents import Decision, EstimateResult, Rollback, RunDocument, ScoreResult, StageResult
+from .documents import Decision, RunDocument, ScoreResult, StageResult
 
 Row = dict[str, str]  # cells, by their headings
 Stages = dict[tuple[str, int], StageResult]  # by name and seed
 
 # The other columns hold numbers.
 TEXT_COLUMNS = {"policy", "algo", "protocol", "dataset", "cached", "model", "against", "verdict"}
-TEXT_COLUMNS |= {"best model", "what", "observations", "actions", "robot"}
+TEXT_COLUMNS |= {"best model", "what", "observations", "actions", "robot", "stage", "digest"}
+TEXT_COLUMNS |= {"made from", "MLflow run", "setting", "value"}
 ASSUMPTION = (
     "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "
     "the action and the reward. No log can show that."
@@ -76,19 +77,19 @@ def score_words(score: ScoreDocument) -> str:
     return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
 
 
-def estimate_span(estimate: Mapping[str, Any]) -> str:
+def _estimate_span(estimate: Mapping[str, Any]) -> str:
     return "cannot tell" if estimate["low"] is None else span([estimate["low"], estimate["high"]])
 
 
 def estimate_words(estimate: EstimateRecord) -> str:
     return (
         f"an estimate on the dataset '{estimate['dataset']}': return {number(estimate['value'])} "
-        f"({estimate_span(estimate)}) over {estimate['horizon']:,} steps, "
+        f"({_estimate_span(estimate)}) over {estimate['horizon']:,} steps, "
         f"where the logged return is {number(estimate['logged'])}"
     )
 
 
-def estimate_notes(groups: Iterable[Mapping[str, Any]], ood: Mapping[str, float]) -> list[str]:
+def estimate_notes(groups: Iterable[Any], ood: Iterable[tuple[str, float]]) -> list[str]:
     """What a reader must know before trusting estimates. `ood` is each policy's OOD share."""
     datasets = dict.fromkeys(f"'{g['dataset']}' over {g['horizon']:,} steps" for g in groups)
     notes = [
@@ -98,7 +99,7 @@ def estimate_notes(groups: Iterable[Mapping[str, Any]], ood: Mapping[str, float]
     ]
     if len(datasets) > 1:
         notes.append("Estimates on different datasets cannot be compared.")
-    far = [name for name, share in ood.items() if share > MAX_OOD_SHARE]
+    far = dict.fromkeys(name for name, share in ood if share > MAX_OOD_SHARE)
     return notes + [f"{name} has too many OOD steps to trust its estimate." for name in far]
 
 
@@ -131,34 +132,47 @@ def _score_row(score: ScoreResult, stages: Stages) -> Row:
     policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
     names = [policy, f"evaluate:{policy}"]
     names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
-    row = _policy_cells(policy, seed, stages) | {
-        "protocol": protocol,
-        score["score_name"]: number(score["mean_score"]),
-        "95% interval": span(score["score_interval"]),
-        "normalised": number(score.get("normalized_score")) if score.get("reference") else "",
-    }
+    row = _policy_cells(policy, seed, stages) | {"protocol": protocol} | score_cells(score)
+    if not score.get("reference"):  # the baselines' own rows are beside it
+        row["normalised"] = ""
     if "target_return" in score and not score.get("asks_for_the_best"):
         row["policy"] += f" (for {score['target_return']:.4g})"
-    row.setdefault("return", number(score["mean_return"]))
-    row.setdefault("success", percent(score["success_rate"]))
     cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
     return row | cost | {"model": score["model_uri"] or ""}
 
 
-def _estimate_row(estimate: EstimateResult, stages: Stages) -> Row:
+def _estimate_row(estimate: PolicyEstimate, stages: Stages) -> Row:
     policy, seed = estimate["policy"], estimate["seed"]
-    return _policy_cells(policy, seed, stages) | {
-        "dataset": estimate["dataset"],
+    row = _policy_cells(policy, seed, stages) | {"dataset": estimate["dataset"]}
+    cost = _cost([stages[policy, seed], stages[estimate["stage"], seed]])
+    return row | estimate_cells(estimate) | cost | {"model": estimate["model_uri"] or ""}
+
+
+def score_cells(score: Mapping[str, Any]) -> Row:
+    """Of one evaluation, or of a comparison's entry."""
+    cells = {
+        score["score_name"]: number(score["mean_score"]),
+        "95% interval": span(score["score_interval"]),
+        "IQM": number(score.get("iqm")),
+        "IQM interval": span(score.get("iqm_interval")),
+        "normalised": number(score.get("normalized_score")),
+    }
+    cells.setdefault("return", number(score["mean_return"]))
+    cells.setdefault("success", percent(score["success_rate"]))
+    return cells
+
+
+def estimate_cells(estimate: Mapping[str, Any]) -> Row:
+    """Of one estimate, or of a comparison's entry."""
+    return {
         "estimated return": number(estimate["value"]),
-        "95% interval": estimate_span(estimate),
-        "logged return": number(estimate["logged"]),
+        "95% interval": _estimate_span(estimate),
+        "logged return": number(estimate.get("logged")),
         "OOD": percent(estimate["straying"], 0),
-        **_cost([stages[policy, seed], stages[estimate["stage"], seed]]),
-        "model": estimate["model_uri"] or "",
     }
 
 
-def held_out_cells(student: StageSummary) -> Row:
+def held_out_cells(student: StageEntry) -> Row:
     metrics = student["metrics"] if student.get("imitates") else {}
 
     def cell(name: str, form: str) -> str:
@@ -171,7 +185,7 @@ def held_out_cells(student: StageSummary) -> Row:
     }
 
 
-def held_out_notes(stages: Iterable[StageSummary]) -> list[str]:
+def held_out_notes(stages: Iterable[StageEntry]) -> list[str]:
     """Why some students have no held-out figures."""
     return [
         f"{name} aims to do better than the demos, so how closely it copies them is no measure "
@@ -193,8 +207,7 @@ def _cost(stages: list[StageResult]) -> Row:
 def print_scores(result: RunDocument) -> None:
     print_rows(score_rows(result))
     if estimates := result.get("estimates"):
-        worst_last = sorted(estimates, key=lambda estimate: estimate["straying"])
-        ood = {estimate["policy"]: estimate["straying"] for estimate in worst_last}
+        ood = [(estimate["policy"], estimate["straying"]) for estimate in estimates]
         print("", *estimate_notes(estimates, ood), sep="\n")
     elif not result["scores"] and (notes := held_out_notes(result["stages"])):
         print("", *notes, sep="\n")
@@ -217,7 +230,7 @@ def print_promotion(decision: Decision) -> None:
     print(decision["reason"])
 
 
-def print_rollback(result: Rollback) -> None:
+def print_rollback(result: Mapping[str, str | None]) -> None:
     now = f"{result['champion']} is the champion again" if result["champion"] else "There is none"
     print(f"{result['previous']} is no longer the champion. {now}.")
 

@@ -7,7 +7,6 @@ from pydantic import Field
 from ..base.config import Config, Count, Layers, Size
 
 MAX_OOD_SHARE = 0.25  # beyond it there is no interval; docs/results.md has the cases behind it
-MAX_STRAYING = MAX_OOD_SHARE
 UPDATES_PER_ROUND = 250
 
 

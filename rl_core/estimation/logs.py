@@ -69,7 +69,8 @@ class Logs:
         """Each step's mean reward, by Kaplan and Meier's chance of reaching that step. It is the
         plain mean return, but that an unfinished episode counts only as far as it goes.
         """
-        step = self.step[rows := np.isin(self.segment, segments)]
+        rows = np.isin(self.segment, segments)
+        step = self.step[rows]
         reward, ending = (
             np.bincount(step, column[rows]) / np.bincount(step)
             for column in (self.rewards, self.kinds != CONTINUES)

@@ -83,7 +83,8 @@ class Model:
             used = past[rows] @ self.history_axes[k]
             points = self._points(logs.states[rows], logs.actions[rows], used, generator)
             for kind in np.unique(logs.kinds[rows]):
-                at = rows[ours := logs.kinds[rows] == kind]
+                ours = logs.kinds[rows] == kind
+                at = rows[ours]
                 self.residuals[k, kind] = Residuals(
                     points[ours],
                     logs.next_states[at] - logs.states[at] - change[ours],

@@ -58,7 +58,8 @@ class Ensemble(nn.Module):
         self.history_from, self.width = now.shape[1], hidden[-1]
 
         # The networks learn what a linear fit leaves of the change, in units of its spread.
-        x = np.column_stack([now, np.ones(len(now))])[continues := kinds == CONTINUES]
+        continues = kinds == CONTINUES
+        x = np.column_stack([now, np.ones(len(now))])[continues]
         gram = x.T @ x + 0.01 * np.eye(x.shape[1])
         self.linear = np.linalg.solve(gram, x.T @ change[continues]).astype(np.float32)
         left = (change - self._linear(now)) * continues[:, None]

@@ -66,7 +66,8 @@ def roll_out(policy: Policy, model: Model, segments: np.ndarray) -> Rollouts:
         steps = np.concatenate([steps, np.concatenate([states, actions], axis=2)[running]])
         draws = np.concatenate([draws, generator.random(running.shape)[running]])
         if len(draws) > 2 * PROBES:
-            steps, draws = steps[kept := draws.argsort()[:PROBES]], draws[kept]
+            kept = draws.argsort()[:PROBES]
+            steps, draws = steps[kept], draws[kept]
 
         running &= kinds == CONTINUES
         if not running.any():

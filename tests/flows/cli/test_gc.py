@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 from projects import computed, finish, stage
+from remote_servers import Web, serving
 from troubles import FINDS_THE_ENV, TROUBLED, call_off, ended_afterwards, order, stalled_worker
 
 from demoflow.artifacts.garbage import free, survey
@@ -119,15 +120,24 @@ def test_a_checkpoint_keeps_the_dataset_that_it_was_training_on(littered):
     assert gone(littered) == OUTDATED
 
 
-def test_an_unpacked_source_is_kept_while_the_latest_run_reads_it(littered):
-    def run_on(result):
+def test_a_download_and_its_unpacked_copy_are_kept_only_while_the_latest_run_reads_them(
+    littered, monkeypatch
+):
+    pytest.importorskip("aiohttp")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+
+    def run_on(name, result):
         demos = Path(stage(result, "demos")["path"])
-        shutil.make_archive(littered.folder / "demos", "gztar", demos.parent, demos.name)
-        littered.write("packed.toml", 'demos.source = "demos.tar.gz"\nstudents.bc.updates = 2')
+        archive = shutil.make_archive(littered.folder / name, "gztar", demos.parent, demos.name)
+        web.objects[f"{name}.tar.gz"] = Path(archive).read_bytes()
+        source = f'demos.source = "{web.url}/{name}.tar.gz"'
+        littered.write("packed.toml", f"{source}\nstudents.bc.updates = 2")
         littered.run("--set", "estimate.enabled=false", experiment="packed.toml")
         return set(littered.workspace.glob("downloads/*/"))
 
-    earlier = run_on(littered.first)
-    latest = run_on(littered.run(*CHANGE)) - earlier
+    with serving(Web) as web:
+        earlier = run_on("earlier", littered.first)
+        latest = run_on("latest", littered.run(*CHANGE)) - earlier
     littered.call("gc", "--yes")
-    assert earlier and latest and set(littered.workspace.glob("downloads/*/")) == latest
+    assert len(earlier) == len(latest) == 2
+    assert set(littered.workspace.glob("downloads/*/")) == latest

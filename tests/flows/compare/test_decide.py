@@ -208,7 +208,7 @@ def test_a_clear_gap_gets_a_verdict_and_equals_rarely_do():
     )
     assert group["entries"][0]["normalized_score"] == group["entries"][0]["mean_return"] / 200
 
-    # The best of eight equals is well ahead of the worst, by luck alone.
+    # The best of eight equals is well ahead of the worst, by chance alone.
     tables = (compare([entry(str(i), 100) for i in range(8)])["groups"][0] for _ in range(200))
     assert np.mean([any(p["verdict"] == "better" for p in t["pairs"]) for t in tables]) <= 0.05
 
@@ -332,7 +332,7 @@ def test_names_in_charts_stay_text():
     from demoflow.flows.report.charts import curves
 
     names = ["_hidden", "$\\oops{$", "</text><script>", "日本語"]
-    uri = curves({name: [([0, 1], [0, 1])] for name in names}, "x", "y")
+    uri = curves({name: [[(0, 0), (1, 1)]] for name in names}, "x", "y")
     assert {*names} <= {*ElementTree.fromstring(base64.b64decode(uri.split(",")[1])).itertext()}
 
 

@@ -133,6 +133,26 @@ def test_a_reward_on_the_last_row_of_a_table_with_no_flag_counts(project, length
     assert (estimate["value"], estimate["logged"]) == pytest.approx((10, 10))
 
 
+def test_a_student_of_two_datasets_is_estimated_by_name_on_the_one_in_another_order(project):
+    """The action that matches the sign of `x` earns 1. By position, `x` would be read as noise."""
+    x, noise, chance = np.random.default_rng(0).uniform(-1, 1, (3, 600))
+    right = chance > -0.5
+    log = {"episode": np.arange(600) // 3, "x": x, "noise": noise, "r": 1.0 * right}
+    log["u"] = np.where(right == (x > 0), "up", "down")
+    settings = "estimate = { members = 3, updates = 3, hidden = [16] }\n"
+    settings += 'students.bc = { datasets = ["a", "b"], updates = 150, lr = 0.02, hidden = [16] }\n'
+    for name, columns in {"a": ["x", "noise"], "b": ["noise", "x"]}.items():
+        pd.DataFrame(log).to_csv(project.folder / f"{name}.csv", index=False)
+        keys = f'episode_key = "episode", observation_keys = {columns}, action_key = "u"'
+        options = f'{{ {keys}, reward_key = "r" }}'
+        settings += f'datasets.{name} = {{ source = "{name}.csv", options = {options} }}\n'
+    project.write("two.toml", settings)
+    for name in "ab":
+        result = project.run("--set", f"estimate.dataset={name}", experiment="two.toml")
+        (estimate,) = result["estimates"]
+        assert (estimate["dataset"], estimate["value"]) == (name, pytest.approx(3, abs=0.4))
+
+
 def test_every_run_asks_for_the_kind_of_ending_where_it_decides(project):
     for _ in range(2):
         outcome = run_on_a_log(project, [2, 3, 5, 8, 13] * 20, 1, 1)

@@ -148,12 +148,8 @@ def test_logs_that_lack_a_column_of_the_champions_decide_nothing(plant):
     assert aliases(plant) == {"champion": 1}
 
 
-@pytest.mark.parametrize("backup", [True, False], ids=["backed up", "as a release left it"])
-def test_a_worse_night_after_the_database_is_zeroed_keeps_the_champion(plant, backup):
+def test_a_worse_night_after_the_database_is_zeroed_keeps_the_champion(plant):
     digest = plant.mlflow.get_model_version("nightly-bc", 1).tags["digest"]
-    if not backup:
-        (plant.workspace / "mlflow.backup").unlink()
-        plant.write(".demoflow/mlflow.aliases", f'[["nightly-bc", "champion", 1, "{digest}"]]')
     data = (database := plant.workspace / "mlflow.db").read_bytes()
     database.write_bytes(bytes(len(data) // 2) + data[len(data) // 2 :])
 

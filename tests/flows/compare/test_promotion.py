@@ -121,7 +121,7 @@ def test_what_cannot_be_tested_leaves_the_champion(arena):
         (["models:/made-bat/1"], 2, "Did you mean 'made-bet'"),
         ([damaged, "--episodes", 1], 2, "episodes: should be greater than or equal to 2"),
         ([damaged, "--margin", -1], 2, "margin: should be greater"),
-        (["made-bet", "--rollback", "--margin", 1], 2, "takes no --margin"),
+        (["made-bet", "--rollback", "--margin", 1], 2, "takes no settings"),
         (["it's/../x", "--rollback"], 2, "There is no model"),
     ]:
         outcome = arena.call("promote", *arguments)

@@ -11,7 +11,7 @@ from projects import score
 from registered import made_up, scored
 
 from demoflow.flows.compare.comparison_tables import print_comparison
-from demoflow.flows.compare.entries import Entry, Model
+from demoflow.flows.compare.entries import Entry
 from demoflow.flows.compare.ranking import compare
 from demoflow.flows.terminal.json_values import valid_json
 from demoflow.rl_core.base.comparison import difference, seeds_to_decide
@@ -64,7 +64,7 @@ def test_a_run_goes_by_its_score_and_reference_and_the_advised_command_adds_seed
 
 def test_the_order_is_the_scores_and_other_scores_are_not_ranked_with_it():
     def entry(name, returns, successes):
-        return Entry(name, [Model(scored([returns] * 6, successes, "success"))])
+        return Entry(name, [scored([returns] * 6, successes, "success")])
 
     entries = [entry("rich", 9.0, [0.0] * 6), entry("right", 1.0, [1.0] * 6)]
     comparison = compare([*entries, made_up("other", [[5.0] * 6])])

@@ -13,8 +13,8 @@ from projects import computed, score, stage
 
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.run.naming import run_name
+from demoflow.flows.servers.links import mlflow_link
 from demoflow.flows.servers.mlflow_server import MlflowServer
-from demoflow.flows.servers.up_note import mlflow_link
 
 
 @pytest.fixture(scope="module")
