@@ -35,12 +35,13 @@ def check_student(config: StudentConfig, observations: Space, actions: Space) ->
 
 def refusals(config: Config, rules: Rules, prefix: str = "") -> dict[str, str]:
     """By key, a message for each of the rules' settings that is given."""
-    return {
-        key: f"{key}: this has no effect, as {why}. Remove it{way_on and ', or '}{way_on}."
-        for names, why, way_on in rules
-        for name in names.split()
-        if given(config, key := prefix + name) is not None
-    }
+    messages = {}
+    for names, why, way_on in rules:
+        advice = f"Remove it, or {way_on}." if way_on else "Remove it."
+        for key in (prefix + name for name in names.split()):
+            if given(config, key) is not None:
+                messages[key] = f"{key}: this has no effect, as {why}. {advice}"
+    return messages
 
 
 def given(config: Config, key: str) -> Any:

@@ -13,8 +13,7 @@ from dataclasses import asdict, replace
 
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.pins import pinning
-from demoflow.flows.plan.env_defaults import with_env_defaults
-from demoflow.flows.plan.facts import gather_facts
+from demoflow.flows.plan.facts import gather_facts, with_env_defaults
 from demoflow.flows.plan.forecast import plan, remember
 from demoflow.flows.plan.graph import Graph
 from demoflow.flows.plan.stages import build_stages

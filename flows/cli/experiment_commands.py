@@ -1,17 +1,17 @@
 """`demoflow run`, `plan` and `recipes`."""
 
 from argparse import Namespace
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.jobs import check_jobs
 from ..settings.recipe_book import recipe_files, summary
+from ..terminal.json_values import valid_json
 from .arguments import Parser, add_command, print_json
 
 if TYPE_CHECKING:
-    from ..plan.graph import Graph
+    from ..run.workspace_flow import WorkspaceFlow
     from ..settings.experiment import Experiment
     from ..terminal.documents import RunDocument
 
@@ -19,19 +19,12 @@ if TYPE_CHECKING:
 def add_commands(commands: Any) -> None:
     parser = add_command(commands, "run", run)
     add_experiment_arguments(parser)
-    parser.add_argument(
-        "--jobs",
-        type=int,
-        metavar="N",
-        help="stages computed at once (default: the file's `jobs`, else 1 or a cluster's threads)",
-    )
-    parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
+    add_compute_arguments(parser)
     parser = add_command(commands, "plan", plan)
     add_experiment_arguments(parser)
     parser.add_argument("--graph", action="store_true", help="draw which stage depends on which")
-    add_command(commands, "recipes", recipes, json=False).add_argument(
-        "name", nargs="?", metavar="NAME"
-    )
+    parser = add_command(commands, "recipes", recipes, json=False)
+    parser.add_argument("name", nargs="?", metavar="NAME")
 
 
 def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
@@ -57,46 +50,37 @@ def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
     )
 
 
-def graph_of(
-    arguments: Namespace,
-    cluster: str | None = None,
-    on_checked: Callable[["Experiment"], None] | None = None,
-) -> "Graph":
-    """Wrong input is refused here, before any server starts."""
-    from ..plan.graph import load_graph
-    from ..run.cluster import assuming_gpu
+def add_compute_arguments(parser: Parser, cluster: bool = True) -> None:
+    about = "stages computed at once (default: the file's `jobs`, else 1 or a cluster's threads)"
+    parser.add_argument("--jobs", type=int, metavar="N", help=about)
+    if cluster:
+        parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
 
-    with assuming_gpu(cluster):
-        return load_graph(
-            arguments.experiment,
-            arguments.set,
-            arguments.seeds,
-            arguments.workspace,
-            arguments.refresh,
-            on_checked,
-        )
+
+def experiment_in(arguments: Namespace) -> tuple[str, list[str], list[str] | None, str | None]:
+    """Its source, overrides, seeds and workspace."""
+    return arguments.experiment, arguments.set, arguments.seeds, arguments.workspace
 
 
 def call_flow(
-    flow: Callable[..., Any],
-    arguments: Namespace,
-    experiment: "Experiment",
+    flow: "WorkspaceFlow",
     resolved: object,
+    experiment: "Experiment",
+    arguments: Namespace,
     show: Callable[[Any], None],
+    own: Sequence[str],
 ) -> Any:
-    """With the arguments that all flows take. If a stage fails, it shows what did finish."""
+    """With the arguments that all flows take, and its `own`. A failure shows what did finish."""
     from ..run.execution import RunFailed
-    from ..run.handover import handing_over
 
     try:
-        with handing_over(resolved):
-            return flow(
-                experiment=arguments.experiment,
-                overrides=arguments.set,
-                seeds=list(experiment.seeds),
-                jobs=arguments.jobs,
-                workspace=str(experiment.workspace.root),
-            )
+        return flow.call_resolved(
+            resolved,
+            overrides=arguments.set,
+            seeds=list(experiment.seeds),
+            workspace=str(experiment.workspace.root),
+            **{name: vars(arguments)[name] for name in ("experiment", "jobs", *own)},
+        )
     except RunFailed as failure:
         show(failure.result)
         raise
@@ -104,18 +88,23 @@ def call_flow(
 
 def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
+    from ..plan.graph import resolve
+    from ..run.cluster import assuming_gpu
     from ..run.startup import announce_first_run, run_command
+    from ..settings.experiment import load_experiment
     from ..terminal.tables import print_scores
 
     check_jobs(arguments.jobs)
-    graph = graph_of(arguments, arguments.cluster, announce_first_run)
+    with assuming_gpu(arguments.cluster):  # wrong input is refused here, before any server starts
+        experiment = load_experiment(*experiment_in(arguments))
+        graph = resolve(experiment, arguments.refresh, on_checked=announce_first_run)
     show = print_json if arguments.json else print_scores
 
     def flow() -> "RunDocument":
         from ..run.experiment_flow import run_experiment
 
-        call = partial(run_experiment, refresh=arguments.refresh, cluster=arguments.cluster)
-        return call_flow(call, arguments, graph.experiment, graph, show)
+        own = ["refresh", "cluster"]
+        return valid_json(call_flow(run_experiment, graph, experiment, arguments, show, own))
 
     run_command(
         graph, flow, show, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json
@@ -124,12 +113,12 @@ def run(arguments: Namespace) -> None:
 
 def plan(arguments: Namespace) -> None:
     """Say what a run would compute, what is cached, and what has changed."""
-    graph = graph_of(arguments)
-
     from ..plan.drawing import draw
     from ..plan.forecast import plan as make_plan
+    from ..plan.graph import load_graph
     from ..terminal.tables import print_plan
 
+    graph = load_graph(*experiment_in(arguments), arguments.refresh)
     if arguments.json:
         print_json(make_plan(graph))
     elif arguments.graph:

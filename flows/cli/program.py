@@ -14,8 +14,8 @@ from . import (
     experiment_commands,
     gc_command,
     policy_commands,
+    search_commands,
     server_commands,
-    tune_command,
 )
 from .arguments import Parser
 
@@ -23,7 +23,7 @@ COMMAND_GROUPS = (
     experiment_commands,
     policy_commands,
     data_commands,
-    tune_command,
+    search_commands,
     decision_commands,
     server_commands,
     gc_command,

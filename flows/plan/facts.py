@@ -1,4 +1,5 @@
-"""What an experiment's file cannot say: its env's schemas, and what its sources are.
+"""What an experiment's file cannot say: its env's schemas, the expert's defaults for that kind of
+env, and what its sources are.
 
 They are looked up once, and the checks and the stages are made from them.
 """
@@ -7,6 +8,8 @@ import contextlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from gymnasium.spaces import Box
 
 from ...artifacts.interop.models import is_foreign_model, model_files
 from ...artifacts.interop.remote.sources import local_path, policies_in
@@ -18,8 +21,10 @@ from ...artifacts.policies.description import Description, read_description
 from ...artifacts.store.content_hashes import hash_content
 from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
-from ...rl_core.base.parsing import about
+from ...rl_core.base.expert_config import EnvKind
+from ...rl_core.base.parsing import about, parse
 from ...rl_core.base.schema import Schema
+from ...rl_core.base.spaces import is_image
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.independence import refuse_running_statistics
 from ...rl_core.envs.making import make_env
@@ -27,6 +32,8 @@ from ...rl_core.envs.schemas import env_schema
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.usercode.sources import find_sources, is_reference
 from ..settings.experiment import Demos, Experiment
+
+SMALLEST_LARGE_ENV = 8  # observed numbers. Classic control has up to 6, and LunarLander 8
 
 
 class EnvViews(NamedTuple):
@@ -78,6 +85,16 @@ def env_views(experiment: Experiment) -> EnvViews | None:
     return EnvViews(student, _schema_of(env.for_expert()) if env.expert_observe else student)
 
 
+def with_env_defaults(experiment: Experiment, env: EnvViews | None) -> Experiment:
+    if (expert := experiment.expert) is None or env is None:
+        return experiment
+    for name, value in expert.defaults_by_env.get(_kind_of(env.expert), {}).items():
+        # Each alone gives way to settings that it does not fit, such as a budget below its round.
+        with contextlib.suppress(InputError):
+            expert = parse(type(expert), {name: value, **expert.model_dump(exclude_unset=True)})
+    return experiment.model_copy(update={"expert": expert})
+
+
 def has_function_expert(experiment: Experiment) -> bool:
     if not isinstance(expert := experiment.expert, LoadConfig):
         return False
@@ -89,6 +106,15 @@ def _schema_of(config: EnvConfig) -> Schema:
     with contextlib.closing(make_env(config)) as env:
         refuse_running_statistics(config, env)
         return env_schema(env)
+
+
+def _kind_of(schema: Schema) -> EnvKind:
+    if any(part.path[:1] == ("desired_goal",) for part in schema.observations):
+        return "goals"
+    boxes = [part.space for part in schema.observations if isinstance(part.space, Box)]
+    if not boxes or any(map(is_image, boxes)):
+        return "other"
+    return "large" if sum(box.low.size for box in boxes) >= SMALLEST_LARGE_ENV else "small"
 
 
 def _dataset_paths(dataset: Demos, experiment: Experiment) -> list[Path]:

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 from ...artifacts.store.files import hash_json, read_json, write_atomically
 from ...artifacts.store.outputs import Identity, Output, Ref, Slot
@@ -20,16 +20,6 @@ from ...tasks.stage import Stage, digest_as
 from .graph import Graph
 
 
-class LastRun(TypedDict):
-    experiment: str
-    seed: int
-    stage: str
-    kind: str
-    key: str
-    identity: Identity
-    named: dict[str, Any]  # the settings that name its inputs, which are not in its identity
-
-
 def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
     folder = f"{slug(experiment)[:50]}-{hash_json(experiment)[:8]}"
     return workspace.root / "experiments" / folder / str(seed) / f"{stage.replace(':', '.')}.json"
@@ -39,16 +29,9 @@ def remember(
     workspace: Workspace, experiment: str, seed: int, stage: Stage, output: Output
 ) -> None:
     """Note what this experiment last used for a stage, which a later miss is compared with."""
-    made, file = output.manifest, _last_run_file(workspace, experiment, seed, stage.name)
-    note = LastRun(
-        experiment=experiment,
-        seed=seed,
-        stage=stage.name,
-        kind=made["kind"],
-        key=made["key"],
-        identity=made["identity"],
-        named=_named_inputs(stage),
-    )
+    note = {name: output.manifest[name] for name in ("kind", "key", "identity")}
+    note |= {"experiment": experiment, "named": _named_inputs(stage)}
+    file = _last_run_file(workspace, experiment, seed, stage.name)
     write_atomically(file, json.dumps(note).encode())
 
 
@@ -116,6 +99,7 @@ def plan(graph: Graph) -> dict[str, Any]:
 
 
 def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | None, list[str]]:
+    """Its output if that is cached, and the reasons that show in the cache itself."""
     if refreshed or found is None:
         return None, ["--refresh"] if refreshed else []
     slot = found.slot
@@ -132,20 +116,16 @@ def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | 
 
 def _upgraded_expert(stage: Stage, last_run: Path, workspace: Workspace) -> Path | None:
     """The expert that was last trained, if only an upgrade keeps it from being used."""
-
-    def users_part(identity: Identity) -> tuple[Any, ...]:
-        code = {k: v for k, v in identity["code"].items() if not k.startswith("demoflow.")}
-        return identity["seed"], code
-
-    now = stage.identity({})
     try:
         made = Slot(workspace, "expert", read_json(last_run)["key"]).read()
     except (DamagedError, KeyError):
         return None
-    before = made.manifest["identity"]
+    before, now = made.manifest["identity"], stage.identity({})
     old, new = flatten(before["settings"]), flatten(now["settings"])  # a release may add settings
-    same = users_part(before) == users_part(now) and all(new.get(k, v) == v for k, v in old.items())
-    upgraded = (before["code"], before["libraries"]) != (now["code"], now["libraries"])
+    same = before["seed"] == now["seed"] and all(new.get(k, v) == v for k, v in old.items())
+    code = _differing(before["code"], now["code"])
+    ours = all(name.startswith("demoflow.") for name in code)
+    upgraded = ours and (code or before["libraries"] != now["libraries"])
     return made.path if same and upgraded and new["expert.algo"] != "load" else None
 
 
@@ -159,12 +139,12 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     old, new = _settings(stage, before), _settings(stage, now)
     if _content(before) != _content(now):  # else its inputs were at most renamed
         old, new = old | flatten(note.get("named", named)), new | flatten(named)
-    changed = [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
+    changed = _differing(old, new)
     if algo := [name for name in changed if name.endswith(".algo")]:
         changed = algo  # another algorithm has other settings and other code
     reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
 
-    code = [n for n in before["code"] | now["code"] if before["code"].get(n) != now["code"].get(n)]
+    code = _differing(before["code"], now["code"])
     files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
     reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
     code = [name for name in code if not name.startswith("file ") and ":" not in name]
@@ -175,6 +155,10 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     used = before["inputs"].values()
     other = [stage.inputs[r] for r, ref in inputs.items() if digest_as(r, ref) not in used]
     return reasons + [f"{name} changed" for name in dict.fromkeys(other)]
+
+
+def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    return [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
 
 
 def _content(identity: Identity) -> tuple[Any, ...]:
@@ -198,6 +182,7 @@ def _settings(stage: Stage, identity: Identity) -> dict[str, Any]:
 
 
 def _named_inputs(stage: Stage) -> dict[str, Any]:
+    """The settings that name its inputs, which are not in its identity."""
     datasets = [stage.inputs[role] for role in stage.dataset_roles]
     shares = {stage.inputs[role]: share for role, share in stage.shares.items()}
     settings = {

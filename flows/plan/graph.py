@@ -1,24 +1,19 @@
-"""Resolve an experiment in one pass: configs → facts → checks → stages. Imports no torch."""
+"""Resolve an experiment in one pass: settings → facts → checks → stages. Imports no torch."""
 
-import contextlib
 import os
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.usercode.memo import memoized_lookups
-from ...rl_core.usercode.references import starting_from
 from ...tasks.stage import Stage
-from ..settings.experiment import Experiment, ExperimentSource, load_experiment
-from .env_defaults import with_env_defaults
-from .facts import Facts, gather_facts
-from .inheritance import students_as_trained
-from .no_effect import check_settings
-from .preflight import check_experiment
+from ..settings.experiment import Experiment, ExperimentSource, load_experiment, running_user_code
+from .checks import check_datasets, check_experiment
+from .facts import Facts, gather_facts, with_env_defaults
+from .inheritance import students_as_trained, without_restated_architectures
+from .no_effect import check_effects
 from .stages import EACH_SEED, build_stages
-from .suitability import check_datasets
 
 
 @dataclass(frozen=True)
@@ -49,10 +44,8 @@ def load_graph(
     seeds: Sequence[int | str] | None = None,
     workspace: str | os.PathLike[str] | None = None,
     refresh: Sequence[str] = (),
-    on_checked: Callable[[Experiment], None] | None = None,
 ) -> Graph:
-    experiment = load_experiment(source, overrides, seeds, workspace)
-    return resolve(experiment, refresh, on_checked=on_checked)
+    return resolve(load_experiment(source, overrides, seeds, workspace), refresh)
 
 
 @memoized_lookups()
@@ -60,24 +53,19 @@ def resolve(
     experiment: Experiment,
     refresh: Sequence[str] = (),
     variants: Sequence[Experiment] = (),
-    is_trial: bool = False,
     on_checked: Callable[[Experiment], None] | None = None,
 ) -> Graph:
-    """All that can be refused before any work is refused here.
-
-    A trial may have settings with no effect: its study has checked that each has one in some trial.
-    """
+    """All that can be refused before any work is refused here."""
     refreshed = {name for given in refresh for name in _stages_called(given, experiment)}
-    # Standard output is kept for results, whatever the user's code prints.
-    with starting_from(experiment.base), contextlib.redirect_stdout(sys.stderr):
+    with running_user_code(experiment.base):
         facts = gather_facts(experiment)
         experiment = with_env_defaults(experiment, facts.env)
-        students = students_as_trained(experiment, facts, {})
+        students = students_as_trained(experiment, facts, imported={})
         check_experiment(experiment, facts, students)
-        if not is_trial:
-            check_settings(experiment, students, facts.env, variants)
+        check_effects(experiment, students, facts.env, {}, variants)
         if on_checked:  # hashing the stages' code takes a moment
             on_checked(experiment)
+        experiment = without_restated_architectures(experiment, students)
         stages = build_stages(experiment, facts)
     return Graph(experiment, facts, stages, refreshed, variants)
 

@@ -3,7 +3,6 @@
 import itertools
 import math
 import re
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,10 +14,6 @@ from ..settings.experiment import Experiment, ExperimentSource, load_experiment
 from .graph import Graph, resolve
 
 MAX_RUNS = 1000  # variants × seeds
-NOT_SETTINGS = {
-    "seeds": "Use --seeds, so that intervals are taken over them.",
-    "name": "A sweep has one name.",
-}
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,11 @@ def load_variants(
     """Every combination, the last axis changing fastest."""
     axes: dict[str, list[str]] = {}
     for axis in grid:
-        key, values = _parse_axis(axis)
+        key, _, text = (part.strip() for part in axis.partition("="))
+        if not key or not (values := split_values(text)):
+            raise InputError(f"--grid takes KEY=A,B, as in demos.steps=5,9, not '{axis[:200]}'.")
+        if key in ("seeds", "name"):
+            raise InputError(f"--grid cannot vary {key}. Use --seeds, or --set name=….")
         if key in axes:
             raise InputError(f"--grid {key} is given twice. List its values once, with commas.")
         axes[key] = [f"{key}={value}" for value in values]
@@ -81,34 +80,16 @@ def split_values(text: str) -> list[str]:
     return values if all(values) and not depth else []
 
 
-def _parse_axis(axis: str) -> tuple[str, list[str]]:
-    key, _, text = (part.strip() for part in axis.partition("="))
-    if not key or not (values := split_values(text)):
-        raise InputError(
-            f"--grid takes KEY=A,B,…, such as students.bc.lr=1e-3,3e-4, not '{axis[:200]}'."
-        )
-    if key in NOT_SETTINGS:
-        raise InputError(f"--grid cannot vary {key}. {NOT_SETTINGS[key]}")
-    return key, values
-
-
 def stage_labels(variants: Sequence[Variant]) -> list[dict[str, str]]:
-    """For each variant's stages, the choices that make a difference to them."""
-    ancestries = [_ancestries(variant.graph) for variant in variants]
-    sharers: dict[tuple[str, str], list[Variant]] = defaultdict(list)
-    for variant, stages in zip(variants, ancestries, strict=True):
-        for stage in stages.items():
-            sharers[stage].append(variant)
-    constant = _common(variants) if len(variants) > 1 else []
-    labels = {
-        stage: ", ".join(choice for choice in _common(group) if choice not in constant)
-        for stage, group in sharers.items()
-    }
-    return [{name: labels[name, past] for name, past in stages.items()} for stages in ancestries]
-
-
-def _common(variants: Sequence[Variant]) -> list[str]:
-    return [c for c in variants[0].choices if all(c in other.choices for other in variants)]
+    """For each variant's stages, the choices that all the variants with that stage have made."""
+    keys = [_ancestries(variant.graph) for variant in variants]
+    constant = set(variants[0].choices).intersection(*(other.choices for other in variants))
+    common: dict[tuple[str, str], list[str]] = {}  # by a stage's name and key
+    for variant, own in zip(variants, keys, strict=True):
+        choices = [c for c in variant.choices if c not in constant or len(variants) == 1]
+        for stage in own.items():
+            common[stage] = [choice for choice in common.get(stage, choices) if choice in choices]
+    return [{name: ", ".join(common[name, key]) for name, key in own.items()} for own in keys]
 
 
 def _ancestries(graph: Graph) -> dict[str, str]:

@@ -4,20 +4,21 @@ from collections.abc import Mapping
 
 from ...artifacts.policies.description import Description, schema_in
 from ...rl_core.base.alignment import align, merge_schemas
-from ...rl_core.base.architecture import Architecture, architecture_of, inherit_architecture
+from ...rl_core.base.architecture import FIXED, Architecture, architecture_of, inherit_architecture
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.parsing import about
 from ...rl_core.base.schema import Schema
 from ...rl_core.base.student_config import StudentConfig
 from ..settings.experiment import Experiment
-from .facts import Facts
+from .facts import Facts, has_function_expert
 
+Students = Mapping[str, StudentConfig]  # as they will be trained
 UNKNOWN = Architecture(None, {})  # until the init is loaded
 
 
 def students_as_trained(
     experiment: Experiment, facts: Facts, imported: Mapping[str, Schema]
-) -> dict[str, StudentConfig]:
+) -> Students:
     """Refuses what cannot be aligned or inherited, as far as is known with these imports.
 
     The results are for checks. A key has the settings as written, and the stage inherits again.
@@ -28,6 +29,8 @@ def students_as_trained(
         schemas |= dict.fromkeys(recorded, facts.env.student)
     if facts.expert and facts.expert.description:
         schemas["expert"], architectures["expert"] = _described(facts.expert.description)
+    elif has_function_expert(experiment):
+        architectures["expert"] = Architecture("function", {})
     elif facts.env and experiment.expert and not facts.expert:
         schemas["expert"] = facts.env.expert
         architectures["expert"] = architecture_of(experiment.expert)
@@ -67,6 +70,17 @@ def students_as_trained(
             with about("estimate.dataset"):
                 align(schemas[logs], schemas[policy], (f"the dataset '{logs}'", f"'{policy}'"))
     return students
+
+
+def without_restated_architectures(experiment: Experiment, students: Students) -> Experiment:
+    """A setting that only repeats the init's changes no result, so it must change no key."""
+    configs = dict(experiment.students)
+    for name, config in configs.items():
+        if students[name]._init_kind and config.starts_from:  # so they are known to agree
+            # An empty `hidden` is not inherited, and so is the critics' own.
+            kept = {key: value for key, value in config if key not in FIXED or value == ()}
+            configs[name] = config.model_construct(config.model_fields_set & kept.keys(), **kept)
+    return experiment.model_copy(update={"students": configs})
 
 
 def _described(description: Description) -> tuple[Schema, Architecture]:

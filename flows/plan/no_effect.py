@@ -5,7 +5,7 @@ in another variant. The rules for a student alone, which `fit` shares, are in rl
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from ...rl_core.algorithms import EXPERTS
@@ -20,88 +20,60 @@ from ...rl_core.experts.replay_config import ReplayConfig
 from ...rl_core.no_effect import Rules, given, has_images, refusals, space_rules, student_rules
 from ..settings.experiment import Demos, Experiment, load_experiment
 from ..settings.overrides import RECORDING
-from .env_defaults import with_env_defaults
-from .facts import EnvViews, env_views, has_function_expert
+from .facts import EnvViews, env_views, has_function_expert, with_env_defaults
+from .inheritance import Students
 
 if TYPE_CHECKING:
     from ...artifacts.datasets.reader import Dataset
 
-Tables = Iterator[tuple[str, Rules]]  # each table's prefix, and its rules
-Students = Mapping[str, StudentConfig]  # as they will be trained
+Datasets = Mapping[str, "Dataset"]  # those that are made so far
 
 
-def check_settings(
-    experiment: Experiment, students: Students, env: EnvViews | None, variants: Sequence[Experiment]
-) -> None:
-    def of_other(other: Experiment) -> Tables:
-        views = env if other.env == experiment.env else env_views(other)
-        return _by_settings(with_env_defaults(other, views), other.students, views)
-
-    _refuse(experiment, _by_settings(experiment, students, env), of_other, variants)
-
-
-def check_against_data(
+def check_effects(
     experiment: Experiment,
     students: Students,
-    datasets: Mapping[str, "Dataset"],
+    env: EnvViews | None,
+    datasets: Datasets,
     variants: Sequence[Experiment],
 ) -> None:
-    """What shows only once these datasets are made."""
-    tables = _by_data(experiment, students, datasets)
-    _refuse(experiment, tables, lambda other: _by_data(other, other.students, datasets), variants)
+    def unused_in(other: Experiment) -> dict[str, str]:
+        views = env if other.env == experiment.env else env_views(other)
+        return _unused(with_env_defaults(other, views), other.students, views, datasets)
 
-
-def _refuse(
-    experiment: Experiment,
-    tables: Tables,
-    tables_of: Callable[[Experiment], Tables],
-    variants: Sequence[Experiment],
-) -> None:
-    def unused(variant: Experiment, tables: Tables) -> dict[str, str]:
-        found = (refusals(variant, rules, prefix) for prefix, rules in tables)
-        return {key: message for messages in found for key, message in messages.items()}
-
-    def alternatives() -> Iterator[Experiment]:
-        yield from variants
-        if experiment.origin.overrides:
-            yield load_experiment(experiment.origin.source)
-
-    for key, message in unused(experiment, tables).items():
-        same = (other for other in alternatives() if given(other, key) == given(experiment, key))
+    for key, message in _unused(experiment, students, env, datasets).items():
+        others = _others_with(key, experiment, variants)
         with contextlib.suppress(InputError):  # the file as written may not work at all
-            if any(key not in unused(other, tables_of(other)) for other in same):
+            if any(key not in unused_in(other) for other in others):
                 continue
         raise InputError(message)
 
 
-def _by_settings(experiment: Experiment, students: Students, env: EnvViews | None) -> Tables:
-    yield "", _whole_graph(experiment)
-    yield "", _evaluation(experiment)
+def _others_with(
+    key: str, experiment: Experiment, variants: Sequence[Experiment]
+) -> Iterator[Experiment]:
+    """The variants that give this setting too, and the file as written if the value is its own."""
+    yield from (variant for variant in variants if given(variant, key) is not None)
+    if experiment.origin.overrides:
+        written = load_experiment(experiment.origin.source)
+        if given(written, key) == given(experiment, key):
+            yield written
+
+
+def _unused(
+    experiment: Experiment, students: Students, env: EnvViews | None, datasets: Datasets
+) -> dict[str, str]:
+    """By key, a message for each setting that is given and has no effect."""
+    found = refusals(experiment, _whole_graph(experiment))
+    found |= refusals(experiment, _evaluation(experiment, datasets))
     for name, dataset in experiment.all_datasets.items():
         table = experiment.outline[name].table
-        yield f"{table}.", _dataset(dataset, table, experiment)
+        found |= refusals(experiment, _dataset(dataset, table, experiment), f"{table}.")
     if env and experiment.expert:
-        yield "expert.", _expert(experiment.expert, env, experiment)
+        found |= refusals(experiment, _expert(experiment.expert, env, experiment), "expert.")
     for name, student in students.items():
-        prefix = f"students.{name}."
-        yield prefix, student_rules(student)
-        yield prefix, _inputs(student, experiment)
-        if env:
-            spaces = env.student.observation_space, env.student.action_space
-            yield prefix, space_rules(student, *spaces)
-
-
-def _by_data(
-    experiment: Experiment, students: Students, datasets: Mapping[str, "Dataset"]
-) -> Tables:
-    estimated = [s.inputs["demos"] for s in experiment.outline.values() if s.kind == "estimate"]
-    if estimated and all(name in datasets and not datasets[name].has_rewards for name in estimated):
-        way_on = f"name them with {experiment.outline[estimated[0]].table}.options.reward_key"
-        yield "", iter([("promotion estimate", "these demos record no rewards", way_on)])
-    for name, student in students.items():
-        if all(dataset in datasets for dataset in student.datasets):
-            own = [datasets[dataset] for dataset in student.datasets]
-            yield f"students.{name}.", _on_data(student, own, experiment)
+        rules = _student(student, experiment, env, datasets)
+        found |= refusals(experiment, rules, f"students.{name}.")
+    return found
 
 
 def _whole_graph(experiment: Experiment) -> Rules:
@@ -123,11 +95,10 @@ def _whole_graph(experiment: Experiment) -> Rules:
         yield "schedule.timezone", "an interval is the same in any zone", "use cron"
 
 
-def _evaluation(experiment: Experiment) -> Rules:
+def _evaluation(experiment: Experiment, datasets: Datasets) -> Rules:
     estimate = experiment.estimate
     if not estimate.enabled:
-        keys = _keys("estimate.", estimate, but="enabled")
-        yield keys, "estimate.enabled is false", ""
+        yield _keys("estimate.", estimate, but="enabled"), "estimate.enabled is false", ""
     elif experiment.env:
         yield "estimate", "it is for experiments with no [env] to evaluate in", ""
     elif not experiment.students:
@@ -139,6 +110,10 @@ def _evaluation(experiment: Experiment) -> Rules:
         yield keys, "no episode is run without an env", "add an [env]"
         if not estimate.enabled:
             yield "promotion", "no policy gets a score", "remove estimate.enabled"
+    logs = [s.inputs["demos"] for s in experiment.outline.values() if s.kind == "estimate"]
+    if logs and all(name in datasets and not datasets[name].has_rewards for name in logs):
+        way_on = f"name them with {experiment.outline[logs[0]].table}.options.reward_key"
+        yield "promotion estimate", "these demos record no rewards", way_on
 
 
 def _dataset(config: Demos, table: str, experiment: Experiment) -> Rules:
@@ -195,26 +170,30 @@ def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rule
             yield "hold_steps", "no action is held under env.action_mask", ""
 
 
-def _inputs(config: StudentConfig, experiment: Experiment) -> Rules:
+def _student(
+    config: StudentConfig, experiment: Experiment, env: EnvViews | None, datasets: Datasets
+) -> Rules:
+    yield from student_rules(config)
     if isinstance(config.datasets, Mapping) and len(config.datasets) == 1:
         for name in (name for name, share in config.datasets.items() if share != 1):
             why = "shares split a batch between datasets, and there is one"
             yield f"datasets.{name}", why, "add another"
     if config.init is None or config.init in experiment.policies:
         yield "trust", "it is for an `init` that is a model from elsewhere", ""
-    datasets = [experiment.all_datasets[name] for name in config.datasets]
-    if not any(dataset.source for dataset in datasets):
+    tables = [experiment.all_datasets[name] for name in config.datasets]
+    if not any(table.source for table in tables):
         yield "unknown_endings", "recorded demos say how each episode ended", ""
-        noisy = any(level.noise for dataset in datasets for level in dataset.mix)
+        noisy = any(level.noise for table in tables for level in table.mix)
         if config.labels == "intended" and not noisy:
             yield "labels", "the demos are recorded without noise", "add noise in their mix"
-
-
-def _on_data(config: StudentConfig, datasets: list["Dataset"], experiment: Experiment) -> Rules:
-    if config.labels == "intended" and not any("intended_actions" in d.extras for d in datasets):
-        yield "labels", "these demos record no intended actions", ""
-    if experiment.env is None:
-        yield from space_rules(config, datasets[0].observation_space, datasets[0].action_space)
+    if env:
+        yield from space_rules(config, env.student.observation_space, env.student.action_space)
+    if all(name in datasets for name in config.datasets):
+        own = [datasets[name] for name in config.datasets]
+        if config.labels == "intended" and not any("intended_actions" in d.extras for d in own):
+            yield "labels", "these demos record no intended actions", ""
+        if env is None:
+            yield from space_rules(config, own[0].observation_space, own[0].action_space)
 
 
 def _keys(prefix: str, table: Config, but: str = "") -> str:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...rl_core.base.errors import InputError, missing_extra
+from ...rl_core.base.errors import InputError
 from .grid import split_values
 
 KINDS = ("log", "uniform", "int", "logint")
@@ -46,6 +46,14 @@ class Param:
             raise InputError(f"--param {key}: an {kind} range takes whole numbers.")
         return cls(key, kind, tuple(str(int(end) if "int" in kind else end) for end in (low, high)))
 
+    @property
+    def examples(self) -> tuple[str, ...]:
+        """Values to check. Whole ends pass for a count, though nothing between them would."""
+        if self.kind not in ("log", "uniform"):
+            return self.values
+        low, high = map(float, self.values)
+        return *self.values, str(low + min(high - low, 1) / 2)
+
     def suggest(self, trial: Any) -> str:
         if self.kind == "list":
             return trial.suggest_categorical(self.key, self.values)
@@ -63,10 +71,7 @@ class Search:
     """The same scores give the same suggestions, so a study is resumed by running it again."""
 
     def __init__(self, params: Sequence[Param], seed: int = 0, sampler: str = "tpe") -> None:
-        try:
-            import optuna
-        except ImportError:
-            raise missing_extra("`tune`", "tune") from None
+        import optuna  # an extra
 
         optuna.logging.set_verbosity(optuna.logging.WARNING)
         chooser = (

@@ -1,6 +1,7 @@
 """Fill in each stage of an experiment's outline: the settings, code and files of its key."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ...artifacts.interop.formats import format_of
@@ -18,7 +19,7 @@ from ...rl_core.rollout.evaluation_config import Protocol
 from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import is_large, resolve_device, resolve_precision
 from ...tasks.stage import Compute, Stage, fingerprint
-from ..settings.experiment import Experiment
+from ..settings.experiment import Demos, Experiment
 from ..settings.outline import Outline
 from .facts import Facts
 
@@ -47,64 +48,51 @@ class StageBuilder:
     def trained_expert(self, outline: Outline) -> Stage:
         config = self.experiment.expert
         assert config
-        return self._stage(
-            outline,
-            "expert",
-            settings={"expert": _own(config, "subprocesses")} | self.score,
-            seed=_seed(config),
-            runtime=self._runtime(config, "expert"),
-            code=self._policy_code("expert"),
-            env=self._expert_env(config),
-            env_kwargs=config.env_kwargs,
-        )
+        settings = {"expert": _own(config, "subprocesses")} | self.score
+        return self._stage(outline, "expert", settings, self._expert_env(config), config.env_kwargs)
 
     def loaded_expert(self, outline: Outline) -> Stage:
         config, source = self.experiment.expert, self.facts.expert
         assert isinstance(config, LoadConfig) and source
         used = ("algo", "target_return", "target_score", "validation", "env_kwargs")
-        settings = {name: _own(config)[name] for name in used} | source.settings
-        function = [source.place] if "source" in source.settings else []
-        return self._stage(
+        own = {name: _own(config)[name] for name in used} | source.settings
+        stage = self._stage(
             outline,
             "loaded_expert",
-            settings={"expert": settings} | self.score,
-            seed=0,
-            runtime=self._runtime(config, "expert"),
-            code=[*source.code, *function],
+            {"expert": own} | self.score,
+            self._expert_env(config),
+            config.env_kwargs,
+            code=[source.place] if "source" in source.settings else [],  # a function
             files=source.files,
-            env=self._expert_env(config),
-            env_kwargs=config.env_kwargs,
             details={"source": source.place, "files": list(config.files)},
         )
+        return replace(stage, seed=0)
 
     def dataset(self, outline: Outline) -> Stage:
-        is_imported = outline.name in self.facts.sources
-        return self._imported(outline) if is_imported else self._recorded(outline)
+        config = self.experiment.all_datasets[outline.name]
+        return self._imported(outline, config) if config.source else self._recorded(outline, config)
 
-    def _imported(self, outline: Outline) -> Stage:
-        config, paths = self.experiment.all_datasets[outline.name], self.facts.sources[outline.name]
+    def _imported(self, outline: Outline, config: Demos) -> Stage:
+        paths = self.facts.sources[outline.name]
         sources = [str(path) for path in paths]
-        return self._stage(
+        stage = self._stage(
             outline,
             "imported_demos",
-            settings={"options": config.options.model_dump(mode="json")},
-            seed=config.seed or 0,
-            runtime=ON_ONE_CORE,
+            {"options": config.options.model_dump(mode="json")},
+            self.env and self.env.for_student(),
             code=reader_references(paths),
             files=sources,
-            env=self.env and self.env.for_student(),
-            steps_env=False,
             details={"sources": sources},
         )
+        return replace(stage, seed=config.seed or 0, steps_env=False)
 
-    def _recorded(self, outline: Outline) -> Stage:
+    def _recorded(self, outline: Outline, config: Demos) -> Stage:
         assert self.env
-        config, env = self.experiment.all_datasets[outline.name], self.env
         demos = _own(config, "source", "policy", "where_from", "options", "processes")
         settings: dict[str, Any] = {"demos": demos}
         if config.episodes:
             demos["steps"] = None
-        policy, env_kwargs = self.policies[config.policy], config.env_kwargs
+        policy, env, env_kwargs = self.policies[config.policy], self.env, config.env_kwargs
         if isinstance(policy, StudentConfig):  # it sees and acts as in its evaluation
             env, settings["acting"] = env.for_student(), _acting(policy)
             samples = settings["acting"].pop("sample", False)
@@ -116,105 +104,80 @@ class StageBuilder:
         # So that two recordings share no episodes. The expert's `demos` keep the seed's own.
         if not config.replay and (outline.name, config.policy) != ("demos", "expert"):
             settings["own_seeds"] = True
-        return self._stage(
-            outline,
-            "demos",
-            settings=settings,
-            seed=_seed(config),
-            runtime=self._runtime(config, config.policy),
-            code=self._policy_code(config.policy),
-            env=env,
-            env_kwargs=env_kwargs,
-            details={"processes": config.processes},
-        )
+        details = {"processes": config.processes}
+        return self._stage(outline, "demos", settings, env, env_kwargs, details=details)
 
     def student(self, outline: Outline) -> Stage:
-        config, env = self.experiment.students[outline.name], self.env
-        code, runtime = self._policy_code(outline.name), self._runtime(config, outline.name)
-        runtime["precision"] = resolve_precision(config.precision, runtime["device"])
+        config, env, code, world_size = self.experiment.students[outline.name], self.env, [], 1
         details: dict[str, Any] = {"acting": _acting(config)}
         keyed_elsewhere = ["datasets", "init", "trust", "precision", *config.acting]
         if isinstance(config, ParallelConfig):
             keyed_elsewhere += ["world_size", "nodes", "rendezvous"]
-            runtime["world_size"] = config.world_size
+            world_size = config.world_size
             details |= {"nodes": config.nodes, "rendezvous": config.rendezvous}
         settings: dict[str, Any] = {"student": _own(config, *keyed_elsewhere)}
-        module = "ranked_student" if runtime["world_size"] > 1 else "student"
+        validates = bool(config.validation.episodes) or config.validation.stop_return is not None
+        if validates:
+            settings |= self.score
+        module = "ranked_student" if world_size > 1 else "student"
         if init := self.facts.inits.get(outline.name):
             settings["init"] = {"digest": init.settings["model"]["digest"]}
-            details["source"] = init.place
-            module, code = "stored_init", [f"..tasks.stages.{module}:compute", *code]
+            details |= {"source": init.place, "train": _compute_in(module)}
+            module, code = "stored_init", [details["train"]]
         if config.needs_expert:
             code += self._policy_code("expert")
         elif env:
             env = env.for_student()
-        validates = bool(config.validation.episodes) or config.validation.stop_return is not None
-        return self._stage(
-            outline,
-            module,
-            settings=settings | (self.score if validates else {}),
-            seed=_seed(config),
-            runtime=runtime,
-            code=code,
-            env=env,
-            env_kwargs=config.validation.env_kwargs,
-            steps_env=validates or config.needs_expert,
+        env_kwargs = config.validation.env_kwargs
+        stage = self._stage(outline, module, settings, env, env_kwargs, code=code, details=details)
+        precision = resolve_precision(config.precision, stage.runtime["device"])
+        return replace(
+            stage,
+            runtime=stage.runtime | {"precision": precision, "world_size": world_size},
             shares=_shares(config, outline),
-            details=details,
+            steps_env=validates or config.needs_expert,
         )
 
     def evaluation(self, outline: Outline) -> Stage:
         assert self.env
         name, _, protocol = outline.name.removeprefix("evaluate:").partition(":")
-        config, policy = self.experiment.evaluation, self.policies.get(name)
-        changes = config.protocols.get(protocol or "default", Protocol())
+        config, details = self.experiment.evaluation, {"policy": name}
+        details["protocol"] = protocol or "default"
+        changes = config.protocols.get(details["protocol"], Protocol())
         evaluation = config.model_dump(mode="json", exclude={"protocols", "reference"})
         evaluation["episodes"] = changes.episodes or config.episodes
-        env = self.env.for_expert() if name == "expert" else self.env.for_student()
-        return self._stage(
-            outline,
-            "evaluation",
-            settings={"evaluation": evaluation, "acting": _acting(policy)},
-            seed=None,
-            runtime=self._runtime(policy, name) if policy else ON_ONE_CORE,
-            code=self._policy_code(name) if policy else [],
-            env=env.with_kwargs(changes.env_kwargs),
-            details={"policy": name, "protocol": protocol or "default"},
-        )
+        settings = {"evaluation": evaluation, "acting": _acting(self.policies.get(name))}
+        view = self.env.for_expert() if name == "expert" else self.env.for_student()
+        env = view.with_kwargs(changes.env_kwargs)
+        return self._stage(outline, "evaluation", settings, env, details=details)
 
     def estimate(self, outline: Outline) -> Stage:
         name = outline.inputs["policy"]
         estimate = self.experiment.estimate.model_dump(mode="json", exclude={"enabled", "dataset"})
-        return self._stage(
-            outline,
-            "estimate",
-            settings={"estimate": estimate, "acting": _acting(self.policies[name])},
-            seed=None,
-            runtime=ON_ONE_CORE,
-            code=self._policy_code(name),
-            steps_env=False,
-            details={"policy": name},
-        )
+        settings = {"estimate": estimate, "acting": _acting(self.policies[name])}
+        stage = self._stage(outline, "estimate", settings, env=None, details={"policy": name})
+        return replace(stage, runtime=ON_ONE_CORE, steps_env=False)
 
     def _stage(
         self,
         outline: Outline,
         module: str,  # in tasks/stages/
-        *,
         settings: dict[str, Any],
-        seed: int | None,
-        runtime: Compute,
-        code: Sequence[str],
-        files: Sequence[str] = (),
-        env: EnvConfig | None = None,
+        env: EnvConfig | None,
         env_kwargs: Mapping[str, Any] | None = None,  # changes to the env that it also runs with
-        steps_env: bool = True,
-        shares: dict[str, float] | None = None,
+        *,
+        code: Sequence[str] = (),  # beside its module's, its policy's and its env's
+        files: Sequence[str] = (),
         details: dict[str, Any] | None = None,
     ) -> Stage:
-        """Adds what follows from its env and its inputs, and hashes its code and files."""
-        experiment, loaded = self.experiment, self.facts.expert
-        references, details = [f"..tasks.stages.{module}:compute", *code], details or {}
+        """Adds what follows from its table, its policy and its env, and hashes code and files."""
+        experiment, loaded, details = self.experiment, self.facts.expert, details or {}
+        own = self.policies.get(outline.name) or experiment.all_datasets.get(outline.name)
+        references, runtime = [_compute_in(module)], ON_ONE_CORE
+        if policy := outline.policy:
+            references += self._policy_code(policy)
+            runtime = self._runtime(own or self.policies[policy], policy)
+        references += code
         files, folders, declared = [*files], [], []
         if loaded and loaded.description and "expert" in outline.inputs.values():
             settings["expert_acting"] = loaded.settings["model"]["acting"]
@@ -235,17 +198,17 @@ class StageBuilder:
         return Stage(
             **outline._asdict(),
             settings=settings,
-            seed=seed,
+            seed=_seed(own),
             runtime=runtime,
             code=hashes,
             libraries=libraries,
-            shares=shares or {},
+            shares={},
             details=details,
             base=str(experiment.base),
             references=tuple(references),
             files=tuple(files),
             folders=tuple(folders),
-            steps_env=steps_env,
+            steps_env=True,
             checkpoint_seconds=experiment.checkpoint_seconds,
             declared=tuple(declared),
             assume_unchanged=experiment.assume_unchanged,
@@ -302,7 +265,13 @@ def _own(config: StageConfig, *others: str) -> dict[str, Any]:
     return config.model_dump(mode="json", exclude={*StageConfig.model_fields, *others})
 
 
-def _seed(config: StageConfig) -> int:
+def _compute_in(module: str) -> str:
+    return f"..tasks.stages.{module}:compute"
+
+
+def _seed(config: StageConfig | None) -> int | None:
+    if config is None:  # an evaluation or an estimate
+        return None
     return EACH_SEED if config.seed is None else config.seed
 
 

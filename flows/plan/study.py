@@ -10,12 +10,11 @@ from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.parsing import about
 from ...rl_core.experts.load_config import LoadConfig
 from ..settings.experiment import Experiment, load_experiment
-from ..settings.outline import upstream
-from ..settings.overrides import is_within, key_of
+from ..settings.outline import reaches
+from ..settings.overrides import key_of
 from .graph import Graph, resolve
 from .search import Param
 
-MAX_TRIALS = 10_000
 VALIDATION_EPISODES = 20  # for a student that would run none
 # These change what a validation score means, so the search would pick the easiest test.
 JUDGING = re.compile(
@@ -36,15 +35,11 @@ class Study:
     @property
     def tuned_stages(self) -> list[str]:
         """Those that differ between trials."""
-        experiment = self.graph.experiment
-        return [
-            name
-            for name in experiment.outline
-            if any(_reaches(param.key, name, experiment) for param in self.params)
-        ]
+        outline = self.graph.experiment.outline
+        return [name for name in outline if any(reaches(p.key, name, outline) for p in self.params)]
 
     def trial(self, values: Mapping[str, str]) -> Graph:
-        return resolve(_with(self.graph.experiment, values), is_trial=True)
+        return resolve(_with(self.graph.experiment, values), variants=self.graph.variants)
 
 
 def as_overrides(values: Mapping[str, str]) -> list[str]:
@@ -52,9 +47,9 @@ def as_overrides(values: Mapping[str, str]) -> list[str]:
 
 
 def load_study(
-    source: str,
     params: Sequence[str],
     policy: str | None,
+    source: str,
     overrides: Sequence[str],
     seeds: Sequence[int | str] | None,
     workspace: str | None,
@@ -79,10 +74,9 @@ def load_study(
     variants = list(_variants(base, parsed))
     graph = resolve(base, variants=variants)
     for param in parsed:
-        for value in param.values:
+        for value in param.examples:
             with about(f"With {param.key}={value}"):
                 resolve(_with(base, {param.key: value}), variants=variants)
-        _check_fractions(base, param)
     return Study(parsed, policy, graph)
 
 
@@ -91,11 +85,6 @@ def _with(base: Experiment, values: Mapping[str, str]) -> Experiment:
     seeds = None if "seeds" in map(key_of, origin.overrides) else base.seeds
     overrides = [*origin.overrides, *as_overrides(values)]
     return load_experiment(origin.source, overrides, seeds, origin.workspace.root)
-
-
-def _reaches(key: str, stage: str, experiment: Experiment) -> bool:
-    tables = (each.table for each in upstream(experiment.outline, stage).values())
-    return any(is_within(key_of(key), table) for table in tables)
 
 
 def _variants(base: Experiment, params: Sequence[Param]) -> Iterator[Experiment]:
@@ -107,25 +96,13 @@ def _variants(base: Experiment, params: Sequence[Param]) -> Iterator[Experiment]
                 yield _with(base, one | other)
 
 
-def _check_fractions(base: Experiment, param: Param) -> None:
-    """Whole ends pass for a setting that is a count, though nothing between them would."""
-    if param.kind in ("log", "uniform"):
-        low, high = map(float, param.values)
-        try:
-            _with(base, {param.key: str(low + min(high - low, 1) / 2)})
-        except InputError:
-            kind = "logint" if param.kind == "log" else "int"
-            raise InputError(
-                f"--param {param.key}: this takes whole numbers. Use {kind}:LOW:HIGH."
-            ) from None
-
-
 def _policy_to_judge(experiment: Experiment, keys: Sequence[str], asked: str | None) -> str:
     known = [name for name, p in experiment.policies.items() if not isinstance(p, LoadConfig)]
     named = {key.split(".")[1] for key in keys if key.startswith("students.")}
     if all(key.startswith("expert.") for key in keys):
         named = {"expert"}
-    reached = [s for s in experiment.students if any(_reaches(k, s, experiment) for k in keys)]
+    outline = experiment.outline
+    reached = [s for s in experiment.students if any(reaches(key, s, outline) for key in keys)]
     candidates = [asked] if asked else sorted(named) or reached or list(experiment.students)
     if len(candidates) != 1:
         raise InputError(
@@ -142,11 +119,11 @@ def _check_key(key: str, experiment: Experiment, policy: str) -> None:
     setting = key.removeprefix(f"{outline[policy].table}.")
     fixed_logs = experiment.env or experiment.estimate.dataset
     logs = None if experiment.env else outline[f"estimate:{policy}"].inputs["demos"]
-    if not _reaches(key, policy, experiment):
+    if not reaches(key, policy, outline):
         why = f"is not among the settings that train {policy}"
     elif JUDGING.match(setting) or (setting == "datasets" and not fixed_logs):
         why = "changes how a trial is judged, so scores could not be compared"
-    elif logs and _reaches(key, logs, experiment):
+    elif logs and reaches(key, logs, outline):
         why = "changes the logs that a trial is judged by, so estimates could not be compared"
     elif policy != "expert" and setting in experiment.students[policy].acting:
         why = "matters only when the policy is evaluated. Use `sweep`"

@@ -1,6 +1,5 @@
 """Run experiments: their stages, their records, their results and their promotions."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -102,8 +101,8 @@ class Execution:
             result["estimates"] = estimate_results(done)
         if self._contenders:
             result["promotions"] = self.promotions
-        if errors := [f"{title}: {error}" for error, title in self.errors.items()]:
-            result["errors"] = errors
+        if self.errors:
+            result["errors"] = [f"{title}: {error}" for error, title in self.errors.items()]
         return result
 
     def stage_done(self, node: Node, runtime: Runtime) -> None:
@@ -140,9 +139,10 @@ class Execution:
             scores = {node: score for node in trained if (score := _score(node)) is not None}
             if not scores:  # its stages' errors say why
                 continue
+            best = max(scores, key=lambda node: scores[node])
             monitor = ListeningMonitor(runtime.listener, f"promote:{name}")
             try:
-                self._challenge(max(scores, key=scores.__getitem__), monitor, runtime)
+                self._challenge(best, monitor, runtime)
                 monitor.end()
             except DemoflowError as error:
                 monitor.end("failed")
@@ -158,7 +158,7 @@ class Execution:
             suffix = ", ".join(filter(None, parts))
             title = f"{name} ({suffix})" if suffix else name
             scored = stages[stage.inputs.get("policy", name)]  # an evaluation has no seed itself
-            label = label_of(wanted[name], scored.seed, experiment)
+            label = label_of(name, scored.seed, experiment)
             chain[name] = Node(stage, seed, title, label, name in self.graph.refreshed, chain)
         return chain
 
@@ -180,15 +180,14 @@ def _score(policy: Node) -> float | None:
 
 
 def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> None:
-    """Call from inside a flow. Stages that the experiments share run once."""
+    """Call from inside a flow, with variants of one experiment. Their shared stages run once."""
     owners = {node: execution for execution in executions for node in execution.nodes}
     with command_in_progress(runtime) as command:
         try:
             for execution in executions:
                 execution.recording.begin(runtime, command)
-            run_nodes(
-                list(owners), jobs, runtime, lambda node: owners[node].stage_done(node, runtime)
-            )
+            for node in run_nodes(list(owners), jobs, runtime):
+                owners[node].stage_done(node, runtime)
             _save(executions, runtime)  # first, as waiting for MLflow may be interrupted
             if behind := [e for e in executions if not e.recording.whole]:
                 for execution in behind:
@@ -207,9 +206,12 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
 
 
 def _save(executions: Sequence[Execution], runtime: Runtime) -> None:
-    latest: dict[str, list[Variant]] = defaultdict(list)
-    for execution in executions:
-        if not execution.is_trial:
-            latest[execution.experiment.name].append(execution.save(runtime))
-    for name, variants in latest.items():
-        save_latest(runtime.workspace, name, variants)
+    if latest := [execution.save(runtime) for execution in executions if not execution.is_trial]:
+        save_latest(runtime.workspace, executions[0].experiment.name, latest)
+
+
+def raise_if_failed(executions: Sequence[Execution], result: Mapping[str, Any]) -> None:
+    # Variants that share a stage share its error.
+    if errors := {error: title for each in executions for error, title in each.errors.items()}:
+        lines = [f"{title}: {error}" for error, title in errors.items()]
+        raise RunFailed({**result, "errors": lines}, min(error.exit_status for error in errors))

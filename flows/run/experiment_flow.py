@@ -8,35 +8,32 @@ from typing import Any
 from prefect.context import FlowRunContext
 
 from ...artifacts.interop.remote.downloads import downloading_once
-from ...tasks.runtime import Listener, open_runtime
+from ...tasks.runtime import Listener
 from ..plan.graph import Graph, load_graph
-from ..settings.jobs import MAX_JOBS, check_jobs
+from ..settings.jobs import check_jobs
 from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
 from ..terminal.json_values import valid_json
-from .cluster import assuming_gpu, computing_on
-from .execution import Execution, RunFailed, execute
-from .handover import handed_over, handing_over
+from .cluster import assuming_gpu
+from .execution import Execution, execute, raise_if_failed
 from .receipts import keep_receipt
 from .run_page import publish_results
 from .run_result import RunResult
 from .startup import run_function
-from .workspace_flow import WorkspaceFlow
+from .workspace_flow import WorkspaceFlow, already_resolved, open_run
 
 
 class ExperimentFlow(WorkspaceFlow):
     """A plain call from Python resolves the experiment before any server starts."""
 
-    @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
-        given, flow = self.given(args, kwargs), partial(super().__call__, *args, **kwargs)
-        is_plain = not ({"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get())
-        if is_plain and not (handed_over() or given.get("cluster")):
-            graph = _resolve(**self.validate_parameters(given))
-            with handing_over(graph):
-                result = run_function(graph, flow)
+        given = self.given(args, kwargs)
+        for_prefect = {"return_state", "wait_for"} & set(kwargs) or FlowRunContext.get()
+        if for_prefect or given.get("cluster"):
+            result = super().__call__(*args, **kwargs)
         else:
-            result = flow()
+            graph = _resolve(**self.validate_parameters(given))
+            result = run_function(graph, partial(self.call_resolved, graph, *args, **kwargs))
         return RunResult(valid_json(result)) if isinstance(result, dict) else result
 
 
@@ -65,7 +62,6 @@ def _run_experiment(
         return run_in_flow(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
 
 
-@downloading_once()
 def run_in_flow(
     experiment: str | Path | dict[str, Any],
     overrides: Sequence[str] | None,
@@ -77,21 +73,20 @@ def run_in_flow(
     cluster: str | None = None,
 ) -> RunDocument:
     """Call from inside a flow."""
-    graph: Graph = handed_over() or _resolve(
+    graph: Graph = already_resolved() or _resolve(
         experiment, overrides, seeds, refresh, jobs, workspace, cluster
     )
-    home = graph.experiment.workspace
-    home.create()
-    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime, graph) as places:
+    with open_run(graph, listener, jobs, cluster) as (runtime, jobs):
         execution = Execution(graph.for_present_hardware() if cluster else graph)
-        execute([execution], jobs or graph.experiment.jobs or min(places, MAX_JOBS), runtime)
-        publish_results([execution], home)
-    if execution.errors:
-        raise RunFailed(execution.result(), min(error.exit_status for error in execution.errors))
+        execute([execution], jobs, runtime)
+        publish_results([execution], runtime.workspace)
+    result = execution.result()
+    raise_if_failed([execution], result)
     keep_receipt(execution)
-    return execution.result()
+    return result
 
 
+@downloading_once()
 def _resolve(
     experiment: str | Path | dict[str, Any],
     overrides: Sequence[str] | None = None,

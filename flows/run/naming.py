@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ...rl_core.base.redaction import redact
 from ..settings.experiment import Experiment
-from ..settings.outline import Outline, upstream
+from ..settings.outline import reaches
 from ..settings.overrides import is_within, key_of
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
@@ -18,18 +18,15 @@ def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) ->
     return f"{name} ({label})" if label else name
 
 
-def label_of(stage: Outline, seed: int | None, experiment: Experiment) -> str:
+def label_of(name: str, seed: int | None, experiment: Experiment) -> str:
     """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
-    outline = experiment.outline
-    reaching = {each.table for each in upstream(outline, stage.name).values()}
-    others = {each.table for each in outline.values()} - reaching
-    own = outline[stage.inputs.get("policy", stage.name)].table
-    changes = [
-        f"{key.removeprefix(f'{own}.') if own.startswith('students.') else key}={value}"
-        for key, value in _changes(experiment.origin.overrides)
-        if any(is_within(key, table) for table in reaching)
-        or not (key.startswith("students.") or any(is_within(key, table) for table in others))
-    ]
+    outline, changes = experiment.outline, []
+    own = f"students.{outline[name].inputs.get('policy', name)}."
+    tables = {"students", *(stage.table for stage in outline.values())}
+    for key, value in _changes(experiment.origin.overrides):
+        is_shared = not any(is_within(key, table) for table in tables)  # as the env's are
+        if is_shared or reaches(key, name, outline):
+            changes.append(f"{key.removeprefix(own)}={value}")
     return _label([] if seed is None else [seed], changes)
 
 
@@ -45,5 +42,6 @@ def _changes(overrides: Sequence[str]) -> list[tuple[str, str]]:
 
 def _label(seeds: Sequence[int | str], changes: Sequence[str]) -> str:
     listed = [*seeds[:2], "…", seeds[-1]] if len(seeds) > MAX_SEEDS else seeds
-    which = f"seed{'s' * (len(seeds) > 1)} {','.join(map(str, listed))}" if seeds else ""
+    noun = "seeds" if len(seeds) > 1 else "seed"
+    which = f"{noun} {','.join(map(str, listed))}" if seeds else ""
     return "; ".join(filter(None, [which, ", ".join(changes)]))

@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -14,7 +14,7 @@ from prefect.context import FlowRunContext
 from prefect.futures import PrefectFuture
 from prefect.runtime import flow_run
 
-from ...artifacts.store.outputs import Output, Slot
+from ...artifacts.store.outputs import Output, Ref, Slot
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...tasks.follower import warn_once
@@ -65,16 +65,12 @@ class Node:
         return self.output.metrics if self.output else {}
 
 
-def run_nodes(
-    nodes: Sequence[Node], jobs: int, runtime: Runtime, done: Callable[[Node], None]
-) -> None:
-    """A failure is left on its node, and stops only what depends on it."""
-    for parent in {
-        node.parent.experiment_id: node.parent for node in nodes if node.parent
-    }.values():
+def run_nodes(nodes: Sequence[Node], jobs: int, runtime: Runtime) -> Iterator[Node]:
+    """Yields each as it is done. A failure is left on its node, and stops what depends on it."""
+    if parent := nodes[0].parent:
         get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, runtime))
     pending = in_starting_order(nodes, jobs)
-    running: dict[str, tuple[Node, Request, PrefectFuture, float]] = {}
+    running: dict[str, tuple[Node, PrefectFuture, float]] = {}  # by key, with its start time
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
     settled: dict[str, DemoflowError | None] = {}  # by key: chains may share a stage
     while True:
@@ -82,39 +78,28 @@ def run_nodes(
             if len(running) >= jobs:
                 break
             inputs = {role: n.output.ref for role, n in node.inputs.items() if n.output}
-            if len(inputs) < len(node.stage.inputs) or (key := node.stage.key(inputs)) in running:
+            if len(inputs) < len(node.stage.inputs):
+                continue
+            if (key := node.stage.key(inputs)) in running:
                 continue
             pending.remove(node)
             if error := settled.get(key):
                 node.error = error
                 continue
             runtime.pin(key)
-            refresh = node.refresh and key not in settled
-            request = Request(
-                replace(node.stage, run=str(flow_run.id)),
-                inputs,
-                node.title,
-                runtime.workspace,
-                node.parent,
-                refresh,
-                runtime.origin,
-            )
-            started, future = time.perf_counter(), _submit(node, request, runtime)
-            running[key] = (node, request, future, started)
+            started = time.perf_counter()
+            future = _submit(node, inputs, node.refresh and key not in settled, runtime)
+            running[key] = (node, future, started)
             future.add_done_callback(lambda _, key=key: finished.put(key))
         if not running:
             return
         key = finished.get()
-        node, request, future, started = running.pop(key)
+        node, future, started = running.pop(key)
         node.seconds = time.perf_counter() - started
-        _settle(node, request, future, runtime)
+        _settle(node, future, runtime)
         settled[key] = node.error
         if node.output:
-            for caution in node.output.cautions:
-                warn_once(runtime, node.title, caution)
-            for read in [] if node.stage.assume_unchanged else node.output.manifest["unseen"]:
-                warn_once(runtime, node.title, f"{read.name}. {ALWAYS_COMPUTED}")
-            done(node)
+            yield node
 
 
 def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
@@ -143,9 +128,12 @@ def _charts_link(parent: Parent, runtime: Runtime) -> str:
     return mlflow_link(mlflow_url(runtime.workspace), page, urlencode(view, quote_via=quote))
 
 
-def _submit(node: Node, request: Request, runtime: Runtime) -> PrefectFuture:
-    flow = FlowRunContext.get()
+def _submit(node: Node, inputs: dict[str, Ref], refresh: bool, runtime: Runtime) -> PrefectFuture:
+    flow, stage = FlowRunContext.get(), replace(node.stage, run=str(flow_run.id))
     assert flow
+    request = Request(
+        stage, inputs, node.title, runtime.workspace, node.parent, refresh, runtime.origin
+    )
     # These only draw the arrows on the run's page: the inputs are there already.
     earlier = [TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id]
     arrows = {"request": set(earlier)}
@@ -155,7 +143,7 @@ def _submit(node: Node, request: Request, runtime: Runtime) -> PrefectFuture:
     return future
 
 
-def _settle(node: Node, request: Request, future: PrefectFuture, runtime: Runtime) -> None:
+def _settle(node: Node, future: PrefectFuture, runtime: Runtime) -> None:
     try:
         result = future.result()
     except Exception as error:
@@ -163,10 +151,15 @@ def _settle(node: Node, request: Request, future: PrefectFuture, runtime: Runtim
         get_run_logger().error("%s: %s", node.title, node.error)
         runtime.listener.ended(node.title, "failed")
         return
-    node.output = Slot(request.workspace, node.stage.kind, result["key"]).read()
+    node.output = Slot(runtime.workspace, node.stage.kind, result["key"]).read()
     node.cached = future.state.name == "Cached" or not result["computed"]
-    if not node.cached:  # a resumed stage's has its earlier parts too
-        node.seconds = max(node.seconds, node.output.manifest["seconds"])
     if node.cached:
         get_run_logger().info("%s: cached", node.title)
+    else:  # a resumed stage's time has its earlier parts too
+        node.seconds = max(node.seconds, node.output.manifest["seconds"])
     runtime.listener.ended(node.title, "cached" if node.cached else "done")
+    for caution in node.output.cautions:
+        warn_once(runtime, node.title, caution)
+    if not node.stage.assume_unchanged:
+        for read in node.output.manifest["unseen"]:
+            warn_once(runtime, node.title, f"{read.name}. {ALWAYS_COMPUTED}")

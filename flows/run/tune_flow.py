@@ -7,7 +7,7 @@ own: run again, it makes the same suggestions, and finds their stages in the cac
 import math
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from statistics import fmean
 from typing import Any
 
@@ -16,38 +16,29 @@ from prefect import get_run_logger
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.redaction import redact
 from ...rl_core.estimation.config import MAX_OOD_SHARE
-from ...tasks.runtime import Runtime, open_runtime
+from ...tasks.runtime import Runtime
 from ..plan.search import Search
 from ..plan.study import Study, as_overrides, load_study
 from ..settings.documents import setting_value
-from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
-from .cluster import assuming_gpu, computing_on
-from .execution import Execution, RunFailed, execute
-from .handover import handed_over
+from .cluster import assuming_gpu
+from .execution import Execution, RunFailed, execute, raise_if_failed
 from .run_page import publish_results
-from .workspace_flow import WorkspaceFlow
+from .workspace_flow import WorkspaceFlow, already_resolved, open_run
 
 
 @dataclass
 class Trial:
     number: int
-    values: Mapping[str, str]
+    params: Mapping[str, str]  # as `--set` takes them
     score: float | None = None
     error: str | None = None
     cached: bool = False
     mlflow_run_id: str | None = None
 
     def as_json(self) -> dict[str, Any]:
-        params = redact({key: setting_value(text) for key, text in self.values.items()})
-        return {
-            "number": self.number,
-            "params": params,
-            "score": self.score,
-            "cached": self.cached,
-            "mlflow_run_id": self.mlflow_run_id,
-            "error": self.error,
-        }
+        values = {key: setting_value(text) for key, text in self.params.items()}
+        return asdict(self) | {"params": redact(values)}
 
 
 def _run_tuning(
@@ -67,20 +58,17 @@ def _run_tuning(
 ) -> dict[str, Any]:
     """Search `params`, whose entries are like `students.bc.lr=log:1e-4:1e-2`."""
     with assuming_gpu(cluster):
-        study: Study = handed_over() or load_study(
-            experiment, params, policy, overrides or (), seeds, workspace
+        study: Study = already_resolved() or load_study(
+            params, policy, experiment, overrides or (), seeds, workspace
         )
     search, base = Search(study.params, search_seed, sampler), study.graph.experiment
-    done: list[Trial] = []
-    base.workspace.create()
     with (
         progress_display() as display,
-        open_runtime(base.workspace, display) as runtime,
-        computing_on(cluster, runtime, study.graph) as places,
+        open_run(study.graph, display, jobs, cluster) as (runtime, jobs),
     ):
-        jobs = jobs or base.jobs or min(places, MAX_JOBS)
         if jobs > (most := batch * len(base.seeds)):
             display.warning(f"Only {most} trainings run at once. Raise --batch to use {jobs}.")
+        done: list[Trial] = []
         errors: list[str] = []
         while len(done) < trials and not errors:
             asked = [Trial(*search.ask()) for _ in range(min(batch, trials - len(done)))]
@@ -101,7 +89,15 @@ def _run_tuning(
         if errors or best is None:
             errors = errors or [f"Every trial failed. The first: {done[0].error}"]
             raise RunFailed(result | {"errors": errors})
-        return _run_the_best(study, best, result, jobs, runtime)
+        # The whole experiment, as `run` would with the winner's settings, but with no promotion.
+        winner = _execution(study, best, until=None)
+        execute([winner], jobs, runtime)
+        publish_results([winner], runtime.workspace)
+    changes = redact(list(winner.experiment.origin.overrides))
+    line = shlex.join(word for change in changes for word in ("--set", change))
+    result |= {"best": best.as_json() | {"overrides": changes, "set": line}, "run": winner.result()}
+    raise_if_failed([winner], result)
+    return result
 
 
 def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtime) -> list[str]:
@@ -118,7 +114,7 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
         if execution := executions.get(trial.number):
             _read_score(trial, execution, study.judged_stage)
         outcome = trial.error or f"{trial.score:.4g}"
-        said = redact(f"trial {trial.number} ({', '.join(as_overrides(trial.values))})")
+        said = redact(f"trial {trial.number} ({', '.join(as_overrides(trial.params))})")
         runtime.listener.ended(said, outcome)
         get_run_logger().info("%s: %s", said, outcome)
     shared = {
@@ -131,7 +127,7 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
 
 
 def _execution(study: Study, trial: Trial, until: str | None) -> Execution:
-    graph, choices = study.trial(trial.values), as_overrides(trial.values)
+    graph, choices = study.trial(trial.params), as_overrides(trial.params)
     labels = dict.fromkeys(graph.experiment.outline, "")
     labels |= dict.fromkeys(study.tuned_stages, ", ".join(choices))
     return Execution(graph, choices, labels, until=until)
@@ -155,23 +151,6 @@ def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
         trial.score = fmean(scores)
     else:
         trial.error = "It has no validation score, and no estimate: that needs logged rewards."
-
-
-def _run_the_best(
-    study: Study, best: Trial, result: dict[str, Any], jobs: int, runtime: Runtime
-) -> dict[str, Any]:
-    """The whole experiment, as `run` would with the winner's settings, but with no promotion."""
-    winner = _execution(study, best, until=None)
-    execute([winner], jobs, runtime)
-    publish_results([winner], runtime.workspace)
-    overrides = redact(list(winner.experiment.origin.overrides))
-    line = shlex.join(word for override in overrides for word in ("--set", override))
-    result["best"] = best.as_json() | {"overrides": overrides, "set": line}
-    result["run"] = winner.result()
-    if winner.errors:
-        status = min(error.exit_status for error in winner.errors)
-        raise RunFailed(result | {"errors": result["run"].get("errors")}, status)
-    return result
 
 
 run_tuning = WorkspaceFlow.of(_run_tuning, "demoflow-tune")

@@ -1,8 +1,10 @@
-"""What our flows share: they bring a Prefect server if there is none."""
+"""What our flows share: a Prefect server if there is none, and the runtime of their stages."""
 
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -10,17 +12,21 @@ from prefect import Flow
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from ...artifacts.interop.remote.downloads import downloading_once
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.redaction import redact
+from ...tasks.runtime import Listener, Runtime, open_runtime
+from ..plan.graph import Graph
 from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
+from .cluster import computing_on
 from .execution import RunFailed
 from .full_disk import explaining_a_full_disk
 from .naming import run_name
 from .startup import warm_up
 
 TASK_RUNNER: Any = ThreadPoolTaskRunner(max_workers=MAX_JOBS)  # a thread only watches a worker
+# No parameter of the flow, as Prefect stores and shows those, and a cluster pickles them.
+_resolved: ContextVar[Any] = ContextVar("resolved", default=None)
 
 
 class WorkspaceFlow(Flow):
@@ -34,7 +40,6 @@ class WorkspaceFlow(Flow):
             function, name, flow_run_name=_run_name, task_runner=TASK_RUNNER, persist_result=False
         )
 
-    @downloading_once()
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
         workspace = Workspace.find(self.given(args, kwargs).get("workspace"))
         with (
@@ -42,6 +47,14 @@ class WorkspaceFlow(Flow):
             prefect_api(workspace, lambda: warm_up(workspace)),
         ):
             return super().__call__(*args, **kwargs)
+
+    def call_resolved(self, resolved: object, /, *args: Any, **kwargs: Any) -> Any:
+        """For a caller that has resolved these arguments, so that the flow need not again."""
+        token = _resolved.set(resolved)
+        try:
+            return WorkspaceFlow.__call__(self, *args, **kwargs)
+        finally:
+            _resolved.reset(token)
 
     def given(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         """A call's arguments by name, less those that are Prefect's."""
@@ -52,6 +65,22 @@ class WorkspaceFlow(Flow):
         """As the run's page shows them."""
         text = json.dumps(parameters, default=str, skipkeys=True)
         return redact(json.loads(text, parse_constant=str))  # JSON has no NaN or Infinity
+
+
+def already_resolved() -> Any:
+    """What `call_resolved` was given. None in a flow that Prefect started."""
+    return _resolved.get()
+
+
+@contextmanager
+def open_run(
+    graph: Graph, listener: Listener, jobs: int | None, cluster: str | None = None
+) -> Iterator[tuple[Runtime, int]]:
+    """Call from inside a flow. Gives its runtime, and the number of stages to compute at once."""
+    home = graph.experiment.workspace
+    home.create()
+    with open_runtime(home, listener) as runtime, computing_on(cluster, runtime, graph) as places:
+        yield runtime, jobs or graph.experiment.jobs or min(places, MAX_JOBS)
 
 
 def _run_name() -> str:

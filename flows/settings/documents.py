@@ -81,13 +81,9 @@ def _toml(text: str) -> Any:
         return tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         message = str(error).replace("Cannot overwrite a value", "a key is given twice")
-        raise ValueError(_with_its_line(message, text)) from error
-
-
-def _with_its_line(message: str, text: str) -> str:
-    number = re.search(r"line (\d+)", message)
-    line = text.rstrip("\n").split("\n")[int(number[1]) - 1 if number else -1 :][:1]
-    return f"{message}: {''.join(line).strip()[:100] or 'nothing is there'}"
+        if number := re.search(r"at line (\d+)", message):  # the line shows which key it is
+            message += ": " + text.split("\n")[int(number[1]) - 1].strip()[:100]
+        raise ValueError(message) from error
 
 
 def _json(text: str) -> Any:
@@ -99,11 +95,7 @@ def _json(text: str) -> Any:
             result[key] = value
         return result
 
-    try:
-        return json.loads(text, object_pairs_hook=table)
-    except json.JSONDecodeError as error:
-        message = f"{error.msg} (at line {error.lineno}, column {error.colno})"
-        raise ValueError(_with_its_line(message, text)) from error
+    return json.loads(text, object_pairs_hook=table)
 
 
 def _yaml(text: str) -> Any:
@@ -112,32 +104,28 @@ def _yaml(text: str) -> Any:
 
     count = 0
 
-    def convert(node: yaml.Node, place: str, depth: int) -> Any:
+    def convert(node: yaml.Node, place: str) -> Any:
         nonlocal count
         if (count := count + 1) > MAX_VALUES:
             raise ValueError(f"its aliases expand to more than {MAX_VALUES:,} values")
-        if depth > MAX_DEPTH:
-            raise RecursionError
         line = f"line {node.start_mark.line + 1}"
         if not re.fullmatch(r"tag:yaml.org,2002:[a-z]+", node.tag):
             raise ValueError(f"{place} ({line}) has the tag {node.tag}, which is not supported")
         if isinstance(node, yaml.ScalarNode):
             return node.value if node.style else _yaml_scalar(node.value, f"{place} ({line})")
         if isinstance(node, yaml.SequenceNode):
-            return [convert(item, place, depth + 1) for item in node.value]
+            return [convert(item, place) for item in node.value]
         merged, own = {}, {}
         for key, item in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise ValueError(f"a key on {line} is not plain text")
             name = f"{place}.{key.value}".lstrip(".")
-            value = convert(item, name, depth + 1)
+            value = convert(item, name)
             if key.value == "<<" and isinstance(value, dict | list):
                 for table in reversed(value) if isinstance(value, list) else [value]:
                     merged |= dict(table)
             elif key.value in own:
-                raise ValueError(
-                    f"the key '{name}' is given twice (line {key.start_mark.line + 1})"
-                )
+                raise ValueError(f"the key '{name}' is given twice")
             else:
                 own[key.value] = value
         return merged | own
@@ -146,7 +134,7 @@ def _yaml(text: str) -> Any:
         raise RecursionError
     try:
         root = yaml.compose(text, yaml.SafeLoader)
-        return root and convert(root, "", 0)
+        return root and convert(root, "")
     except (yaml.YAMLError, TypeError) as error:
         raise ValueError(
             " ".join(str(error).replace('in "<unicode string>",', "at").split())

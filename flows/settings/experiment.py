@@ -5,7 +5,7 @@ import os
 import re
 import sys
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeAlias
@@ -175,11 +175,7 @@ def load_experiment(
     # In YAML, a heading with nothing under it is null.
     data = {"name": stem} | {key: value for key, value in data.items() if value is not None}
     origin = Origin(source, tuple(overrides), base, Workspace.find(workspace))
-    with (
-        about("" if isinstance(source, Mapping) else str(source)),
-        starting_from(base),
-        contextlib.redirect_stdout(sys.stderr),  # the user's code may print
-    ):
+    with about("" if isinstance(source, Mapping) else str(source)), running_user_code(base):
         experiment = parse(Experiment, data | _stage_tables(data, changes), context=origin)
         used = {name for stage in experiment.outline.values() for name in stage.inputs.values()}
     for key in changes.unseen:
@@ -188,6 +184,13 @@ def load_experiment(
         if name not in used and len(experiment.all_datasets) > 1:
             _check_meant(experiment, name)
     return experiment
+
+
+@contextlib.contextmanager
+def running_user_code(base: Path) -> Iterator[None]:
+    """References start from `base`. Standard output is kept for results, whatever it prints."""
+    with starting_from(base), contextlib.redirect_stdout(sys.stderr):
+        yield
 
 
 def find_file(source: str | os.PathLike[str]) -> tuple[Path, bool]:

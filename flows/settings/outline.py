@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ...rl_core.base.errors import InputError, suggest
 from ...tasks.stage import dataset_role
+from .overrides import is_within, key_of
 
 if TYPE_CHECKING:
     from .experiment import Experiment
@@ -16,6 +17,13 @@ class Outline(NamedTuple):
     kind: str
     table: str  # of its own settings, such as "students.bc"
     inputs: dict[str, str]  # role -> the name of another stage
+
+    @property
+    def policy(self) -> str | None:
+        """The one that it trains, records or scores."""
+        if self.kind in ("expert", "student"):
+            return self.name
+        return self.inputs.get("policy") or self.inputs.get("expert")
 
 
 def outline_of(experiment: "Experiment") -> dict[str, Outline]:
@@ -42,6 +50,11 @@ def upstream(outline: Mapping[str, Outline], name: str) -> dict[str, Outline]:
         if stage.name in needed:
             needed.update(stage.inputs.values())
     return {name: stage for name, stage in outline.items() if name in needed}
+
+
+def reaches(key: str, name: str, outline: Mapping[str, Outline]) -> bool:
+    """Whether a setting is in this stage's table, or in that of one which it depends on."""
+    return any(is_within(key_of(key), stage.table) for stage in upstream(outline, name).values())
 
 
 def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:

@@ -9,8 +9,6 @@ from ...rl_core.base.config import Config, Number
 from ...rl_core.base.errors import suggest
 from ...tasks.prefect_adapter import is_cron, next_cron_time
 
-CRON_FIELDS = ("minute", "hour", "day-of-month", "month", "day-of-week")
-
 
 class ScheduleConfig(Config):
     cron: str | None = None
@@ -31,7 +29,7 @@ class ScheduleConfig(Config):
         if len(cron) > 200 or (len(cron.split()) != 5 and not cron.startswith("@")):
             raise ValueError(f"{cron[:200]!r} should have five fields. {hint}")
         if not is_cron(cron):
-            raise ValueError(f"{cron!r} has a bad {_bad_field(cron)}. {hint}")
+            raise ValueError(f"{cron!r} is not a valid cron line. {hint}")
         if next_cron_time(cron) is None:
             raise ValueError(f"{cron!r} has a bad day-of-month, which never comes")
         return cron
@@ -53,13 +51,3 @@ class ScheduleConfig(Config):
 
     def __str__(self) -> str:
         return f"at {self.cron} {self.timezone}" if self.cron else f"every {self.interval:g} s"
-
-
-def _bad_field(cron: str) -> str:
-    """The first that is refused even when it stands alone."""
-    if cron.startswith("@"):
-        return "name"
-    for place, field in enumerate(cron.split()):
-        if not is_cron(" ".join(field if i == place else "*" for i in range(5))):
-            return CRON_FIELDS[place]
-    return "mix of fields"

@@ -24,7 +24,7 @@ def compute(job: Job, journal: Journal) -> Result:
             shutil.copyfile(folder / name, copy / name)
     if read_description(copy)["digest"] != job.stage.settings["init"]["digest"]:
         raise StageError(f"{source} changed while the experiment ran. Run again.")
-    train = load_reference(job.stage.references[1])
+    train = load_reference(job.stage.details["train"])
     result = train(job, journal)
     shutil.rmtree(copy)
     return result

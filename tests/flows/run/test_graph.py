@@ -181,6 +181,10 @@ def test_renaming_reruns_nothing(rerun):
     assert computed(rerun.run()) == set()
 
 
+def test_restating_the_inits_architecture_reruns_nothing(rerun):
+    assert reasons(rerun, *overrides("students.tuned.hidden=[8]")) == {}
+
+
 def test_a_model_and_its_folder_are_one_init(rerun):
     base = stage(rerun.first, "base")
     by_uri = rerun.run(*overrides(f"students.tuned.init={base['model_uri']}"))

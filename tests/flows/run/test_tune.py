@@ -88,7 +88,7 @@ def test_values_are_short_varied_and_within_their_range(spec):
         ("--param students.bc.lr=uniform:-1:1", "With students.bc.lr=-1.0"),
         ("--param students.bc.rl=1,2", "Did you mean 'lr'"),
         ("--param students.bcc.lr=1,2", "Did you mean 'bc'"),
-        ("--param students.bc.batch_size=uniform:8:64", "takes whole numbers"),
+        ("--param students.bc.batch_size=uniform:8:64", "batch_size: should be a valid integer"),
         ("--param students.bc.lr=1,2 --param students.dt.lr=1,2", "Name it with --policy"),
         ("--param env.max_episode_steps=10,99 --policy bc", "not among the settings that train"),
         ("--param students.bc.validation.episodes=1,9", "changes how a trial is judged"),

@@ -139,7 +139,7 @@ BOMB = "a0: &a0 [1, 1]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" 
         ("x.toml", TOML + "lr = 1\n", "x.toml: a key is given twice"),
         ("x.yaml", YAML + "demos: {}\n", "x.yaml: the key 'demos' is given twice"),
         ("x.json", '{"env": {"id": 1, "id": 2}}', "x.json: the key 'id' is given twice"),
-        ("x.json", '{\n// ours\n"env": {}}', "(at line 2, column 1): // ours"),
+        ("x.json", '{\n// ours\n"env": {}}', "double quotes: line 2 column 1"),
         ("x.yaml", YAML + "seeds: 010\n", "x.yaml: seeds (line 10): 010 could be octal"),
         ("x.yaml", YAML.replace("3e-3", "0,003"), "x.yaml: students.bc.lr: "),
         ("x.yaml", YAML + "name: !!python/name:os.system ''\n", "is not supported"),

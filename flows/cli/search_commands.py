@@ -9,8 +9,14 @@ from typing import Any
 from ...rl_core.base.errors import InputError, missing_extra
 from ..settings.jobs import MAX_JOBS, check_jobs
 from .arguments import add_command, print_json
-from .experiment_commands import add_experiment_arguments, call_flow
+from .experiment_commands import (
+    add_compute_arguments,
+    add_experiment_arguments,
+    call_flow,
+    experiment_in,
+)
 
+MAX_TRIALS = 10_000
 SHOWN_TRIALS = 10
 
 
@@ -19,6 +25,7 @@ def add_commands(commands: Any) -> None:
     add_experiment_arguments(parser, refresh=False)
     parser.add_argument(
         "--param",
+        dest="params",
         action="append",
         required=True,
         metavar="KEY=RANGE",
@@ -36,8 +43,7 @@ def add_commands(commands: Any) -> None:
     parser.add_argument(
         "--search-seed", type=int, default=0, metavar="N", help="of the sampler; default: 0"
     )
-    parser.add_argument("--jobs", type=int, metavar="N", help="stages computed at once")
-    parser.add_argument("--cluster", metavar="ADDRESS", help="compute on this Dask scheduler")
+    add_compute_arguments(parser)
 
     parser = add_command(commands, "sweep", sweep)
     add_experiment_arguments(parser)
@@ -48,14 +54,12 @@ def add_commands(commands: Any) -> None:
         metavar="KEY=A,B",
         help="values to try, such as students.bc.lr=1e-3,3e-4; repeat it for every combination",
     )
-    parser.add_argument(
-        "--jobs", type=int, metavar="N", help="stages at once, if the cores allow it"
-    )
+    add_compute_arguments(parser, cluster=False)
 
 
 def tune(arguments: Namespace) -> None:
     """Search for the settings that give a policy its best validation score."""
-    from ..plan.study import MAX_TRIALS, load_study
+    from ..plan.study import load_study
     from ..run.cluster import assuming_gpu
     from ..run.startup import head_start
 
@@ -68,14 +72,7 @@ def tune(arguments: Namespace) -> None:
     if importlib.util.find_spec("optuna") is None:
         raise missing_extra("`tune`", "tune")
     with assuming_gpu(arguments.cluster):
-        study = load_study(
-            arguments.experiment,
-            arguments.param,
-            arguments.policy,
-            arguments.set,
-            arguments.seeds,
-            arguments.workspace,
-        )
+        study = load_study(arguments.params, arguments.policy, *experiment_in(arguments))
 
     base = study.graph.experiment
     workers = 0 if arguments.cluster else arguments.jobs or base.jobs or 1
@@ -83,10 +80,8 @@ def tune(arguments: Namespace) -> None:
     with head_start(base.workspace, workers, base.name):
         from ..run.tune_flow import run_tuning
 
-        names = ("trials", "policy", "batch", "sampler", "search_seed", "cluster")
-        options = {name: vars(arguments)[name] for name in names}
-        flow = partial(run_tuning, params=arguments.param, **options)
-        show(call_flow(flow, arguments, base, study, show))
+        own = ["params", "trials", "policy", "batch", "sampler", "search_seed", "cluster"]
+        show(call_flow(run_tuning, study, base, arguments, show, own))
 
 
 def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
@@ -101,12 +96,10 @@ def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
     ]
     headings = ["trial", f"{result['judged_by']} {result['score_name']}", *best["params"]]
     print_table(headings, rows, numeric=headings)
-    failed = len(result["trials"]) - len(scored)
-    count = f"{len(result['trials'])}" + (f" ({failed} failed)" if failed else "")
     then = "On the evaluation's episodes:"
     if result["judged_by"] == "estimated":
         then = "Its estimate was chosen as the highest, so is likely too high:"
-    print(f"\nThe best of {count} is trial {best['number']}. {then}\n")
+    print(f"\nThe best of {len(scored)} scored trials is trial {best['number']}. {then}\n")
     print_scores(result["run"])
     seeds = f" --seeds {shlex.quote(','.join(arguments.seeds))}" if arguments.seeds else ""
     print(f"\ndemoflow run {shlex.quote(arguments.experiment)}{seeds} {best['set']}")
@@ -118,20 +111,13 @@ def sweep(arguments: Namespace) -> None:
     from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
-    variants = load_variants(
-        arguments.experiment,
-        arguments.grid,
-        arguments.set,
-        arguments.seeds,
-        arguments.workspace,
-        arguments.refresh,
-    )
+    source, overrides, seeds, workspace = experiment_in(arguments)
+    variants = load_variants(source, arguments.grid, overrides, seeds, workspace, arguments.refresh)
     base, show = variants[0].graph.experiment, print_json if arguments.json else _show_sweep
     with head_start(base.workspace, arguments.jobs or base.jobs or 1, base.name):
         from ..run.sweep_flow import run_sweep
 
-        flow = partial(run_sweep, grid=arguments.grid, refresh=arguments.refresh)
-        show(call_flow(flow, arguments, base, variants, show))
+        show(call_flow(run_sweep, variants, base, arguments, show, ["grid", "refresh"]))
 
 
 def _show_sweep(result: dict[str, Any]) -> None:
