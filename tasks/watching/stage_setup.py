@@ -33,7 +33,7 @@ TRIAL_STEPS = 1000
 
 def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     env, base = stage.settings.get("env"), Path(stage.base)
-    idle = [] if stage.plays else env_references(env)
+    idle = [] if stage.steps_env else env_references(env)
     sources = find_sources([r for r in stage.references if r not in idle], base, ours=False)
     # A reference with nothing after its colon only puts a library's version in the key.
     packages = find_sources([r for r in stage.references if r[-1] != ":"], base, ours=False)
@@ -48,7 +48,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
             base=stage.base,
             workspace=str(workspace.root),
             env=env["id"] if env else "",
-            plays=stage.plays,
+            steps_env=stage.steps_env,
             packages=tuple(packages.named - set(LIBRARIES)),
             libraries=tuple(stage.libraries),
             assumed=tuple(assumed),
@@ -65,7 +65,7 @@ def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
         function = stage.settings.get("expert", {}).get("source")
         if function and native_readers(find_sources([function], base, ours=False)):
             watcher.log.add("by_expert", read)
-    if env and not stage.plays and (idle or stage.folders):
+    if env and not stage.steps_env and (idle or stage.folders):
         _try_env(EnvConfig.model_validate(env | stage.details["env"] | {"subprocesses": 0}))
 
 

@@ -44,7 +44,7 @@ class WatchedStage:
     base: str
     workspace: str
     env: str  # its id
-    plays: bool
+    steps_env: bool
     packages: tuple[str, ...]  # the installed ones that its settings name as an env or an expert
     # What it is taken to read in any case. Paths are from `base`.
     libraries: tuple[str, ...]
@@ -82,7 +82,7 @@ class Watcher:
         for name in process.variables_set:
             self.log.add("written", name)
         for read in self._read_by_env:
-            if read.kind != "unseen" or stage.plays:
+            if read.kind != "unseen" or stage.steps_env:
                 self.log.add("read", read)
         self._record_assumed()
 
@@ -195,7 +195,7 @@ class Watcher:
                 self._read_by_env.add(read)
 
     def _responsible(self) -> str | None:
-        if call_stack.in_ignored_library() or (in_env() and not self.stage.plays):
+        if call_stack.in_ignored_library() or (in_env() and not self.stage.steps_env):
             return None
         return {**WATCHED, "thread": "A thread"}.get(call_stack.reader())
 
@@ -214,7 +214,7 @@ class Watcher:
             return who if source and next(call_stack.stack()).f_code.co_name == "get_data" else None
         if kind in ("listing", "probe") and call_stack.in_glob():
             return None
-        if kind == "probe" and not self.stage.plays and in_env():
+        if kind == "probe" and not self.stage.steps_env and in_env():
             return None  # such as a log, which so short a rollout may not write
         return who if who in WATCHED or (who == "thread" and at_home) else None
 
