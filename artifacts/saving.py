@@ -6,7 +6,6 @@ from pathlib import Path
 from ..rl_core.base.errors import InputError
 from ..rl_core.base.policy import Policy
 from .policies import storage
-from .store.content_hashes import files_in
 from .store.new_folder import new_folder
 from .store.workspace import Workspace
 
@@ -30,8 +29,6 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
     # A NumPy number, such as a mean of returns, is no JSON.
     acting = {name: v.item() if hasattr(v, "item") else v for name, v in settings.items()}
     code, home = getattr(policy, "code_folder", None), Workspace.find()
-    bundled = files_in(code) if code and code.is_dir() else ()
-    data = [name for name in bundled if not name.endswith(".py")]
     workspace = home if home.root.is_dir() else None
     with new_folder(Path(folder).expanduser()) as partial:
-        storage.save_policy(policy, partial, None, workspace, data, base=code, acting=acting)
+        storage.save_policy(policy, partial, None, workspace, base=code, acting=acting)

@@ -95,6 +95,14 @@ class Bundle:
                     if file.is_relative_to(self.base):
                         self._copy(file.relative_to(self.base).as_posix(), file)
 
+    def add_data_of(self, code: Path | None) -> dict[str, Path]:
+        """What the code of a loaded policy may read. It is placed beside that code's modules."""
+        if not (code and code.is_dir()):
+            return {}
+        files = {name: code / name for name in files_in(code) if not name.endswith(".py")}
+        self._data += files.values()
+        return files
+
     def place_beside_modules(self) -> None:
         """Modules from any folder lie at the top here, and may find their data by `__file__`."""
         for root, file in itertools.product(sorted(self.roots), self._data):
@@ -105,10 +113,8 @@ class Bundle:
         """`written` are the folders among its arguments that hold its output."""
         stored = env.model_dump(mode="json", exclude=set(UNKEYED))
         if env_references(stored):
-            folders = {
-                os.path.relpath(env.base / name, env.base): name for name in env_folders(env)
-            }
-            self.add_files([*env_files(env), *(folders[f] for f in folders if f not in written)])
+            folders = (os.path.relpath(env.base / name, env.base) for name in env_folders(env))
+            self.add_files([*env_files(env), *(name for name in folders if name not in written)])
         for part in (stored, *stored["wrappers"]):
             part["id"] = self.add(part["id"])
         return stored

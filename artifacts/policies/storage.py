@@ -58,7 +58,8 @@ def save_policy(
     (folder / "weights.safetensors").write_bytes(save(weights))
     bundle = Bundle(folder, base=base)
     bundle.add_files(files)
-    data = {name: hash_file(file) for name, file in bundle.origins.items()}
+    inherited = bundle.add_data_of(getattr(policy, "code_folder", None))
+    data = {name: hash_file(file) for name, file in (inherited | bundle.origins).items()}
     settings = json.loads(json.dumps(policy.settings))
     for name in CODE_SETTINGS:
         if isinstance(settings.get(name), str):

@@ -7,6 +7,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete
 
 from demoflow.artifacts import load_policy, save_policy
+from demoflow.artifacts.policies import storage
 from demoflow.rl_core import InputError, NetworkPolicy
 from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.base.spaces import ActionMask
@@ -17,6 +18,7 @@ SEEN, ACTIONS = Box(-1, 1, (3,)), Discrete(4)
 OBSERVATIONS = np.linspace(-1, 1, 30, dtype=np.float32).reshape(10, 3)
 OWN = """
 import torch
+from demoflow.artifacts.policies import storage
 from demoflow.rl_core import NetworkPolicy
 
 class Linear(NetworkPolicy):
@@ -58,6 +60,16 @@ def test_a_loaded_function_is_saved_with_its_own_code(linear, tmp_path):
     (tmp_path / "own_linear.py").write_text("def act(observation):\n    return 3\n")
     save_policy(load_policy("saved", trust=True), "again")
     assert load_policy("again", trust=True).act(OBSERVATIONS).tolist() == [0] * 5 + [1] * 5
+
+
+def test_a_loaded_policy_is_stored_again_with_the_data_of_its_code(linear, tmp_path):
+    (tmp_path / "gains.txt").write_text("3")
+    policy = FunctionPolicy(SEEN, ACTIONS, "own_linear.py:act")
+    digest = storage.save_policy(policy, tmp_path / "saved", None, files=["gains.txt"])
+    (tmp_path / "gains.txt").unlink()
+    save_policy(load_policy("saved", trust=True), "again")
+    assert (tmp_path / "again/code/gains.txt").read_text() == "3"
+    assert json.loads((tmp_path / "again/policy.json").read_text())["digest"] == digest
 
 
 def test_a_schema_is_kept_and_its_names_change_the_digest_and_the_version(linear, tmp_path):
