@@ -61,9 +61,8 @@ def load_policy(
     if is_foreign_model(path := Path(uri_or_path).expanduser()):
         from .policies.storage import with_acting
 
-        return with_acting(
-            read_model(path, None).to(device), target_return=target_return, sample=sample
-        )
+        model = read_model(path, None).to(device)
+        return with_acting(model, target_return=target_return, sample=sample)
     with policy_folder(uri_or_path, home) as folder:
         description = read_description(folder)
         if references := references_to_trust(description):

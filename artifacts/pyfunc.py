@@ -60,14 +60,7 @@ def _predict(policy: Any, data: Any) -> Tree:
     elif by_name and not policy.plays_back:  # the latest rows
         actions = _next_actions(policy, {"observations": data})
     else:
-        wanted = f"its last {policy.history.length} 'observations', or all so far"
-        if policy.plays_back:
-            wanted = (
-                "T + 1 'observations', T 'actions', T 'rewards', and optionally a 'target_return'"
-            )
-        if policy.noise_shape:
-            wanted += f", and optionally 'noise' of shape {policy.noise_shape}"
-        raise InputError(f"This policy takes the episode so far: a dict of {wanted}.")
+        raise InputError(f"This policy takes the episode so far: a dict of {', '.join(keys)}.")
     if not by_name:
         return json_keys(actions)
     # A table with columns such as `x[0]` holds no lists.

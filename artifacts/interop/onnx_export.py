@@ -5,19 +5,19 @@ import json
 import logging
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from ...rl_core.base.actions import random_action
+from ...rl_core.base.actions import ActionRules
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import InputError, StageError, missing_extra
 from ...rl_core.base.packing import PackedPart
 from ...rl_core.base.policy import EpisodeGenerators, Policy
-from ...rl_core.base.spaces import bounds, build_tree, is_image, leaf_at, space_to_json, stack, take
+from ...rl_core.base.spaces import Tree, leaf_at, space_to_json, stack, take
 from ...rl_core.nets.memory import has_memory
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.standalone import Standalone
@@ -37,9 +37,8 @@ def export_onnx(policy: Policy, path: Path) -> dict[str, Any]:
         import onnxscript  # noqa: F401
     except ImportError as error:
         raise missing_extra("Exporting", "onnx") from error
-    for name, value in _memory(policy).items():
-        if not math.isfinite(value):
-            raise InputError(f"The {name.replace('_', ' ')} must be a finite number.")
+    if not math.isfinite(getattr(policy, "target_return", 0)):
+        raise InputError("The target return must be a finite number.")
 
     # Random draws cannot be compared, so the check is of the best actions.
     sample, policy.sample = policy.sample, False
@@ -67,7 +66,8 @@ def _describe(port: Any) -> dict[str, Any]:
 
 
 def _convert(policy: NetworkPolicy) -> bytes:
-    feed, parts = _feed(policy, _episode(policy, 4)), policy.action_codec.parts
+    episode = _episode(policy, 4)
+    feed = _feed(policy, episode)
     rows = torch.export.Dim("seen" if has_memory(policy) else "batch")
     steps = torch.export.Dim("steps")
     lengths = {"observations": {0: rows}, "actions": {0: steps}, "rewards": {0: steps}, "noise": {}}
@@ -77,7 +77,7 @@ def _convert(policy: NetworkPolicy) -> bytes:
                 Standalone(policy).eval(),
                 ([torch.from_numpy(values) for values in feed.values()],),
                 input_names=list(feed),
-                output_names=[_name("action", part) for part in parts],
+                output_names=list(_ports("action", policy.action_codec.parts, episode.actions)),
                 dynamic_shapes=([lengths[name.partition(".")[0]] for name in feed],),
                 opset_version=OPSET,
                 dynamo=True,
@@ -88,14 +88,14 @@ def _convert(policy: NetworkPolicy) -> bytes:
         raise StageError(f"torch cannot express this policy in ONNX: {cause}") from error
     assert program
     for node in program.model.graph.all_nodes():
-        node.metadata_props.clear()  # stack traces, with this machine's paths
+        node.metadata_props.clear()  # stack traces, with local paths
     about = {
         "observation_space": space_to_json(policy.observation_space),
         "action_space": space_to_json(policy.action_space),
         "schema": policy.schema.to_json(),
         "sample": policy.sample,
-    }
-    program.model.metadata_props["demoflow"] = json.dumps(about | _memory(policy))
+    } | (policy.describe() if has_memory(policy) else {})
+    program.model.metadata_props["demoflow"] = json.dumps(about)
     return program.model_proto.SerializeToString()
 
 
@@ -109,10 +109,6 @@ def _quiet() -> Iterator[None]:
             yield
     finally:
         logging.disable(before)
-
-
-def _memory(policy: NetworkPolicy) -> dict[str, Any]:
-    return policy.describe() if has_memory(policy) else {}
 
 
 def _check(policy: NetworkPolicy, session: Any) -> float:
@@ -158,26 +154,18 @@ def _run(session: Any, policy: NetworkPolicy, feed: dict[str, np.ndarray]) -> np
 def _episode(policy: NetworkPolicy, steps: int) -> Episode:
     """Random observations, actions and rewards."""
     generator = np.random.default_rng(0)
-
-    def draw(part: PackedPart) -> np.ndarray:
-        if not is_image(part.space):
-            return np.stack([random_action(part.space, generator) for _ in range(steps + 1)])
-        low, high = (bound.astype(int) for bound in bounds(part.space))
-        return generator.integers(low, high + 1, (steps + 1, *part.shape)).astype(np.uint8)
-
-    parts = {part.path: draw(part) for part in policy.packer.parts}
-    observations = build_tree(policy.observation_space, parts.__getitem__)
-    actions = stack([random_action(policy.action_space, generator) for _ in range(steps)])
+    observe, act = ActionRules(policy.observation_space), ActionRules(policy.action_space)
+    observations = stack([observe.random(generator) for _ in range(steps + 1)])
+    actions = stack([act.random(generator) for _ in range(steps)])
     return Episode(observations, actions, generator.random(steps, np.float32))
 
 
 def _feed(
     policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
-    seen, acted = policy.packer.parts, policy.action_codec.parts
-    feed = {_name("observations", p): leaf_at(episode.observations, p.path) for p in seen}
+    feed = _ports("observations", policy.packer.parts, episode.observations)
     if has_memory(policy) and policy.plays_back:
-        feed |= {_name("actions", p): leaf_at(episode.actions, p.path) for p in acted}
+        feed |= _ports("actions", policy.action_codec.parts, episode.actions)
         feed["rewards"] = np.asarray(episode.rewards)
     if has_memory(policy) and policy.noise_shape:
         generator = generator or np.random.default_rng(0)
@@ -185,5 +173,5 @@ def _feed(
     return feed
 
 
-def _name(name: str, part: PackedPart) -> str:
-    return ".".join([name, *map(str, part.path)])
+def _ports(name: str, parts: Sequence[PackedPart], tree: Tree) -> dict[str, np.ndarray]:
+    return {".".join([name, *map(str, part.path)]): leaf_at(tree, part.path) for part in parts}

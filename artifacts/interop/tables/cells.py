@@ -29,6 +29,12 @@ DIGIT_DATES = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y
 DAY_FIRST, MONTH_FIRST = ("%d/%m/", "%d-%m-"), ("%m/%d/", "%m-%d-")
 EITHER_WAY = ("%d.%m.", "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%b %d ", "%B %d, ", "%B %d ")
 CLOCKS = (" %H:%M:%S", " %H:%M", " %H:%M:%S.%f", " %I:%M:%S %p", " %I:%M %p", "")
+KINDS = {  # SQL for whether the text `t` is of each
+    "dates": r"regexp_matches(t, '\d[-/.]\w+[-/.]\d+( |T|$)|\d:\d\d') "
+    r"AND NOT regexp_matches(t, '^\d{1,3}(\.\d{3})+$')",
+    "numbers": f"regexp_full_match(t, {literal(NUMBER)}) OR lower(t) IN ('true', 'false')",
+    "lists": "t LIKE '[%]'",
+}
 
 Kind = Literal["numbers", "lists", "text", "dates", "other"]
 
@@ -41,8 +47,12 @@ class Reader:
     def __init__(self, table: Table, request: Request) -> None:
         self._table, self._options, self._warn = table, request.options, request.warn
         self._with_commas: list[int] = []  # the shards whose decimal mark is a comma
-        self._kinds: dict[str, Kind] = {}
-        self._sample([name for name in table.names if self._is_text(name)])
+        self._kinds: dict[str, Kind] = {}  # of the text columns, by their names in SQL
+        table.sql.execute("CREATE TABLE samples (name TEXT, shard INT, t TEXT)")
+        texts = [name for name in table.names if self._is_text(name)]
+        rows = min(SAMPLE_ROWS, SAMPLE_CELLS // (len(texts) or 1)) // len(table.shards) + 1
+        complete = all(shard.rows <= rows for shard in table.shards)
+        self._sample(texts, f"line <= {rows}", fewest=1 if complete else 20)
 
     def text(self, name: str) -> str:
         return _text(f"{self._table.column(name)}::VARCHAR")
@@ -68,18 +78,14 @@ class Reader:
 
     def kind(self, name: str) -> Kind:
         stored = self._table.types[name]
-        if re.fullmatch(r"(\w*INT\w*|FLOAT|DOUBLE|DECIMAL.*?|BOOLEAN)(\[\d*\])?", stored):
-            return "other" if stored == "INTERVAL" else "lists" if "[" in stored else "numbers"
+        if re.fullmatch(r"(\w*INT|U?INTEGER|FLOAT|DOUBLE|DECIMAL\(.*\)|BOOLEAN)(\[\d*\])?", stored):
+            return "lists" if "[" in stored else "numbers"
         if stored.startswith(("TIME", "DATE")):
             return "dates"
         if not self._is_text(name):
             return "text" if stored == "UUID" else "other"
         if (column := self._table.column(name)) not in self._kinds:  # its first rows are empty
-            self._table.sql.execute(
-                f"INSERT INTO samples SELECT '{column}', shard, {self.text(name)} AS t FROM cells "
-                f"WHERE t NOTNULL LIMIT {SAMPLE_ROWS}"
-            )
-            self._kinds |= self._sampled_kinds(f"name = '{column}'", 1)
+            self._sample([name], f"{self.text(name)} NOTNULL LIMIT {SAMPLE_ROWS}", fewest=1)
         return self._kinds.setdefault(column, "numbers")
 
     def first_rows(self, columns: Sequence[Column]) -> np.ndarray:  # [T, width]
@@ -226,32 +232,21 @@ class Reader:
     def _is_text(self, name: str) -> bool:
         return self._table.types[name] == "VARCHAR"
 
-    def _sample(self, names: Sequence[str]) -> None:
-        """Fill the table `samples` with these columns' first cells in each shard."""
-        table, columns = self._table, [self._table.column(name) for name in names]
-        rows = min(SAMPLE_ROWS, SAMPLE_CELLS // (len(names) or 1)) // len(table.shards) + 1
-        table.sql.execute(
-            f"CREATE TABLE samples AS SELECT name, shard, {_text('cell')} AS t FROM "
-            f"(SELECT unnest({columns}::TEXT[]) AS name, shard, "
-            f"unnest([{', '.join(columns)}]::TEXT[]) AS cell FROM cells WHERE line <= {rows}) "
-            "WHERE t NOTNULL"
-        )
-        complete = all(shard.rows <= rows for shard in table.shards)
-        self._kinds = self._sampled_kinds("true", 1 if complete else 20)
-
-    def _sampled_kinds(self, where: str, fewest: int) -> dict[str, Kind]:
-        dated = r"regexp_matches(t, '\d[-/.]\w+[-/.]\d+( |T|$)|\d:\d\d') "
-        dated += r"AND NOT regexp_matches(t, '^\d{1,3}(\.\d{3})+$')"
-        numeric = f"regexp_full_match(t, {literal(NUMBER)}) OR lower(t) IN ('true', 'false')"
-        tests = {"dates": dated, "numbers": numeric, "lists": "t LIKE '[%]'"}
+    def _sample(self, names: Sequence[str], where: str, fewest: int) -> None:
+        """Add these rows' cells to `samples`, and tell the kinds of columns that have enough."""
+        columns = [self._table.column(name) for name in names]
         # Most, not all: a few words among numbers are faults of a sensor, and no categories.
-        cases = (f"WHEN avg(({test})::INT) > 0.5 THEN '{kind}'" for kind, test in tests.items())
-        return dict(
-            self._table.sql.execute(
-                f"SELECT name, CASE {' '.join(cases)} ELSE 'text' END FROM samples WHERE {where} "
-                f"GROUP BY name HAVING count(*) >= {fewest}"
-            ).fetchall()
-        )
+        cases = (f"WHEN avg(({test})::INT) > 0.5 THEN '{kind}'" for kind, test in KINDS.items())
+        kinds = self._table.sql.execute(f"""
+            INSERT INTO samples SELECT name, shard, {_text("cell")} AS t FROM (
+                SELECT unnest({columns}::TEXT[]) AS name, shard,
+                    unnest([{", ".join(columns)}]::TEXT[]) AS cell
+                FROM cells WHERE {where}
+            ) WHERE t NOTNULL;
+            SELECT name, CASE {" ".join(cases)} ELSE 'text' END FROM samples
+            WHERE name IN (FROM unnest({columns}::TEXT[])) GROUP BY name HAVING count(*) >= {fewest}
+        """)
+        self._kinds.update(kinds.fetchall())
 
 
 def _number(mark: str) -> str:
