@@ -130,8 +130,14 @@ def run_flow_run(flow: Any, run_id: UUID) -> None:
 
 
 def is_cron(cron: str) -> bool:
-    """Prefect's verdict: its parser's, less the random and hashed fields."""
-    return _cron_parser().croniter.is_valid(cron) and not {"r", "h"} & set(cron.lower().split())
+    """Whether Prefect takes it, and its time ever comes."""
+    if {"r", "h"} & set(cron.split()):  # the parser's random and hashed fields, which it refuses
+        return False
+    try:
+        _cron_parser().croniter(cron).get_next()
+    except ValueError:
+        return False
+    return True
 
 
 def next_cron_time(cron: str) -> datetime | None:

@@ -76,8 +76,11 @@ class Session:
             if isinstance(failure, TransientError):
                 self._down_since = self._down_since or started
                 self._next_try_at = now + max(BACKOFF_SECONDS, 5 * (now - started))
-            raise failure from error.__cause__ if failure is error else error
-        self._answered, self._down_since, self._given_up, self._next_try_at = True, None, None, 0
+            if failure is error:
+                raise
+            raise failure from error
+        self._answered, self._next_try_at = True, 0.0
+        self._down_since = self._given_up = None
         return result
 
     def _open(self) -> Tracker:

@@ -21,12 +21,6 @@ from ...tasks import prefect_adapter
 from .prefect_database import prepare_database
 from .process import ServerProcess, Warn, serve
 
-IN_USE = "is using this workspace's Prefect database, and SQLite is safe on one host only"
-NOT_SHOWN = (
-    "So this run will not show in Prefect's UI. To have it there, set PREFECT_API_URL to a server "
-    "that every host reaches."
-)
-
 
 class PrefectServer(ServerProcess):
     """With the UI and the scheduler, for `demoflow up`."""
@@ -84,9 +78,12 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
                 prefect_adapter.migrate()
         else:
             if host := stack.enter_context(claim(workspace, "prefect")):
+                in_use = f"The host {host} is using this workspace's Prefect database"
                 if ui:
-                    raise StageError(f"The host {host} {IN_USE}. Wait, or start `up` there.")
-                warn(f"The host {host} {IN_USE}. {NOT_SHOWN}")
+                    raise StageError(f"{in_use}. Wait, or start `up` there.")
+                warn(
+                    f"{in_use}. To see this run in the UI, set PREFECT_API_URL to a shared server."
+                )
                 database = Path(stack.enter_context(tempfile.TemporaryDirectory()), "prefect.db")
             # Prefect's own URL would have a `%20` or `?` in the path read as URL syntax.
             url = sqlite_uri(database).replace("sqlite", "sqlite+aiosqlite", 1)

@@ -14,10 +14,11 @@ from typing import Any, Self
 
 import httpx
 from prefect import get_client
+from prefect.client.schemas.objects import State
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import temporary_settings
-from prefect.states import Cancelled, Crashed, Pending, State
+from prefect.states import Cancelled, Crashed, Pending
 
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError

@@ -10,9 +10,10 @@ from typing import Any
 from uuid import UUID
 
 from prefect import flow, get_client, get_run_logger
+from prefect.client.schemas.objects import State
 from prefect.exceptions import Pause
 from prefect.runtime import flow_run
-from prefect.states import Cancelled, Failed, State
+from prefect.states import Cancelled, Failed
 
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import print_warning

@@ -348,8 +348,8 @@ def test_another_address_needs_both_passwords(
         ('cron = "0 3 * * *"\ninterval = 60', "give either cron, or interval"),
         ("interval = 0", "schedule.interval"),
         ('cron = "0 3 * *"', "should have five fields"),
-        ('cron = "0 25 * * *"', "has a bad hour"),
-        ('cron = "0 0 30 2 *"', "has a bad day-of-month"),
+        ('cron = "0 25 * * *"', "is not a valid cron line"),
+        ('cron = "0 0 30 2 *"', "is not a valid cron line"),
         ('cron = "@daily"\ntimezone = "Europe/Pariss"', "Did you mean"),
     ],
 )
