@@ -53,7 +53,8 @@ def students_as_trained(
         elif datasets:
             with about(f"{stage.table}.datasets"):
                 merged = merge_schemas(datasets)
-            schema = merged if len(datasets) == len(config.datasets) and not config.init else None
+            if len(datasets) == len(config.datasets) and not config.init:  # else not known yet
+                schema = merged
         if schema:
             schemas[name] = schema
             with about(stage.table):

@@ -17,7 +17,7 @@ from .search import Param
 
 VALIDATION_EPISODES = 20  # for a student that would run none
 # These change what a validation score means, so the search would pick the easiest test.
-JUDGING = re.compile(
+SCORING = re.compile(
     r"env_kwargs|validation(\.(episodes|confirm_episodes|max_episode_steps|env_kwargs)|$)"
 )
 
@@ -29,7 +29,7 @@ class Study:
     graph: Graph  # with the overrides that every trial has
 
     @property
-    def judged_stage(self) -> str:
+    def scored_stage(self) -> str:
         return self.policy if self.graph.experiment.env else f"estimate:{self.policy}"
 
     @property
@@ -63,7 +63,7 @@ def load_study(
         raise InputError(
             "With no [env], `tune` judges trials by their estimates, and estimate.enabled is false."
         )
-    policy = _policy_to_judge(base, keys, policy)
+    policy = _policy_to_score(base, keys, policy)
     for key in keys:
         _check_key(key, base, policy)
     if policy != "expert" and base.env:
@@ -96,7 +96,7 @@ def _variants(base: Experiment, params: Sequence[Param]) -> Iterator[Experiment]
                 yield _with(base, one | other)
 
 
-def _policy_to_judge(experiment: Experiment, keys: Sequence[str], asked: str | None) -> str:
+def _policy_to_score(experiment: Experiment, keys: Sequence[str], asked: str | None) -> str:
     known = [name for name, p in experiment.policies.items() if not isinstance(p, LoadConfig)]
     named = {key.split(".")[1] for key in keys if key.startswith("students.")}
     if all(key.startswith("expert.") for key in keys):
@@ -121,7 +121,7 @@ def _check_key(key: str, experiment: Experiment, policy: str) -> None:
     logs = None if experiment.env else outline[f"estimate:{policy}"].inputs["demos"]
     if not reaches(key, policy, outline):
         why = f"is not among the settings that train {policy}"
-    elif JUDGING.match(setting) or (setting == "datasets" and not fixed_logs):
+    elif SCORING.match(setting) or (setting == "datasets" and not fixed_logs):
         why = "changes how a trial is judged, so scores could not be compared"
     elif logs and reaches(key, logs, outline):
         why = "changes the logs that a trial is judged by, so estimates could not be compared"

@@ -105,14 +105,14 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
     executions: dict[int, Execution] = {}
     for trial in trials:
         try:
-            executions[trial.number] = _execution(study, trial, until=study.judged_stage)
+            executions[trial.number] = _execution(study, trial, until=study.scored_stage)
         except InputError as error:  # values that are each allowed, but not together
             trial.error = str(error)
     if executions:
         execute(list(executions.values()), jobs, runtime)
     for trial in trials:
         if execution := executions.get(trial.number):
-            _read_score(trial, execution, study.judged_stage)
+            _read_score(trial, execution, study.scored_stage)
         outcome = trial.error or f"{trial.score:.4g}"
         said = redact(f"trial {trial.number} ({', '.join(as_overrides(trial.params))})")
         runtime.listener.ended(said, outcome)
@@ -141,14 +141,13 @@ def _read_score(trial: Trial, execution: Execution, stage: str) -> None:
     if errors := [node.error for node in execution.nodes if node.error]:
         trial.error = str(errors[0])
         return
-    metrics = [node.output.metrics for node in nodes if node.output]
-    scores = [
-        each.get("validation_score", each.get("estimated_return", math.nan)) for each in metrics
-    ]
+    metrics = [node.metrics for node in nodes]
+    scores = [each.get("validation_score", each.get("estimated_return")) for each in metrics]
+    finite = [score for score in scores if score is not None and math.isfinite(score)]
     if any(each.get("straying", 0) > MAX_OOD_SHARE for each in metrics):
         trial.error = "Too many of its steps are out of the logs' distribution for an estimate."
-    elif all(score is not None and math.isfinite(score) for score in scores):
-        trial.score = fmean(scores)
+    elif len(finite) == len(scores):
+        trial.score = fmean(finite)
     else:
         trial.error = "It has no validation score, and no estimate: that needs logged rewards."
 

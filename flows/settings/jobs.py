@@ -7,5 +7,4 @@ MAX_JOBS = 256
 
 def check_jobs(jobs: int | None) -> None:
     if jobs is not None and not 1 <= jobs <= MAX_JOBS:
-        limit = "at least 1" if jobs < 1 else f"at most {MAX_JOBS}"
-        raise InputError(f"--jobs must be {limit}, not {jobs}.")
+        raise InputError(f"--jobs must be at least 1 and at most {MAX_JOBS}, not {jobs}.")

@@ -4,11 +4,11 @@ from typing import Annotated, Any
 
 from pydantic import Field, field_validator
 
-from ...rl_core.base.config import Config, Episodes, NonNegative, Number
+from ...rl_core.base.config import Config, Episodes, NonNegative, Number, Texts
 
 
 class PromotionConfig(Config):
-    policies: Annotated[tuple[str, ...], Field(min_length=1)] | None = None
+    policies: Annotated[Texts, Field(min_length=1)] | None = None
     """Whose models may become champions: students' names, or `expert`. Default: every student,
     or the expert if there is none."""
     episodes: Annotated[Episodes, Field(ge=2)] = 100
@@ -20,8 +20,3 @@ class PromotionConfig(Config):
     on_estimates: bool = False
     """With no env, let a run replace the champion on an estimate from the logs. Otherwise a
     version that is estimated to be better gets the alias `challenger`."""
-
-    @field_validator("policies", mode="before")
-    @classmethod
-    def _one_or_many(cls, policies: Any) -> Any:
-        return [policies] if isinstance(policies, str) else policies
