@@ -1,8 +1,8 @@
 """The `[promotion]` table."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from ...rl_core.base.config import Config, Episodes, NonNegative, Number, Texts
 
