@@ -81,10 +81,6 @@ class Stage:
         return hash_json(self.identity(inputs))[:KEY_LENGTH]
 
     @property
-    def plays(self) -> bool:
-        return self.steps_env
-
-    @property
     def dataset_roles(self) -> list[str]:
         return [role for role in self.inputs if role.partition(".")[0] == "demos"]
 

@@ -7,7 +7,7 @@ from pydantic import Field, field_validator, model_validator
 
 from ...rl_core.base.config import Config, Number
 from ...rl_core.base.errors import suggest
-from ...tasks.prefect_adapter import is_cron, next_cron_time
+from ...tasks.prefect_adapter import is_cron
 
 
 class ScheduleConfig(Config):
@@ -30,8 +30,6 @@ class ScheduleConfig(Config):
             raise ValueError(f"{cron[:200]!r} should have five fields. {hint}")
         if not is_cron(cron):
             raise ValueError(f"{cron!r} is not a valid cron line. {hint}")
-        if next_cron_time(cron) is None:
-            raise ValueError(f"{cron!r} has a bad day-of-month, which never comes")
         return cron
 
     @field_validator("timezone")
