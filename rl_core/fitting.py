@@ -66,8 +66,7 @@ def fit(
     settings |= {"algo": algo, "init": None if init is None else "init"}
     config = parse(student_algorithm(algo).config, settings)
     if config.needs_expert or settings.get("world_size", 1) != 1:
-        what = f"'{algo}' needs an expert" if config.needs_expert else "world_size needs ranks"
-        raise InputError(f"{what}, which `fit` does not have. Use run_experiment.")
+        raise InputError("A student that needs an expert or several ranks needs run_experiment.")
     env_config = EnvConfig(id=env) if env else None
     if isinstance(init, str | os.PathLike):
         init = load_reference(LOAD_POLICY)(init, trust=config.trust)

@@ -1,15 +1,21 @@
 """The settings that every student has."""
 
 import inspect
-import math
 import warnings
 from collections.abc import Collection, Mapping, Sequence
-from numbers import Integral, Real
+from numbers import Integral
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, NamedTuple, Self
 
-from pydantic import ConfigDict, Field, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    ConfigDict,
+    Field,
+    TypeAdapter,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
-from .config import _NUMBER, Config, Count, Episodes, Fraction, Number, Positive, Size, StageConfig
+from .config import Config, Count, Episodes, Fraction, Number, Positive, Size, StageConfig, Texts
 from .errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -17,9 +23,8 @@ if TYPE_CHECKING:
 
     from .schema import Schema
 
-# The columns that any demos give a student, and those that their rewards give.
+# The columns that any demos give a student.
 ALWAYS_THERE = {"actions", "played_actions", "timesteps", "next_observations", "terminated"}
-FROM_REWARDS = {"rewards", "returns_to_go"}
 
 
 class Window(NamedTuple):
@@ -37,7 +42,7 @@ class Window(NamedTuple):
 
 
 class StudentValidation(Config):
-    fraction: Annotated[float, Field(ge=0, lt=1), _NUMBER] = 0.1
+    fraction: Annotated[Fraction, Field(lt=1)] = 0.1
     """The share of steps held out, roughly: whole episodes, or blocks of a long one."""
     every: Count | None = None
     """Updates between validations. Default: a tenth of `updates`."""
@@ -119,19 +124,11 @@ class StudentConfig(StageConfig):
     @classmethod
     def _names_or_shares(cls, given: Any) -> Any:
         """Checked here, as pydantic would complain once for each type of the union."""
-        given = [given] if isinstance(given, str) else given
-        if not isinstance(given, list | tuple | Mapping) or not given:
-            raise ValueError(f"should be a list of names or a table of shares, not {given!r}")
-        for name in given:
-            if not isinstance(name, str):
-                raise ValueError(f"should name datasets, and {name!r} is no name")
-            if list(given).count(name) > 1:
-                raise ValueError(f"lists '{name}' twice. To weigh it more, give a table of shares")
-        for name, share in given.items() if isinstance(given, Mapping) else ():
-            is_number = isinstance(share, Real) and not isinstance(share, bool)
-            if not (is_number and 0 < float(share) < math.inf):
-                raise ValueError(f"the share of '{name}' should be a number above 0, not {share!r}")
-        return given
+        kind = dict[str, Positive] if isinstance(given, Mapping) else Texts
+        names = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(given)
+        if not names or len(set(names)) < len(names):
+            raise ValueError("should name each dataset once. To weigh them, give a table of shares")
+        return names
 
     @model_validator(mode="after")
     def _temperature_samples(self) -> "StudentConfig":
@@ -176,14 +173,12 @@ class StudentConfig(StageConfig):
 
     def require_columns(self, columns: Collection[str], endings: Any, owner: str) -> None:
         """Of a dataset with these episodes' endings. Its `columns` are its extras and rewards."""
-        has_rewards = "rewards" in columns
         for name in self.batch_columns:
-            if not (
-                name in ALWAYS_THERE or name in columns or (has_rewards and name in FROM_REWARDS)
-            ):
+            source = "rewards" if name == "returns_to_go" else name
+            if source not in (*ALWAYS_THERE, *columns):
                 raise InputError(
-                    f"'{self.algo}' needs {'rewards' if name in FROM_REWARDS else name}, which "
-                    f"{owner} does not record. Plain 'bc' needs only actions."
+                    f"'{self.algo}' needs {source}, which {owner} does not record. "
+                    "Plain 'bc' needs only actions."
                 )
         unknown = (endings == "unknown").mean() > 0.5 and not self.assumed_ending()
         if unknown and "terminated" in self.needs:

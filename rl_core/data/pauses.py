@@ -27,90 +27,97 @@ def leave_out_pauses(data: TrainingData, horizon: int, learnable: int) -> None:
 
     A wait of under `learnable` steps fits in the history or in a chunk, and is learned as it is.
     """
-    steps = _find_pauses(data, max(MIN_LATER_PAUSE, learnable) if horizon > 1 else None)
-    data.leave_out(steps, "they are pauses that no change in the observation ended")
+    sample = data.sample()
+    sample = sample[sample + 2 < data.table.step_offsets[data.episode_of[sample] + 1]]
+    if not (len(sample) and data.action_codec.continuous.any()):
+        return
+    finder = PauseFinder(data, sample)
+    pauses = finder.find(max(MIN_LATER_PAUSE, learnable) if horizon > 1 else None)
+    idle = [finder.starts_motion(*p) and not _is_rewarded(data.table.rewards, *p) for p in pauses]
+    if 2 * sum(idle) > len(pauses):  # all or none, as a choice among them would bias the rest
+        steps = np.concatenate([np.arange(start, end) for start, end, _ in pauses])
+        data.leave_out(steps, "they are pauses that no change in the observation ended")
 
 
-def _find_pauses(data: TrainingData, min_later_pause: int | None) -> np.ndarray:
-    """Their steps. Without `min_later_pause`, only those before an episode's first movement."""
-    offsets, sample = data.table.step_offsets, data.sample()
-    sample = sample[sample + 2 < offsets[data.episode_of[sample] + 1]]
-    if not len(sample) or not data.action_codec.continuous.any():
-        return sample[:0]
-    actions = data.columns["actions"].reshape(offsets[-1], -1)
-    vectors, labels = data.vectors(sample), actions[sample]
-    seen_tolerance = _tolerance(data.vectors, sample, labels, floor=1e-2)
-    noise = np.flatnonzero(is_noise(vectors, labels))
-    with_noise, seen_tolerance[noise] = seen_tolerance[noise], np.inf
-    for part in data.vector_packer.parts:
-        if not isinstance(part.space, Box):
-            seen_tolerance[part.columns] = 0
-    tolerance = data.action_codec.continuous * _tolerance(
-        actions.__getitem__, sample, vectors, 1e-5
-    )
+class PauseFinder:
+    """The `sample` of steps, each with two more in its episode, shows what is only noise."""
 
-    # A depth has no fixed unit, so any change in one counts.
-    pixel_tolerance = PIXEL_TOLERANCE if data.image_packer.dtype == np.uint8 else 0
+    def __init__(self, data: TrainingData, sample: np.ndarray) -> None:
+        self.data, self.vectors = data, data.vectors(sample)
+        self.actions = data.columns["actions"].reshape(len(data.episode_of), -1)
+        tolerance = _tolerance(self.actions.__getitem__, sample, self.vectors, floor=1e-5)
+        self.action_tolerance = data.action_codec.continuous * tolerance
+        self.tolerance = _tolerance(data.vectors, sample, self.actions[sample], floor=1e-2)
+        # A depth has no fixed unit, so any change in one counts.
+        self.pixel_tolerance = PIXEL_TOLERANCE if data.image_packer.dtype == np.uint8 else 0
+        # These columns always change, so they are ignored unless they prove to be cues.
+        self.noise = is_noise(self.vectors, self.actions[sample])
+        self.clocks = _steady_rise(self.vectors, data.vectors(sample + 1))
+        for part in data.vector_packer.parts:
+            if not isinstance(part.space, Box):
+                self.tolerance[part.columns], self.noise[part.columns] = 0, False
+        self.ignored = self.noise | self.clocks
+        # An episode that is all a pause, and that a step limit cut off, joins the next one.
+        episodes = zip(pairwise(data.table.step_offsets[:-1]), data.table.endings, strict=False)
+        stops = [e[1] for e, ending in episodes if ending == "terminated" or not self._goes_on(*e)]
+        self.episodes = list(pairwise([0, *stops, len(self.actions)]))
 
-    def first_change(start: int, stop: int) -> int:
-        """The first step whose observation differs from that of `start`; or `stop`."""
-        for first in range(start + 1, stop, 16):
-            steps = np.r_[start, first : min(first + 16, stop)]
-            changed = _differs(data.vectors(steps), seen_tolerance)
-            changed |= _differs(data.images(steps).astype(np.float32), pixel_tolerance)
-            if changed.any():
-                return int(steps[changed.argmax()])
-        return stop
+    def find(self, min_later_pause: int | None) -> list[Span]:
+        """Without `min_later_pause`, only those before an episode's first movement."""
+        clocks = np.flatnonzero(self.clocks)
+        if len(clocks) and _are_timed(self.data, self._spans(None), clocks):
+            self.ignored = self.noise
+        if not (pauses := self._spans(min_later_pause)):
+            return []
+        # What looks like noise is a cue if it stands out where the waits end: by 4 standard errors.
+        at_ends = self.data.vectors(np.array(pauses)[:, 1])
+        shift = (at_ends - self.vectors.mean(0, np.float64)).mean(0)
+        cues = self.noise & (np.abs(shift) * len(pauses) ** 0.5 > 4 * self.vectors.std(0))
+        self.ignored = self.ignored & ~cues
+        return self._spans(min_later_pause) if cues.any() else pauses
 
-    def spans(later: int | None) -> list[Span]:
+    def starts_motion(self, start: int, end: int, stop: int) -> bool:
+        """A robot goes on moving, where an operator acts once and waits again."""
+        step, limit = self._first_change(start, stop), min(stop, end + MOTION)
+        for _ in range(2):
+            step = self._first_change(step, limit)
+        return step < limit and bool(self._moved(np.r_[start, end:step])[1:].all())
+
+    def _spans(self, min_later_pause: int | None) -> list[Span]:
+        repeats = (np.abs(np.diff(self.actions, axis=0)) <= self.action_tolerance).all(1)
         found = []
-        for first, stop in pairwise(edges):
-            moved = _differs(actions[first:stop], tolerance)
-            first_move = first + int(moved.argmax())
-            last = stop - MIN_PAUSE if later and moved.any() else first_move
-            end = first
+        for first, stop in self.episodes:
+            moved = self._moved(slice(first, stop))
+            first_move, end = first + int(moved.argmax()), first
+            last = stop - MIN_PAUSE if min_later_pause and moved.any() else first_move
             for start in (first + np.flatnonzero(repeats[first : max(first, last)])).tolist():
-                shortest = MIN_PAUSE if start < first_move else later or stop
-                if start < end or _differs(actions[start : start + shortest], tolerance).any():
+                shortest = MIN_PAUSE if start < first_move else min_later_pause or stop
+                if start < end or self._moved(slice(start, start + shortest)).any():
                     continue
-                end = first_change(start, stop)
-                still = np.flatnonzero(~_differs(actions[start:end], tolerance))[-1] + 1
+                end = self._first_change(start, stop)
+                still = np.flatnonzero(~self._moved(slice(start, end)))[-1] + 1
                 if shortest <= still and start + still < end < stop:
                     found.append((start, start + still, stop))
         return found
 
-    def starts_motion(start: int, end: int, stop: int) -> bool:
-        """A robot goes on moving, where an operator acts once and waits again."""
-        step, limit = first_change(start, stop), min(stop, end + MOTION)
-        for _ in range(2):
-            step = first_change(step, limit)
-        held = ~_differs(actions[np.r_[start, end : min(step, limit)]], tolerance)[1:]
-        return step < limit and not held.any()
+    def _moved(self, steps: slice | np.ndarray) -> np.ndarray:
+        """Whether each one's action differs from the first one's."""
+        return _differs(self.actions[steps], self.action_tolerance)
 
-    def goes_on(first: int, stop: int) -> bool:
-        """Whether an episode is all a pause, which a step limit cut off from the next episode."""
-        still = not _differs(actions[first:stop], tolerance).any()
-        return still and first_change(first, stop + 1) > stop
+    def _first_change(self, start: int, stop: int) -> int:
+        """The first step whose observation differs from that of `start`; or `stop`."""
+        tolerance = np.where(self.ignored, np.inf, self.tolerance)
+        for first in range(start + 1, stop, 16):
+            steps = np.r_[start, first : min(first + 16, stop)]
+            changed = _differs(self.data.vectors(steps), tolerance)
+            changed |= _differs(self.data.images(steps).astype(np.float32), self.pixel_tolerance)
+            if changed.any():
+                return int(steps[changed.argmax()])
+        return stop
 
-    repeats = np.asarray((np.abs(np.diff(actions, axis=0)) <= tolerance).all(1))  # at t + 1
-    clocks = np.flatnonzero(_steady_rise(vectors, data.vectors(sample + 1)))
-    with_clocks, seen_tolerance[clocks] = seen_tolerance[clocks], np.inf
-    cuts = zip(pairwise(offsets[:-1].tolist()), data.table.endings, strict=False)
-    edges = [0, *(s for (f, s), e in cuts if e == "terminated" or not goes_on(f, s)), len(actions)]
-    if len(clocks) and _are_timed(data, spans(None), clocks):
-        seen_tolerance[clocks] = with_clocks
-    if (pauses := spans(min_later_pause)) and len(noise):
-        # What looks like noise is a cue if it stands out where the waits end: by 4 standard errors.
-        shift = (data.vectors(np.array(pauses)[:, 1]) - vectors.mean(0, np.float64)).mean(0)
-        if (cues := (np.abs(shift) * len(pauses) ** 0.5 > 4 * vectors.std(0))[noise]).any():
-            seen_tolerance[noise[cues]] = with_noise[cues]
-            pauses = spans(min_later_pause)
-    idle = [
-        starts_motion(*pause) and not _is_rewarded(data.table.rewards, *pause) for pause in pauses
-    ]
-    if 2 * sum(idle) <= len(pauses):  # all or none, as a choice among them would bias the rest
-        return sample[:0]
-    return np.concatenate([np.arange(start, end) for start, end, _ in pauses])
+    def _goes_on(self, first: int, stop: int) -> bool:
+        still = not self._moved(slice(first, stop)).any()
+        return still and self._first_change(first, stop + 1) > stop
 
 
 def _is_rewarded(rewards: np.ndarray | None, start: int, end: int, stop: int) -> bool:

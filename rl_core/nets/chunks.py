@@ -125,15 +125,9 @@ class ChunkPolicy(MemoryPolicy):
     def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:
         if not self.remembers:
             return super().action_outputs(observations, envs)
-        self.packer.check(observations)
-        history, device = self.history, self.action_scale.device
-        vectors, images = (
-            torch.tensor(packer.pack(observations), device=device)
-            for packer in (self.vectors, self.rows.images)
-        )
-        ids = history.admit(envs, len(vectors))
-        history.put("vectors", ids, vectors)
-        history.put("images", ids, images)
+        rows, history = self.to_rows(observations), self.history
+        ids = history.admit(envs, len(rows))
+        history.put("rows", ids, rows)
         turns = history.steps[ids] % self.execute
         if len(due := ids[turns == 0]):
             history.hold("plan", due, self._plan_for(due))
@@ -144,12 +138,12 @@ class ChunkPolicy(MemoryPolicy):
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None
         steps = np.maximum(history.steps[ids, None] + np.arange(1 - history.length, 1), 0)
-        images = history.get("images", ids, steps[:, -self.settings["picture_history"] :])
+        vectors, images = self._split(history.get("rows", ids, steps))
         if self.noise_shape:
             generators = self._generators.of(ids.tolist(), len(ids))
             draws = [g.standard_normal(self.noise_shape, np.float32) for g in generators]
             noise = self.action_scale.new_tensor(np.stack(draws))
-        return self._wrapped(self.plan(history.get("vectors", ids, steps), images, noise).float())
+        return self._wrapped(self.plan(vectors, images, noise).float())
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, history, row size]
         """As `plan` takes them."""

@@ -1,14 +1,13 @@
 """One recording of a tape on a GPU, which launches all of its kernels in one call."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 
 import torch
-from torch import Tensor
 
-Tensors = Mapping[str, Tensor]
+from .recording import Tensors
 
 
 def capture(function: Callable[[Tensors], Tensors], inputs: Tensors) -> "CudaGraph | None":

@@ -88,9 +88,8 @@ class NetworkPolicy(nn.Module):
     def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:  # [B, action_size]
         """The outputs that it acts on: masked, and with its noise if it samples."""
         rows = self.to_rows(observations)
-        if self.sample and not self.discrete:
-            return self.apply_mask(self.perturbed(rows, self._noise(envs, len(rows))), rows)
-        return self.sampled(self.apply_mask(self(rows), rows), envs)
+        outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)
+        return self.apply_mask(outputs, rows)
 
     def sampled(self, outputs: Tensor, envs: Envs) -> Tensor:
         """If it samples, outputs whose best discrete actions are a draw."""

@@ -18,9 +18,8 @@ sums_over_ranks = ContextVar("sums_over_ranks", default=False)
 def flatten(parameters: Sequence[Tensor]) -> Tensor:
     """Make the parameters views of one new tensor. Move them to their device first."""
     flat = torch.cat([parameter.detach().reshape(-1) for parameter in parameters])
-    for parameter, piece in zip(
-        parameters, flat.split([p.numel() for p in parameters]), strict=True
-    ):
+    pieces = flat.split([parameter.numel() for parameter in parameters])
+    for parameter, piece in zip(parameters, pieces, strict=True):
         parameter.data = piece.view_as(parameter)
     return flat
 
@@ -34,9 +33,8 @@ def scheduled(update: int, updates: int, warmup: int, cosine: bool) -> float:
     """The share of the peak learning rate at an update, counted from 0."""
     if update < warmup:
         return (update + 1) / warmup
-    return (
-        (1 + math.cos(math.pi * (update - warmup) / max(1, updates - warmup))) / 2 if cosine else 1
-    )
+    angle = math.pi * (update - warmup) / max(1, updates - warmup)
+    return (1 + math.cos(angle)) / 2 if cosine else 1
 
 
 class Optimizer(Stateful):
@@ -64,7 +62,8 @@ class Optimizer(Stateful):
         self.parameters = sorted(trained, key=lambda parameter: id(parameter) not in decays)
         self.flat = flatten(self.parameters)
         self.decayed = self.flat[: sum(p.numel() for p in trained if id(p) in decays)]
-        self.gradient, self.momentum, self.variance = (torch.zeros_like(self.flat) for _ in "gmv")
+        self.gradient = torch.zeros_like(self.flat)
+        self.momentum, self.variance = torch.zeros_like(self.flat), torch.zeros_like(self.flat)
         self.clock = self.flat.new_zeros(())  # the step count, as the fused kernel wants it
         self.steps = 0
         self._taped, self._tapes = taped, dict[Any, Tape]()

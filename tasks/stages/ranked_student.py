@@ -46,7 +46,8 @@ def compute(job: Job, journal: Journal) -> Result:
             file.unlink(missing_ok=True)
     if status == 0:
         return Result(**read_json(replies / "result"))
-    for reply in map(read_json, sorted(replies.glob("[0-9]*"), key=os.path.getmtime)):
+    if failures := list(replies.glob("[0-9]*")):
+        reply = read_json(min(failures, key=os.path.getmtime))  # the others followed from it
         errors = {error.__name__: error for error in (InputError, DamagedError)}
         raise errors.get(reply["error"], StageError)(reply["message"])
     raise StageError(f"A rank died, so the others were stopped. {cause_in(log)}")

@@ -59,6 +59,10 @@ def test_flat_arrays_are_cut_at_their_flags():
         ("dt", {"observations": SEEN, "actions": SEEN}, {}, "needs rewards"),
         ("flow-matching", {"observations": SEEN, "actions": [1] * 300}, {}, "'bc' does"),
         ("dagger", [], {}, "needs an expert"),
+        ("bc", [], {"datasets": ["a", "a"]}, "datasets: should name each dataset once"),
+        ("bc", [], {"datasets": {"a": 0}}, "datasets.a: should be greater than 0"),
+        ("bc", [], {"datasets": {"a": np.inf}}, "datasets.a: should be a finite number"),
+        ("bc", [], {"datasets": 3}, "datasets: should be a list"),
         ("bc", [], {}, "with some steps"),
     ],
 )
