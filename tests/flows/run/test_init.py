@@ -14,13 +14,15 @@ SHIFT = Path(__file__).parents[3] / "examples" / "shift"
 ENCODER = """
 
 def encoder(space):
+    from pathlib import Path
     from torch import nn
 
-    return nn.Linear(2, 4)
+    return nn.Linear(2, int(Path(__file__).with_name("width.txt").read_text()))
 """
 CHAIN = """
 [env]
 id = "shift/arm.py:Arm"
+files = ["shift/width.txt"]
 observe = "seen"
 expert_observe = ["joints", "target"]
 
@@ -57,6 +59,7 @@ episodes = 2
 def test_a_value_student_goes_on_with_its_inits_code_and_critics(project):
     shutil.copytree(SHIFT, project.folder / "shift")
     project.write("shift/arm.py", (SHIFT / "arm.py").read_text() + ENCODER)
+    project.write("shift/width.txt", "4")
     project.write("tiny.toml", CHAIN)
     result = project.run()
     first, second = (Path(stage(result, name)["path"]) for name in ("first", "second"))
@@ -65,6 +68,7 @@ def test_a_value_student_goes_on_with_its_inits_code_and_critics(project):
     assert not computed(project.run())
 
     from_model = ("--set", f"students.second.init={score(result, 'first')['model_uri']}")
+    from_model += ("--set", "env.files=[]")  # so only the init brings what its encoder reads
     third = Path(stage(project.run(*from_model), "second")["path"])
     weights = [load_policy(path, trust=True).state_dict() for path in (first, third)]
     torch.testing.assert_close(*weights)
