@@ -23,8 +23,9 @@ if TYPE_CHECKING:
 
     from .schema import Schema
 
-# The columns that any demos give a student.
+# The columns that any demos give a student, and those that their rewards give.
 ALWAYS_THERE = {"actions", "played_actions", "timesteps", "next_observations", "terminated"}
+FROM_REWARDS = {"rewards", "returns_to_go"}
 
 
 class Window(NamedTuple):
@@ -124,7 +125,7 @@ class StudentConfig(StageConfig):
     @classmethod
     def _names_or_shares(cls, given: Any) -> Any:
         """Checked here, as pydantic would complain once for each type of the union."""
-        kind = dict[str, Positive] if isinstance(given, Mapping) else Texts
+        kind: Any = dict[str, Positive] if isinstance(given, Mapping) else Texts
         names = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(given)
         if not names or len(set(names)) < len(names):
             raise ValueError("should name each dataset once. To weigh them, give a table of shares")
@@ -174,7 +175,7 @@ class StudentConfig(StageConfig):
     def require_columns(self, columns: Collection[str], endings: Any, owner: str) -> None:
         """Of a dataset with these episodes' endings. Its `columns` are its extras and rewards."""
         for name in self.batch_columns:
-            source = "rewards" if name == "returns_to_go" else name
+            source = "rewards" if name in FROM_REWARDS else name
             if source not in (*ALWAYS_THERE, *columns):
                 raise InputError(
                     f"'{self.algo}' needs {source}, which {owner} does not record. "

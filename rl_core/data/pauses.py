@@ -84,7 +84,7 @@ class PauseFinder:
         return step < limit and bool(self._moved(np.r_[start, end:step])[1:].all())
 
     def _spans(self, min_later_pause: int | None) -> list[Span]:
-        repeats = (np.abs(np.diff(self.actions, axis=0)) <= self.action_tolerance).all(1)
+        repeats = np.all(np.abs(np.diff(self.actions, axis=0)) <= self.action_tolerance, axis=1)
         found = []
         for first, stop in self.episodes:
             moved = self._moved(slice(first, stop))
