@@ -1,5 +1,6 @@
 """Students that start from another, through the whole flow."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -68,7 +69,8 @@ def test_a_value_student_goes_on_with_its_inits_code_and_critics(project):
     assert not computed(project.run())
 
     from_model = ("--set", f"students.second.init={score(result, 'first')['model_uri']}")
-    from_model += ("--set", "env.files=[]")  # so only the init brings what its encoder reads
+    # Now only the init brings the encoder, and the file that it reads.
+    project.write("tiny.toml", re.sub(r"(files|encoder) = .*", "", CHAIN))
     third = Path(stage(project.run(*from_model), "second")["path"])
     weights = [load_policy(path, trust=True).state_dict() for path in (first, third)]
     torch.testing.assert_close(*weights)
