@@ -188,6 +188,11 @@ def datasets_of(inputs: Sequence[Input]) -> list[Input]:
     return [edge for edge in inputs if edge["role"].partition(".")[0] == "demos"]
 
 
+def input_words(edge: Input) -> str:
+    share = f", {edge['share']:.0%} of each batch" if "share" in edge else ""
+    return f"{edge['name']} ({edge['digest'][:8]}{share})"
+
+
 def reference_scores(score: ScoreRecord) -> tuple[float | None, float | None]:
     """Those that are normalised to 0 and to 1."""
     if reference := score["reference"]:

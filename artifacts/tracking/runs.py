@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from ...rl_core.base.errors import InputError
 from ..store.journal import JournalReader, Point
 from ..store.outputs import Output, Ref, open_output
-from ..store.results import Input, datasets_of
+from ..store.results import Input, datasets_of, input_words
 from ..store.workspace import Workspace
 from .failures import is_refusal
 from .lineage import dataset_input
@@ -195,8 +195,7 @@ class Tracker:
                 links.append(_link(run))
         if edge["role"] == "init" and (uri := self.version_with(edge["digest"], edge["name"])):
             links.append(version_link(uri))
-        share = f", {edge['share']:.0%} of each batch" if "share" in edge else ""
-        name = f"{markdown_text(edge['name'])} ({edge['digest'][:8]}{share})"
+        name = markdown_text(input_words(edge))
         return f"{name}: {', '.join(links)}" if links else name
 
     def _restore(self, computation: str, parent: Parent) -> "Run | None":

@@ -1,4 +1,4 @@
-"""The report's images, each as a `data:` URI. Names in them are drawn as they were typed."""
+"""Images for the report and a run's page, as `data:` URIs. Names are drawn as they were typed."""
 
 import base64
 import io
@@ -95,6 +95,20 @@ def curves(lines: Mapping[str, Sequence[Curve]], x: str, y: str) -> Figure:
 
 
 @_as_svg
+def panels(titled: Mapping[str, Sequence[Curve]]) -> Figure:
+    """Small plots in two columns, for a run's page."""
+    rows = (len(titled) + 1) // 2
+    figure = Figure((6.5, 1.9 * rows))
+    grid = figure.add_gridspec(rows, 2, hspace=0.5, wspace=0.25)
+    for place, (title, seeds) in enumerate(titled.items()):
+        axes = figure.add_subplot(grid[place], title=_short(title, 30))
+        for curve in seeds:
+            axes.plot(*np.transpose(curve), lw=1.2)
+        axes.locator_params(nbins=3)
+    return figure
+
+
+@_as_svg
 def histogram(returns: np.ndarray) -> Figure:
     figure, axes = _figure("return", "episodes")
     # Returns that differ only by rounding cannot be cut into bins.
@@ -146,22 +160,6 @@ def confusion(options: Sequence[str], counts: np.ndarray) -> Figure:
     axes.set_xticks(range(len(labels)), labels, rotation=90 if len("".join(labels)) > 30 else 0)
     axes.set_yticks(range(len(labels)), labels)
     axes.grid(False)
-    return figure
-
-
-@_as_svg
-def graph(edges: Mapping[tuple[str, str], str], order: Sequence[str]) -> Figure:
-    """Nodes go down the diagonal, so that no edge crosses one. `edges` holds their labels."""
-    figure, axes = _figure("", "", (1.0 + 0.8 * len(order), 0.3 + 0.4 * len(order)))
-    box = {"boxstyle": "round", "fc": "#eef3f9", "ec": BLUE}
-    for i, name in enumerate(order):
-        axes.text(i - 0.1, i, _short(name, 40), va="center", bbox=box)
-    for (source, target), label in edges.items():
-        i, j = order.index(source), order.index(target)
-        axes.plot([i, i, j - 0.2], [i, j, j], ">-", color=GREY, lw=1, ms=4, markevery=[2])
-        axes.text(i + 0.05, j - 0.08, label, size=8)
-    axes.set(xlim=(-0.3, len(order)), ylim=(len(order) - 0.5, -0.5))
-    axes.axis("off")
     return figure
 
 

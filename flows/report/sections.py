@@ -1,6 +1,5 @@
 """What goes into an experiment's report."""
 
-import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -12,18 +11,17 @@ import numpy as np
 from ...artifacts.datasets.reader import Dataset
 from ...artifacts.loading import stored_env
 from ...artifacts.store.journal import JournalReader
-from ...artifacts.store.results import StoredVariant
+from ...artifacts.store.results import StoredVariant, input_words
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import as_params
 from ...rl_core.base.errors import DemoflowError
-from ...rl_core.base.schema import Part as SchemaPart
 from ...tasks.runtime import Listener
 from ..compare import comparison_tables
 from ..compare.entries import experiment_entries, titled
 from ..compare.ranking import compare
 from ..terminal.monitor import ListeningMonitor, like_a_stage
 from ..terminal.scored_env import scored_env
-from ..terminal.tables import Row, counted, held_out_cells, held_out_notes, number
+from ..terminal.tables import counted, held_out_cells, held_out_notes, number
 from . import charts
 from .episodes import best_and_worst, target_and_achieved
 from .film_process import FilmProcess
@@ -56,7 +54,7 @@ def report_page(
         "Predicted and demonstrated actions": _notes_first(predicted),
         "Target and achieved returns": targets,
         "Best and worst episodes": _notes_first(films),
-        "Lineage": [*_graph(best), _lineage(stages), _settings(variants)],
+        "Lineage": [_lineage(stages), _settings(variants)],
     }
     seeds = sorted({record["seed"] for variant in variants for record in variant["seeds"]})
     subtitle = (
@@ -159,8 +157,6 @@ def _datasets(stages: Sequence[StoredStage]) -> Iterator[Part]:
     for made in stages:
         if made.stage["kind"] == "demos":
             by_title[made.title].append(made.dataset())
-    if by_title:
-        yield Table([_dataset_row(title, seeds) for title, seeds in by_title.items()])
     for title, seeds in by_title.items():
         if not all(dataset.has_rewards for dataset in seeds):
             yield f"The dataset '{title}' has no rewards."
@@ -174,48 +170,19 @@ def _datasets(stages: Sequence[StoredStage]) -> Iterator[Part]:
         yield Figure(charts.histogram(returns), caption)
 
 
-def _dataset_row(title: str, seeds: list[Dataset]) -> Row:
-    schema = seeds[0].schema
-    return {
-        "dataset": title,
-        "episodes": f"{sum(map(len, seeds)):,}",
-        "steps": f"{sum(dataset.lengths.sum() for dataset in seeds):,}",
-        "Hz": number(schema.rate),
-        "robot": schema.robot or "",
-        "observations": _names(schema.observations),
-        "actions": _names(schema.actions),
-    }
-
-
-def _names(parts: Sequence[SchemaPart]) -> str:
-    names = (n for p in parts for n in p.names or [f"{p.name} {p.shape}" if p.shape else p.name])
-    return textwrap.shorten(", ".join(names), 200)
-
-
-def _graph(best: Sequence[StoredStage]) -> Iterator[Part]:
-    """Who learned from what. `best` has one stage of each name."""
-    edges, order = {}, []
-    for made in best:
-        name = made.stage["name"]
-        for edge in made.stage["made_from"]:
-            label = "init" if edge["role"] == "init" else "acts"
-            edges[edge["name"], name] = f"{edge['share']:.0%}" if "share" in edge else label
-            order.append(edge["name"])
-        order.append(name)
-    if edges:
-        caption = "Who learned from what. A percentage is a dataset's share of each batch."
-        yield Figure(charts.graph(edges, list(dict.fromkeys(order))), caption, "wide")
-
-
 def _lineage(stages: Sequence[StoredStage]) -> Table:
-    rows = []
-    for made in sorted(stages, key=lambda made: made.record["seed"]):
-        stage = made.stage
-        sources = ", ".join(f"{edge['name']} {edge['digest'][:8]}" for edge in stage["made_from"])
-        row = {"stage": made.title, "seed": str(made.record["seed"]), "algo": stage["algo"] or ""}
-        row |= {"digest": stage["digest"][:8], "made from": sources}
-        row |= {"model": stage["model_uri"] or "", "MLflow run": stage["mlflow_run_id"] or ""}
-        rows.append(row)
+    rows = [
+        {
+            "stage": made.title,
+            "seed": str(made.record["seed"]),
+            "algo": made.stage["algo"] or "",
+            "digest": made.stage["digest"][:8],
+            "made from": ", ".join(map(input_words, made.stage["made_from"])),
+            "model": made.stage["model_uri"] or "",
+            "MLflow run": made.stage["mlflow_run_id"] or "",
+        }
+        for made in sorted(stages, key=lambda made: made.record["seed"])
+    ]
     return Table(rows, f"{len(rows)} stages" if len(rows) > MAX_OPEN_ROWS else "")
 
 

@@ -18,8 +18,8 @@ Stages = dict[tuple[str, int], StageResult]  # by name and seed
 
 # The other columns hold numbers.
 TEXT_COLUMNS = {"policy", "algo", "protocol", "dataset", "cached", "model", "against", "verdict"}
-TEXT_COLUMNS |= {"best model", "what", "observations", "actions", "robot", "stage", "digest"}
-TEXT_COLUMNS |= {"made from", "MLflow run", "setting", "value"}
+TEXT_COLUMNS |= {"best model", "what", "stage", "digest", "made from", "MLflow run"}
+TEXT_COLUMNS |= {"setting", "value"}
 ASSUMPTION = (
     "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "
     "the action and the reward. No log can show that."

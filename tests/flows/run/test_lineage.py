@@ -79,7 +79,7 @@ def test_compare_and_the_report_follow_the_graph(rounds):
     assert {entry["name"] for entry in group["entries"]} == {"random", "first", "second"}
     outcome = rounds.call("report", "rounds", "--episodes", 1)
     page = Path(outcome.stdout.strip()).read_text()
-    assert "Warning" not in outcome.stderr and "Who learned from what" in page
+    assert "Warning" not in outcome.stderr and "75% of each batch" in page
     for name in ("old", "new"):
         assert f"second, seed 0, on {name}: the same action in" in page
         assert f"{name}: {stage(rounds.first, name)['metrics']['episodes']} episodes" in page
