@@ -189,7 +189,7 @@ class Cutter:
         same_time = (np.diff(rows["time"], axis=0) == 0).any(axis=1) & ~breaks.ends[:-1]
         if self._options.missing == "refuse" and missing.any():
             element, row = np.argwhere(missing.T)[0]
-            raise self._steps.refusal(self._steps.elements[element], rows["place"][row])
+            raise self._steps.refusal(self._steps.elements[element], int(rows["place"][row]))
         if self._options.missing == "refuse" and same_time.any():
             one, other = map(self._steps.table.where, rows["place"][same_time.argmax() :][:2])
             raise DamagedError(

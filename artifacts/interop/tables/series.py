@@ -1,6 +1,7 @@
 """A table's rows in order, one unit at a time, as arrays with NaN for what is missing."""
 
 from collections.abc import Iterator
+from dataclasses import fields
 from itertools import pairwise
 
 import numpy as np
@@ -17,15 +18,7 @@ from .roles import Roles
 
 BATCH_ROWS = 2**16
 MAX_BYTES = 64 * 2**20  # a longer series comes in pieces, so that memory does not follow its length
-ROLES = (
-    "observations",
-    "next_observations",
-    "actions",
-    "rewards",
-    "terminated",
-    "truncated",
-    "time",
-)
+ROLES = [field.name for field in fields(Roles) if field.name != "units"]  # the time comes last
 FEWEST_REPEATS = 3  # of a flag that stays set; fewer may well be episodes of one step
 
 
@@ -37,20 +30,24 @@ class Steps:
 
     def __init__(self, table: Table, roles: Roles, request: Request) -> None:
         self.table, self.roles, self._warn = table, roles, request.warn
-        columns = [column for role in ROLES for column in getattr(roles, role)]
+        columns: list[Column] = []
+        self._spans: dict[str, range] = {}  # of each role in `v`
+        for role in ROLES:
+            start = len(by_element(columns))
+            columns += getattr(roles, role)
+            self._spans[role] = range(start, len(by_element(columns)))
         self.elements = by_element(columns)  # the column of each value in `v`
-        widths = {role: len(by_element(getattr(roles, role))) for role in ROLES}
-        self._dtype = np.dtype(
-            [("place", int), *((role, float, (widths[role],)) for role in ROLES)]
-        )
-        ends = pairwise(np.cumsum([0, *widths.values()]))
-        self._spans = {role: range(*span) for role, span in zip(ROLES, ends, strict=True)}  # in `v`
 
         units = [f"u{i}" for i in range(len(roles.units))]
         names = "".join(f"{c.text} AS {unit}, " for unit, c in zip(units, roles.units, strict=True))
+        # A few cells tell an empty row from one that cannot be read.
+        texts = ", ".join(
+            c.text for c in (*roles.units, *roles.time, *columns[:9], *roles.actions[:9])
+        )
         table.sql.execute(
             f"CREATE TABLE steps AS SELECT shard, place, {names}hash({', '.join(units) or 0}) AS "
-            f"unit, {row_of(columns)} AS v FROM cells"
+            f"unit, {row_of(columns)} AS v, coalesce({texts}) ISNULL AS empty FROM cells; "
+            "DELETE FROM steps WHERE empty AND list_count(v) = 0"
         )
         self.unnamed: list[int] = []  # the places of the rows that name no unit
         for unit, column in zip(units, roles.units, strict=True):
@@ -85,9 +82,8 @@ class Steps:
     def truncates_alone(self) -> bool:
         """Whether any row is truncated and not terminated."""
         ended, cut = (f"1 IN {self._values(role)}" for role in ("terminated", "truncated"))
-        return bool(
-            self.table.one(f"SELECT 1 FROM steps WHERE {cut} AND ({ended}) IS NOT TRUE LIMIT 1")
-        )
+        alone = f"FROM steps WHERE {cut} AND ({ended}) IS NOT TRUE"
+        return self.table.one(f"SELECT EXISTS ({alone})")[0]
 
     def batches(self, limit: int | None = None) -> Iterator[np.ndarray]:
         """As the files hold them, or with a `limit`, the first ones in order."""
@@ -112,12 +108,12 @@ class Steps:
     def _query(self, clauses: str) -> Iterator[pa.RecordBatch]:
         size = max(1, BATCH_ROWS * 16 // max(16, len(self.elements)))
         with self.table.sql.cursor() as cursor:
-            yield from cursor.sql(f"SELECT unit, place, v FROM steps {clauses}").to_arrow_reader(
-                size
-            )
+            rows = cursor.sql(f"SELECT unit, place, v FROM steps {clauses}")
+            yield from rows.to_arrow_reader(size)
 
     def _as_array(self, batch: pa.RecordBatch) -> np.ndarray:
-        rows, values = np.empty(len(batch), self._dtype), as_matrix(batch["v"])
+        roles = [(role, float, (len(span),)) for role, span in self._spans.items()]
+        rows, values = np.empty(len(batch), [("place", int), *roles]), as_matrix(batch["v"])
         rows["place"] = batch["place"]
         for role, span in self._spans.items():
             rows[role] = values[:, span.start : span.stop]
@@ -159,9 +155,7 @@ class Steps:
                 f"UPDATE steps SET v = list_transform(v, lambda x, i: if(i = {at}, 0, x)) "
                 "WHERE place IN (SELECT place FROM flags WHERE flag AND goes_on)"
             )
-            self._warn(
-                f"'{name}' is set in all of a unit's rows or in none, so only the last counts."
-            )
+            self._warn(f"'{name}' is the same in all of a unit's rows, so only the last counts.")
         elif late_reward:
             raise InputError(
                 f"'{name}' stays set after an episode's end, yet {self.table.where(late_reward)} "

@@ -40,6 +40,9 @@ SAVED = {
     "a padded title": f"Boilers;;;;;\n;;;;;\n{GERMAN};;;;;\n".encode(),
     "a hint of the delimiter": f"sep=;\n{GERMAN}".encode(),
     "empty rows": CLEAN.replace("\n", "\n\n").encode(),
+    "a row of words for nothing": "".join(
+        [HEADER, ROWS[0], "NA," * 5 + "NA\n", *ROWS[1:]]
+    ).encode(),
     "a byte order mark": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "UTF-16": CLEAN.replace(",", "\t").encode("utf-16"),
     "Windows-1252": GERMAN.encode("cp1252"),
