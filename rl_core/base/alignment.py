@@ -16,6 +16,8 @@ from .spaces import ActionMask, Leaf, Tree, bounds, build_tree, leaf_at, tree_le
 
 RATE_TOLERANCE = 0.01  # 29.97 Hz is 30 Hz
 SAME_KIND = {"angles": "numbers", "depth": "numbers"}  # an env cannot tell these from numbers
+ACTION_COLUMNS = ("intended_actions", "logits")
+NEVER = np.float32(-1e9)  # the logit of an action that its source did not have
 
 
 class SchemaMismatch(InputError):
@@ -78,20 +80,25 @@ class Alignment:
         return build_tree(self.source.action_space, lambda path: parts[path](tree))
 
     def episode(self, episode: Episode) -> Episode:
-        extras = dict(episode.extras)
-        if not _unchanged(self.action_parts, self.source.actions):
-            (convert, *others) = self.action_parts
-            for name in extras.keys() & {"intended_actions", "logits"}:  # laid out as the actions
-                if others or convert.source.path or name == "logits":
-                    raise SchemaMismatch(f"The column '{name}' cannot follow reordered actions.")
-                extras[name] = convert(extras[name])
-        observations, actions = (
-            self.observations(episode.observations),
-            self.actions(episode.actions),
-        )
         return replace(
-            episode, observations=observations, actions=actions, extras=extras, schema=self.target
+            episode,
+            observations=self.observations(episode.observations),
+            actions=self.actions(episode.actions),
+            extras={name: self._extra(name, values) for name, values in episode.extras.items()},
+            schema=self.target,
         )
+
+    def _extra(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Two of an episode's extra columns are laid out as its actions are."""
+        convert = self.action_parts[0]
+        if name not in ACTION_COLUMNS or _unchanged(self.action_parts, self.source.actions):
+            return values
+        if convert.source.path:
+            raise SchemaMismatch(f"The column '{name}' cannot follow a Dict action's new order.")
+        if name == "intended_actions":
+            return convert(values)
+        columns = _positions(convert.target.categories or (), convert.source.categories or ())
+        return values if columns is None else np.where(columns < 0, NEVER, values[:, columns])
 
     def unknown_categories(self) -> dict[str, list[str]]:
         """By column, the source's categories that the target lacks. Converting one is refused."""
@@ -119,7 +126,8 @@ def align(source: Schema, target: Schema, owners: tuple[str, str]) -> Alignment:
     """
     one, other = owners
     if source.rate and target.rate and abs(source.rate / target.rate - 1) > RATE_TOLERANCE:
-        raise _mismatch(f"{one} runs at {source.rate:g} Hz, and {other} at {target.rate:g} Hz")
+        rates = f"{one} runs at {source.rate:g} Hz, and {other} at {target.rate:g} Hz"
+        raise _mismatch(f"{rates}. Record or resample the data at one rate")
     if source.robot and target.robot and name_key(source.robot) != name_key(target.robot):
         raise _mismatch(f"{one} is of the robot '{source.robot}', and {other} of '{target.robot}'")
     actions = tuple(
@@ -256,6 +264,8 @@ def _merged(parts: Mapping[str, Part]) -> Part:
     limits = [
         _conversion(replace(part, path=()), merged, ("", ""))(_limits(part.space)) for part in every
     ]
+    if all(np.array_equal(each, limits[0]) for each in limits) and not isinstance(first.space, Box):
+        return merged
     low, high = np.min(limits, (0, 1)), np.max(limits, (0, 1))
     if isinstance(first.space, Discrete):
         return replace(merged, space=Discrete(int(high - low) + 1, start=int(low)))
@@ -311,7 +321,8 @@ def _label(part: Part) -> str:
 
 
 def _listed(texts: Sequence[str] | None) -> str:
-    return ", ".join((texts or ())[:20]) + ", …" * (len(texts or ()) > 20)
+    texts = texts or ()
+    return ", ".join(texts if len(texts) <= 20 else [*texts[:20], "…"])
 
 
 def _mismatch(difference: str) -> SchemaMismatch:

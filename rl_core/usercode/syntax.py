@@ -1,6 +1,7 @@
 """A Python file's imports, and a hash of its syntax tree that ignores formatting and comments."""
 
 import ast
+import gc
 import hashlib
 import re
 import threading
@@ -14,7 +15,8 @@ from .memo import memoized
 
 # They follow from the rest of the tree, or say only how it was spelled.
 _IGNORED_FIELDS = {"ctx", "kind", "type_comment", "type_ignores"}
-# In Python 3.11.7, threads that parse at once can raise a SystemError (CPython issue 106905).
+# In Python 3.11.7, a parse that starts during another raises a SystemError (CPython issue 106905).
+# That takes another thread, or a finalizer that a garbage collection runs.
 _PARSING = threading.Lock()
 
 
@@ -31,7 +33,13 @@ class Syntax(NamedTuple):
 
 def tree_of(source: bytes) -> ast.Module:
     with _PARSING:
-        return ast.parse(source, "the file")
+        collecting = gc.isenabled()
+        gc.disable()
+        try:
+            return ast.parse(source, "the file")
+        finally:
+            if collecting:
+                gc.enable()
 
 
 @memoized

@@ -118,3 +118,14 @@ def test_letter_case_counts_where_it_tells_names_apart():
     assert aligned.tolist() == [[3, 1, 2]]
     with pytest.raises(InputError, match="The model has t,"):
         align(log("T", "flow"), log("T", "t"), OWNERS)
+
+
+def test_logits_follow_reordered_actions():
+    def moves(*names):
+        return Schema.of(Box(0, 1), Discrete(3), categories={"action": names})
+
+    episode = Episode(np.zeros((1, 1)), np.array([0]), None, extras={"logits": np.eye(3)[:1]})
+    aligned = align(moves("up", "left", "down"), moves("left", "down", "up"), OWNERS).episode(
+        episode
+    )
+    assert aligned.actions.tolist() == [2] and aligned.extras["logits"].tolist() == [[0, 0, 1]]
