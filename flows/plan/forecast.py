@@ -140,15 +140,16 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     if _content(before) != _content(now):  # else its inputs were at most renamed
         old, new = old | flatten(note.get("named", named)), new | flatten(named)
     changed = _differing(old, new)
-    if algo := [name for name in changed if name.endswith(".algo")]:
-        changed = algo  # another algorithm has other settings and other code
+    # Another algorithm or init brings other settings, libraries and code with it.
+    causes = [name for name in changed if name.endswith((".algo", ".init", ".init.digest"))]
+    changed = causes or changed
     reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
 
     code = _differing(before["code"], now["code"])
     files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
     reasons += [f"{files.get(n, 'a file')} changed" for n in code if n.startswith("file ")]
     code = [name for name in code if not name.startswith("file ") and ":" not in name]
-    if code and not algo:
+    if code and not causes:
         more = f" and {len(code) - 3} more" if len(code) > 3 else ""
         reasons.append(f"code changed: {', '.join(code[:3])}{more}")
 

@@ -187,6 +187,8 @@ def test_restating_the_inits_architecture_reruns_nothing(rerun):
 
 def test_a_model_and_its_folder_are_one_init(rerun):
     base = stage(rerun.first, "base")
+    why = reasons(rerun, *overrides(f"students.tuned.init={base['path']}"))["tuned"]
+    assert why and all(reason.startswith("students.tuned.init") for reason in why)
     by_uri = rerun.run(*overrides(f"students.tuned.init={base['model_uri']}"))
     assert digests(by_uri) == digests(rerun.first)
     assert reasons(rerun, *overrides(f"students.tuned.init={base['path']}")) == {}
