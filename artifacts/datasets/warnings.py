@@ -8,12 +8,14 @@ from gymnasium.spaces import Box
 from ...rl_core.base.schema import Part
 from ...rl_core.base.spaces import bounds, leaf_at, unit_scale
 from .reader import Dataset
-from .wording import listed, part_label
+from .wording import listed, matched_by_position, part_label
 
 SATURATED_SHARE = 0.5
 
 
 def find_warnings(dataset: Dataset) -> Iterator[str]:
+    if unnamed := dataset.provenance.get("unnamed_sources"):
+        yield matched_by_position(unnamed)
     # A mask is no measurement: an action that is always allowed is no mistake.
     observed = [part for part in dataset.schema.observations if part.kind != "mask"]
     varies = {part.path: np.zeros(part.shape, bool) for part in observed}

@@ -17,6 +17,13 @@ def part_label(whole: str, path: TreePath) -> str:
     return whole + "".join(f"[{key!r}]" for key in path)
 
 
+def matched_by_position(sources: Sequence[str]) -> str:
+    return (
+        f"The episodes of {listed(sources)} lacked names that the others have, so they were "
+        "matched by position. Check that their order is the same."
+    )
+
+
 def listed(items: Sequence[str]) -> str:
     more = f" and {len(items) - MAX_LISTED:,} more" if len(items) > MAX_LISTED else ""
     return ", ".join(items[:MAX_LISTED]) + more

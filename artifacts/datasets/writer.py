@@ -4,7 +4,8 @@ import contextlib
 import hashlib
 import os
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -13,17 +14,18 @@ import zarr
 from gymnasium import Space
 
 from ...rl_core.base.alignment import SchemaMismatch, align
-from ...rl_core.base.episode import INTERVENTION, Episode
+from ...rl_core.base.episode import INTERVENTION, Episode, named_parts
 from ...rl_core.base.errors import DamagedError, InputError
-from ...rl_core.base.schema import Schema
-from ...rl_core.base.spaces import is_masked, space_to_json
+from ...rl_core.base.monitor import warn
+from ...rl_core.base.schema import Part, Schema
+from ...rl_core.base.spaces import is_image, is_masked, space_to_json
 from ...rl_core.base.state import State
 from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
 from .attributes import ENDINGS, VERSION, Annotation
 from .checks import step_columns, stored_parts
 from .column import Column
 from .stream import Values, blocks_of
-from .wording import damage
+from .wording import damage, matched_by_position
 
 GROUPS = ("episodes", "observations", "actions", "rewards", "extras")
 INTERVENTIONS = f"extras/{INTERVENTION}"
@@ -36,8 +38,8 @@ class DatasetWriter:
     `with` block that raises leaves nothing behind. With `frame_stack` n, each image observation
     must be the last n frames.
 
-    Give the two spaces, a `schema`, or both. Without a schema, it takes that of the first episode
-    that was read from a dataset with these spaces. Other datasets' episodes are aligned to it.
+    Give the two spaces, a `schema`, or both. Names, a rate or a robot that it was not given are
+    taken from the first episode whose dataset has them. Later episodes are aligned to those.
     """
 
     def __init__(
@@ -57,9 +59,12 @@ class DatasetWriter:
             observation_space, action_space = schema.observation_space, schema.action_space
         self._spaces = space_to_json(observation_space), space_to_json(action_space)
         self._implied = Schema.of(observation_space, action_space)
-        if schema and not self._has_spaces_of(schema):
+        if schema and self._spaces != (
+            space_to_json(schema.observation_space),
+            space_to_json(schema.action_space),
+        ):
             raise InputError("The schema has other spaces than those given. Give it alone.")
-        self.schema = schema or self._implied
+        self.schema = self._given = schema or self._implied
         self._observations = stored_parts("observations", observation_space, frame_stack)
         self._actions = stored_parts("actions", action_space)
         self._columns: dict[str, Column] = {}
@@ -182,22 +187,29 @@ class DatasetWriter:
             column = self._columns[name] = Column(self.path, name, saved["tail"], self._files)
             column.length, column.buffer[: len(saved["tail"])] = saved["length"], saved["tail"]
 
-    def _has_spaces_of(self, schema: Schema) -> bool:
-        spaces = schema.observation_space, schema.action_space
-        return tuple(map(space_to_json, spaces)) == self._spaces
-
     def _aligned(self, episode: Episode) -> Episode:
-        if episode.schema is None or episode.schema == self.schema:
+        own, before = episode.schema or self._implied, self.schema
+        if own is before or own == before:
             return episode
-        if self.schema == self._implied and self._has_spaces_of(episode.schema):
-            self.schema = episode.schema
-            return episode
-        owners = f"the dataset of episode {self.episodes}", "the one being written"
-        try:
-            return align(episode.schema, self.schema, owners).episode(episode)
-        except SchemaMismatch as error:
-            hint = "To relabel it, add `dataclasses.replace(episode, schema=None)` in its place."
-            raise SchemaMismatch(f"{error} {hint}") from None
+        if episode.schema:
+            schema = Schema(
+                _filled(before.observations, self._implied.observations, own.observations),
+                _filled(before.actions, self._implied.actions, own.actions),
+                before.rate or own.rate,
+                before.robot or own.robot,
+            )
+            owners = f"the dataset of episode {self.episodes}", "the one being written"
+            try:
+                episode = align(own, schema, owners).episode(episode)
+            except SchemaMismatch as error:
+                hint = "To relabel it, add `dataclasses.replace(episode, schema=None)` instead."
+                raise SchemaMismatch(f"{error} {hint}") from None
+            self.schema = schema
+        taken = named_parts(self.schema) - named_parts(self._given)
+        if taken - named_parts(own) or (self.episodes and taken - named_parts(before)):
+            self.provenance["unnamed_sources"] = ["some sources"]
+            warn(matched_by_position(self.provenance["unnamed_sources"]))
+        return episode
 
     def _column(self, name: str, like: Values) -> Column:
         if name not in self._columns:
@@ -255,3 +267,19 @@ class DatasetWriter:
                 if len(lost):
                     what = f"{name} holds a value that {dtype}, its type in episode 0, cannot hold"
                     raise damage(self.episodes, int(lost[0, 0]), what)
+
+
+def _filled(
+    parts: Sequence[Part], implied: Sequence[Part], others: Sequence[Part]
+) -> tuple[Part, ...]:
+    """Each part keeps its space, and takes what it lacks from the other one in its place."""
+
+    def form(part: Part) -> tuple:
+        return part.path, type(part.space), part.shape, is_image(part.space)
+
+    filled = []
+    for part, bare in zip(parts, implied, strict=True):
+        other = next((other for other in others if form(other) == form(part)), part)
+        known = {f: getattr(part, f) or getattr(other, f) for f in ("names", "categories", "unit")}
+        filled.append(replace(other if part == bare else part, space=part.space, **known))
+    return tuple(filled)

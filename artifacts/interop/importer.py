@@ -20,11 +20,11 @@ from ...rl_core.base.spaces import MASK_KEY, bounds, is_masked, leaf_at, leaves
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
 from ...rl_core.envs.schemas import env_schema
-from ..datasets.wording import damage
+from ..datasets.wording import damage, matched_by_position
 from ..datasets.writer import DatasetWriter
 from .feed import Feed
 from .import_options import ImportOptions, option
-from .merging import schema_for_env, schema_of_sources, shared_columns
+from .merging import schema_for_env, schema_of_sources, shared_columns, unnamed_sources
 from .reading.source import Request
 from .repeats import distinct_sources
 
@@ -61,10 +61,13 @@ def import_data(
             schema, guessed = schema_for_env(feeds, in_env, f"the env '{env.id}'"), []
         else:
             schema, guessed = schema_of_sources(feeds, options, monitor.warn)
+        if unnamed := unnamed_sources(feeds):
+            monitor.warn(matched_by_position(unnamed))
         provenance = {
             "options": options.model_dump(mode="json", exclude_defaults=True),
             "env": env and env.model_dump(mode="json", exclude_defaults=True),
             "guessed_spaces": guessed,
+            "unnamed_sources": unnamed,
         }
         stacks = {feed.frame_stack for feed in feeds}
         with DatasetWriter(

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 
-from ...rl_core.base.alignment import merge_schemas
-from ...rl_core.base.episode import INTERVENTION, Episode
+from ...rl_core.base.alignment import Conversion, align, merge_schemas
+from ...rl_core.base.episode import INTERVENTION, Episode, named_parts
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.schema import Part, Schema
 from ...rl_core.base.space_guess import as_space, describe_guess, guess_action_space
@@ -24,11 +24,14 @@ def schema_for_env(feeds: list[Feed], env: Schema, owner: str) -> Schema:
     for feed in feeds:
         _check_action_bounds(feed, env, owner)
         feed.fit(env, owner)
+        feed.schema = _with_bounds_of(env, owner, feed)
     merged = merge_schemas({owner: env} | _schemas(feeds))
 
     def within(own: Part, part: Part) -> Part:
         """No source adds a category to the env."""
-        return own if own.categories or (own.kind == "mask" and own.names) else part
+        if own.categories or own.shape != part.shape or (own.kind == "mask" and own.names):
+            return own
+        return replace(part, space=own.space)
 
     return Schema(
         tuple(map(within, env.observations, merged.observations)),
@@ -44,13 +47,21 @@ def schema_of_sources(
     """With the names of the spaces that had to be guessed, as no source records them."""
     # A source that records no space takes another's, unless that has categories of its own.
     plain = [feed for feed in feeds if not any(p.categories for p in feed.stated.observations)]
-    observations = next((f.recorded_space for f in plain if f.recorded_space is not None), None)
+    observer = next((feed for feed in plain if feed.recorded_space is not None), None)
     plain = [feed for feed in feeds if not any(p.categories for p in feed.stated.actions)]
-    actions = next((f.source.action_space for f in plain if f.source.action_space), None)
+    actor = next((feed for feed in plain if feed.source.action_space is not None), None)
     for feed in feeds:
-        observation_space = feed.recorded_space or observations or feed.selection.guessed_space()
-        action_space = feed.source.action_space or actions or _unbounded_actions(feed)
-        feed.fit(Schema.of(observation_space, action_space), "another source")
+        observations = feed.recorded_space or (observer and observer.recorded_space)
+        actions = feed.source.action_space or (actor and actor.source.action_space)
+        observations = observations or feed.selection.guessed_space()
+        feed.fit(Schema.of(observations, actions or _unbounded_actions(feed)), "another source")
+    for feed in feeds:
+        if observer and feed.recorded_space is None:
+            lent = _with_bounds_of(observer.schema, f"the source {observer.path}", feed)
+            feed.schema = replace(feed.schema, observations=lent.observations)
+        if actor and feed.source.action_space is None:
+            lent = _with_bounds_of(actor.schema, f"the source {actor.path}", feed)
+            feed.schema = replace(feed.schema, actions=lent.actions)
     recorded = [feed for feed in feeds if feed.source.action_space is not None]
     for feed, other in itertools.combinations(recorded, 2):
         _check_action_bounds(other, feed.schema, "another source")
@@ -73,6 +84,16 @@ def schema_of_sources(
         hint = f" If that is of the wrong kind, set {option('action_kind')}."
         warn(describe_guess("action", space) + ("" if options.action_kind else hint))
     return schema, guessed
+
+
+def unnamed_sources(feeds: list[Feed]) -> list[str]:
+    """Those that are matched by position to others with names, now or in an earlier import."""
+    named, found = set().union(*(named_parts(feed.schema) for feed in feeds)), []
+    for feed in feeds:
+        found += feed.source.facts.get("provenance", {}).get("unnamed_sources", [])
+        if named - named_parts(feed.schema):
+            found.append(feed.name)
+    return found
 
 
 def shared_columns(feeds: list[Feed], options: ImportOptions) -> Callable[[Episode], Episode]:
@@ -104,6 +125,30 @@ def _columns(episode: Episode) -> set[tuple[str, tuple[int, ...] | None]]:
 
 def _schemas(feeds: list[Feed]) -> dict[str, Schema]:
     return {f"the source {feed.path}": feed.schema for feed in feeds}
+
+
+def _with_bounds_of(lender: Schema, owner: str, feed: Feed) -> Schema:
+    """The schema of a feed that was fitted to the lender's spaces. Bounds follow their names."""
+
+    def reordered(conversion: Conversion) -> Part:
+        space, part, order = conversion.source.space, conversion.target, conversion.elements
+        if order is None or not isinstance(space, Box | MultiDiscrete):
+            return part
+        order = order.reshape(part.shape)
+        if isinstance(space, Box):
+            space = Box(space.low.take(order), space.high.take(order), dtype=part.dtype.type)
+        else:
+            space = MultiDiscrete(
+                space.nvec.take(order), part.dtype.type, start=space.start.take(order)
+            )
+        return replace(part, space=space)
+
+    alignment = align(lender, feed.schema, (owner, f"the source {feed.path}"))
+    return replace(
+        feed.schema,
+        observations=tuple(map(reordered, alignment.observation_parts)),
+        actions=tuple(map(reordered, alignment.action_parts)),
+    )
 
 
 def _unbounded_actions(feed: Feed) -> Space:

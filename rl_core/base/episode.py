@@ -23,6 +23,16 @@ def tree_leaves(tree: Tree, path: TreePath = ()) -> Iterator[tuple[TreePath, Any
         yield path, tree
 
 
+def named_parts(schema: Schema) -> set[tuple[str, TreePath]]:
+    """Those that are aligned by their elements' names or their categories, and not by position."""
+    return {
+        (group, part.path)
+        for group, parts in (("observations", schema.observations), ("actions", schema.actions))
+        for part in parts
+        if part.categories or (len(part.names or ()) > 1 and part.kind != "mask")
+    }
+
+
 def stack_frames(frames: np.ndarray, stack: int) -> np.ndarray:  # [T, ...] -> [T, stack, ...]
     """One episode's stacks, as a read-only view. Its first frame fills the first stacks."""
     padded = np.concatenate([frames[:1].repeat(stack - 1, axis=0), frames])

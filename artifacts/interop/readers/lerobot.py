@@ -24,7 +24,7 @@ from ...store.files import inside
 from ..reading.absent import name_episodes, what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
-from ..reading.features import action_part, as_action, as_reward, choose
+from ..reading.features import action_part, as_action, as_reward, by_name, choose
 from ..reading.images import decode_images
 from ..reading.lerobot_features import depth_levels, feature_part
 from ..reading.limits import json_text
@@ -118,6 +118,7 @@ def read(path: Path, request: Request) -> Source:
 
     first = rows_of(numbers[0], needed)
     parts = {k: feature_part(k, features.get(k, {}), first[k], request.warn) for k in keys + acted}
+    action = by_name(action, list(parts.values()))
     robot = info.get("robot_type")
     schema = Schema(
         tuple(parts[key] for key in keys),

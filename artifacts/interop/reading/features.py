@@ -18,14 +18,15 @@ from .labels import described, labels_of
 
 WHOLE = "observation"  # the one key of an observation that is not a Dict
 _RANGE = r"\s*(?:-?\d+|-?\d*\s*:\s*-?\d*)\s*"
-_SLICED = re.compile(rf"(.+?)\s*\[({_RANGE}(?:,{_RANGE})*)\]")
+_RANGES = re.compile(rf"{_RANGE}(?:,{_RANGE})*")
+_SLICED = re.compile(r"(.+?)\s*\[([^\[\]]+)\]")
 
 
 @dataclass(frozen=True)
 class Feature:
     key: str  # in the source
     name: str | None = None  # in the dataset, if that is another
-    ranges: str = ""  # of a row, such as `0:2`
+    ranges: str = ""  # of a row, such as `0:2`, or names for `by_name` to find, such as `pan|lift`
 
     def of(self, parts: Mapping[str, Any]) -> Tree:
         values = parts[self.key]
@@ -38,6 +39,8 @@ class Feature:
 
     def slices(self, shape: tuple[int, ...]) -> list[slice]:
         """Unlike Python's own, a range may not reach past the end."""
+        if not _RANGES.fullmatch(self.ranges):
+            raise InputError(f"{self.key}[{self.ranges}]: it has no element of such a name.")
         outside = InputError(f"{self.key}[{self.ranges}] is not within its shape, {shape}.")
         found, texts = [], self.ranges.split(",")
         if len(texts) > len(shape):
@@ -63,6 +66,19 @@ def choose(keys: Collection[str], specs: str | Sequence[str], option: str) -> li
             listed = f"It has: {', '.join(keys)}." if len(keys) <= 30 else suggest(spec, keys)
             raise InputError(f"{option}: it has no key '{spec}'. {listed}")
     return list(dict.fromkeys(found))
+
+
+def by_name(features: Sequence[Feature], parts: Sequence[Part]) -> list[Feature]:
+    """`state[pan|lift]` becomes a feature for each element's position, and those are joined."""
+    vectors = {".".join(map(str, p.path)) or WHOLE: p.names for p in parts if len(p.shape) == 1}
+    found = []
+    for feature in features:
+        names, wanted = vectors.get(feature.key) or (), feature.ranges.split("|")
+        if set(wanted) <= set(names) and not _RANGES.fullmatch(feature.ranges):
+            found += [replace(feature, ranges=str(names.index(name))) for name in wanted]
+        else:
+            found.append(feature)
+    return found
 
 
 def _features(keys: Collection[str], spec: str) -> list[Feature]:

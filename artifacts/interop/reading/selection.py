@@ -20,7 +20,7 @@ from ....rl_core.base.spaces import (
     map_tree,
 )
 from ...datasets.stream import Values, blocks_of, map_rows
-from .features import as_observation, choose, named
+from .features import as_observation, by_name, choose, named
 from .images import as_bytes, byte_scale, is_image_shape, resized
 from .labels import labelled, labels_of
 from .source import Request, Source
@@ -34,14 +34,15 @@ class Selection:
     def __init__(self, source: Source, first: Tree, request: Request, env: Space | None) -> None:
         self._source, self._masked, self._size = source, request.masked, request.options.resize
         specs = () if source.chosen else request.options.observation_keys or ()
-        self.features = choose(named(first), specs, "observation_keys")
+        stated = source.schema.observations if source.schema else ()
+        self.features = by_name(choose(named(first), specs, "observation_keys"), stated)
         # Floats may be images if the env shows images, or if nothing says that they are floats.
         self._known_images = env is not None and any(is_image(leaf) for _, leaf in leaves(env))
         self._finds_images = self._known_images or (
             env is None and source.observation_space is None
         )
 
-        labels = self._picked(labelled(first, source.schema.observations if source.schema else ()))
+        labels = self._picked(labelled(first, stated))
         self._resizes = False
         self._transforms = map_tree(self._image_transforms, self._picked(first), labels)
         if self._size and not self._resizes:

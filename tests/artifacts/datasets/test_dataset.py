@@ -121,6 +121,19 @@ def test_a_writer_aligns_another_datasets_episodes(tmp_path):
         write(tmp_path / "c", other, schema=Schema.of(VECTOR, ACTIONS, names={"observation": "uv"}))
 
 
+def test_a_writer_takes_names_whatever_the_bounds_and_whenever_they_come(tmp_path):
+    mirrored = Schema.of(VECTOR, ACTIONS, names={"observation": ["y", "x"]})
+    schemas = {"a": NAMED, "b": mirrored, "c": Schema.of(VECTOR, ACTIONS, rate=30)}
+    one, other, bare = (write(tmp_path / n, [episode(3)], schema=s)[0] for n, s in schemas.items())
+    wide = write(tmp_path / "wide", [one, other], Box(-99, 99, (2,)))
+    assert (wide.schema.observations[0].names, wide.schema.rate) == (("x", "y"), 30)
+    assert wide.observation_space == wide.schema.observation_space == Box(-99, 99, (2,))
+    np.testing.assert_equal(wide[1].observations, other.observations[:, ::-1])
+    for name, episodes in {"d": [bare, one, other], "e": [one, bare, other]}.items():
+        with pytest.warns(UserWarning, match="by position"):
+            assert write(tmp_path / name, episodes)[2].id == other.id
+
+
 def test_a_writer_resumes_exactly(tmp_path):
     whole = write(tmp_path / "a", LABELLED, schema=NAMED)
     killed, resumed = (DatasetWriter(tmp_path / "b", VECTOR, ACTIONS) for _ in range(2))
@@ -128,7 +141,8 @@ def test_a_writer_resumes_exactly(tmp_path):
     state = copy.deepcopy(killed.state_dict())
     killed.add(whole[2])
     resumed.load_state_dict(state)
-    for one in LABELLED[1:]:
+    assert resumed.schema == NAMED
+    for one in whole[1:]:
         resumed.add(one)
     resumed.close()
     assert (tmp_path / "a/zarr.json").read_bytes() == (tmp_path / "b/zarr.json").read_bytes()

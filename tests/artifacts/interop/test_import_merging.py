@@ -157,6 +157,65 @@ def test_sources_are_aligned_to_the_env(tmp_path):
         into("unnamed", [backwards, arm(tmp_path / "c", 1)], kwargs={"named": False})
 
 
+def limited(joints):
+    """Each joint has bounds of its own."""
+    low = np.float32([RANGES[joint] for joint in joints])
+    return Box(low, low + 1)
+
+
+class Limited(Arm):
+    observation_space = action_space = limited(JOINTS)
+
+
+gym.register("LimitedArm-v0", Limited)
+
+
+def joints_only(path, joints, space, offset=0.5, named=True, provenance=None):
+    names = {"observation": joints, "action": joints} if named else {}
+    rows = np.float32([[RANGES[joint] + 0.5 for joint in joints]] * 2)
+    schema = Schema.of(space, space, names=names)
+    with DatasetWriter(path, schema=schema, provenance=provenance) as writer:
+        writer.add(Episode(rows, rows + offset - 0.5, None))
+    return path
+
+
+def test_bounds_follow_their_joints(tmp_path):
+    turned, spaces = ("lift", "grip", "pan"), (limited(JOINTS),) * 2
+    first = joints_only(tmp_path / "a", JOINTS, limited(JOINTS))
+    recorded = joints_only(tmp_path / "b", turned, limited(turned))
+    guessed = joints_only(tmp_path / "c", turned, Box(-99, 99, (3,)), 3, provenance=GUESSED)
+    for others, options in (([first], []), ([], ["--env", "LimitedArm-v0"])):
+        paths = [*others, recorded, guessed]
+        merged = imported(paths, *options, "--clip-actions")
+        assert (merged.observation_space, merged.action_space) == spaces
+        assert merged[-2].actions[0].tolist() == [0.5, 10.5, 20.5]
+        assert merged[-1].actions[0].tolist() == [1, 11, 21]
+        assert "--clip-actions" in refused(paths, *options)
+
+
+def test_a_match_by_position_is_warned_of_whenever_it_is_used(tmp_path):
+    def warnings(name, sources, env=None):
+        monitor, said = Monitor(), []
+        monitor.warn = said.append
+        import_data(sources, tmp_path / name, ImportOptions(), env, 0, monitor)
+        return said
+
+    named = joints_only(tmp_path / "a", JOINTS, limited(JOINTS))
+    bare = joints_only(tmp_path / "bare", JOINTS, limited(JOINTS), named=False)
+    (warning,) = warnings("merged", [named, bare])
+    assert "of bare lacked names" in warning
+    assert warnings("again", [tmp_path / "merged"]) == [warning]
+    assert not warnings("env", [named], EnvConfig(id="LimitedArm-v0", kwargs={"named": False}))
+
+
+def test_elements_are_chosen_by_name(tmp_path):
+    sources = [arm(tmp_path / "a"), arm(tmp_path / "b", 1, JOINTS[::-1])]
+    merged = imported(sources, "--observation-keys", "state[grip|pan]")
+    assert merged.schema.observations[0].names == ("grip", "pan")
+    assert [episode.observations[0].tolist() for episode in merged] == [[20, 0], [21, 1]]
+    assert "no element" in refused(sources, "--observation-keys", "state[pan|tilt]", status=2)
+
+
 def test_readers_give_the_success_at_the_last_step(tmp_path):
     flags = {"infos/success": np.array([0, 1, 0, 0, 1])}
     assert imported(files.d4rl(tmp_path / "a", **flags)).successes == [False, True]

@@ -53,6 +53,15 @@ def round_trip(dataset, *flags):
     return json.loads((path / "meta/info.json").read_text()), imported(path)
 
 
+def test_one_list_of_names_cuts_sets_to_their_common_joints(tmp_path):
+    sources = [lerobot(tmp_path / "a"), lerobot(tmp_path / "b", ("lift", "roll", "pan"))]
+    keys = f"--observation-keys={STATE}[pan|lift]", "--action-key=action[pan|lift]"
+    merged = imported(sources, *keys)
+    assert merged.schema.actions[0].names == ("pan", "lift")
+    for episode, row in ((merged[0], [0.5, 10.5]), (merged[2], [20.5, 0.5])):
+        assert episode.observations[0].tolist() == episode.actions[0].tolist() == row
+
+
 @pytest.mark.parametrize(
     ("given", "names"),
     [
