@@ -4,28 +4,29 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ...rl_core.base.schema import Schema
 from ..store.outputs import Output
 from ..store.results import Input, datasets_of
 
 if TYPE_CHECKING:
     from mlflow.entities import DatasetInput
 
+    from ..datasets.reader import Dataset
+
 
 def mlflow_digest(digest: str) -> str:
     return digest[:32]  # MLflow allows 36 characters
 
 
-def schema_of(dataset: Output) -> Schema:
+def dataset_in(output: Output) -> "Dataset":
     from ..datasets.reader import open_dataset  # which imports Zarr
 
-    return open_dataset(dataset.path).schema
+    return open_dataset(output.path)
 
 
 def dataset_input(edge: Input, output: Output) -> "DatasetInput":
     from mlflow.entities import Dataset, DatasetInput, InputTag
 
-    schema = schema_of(output)
+    schema = dataset_in(output).schema
     columns = [  # the form that MLflow's pages can show
         {"name": name, "type": f"{part.kind} ({part.dtype})"}
         for part in (*schema.observations, *schema.actions)

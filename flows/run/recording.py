@@ -9,7 +9,7 @@ from typing import Any
 
 from ...artifacts.store.results import datasets_of
 from ...artifacts.tracking.failures import Outage
-from ...artifacts.tracking.lineage import lineage_tags, schema_of
+from ...artifacts.tracking.lineage import dataset_in, lineage_tags
 from ...artifacts.tracking.registering import Candidate, register
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
 from ...artifacts.tracking.text import flatten, markdown_text, version_link
@@ -197,7 +197,8 @@ class Recording:
             if edge["name"].startswith("models:/"):
                 edge["name"] = tracker.version_with(edge["digest"], edge["name"]) or edge["name"]
         if node.output and node.stage.kind == "demos":
-            return {**entry, "schema": schema_of(node.output).to_json()}
+            dataset = dataset_in(node.output)
+            return {**entry, "schema": dataset.schema.to_json(), "provenance": dataset.provenance}
         return dict(entry)
 
     def _means(self) -> dict[str, dict[str, float]]:

@@ -71,6 +71,7 @@ def test_a_version_traces_back_through_every_round(rounds):
         "first": {"old"},
         "old": set(),
     }
+    assert "old.zarr" in json.dumps(stages["old"]["provenance"])
     assert stages["new"]["schema"]["actions"] and stages["first"]["model_uri"] == tags["init"]
 
 
