@@ -11,7 +11,6 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import datetime
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -138,15 +137,6 @@ def is_cron(cron: str) -> bool:
     except ValueError:
         return False
     return True
-
-
-def next_cron_time(cron: str) -> datetime | None:
-    """None if it never comes."""
-    parser = _cron_parser()
-    try:
-        return parser.croniter(cron, datetime.now()).get_next(datetime)
-    except parser.CroniterBadDateError:
-        return None
 
 
 @cache
