@@ -16,7 +16,7 @@ from .base.monitor import Monitor
 from .base.parsing import parse
 from .base.policy import Policy
 from .base.student_config import StudentConfig
-from .data.arrays import as_table
+from .data.arrays import COLUMNS, as_table
 from .data.init import Init
 from .data.mixture import Demos, resolve
 from .envs.config import EnvConfig
@@ -60,7 +60,7 @@ def fit(
     `episodes` is a Dataset, a list of Episode, or a dict of flat arrays in D4RL's names. Spaces
     that it does not record, and that are not given, are the env's or are read off the data. `env`
     is an id, for validation episodes. `init` is a policy to start from, or its URI or folder.
-    `settings` are those of `[students.NAME]`; with `datasets`, `episodes` holds those by name.
+    `settings` are those of `[students.NAME]`. Several datasets are given as a dict, by name.
     """
     algo = algo if ":" in algo else algo.strip().lower().replace("_", "-")
     settings |= {"algo": algo, "init": None if init is None else "init"}
@@ -115,6 +115,8 @@ def fit(
 def _named(episodes: Any, config: StudentConfig) -> list[tuple[str, Any, float | None]]:
     """Each dataset's name, episodes and share."""
     if "datasets" not in config.model_fields_set:
+        if isinstance(episodes, Mapping) and episodes and not episodes.keys() & COLUMNS:
+            return [(name, given, None) for name, given in episodes.items()]
         return [("demos", episodes, None)]
     wanted = config.datasets
     if not isinstance(episodes, Mapping) or set(episodes) != set(wanted):

@@ -1,12 +1,15 @@
 """What a student takes from its `init`'s architecture. Imports no torch, so `plan` can refuse."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .config import StageConfig
 from .errors import InputError
 from .parsing import parse
 from .student_config import StudentConfig
+
+if TYPE_CHECKING:
+    from .schema import Schema
 
 C = TypeVar("C", bound=StudentConfig)
 
@@ -21,6 +24,10 @@ ACTING = {"execute", "flow_steps", "noise_scale"}  # the init's, unless the stud
 REGULARISERS = {"jitter", "shift", "dropout"}  # always the student's own, as `lr` is
 EXPERT_KINDS = {"dqn": "q", "sac": "squashed-gaussian"}
 EXPERT_KINDS |= dict.fromkeys(("ppo", "offpolicy-ppo"), "actor-critic")
+CQL_NEEDS_TANH = (
+    "init: 'cql' draws continuous actions through tanh, so it starts only from a plain network "
+    "with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
+)
 
 
 class Architecture(NamedTuple):
@@ -42,11 +49,15 @@ def architecture_of(config: StageConfig) -> Architecture:
     return Architecture(EXPERT_KINDS.get(dict(config)["algo"]), settings)
 
 
-def inherit_architecture(config: C, init: Architecture) -> C:
+def inherit_architecture(config: C, init: Architecture, schema: "Schema | None" = None) -> C:
     """The config with the init's settings. One that is given must agree with them."""
     if init.kind is None:
         return config
     _require_trainable(config, init)
+    if config.algo == "cql" and schema and schema.actions[0].kind != "category":
+        squashed = init.settings.get("squash") and init.kind != "imported-mlp"
+        if not (squashed or init.kind == "squashed-gaussian"):
+            raise InputError(CQL_NEEDS_TANH)
     settings, fields, inherited = _as_in_a_config(init), type(config).model_fields, {}
     fixed = FIXED if config.starts_from else ()  # a user's learner may mean other things by them
     for name in sorted((fields.keys() & {*fixed, *settings}) - REGULARISERS):

@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Space
 
 from .errors import InputError, suggest
-from .schema import Schema
+from .schema import Schema, name_key
 from .spaces import (
     Leaf,
     SpaceCheck,
@@ -81,7 +81,9 @@ class Packer:
         return self._join([values.astype(self.dtype, copy=False) for values in parts])
 
     def columns_of(self, name: str) -> list[int]:
-        """Of `KEY`, `KEY[2]` or `KEY[0:2]`. An observation that has no parts needs no key."""
+        """Of `KEY`, `KEY[2]`, `KEY[0:2]` or `KEY[2,0]`. An observation with no parts has no key."""
+        if listed := re.fullmatch(r"(.*)\[(\d+(?:,\d+)+)\]", name):
+            return [self.columns_of(f"{listed[1]}[{i}]")[0] for i in listed[2].split(",")]
         match = re.fullmatch(r"(.*?)(?:\[ *(-?\d+)? *(: *(-?\d+)?)? *\])?", name.strip(), re.S)
         assert match
         key, first, is_slice, last = match.groups()
@@ -152,6 +154,19 @@ def position_of(name: str, schema: Schema, reordered: bool = False) -> str:
     raise InputError(
         f"'{name}': the observation has no numbers named '{stem}'. {suggest(stem, known)}"
     )
+
+
+def anchor_of(name: str, schema: Schema, reordered: bool) -> str:
+    """The position of `relative_to`: in the actions' order, if its numbers have their names."""
+    position, packer = position_of(name, schema, reordered), Packer(schema.observation_space)
+    columns = packer.columns_of(position)
+    actions = [name_key(action) for part in schema.actions for action in part.names or ()]
+    for part, packed in zip(schema.observations, packer.parts, strict=True):
+        elements = enumerate(part.names or ())
+        named = {name_key(text): i for i, text in elements if packed.columns.start + i in columns}
+        if list(named) != actions and sorted(named) == sorted(actions):
+            return f"{key_of(part.path)}[{','.join(str(named[action]) for action in actions)}]"
+    return position or "[:]"  # all of an observation that has no parts
 
 
 def depth_key(name: str, schema: Schema) -> str:

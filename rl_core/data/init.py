@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 
 MAX_SPREAD = 5.0  # of new labels, in an init's scale. A network is slow to reach larger ones
 MAX_INPUT = 100.0  # deviations. Inputs beyond this are in another unit, or mean something else
+UNIT_FACTOR = 25.0  # several inputs that change by this have another unit, as degrees do
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,11 @@ def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names:
     typical, peak = np.sqrt(np.square(offsets).mean(0)), np.quantile(offsets, 0.99, axis=0)
     # A column that was constant has had no scale yet: see `mean_and_scale`.
     was_constant = np.isclose(std, np.maximum(np.abs(mean), 1), rtol=1e-6)
-    too_faint = (typical < 0.01 * std) & ~is_constant(values, related)
+    # Or it was a locked joint's, whose noise the command followed.
+    was_constant |= (std < 1e-3 * np.maximum(np.abs(mean), 1)) & (peak > MAX_INPUT * std)
+    varies = ~is_constant(values, related)
+    _require_same_units(values, mean, std, np.resize(names, len(mean)), varies & ~was_constant)
+    too_faint = (typical < 0.01 * std) & varies
     unscaled = was_constant & (too_faint | (peak > CLIP * std))
     std = np.where(unscaled, np.maximum(typical, offsets.max(0) / CLIP), std)
     reach, name = (peak / std).max(), names[(peak / std).argmax() % len(names)]
@@ -141,6 +146,24 @@ def _widen(module: Standardiser, values: np.ndarray, related: np.ndarray, names:
         warn(f"{problem} Inputs are now clipped there, and no longer at {limit:.0f}.")
         limit = reach
     module.set_scales(mean, std, limit)
+
+
+def _require_same_units(
+    values: np.ndarray, mean: np.ndarray, std: np.ndarray, names: np.ndarray, compared: np.ndarray
+) -> None:
+    """A unit scales a column's size as well as its spread. Narrower demos keep their size."""
+    spread = values.std(0) / std
+    size = np.hypot(values.mean(0), values.std(0)) / np.hypot(mean, std)
+    shrunk = np.maximum(spread, size) < 1 / UNIT_FACTOR
+    grown = np.minimum(spread, size) > UNIT_FACTOR
+    for changed in (shrunk & compared, grown & compared):
+        listed = list(dict.fromkeys(names[changed]))
+        if len(listed) > 1 and 2 * changed.sum() >= compared.sum():
+            raise InputError(
+                f"In the demos, {', '.join(listed[:8])} are {np.median(size[changed]):.3g} times "
+                "as large as in the init's data, as when one has degrees and the other radians, or "
+                "mm and m. Convert them to the init's unit, or train without init."
+            )
 
 
 def _widen_action_scales(policy: NetworkPolicy, data: "TrainingData") -> None:

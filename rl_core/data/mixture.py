@@ -8,8 +8,10 @@ from gymnasium.spaces import Box
 
 from ..base.alignment import Alignment, Conversion, SchemaMismatch, align, merge_schemas
 from ..base.architecture import Architecture, inherit_architecture
-from ..base.episode import Episode, EpisodeTable
+from ..base.episode import Episode, EpisodeTable, named_parts
+from ..base.errors import InputError
 from ..base.monitor import warn
+from ..base.parsing import about
 from ..base.scales import clip_reward_outliers
 from ..base.schema import Part, Schema
 from ..base.spaces import SpaceCheck, bounds, build_tree, concatenate, leaf_at, take
@@ -51,13 +53,19 @@ def resolve(
     datasets: Sequence[Demos], config: StudentConfig, init: Init | None
 ) -> tuple[Schema, StudentConfig]:
     """The policy's schema, and the config with all that follows from that and from the init."""
+    named = set().union(*(named_parts(demos.schema) for demos in datasets))
     for demos in datasets:
+        if named - named_parts(demos.schema):
+            warn(
+                f"The dataset '{demos.name}' lacks names that another has, so it is matched by "
+                "position. Check that its order is the same."
+            )
         rewards = [] if demos.table.rewards is None else ["rewards"]
         config.require_columns([*demos.table.extras, *rewards], demos.table.endings, demos.owner)
     if init:
         schema = _schema_with_init(datasets, init)
         config = config.with_values(init=config.init or "init").for_schema(schema)
-        return schema, inherit_architecture(config, Architecture(init.kind, init.settings))
+        return schema, inherit_architecture(config, Architecture(init.kind, init.settings), schema)
     if len(datasets) == 1:
         return datasets[0].schema, config.for_schema(datasets[0].schema)
     # Sorted, so that the layout stays the same when the datasets grow or are renamed.
@@ -140,10 +148,14 @@ def _aligned_steps(demos: Demos, schema: Schema, config: StudentConfig) -> Episo
     extras = {n: table.extras[n] for n in (*config.batch_columns, *intended) if n in table.extras}
     try:
         _require_known_categories(table, alignment)
-        steps = Episode(take(table.observations, FIRST_ROW), table.actions, None, extras=extras)
-        steps = alignment.episode(steps)
     except SchemaMismatch as error:
-        raise SchemaMismatch(f"In {demos.owner}: {error}") from None
+        raise InputError(
+            f"In {demos.owner}: {error} The init has no input or output for that. Train without "
+            "init, or leave those episodes out."
+        ) from None
+    steps = Episode(take(table.observations, FIRST_ROW), table.actions, None, extras=extras)
+    with about(f"In {demos.owner}"):
+        steps = alignment.episode(steps)
     if not intended:
         return steps
     # As flat actions. A dataset that has none was recorded without noise.
@@ -164,7 +176,7 @@ def _require_known_categories(table: EpisodeTable, alignment: Alignment) -> None
                 continue
             values = _of_part(part)(leaf_at(tree, part.source.path)[np.arange(count)])
             if problem := SpaceCheck(space).problem(values):
-                raise SchemaMismatch(f"'{part.target.name}' {problem[1]}, the init's {space}.")
+                raise SchemaMismatch(f"'{part.target.name}' {problem[1]}, {space}.")
 
 
 def _clipped_rewards(demos: Demos) -> np.ndarray:

@@ -115,7 +115,7 @@ class MemoryPolicy(NetworkPolicy):
             drawn = np.random.default_rng().standard_normal(self.noise_shape)
             episode["noise"] = np.asarray(drawn if noise is None else noise, np.float32)
         recent = take(observations, slice(-self.history.length, None))
-        self.packer.check(recent)
+        self.check_observations(recent)
         device = self.action_scale.device
         outputs = self.recall(
             [torch.tensor(leaf_at(recent, part.path), device=device) for part in self.packer.parts],

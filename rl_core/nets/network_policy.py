@@ -9,10 +9,11 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from ..base.errors import InputError
 from ..base.packing import Packer
 from ..base.policy import Envs, EpisodeGenerators
-from ..base.schema import Schema
-from ..base.spaces import ActionMask, Tree
+from ..base.schema import Schema, name_key
+from ..base.spaces import ActionMask, Tree, leaf_at
 from .codec import DiscreteCodec, make_codec
 from .features import make_encoder
 
@@ -69,8 +70,19 @@ class NetworkPolicy(nn.Module):
         """From flat actions, as a batch has them."""
         return self.action_codec.from_env(actions, self.action_centre, self.action_scale)
 
-    def to_rows(self, observations: Tree) -> Tensor:
+    def check_observations(self, observations: Tree) -> None:
+        """They are read by position, so a DataFrame's columns must not be in another order."""
         self.packer.check(observations)
+        for part in self.schema.observations:
+            columns = getattr(leaf_at(observations, part.path), "columns", None)
+            if part.names and columns is not None:
+                given, wanted = ([name_key(str(n)) for n in each] for each in (columns, part.names))
+                if any(a != b and a in wanted for a, b in zip(given, wanted, strict=True)):
+                    order = ", ".join(part.names)
+                    raise InputError(f"Give the columns of '{part.name}' in the order: {order}.")
+
+    def to_rows(self, observations: Tree) -> Tensor:
+        self.check_observations(observations)
         return torch.tensor(self.packer.pack(observations), device=self.action_scale.device)
 
     # The Policy protocol.

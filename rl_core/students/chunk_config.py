@@ -32,7 +32,7 @@ class ChunkConfig(ParallelConfig):
     relative_to: str | None = None
     """Predict actions as offsets from these numbers of the newest observation, such as the
     gripper's position: `agent_pos`, `state[0:2]`, `[0:2]` where it has no parts, or an element's
-    name."""
+    name. They are paired with the actions by name if the names are the same, and else in order."""
     differences: bool = False
     """See older observations as their differences from the newest."""
 
@@ -57,9 +57,9 @@ class ChunkConfig(ParallelConfig):
         }
 
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
-        from ..base.packing import position_of  # Gymnasium is slow to import
+        from ..base.packing import anchor_of  # Gymnasium is slow to import
 
-        anchor = self.relative_to and position_of(self.relative_to, schema, reordered)
+        anchor = self.relative_to and anchor_of(self.relative_to, schema, reordered)
         return super().for_schema(schema, reordered).with_values(relative_to=anchor)
 
     @model_validator(mode="after")

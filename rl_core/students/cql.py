@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from ..base.architecture import CQL_NEEDS_TANH
 from ..base.errors import InputError
 from ..data.init import squashes
 from ..data.learner import Batch, Metrics
@@ -77,10 +78,7 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
     def __init__(self, config: CQLConfig, data: TrainingData) -> None:
         plain = data.init_kind in ("mlp", "squashed-gaussian")
         if data.init and not (plain and squashes(data.init)):
-            raise InputError(
-                "init: 'cql' draws continuous actions through tanh, so it starts only from a plain "
-                "network with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
-            )
+            raise InputError(CQL_NEEDS_TANH)  # which `plan` cannot always tell
         super().__init__(config.model_copy(update={"squash": True}), data)
         self.critic = TwinCritic(self, data, self.mean_value).to(data.device)
         self.target = target_copy(self.critic)

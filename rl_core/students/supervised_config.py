@@ -105,10 +105,12 @@ class SupervisedConfig(StudentConfig):
         return self.model_dump(include=set(names), exclude_defaults=True)
 
     @model_validator(mode="after")
-    def _has_one_encoder(self) -> "SupervisedConfig":
+    def _encoder_settings_agree(self) -> "SupervisedConfig":
         ours = self._given("shift", "pooling", "backbone", *FEATURES)
         if self.encoder and ours:
             raise ValueError(f"{min(ours)} is for our encoder, which `encoder` replaces")
+        if self.init and not self.normalize:
+            raise ValueError("the normalisers come with the init, so remove normalize")
         return self
 
 

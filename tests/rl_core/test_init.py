@@ -121,6 +121,7 @@ def test_it_starts_from_an_expert(expert, continuous, algo):
         ("bc", {"horizon": 2}, "iql", {}, "only feed-forward .* several steps"),
         ("bc", {}, "dt", {}, "'dt' trains only dt policies"),
         ("bc", {}, "cql", {}, "squash = true"),
+        ("bc", {}, "bc", {"normalize": False}, "normalisers come with the init"),
     ],
 )
 def test_what_does_not_suit_the_init_is_refused(first, settings, then, given, message):
@@ -150,7 +151,7 @@ def test_demos_are_aligned_to_the_init_by_name_or_refused():
 
 def test_a_discrete_action_that_the_init_lacks_is_refused():
     init = fit("bc", arrays(actions=np.arange(400) % 2), action_space=Discrete(2), **FROZEN)
-    with pytest.raises(InputError, match=r"'action' holds 2, .* Discrete\(2\)"):
+    with pytest.raises(InputError, match=r"'action' holds 2, .* Discrete\(2\).* without init"):
         fit("bc", arrays(actions=np.arange(400) % 3), action_space=Discrete(3), init=init, **FROZEN)
 
 
@@ -184,8 +185,24 @@ def test_inputs_far_from_the_inits_are_not_clipped_away():
     with pytest.warns(UserWarning, match=r"observation\[0\] lies 5\d deviations"):
         policy = fit("bc", arrays(shifted), init=init, **QUICK)
     assert np.abs(policy.act(shifted) - SEEN / 2).mean() < 0.04  # clipped, it is 0.08 at best
-    with pytest.raises(InputError, match="Convert it to the init's unit"):
+    with pytest.raises(InputError, match=r"Convert .* to the init's unit"):
         fit("bc", arrays(SEEN * 1000), init=init, **FROZEN)
+
+
+@pytest.mark.parametrize("factor", [np.pi / 180, 180 / np.pi])
+def test_another_unit_is_refused_and_narrower_demos_are_not(factor):
+    init = fit("bc", arrays(SEEN + 0.5), history=2, **FROZEN)
+    with pytest.raises(InputError, match="degrees and the other radians"):
+        fit("bc", arrays((SEEN + 0.5) * factor), init=init, **FROZEN)
+    fit("bc", arrays(SEEN / 57 + 0.5), init=init, **FROZEN)
+
+
+@pytest.mark.filterwarnings("ignore:.*beyond the init's reach")
+def test_it_learns_a_joint_that_was_locked_with_its_command():
+    locked, free = (np.float32(SEEN * [1, spread] + [0, 50]) for spread in (3e-5, 10))
+    init = fit("bc", arrays(locked, locked), **FROZEN)
+    policy = fit("bc", arrays(free, free), init=init, **QUICK)
+    assert np.abs(policy.act(free) - free).mean() < 0.3
 
 
 def test_a_transformer_aims_for_the_new_returns():

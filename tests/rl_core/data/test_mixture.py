@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete
@@ -109,6 +110,25 @@ def test_numbers_and_categories_are_joined_by_name():
     assert acted == pytest.approx(np.array([[0.5, -0.5], [2.5, -0.5], [0.5, -0.5]]), abs=0.15)
     with pytest.raises(InputError, match="is ambiguous"):
         fit("bc", both, datasets=["a", "b"], angles="state[0]", **ONCE)
+
+
+@pytest.mark.parametrize("order", [["x", "y"], ["y", "x"]])
+def test_actions_are_relative_to_the_observed_numbers_of_their_names(order, tmp_path):
+    schema = Schema.of(PAIR, PAIR, names={"observation": ["x", "y"], "action": order})
+    seen = pd.DataFrame(SEEN, columns=["x", "y"])
+    logs = episodes(schema, SEEN, seen[order].to_numpy() + 0.1)
+    save_policy(fit("bc", logs, relative_to="observation", **ONCE), tmp_path / "policy")
+    policy = load_policy(tmp_path / "policy")
+    assert policy.act(seen) == pytest.approx(seen[order].to_numpy() + 0.1, abs=1e-3)
+    with pytest.raises(InputError, match="in the order: x, y"):
+        policy.act(seen[["y", "x"]])
+
+
+def test_a_dict_of_datasets_is_pooled_and_one_without_names_goes_by_position():
+    schema = Schema.of(PAIR, PAIR, names={"action": ["u", "v"]})
+    both = {"a": episodes(schema, SEEN, SEEN), "b": episodes(None, SEEN, SEEN)}
+    with pytest.warns(UserWarning, match="'b' lacks names .* by position"):
+        assert fit("bc", both, **ONCE).schema.actions[0].names == ("u", "v")
 
 
 def test_edited_episodes_keep_their_names_and_are_not_clipped_to_their_old_bounds():
