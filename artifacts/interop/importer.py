@@ -1,7 +1,7 @@
 """Stream the episodes of one or more sources into one dataset."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from functools import cache, partial
 from pathlib import Path
@@ -20,13 +20,21 @@ from ...rl_core.base.spaces import MASK_KEY, bounds, is_masked, leaf_at, leaves
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
 from ...rl_core.envs.schemas import env_schema
+from ..datasets.reader import open_dataset
 from ..datasets.wording import damage, matched_by_position
 from ..datasets.writer import DatasetWriter
+from ..store.content_hashes import files_in, hash_content
 from .feed import Feed
+from .formats import aloha_files, format_of, table_files
 from .import_options import ImportOptions, option
 from .merging import schema_for_env, schema_of_sources, shared_columns, unnamed_sources
 from .reading.source import Request
-from .repeats import distinct_sources
+
+# The folders that are read file by file, so that two of them can have some files in common.
+SHARDS: dict[str, Callable[[Path], list[Path]]] = {
+    "table": table_files,
+    "aloha": lambda folder: list(aloha_files(folder).values()),
+}
 
 
 def import_data(
@@ -52,7 +60,7 @@ def import_data(
 
     with ExitStack() as files:
         feeds = []
-        for path, repeated in distinct_sources(paths, warn).items():
+        for path, repeated in _distinct_sources(paths, warn).items():
             request = Request(
                 options, step_limit, seed, files, partial(warn, path), masked, repeated, bool(env)
             )
@@ -150,3 +158,37 @@ def _check_masks(episode: Episode, index: int, space: Space) -> None:
     allowed = np.take_along_axis(episode.observations[MASK_KEY][: len(episode)], flags, 1).all(1)
     if not allowed.all():
         raise damage(index, int(allowed.argmin()), "its own mask forbids the action")
+
+
+def _distinct_sources(
+    paths: Sequence[Path], warn: Callable[[Path, str], None]
+) -> dict[Path, frozenset[Path]]:
+    """The sources to read, in order, each with its files that an earlier one holds as well.
+
+    A source may be listed twice: by another name, as a copy, or in a listed folder.
+    """
+    if len(paths) == 1:
+        return {paths[0]: frozenset()}
+    files = [_hashes(path) for path in paths]
+    contents = [set(hashes.values()) for hashes in files]
+    sources, taken = {}, set()
+    for path, hashes, content in zip(paths, files, contents, strict=True):
+        if content <= taken or any(content < other for other in contents):
+            warn(path, "the other sources hold all of it, so it is read once.")
+            continue
+        sharded = format_of(path) in SHARDS
+        sources[path] = frozenset(f for f, digest in hashes.items() if sharded and digest in taken)
+        if sources[path]:
+            warn(path, f"{len(sources[path]):,} of its files are in another source, and read once.")
+        taken |= content
+    return sources
+
+
+def _hashes(path: Path) -> dict[Path, str]:
+    if (format := format_of(path)) == "demoflow":  # whatever its provenance
+        return {path: open_dataset(path).digest}
+    if path.is_file():
+        files = [path]
+    else:
+        files = SHARDS[format](path) if format in SHARDS else [path / n for n in files_in(path)]
+    return {file: hash_content(file) for file in files}

@@ -177,7 +177,7 @@ def verify(arguments: Namespace) -> None:
 
 def export(arguments: Namespace) -> None:
     """Write a dataset in another tool's format."""
-    from ...artifacts.interop.remote.uploads import uploading
+    from ...artifacts.interop.remote.file_systems import uploading
     from ...artifacts.interop.remote.urls import is_url, parse_url
 
     if arguments.fps is not None and not 0 < arguments.fps <= 10_000:

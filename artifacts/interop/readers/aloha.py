@@ -12,10 +12,9 @@ from ....rl_core.base.schema import Schema
 from ...datasets.stream import Values, map_rows
 from ..formats import aloha_files
 from ..reading import hdf5
-from ..reading.absent import name_episodes, what_is_there
 from ..reading.features import as_action, as_reward, choose
 from ..reading.images import decode_images, depth_parts
-from ..reading.source import Request, Source
+from ..reading.source import Request, Source, name_episodes, what_is_there
 
 OBSERVED = "observations/"
 

@@ -21,14 +21,13 @@ from ....rl_core.base.schema import Schema, name_key
 from ...datasets.stream import Values
 from ...datasets.wording import damage
 from ...store.files import inside
-from ..reading.absent import name_episodes, what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
 from ..reading.features import action_part, as_action, as_reward, by_name, choose
 from ..reading.images import decode_images
 from ..reading.lerobot_features import depth_levels, feature_part
 from ..reading.limits import json_text
-from ..reading.source import Request, Source
+from ..reading.source import Request, Source, name_episodes, what_is_there
 from ..reading.video import video_frames
 
 EXTRAS = {"next.success": "success", "next.done": "done", "intervention": INTERVENTION}

@@ -13,11 +13,10 @@ from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError, InputError, suggest
 from ....rl_core.base.schema import Schema
 from ..reading import hdf5
-from ..reading.absent import what_is_there
 from ..reading.arrays import one_per_row
 from ..reading.features import as_action, as_reward, choose
 from ..reading.images import depth_parts
-from ..reading.source import Request, Source
+from ..reading.source import Request, Source, what_is_there
 
 
 def read(path: Path, request: Request) -> Source:

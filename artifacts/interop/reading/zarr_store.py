@@ -43,9 +43,8 @@ class Store:
             return
         archive = files.enter_context(zipfile.ZipFile(path))
         sizes = {entry.filename: entry.file_size for entry in archive.infolist()}
-        if len(roots := [name for name in sizes if name.endswith(EPISODE_ENDS)]) > 1:
-            raise InputError(f"It holds {len(roots)} stores. Unzip it, and give one of them.")
-        root = roots[0].rpartition("meta/")[0]  # a zipped folder keeps its name
+        (ends,) = (name for name in sizes if name.endswith(EPISODE_ENDS))  # or it was unpacked
+        root = ends.rpartition("meta/")[0]  # a zipped folder keeps its name
         self._sizes = {n.removeprefix(root): s for n, s in sizes.items() if n.startswith(root)}
         self._open = lambda name: archive.open(root + name)
         self._zarr = StorePath(files.enter_context(sync(ZipStore.open(path, mode="r"))), root)

@@ -8,12 +8,11 @@ misses a changed web file, cannot resume, and stores URLs with their credentials
 import shutil
 import sys
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from contextlib import suppress
 from pathlib import Path
 
 from ....rl_core.base.errors import DamagedError, StageError
+from ....rl_core.usercode.memo import Memo
 from ...store.content_hashes import hash_content
 from ...store.files import hash_json, inside, read_sealed, write_sealed
 from ...store.workspace import Workspace
@@ -22,29 +21,16 @@ from .urls import Url, check_pin
 
 PROGRESS_SECONDS = 5
 
-_downloads: ContextVar[dict[tuple[Url, Path], Path] | None] = ContextVar("downloads", default=None)
+# For one command, so that all its seeds and trials see one version of each URL's object, and none
+# needs a signature that may have expired meanwhile.
+_downloads = Memo()
+downloading_once = _downloads.scope
 
 
-@contextmanager
-def downloading_once() -> Iterator[None]:
-    """For one command, so that all its seeds and trials see one version of each URL's object,
-    and none needs a signature that may have expired meanwhile."""
-    outer = _downloads.get()
-    token = _downloads.set({} if outer is None else outer)
-    try:
-        yield
-    finally:
-        _downloads.reset(token)
-
-
+@_downloads.memoized
 def download(url: Url, workspace: Workspace) -> Path:
-    known, key = _downloads.get(), (url, workspace.root)
-    if known is None:
-        known = {}
-    if key not in known:
-        pinned = _stored(url.sha256, workspace) if url.sha256 else None  # which asks no server
-        known[key] = pinned or _latest(url, workspace)
-    return known[key]
+    pinned = _stored(url.sha256, workspace) if url.sha256 else None  # which asks no server
+    return pinned or _latest(url, workspace)
 
 
 def _stored(digest: str, workspace: Workspace) -> Path | None:
