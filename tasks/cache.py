@@ -40,23 +40,23 @@ def find_slot(
     """The place of the output that read what is here now. Others are kept, as edits get undone."""
     current = current or CurrentInputs(stage.base, workspace.hashes)
     key, damaged = stage.key(inputs), None
-    first, made = Slot(workspace, stage.kind, key), list[tuple[Manifest, Slot]]()
-    further = (Slot(workspace, stage.kind, p.name) for p in first.folder.parent.glob(f"{key}-*"))
-    for slot in itertools.chain([first], further):
-        try:
-            if slot.folder.exists() and not slot.folder.suffix:
-                made.append((slot.read().manifest, slot))
-        except DamagedError:
-            damaged = slot
+    manifests: dict[Slot, Manifest] = {}
+    for folder in sorted((workspace.stages / stage.kind).glob(f"{key}*")):
+        if not folder.suffix:  # as a partial or a removed one has
+            slot = Slot(workspace, stage.kind, folder.name)
+            try:
+                manifests[slot] = slot.read().manifest
+            except DamagedError:
+                damaged = slot
     newest: list[Read] = []
-    for manifest, slot in sorted(made, key=lambda pair: -pair[0]["created"]):
+    for slot, manifest in sorted(manifests.items(), key=lambda pair: -pair[1]["created"]):
         changed = current.changed(manifest["reads"]) + _unverified(manifest["unseen"], stage)
         if not changed:
             return Found(slot, [])
         newest = newest or changed
-    keys = itertools.chain([key], (f"{key}-{number}" for number in itertools.count(1)))
-    slots = (Slot(workspace, stage.kind, key) for key in keys)
-    free = next(slot for slot in slots if not slot.folder.exists())
+    free, numbers = Slot(workspace, stage.kind, key), itertools.count(1)
+    while free.folder.exists():
+        free = Slot(workspace, stage.kind, f"{key}-{next(numbers)}")
     return Found(damaged or free, newest)
 
 
@@ -67,8 +67,10 @@ def _unverified(unseen: Iterable[Read], stage: Stage) -> list[Read]:
 
 def changed_reads(slot: Slot, stage: Stage) -> list[Read]:
     """What has changed since an earlier try read it. If anything has, its checkpoint is void."""
-    states = _ReadStates(slot, stage)
-    return states.changed + _unverified(sorted(states.seen.unseen), stage)
+    seen = RecordedReads.load(slot.partial)
+    inputs = (read for read in seen.reads if not seen.wrote(read, stage.base))
+    changed = CurrentInputs(stage.base, slot.workspace.hashes).changed(inputs)
+    return changed + _unverified(sorted(seen.unseen), stage)
 
 
 def drop_if_stale(slot: Slot, stage: Stage) -> list[Read]:
@@ -86,27 +88,20 @@ def keep(
     """Make a computed stage an output, unless what it was computed from has changed meanwhile."""
     for ref in inputs.values():
         open_output(slot.workspace, ref)
-    states = _ReadStates(slot, stage)
-    different = differences(stage, slot.workspace)
-    for name in different:
-        if name in stage.files and states.seen.wrote(Read("folder", name, ""), stage.base):
-            raise writes_to_input(name)
-    # These may be no inputs: native code writes files unseen, and launchers set variables.
-    unsure = [read for read in states.changed if read.kind in ("probe", "variable")]
-    changed = [read.label for read in states.changed if read not in unsure]
-    if changed := different or changed:
-        raise StageError(
-            f"{', '.join(list(dict.fromkeys(changed))[:3])} changed while it ran, so the result "
-            "was not kept. Run again."
-        )
-    # So the result is kept. But what the stage changes may be an input, which cannot be checked.
-    names = {(read.kind, read.name) for read in unsure}
-    stable = [read for read in states.unchanged if (read.kind, read.name) not in names]
-    unseen = states.seen.unseen | {
+    seen = RecordedReads.load(slot.partial)
+    if different := differences(stage, slot.workspace):
+        for name in different:
+            if name in stage.files and seen.wrote(Read("folder", name, ""), stage.base):
+                raise writes_to_input(name)
+        raise _changed_meanwhile(different)
+    stable, unstable = _split_reads(seen, stage, slot.workspace)
+    # What the stage changes may be an input of the next run, which cannot be checked.
+    unseen = seen.unseen | {
         Read("unseen", f"Your code uses {read.label}, which changes as it runs", stage.run)
-        for read in (*states.rewritten, *unsure)
+        for read in unstable
     }
-    (journal := JournalReader(slot.partial)).read()
+    journal = JournalReader(slot.partial)
+    journal.read()
     return slot.commit(
         {
             "digest": result.digest,
@@ -116,7 +111,7 @@ def keep(
             "identity": stage.identity(inputs),
             "reads": _beyond_the_key(stable, stage),
             "unseen": sorted(unseen),
-            "cautions": list(dict.fromkeys(journal.cautions + states.seen.cautions)),
+            "cautions": list(dict.fromkeys(journal.cautions + seen.cautions)),
             "created": time.time(),
             "seconds": seconds,
         }
@@ -131,25 +126,32 @@ def differences(stage: Stage, workspace: Workspace) -> list[str]:
     return [files.get(name, name) for name in keyed | found if keyed.get(name) != found.get(name)]
 
 
-class _ReadStates:
-    """Sorts what the tries in a partial folder have read by what has become of it."""
+def _split_reads(
+    seen: RecordedReads, stage: Stage, workspace: Workspace
+) -> tuple[list[Read], list[Read]]:
+    """Those that are still as they were, and those that the stage itself may have changed."""
+    changed = set(CurrentInputs(stage.base, workspace.hashes).changed(seen.reads))
+    stable, rewritten, unsure = list[Read](), list[Read](), list[Read]()
+    for read in seen.reads:
+        own = seen.wrote(read, stage.base)
+        if own and read.kind in ("probe", "folder", "variable"):
+            continue  # only ever taken for an input, and it turned out to be an output
+        if read not in changed:
+            stable.append(read)
+        elif read.kind in ("probe", "variable"):
+            unsure.append(read)  # native code writes files unseen, and launchers set variables
+        elif not own:
+            raise _changed_meanwhile([read.label])
+        elif read.state != ABSENT:
+            rewritten.append(read)
+    names = {(read.kind, read.name) for read in unsure}
+    return [read for read in stable if (read.kind, read.name) not in names], rewritten + unsure
 
-    def __init__(self, slot: Slot, stage: Stage) -> None:
-        self.seen = seen = RecordedReads.load(slot.partial)
-        self.unchanged: list[Read] = []
-        self.changed: list[Read] = []
-        self.rewritten: list[Read] = []  # by the stage itself
-        changed = set(CurrentInputs(stage.base, slot.workspace.hashes).changed(seen.reads))
-        for read in seen.reads:
-            own = seen.wrote(read, stage.base)
-            if own and read.kind in ("probe", "folder", "variable"):
-                continue  # only ever taken for an input, and it turned out to be an output
-            if read not in changed:
-                self.unchanged.append(read)
-            elif not own:
-                self.changed.append(read)
-            elif read.state != ABSENT:
-                self.rewritten.append(read)
+
+def _changed_meanwhile(names: list[str]) -> StageError:
+    return StageError(
+        f"{', '.join(names[:3])} changed while it ran, so the result was not kept. Run again."
+    )
 
 
 def _beyond_the_key(reads: list[Read], stage: Stage) -> list[Read]:

@@ -38,10 +38,8 @@ class Checkpoint:
                 return {"block": name, "version": value.version}
             if torch and isinstance(value, torch.Tensor):
                 key, tensor = str(len(arrays)), value.detach().cpu()
-                if (
-                    hasattr(np, dtype := str(tensor.dtype).removeprefix("torch."))
-                    or dtype == "bool"
-                ):
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                if hasattr(np, dtype) or dtype == "bool":
                     arrays[key] = tensor.numpy()
                     return {"tensor": key}
                 arrays[key], version = tensor.contiguous().reshape(-1).view(torch.uint8).numpy(), 2

@@ -6,6 +6,7 @@ import re
 import stat
 import time
 from collections.abc import Callable
+from os.path import samestat
 from pathlib import Path
 
 from ...rl_core.base.errors import InputError
@@ -50,9 +51,7 @@ def files_in(folder: Path, skip: Path | None = None) -> dict[str, os.stat_result
                 continue
             if stat.S_ISREG(status.st_mode):
                 files[prefix + name] = status
-            elif stat.S_ISDIR(status.st_mode) and not any(
-                os.path.samestat(status, s) for s in above
-            ):
+            elif stat.S_ISDIR(status.st_mode) and not any(samestat(status, s) for s in above):
                 with contextlib.suppress(PermissionError, FileNotFoundError):
                     walk(f"{path}/{name}", f"{prefix}{name}/", [*above, status])
 
@@ -69,8 +68,10 @@ def _cached(
     states = {name: (s.st_ino, s.st_size, s.st_ctime_ns) for name, s in files.items()}
     state = hash_json([str(path), states])[:32]
     if state not in _in_memory:
-        has_workspace = cache is not None and cache.parent.is_dir()
-        _in_memory[state] = _on_disk(cache / state, compute) if has_workspace else compute()
+        if cache and cache.parent.is_dir():  # `plan` makes no workspace
+            _in_memory[state] = _on_disk(cache / state, compute)
+        else:
+            _in_memory[state] = compute()
     return _in_memory[state]
 
 

@@ -93,23 +93,15 @@ def seal(document: Mapping[str, Any]) -> dict[str, Any]:
 def unseal(document: Any, path: Path, kind: str, newest_version: int) -> dict[str, Any]:
     """Check a sealed document. Every version seals this way, so damage is not read as a version."""
     content = dict(document) if isinstance(document, Mapping) else {}
-    intact = content.pop("checksum", None) == hash_json(content)
-    version = content.get("version")
-    newer = isinstance(version, int) and version > newest_version
-    too_new = (
-        f"{path} is in {kind} format version {version}, and this demoflow reads up to "
-        f"{newest_version}. Upgrade demoflow"
-    )
-    if not intact:
-        raise DamagedError(
-            f"{too_new}, or restore the file: its checksum does not match either."
-            if newer
-            else f"{path} is damaged: its checksum does not match."
-        )
+    if content.pop("checksum", None) != hash_json(content):
+        raise DamagedError(f"{path} is damaged: its checksum does not match.")
     if content.get("format") != f"demoflow-{kind}":
         raise InputError(f"{path} is not a demoflow {kind}.")
-    if newer:
-        raise InputError(f"{too_new}.")
+    if isinstance(version := content.get("version"), int) and version > newest_version:
+        raise InputError(
+            f"{path} is in {kind} format version {version}, and this demoflow reads up to "
+            f"{newest_version}. Upgrade demoflow."
+        )
     return content
 
 

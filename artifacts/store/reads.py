@@ -8,6 +8,7 @@ import uuid
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
+from functools import cache
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -61,24 +62,22 @@ class Read(NamedTuple):
         )
 
 
-def state_of(kind: Kind, place: str, notes: Path | None) -> str:
+def state_of(kind: Kind, place: str, hash_cache: Path | None) -> str:
     """`place` is an absolute path or pattern, or the name of a library or variable."""
     try:
-        return _state(kind, place, notes)[:16]
+        return _state(kind, place, hash_cache)[:16]
     except (OSError, ValueError, InputError):  # whatever the stage met in trying to read it
         return ABSENT
 
 
-def _state(kind: Kind, place: str, notes: Path | None) -> str:
+def _state(kind: Kind, place: str, hash_cache: Path | None) -> str:
     if kind == "variable":
         return hash_json(os.environ[place]) if place in os.environ else ABSENT
     if kind == "library":
         found = place_of(place)
-        return (
-            hash_json([distribution_version(place), hash_content(found, notes)])
-            if found
-            else ABSENT
-        )
+        if found is None:
+            return ABSENT
+        return hash_json([distribution_version(place), hash_content(found, hash_cache)])
     if kind == "link":
         return hash_json(os.readlink(place))
     if kind == "listing":
@@ -87,7 +86,7 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
         matches = glob.glob(place, recursive=True, include_hidden=True)
         # Without the pattern's plain folders, which change when a project moves.
         depth = next((i for i, p in enumerate(place.split("/")) if glob.has_magic(p)), -1)
-        stages = f"{notes.parent}/stages/" if notes else ()
+        stages = f"{hash_cache.parent}/stages/" if hash_cache else ()
         names = (match.split("/")[depth:] for match in matches if not match.startswith(stages))
         kept = sorted(parts for parts in names if not any(map(LITTER.fullmatch, parts)))
         return hash_json(kept) if kept else ABSENT
@@ -96,15 +95,15 @@ def _state(kind: Kind, place: str, notes: Path | None) -> str:
     if kind == "code":
         with contextlib.suppress(SyntaxError, ValueError):
             return parse_source(Path(place).read_bytes()).hash
-    return hash_content(Path(place), notes)
+    return hash_content(Path(place), hash_cache)
 
 
 class CurrentInputs:
     """How things are now, seen from one experiment's folder. Each is looked at only once."""
 
-    def __init__(self, base: str, notes: Path | None) -> None:
-        self.base, self.notes = base, notes
-        self._states: dict[tuple[Kind, str], str] = {}
+    def __init__(self, base: str, hash_cache: Path | None) -> None:
+        self.base = base
+        self._state = cache(lambda kind, place: state_of(kind, place, hash_cache))
 
     def changed(self, reads: Iterable[Read]) -> list[Read]:
         return [read for read in reads if not self._holds(read)]
@@ -116,11 +115,6 @@ class CurrentInputs:
         if state == ABSENT and read.name.startswith(".."):
             return at_origin == read.state
         return state == read.state and at_origin in (read.state, ABSENT)
-
-    def _state(self, kind: Kind, place: str) -> str:
-        if (kind, place) not in self._states:
-            self._states[kind, place] = state_of(kind, place, self.notes)
-        return self._states[kind, place]
 
 
 @dataclass
@@ -156,20 +150,20 @@ class RecordedReads:
     def wrote(self, read: Read, base: str) -> bool:
         """Whether the stage itself wrote to what it read."""
         place = read.path(base)
-        touches = {
-            "folder": lambda path: is_within(path, place),
-            "listing": lambda path: os.path.dirname(path) == place,
-            "glob": lambda path: fnmatchcase(path, place.replace("**/", "*")),
-            "library": lambda path: f"-packages/{read.name}/" in path,
-            "variable": lambda name: name == read.name,
-        }
-        if read.kind in touches:
-            return any(map(touches[read.kind], self.written))
-        return place in self.written
+        match read.kind:
+            case "folder":
+                return any(is_within(path, place) for path in self.written)
+            case "listing":
+                return any(os.path.dirname(path) == place for path in self.written)
+            case "glob":
+                return any(fnmatchcase(path, place.replace("**/", "*")) for path in self.written)
+            case "library":
+                return any(f"-packages/{read.name}/" in path for path in self.written)
+        return (read.name if read.kind == "variable" else place) in self.written
 
 
 class ReadLog:
-    """One process's notes, in the stage's partial folder, where they outlive a kill."""
+    """One process's log, in the stage's partial folder, where it outlives a kill."""
 
     def __init__(self, partial: Path) -> None:
         self.file = partial / "reads" / uuid.uuid4().hex

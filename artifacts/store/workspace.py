@@ -27,9 +27,9 @@ _umask_lock = threading.Lock()  # the umask can be read only by setting it
 
 def turn_telemetry_off() -> None:
     """Call before importing MLflow or Prefect. A variable that the user has set wins."""
-    opted_in = os.environ.get("MLFLOW_DISABLE_TELEMETRY", "").lower() == "false" or os.environ.get(
-        "PREFECT_SERVER_ANALYTICS_ENABLED", ""
-    ).lower() in ("true", "1")
+    mlflow = os.environ.get("MLFLOW_DISABLE_TELEMETRY", "").lower()
+    prefect = os.environ.get("PREFECT_SERVER_ANALYTICS_ENABLED", "").lower()
+    opted_in = mlflow == "false" or prefect in ("true", "1")
     for name, value in _TELEMETRY_OFF.items():
         if not (opted_in and name == "DO_NOT_TRACK"):  # it would overrule them
             os.environ.setdefault(name, value)

@@ -129,14 +129,18 @@ class Child(NamedTuple):
     pipe: Connection
 
     @classmethod
-    def start(cls, module: str) -> "Child":
+    def start(
+        cls, module: str, variables: Mapping[str, str] = {}, new_session: bool = False
+    ) -> "Child":
+        path = os.pathsep.join(map(os.path.abspath, sys.path))
         ours, theirs = Pipe()
         with theirs:
             process = subprocess.Popen(
                 [sys.executable, "-P", "-c", f"import {module} as m; m.serve()"],
                 stdin=theirs.fileno(),
-                stdout=2,  # whatever the env prints stays clear of the results
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                stdout=2,  # whatever the user's code prints stays clear of the results
+                env={**os.environ, "PYTHONPATH": path, **variables},
+                start_new_session=new_session,
             )
         ours.send(initializers)
         return cls(process, ours)

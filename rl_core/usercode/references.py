@@ -25,7 +25,6 @@ from .sources import Module, find_sources, is_ours, is_reference, locate
 RUNS_SOURCE = "demoflow.runs_source"  # an audit event, with a file's path and the bytes that run
 
 _base: ContextVar[Path | None] = ContextVar("base", default=None)
-_library_modules: set[str] = set()  # so that each of thousands is classified once
 
 
 @contextmanager
@@ -79,13 +78,10 @@ def unload_user_code() -> None:
     """For a stage: the user's modules run anew, each as its file was when it was first needed."""
     with _finder.lock:
         _finder.frozen = {}
-        for name in sys.modules.keys() - _library_modules:
-            module = sys.modules.get(name)
+        for name, module in sys.modules.copy().items():
             file = vars(module).get("__file__") if type(module) is ModuleType else None
             if name != "__main__" and isinstance(file, str) and is_user_file(file):
                 del sys.modules[name]
-            elif file:
-                _library_modules.add(name)
         _finder.unload()
 
 

@@ -123,10 +123,8 @@ def _serialize(node: Any, tokens: list[str]) -> None:
     elif isinstance(node, ast.AST):
         tokens.append(f"{kind.__name__}(")
         for name in kind._fields:
-            if name not in _IGNORED_FIELDS and (value := getattr(node, name, None)) not in (
-                None,
-                [],
-            ):
+            value = getattr(node, name, None)
+            if name not in _IGNORED_FIELDS and value not in (None, []):
                 tokens.append(name)
                 _serialize(value, tokens)
         tokens.append(")")

@@ -10,13 +10,13 @@ from typing import Literal, TypeAlias
 from ...rl_core.usercode.libraries import is_installed
 from ...rl_core.usercode.sources import IMPORTED_FROM, is_ours
 
-Owner: TypeAlias = Literal["user", "library", "python", "import", "envs", "demoflow"]
+# Of a file. "import", "env" and "expert" are the code that imports, calls envs and calls experts.
+Owner: TypeAlias = Literal["user", "library", "python", "import", "env", "expert", "demoflow"]
 # "env" and "expert" are installed ones. "thread" has neither the user's code nor ours above it.
 Reader: TypeAlias = Literal["user", "env", "expert", "import", "demoflow", "thread"]
 
 _PYTHON = sysconfig.get_path("stdlib")
 _ENVIRON_WRAPPERS = ("os", "collections.abc", "posixpath", "pathlib", "pathlib._local")
-_CALLS_EXPERT = f"{IMPORTED_FROM}/rl_core/rollout/expert_copies.py"
 # These start helper programs or open sockets to find cores, compilers, codecs and fonts, or to
 # write logs. None of that is an input of the code that calls them.
 _IGNORED_LIBRARIES = {
@@ -30,8 +30,12 @@ _IGNORED_LIBRARIES = {
 def owner_of(file: str) -> Owner:
     if file.startswith(("<frozen importlib", f"{IMPORTED_FROM}/rl_core/usercode/")):
         return "import"
+    if file.startswith(f"{IMPORTED_FROM}/rl_core/envs/"):
+        return "env"
+    if file == f"{IMPORTED_FROM}/rl_core/rollout/expert_copies.py":
+        return "expert"
     if is_ours(file):
-        return "envs" if file.startswith(f"{IMPORTED_FROM}/rl_core/envs/") else "demoflow"
+        return "demoflow"
     if file.startswith("<") or (file.startswith(_PYTHON) and "-packages/" not in file):
         return "python"
     return "library" if is_installed(file) else "user"
@@ -52,12 +56,10 @@ def reader() -> Reader:
         owner = owner_of(frame.f_code.co_filename)
         if owner in ("user", "import"):  # what a library reads as it is imported is its own affair
             return owner
-        if owner == "envs" and "library" in passed:
-            return "env"
-        if frame.f_code.co_filename == _CALLS_EXPERT and "library" in passed:
-            return "expert"
+        if owner in ("env", "expert") and "library" in passed:
+            return owner
         passed.add(owner)
-    return "demoflow" if passed & {"demoflow", "envs"} else "thread"
+    return "demoflow" if passed & {"demoflow", "env", "expert"} else "thread"
 
 
 def module_of(frame: FrameType) -> str:
@@ -68,12 +70,8 @@ def variable_reader() -> FrameType | None:
     return next((frame for frame in stack() if module_of(frame) not in _ENVIRON_WRAPPERS), None)
 
 
-def in_env() -> bool:
-    return any(owner_of(frame.f_code.co_filename) == "envs" for frame in stack())
-
-
-def in_expert() -> bool:
-    return any(frame.f_code.co_filename == _CALLS_EXPERT for frame in stack())
+def inside(owner: Owner) -> bool:
+    return any(owner_of(frame.f_code.co_filename) == owner for frame in stack())
 
 
 def in_ignored_library() -> bool:

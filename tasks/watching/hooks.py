@@ -1,16 +1,20 @@
-"""Audit hooks that pass what this process opens, stats, imports and starts to a stage's Watcher."""
+"""Audit hooks that pass what this process opens, stats, imports and starts to a stage's Watcher.
+
+An audit hook cannot be removed, so they are installed once, and do nothing between stages.
+"""
 
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 from ...artifacts.store.reads import Kind
 from ...rl_core.usercode.references import RUNS_SOURCE
 from .call_stack import owner_of
 from .import_graph import ImportGraph
-from .watcher import ProcessState, WatchedStage, Watcher
+from .watcher import Watcher
 
 # Python's audit events. Each handler gets the watcher, and then the event's arguments.
 HANDLERS: dict[str, Callable[..., None]] = {
@@ -35,96 +39,89 @@ HANDLERS: dict[str, Callable[..., None]] = {
     "socket.connect": lambda watcher, *_: watcher.unseen("talks to a server"),
     "socket.sendto": lambda watcher, *_: watcher.unseen("talks to a server"),
 }
-# The functions of `os` that raise no audit event, and so are wrapped.
-UNAUDITED: dict[str, Kind] = {"stat": "probe", "access": "probe", "readlink": "link"}
+
+_watcher: Watcher | None = None
+_recording = threading.local()
 
 
-class Hooks:
-    """One for each process, as an audit hook cannot be removed."""
-
-    def __init__(self) -> None:
-        self._watcher: Watcher | None = None
-        self._error: Exception | None = None
-        self._process: ProcessState | None = None
-        self._hooked, self._busy = False, threading.local()
-        self._graph = ImportGraph(lambda name: self._dispatch(Watcher.imported, name))
-
-    def follow_imports(self) -> ProcessState:
-        """Call before importing what the user's code may import too."""
-        if self._process is None:
-            self._process = ProcessState(set(map(os.path.realpath, sys.path)))
-            self._graph.install()
-        return self._process
-
-    def begin(self, stage: WatchedStage) -> Watcher:
-        process, self._watcher = self.follow_imports(), None
-        if not self._hooked:  # only now, as they would slow the import of torch
-            self._hooked = True
-            self._wrap_environ()
-            for name, kind in UNAUDITED.items():
-                self._wrap(name, kind)
-            sys.addaudithook(self._on_event)
-        self._watcher = watcher = Watcher(stage, process)
-        self._graph.begin(stage.libraries)
-        return watcher
-
-    def end(self) -> None:
-        error, self._watcher, self._error = self._error, None, None
-        if error:
-            raise error
-
-    def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if event not in HANDLERS or (watcher := self._watcher) is None:
-            return
-        if event == "open" and _is_users_bytecode(arguments[0]):
-            raise FileNotFoundError  # so that the source is run, which may be newer
-        self._dispatch(HANDLERS[event], *arguments)
-        if self._error and event == "open" and watcher.is_checkpoint(arguments[0]):
-            raise self._error  # rather than at the end of a long training
-
-    def _dispatch(self, handler: Callable[..., None], *arguments: Any) -> None:
-        """Recording opens files too. Its failure fails the stage, whatever user code catches."""
-        if (watcher := self._watcher) is None or getattr(self._busy, "now", False):
-            return
-        self._busy.now = True
-        try:
-            handler(watcher, *arguments)
-        except Exception as error:
-            self._error = error
-        finally:
-            self._busy.now = False
-
-    def _wrap(self, name: str, kind: Kind) -> None:
-        original = getattr(os, name)
-
-        def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
-            if options.get("dir_fd") is None:
-                self._dispatch(Watcher.read, kind, path)
-            return original(path, *arguments, **options)
-
-        for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-            if original in supported:
-                supported.add(wrapped)
-        setattr(os, name, wrapped)
-
-    def _wrap_environ(self) -> None:
-        dispatch = self._dispatch
-
-        class Environ(type(os.environ)):
-            def __getitem__(self, name: Any) -> Any:
-                dispatch(Watcher.read_variable, os.fsdecode(name))
-                return super().__getitem__(name)
-
-            def __iter__(self) -> Iterator[str]:
-                dispatch(Watcher.listed_variables)
-                return super().__iter__()
-
-        variables: list[Any] = [os.environ, os.environb]
-        for mapping in variables:
-            mapping.__class__ = Environ
+@cache
+def follow_imports() -> ImportGraph:
+    """Call before importing what the user's code may import too."""
+    graph = ImportGraph(lambda name: _dispatch(Watcher.imported, name))
+    graph.install()
+    return graph
 
 
-hooks = Hooks()
+def begin(watcher: Watcher) -> None:
+    global _watcher
+    graph = follow_imports()
+    _install()  # only now, as the hooks would slow the import of torch
+    _watcher = watcher
+    graph.begin(watcher.stage.libraries)
+
+
+def end() -> None:
+    global _watcher
+    watcher, _watcher = _watcher, None
+    if watcher and watcher.error:
+        raise watcher.error
+
+
+@cache
+def _install() -> None:
+    sys.addaudithook(_on_event)
+    # These raise no audit event.
+    _wrap("stat", "probe")
+    _wrap("access", "probe")
+    _wrap("readlink", "link")
+    os.environ.__class__ = os.environb.__class__ = _Environ  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
+    if event not in HANDLERS or (watcher := _watcher) is None:
+        return
+    if event == "open" and _is_users_bytecode(arguments[0]):
+        raise FileNotFoundError  # so that the source is run, which may be newer
+    _dispatch(HANDLERS[event], *arguments)
+    if watcher.error and event == "open" and watcher.is_checkpoint(arguments[0]):
+        raise watcher.error  # rather than at the end of a long training
+
+
+def _dispatch(handler: Callable[..., None], *arguments: Any) -> None:
+    """Recording opens files too. Its failure fails the stage, whatever user code catches."""
+    if (watcher := _watcher) is None or getattr(_recording, "now", False):
+        return
+    _recording.now = True
+    try:
+        handler(watcher, *arguments)
+    except Exception as error:
+        watcher.error = error
+    finally:
+        _recording.now = False
+
+
+def _wrap(name: str, kind: Kind) -> None:
+    original = getattr(os, name)
+
+    def wrapped(path: Any, *arguments: Any, **options: Any) -> Any:
+        if options.get("dir_fd") is None:
+            _dispatch(Watcher.read, kind, path)
+        return original(path, *arguments, **options)
+
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        if original in supported:
+            supported.add(wrapped)
+    setattr(os, name, wrapped)
+
+
+class _Environ(type(os.environ)):
+    def __getitem__(self, name: Any) -> Any:
+        _dispatch(Watcher.read_variable, os.fsdecode(name))
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:
+        _dispatch(Watcher.listed_variables)
+        return super().__iter__()
 
 
 def _is_users_bytecode(path: Any) -> bool:

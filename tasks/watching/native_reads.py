@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...rl_core.usercode.sources import Sources
 from ...rl_core.usercode.syntax import file_names_in
-from ..stage import LIBRARIES
+from ..stage import LIBRARIES, Stage
 
 NATIVE_READERS = {
     *("mujoco", "dm_control", "pybullet", "h5py", "tables", "netCDF4"),
@@ -24,7 +24,15 @@ def native_readers(sources: Sources) -> list[str]:
     return sorted(found)
 
 
-def named_files(sources: Sources, base: str) -> list[str]:
+def native_files(sources: Sources, stage: Stage) -> list[str]:
+    """The files that its code names, and the parts of each model that it names or lists."""
+    named = _named_files(sources, stage.base)
+    models = (os.path.join(stage.base, name) for name in (*stage.files, *named))
+    parts = (part for model in models for part in parts_of_model(model))
+    return named + [os.path.relpath(part, stage.base) for part in parts]
+
+
+def _named_files(sources: Sources, base: str) -> list[str]:
     """The files that the user's code names, if it imports a library that may open them unseen."""
     if sources.imported <= set(LIBRARIES):
         return []

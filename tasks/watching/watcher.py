@@ -4,12 +4,12 @@ import glob
 import os
 import re
 import shutil
-from dataclasses import dataclass, field
+import sys
 from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES
+from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES, env_references
 from ...artifacts.store.reads import (
     ABSENT,
     Kind,
@@ -19,12 +19,15 @@ from ...artifacts.store.reads import (
     state_of,
     writes_to_input,
 )
+from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError
 from ...rl_core.usercode.libraries import is_installed, place_of
+from ...rl_core.usercode.sources import Sources, find_sources
 from ...rl_core.usercode.syntax import parse_source
+from ..stage import LIBRARIES, Stage
 from . import call_stack
-from .call_stack import Reader, in_env, in_expert, module_of, owner_of
-from .native_reads import parts_of_model
+from .call_stack import Reader, inside, module_of, owner_of
+from .native_reads import native_files, native_readers, parts_of_model
 
 KERNEL = re.compile(r"/(proc|sys|dev(?!/shm/))/")  # not files. People keep data in /dev/shm
 # Set for each process by whatever starts it.
@@ -35,56 +38,44 @@ SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserv
 # The readers whose reading counts, as messages call them.
 WATCHED: dict[Reader, str] = {"user": "Your code", "env": "The env", "expert": "The expert"}
 
-
-@dataclass(frozen=True)
-class WatchedStage:
-    """What a process must know of the stage that it works for."""
-
-    partial: str
-    base: str
-    workspace: str
-    env: str  # its id
-    steps_env: bool
-    packages: tuple[str, ...]  # the installed ones that its settings name as an env or an expert
-    # What it is taken to read in any case. Paths are from `base`.
-    libraries: tuple[str, ...]
-    assumed: tuple[tuple[Kind, str], ...]
-    listed: tuple[str, ...]  # the files and folders in its key
-    roots: tuple[str, ...]  # the folders that the user's modules are imported from
-    declared: tuple[str, ...]  # "env" and "expert", if their `files` list what they read
-    run: str
-
-
-@dataclass
-class ProcessState:
-    """What earlier stages have left in a process, which later ones inherit."""
-
-    path: set[str]  # `sys.path`, before the user's code could change it
-    libraries: dict[str, Read] = field(default_factory=dict)  # as they were when imported
-    variables_set: set[str] = field(default_factory=set)
-    # An installed env may keep what it read, and read nothing again. By folder and id.
-    read_by_env: dict[tuple[str, str], set[Read]] = field(default_factory=dict)
+# What earlier stages have left in this process, which later ones inherit.
+_INITIAL_PATH = set(map(os.path.realpath, sys.path))  # before the user's code could change it
+_libraries: dict[str, Read] = {}  # as they were when imported
+_variables_set: set[str] = set()
+# An installed env may keep what it read, and read nothing again. By folder and id.
+_read_by_env: dict[tuple[str, str], set[Read]] = {}
 
 
 class Watcher:
     """One stage's, in one process. Paths come as the code gave them."""
 
-    def __init__(self, stage: WatchedStage, process: ProcessState) -> None:
-        self.stage, self.process, self.log = stage, process, ReadLog(Path(stage.partial))
-        self._hash_cache = Path(stage.workspace) / "hashes"
-        self._stat_cache: dict[
-            tuple[str, str, bool], Any
-        ] = {}  # each file's times when it was hashed
+    def __init__(self, stage: Stage, workspace: Workspace, partial: Path) -> None:
+        self.stage, self.partial, self.log = stage, partial, ReadLog(partial)
+        self.error: Exception | None = None  # met while recording
+        self._workspace, self._hashes = str(workspace.root), workspace.hashes
+        self._times: dict[tuple[str, str, bool], Any] = {}  # of each file, when it was recorded
         self._own: set[str] = set()  # the files that it wrote, and the folders that it made
         self._copying: set[tuple[CodeType, int]] = set()  # the lines that go through all variables
-        self._listed = {name: self._state_of_listed(name) for name in stage.listed}
-        self._read_by_env = process.read_by_env.setdefault((stage.base, stage.env), set())
-        for name in process.variables_set:
-            self.log.add("written", name)
+        self._listed = {name: self._state("folder", self._from_base(name)) for name in stage.files}
+
+        env = stage.settings.get("env")
+        idle = [] if stage.steps_env else env_references(env)
+        self._sources = self._find([r for r in stage.references if r not in idle])
+        # The installed packages that its settings name as an env or an expert. A reference with
+        # nothing after its colon only puts a library's version in the key.
+        named = self._find([r for r in stage.references if not r.endswith(":")]).named
+        self._packages = named - set(LIBRARIES)
+        self._native_files = native_files(self._sources, stage)
+
+        self._read_by_env = _read_by_env.setdefault((stage.base, env["id"] if env else ""), set())
         for read in self._read_by_env:
             if read.kind != "unseen" or stage.steps_env:
                 self.log.add("read", read)
+        for name in _variables_set:
+            self.log.add("written", name)
         self._record_assumed()
+        if not (stage.files or stage.folders):
+            self._record_native_readers()
 
     def opened(self, path: Any, mode: str | None, flags: int) -> None:
         if isinstance(path, int) and module_of(next(call_stack.stack())) in SPAWNERS:
@@ -100,7 +91,7 @@ class Watcher:
     def read(self, kind: Kind, given: Any) -> None:
         if not (path := _absolute(given)):
             return
-        if is_within(path, f"{self.stage.workspace}/stages"):
+        if is_within(path, f"{self._workspace}/stages"):
             self._check_bundled(kind, path)
             return
         source = path.endswith(".py") and kind in ("file", "probe")
@@ -110,10 +101,8 @@ class Watcher:
             if who == "user" and kind == "file":
                 self.unseen("reads the workspace")
             return
-        read = self._record("code" if source else kind, path, os.path.isabs(given))
-        if read and who == "env":
-            self._read_by_env.add(read)
-        if read and kind == "probe":
+        is_new = self._record("code" if source else kind, path, os.path.isabs(given))
+        if is_new and kind == "probe":
             for part in parts_of_model(path):
                 self._record("probe", part, os.path.isabs(given))
 
@@ -128,17 +117,17 @@ class Watcher:
             self._record("code", path, False, parse_source(source).hash)
 
     def imported(self, name: str) -> None:
-        if name not in self.process.libraries:
+        if name not in _libraries:
             place = place_of(name)
             if place is None or not (is_installed(place) or place.suffix == ".so"):
                 return
-            if str(place.parent) in self.process.path:
-                read = Read("library", name, state_of("library", name, self._hash_cache))
+            if str(place.parent) in _INITIAL_PATH:
+                read = Read("library", name, self._state("library", name))
             else:  # the user's code put its folder on the path
-                state = state_of("folder", str(place), self._hash_cache)
+                state = self._state("folder", str(place))
                 read = Read("folder", os.path.relpath(place, self.stage.base), state, str(place))
-            self.process.libraries[name] = read
-        self.log.add("read", self.process.libraries[name])
+            _libraries[name] = read
+        self.log.add("read", _libraries[name])
 
     def wrote(self, *given: Any, own: bool = True) -> None:
         for path in filter(None, map(_absolute, given)):
@@ -155,10 +144,10 @@ class Watcher:
         frame = call_stack.variable_reader()
         if not frame or PER_PROCESS.fullmatch(name) or _line(frame) in self._copying:
             return
-        installed = module_of(frame).partition(".")[0] in self.stage.packages
+        installed = module_of(frame).partition(".")[0] in self._packages
         if installed or owner_of(frame.f_code.co_filename) == "user":
-            read = self._add(Read("variable", name, state_of("variable", name, None)))
-            if installed and in_env():
+            read = self._add(Read("variable", name, self._state("variable", name)))
+            if installed and inside("env"):  # also as it is imported
                 self._read_by_env.add(read)
 
     def listed_variables(self) -> None:
@@ -170,17 +159,16 @@ class Watcher:
                 self.unseen("goes through all of os.environ, in place of reading variables by name")
 
     def set_variable(self, name: str) -> None:
-        self.process.variables_set.add(name)
+        _variables_set.add(name)
         self.log.add("written", name)
 
     def started(self, program: Any, arguments: Any, *_: Any) -> None:
         """A program is taken to read the files that are listed for it, and those that it names."""
         name = os.path.basename(os.fsdecode(program))
-        party = "env" if in_env() else "expert" if in_expert() else None
+        party = "env" if inside("env") else "expert" if inside("expert") else None
         if party not in self.stage.declared:
-            self.unseen(
-                f"runs {name}, and {party}.files lists nothing" if party else f"runs {name}"
-            )
+            hint = f", and {party}.files lists nothing" if party else ""
+            self.unseen(f"runs {name}{hint}")
         elif self._responsible():
             self.log.add("caution", f"{name} is taken to read only what {party}.files lists.")
             words = [part for word in arguments for part in os.fsdecode(word).split()]
@@ -190,18 +178,16 @@ class Watcher:
     def unseen(self, what: str) -> None:
         """The code does something whose result the cache cannot check."""
         if who := self._responsible():
-            read = self._add(Read("unseen", f"{who} {what}", self.stage.run))
-            if call_stack.reader() == "env":
-                self._read_by_env.add(read)
+            self._add(Read("unseen", f"{who} {what}", self.stage.run))
 
     def _responsible(self) -> str | None:
-        if call_stack.in_ignored_library() or (in_env() and not self.stage.steps_env):
+        if call_stack.in_ignored_library() or (inside("env") and not self.stage.steps_env):
             return None
         return {**WATCHED, "thread": "A thread"}.get(call_stack.reader())
 
     def is_checkpoint(self, path: Any) -> bool:
         """Whether it is the file that makes a checkpoint count, as that is being written."""
-        sealing = f"{self.stage.partial}/checkpoint/.checkpoint.json"
+        sealing = f"{self.partial}/checkpoint/.checkpoint.json"
         return (_absolute(path) or "").startswith(sealing)
 
     def _counted_reader(self, kind: Kind, path: str, source: bool) -> Reader | None:
@@ -214,52 +200,60 @@ class Watcher:
             return who if source and next(call_stack.stack()).f_code.co_name == "get_data" else None
         if kind in ("listing", "probe") and call_stack.in_glob():
             return None
-        if kind == "probe" and not self.stage.steps_env and in_env():
+        if kind == "probe" and not self.stage.steps_env and inside("env"):
             return None  # such as a log, which so short a rollout may not write
         return who if who in WATCHED or (who == "thread" and at_home) else None
 
-    def _record(
-        self, kind: Kind, path: str, absolute: bool, state: str | None = None
-    ) -> Read | None:
-        """None if it is the stage's own work, or was recorded already as it is now."""
+    def _record(self, kind: Kind, path: str, absolute: bool, state: str | None = None) -> bool:
+        """False if it is the stage's own work, or was recorded already as it is now."""
         if self._own and not self._own.isdisjoint(map(str, (path, *Path(path).parents))):
-            return None
+            return False
         if state is None and kind not in ("glob", "folder"):
-            times, look = _times(path), (kind, path, in_expert())
-            if self._stat_cache.get(look) == times:
-                return None
-            self._stat_cache[look] = times
+            times, key = _times(path), (kind, path, inside("expert"))
+            if self._times.get(key) == times:
+                return False
+            self._times[key] = times
         base = glob.escape(self.stage.base) if kind == "glob" else self.stage.base
-        state = state or state_of(kind, path, self._hash_cache)
-        return self._add(Read(kind, os.path.relpath(path, base), state, path if absolute else ""))
+        state = state or self._state(kind, path)
+        self._add(Read(kind, os.path.relpath(path, base), state, path if absolute else ""))
+        return True
 
     def _add(self, read: Read) -> Read:
         self.log.add("read", read)
-        if in_expert():
+        if inside("expert"):
             self.log.add("by_expert", read)
+        if call_stack.reader() == "env":
+            self._read_by_env.add(read)
         return read
 
     def _record_assumed(self) -> None:
-        for kind, name in self.stage.assumed:
-            self._record(kind, self._from_base(name), os.path.isabs(name))
+        """What it is taken to read, whether or not that is seen."""
+        for name in (*self.stage.files, *self.stage.folders):
+            self._record("folder", self._from_base(name), os.path.isabs(name))
+        for name in self._native_files:
+            self._record("probe", self._from_base(name), os.path.isabs(name))
+
+    def _record_native_readers(self) -> None:
+        if native := native_readers(self._sources):
+            what = f"Your code imports {native[0]}, and env.files and expert.files list nothing"
+            read = self._add(Read("unseen", what, self.stage.run))
+            function = self.stage.settings.get("expert", {}).get("source")
+            if function and native_readers(self._find([function])):
+                self.log.add("by_expert", read)
 
     def _check_listed(self) -> None:
         for name, state in self._listed.items():
             written = any(is_within(path, self._from_base(name)) for path in self._own)
-            if written and self._state_of_listed(name) != state:
+            if written and self._state("folder", self._from_base(name)) != state:
                 raise writes_to_input(name)
 
     def _check_bundled(self, kind: Kind, path: str) -> None:
         """A function expert runs from a copy, and must not miss what lies beside the original."""
-        name = path.removeprefix(f"{self.stage.partial}/policy/code/")
-        if (
-            name == path
-            or state_of(kind, path, self._hash_cache) != ABSENT
-            or call_stack.reader() != "user"
-        ):
+        name = path.removeprefix(f"{self.partial}/policy/code/")
+        if name == path or self._state(kind, path) != ABSENT or call_stack.reader() != "user":
             return
-        for original in (os.path.join(root, name) for root in self.stage.roots):
-            if original not in self._own and state_of(kind, original, self._hash_cache) != ABSENT:
+        for original in {str(module.root / name) for module in self._sources.modules}:
+            if original not in self._own and self._state(kind, original) != ABSENT:
                 raise InputError(
                     f"The expert looks for {os.path.relpath(original, self.stage.base)} beside its "
                     "own file, but it runs from a copy that holds only its imports and "
@@ -267,15 +261,18 @@ class Watcher:
                     "MiB is not copied: open it by its path from the experiment's folder."
                 )
 
-    def _state_of_listed(self, name: str) -> str:
-        return state_of("folder", self._from_base(name), self._hash_cache)
+    def _find(self, references: list[str]) -> Sources:
+        return find_sources(references, Path(self.stage.base), ours=False)
+
+    def _state(self, kind: Kind, place: str) -> str:
+        return state_of(kind, place, self._hashes)
 
     def _from_base(self, name: str) -> str:
         return os.path.normpath(os.path.join(self.stage.base, name))
 
     def _is_stored(self, path: str) -> bool:
         """The user's own files may lie in the workspace's folder too."""
-        root = self.stage.workspace
+        root = self._workspace
         shared = is_within(self.stage.base, root)
         return path.startswith(tuple(f"{root}/{name}" for name in STORED) if shared else f"{root}/")
 

@@ -3,16 +3,14 @@
 import contextlib
 import json
 import os
-import select
 import signal
-import subprocess
-import sys
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
 from ...rl_core.base.errors import DamagedError, InputError, StageError
+from ...rl_core.envs.groups import Child
 from .job import Job
 
 POLL_SECONDS = 0.25
@@ -34,36 +32,25 @@ class Workers:
 
     def __init__(self) -> None:
         self.stopped = threading.Event()
-        self._all: list[subprocess.Popen[str]] = []
-        self._idle: list[subprocess.Popen[str]] = []
+        self._all: list[Child] = []
+        self._idle: list[Child] = []
         self._guard = threading.Lock()
 
     def run(self, job: Job, poll: Callable[[], None]) -> dict[str, Any]:
         """The job's Result, as a dict."""
         worker = self._take()
-        assert worker.stdin and worker.stdout
         try:
-            with contextlib.suppress(BrokenPipeError):
-                print(json.dumps(asdict(job)), file=worker.stdin, flush=True)
-            while not select.select([worker.stdout], [], [], POLL_SECONDS)[0]:
-                poll()
-                if worker.poll() is not None:  # a child of its own may hold the pipe open
-                    _kill(worker)
-            line = worker.stdout.readline()
+            reply = _ask(worker, job, poll)
         except BaseException:
             _kill(worker)
             raise
-        if not line.endswith("\n"):
+        if reply is None:
             _kill(worker)
             self.check_not_stopped()
-            code = worker.returncode
-            how = (
-                f"was ended by {signal.Signals(-code).name}" if code < 0 else f"exited with {code}"
-            )
-            hint = " It may have run out of memory." if code == -signal.SIGKILL else ""
-            raise TransientError(f"The process that computed it {how}.{hint}")
+            how = worker.exit_cause()
+            hint = " It may have run out of memory." if how == "SIGKILL" else ""
+            raise TransientError(f"The process that computed it ended with {how}.{hint}")
         self._idle.append(worker)
-        reply = json.loads(line)
         if "error" in reply:
             error = _ERRORS.get(reply["error"], StageError)(reply["message"])
             error.add_note(reply.get("traceback", ""))  # shown in Prefect's log
@@ -80,7 +67,7 @@ class Workers:
         for worker in self._all:
             _kill(worker)
 
-    def _take(self) -> "subprocess.Popen[str]":
+    def _take(self) -> Child:
         with self._guard:
             self.check_not_stopped()
             if self._idle:
@@ -93,7 +80,7 @@ class Workers:
             return worker
 
 
-_early: "list[subprocess.Popen[str]]" = []
+_early: list[Child] = []
 
 
 @contextlib.contextmanager
@@ -110,23 +97,30 @@ def started_early(count: int) -> Iterator[None]:
                 _kill(worker)
 
 
-def _start() -> "subprocess.Popen[str]":
-    return subprocess.Popen(
-        [sys.executable, "-P", "-m", f"{__package__}.process"],
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,  # so that stopping it stops its children too
-        env=os.environ
-        | {
-            "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
-            "PYTHONHASHSEED": "0",  # an env that walks a set of strings still repeats
-            "OPENBLAS_NUM_THREADS": "1",
-        },
-    )
+def _start() -> Child:
+    variables = {
+        "PYTHONHASHSEED": "0",  # an env that walks a set of strings still repeats
+        "OPENBLAS_NUM_THREADS": "1",
+    }
+    # In a session of its own, so that stopping it stops its children too.
+    return Child.start(f"{__package__}.process", variables, new_session=True)
 
 
-def _kill(worker: "subprocess.Popen[str]") -> None:
+def _ask(worker: Child, job: Job, poll: Callable[[], None]) -> dict[str, Any] | None:
+    """None if the worker died. In JSON, so that a reply cannot import torch or users' code here."""
+    with contextlib.suppress(ConnectionError):
+        worker.pipe.send(json.dumps(asdict(job)))
+    while not worker.pipe.poll(POLL_SECONDS):
+        poll()
+        if worker.process.poll() is not None:  # a child of its own may hold the pipe open
+            _kill(worker)
+    try:
+        return json.loads(worker.pipe.recv())
+    except (EOFError, OSError):
+        return None
+
+
+def _kill(worker: Child) -> None:
     with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(worker.pid, signal.SIGKILL)
-    worker.wait()
+        os.killpg(worker.process.pid, signal.SIGKILL)
+    worker.process.wait()

@@ -1,4 +1,4 @@
-"""The process that computes stages: it reads jobs from standard input, one JSON line each.
+"""The process that computes stages: it answers each job that comes through its pipe.
 
 Stages run apart from the flow so that a crash in an env cannot take the flow down, cancelling is
 immediate, and a run with nothing to compute never imports torch.
@@ -17,44 +17,40 @@ import threading
 import traceback
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, TextIO, TypedDict
+from typing import Any
 
 from ...artifacts.store.files import NO_ROOM
 from ...artifacts.store.journal import Journal
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.monitor import warnings_to
+from ...rl_core.envs.groups import pipe_to_parent
 from ...rl_core.usercode.memo import memoized_lookups
 from ...rl_core.usercode.references import is_user_file
-from ..watching.hooks import hooks
+from ..watching import hooks
 from .job import Job
 
 # Faults of the machine that may have passed by the next try.
 TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
 
 
-class Success(TypedDict):
-    result: dict[str, Any]  # the fields of a Result
-
-
-class Failure(TypedDict):
-    error: str  # the name of its class
-    message: str
-    traceback: str
-
-
-def main() -> None:
-    # Whatever the user's code prints goes to stderr, clear of the replies and of `--json`.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    requests = os.fdopen(os.dup(0))
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+def serve() -> None:
+    pipe = pipe_to_parent()
+    # No Ctrl-C reaches its session. Ignoring one would pass on to the programs that an env starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests, jobs), daemon=True).start()
+
+    def listen() -> None:
+        with contextlib.suppress(EOFError, OSError):
+            while True:
+                jobs.put(pipe.recv())
+        os.killpg(0, signal.SIGKILL)  # the flow is gone, however it went
+
+    threading.Thread(target=listen, daemon=True).start()
     warm_up()
     while True:
         reply = answer(json.loads(jobs.get()))
         sys.stdout.flush()
-        print(json.dumps(reply), file=replies, flush=True)
+        pipe.send(json.dumps(reply))
 
 
 def warm_up() -> None:
@@ -67,20 +63,15 @@ def warm_up() -> None:
     gc.enable()
 
 
-def _listen(requests: TextIO, jobs: "queue.SimpleQueue[str]") -> None:
-    for line in requests:
-        jobs.put(line)
-    os.killpg(0, signal.SIGKILL)  # the flow is gone, however it went
-
-
-def answer(request: dict[str, Any]) -> Success | Failure:
+def answer(request: dict[str, Any]) -> dict[str, Any]:
+    """The fields of a Result, as "result". Or else a failure."""
     try:
         return {"result": compute(Job.from_json(request))}
     except (Exception, SystemExit) as error:
         return describe_failure(error)
 
 
-def describe_failure(error: BaseException) -> Failure:
+def describe_failure(error: BaseException) -> dict[str, str]:
     if isinstance(error, DemoflowError):
         return {"error": type(error).__name__, "message": str(error), "traceback": ""}
     transient = isinstance(error, OSError) and error.errno in TRANSIENT
@@ -113,7 +104,3 @@ def explain(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     frame = next((f for f in reversed(frames) if is_user_file(f.filename)), frames[-1])
     return f"{type(error).__name__}: {error} ({frame.filename}, line {frame.lineno})"
-
-
-if __name__ == "__main__":
-    main()
