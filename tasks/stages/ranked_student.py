@@ -19,6 +19,7 @@ from ...artifacts.store.workspace import Workspace, slug
 from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DamagedError, InputError, StageError
 from ...rl_core.base.monitor import Monitor, warnings_to
+from ..watching import hooks
 from ..workers.job import Job, Result
 from ..workers.process import describe_failure
 
@@ -117,8 +118,9 @@ def _be_a_rank(file: Path) -> None:
         monitor = Monitor() if rank else Journal(Path(job.folder), job.stage.checkpoint_seconds)
         with warnings_to(monitor):
             student = train(job, monitor)
-            if rank == 0:
-                result = store(job, student)
+            result = store(job, student) if rank == 0 else None
+            hooks.end()  # raises if a read could not be recorded
+            if result:
                 write_atomically(replies / "result", json.dumps(asdict(result)).encode())
         distributed.barrier()
         distributed.destroy_process_group()

@@ -146,7 +146,7 @@ def test_a_worker_that_dies_is_replaced_and_its_stage_resumes(project, finished)
     project.write("tiny.toml", EXPERT_ALONE)
     order(project, "death", once=True)
     outcome = project.call("run", "tiny.toml", "--json", "--set", "checkpoint_seconds=0")
-    assert outcome.status == 0 and "ended by SIGKILL" in outcome.stderr
+    assert outcome.status == 0 and "ended with SIGKILL" in outcome.stderr
     expert = stage(outcome.json, "expert")
     assert expert["digest"] == stage(finished.first, "expert")["digest"]
     assert expert["metrics"]["resumed_from"] > 0
