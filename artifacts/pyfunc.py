@@ -110,22 +110,16 @@ def _tree(what: str, data: Any, policy: Any) -> Tree:
     batches = {}
     for part in parts:
         name = what + "".join(f"[{key!r}]" for key in part.path)
-        if found[part.path] is None:
+        if (values := found[part.path]) is None:
             raise InputError(f"{name} is missing. The space is {space}.")
-        batches[part.path] = _batch(name, _in_order(part, found[part.path]), part.space)
+        rows = values if isinstance(values, list | tuple) else [values]
+        if part.names and any(isinstance(row, pd.DataFrame | pd.Series) for row in rows):
+            # They would be taken by position, whatever their labels.
+            raise InputError(f"Give {name} as an array, or all the {what} as one DataFrame.")
+        batches[part.path] = _batch(name, values, part.space)
     if len(sizes := {len(batch) for batch in batches.values()}) > 1:
         raise InputError(f"The {what}' parts differ in length: {sorted(sizes)}.")
     return build_tree(space, batches.__getitem__)
-
-
-def _in_order(part: Part, values: Any) -> Any:
-    """One part may come as a DataFrame, or as rows that are Series. Their labels are its names."""
-    if isinstance(values, list | tuple) and any(isinstance(row, pd.Series) for row in values):
-        values = pd.DataFrame([pd.Series(row) for row in values])
-    if not (part.names and isinstance(values, pd.DataFrame)):
-        return values
-    columns, by_name = _columns(values, [part])
-    return from_columns([part], columns, strict=True)[part.path] if by_name else values
 
 
 def _columns(data: Any, parts: Sequence[Part]) -> tuple[dict[str, Any], bool]:

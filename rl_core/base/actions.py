@@ -89,12 +89,6 @@ class ActionRules:
         return [mask[start : start + count].nonzero()[0].tolist() for start, count in spans]
 
 
-def random_action(
-    space: Space, generator: np.random.Generator, mask: np.ndarray | None = None
-) -> Tree:
-    return ActionRules(space).random(generator, mask)
-
-
 def split_actions(space: Space, actions: Tree) -> list[Tree]:
     """A batch as single actions, for the envs. They are copies, as some envs change them."""
     if isinstance(space, Discrete):

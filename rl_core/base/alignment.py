@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import permutations
 
@@ -12,12 +12,11 @@ from gymnasium.spaces import Box, Discrete
 from .episode import Episode
 from .errors import InputError
 from .schema import Part, Schema, name_key
-from .spaces import ActionMask, Leaf, Tree, bounds, build_tree, leaf_at, tree_length
+from .spaces import Leaf, Tree, bounds, build_tree, leaf_at, tree_length
 
 RATE_TOLERANCE = 0.01  # 29.97 Hz is 30 Hz
 SAME_KIND = {"angles": "numbers", "depth": "numbers"}  # an env cannot tell these from numbers
 ACTION_COLUMNS = ("intended_actions", "logits")
-NEVER = np.float32(-1e9)  # the logit of an action that its source did not have
 
 
 class SchemaMismatch(InputError):
@@ -30,7 +29,7 @@ class Conversion:
 
     source: Part
     target: Part
-    elements: np.ndarray | None = None  # where each of the target's lies in the source, or -1
+    elements: np.ndarray | None = None  # where each of the target's lies in the source
     codes: np.ndarray | None = None  # each source category's code in the target, or -1
 
     def __call__(self, tree: Tree) -> np.ndarray:
@@ -45,8 +44,7 @@ class Conversion:
             return self.codes[values].astype(self.target.dtype)
         if self.elements is not None:
             taken = np.asarray(values).reshape(len(values), -1)[:, self.elements]
-            # Only a mask lacks elements: an action that its source never had was not allowed.
-            return np.where(self.elements < 0, 0, taken).reshape(len(values), *self.target.shape)
+            return taken.reshape(len(values), *self.target.shape)
         return values
 
 
@@ -97,8 +95,8 @@ class Alignment:
             raise SchemaMismatch(f"The column '{name}' cannot follow a Dict action's new order.")
         if name == "intended_actions":
             return convert(values)
-        columns = _positions(convert.target.categories or (), convert.source.categories or ())
-        return values if columns is None else np.where(columns < 0, NEVER, values[:, columns])
+        order = _option_order(self.action_parts, f"the column '{name}'")
+        return values[:, order]
 
     def unknown_categories(self) -> dict[str, list[str]]:
         """By column, the source's categories that the target lacks. Converting one is refused."""
@@ -158,10 +156,8 @@ def merge_schemas(schemas: Mapping[str, Schema]) -> Schema:
         for i in range(len(first.actions))
     )
     observations = tuple(
-        _merged_mask(part, actions[0], schemas.values())
-        if part.kind == "mask"
-        else _merged({owner: a.observation_parts[i].source for owner, a in aligned.items()})
-        for i, part in enumerate(first.observations)
+        _merged({owner: a.observation_parts[i].source for owner, a in aligned.items()})
+        for i in range(len(first.observations))
     )
     return Schema(
         observations,
@@ -223,13 +219,20 @@ def _conversion(source: Part, target: Part, owners: tuple[str, str]) -> Conversi
 def _mask_conversion(
     source: Part, target: Part, actions: Sequence[Conversion], owners: tuple[str, str]
 ) -> Conversion:
-    """A mask has an element for each discrete action, so it follows the actions' names."""
-    ours, theirs = actions[0].source.categories, actions[0].target.categories
-    if len(actions) == 1 and ours and theirs:
-        return Conversion(source, target, _positions(theirs, ours))
-    if source.shape != target.shape or not _unchanged(actions, [c.source for c in actions]):
-        raise _mismatch(f"{owners[0]} and {owners[1]} lay out their action masks differently")
-    return Conversion(source, target)
+    masks = f"the action masks of {owners[0]} and {owners[1]}"
+    if source.shape != target.shape:
+        raise _mismatch(f"{masks} have {source.shape[0]} and {target.shape[0]} flags")
+    return Conversion(source, target, _option_order(actions, masks))
+
+
+def _option_order(actions: Sequence[Conversion], what: str) -> np.ndarray | None:
+    """Masks and logits have an element for each discrete action, so they follow its new code."""
+    if _unchanged(actions, [convert.source for convert in actions]):
+        return None
+    codes, count = actions[0].codes, len(actions[0].target.categories or ())
+    if len(actions) > 1 or codes is None or sorted(codes) != list(range(count)):
+        raise _mismatch(f"{what} cannot be aligned, as the actions differ")
+    return np.argsort(codes)
 
 
 def _positions(wanted: Sequence[str], among: Sequence[str]) -> np.ndarray | None:
@@ -244,6 +247,8 @@ def _positions(wanted: Sequence[str], among: Sequence[str]) -> np.ndarray | None
 
 def _merged(parts: Mapping[str, Part]) -> Part:
     first, *_ = every = list(parts.values())
+    if first.kind == "mask":  # it follows the actions, and not its own names
+        return first
     merged = replace(
         first,
         name=next((p.name for p in every if p.name not in ("observation", "action")), first.name),
@@ -292,20 +297,6 @@ def _agreed(parts: Mapping[str, Part], field: str) -> tuple[str, ...] | None:
                     f"{_listed(texts)}. As {unnamed} has no names, it could be in either"
                 )
     return named.get(first)
-
-
-def _merged_mask(mask: Part, action: Part, schemas: Iterable[Schema]) -> Part:
-    """With an element for each of the merged actions. Its names are those of a table's columns."""
-    if not action.categories:
-        return mask
-    columns: dict[str, str] = {}
-    for schema in schemas:
-        names = next(part.names for part in schema.observations if part.kind == "mask")
-        for category, name in zip(schema.actions[0].categories or (), names or (), strict=False):
-            columns.setdefault(name_key(category), name)
-    names = tuple(columns.get(name_key(category), "") for category in action.categories)
-    usable = all(names) and len(set(names)) == len(names)
-    return replace(mask, space=ActionMask(len(names)), names=names if usable else None)
 
 
 def _unchanged(conversions: Sequence[Conversion], sources: Sequence[Part]) -> bool:

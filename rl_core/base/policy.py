@@ -1,5 +1,6 @@
 """What it takes to be a policy, and the simplest ones. Imports no torch."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol, TypeAlias, runtime_checkable
 
@@ -41,26 +42,18 @@ class EpisodeGenerators:
 
     def __init__(self, stream: int) -> None:
         self._stream = stream  # keeps these draws apart from the env's, which has the same seed
-        self._seeds: dict[int, int] = {}
-        self._generators: dict[int, np.random.Generator] = {}
+        self._generators: dict[int, np.random.Generator] = defaultdict(np.random.default_rng)
 
     def reset(self, envs: Envs, seeds: Sequence[int] | None) -> None:
         if envs is None:
-            self._seeds, self._generators = {}, {}
+            self._generators.clear()
             envs = range(0 if seeds is None else len(seeds))
-        for env in envs:
-            self._generators.pop(env, None)
-            self._seeds.pop(env, None)
-        if seeds is not None:
-            self._seeds.update(zip(envs, map(int, seeds), strict=True))
+        for i, env in enumerate(envs):
+            seed = None if seeds is None else [int(seeds[i]), self._stream]
+            self._generators[env] = np.random.default_rng(seed)
 
     def of(self, envs: Envs, count: int) -> list[np.random.Generator]:
-        envs = range(count) if envs is None else envs
-        for env in envs:
-            if env not in self._generators:
-                seed = [self._seeds[env], self._stream] if env in self._seeds else None
-                self._generators[env] = np.random.default_rng(seed)
-        return [self._generators[env] for env in envs]
+        return [self._generators[env] for env in (range(count) if envs is None else envs)]
 
 
 def masks_in(observations: Tree, space: Space) -> Sequence[np.ndarray | None]:

@@ -49,8 +49,8 @@ class Part:
                 f"'{self.name}': there is no kind '{self.kind}'. "
                 + suggest(self.kind, get_args(Kind))
             )
-        choices = int(self.space.n) if isinstance(self.space, Discrete) else 0
-        for field, count in (("names", math.prod(self.shape)), ("categories", choices)):
+        options = int(self.space.n) if isinstance(self.space, Discrete) else 0
+        for field, count in (("names", math.prod(self.shape)), ("categories", options)):
             if (texts := getattr(self, field)) is None:
                 continue
             object.__setattr__(self, field, texts := tuple(map(str, texts)))
@@ -122,8 +122,10 @@ class Schema:
         )
         given = {"names": names or {}, "categories": categories or {}, "kind": kinds or {}}
         known = [part.name for part in (*observations, *actions)]
-        for name in (name for of in given.values() for name in of if name not in known):
-            raise InputError(f"The spaces have no part '{name}'. {suggest(name, known)}")
+        if unknown := [name for of in given.values() for name in of if name not in known]:
+            raise InputError(
+                f"The spaces have no part '{unknown[0]}'. {suggest(unknown[0], known)}"
+            )
 
         def described(part: Part) -> Part:
             return replace(part, **{k: of[part.name] for k, of in given.items() if part.name in of})

@@ -20,7 +20,7 @@ MASK_KEY = "action_mask"
 
 
 class ActionMask(MultiBinary):
-    """1 for each allowed choice. With `env.action_mask`, a Dict observation's part `action_mask`.
+    """1 for each allowed action. With `env.action_mask`, a Dict observation's part `action_mask`.
 
     As a part of the observation, a mask is recorded, replayed and served with no further plumbing.
     Its own type tells it from an env's part of that name, which is only an input.
@@ -94,7 +94,7 @@ def shape_of(space: Space) -> tuple[int, ...]:
 
 
 def is_image(space: Space) -> bool:
-    """uint8 pictures of at least 8×8, with channels first, last or absent, stacked or not."""
+    """uint8 images of at least 8×8, with channels first, last or absent, stacked or not."""
     shape = shape_of(space)
     return (
         isinstance(space, Box)
@@ -180,7 +180,7 @@ def space_from_json(data: dict[str, Any]) -> Space:
 class SpaceCheck:
     """Finds the first row of a batch that a space does not hold.
 
-    Without `float_bounds`, floats need only be finite: envs and sensors stray past their bounds.
+    Without `float_bounds`, floats need only be finite: envs and sensors exceed their bounds.
     """
 
     def __init__(self, space: Leaf, float_bounds: bool = True) -> None:

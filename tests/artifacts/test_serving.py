@@ -168,13 +168,11 @@ def test_joints_by_name_beside_an_image_and_in_an_episode(served):
     np.testing.assert_array_equal(model.predict(parts), wanted, strict=True)
 
     rows = [row for _, row in SHUFFLED.iterrows()]
-    for state in (SHUFFLED, rows, pd.DataFrame(VECTORS)):
-        np.testing.assert_array_equal(model.predict(parts | {"state": state}), wanted)
-    assert (
-        served.models["arm"].predict(rows).tolist() == served.policies["arm"].act(VECTORS).tolist()
-    )
-    with pytest.raises(InputError, match="'pan' is missing"):
-        model.predict(parts | {"state": SHUFFLED.rename(columns={"pan": "elbow"})})
+    for state in (SHUFFLED, rows):
+        with pytest.raises(InputError, match="as one DataFrame"):
+            model.predict(parts | {"state": state})
+    with pytest.raises(InputError, match="as one DataFrame"):
+        served.models["arm"].predict(rows)
 
     actions = pd.DataFrame(VECTORS[1:, 1:], columns=["left", "right"])
     episode = {"observations": SHUFFLED, "actions": actions[["right", "left"]], "rewards": [1] * 5}

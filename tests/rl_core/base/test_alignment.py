@@ -57,7 +57,7 @@ def test_a_merge_has_every_category():
     assert merged == plant("jam", "ketchup", "sauce")
 
 
-def test_a_mask_follows_the_merged_actions():
+def test_a_mask_follows_reordered_actions_and_other_actions_are_refused():
     def logs(*moves):
         space = Dict(action_mask=ActionMask(2), x=Box(0, 1))
         known = {
@@ -66,11 +66,12 @@ def test_a_mask_follows_the_merged_actions():
         }
         return Schema.of(space, Discrete(2), **known)
 
-    merged = merge_schemas({"a": logs("hold", "sell"), "b": logs("buy", "sell")})
-    rows = {"action_mask": np.array([[1, 1]]), "x": np.zeros((1, 1))}
+    merged = merge_schemas({"a": logs("sell", "buy"), "b": logs("buy", "sell")})
+    rows = {"action_mask": np.array([[1, 0]]), "x": np.zeros((1, 1))}
     aligned = align(logs("buy", "sell"), merged, OWNERS).observations(rows)
-    assert aligned["action_mask"].tolist() == [[1, 0, 1]]
-    assert merged.observations[0].names == ("can_buy", "can_hold", "can_sell")
+    assert merged == logs("sell", "buy") and aligned["action_mask"].tolist() == [[0, 1]]
+    with pytest.raises(InputError, match="masks of a and b cannot be aligned"):
+        merge_schemas({"a": logs("hold", "sell"), "b": logs("buy", "sell")})
 
 
 def test_a_model_takes_its_columns_from_wider_logs_but_a_merge_drops_none():

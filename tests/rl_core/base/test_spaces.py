@@ -175,7 +175,7 @@ def test_a_policy_names_what_is_wrong_with_its_input(observations, message):
 @pytest.mark.parametrize(
     ("spaces", "message"),
     [
-        ({"observation_space": Dict(note=Text(5))}, "Text spaces are not supported"),
+        ({"observation_space": Dict(note=Text(5))}, "'note' is a Text"),
         ({"action_space": Text(2)}, "Text spaces are not supported"),
     ],
 )

@@ -7,7 +7,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tu
 from torch import tensor
 from torch.distributions import Categorical, Normal
 
-from demoflow.rl_core.base.actions import ActionRules, random_action
+from demoflow.rl_core.base.actions import ActionRules
 from demoflow.rl_core.base.spaces import ActionMask, stack, take
 from demoflow.rl_core.nets.codec import make_codec
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
@@ -30,7 +30,8 @@ OUTPUTS = tensor([[0.0, 0.0, np.log(2), np.log(3), 0.0, 0.5]], dtype=torch.float
 @pytest.mark.parametrize("space", SPACES, ids=str)
 def test_an_action_comes_back_from_the_networks_form_and_from_its_own_features(space):
     policy, generator = MLPPolicy(Box(0, 1, (1,)), space), np.random.default_rng(0)
-    codec, actions = policy.action_codec, stack([random_action(space, generator) for _ in range(9)])
+    codec, rules = policy.action_codec, ActionRules(space)
+    actions = stack([rules.random(generator) for _ in range(9)])
     ours = policy.from_env(torch.from_numpy(codec.flatten(actions)))
     back = policy.best_actions(codec.features(ours))
     np.testing.assert_allclose(codec.flatten(back), codec.flatten(actions), atol=1e-6)
