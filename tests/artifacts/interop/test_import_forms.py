@@ -198,7 +198,7 @@ def test_a_rerun_removes_the_database_of_a_killed_import(tmp_path, monkeypatch):
     command = [DEMOFLOW, "data", "import", source, tmp_path / "a", *COLUMNS]
     environment = os.environ | {"TMPDIR": str(scratch)}
     with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
-        while not any(scratch.glob("*/*/*.db")):
+        while not any(scratch.glob("*/*/db")):
             assert process.poll() is None
             time.sleep(0.002)
         process.kill()
