@@ -38,7 +38,9 @@ def check_effects(
 ) -> None:
     def unused_in(other: Experiment) -> dict[str, str]:
         views = env if other.env == experiment.env else env_views(other)
-        return _unused(with_env_defaults(other, views), other.students, views, datasets)
+        ours, theirs = experiment.all_datasets, other.all_datasets
+        shared = {name: data for name, data in datasets.items() if theirs.get(name) == ours[name]}
+        return _unused(with_env_defaults(other, views), other.students, views, shared)
 
     for key, message in _unused(experiment, students, env, datasets).items():
         others = _others_with(key, experiment, variants)

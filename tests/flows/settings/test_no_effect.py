@@ -8,6 +8,7 @@ from gymnasium.spaces import Box, Discrete
 from projects import call
 
 from demoflow.artifacts import DatasetWriter
+from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import Episode
 
@@ -137,6 +138,13 @@ def test_what_only_the_data_shows_is_refused_before_any_student_trains(project, 
     assert outcome.status == 2
     assert f"{setting.partition(' =')[0]}: this has no effect" in outcome.stderr
     assert not list(project.workspace.glob("**/student/*/manifest.json"))
+
+
+def test_other_demos_may_switch_the_files_settings_off():
+    file = CARTPOLE + 'demos.mix = [{ noise = 0.1 }]\nstudents.bc.labels = "intended"'
+    Path("x.toml").write_text(file)
+    graph = load_graph("x.toml", ["demos.source=demos.zarr"])
+    graph.check_datasets({"demos": Path("demos.zarr")})
 
 
 def test_starts_that_do_not_fit_are_refused():
