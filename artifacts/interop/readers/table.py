@@ -60,7 +60,7 @@ def read(path: Path, request: Request) -> Source:
         if leaks := measured_leaks(roles.observations, episodes):
             raise leak_refusal(path, options, [column.name for column in roles.observations], leaks)
     _check_precision(steps)
-    single_flag = bool(roles.terminated and not roles.truncated)
+    single_flag = bool(roles.terminated and not (roles.truncated or steps.has_outcome))
     if single_flag and not (
         request.step_limit or roles.units or roles.time or roles.next_observations
     ):

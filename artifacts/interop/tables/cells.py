@@ -22,6 +22,9 @@ SPACES = " \xa0\u202f"  # which may divide thousands
 NUMBER = rf"[-+−]?(\d[\d.,'{SPACES}]*|[.,]\d+)([eE][-+]?\d+)?"
 QUANTITY = rf"[<>≤≥=~$€£¥ (+-]*{NUMBER} ?([^\d\s.,:_-]\S{{0,9}})?"  # 1.2%, <0.1, $5, 3 m/s
 MAX_QUANTITIES = 8  # a few, such as doses, serve well as categories
+# Beside one of these, NA is North America or Namibia.
+REGION = "[A-Z]{2}|APAC|EMEA|LATAM"
+NO_REGIONS = "('NA', 'ON', 'NO', 'OK', 'UP', 'GO')"
 DIGIT_DATES = {6: "%Y%m", 8: "%Y%m%d", 10: "%Y%m%d%H", 12: "%Y%m%d%H%M", 14: "%Y%m%d%H%M%S"}
 DAY_FIRST, MONTH_FIRST = ("%d/%m/", "%d-%m-"), ("%m/%d/", "%m-%d-")
 EITHER_WAY = ("%d.%m.", "%d %b ", "%d-%b-", "%d %B ", "%b %d, ", "%b %d ", "%B %d, ", "%B %d ")
@@ -61,9 +64,15 @@ class Reader:
 
     def _label(self, name: str, forced: bool) -> Column:
         """Without the zeros that pad it, and with its accents written in one way."""
-        text = self.text(name)
-        if forced and self._is_text(name) and self.kind(name) == "text":  # NA is North America
-            text = f"if(trim({self._table.column(name)}) = 'NA', 'NA', {text})"
+        text, cell = self.text(name), f"trim({self._table.column(name)})"
+        if self._is_text(name) and self.kind(name) == "text":
+            has_na, has_regions = self._table.one(
+                f"SELECT bool_or(t = 'NA'), bool_or(regexp_full_match(t, '{REGION}') "
+                f"AND t NOT IN {NO_REGIONS}) FROM (SELECT DISTINCT {cell} AS t FROM cells)"
+            )
+            if has_na and (forced or has_regions):
+                self._warn(f"NA in '{name}' is taken as a name, and not as a missing value.")
+                text = f"if({cell} = 'NA', 'NA', {text})"
         advice = f" If NA is a name here, add the column to {option('category_keys')}."
         return Column(name, f"nfc_normalize(replace({text}, chr(0), ''))", "", advice=advice)
 

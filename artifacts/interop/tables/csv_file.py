@@ -40,13 +40,13 @@ def copy_rows(file: Path, copy: Path) -> Layout | None:
         for block in itertools.chain(["".join(below)], iter(lambda: stream.read(BLOCK), "")):
             whole, end, rest = (rest + block.replace("\ufeff", "")).rpartition("\n")
             try:
-                out.write(whole + end)
+                out.write(_spaced(whole, delimiter) + end)
             except UnicodeEncodeError:
                 raise DamagedError("It mixes two encodings. Save it as UTF-8.") from None
         known, last_row = list(_rows(below[:-1], delimiter)), "ended"
         if rest := rest.strip(" \x1a"):  # DOS ends a file with this character
             last_row = "cut" if _is_cut_short(rest, delimiter, _width(header), known) else "open"
-            out.write(rest + "\n" if last_row == "open" else "")
+            out.write(_spaced(rest, delimiter) + "\n" if last_row == "open" else "")
     return Layout(delimiter, _names(header), max(map(len, [header, *known])), last_row)
 
 
@@ -65,14 +65,19 @@ def _open_text(file: Path) -> io.TextIOWrapper:
     return io.TextIOWrapper(pa.input_stream(str(file)), decoded(block).encoding, "surrogateescape")
 
 
+def _spaced(text: str, delimiter: str) -> str:
+    """Columns that spaces divide may be aligned with more of them, or under NumPy's `#`."""
+    return re.sub(r"(?m)^#? +| +$| +(?= )", "", text) if delimiter == " " else text
+
+
 def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    for row in csv.reader(lines, delimiter=delimiter):
+    for row in csv.reader((_spaced(line, delimiter) for line in lines), delimiter=delimiter):
         yield [cell.strip() for cell in row]
 
 
 def _find_header(top: Sequence[str]) -> tuple[str, list[str], list[str]]:
     """The delimiter, the header, and the lines below it."""
-    for delimiter in "\t;|,":  # commas come late, as they may be decimal
+    for delimiter in "\t;|, ":  # commas come late, as they may be decimal
         widths = [_width(row) for row in _rows(top, delimiter) if any(row)]
         if (width := float(np.median(widths or [0]))) > 1:
             lines = iter(top)

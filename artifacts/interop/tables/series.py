@@ -29,7 +29,7 @@ class Steps:
     """
 
     def __init__(self, table: Table, roles: Roles, request: Request) -> None:
-        self.table, self.roles = table, roles
+        self.table, self.roles, self._warn = table, roles, request.warn
         columns: list[Column] = []
         self._spans: dict[str, range] = {}  # of each role in `v`
         for role in ROLES:
@@ -67,8 +67,9 @@ class Steps:
         in_unit = {1: "place", -1: "shard, place DESC", 0: "v[-1], place"}[self.direction]
         self._order = ", ".join([*order, in_unit])
 
+        self.has_outcome = False  # a flag tells how each unit ended, so it marks no time-outs
         for i in (*self._spans["terminated"], *self._spans["truncated"]):
-            self._check_flag(self.elements[i].name, i + 1)
+            self._settle_flag(self.elements[i].name, i + 1)
 
     def refusal(self, column: Column, place: int) -> DamagedError:
         (text,) = self.table.one(f"SELECT {column.text} FROM cells WHERE place = {place}")
@@ -129,23 +130,38 @@ class Steps:
         ).fetchnumpy()
         return direction(np.asarray(steps["step"]))
 
-    def _check_flag(self, name: str, at: int) -> None:
-        """If `v[at]` stays set to the end of a unit's rows, each would become an episode.
+    def _settle_flag(self, name: str, at: int) -> None:
+        """Where `v[at]` stays set to the end of a unit's rows, it ends one episode, and not many.
 
-        A true log of one-step episodes has its flag set everywhere, or cleared again.
+        A log of one-step episodes stays as it is: its flag is set everywhere, or is cleared again.
         """
-        unit = "unit" if self.roles.units else "shard"
-        repeats, first, unset, cleared = self.table.one(f"""
-            SELECT count(*) FILTER (flag AND before), min(place) FILTER (flag AND before),
-                bool_or(NOT flag), bool_or(flag < before)
-            FROM (
-                SELECT place, v[{at}] = 1 AS flag,
-                    lag(flag) OVER (PARTITION BY {unit} ORDER BY {self._order}) AS before
-                FROM steps WHERE flag NOTNULL AND list_count({self._values("actions")}) > 0
+        sql, unit = self.table.sql, "unit" if self.roles.units else "shard"
+        sql.execute(
+            f"CREATE OR REPLACE TABLE flags AS SELECT place, v[{at}] = 1 AS flag, "
+            f"list_bool_or([r != 0 FOR r IN {self._values('rewards')}]) AS rewarded, "
+            "lag(flag) OVER series AS before, lead(place) OVER series NOTNULL AS goes_on "
+            f"FROM steps WHERE flag NOTNULL AND list_count({self._values('actions')}) > 0 "
+            f"WINDOW series AS (PARTITION BY {unit} ORDER BY {self._order})"
+        )
+        repeats, unset, rises, falls, late_reward = self.table.one(
+            "SELECT count(*) FILTER (flag AND before), bool_or(NOT flag), bool_or(flag > before), "
+            "bool_or(flag < before), min(place) FILTER (before AND rewarded) FROM flags"
+        )
+        if repeats < FEWEST_REPEATS or falls or not unset:
+            return
+        if not rises:
+            self.has_outcome = True
+            sql.execute(
+                f"UPDATE steps SET v = list_transform(v, lambda x, i: if(i = {at}, 0, x)) "
+                "WHERE place IN (SELECT place FROM flags WHERE flag AND goes_on)"
             )
-        """)
-        if repeats >= FEWEST_REPEATS and unset and not cleared:
+            self._warn(f"'{name}' is the same in all of a unit's rows, so only the last counts.")
+        elif late_reward:
             raise InputError(
-                f"'{name}' stays set from row to row, as in {self.table.where(first)}. Set it only "
-                "in each episode's last row, and delete any padding after that."
+                f"'{name}' stays set after an episode's end, yet {self.table.where(late_reward)} "
+                "has a reward. Delete such rows if they are padding, or set the flag only in each "
+                "episode's last row."
             )
+        else:
+            sql.execute("DELETE FROM steps WHERE place IN (SELECT place FROM flags WHERE before)")
+            self._warn(f"'{name}' stays set after an episode's end, so those rows are left out.")

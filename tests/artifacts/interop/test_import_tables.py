@@ -146,10 +146,6 @@ def test_what_is_ambiguous_or_missing_is_named(tmp_path, rows, words):
     assert not (tmp_path / "a").exists()
 
 
-def test_columns_that_only_spaces_divide_are_refused(tmp_path):
-    assert "no columns that tabs" in refused(csv(tmp_path, "x u\n1.5 0\n2.5 1\n"), *XU, status=2)
-
-
 def test_options_settle_what_is_ambiguous(tmp_path):
     source = plain(tmp_path, '02/01/2024,"1,250",1 01/02/2024,"2,500",0')
     timed = (*XU, "--time-key", "t", "--date-format")

@@ -57,13 +57,16 @@ def test_a_corrected_export_is_refused(tmp_path):
     assert len(imported(logs, *XU, *BY_TIME, "--episode-key", "file,unit")) == 6
 
 
-def test_a_flag_that_stays_set_is_refused(tmp_path):
+def test_a_flag_that_stays_set_ends_one_episode(tmp_path):
     keys = (*XU, *BY_UNIT, "--terminated-key", "terminated")
-    padded = saved(tmp_path, a=LOG.assign(terminated=LOG.unit < STEP))
-    assert "stays set from row to row, as in row 3 below" in refused(padded, *keys, status=2)
+    padded = saved(tmp_path, a=LOG.assign(terminated=LOG.unit < STEP, r=1))
+    assert seen(imported(padded, *keys)) == [[0, 1], [6, 7, 8], [12, 13, 14, 15]]
+    assert "row 3 below" in refused(padded, *keys, "--reward-key", "r", status=2)
     patients = pd.DataFrame({"unit": np.arange(120) // 10, "x": range(120), "u": 0.5})
     logs = saved(tmp_path, a=patients.assign(died=patients.unit % 3 == 0))
-    assert "'died' stays set" in refused(logs, *keys[:-1], "died", status=2)
+    outcome = imported(logs, *keys[:-1], "died")
+    assert outcome.lengths.tolist() == [10] * 12
+    assert outcome.endings.tolist() == ["terminated", "unknown", "unknown"] * 4
     assert len(imported(saved(tmp_path, a=LOG.assign(terminated=1)), *keys)) == 18
     assert len(imported(saved(tmp_path, a=LOG.assign(terminated=STEP != 2)), *keys)) == 15
 
@@ -90,9 +93,10 @@ def test_files_are_not_joined_against_their_dates(tmp_path):
 def test_na_may_be_a_name(tmp_path):
     regions = np.repeat(["EU", "NA", "US"], 6)
     logs = saved(tmp_path, a=LOG.assign(x=regions, unit=regions))
+    assert seen(imported(logs, *XU, *BY_UNIT)) == [[i] * 6 for i in range(3)]
+    logs = saved(tmp_path, a=LOG.assign(x=np.repeat(["ON", "NA", "OFF"], 6)))
     assert "--category-keys" in refused(logs, *XU)
-    dataset = imported(logs, *XU, *BY_UNIT, "--category-keys", "x,unit")
-    assert seen(dataset) == [[i] * 6 for i in range(3)]
+    assert imported(logs, *XU, "--category-keys", "x").observation_space.n == 3
 
 
 def test_a_cut_at_the_envs_step_limit_is_printed(tmp_path):
