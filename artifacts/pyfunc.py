@@ -57,7 +57,7 @@ def _predict(policy: Any, data: Any) -> Tree:
     columns, by_name = _columns(data, schema.observations)
     if not has_memory(policy):
         actions = policy.act(_observations(data, policy))
-    elif by_name and not policy.plays_back:  # the latest rows
+    elif by_name and not policy.reads_actions_and_rewards:  # the latest rows
         actions = _next_actions(policy, {"observations": data})
     else:
         raise InputError(f"This policy takes the episode so far: a dict of {', '.join(keys)}.")
@@ -71,7 +71,7 @@ def _predict(policy: Any, data: Any) -> Tree:
 
 def _next_actions(policy: MemoryPolicy, episode: Mapping[str, Any]) -> Tree:
     given = {}
-    if policy.plays_back:
+    if policy.reads_actions_and_rewards:
         given["actions"] = _tree("actions", episode.get("actions", []), policy)
         given["rewards"] = _batch("rewards", episode.get("rewards", []), NUMBER).astype(np.float64)
     if "noise" in episode:

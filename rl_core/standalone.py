@@ -27,7 +27,7 @@ class Standalone(nn.Module):
         if has_memory(policy):
             if policy.noise_shape:
                 episode["noise"] = rest.pop()
-            if policy.plays_back:
+            if policy.reads_actions_and_rewards:
                 episode |= {"actions": codec.join(rest[:-1]), "rewards": rest[-1]}
             outputs = policy.recall(observations, **episode)
             outputs = codec.perturb(outputs, self._noise(outputs)) if policy.sample else outputs

@@ -61,7 +61,7 @@ def at_small_budgets(settings):
     elif "reward_key" in demos.get("options", {}):
         settings.setdefault("estimate", {}).update(members=3, updates=2)
     if "source" not in demos:
-        demos.update(steps=100, num_envs=2)
+        demos.update({"episodes": 3} if "episodes" in demos else {"steps": 100}, num_envs=2)
         settings.setdefault("expert", {})
     if (expert := settings.get("expert")) is not None:
         for key in ("target_return", "target_score", "starts", "start_steps", "subprocesses"):

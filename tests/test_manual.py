@@ -70,7 +70,7 @@ class Reader:
     def __init__(self, project, server, monkeypatch, stack):
         self.project, self.server, self.monkeypatch = project, server, monkeypatch
         self.stack = stack
-        self.variables = {"observations": numbers(50, 3), "actions": numbers(50, 1)}
+        self.variables = {"observations": numbers(150, 3), "actions": numbers(150, 1)}
         with socket.create_server(("127.0.0.1", 0)) as free:
             self.port = str(free.getsockname()[1])
 

@@ -164,7 +164,7 @@ def _feed(
     policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
     feed = _ports("observations", policy.packer.parts, episode.observations)
-    if has_memory(policy) and policy.plays_back:
+    if has_memory(policy) and policy.reads_actions_and_rewards:
         feed |= _ports("actions", policy.action_codec.parts, episode.actions)
         feed["rewards"] = np.asarray(episode.rewards)
     if has_memory(policy) and policy.noise_shape:

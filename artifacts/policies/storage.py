@@ -135,7 +135,7 @@ def episode_keys(policy: Any) -> list[str]:
     """What a stateless call takes of the episode so far. None of it, if it has no memory."""
     if not has_memory(policy):
         return []
-    past = ["actions", "rewards", "target_return"] if policy.plays_back else []
+    past = ["actions", "rewards", "target_return"] if policy.reads_actions_and_rewards else []
     return ["observations", *past, *(["noise"] if policy.noise_shape else [])]
 
 

@@ -67,7 +67,7 @@ class MemoryPolicy(NetworkPolicy):
     """Subclasses give `recall`, which is stateless, and `action_outputs`, which uses `history`."""
 
     history: History  # as long as the observations that it reads
-    plays_back = False  # whether it reads the episode's actions and rewards too
+    reads_actions_and_rewards = False  # whether it reads the episode's actions and rewards too
     noise_shape: tuple[int, ...] | None = None  # of the standard normal noise that it takes
 
     @property
@@ -79,7 +79,7 @@ class MemoryPolicy(NetworkPolicy):
         """The outputs [n, action_size] for the next n actions of one episode.
 
         `parts` has the episode's last observations [seen, ...], for each part of the packer's.
-        The keywords are flat `actions` [T, ...] and `rewards` [T] if it `plays_back`, and `noise`
+        The keywords are flat `actions` [T, ...] and `rewards` [T] if it `reads_actions_and_rewards`, and `noise`
         if it has a `noise_shape`. No shape may depend on T or `seen`, so that ONNX can trace it.
         """
         raise NotImplementedError
@@ -103,7 +103,7 @@ class MemoryPolicy(NetworkPolicy):
     ) -> Tree:
         """The next actions [n, ...] of one episode so far. It remembers nothing of the call."""
         episode, steps = {}, tree_length(observations) - 1
-        if self.plays_back:
+        if self.reads_actions_and_rewards:
             assert rewards is not None
             if not steps == tree_length(actions) == len(rewards):
                 raise InputError(

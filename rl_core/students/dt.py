@@ -88,7 +88,7 @@ class DecisionTransformer(MemoryPolicy):
     Until that is set, one with a `longest` aims for no more than the best pace.
     """
 
-    plays_back = True
+    reads_actions_and_rewards = True
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
