@@ -1,4 +1,4 @@
-"""How MLflow is told what a policy learned from."""
+"""A policy's datasets and init, as MLflow records them."""
 
 import json
 from collections.abc import Mapping, Sequence

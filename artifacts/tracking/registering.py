@@ -68,13 +68,13 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         found = client.search_model_versions(f"name = '{name}' and tags.digest = '{digest}'")
         found = sorted(found, key=lambda version: int(version.version))
         version = next((v for v in found if _env_of(tracker, v) in (env, None)), None)
-        mended = version is not None and _mend(client, version, candidate)
+        repaired = version is not None and _repair(client, version, candidate)
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
         state = hash_json([candidate.run_id, candidate.lineage, candidate.about, candidate.score])
         acts_so = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
-        if acts_so and (mended or version.tags.get("demoflow.recorded") != state):
+        if acts_so and (repaired or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
             _record_score(client, version, candidate)
             _add_file(client, version, "lineage", {"stages": candidate.stages})
@@ -156,7 +156,7 @@ def _upload(
         return hash_file(model / "MLmodel")
 
 
-def _mend(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> bool:
+def _repair(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> bool:
     """Put a local model's files back if they are gone or damaged."""
     location, tags = str(version.source), version.tags
     if (folder := local_path(location)) is None:

@@ -39,7 +39,7 @@ class Parent:
 
 @dataclass(frozen=True)
 class StageRecord:
-    """What MLflow is told of a stage."""
+    """What MLflow records of a stage."""
 
     computation: str  # one run mirrors one computation, however often it is resumed or reused
     name: str

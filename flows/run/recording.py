@@ -93,7 +93,7 @@ class Recording:
             if self.parent:
                 runtime.mlflow.retry(partial(self._close, status))
         except DemoflowError as error:
-            if not isinstance(error, Outage):  # which has been told of
+            if not isinstance(error, Outage):  # which has been reported
                 runtime.listener.warning(f"The parent run has no summary. {error}")
 
     def abort(self, runtime: Runtime, status: str) -> None:

@@ -66,7 +66,7 @@ def check_independence(config: EnvConfig) -> None:
             "from run to run, and a resume will not be exact. Call super().reset(seed=seed), and "
             "draw from self.np_random."
         )
-    elif _simulator_is_the_cause(config):  # which the user cannot mend
+    elif _simulator_is_the_cause(config):  # which the user cannot fix
         warn(f"{name} does not quite repeat an episode in an env that has been used before.")
     else:
         raise InputError(

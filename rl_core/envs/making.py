@@ -17,7 +17,7 @@ from ..usercode.sources import find_sources, is_reference
 from .bit_flip import BitFlip
 from .config import EnvConfig, Wrapper
 from .masks import ReadMask, ShowMask
-from .simulators import find_spec, mend_robotics, simulator_of, unknown_env
+from .simulators import find_spec, patch_robotics, simulator_of, unknown_env
 from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
 ATARI_FRAME_STACK = 4
@@ -110,7 +110,7 @@ def _bare_env(config: EnvConfig) -> gym.Env:
     name, kwargs, limit = config.id.rpartition(":")[2], config.kwargs, config.max_episode_steps
     kwargs = copy.deepcopy(dict(kwargs))  # an env may change a list that it is given
     module = load_module(config.id) if is_reference(config.id) else None
-    mend_robotics()
+    patch_robotics()
     if is_atari(config):
         from .atari import Atari
 

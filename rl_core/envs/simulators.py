@@ -80,7 +80,7 @@ def unknown_env(name: str) -> InputError:
     return InputError(f"env.id: unknown env '{name}'. {advice.strip()}")
 
 
-def mend_robotics() -> None:
+def patch_robotics() -> None:
     """Gymnasium-Robotics 1.4 asserts that a NumPy integer is `in` a tuple of MuJoCo's joint types,
     which is false in MuJoCo 4. So its helpers are shown those types as plain integers."""
     if "gymnasium_robotics" not in sys.modules or not importlib.util.find_spec("mujoco"):

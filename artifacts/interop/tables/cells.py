@@ -15,7 +15,7 @@ from .columns import Column, as_matrix, row_of
 from .files import Table
 from .shards import literal
 
-SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 400_000  # a column's kind is told from its first cells
+SAMPLE_ROWS, SAMPLE_CELLS = 20_000, 400_000  # a column's kind is inferred from its first cells
 MAX_CATEGORIES = 1000
 MISSING = "('', 'na', 'n/a', '#n/a', 'nan', '-nan', 'null', '<na>', 'nat', '-', '?')"
 SPACES = " \xa0\u202f"  # which may divide thousands
@@ -131,7 +131,7 @@ class Reader:
             return "," if set(possible) == {","} else "."
         examples = " and ".join((shown or possible).values())
         raise InputError(
-            f"Its decimal mark cannot be told from {examples}. Set {option('decimal')}."
+            f"Its decimal mark cannot be inferred from {examples}. Set {option('decimal')}."
         )
 
     def numbers(self, name: str) -> Column:

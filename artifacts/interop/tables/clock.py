@@ -37,7 +37,7 @@ def direction(steps: np.ndarray) -> int:
 def true_order(time: np.ndarray, shard: np.ndarray, one_unit: bool) -> np.ndarray:
     """The order of rows that come as their files hold them.
 
-    Sorting mends rows that were written late, or dealt out among files. But where the clock was
+    Sorting repairs rows that were written late, or dealt out among files. But where the clock was
     put back or a stamp is wrong, it would make steps that never happened, and the rows stay as
     they are. With `one_unit`, all the files are known to be of one series.
     """

@@ -75,7 +75,7 @@ class Steps:
         (text,) = self.table.one(f"SELECT {column.text} FROM cells WHERE place = {place}")
         what = "has no value" if text is None else f"holds '{text[:60]}', which cannot be read,"
         return DamagedError(
-            f"'{column.name}' {what} in {self.table.where(place)}. Mend it, or set "
+            f"'{column.name}' {what} in {self.table.where(place)}. Correct it, or set "
             f"{option('missing')} to drop or previous.{column.advice}"
         )
 
