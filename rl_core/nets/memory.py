@@ -79,8 +79,8 @@ class MemoryPolicy(NetworkPolicy):
         """The outputs [n, action_size] for the next n actions of one episode.
 
         `parts` has the episode's last observations [seen, ...], for each part of the packer's.
-        The keywords are flat `actions` [T, ...] and `rewards` [T] if it `reads_actions_and_rewards`, and `noise`
-        if it has a `noise_shape`. No shape may depend on T or `seen`, so that ONNX can trace it.
+        The keywords are flat `actions` [T, ...] and `rewards` [T] if it reads those, and `noise` if
+        it has a `noise_shape`. No shape may depend on T or `seen`, so that ONNX can trace it.
         """
         raise NotImplementedError
 
