@@ -23,7 +23,8 @@ from .students.iql_config import IQLConfig
 from .students.supervised_config import MLPConfig, ParallelConfig, SupervisedConfig
 from .students.td3bc_config import TD3BCConfig
 
-Rules = Iterator[tuple[str, str]]  # keys, parted by spaces, and why they do nothing
+# Keys, parted by spaces; why they do nothing; and what would make them work, or "".
+Rules = Iterator[tuple[str, str, str]]
 
 
 def check_student(config: StudentConfig, observations: Space, actions: Space) -> None:
@@ -35,10 +36,11 @@ def check_student(config: StudentConfig, observations: Space, actions: Space) ->
 def refusals(config: Config, rules: Rules, prefix: str = "") -> dict[str, str]:
     """By key, a message for each of the rules' settings that is given."""
     messages = {}
-    for names, why in rules:
+    for names, why, way_on in rules:
+        advice = f"Remove it, or {way_on}." if way_on else "Remove it."
         for key in (prefix + name for name in names.split()):
             if given(config, key) is not None:
-                messages[key] = f"{key}: this has no effect, as {why}. Remove it."
+                messages[key] = f"{key}: this has no effect, as {why}. {advice}"
     return messages
 
 
@@ -65,27 +67,28 @@ def student_rules(config: StudentConfig) -> Rules:
     if config.algo not in STUDENTS:  # a user's learner may read any other setting
         return
     if config.labels != "probabilities" and "logits" not in config.needs:
-        yield "temperature tie_weight", "labels is not 'probabilities'"
+        why = "this student does not learn from the expert's logits"
+        yield "temperature tie_weight", why, "set labels = 'probabilities'"
     if config.labels == "intended" and "logits" in config.needs:
-        yield "labels", f"'{config.algo}' learns from the expert's logits"
+        yield "labels", f"'{config.algo}' learns from the expert's logits", ""
     if config.algo in ("td3bc", "cql"):
-        yield "loss", f"'{config.algo}' has a loss of its own"
+        yield "loss", f"'{config.algo}' has a loss of its own", ""
     if isinstance(config, SupervisedConfig) and config.encoder:
-        yield "channels differences", "it is for our encoder, which `encoder` replaces"
+        yield "channels differences", "it is for our encoder, which `encoder` replaces", ""
     if isinstance(config, SupervisedConfig) and config.warmup_updates >= config.updates:
-        yield "schedule", "the warm-up takes all the updates"
+        yield "schedule", "the warm-up takes all the updates", "lower warmup_updates"
     if isinstance(config, MLPConfig) and not config.hidden:
-        yield "activation", "there is no hidden layer"
+        yield "activation", "there is no hidden layer", "add one to hidden"
     if isinstance(config, ParallelConfig) and config.nodes == 1:
-        yield "rendezvous", "there is one node"
+        yield "rendezvous", "there is one node", "raise nodes"
     if isinstance(config, ChunkConfig) and config.history == 1:
-        yield "differences", "only one observation is seen"
+        yield "differences", "only one observation is seen", "raise history"
     if isinstance(config, DTConfig) and not config.best_return:
-        yield "expectile", "best_return is false"
+        yield "expectile", "best_return is false", ""
     if isinstance(config, IQLConfig) and config.beta == 0:
-        yield "expectile max_weight gamma tau", "all actions weigh the same at beta = 0"
+        yield "expectile max_weight gamma tau", "all actions weigh the same at beta = 0", ""
     if isinstance(config, TD3BCConfig) and config.target_noise == 0:
-        yield "noise_clip", "target_noise is 0"
+        yield "noise_clip", "target_noise is 0", ""
 
 
 def space_rules(config: StudentConfig, observations: Space, actions: Space) -> Rules:
@@ -94,27 +97,27 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
     depth = isinstance(config, SupervisedConfig) and config.depth_images
     if not (has_images(observations) or depth):
         keys = "channels shift pooling backbone picture_history"
-        yield keys, "the observations hold no image"
+        yield keys, "the observations hold no image", ""
     if all(is_image(leaf) for _, leaf in leaves(observations)):
-        yield "differences jitter", "it leaves images alone, and nothing else is observed"
+        yield "differences jitter", "it leaves images alone, and nothing else is observed", ""
     if not option_counts(actions):
-        yield "sample", "it is for discrete actions, and these are continuous"
+        yield "sample", "it is for discrete actions, and these are continuous", ""
         if config.algo == "cql":
-            yield "squash", "continuous CQL always ends in tanh"
+            yield "squash", "continuous CQL always ends in tanh", ""
         return
-    yield "squash", "it is for actions that are all continuous"
+    yield "squash", "it is for actions that are all continuous", ""
     if not any(isinstance(leaf, Box) for _, leaf in leaves(actions)):
-        yield "loss draws actor_lr", "it is for continuous actions, and these are discrete"
+        yield "loss draws actor_lr", "it is for continuous actions, and these are discrete", ""
 
 
 def _validation(config: StudentConfig) -> Rules:
     validation = config.validation
     if config.algo in STUDENTS and not isinstance(config, DTConfig):
-        yield "validation.target_return", "only a DT has a target return"
+        yield "validation.target_return", "only a DT has a target return", "use stop_return"
     if validation.episodes is None and validation.stop_return is None:
         keys = "validation.max_episode_steps validation.env_kwargs validation.target_return"
         if not validation.fraction:
             keys += " validation.every"
-        yield keys, "validation.episodes is not set"
+        yield keys, "validation runs no episodes", "set validation.episodes"
         if (validation.every or 0) > config.updates:
-            yield "validation.every", f"there are only {config.updates:,} updates"
+            yield "validation.every", f"there are only {config.updates:,} updates", "lower it"

@@ -1,7 +1,6 @@
 """The Prefect task that gives a stage's output, by finding it or by computing it."""
 
 import json
-import shutil
 import socket
 import time
 from collections.abc import Iterator, Mapping
@@ -14,8 +13,6 @@ from prefect import Task, task
 from prefect.runtime import task_run
 from prefect.states import Cancelled
 
-from ..artifacts.loading import policy_folder
-from ..artifacts.policies.description import read_description
 from ..artifacts.store.files import write_atomically
 from ..artifacts.store.journal import earlier_seconds
 from ..artifacts.store.outputs import Output, Ref, Slot, outside_policy
@@ -178,8 +175,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         )
         job = Job(stage, request.inputs, str(request.workspace.root), str(slot.partial))
         try:
-            with _stored_init(job) if "init" in stage.settings else nullcontext():
-                result = runtime.workers.run(job, follower.poll)
+            result = runtime.workers.run(job, follower.poll)
         finally:
             follower.poll(flush=True)
         output = keep(slot, stage, request.inputs, Result(**result), time.perf_counter() - started)
@@ -191,19 +187,3 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         raise
     follower.finish(output)
     return output
-
-
-@contextmanager
-def _stored_init(job: Job) -> Iterator[None]:
-    """Copy a model from elsewhere for the worker, so that the registry's code is in no key."""
-    source, copy = job.stage.details["source"], job.init_path
-    assert copy
-    shutil.rmtree(copy, ignore_errors=True)
-    with policy_folder(source, job.home) as folder:
-        for name in ("policy.json", *read_description(folder)["files"]):
-            (copy / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copyfile(folder / name, copy / name)
-    if read_description(copy)["digest"] != job.stage.settings["init"]["digest"]:
-        raise StageError(f"{source} changed while the experiment ran. Run again.")
-    yield
-    shutil.rmtree(copy)

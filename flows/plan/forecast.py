@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ...artifacts.store.files import hash_json, read_json, write_atomically
-from ...artifacts.store.outputs import Identity, Output, Ref
+from ...artifacts.store.outputs import Identity, Output, Ref, Slot
 from ...artifacts.store.pins import pinning
 from ...artifacts.store.reads import CurrentInputs
 from ...artifacts.store.workspace import Workspace, slug
@@ -30,7 +30,7 @@ def remember(
 ) -> None:
     """Note what this experiment last used for a stage, which a later miss is compared with."""
     note = {name: output.manifest[name] for name in ("kind", "key", "identity")}
-    note |= {"experiment": experiment, "inputs": _input_names(stage)}
+    note |= {"experiment": experiment, "named": _named_inputs(stage)}
     file = _last_run_file(workspace, experiment, seed, stage.name)
     write_atomically(file, json.dumps(note).encode())
 
@@ -77,6 +77,12 @@ def plan(graph: Graph) -> dict[str, Any]:
             if output is None and not reasons:
                 last = _last_run_file(workspace, experiment.name, seed, stage.name)
                 reasons = _changes(stage, inputs, last) + waiting or ["its output is gone"]
+                if stage.kind == "expert" and (kept := _upgraded_expert(stage, last, workspace)):
+                    cautions.add(
+                        "The expert will be trained again, as demoflow or a library has changed. "
+                        f'To keep it, replace [expert] by algo = "load" and source = "{kept}", or '
+                        "its models:/ URI."
+                    )
             if output is not None and not output.manifest["failure"]:
                 known[stage.name] = output.ref
                 cautions.update(output.cautions)
@@ -108,13 +114,31 @@ def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | 
     return None, list(dict.fromkeys(read.reason for read in found.changed))[:3]
 
 
+def _upgraded_expert(stage: Stage, last_run: Path, workspace: Workspace) -> Path | None:
+    """The expert that was last trained, if only an upgrade keeps it from being used."""
+    try:
+        made = Slot(workspace, "expert", read_json(last_run)["key"]).read()
+    except (DamagedError, KeyError):
+        return None
+    before, now = made.manifest["identity"], stage.identity({})
+    old, new = flatten(before["settings"]), flatten(now["settings"])  # a release may add settings
+    same = before["seed"] == now["seed"] and all(new.get(k, v) == v for k, v in old.items())
+    code = _differing(before["code"], now["code"])
+    ours = all(name.startswith("demoflow.") for name in code)
+    upgraded = ours and (code or before["libraries"] != now["libraries"])
+    return made.path if same and upgraded and new["expert.algo"] != "load" else None
+
+
 def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     try:
         note = read_json(last_run)
         before, now = note["identity"], stage.identity(inputs)
     except (DamagedError, KeyError):
         return ["not run yet"]
+    named = _named_inputs(stage)
     old, new = _settings(stage, before), _settings(stage, now)
+    if _content(before) != _content(now):  # else its inputs were at most renamed
+        old, new = old | flatten(note.get("named", named)), new | flatten(named)
     changed = _differing(old, new)
     # Another algorithm or init brings other settings, libraries and code with it.
     causes = [name for name in changed if name.endswith((".algo", ".init", ".init.digest"))]
@@ -129,9 +153,6 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
         more = f" and {len(code) - 3} more" if len(code) > 3 else ""
         reasons.append(f"code changed: {', '.join(code[:3])}{more}")
 
-    names = _input_names(stage)
-    if note.get("inputs", names) != names:
-        return [*reasons, f"inputs: {note['inputs']} → {names}"]
     used = before["inputs"].values()
     other = [stage.inputs[r] for r, ref in inputs.items() if digest_as(r, ref) not in used]
     return reasons + [f"{name} changed" for name in dict.fromkeys(other)]
@@ -139,6 +160,10 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     return [name for name in old | new if json.dumps(old.get(name)) != json.dumps(new.get(name))]
+
+
+def _content(identity: Identity) -> tuple[Any, ...]:
+    return identity["inputs"], identity["settings"].get("shares")
 
 
 def _settings(stage: Stage, identity: Identity) -> dict[str, Any]:
@@ -157,12 +182,16 @@ def _settings(stage: Stage, identity: Identity) -> dict[str, Any]:
     )
 
 
-def _input_names(stage: Stage) -> str:
-    """Such as `demos 0.7, own 0.3, base`. Its identity has only their digests."""
-    return ", ".join(
-        f"{name} {stage.shares[role]:g}" if role in stage.shares else name
-        for role, name in stage.inputs.items()
-    )
+def _named_inputs(stage: Stage) -> dict[str, Any]:
+    """The settings that name its inputs, which are not in its identity."""
+    datasets = [stage.inputs[role] for role in stage.dataset_roles]
+    shares = {stage.inputs[role]: share for role, share in stage.shares.items()}
+    settings = {
+        "demos": {"policy": stage.inputs.get("expert")},
+        "student": {"datasets": shares or datasets, "init": stage.inputs.get("init")},
+        "estimate": {"dataset": stage.inputs.get("demos")},
+    }
+    return {f"{stage.table}.{key}": value for key, value in settings.get(stage.kind, {}).items()}
 
 
 def _show(value: Any) -> str:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from ...artifacts.store.files import hash_json
+from ...artifacts.store.outputs import Ref
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.parsing import about
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment
@@ -77,3 +78,24 @@ def split_values(text: str) -> list[str]:
             values[-1] += piece
     values = [value.strip() for value in values]
     return values if all(values) and not depth else []
+
+
+def stage_labels(variants: Sequence[Variant]) -> list[dict[str, str]]:
+    """For each variant's stages, the choices that all the variants with that stage have made."""
+    keys = [_ancestries(variant.graph) for variant in variants]
+    constant = set(variants[0].choices).intersection(*(other.choices for other in variants))
+    common: dict[tuple[str, str], list[str]] = {}  # by a stage's name and key
+    for variant, own in zip(variants, keys, strict=True):
+        choices = [c for c in variant.choices if c not in constant or len(variants) == 1]
+        for stage in own.items():
+            common[stage] = [choice for choice in common.get(stage, choices) if choice in choices]
+    return [{name: ", ".join(common[name, key]) for name, key in own.items()} for own in keys]
+
+
+def _ancestries(graph: Graph) -> dict[str, str]:
+    """By stage, a hash of all that its key will depend on."""
+    refs: dict[str, Ref] = {}
+    for stage in graph.stages:
+        key = stage.key({role: refs[name] for role, name in stage.inputs.items()})
+        refs[stage.name] = Ref(stage.kind, key, digest=key)
+    return {name: ref.key for name, ref in refs.items()}

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from ...artifacts.policies.description import Description, schema_in
 from ...rl_core.base.alignment import align, merge_schemas
-from ...rl_core.base.architecture import Architecture, architecture_of, inherit_architecture
+from ...rl_core.base.architecture import FIXED, Architecture, architecture_of, inherit_architecture
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.parsing import about
 from ...rl_core.base.schema import Schema
@@ -71,6 +71,17 @@ def students_as_trained(
             with about("estimate.dataset"):
                 align(schemas[logs], schemas[policy], (f"the dataset '{logs}'", f"'{policy}'"))
     return students
+
+
+def without_restated_architectures(experiment: Experiment, students: Students) -> Experiment:
+    """A setting that only repeats the init's changes no result, so it must change no key."""
+    configs = dict(experiment.students)
+    for name, config in configs.items():
+        if students[name]._init_kind and config.starts_from:  # so they are known to agree
+            # An empty `hidden` is not inherited, and so is the critics' own.
+            kept = {key: value for key, value in config if key not in FIXED or value == ()}
+            configs[name] = config.model_construct(config.model_fields_set & kept.keys(), **kept)
+    return experiment.model_copy(update={"students": configs})
 
 
 def _described(description: Description) -> tuple[Schema, Architecture]:

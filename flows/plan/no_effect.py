@@ -81,92 +81,95 @@ def _unused(
 def _whole_graph(experiment: Experiment) -> Rules:
     expert, students = experiment.expert, experiment.students
     if expert and not students:
-        yield "demos.source", "an expert does not learn from demos, and there is no student"
+        why = "an expert does not learn from demos, and there is no student"
+        yield "demos.source", why, "add one, such as [students.bc]"
     if not expert:
-        yield "env.expert_observe", "there is no expert"
+        yield "env.expert_observe", "there is no expert", ""
     if not (expert or students):
-        yield "promotion", "no policy is trained"
+        yield "promotion", "no policy is trained", "add a student, such as [students.bc]"
     seeded = [
         *(policy for policy in experiment.policies.values() if not isinstance(policy, LoadConfig)),
         *(data for data in experiment.all_datasets.values() if not (data.source or data.replay)),
     ]
     if all(stage.seed is not None for stage in seeded):
-        yield "seeds", "each stage that draws random numbers has its own `seed`"
+        yield "seeds", "each stage that draws random numbers has its own `seed`", "remove theirs"
     if experiment.schedule and experiment.schedule.interval:
-        yield "schedule.timezone", "an interval is the same in any zone"
+        yield "schedule.timezone", "an interval is the same in any zone", "use cron"
 
 
 def _evaluation(experiment: Experiment, datasets: Datasets) -> Rules:
     estimate = experiment.estimate
     if not estimate.enabled:
-        yield _keys("estimate.", estimate, but="enabled"), "estimate.enabled is false"
+        yield _keys("estimate.", estimate, but="enabled"), "estimate.enabled is false", ""
     elif experiment.env:
-        yield "estimate", "it is for experiments with no [env] to evaluate in"
+        yield "estimate", "it is for experiments with no [env] to evaluate in", ""
     elif not experiment.students:
-        yield "estimate", "there is no student"
+        yield "estimate", "there is no student", "add one, such as [students.bc]"
     if experiment.env:
-        yield "promotion.on_estimates", "policies are evaluated in the env, and not estimated"
+        yield "promotion.on_estimates", "policies are evaluated in the env, and not estimated", ""
     else:
         keys = _keys("evaluation.", experiment.evaluation) + " promotion.episodes"
-        yield keys, "no episode is run without an env"
+        yield keys, "no episode is run without an env", "add an [env]"
         if not estimate.enabled:
-            yield "promotion", "no policy gets a score"
+            yield "promotion", "no policy gets a score", "remove estimate.enabled"
     logs = [s.inputs["demos"] for s in experiment.outline.values() if s.kind == "estimate"]
     if logs and all(name in datasets and not datasets[name].has_rewards for name in logs):
-        yield "promotion estimate", "these demos record no rewards (see options.reward_key)"
+        way_on = f"name them with {experiment.outline[logs[0]].table}.options.reward_key"
+        yield "promotion estimate", "these demos record no rewards", way_on
 
 
 def _dataset(config: Demos, table: str, experiment: Experiment) -> Rules:
     if config.source:
         keys = " ".join(RECORDING) + " num_envs processes threads device"
-        yield keys, f"it is for recording, and the demos come from {table}.source"
+        yield keys, f"it is for recording, and the demos come from {table}.source", ""
         if not config.options.steps:
-            yield "seed", f"all of {table}.source is imported"
+            yield "seed", f"all of {table}.source is imported", ""
         return
     keys = "where_from " + _keys("options.", config.options)
-    yield keys, f"there is no {table}.source"
+    yield keys, f"there is no {table}.source", "set one"
     if config.replay:
-        yield "mix sample env_kwargs seed", f"{table}.replay takes the expert's training episodes"
+        why = f"{table}.replay takes the episodes of the expert's training"
+        yield "mix sample env_kwargs seed", why, f"remove {table}.replay"
     if config.episodes:
-        yield "steps", f"{table}.episodes takes its place"
+        yield "steps", f"{table}.episodes takes its place", ""
     if len(config.mix) == 1 and config.mix[0].share != 1:
-        yield "mix", "a share splits the steps between levels, and there is one"
+        yield "mix", "a share splits the steps between levels, and there is one", "add a level"
     if not any(level.sample is None and not level.temperature for level in config.mix):
-        yield "sample", f"each level of {table}.mix says whether it samples"
+        yield "sample", f"each level of {table}.mix says whether it samples", ""
     if config.policy == "expert" and has_function_expert(experiment):
         keys = "sample mix" if any(level.samples(False) for level in config.mix) else "sample"
-        yield keys, "a function cannot sample"
+        yield keys, "a function cannot sample", "use a level's noise"
 
 
 def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rules:
     if isinstance(config, LoadConfig):
         keys = "seed max_steps starts start_steps num_envs clip_rewards return_ends_at"
         keys += " average_weights validation.every validation.margin"
-        yield keys, "a loaded expert is not trained"
+        yield keys, "a loaded expert is not trained", ""
         if not has_function_expert(experiment):
-            yield "files", "it is for a function, and expert.source is a model"
+            yield "files", "it is for a function, and expert.source is a model", ""
     if config.target_return is None and config.target_score is None:
-        yield "validation.margin", "there is no target_return or target_score"
+        yield "validation.margin", "there is no target", "set target_return or target_score"
     if config.starts == 1:
-        yield "start_steps", "there is one start"
+        yield "start_steps", "there is one start", "raise expert.starts"
     elif config.trials == 1:
-        yield "starts", "only one start fits in half of max_steps"
+        yield "starts", "only one start fits in half of max_steps", "lower expert.start_steps"
     if config.algo not in EXPERTS:
         return
     if not has_images(env.expert.observation_space):
-        yield "channels", "the expert's observations hold no image"
+        yield "channels", "the expert's observations hold no image", ""
     if isinstance(config, BasePPOConfig) and not (config.hidden or config.head_hidden):
-        yield "activation", "there is no hidden layer"
+        yield "activation", "there is no hidden layer", "add one to hidden"
     if isinstance(config, ReplayConfig):
         if config.episodes_per_round:
-            yield "steps_per_round", "episodes_per_round takes its place"
+            yield "steps_per_round", "episodes_per_round takes its place", ""
         if config.her and config.n_step > 1:
-            yield "n_step", "hindsight replay takes one step at a time"
+            yield "n_step", "hindsight replay takes one step at a time", "remove expert.her"
     if isinstance(config, DQNConfig):
         if config.epsilon_start == config.epsilon_end:
-            yield "epsilon_decay_steps", "epsilon_start equals epsilon_end"
+            yield "epsilon_decay_steps", "epsilon_start equals epsilon_end", ""
         if experiment.env and experiment.env.action_mask and config.hold_steps > 1:
-            yield "hold_steps", "no action is held under env.action_mask"
+            yield "hold_steps", "no action is held under env.action_mask", ""
 
 
 def _student(
@@ -175,21 +178,22 @@ def _student(
     yield from student_rules(config)
     if isinstance(config.datasets, Mapping) and len(config.datasets) == 1:
         for name in (name for name, share in config.datasets.items() if share != 1):
-            yield f"datasets.{name}", "shares split a batch between datasets, and there is one"
+            why = "shares split a batch between datasets, and there is one"
+            yield f"datasets.{name}", why, "add another"
     if config.init is None or config.init in experiment.policies:
-        yield "trust", "it is for an `init` that is a model from elsewhere"
+        yield "trust", "it is for an `init` that is a model from elsewhere", ""
     tables = [experiment.all_datasets[name] for name in config.datasets]
     if not any(table.source for table in tables):
-        yield "unknown_endings", "recorded demos say how each episode ended"
+        yield "unknown_endings", "recorded demos say how each episode ended", ""
         noisy = any(level.noise for table in tables for level in table.mix)
         if config.labels == "intended" and not noisy:
-            yield "labels", "the demos are recorded without noise"
+            yield "labels", "the demos are recorded without noise", "add noise in their mix"
     if env:
         yield from space_rules(config, env.student.observation_space, env.student.action_space)
     if all(name in datasets for name in config.datasets):
         own = [datasets[name] for name in config.datasets]
         if config.labels == "intended" and not any("intended_actions" in d.extras for d in own):
-            yield "labels", "these demos record no intended actions"
+            yield "labels", "these demos record no intended actions", ""
         if env is None:
             yield from space_rules(config, own[0].observation_space, own[0].action_space)
 

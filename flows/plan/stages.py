@@ -122,9 +122,10 @@ class StageBuilder:
         module = "ranked_student" if world_size > 1 else "student"
         if init := self.facts.inits.get(outline.name):
             settings["init"] = {"digest": init.settings["model"]["digest"]}
-            details["source"] = init.place
+            details |= {"source": init.place, "train": _compute_in(module)}
+            module, code = "stored_init", [details["train"]]
         if config.needs_expert:
-            code = self._policy_code("expert")
+            code += self._policy_code("expert")
         elif env:
             env = env.for_student()
         env_kwargs = config.validation.env_kwargs
@@ -172,7 +173,7 @@ class StageBuilder:
         """Adds what follows from its table, its policy and its env, and hashes code and files."""
         experiment, loaded, details = self.experiment, self.facts.expert, details or {}
         own = self.policies.get(outline.name) or experiment.all_datasets.get(outline.name)
-        references, runtime = [f"..tasks.stages.{module}:compute"], ON_ONE_CORE
+        references, runtime = [_compute_in(module)], ON_ONE_CORE
         if policy := outline.policy:
             references += self._policy_code(policy)
             runtime = self._runtime(own or self.policies[policy], policy)
@@ -262,6 +263,10 @@ class StageBuilder:
 def _own(config: StageConfig, *others: str) -> dict[str, Any]:
     """A config's settings, but for those that are keyed elsewhere or not at all."""
     return config.model_dump(mode="json", exclude={*StageConfig.model_fields, *others})
+
+
+def _compute_in(module: str) -> str:
+    return f"..tasks.stages.{module}:compute"
 
 
 def _seed(config: StageConfig | None) -> int | None:

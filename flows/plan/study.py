@@ -32,6 +32,12 @@ class Study:
     def scored_stage(self) -> str:
         return self.policy if self.graph.experiment.env else f"estimate:{self.policy}"
 
+    @property
+    def tuned_stages(self) -> list[str]:
+        """Those that differ between trials."""
+        outline = self.graph.experiment.outline
+        return [name for name in outline if any(reaches(p.key, name, outline) for p in self.params)]
+
     def trial(self, values: Mapping[str, str]) -> Graph:
         return resolve(_with(self.graph.experiment, values), variants=self.graph.variants)
 

@@ -11,7 +11,7 @@ from ...tasks.runtime import Runtime
 from ..compare.promotion import Promoter
 from ..plan.forecast import remember
 from ..plan.graph import Graph
-from ..settings.outline import may_change, upstream
+from ..settings.outline import upstream
 from ..terminal.documents import Decision, RunDocument
 from ..terminal.monitor import ListeningMonitor
 from .command_log import command_in_progress
@@ -44,25 +44,23 @@ class RunFailed(DemoflowError):
 class Execution:
     """One experiment, as it runs.
 
-    In a sweep or a study, `choices` are the last of its overrides, which make it a variant.
-    With `until`, it is a trial: that stage and its inputs run, and nothing is registered, promoted
-    or kept for `compare`.
+    In a sweep or a study, `choices` are the last of its overrides, which make it a variant, and
+    `stage_labels` those that reach each stage. With `until`, it is a trial: that stage and its
+    inputs run, and nothing is registered, promoted or kept for `compare`.
     """
 
     def __init__(
         self,
         graph: Graph,
         choices: Sequence[str] = (),
+        stage_labels: Mapping[str, str] | None = None,
+        *,
         grid: Sequence[str] = (),
         until: str | None = None,
     ) -> None:
         self.graph, self.experiment = graph, graph.experiment
         self.label, self.is_trial = redact(", ".join(choices)), until is not None
-        outline = self.experiment.outline
-        self.stage_labels = {
-            name: redact(", ".join(c for c in choices if may_change(c, name, outline)))
-            for name in outline
-        }
+        self.stage_labels: dict[str, str] = redact(dict(stage_labels or {}))
         source, overrides = self.experiment.origin.source, self.experiment.origin.overrides
         self.invocation = invocation(source, overrides[: len(overrides) - len(choices)], grid)
         self.chains = {seed: self._nodes(seed, until) for seed in self.experiment.seeds}
@@ -155,7 +153,7 @@ class Execution:
         wanted = upstream(experiment.outline, until) if until else experiment.outline
         stages = {stage.name: stage for stage in self.graph.seeded(seed) if stage.name in wanted}
         for name, stage in stages.items():
-            parts = [self.stage_labels[name]]
+            parts = [self.stage_labels.get(name, self.label)]
             parts += [f"seed {seed}"] if len(experiment.seeds) > 1 else []
             suffix = ", ".join(filter(None, parts))
             title = f"{name} ({suffix})" if suffix else name

@@ -32,7 +32,7 @@ class ExperimentFlow(WorkspaceFlow):
         if for_prefect or given.get("cluster"):
             result = super().__call__(*args, **kwargs)
         else:
-            graph = resolve_run(**self.validate_parameters(given))
+            graph = _resolve(**self.validate_parameters(given))
             result = run_function(graph, partial(self.call_resolved, graph, *args, **kwargs))
         return RunResult(valid_json(result)) if isinstance(result, dict) else result
 
@@ -59,16 +59,23 @@ def _run_experiment(
         cluster: The address of a Dask scheduler to compute on.
     """
     with progress_display() as display:
-        graph = already_resolved() or resolve_run(
-            experiment, overrides, seeds, refresh, jobs, workspace, cluster
-        )
-        return run_graph(graph, display, jobs, cluster)
+        return run_in_flow(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
 
 
-def run_graph(
-    graph: Graph, listener: Listener, jobs: int | None, cluster: str | None
+def run_in_flow(
+    experiment: str | Path | dict[str, Any],
+    overrides: Sequence[str] | None,
+    seeds: Sequence[int | str] | None,
+    refresh: Sequence[str] | None,
+    jobs: int | None,
+    listener: Listener,
+    workspace: str | Path | None = None,
+    cluster: str | None = None,
 ) -> RunDocument:
     """Call from inside a flow."""
+    graph: Graph = already_resolved() or _resolve(
+        experiment, overrides, seeds, refresh, jobs, workspace, cluster
+    )
     with open_run(graph, listener, jobs, cluster) as (runtime, jobs):
         execution = Execution(graph.for_present_hardware() if cluster else graph)
         execute([execution], jobs, runtime)
@@ -80,7 +87,7 @@ def run_graph(
 
 
 @downloading_once()
-def resolve_run(
+def _resolve(
     experiment: str | Path | dict[str, Any],
     overrides: Sequence[str] | None = None,
     seeds: Sequence[int | str] | None = None,

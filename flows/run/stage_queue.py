@@ -103,14 +103,19 @@ def run_nodes(nodes: Sequence[Node], jobs: int, runtime: Runtime) -> Iterator[No
 
 
 def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
-    """Seed by seed with one job, so that results come early.
+    """Seed by seed, so that results come early.
 
-    With several it is stage by stage, as the last seed's long stages would otherwise run alone.
+    With several jobs, a stage starts sooner the longer the path that waits for it. Otherwise the
+    last seed's would run alone. Evaluations, for which nothing waits, fill the gaps at the end.
     """
-    if jobs > 1:
-        nodes = sorted(nodes, key=lambda node: list(node.chain).index(node.stage.name))
+    places = {chain: i for i, chain in enumerate(dict.fromkeys(id(node.chain) for node in nodes))}
+    waiting = dict.fromkeys(nodes, 0)
+    for node in reversed(nodes):
+        for earlier in node.inputs.values():
+            waiting[earlier] = max(waiting[earlier], waiting[node] + 1)
+    order = sorted(nodes, key=lambda n: places[id(n.chain)] - 2 * (jobs - 1) * waiting[n])
     # Imports come first, so that data that does not fit is refused before anything trains.
-    return sorted(nodes, key=lambda node: "sources" not in node.stage.details)
+    return sorted(order, key=lambda node: "sources" not in node.stage.details)
 
 
 def _charts_link(parent: Parent, runtime: Runtime) -> str:

@@ -8,7 +8,7 @@ from ...rl_core.base.machine import usable_cores
 from ...rl_core.base.redaction import redact
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
-from ..plan.grid import Variant, load_variants
+from ..plan.grid import Variant, load_variants, stage_labels
 from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
 from .execution import Execution, execute, raise_if_failed
@@ -34,7 +34,10 @@ def _run_sweep(
     variants: list[Variant] = already_resolved() or load_variants(
         experiment, grid, overrides or (), seeds, workspace, refresh or ()
     )
-    executions = [Execution(variant.graph, variant.choices, grid) for variant in variants]
+    executions = [
+        Execution(variant.graph, variant.choices, labels, grid=grid)
+        for variant, labels in zip(variants, stage_labels(variants), strict=True)
+    ]
     graph, cores = variants[0].graph, usable_cores()
     with progress_display() as display, open_run(graph, display, jobs) as (runtime, jobs):
         if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:

@@ -66,10 +66,13 @@ def _run_tuning(
         progress_display() as display,
         open_run(study.graph, display, jobs, cluster) as (runtime, jobs),
     ):
+        if jobs > (most := batch * len(base.seeds)):
+            display.warning(f"Only {most} trainings run at once. Raise --batch to use {jobs}.")
         done: list[Trial] = []
-        while len(done) < trials:
+        errors: list[str] = []
+        while len(done) < trials and not errors:
             asked = [Trial(*search.ask()) for _ in range(min(batch, trials - len(done)))]
-            _run_batch(study, asked, jobs, runtime)
+            errors = _run_batch(study, asked, jobs, runtime)
             for trial in asked:
                 search.tell(trial.number, trial.score)
             done += asked
@@ -83,9 +86,9 @@ def _run_tuning(
             "trials": [trial.as_json() for trial in done],
             "best": None,
         }
-        if best is None:
-            error = f"Every trial failed. The first: {done[0].error}"
-            raise RunFailed(result | {"errors": [error]})
+        if errors or best is None:
+            errors = errors or [f"Every trial failed. The first: {done[0].error}"]
+            raise RunFailed(result | {"errors": errors})
         # The whole experiment, as `run` would with the winner's settings, but with no promotion.
         winner = _execution(study, best, until=None)
         execute([winner], jobs, runtime)
@@ -97,8 +100,8 @@ def _run_tuning(
     return result
 
 
-def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtime) -> None:
-    """Give each its score, or its error."""
+def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtime) -> list[str]:
+    """Score them. Gives the errors of stages that all trials share, which end the study."""
     executions: dict[int, Execution] = {}
     for trial in trials:
         try:
@@ -114,10 +117,20 @@ def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtim
         said = redact(f"trial {trial.number} ({', '.join(as_overrides(trial.params))})")
         runtime.listener.ended(said, outcome)
         get_run_logger().info("%s: %s", said, outcome)
+    shared = {
+        f"{node.title}: {node.error}": None
+        for execution in executions.values()
+        for node in execution.nodes
+        if node.error and node.stage.name not in study.tuned_stages
+    }
+    return list(shared)
 
 
 def _execution(study: Study, trial: Trial, until: str | None) -> Execution:
-    return Execution(study.trial(trial.params), as_overrides(trial.params), until=until)
+    graph, choices = study.trial(trial.params), as_overrides(trial.params)
+    labels = dict.fromkeys(graph.experiment.outline, "")
+    labels |= dict.fromkeys(study.tuned_stages, ", ".join(choices))
+    return Execution(graph, choices, labels, until=until)
 
 
 def _read_score(trial: Trial, execution: Execution, stage: str) -> None:

@@ -6,6 +6,7 @@ import re
 import sys
 import unicodedata
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
@@ -179,13 +180,9 @@ def load_experiment(
         used = {name for stage in experiment.outline.values() for name in stage.inputs.values()}
     for key in changes.unseen:
         _check_known(experiment, key)
-    for name in changes.added:  # which may be misspelt
-        if name not in used and (others := sorted(experiment.all_datasets.keys() - {name})):
-            table = experiment.outline[name].table
-            raise InputError(
-                f"--set {table}: there is no dataset '{name}'. {suggest(name, others)} "
-                f"To add one that no student uses, first set {table}={{}}."
-            )
+    for name in changes.added:
+        if name not in used and len(experiment.all_datasets) > 1:
+            _check_meant(experiment, name)
     return experiment
 
 
@@ -268,3 +265,14 @@ def _check_known(experiment: Experiment, key: str) -> None:
         if name not in (known := dict(table)):
             raise InputError(f"--set {key}: there is no '{name}' to unset. {suggest(name, known)}")
         table = known[name]
+
+
+def _check_meant(experiment: Experiment, name: str) -> None:
+    """For a dataset that `--set` created and that nothing uses, whose name may be a typo."""
+    dataset, others = experiment.all_datasets[name], experiment.all_datasets.keys() - {name}
+    if get_close_matches(name, others) or not {"source", "policy"} & dataset.model_fields_set:
+        table = experiment.outline[name].table
+        raise InputError(
+            f"--set {table}: there is no dataset '{name}'. {suggest(name, sorted(others))} "
+            f"To add one, first set {table}={{}}."
+        )

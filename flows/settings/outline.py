@@ -11,8 +11,6 @@ from .overrides import is_within, key_of
 if TYPE_CHECKING:
     from .experiment import Experiment
 
-STAGE_TABLES = ("expert.", "demos.", "datasets.", "students.", "evaluation.", "estimate.")
-
 
 class Outline(NamedTuple):
     name: str
@@ -57,12 +55,6 @@ def upstream(outline: Mapping[str, Outline], name: str) -> dict[str, Outline]:
 def reaches(key: str, name: str, outline: Mapping[str, Outline]) -> bool:
     """Whether a setting is in this stage's table, or in that of one which it depends on."""
     return any(is_within(key_of(key), stage.table) for stage in upstream(outline, name).values())
-
-
-def may_change(key: str, name: str, outline: Mapping[str, Outline]) -> bool:
-    """Whether a setting reaches this stage, or is one that all stages share, as the env's are."""
-    is_shared = key_of(key) == "evaluation.score" or not key_of(key).startswith(STAGE_TABLES)
-    return is_shared or reaches(key, name, outline)
 
 
 def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:

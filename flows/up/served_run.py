@@ -21,7 +21,7 @@ from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
 from ...tasks.runtime import Listener
-from ..run.experiment_flow import resolve_run, run_graph
+from ..run.experiment_flow import run_in_flow
 from ..run.full_disk import explaining_a_full_disk
 from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
@@ -68,8 +68,7 @@ def _run(parameters: dict[str, Any]) -> State | None:
         changes = form.overrides, form.seeds, form.refresh, form.jobs
         cluster = sys.argv[2] or None  # not the form's to choose
         with explaining_a_full_disk(Workspace.find()):
-            graph = resolve_run(form.experiment, *changes, cluster=cluster)
-            run_graph(graph, RunLog(), form.jobs, cluster)
+            run_in_flow(form.experiment, *changes, RunLog(), cluster=cluster)
     except DemoflowError as error:
         reason = form.reword(str(error)) if form and isinstance(error, InputError) else str(error)
         get_run_logger().error(reason)

@@ -9,10 +9,12 @@ from typing import Any
 
 import numpy as np
 
+from ...artifacts.policies.bundles import env_references
 from ...artifacts.store.content_hashes import hash_content
 from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
-from ...artifacts.store.reads import ABSENT, Read, RecordedReads
+from ...artifacts.store.reads import ABSENT, Read, RecordedReads, is_within
 from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.monitor import warn
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.usercode.sources import find_sources
 from ..stage import Stage
@@ -89,7 +91,7 @@ class Job:
         seen, base = RecordedReads.load(Path(self.folder)), self.stage.base
         inputs = [r for r in seen.reads if r.state != ABSENT and not seen.wrote(r, base)]
         function = policy.settings.get("function")
-        return save_policy(
+        digest = save_policy(
             policy,
             self.result_path,
             env,
@@ -99,6 +101,9 @@ class Job:
             written=[r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, base)],
             scripts=[r.name for r in inputs if r.kind == "code" and not self._is_keyed(r)],
         )
+        if env_references(self.stage.settings.get("env")):
+            self._warn_of_unbundled([read for read in inputs if read not in seen.by_expert])
+        return digest
 
     def _dependencies(self, function: str, seen: RecordedReads, files: Sequence[str]) -> list[str]:
         """Hashes and versions of what a function reads and imports, as it has no weights."""
@@ -115,6 +120,20 @@ class Job:
 
     def _is_keyed(self, read: Read) -> bool:
         return read.kind == "code" and read.state in self.stage.code.values()
+
+    def _warn_of_unbundled(self, reads: list[Read]) -> None:
+        named = [os.path.normpath(Path(self.stage.base, f)) for f in self.stage.files]
+        named += [os.path.normpath(Path(self.stage.base, f)) for f in self.stage.folders]
+        for read in reads:
+            path = read.path(self.stage.base)
+            near = read.kind == "file" and is_within(path, self.stage.base)
+            if near and not any(is_within(path, place) for place in named):
+                warn(
+                    f"Your code reads {read.name}, of which its models hold no copy. If the env "
+                    "needs it, list it in env.files: `evaluate` and `promote` refuse a model once "
+                    "it has changed."
+                )
+                return
 
 
 @dataclass(frozen=True)

@@ -17,6 +17,8 @@ from demoflow.artifacts.interop import formats
 from demoflow.artifacts.policies.description import copy_policy
 from demoflow.artifacts.store.files import hash_json
 from demoflow.artifacts.store.outputs import Ref
+from demoflow.flows.plan.forecast import plan
+from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.usercode.libraries import library_version
 from demoflow.rl_core.usercode.references import load_reference
@@ -218,13 +220,17 @@ def test_all_of_our_code_that_a_stage_runs_is_in_its_key(runner, tmp_path, monke
         assert "rl_core.base.spaces" in ran and ran - keyed - unkeyed == set(), name
 
 
-def test_an_upgrade_is_named_and_the_expert_can_be_kept(runner, tmp_path, monkeypatch):
+def test_an_upgrade_is_told_with_the_way_to_keep_the_expert(runner, tmp_path, monkeypatch):
     file = tiny(tmp_path, "ppo")
     trained = runner.run(file)
     monkeypatch.setattr("demoflow.tasks.stage.library_version", lambda name: "99")
-    assert "→ 99" in forecast(file)["expert"][0]
-    loading = f'algo = "load"\nsource = "{trained["expert"].path}"'
-    file.write_text(file.read_text().partition("algo")[0] + loading)
+
+    def warnings(*changes):
+        return plan(load_graph(file, changes, None, tmp_path / ".demoflow")).get("warnings", [])
+
+    assert "→ 99" in forecast(file)["expert"][0] and not warnings("expert.gamma=0.5")
+    way = re.search(r'(algo = ".*") and (source = ".*")', warnings()[0])
+    file.write_text(file.read_text().partition("algo")[0] + "\n".join(way.groups()))
     kept = runner.run(file)
     assert kept["expert"].metrics["env_steps"] == 0
     assert [o.ref.digest for o in kept.values()] == [o.ref.digest for o in trained.values()]

@@ -217,11 +217,12 @@ def test_a_model_holds_the_folder_that_its_env_reads_and_not_the_one_that_it_wri
     assert project.bundled("bc") == {"paying.py", "levels/a", "levels/b"}
 
 
-def test_a_model_holds_the_code_that_its_env_runs_by_path(project):
+def test_a_model_holds_the_code_that_its_env_runs_by_path_and_names_the_data_it_lacks(project):
     project.env("rules.PAY * float(open('rate').read())", BY_PATH)
     project.write({"rules.py": "PAY = 1", "rate": "1"})
     project.pay("students.bc.updates=2")
     assert project.bundled("bc") == {"paying.py", "rules.py"}
+    assert "reads rate, of which its models hold no copy" in project.cautions
 
 
 @pytest.mark.parametrize("stage", ["expert", "demos"], ids=["at its end", "at its checkpoint"])

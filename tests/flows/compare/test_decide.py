@@ -20,8 +20,7 @@ from scipy import stats
 from demoflow.artifacts.store.results import read_results, save_latest, save_seed
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.compare.ranking import compare
-from demoflow.flows.plan.grid import load_variants
-from demoflow.flows.run.execution import Execution
+from demoflow.flows.plan.grid import load_variants, stage_labels
 
 NAME = "<img src=x onerror=alert(1)> {{7*7}} $a_$ [b]é"
 RATES = ["1e-3", "1e30", "3e-2"]  # the second diverges
@@ -69,8 +68,8 @@ def test_a_stage_is_named_by_the_choices_that_reach_it(project):
     grid = ["students.bc.hidden=[8, 8],[4]", "demos.steps=50,60", "students.dt.target_return=1,2"]
     variants = load_variants(project.folder / "tiny.toml", grid)
     assert len(variants) == 8 and variants[0].graph.experiment.students["bc"].hidden == (8, 8)
-    labels = Execution(variants[0].graph, variants[0].choices).stage_labels
-    assert (labels["expert"], labels["demos"]) == ("", "demos.steps=50")
+    labels = stage_labels(variants)[0]
+    assert (labels["expert"], labels["dt"]) == ("", "demos.steps=50")
     assert labels["evaluate:bc"] == "students.bc.hidden=[8, 8], demos.steps=50"
     assert labels["evaluate:dt"] == "demos.steps=50, students.dt.target_return=1"
 
@@ -80,6 +79,7 @@ def test_a_stage_is_named_by_the_choices_that_reach_it(project):
     [(8, 1, 4, 4), (8, 3, 8, 2), (2, 1, 8, 2), (2, 4, 2, 1)],
 )
 def test_jobs_do_not_overfill_the_cores(finished, jobs, threads, cores, fitting):
+    from demoflow.flows.run.execution import Execution
     from demoflow.flows.run.sweep_flow import jobs_that_fit
 
     variants = load_variants(finished.folder / "tiny.toml", [f"students.bc.threads={threads}"])

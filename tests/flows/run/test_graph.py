@@ -164,7 +164,8 @@ def test_a_run_makes_its_env_once_before_its_stages(rerun, monkeypatch):
 def test_a_change_reruns_what_depends_on_it_and_plan_says_why(rerun):
     shares = overrides("students.tuned.datasets.own=0.7")
     assert reasons(rerun, *shares)["tuned"] == [
-        "inputs: demos 0.7, own 0.3, base → demos 0.5, own 0.5, base"
+        "students.tuned.datasets.demos: 0.7 → 0.5",
+        "students.tuned.datasets.own: 0.3 → 0.5",
     ]
     steps = overrides("datasets.own.steps=900")
     assert reasons(rerun, *steps) == {
@@ -180,10 +181,14 @@ def test_renaming_reruns_nothing(rerun):
     assert computed(rerun.run()) == set()
 
 
+def test_restating_the_inits_architecture_reruns_nothing(rerun):
+    assert reasons(rerun, *overrides("students.tuned.hidden=[8]")) == {}
+
+
 def test_a_model_and_its_folder_are_one_init(rerun):
     base = stage(rerun.first, "base")
     why = reasons(rerun, *overrides(f"students.tuned.init={base['path']}"))["tuned"]
-    assert why[0].startswith("students.tuned.init")
+    assert why and all(reason.startswith("students.tuned.init") for reason in why)
     by_uri = rerun.run(*overrides(f"students.tuned.init={base['model_uri']}"))
     assert digests(by_uri) == digests(rerun.first)
     assert reasons(rerun, *overrides(f"students.tuned.init={base['path']}")) == {}

@@ -110,7 +110,7 @@ def test_names_tell_seeds_and_overrides_apart(served):
 
 
 def test_a_name_is_short_and_holds_no_secret():
-    assert run_name("x", range(2), ["students.bc.lr=1"]) == "x (seeds 0,1; bc.lr=1)"
+    assert run_name("x", range(9), ["students.bc.lr=1"]) == "x (seeds 0,1,…,8; bc.lr=1)"
     assert "secret" not in run_name("x", [0], ["demos.source=https://me:secret@example.org/a"])
 
 

@@ -92,13 +92,14 @@ def test_one_that_an_earlier_release_made_is_taken_over(client, tmp_path):
     ],
 )
 def test_a_refusal_is_in_the_forms_words(tmp_path, fields, start):
-    from demoflow.flows.run.experiment_flow import resolve_run
+    from demoflow.flows.run.experiment_flow import run_in_flow
+    from demoflow.tasks.runtime import Listener
 
     (file := tmp_path / "tiny.toml").write_text(TINY)
     form = Form.read({"experiment": str(file)} | fields)
     with pytest.raises(InputError) as refusal:
         arguments = form.overrides, form.seeds, form.refresh, form.jobs
-        resolve_run(form.experiment, *arguments, tmp_path)
+        run_in_flow(form.experiment, *arguments, Listener(), tmp_path)
     message = form.reword(str(refusal.value))
     assert message.startswith(start) and "--" not in message and "tiny.toml" not in message
 
