@@ -5,6 +5,7 @@ import shutil
 import signal
 import sqlite3
 import threading
+import uuid
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
@@ -25,7 +26,7 @@ from troubles import (
 
 from demoflow.artifacts.store.outputs import Slot
 from demoflow.artifacts.store.workspace import Workspace
-from demoflow.artifacts.tracking.runs import Tracker
+from demoflow.artifacts.tracking.runs import StageRecord, Tracker
 
 
 def states(project, table):
@@ -69,15 +70,18 @@ def test_students_that_start_at_once_all_log_their_new_dataset(warm):
     tracker, key = Tracker(workspace), next(workspace.stages.glob("demos/*")).name
     demos, together = Slot(workspace, "demos", key).read(), threading.Barrier(4)
 
-    def start(run_id):
+    edge = {"role": "demos", "name": "demos", "digest": demos.ref.digest, "share": 1.0}
+
+    def start(parent):
+        inputs = {"demos": demos.ref}
+        stage = StageRecord(uuid.uuid4().hex, "bc", "student", "key", {}, inputs, parent, [edge])
         together.wait()
-        tracker._log_dataset(run_id, demos)
-        return tracker.client.get_run(run_id).inputs.dataset_inputs
+        return tracker.client.get_run(tracker.open_stage(stage).id).inputs.dataset_inputs
 
     with ThreadPoolExecutor(4) as threads:
         for name in "abcde":  # a dataset is new to each experiment
-            runs = [tracker.start_parent(name, {}, "test", {}).run_id for _ in range(4)]
-            assert [len(inputs) for inputs in threads.map(start, runs)] == [1] * 4
+            parents = [tracker.start_parent(name, {}, "test", {})] * 4
+            assert [len(inputs) for inputs in threads.map(start, parents)] == [1] * 4
 
 
 def test_of_five_identical_runs_at_once_one_trains(warm):
