@@ -82,7 +82,7 @@ def drop_if_stale(slot: Slot, stage: Stage) -> list[Read]:
 
 
 @memoized_lookups()
-def keep(
+def commit_output(
     slot: Slot, stage: Stage, inputs: Mapping[str, Ref], result: Result, seconds: float
 ) -> Output:
     """Make a computed stage an output, unless what it was computed from has changed meanwhile."""

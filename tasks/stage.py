@@ -16,7 +16,7 @@ LIBRARIES = ("torch", "numpy", "gymnasium")
 KEY_LENGTH = 32
 
 
-class Compute(TypedDict):
+class ComputeSettings(TypedDict):
     """How it is computed, as far as that changes its result."""
 
     device: str
@@ -40,12 +40,12 @@ class Stage:
     kind: str
     settings: dict[str, Any]  # resolved configs, by section: "env", "student", …
     seed: int | None
-    runtime: Compute
+    runtime: ComputeSettings
     code: dict[str, str]
     libraries: dict[str, str]
     shares: dict[str, float]  # of each batch, by a dataset's role; empty if they are pooled
 
-    # What it is not made of.
+    # Not part of the key.
     name: str
     table: str  # of its own settings in the file, such as "students.bc"
     inputs: dict[str, str]  # role -> the name of an earlier stage

@@ -21,7 +21,7 @@ from ..artifacts.store.workspace import Workspace
 from ..artifacts.tracking.runs import Parent, StageRecord
 from ..rl_core.base.errors import DamagedError, StageError
 from ..rl_core.base.redaction import redact
-from .cache import differences, drop_if_stale, find_slot, keep
+from .cache import commit_output, differences, drop_if_stale, find_slot
 from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
 from .remote import runtime_for
@@ -169,7 +169,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
     runtime.listener.started(request.title)
     follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)
     try:
-        # For `gc`, which keeps what a checkpoint stands on.
+        # So that `gc` keeps the inputs that a checkpoint needs.
         write_atomically(
             slot.partial / "identity", json.dumps(stage.identity(request.inputs)).encode()
         )
@@ -178,7 +178,9 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
             result = runtime.workers.run(job, follower.poll)
         finally:
             follower.poll(flush=True)
-        output = keep(slot, stage, request.inputs, Result(**result), time.perf_counter() - started)
+        output = commit_output(
+            slot, stage, request.inputs, Result(**result), time.perf_counter() - started
+        )
     except BaseException as error:
         if isinstance(error, DamagedError):  # damage that left no trace in a file's times
             for ref in request.inputs.values():

@@ -20,7 +20,7 @@ from demoflow.flows.plan.stages import build_stages
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import StageError
 from demoflow.rl_core.usercode.memo import memoized_lookups
-from demoflow.tasks.cache import drop_if_stale, find_slot, keep
+from demoflow.tasks.cache import commit_output, drop_if_stale, find_slot
 from demoflow.tasks.workers.job import Job, Result
 
 # Not a file, which would count as the user's code and be on the stack of all that a stage reads.
@@ -137,7 +137,7 @@ class Runner:
         if "error" in self.reply:
             raise StageError(f"{stage.name}: {self.reply['message']}\n{self.reply['traceback']}")
         self.ran[stage.name] = self.reply["ran"]
-        keep(slot, stage, inputs, Result(**self.reply["result"]), seconds=0)
+        commit_output(slot, stage, inputs, Result(**self.reply["result"]), seconds=0)
 
     def _send(self, message):
         print(json.dumps(message), file=self.process.stdin, flush=True)

@@ -72,9 +72,9 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
         state = hash_json([candidate.run_id, candidate.lineage, candidate.about, candidate.score])
-        acts_so = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
+        same_acting = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
         # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
-        if acts_so and (repaired or version.tags.get("demoflow.recorded") != state):
+        if same_acting and (repaired or version.tags.get("demoflow.recorded") != state):
             _record_metrics(tracker, version, candidate)
             _record_score(client, version, candidate)
             _add_file(client, version, "lineage", {"stages": candidate.stages})

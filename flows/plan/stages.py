@@ -18,13 +18,13 @@ from ...rl_core.no_effect import has_images
 from ...rl_core.rollout.evaluation_config import Protocol
 from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import is_large, resolve_device, resolve_precision
-from ...tasks.stage import Compute, Stage, fingerprint
+from ...tasks.stage import ComputeSettings, Stage, fingerprint
 from ..settings.experiment import Demos, Experiment
 from ..settings.outline import Outline
 from .facts import Facts
 
 EACH_SEED = -1  # stands for each of the experiment's `seeds`
-ON_ONE_CORE = Compute(device="cpu", threads=1, precision="float32", world_size=1)
+ON_ONE_CORE = ComputeSettings(device="cpu", threads=1, precision="float32", world_size=1)
 
 
 def build_stages(experiment: Experiment, facts: Facts) -> list[Stage]:
@@ -231,7 +231,7 @@ class StageBuilder:
             references += self._policy_code(init)
         return references
 
-    def _runtime(self, config: StageConfig, policy: str) -> Compute:
+    def _runtime(self, config: StageConfig, policy: str) -> ComputeSettings:
         """A policy runs where it is trained, so `auto` goes by the policy that a stage runs."""
         asked = config.device or self.experiment.device
         device = resolve_device(asked, lambda: self._benefits_from_gpu(policy))

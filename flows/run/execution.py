@@ -16,7 +16,7 @@ from ..terminal.documents import Decision, RunDocument
 from ..terminal.monitor import ListeningMonitor
 from .command_log import command_in_progress
 from .naming import label_of
-from .recording import Recording
+from .recording import MlflowRecords
 from .records import (
     estimate_results,
     invocation,
@@ -65,7 +65,9 @@ class Execution:
         self.invocation = invocation(source, overrides[: len(overrides) - len(choices)], grid)
         self.chains = {seed: self._nodes(seed, until) for seed in self.experiment.seeds}
         self.nodes = [node for chain in self.chains.values() for node in chain.values()]
-        self.recording = Recording(self.experiment, self.nodes, overrides, models=not self.is_trial)
+        self.recording = MlflowRecords(
+            self.experiment, self.nodes, overrides, models=not self.is_trial
+        )
         self.promotions: list[Decision] = []
         self._undecided: dict[DemoflowError, str] = {}
         # A sweep or a study explores; it must not change what is served.

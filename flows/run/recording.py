@@ -35,7 +35,7 @@ from .stage_queue import Node
 MAX_LINKS = 12  # of each sort, in a description
 
 
-class Recording:
+class MlflowRecords:
     """Each record is tried as soon as its stage ends, and those that are missing again at the end.
 
     It leaves `parent`, `run_id` and `model_uri` on the nodes.

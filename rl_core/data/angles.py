@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def require_radians(data: "TrainingData", columns: list[int]) -> None:
     if columns:
-        pairs, _ = data.window(data.sample(), Window(after=1))
+        pairs, _ = data.window(data.normalizer_steps(), Window(after=1))
         now, then = (clip_outliers(data.vectors(steps)[:, columns]) for steps in pairs.T)
         if (jump := np.abs(then - now).max()) > 10 * tau:
             raise InputError(
@@ -31,7 +31,7 @@ def with_found_angles(settings: dict[str, Any], data: "TrainingData") -> dict[st
     """Where an action wraps round, each observed number that does so too joins the `angles`."""
     if not settings["relative_to"] or settings.get("encoder"):
         return settings
-    packer, steps = data.vector_packer, data.sample()
+    packer, steps = data.vector_packer, data.normalizer_steps()
     anchors = packer.columns_of(settings["relative_to"])
     actions, vectors = data.columns["actions"][steps].reshape(len(steps), -1), data.vectors(steps)
     inliers = clip_outliers(vectors)

@@ -110,7 +110,7 @@ def _copy_weights(init: NetworkPolicy, policy: NetworkPolicy, algo: str) -> None
 
 def widen_input_scales(encoder: nn.Module, data: "TrainingData") -> None:
     """Inputs like those that the init was trained on keep their features."""
-    steps, observed = data.sample(MAX_FITTED_WINDOWS), element_names(vector_parts(data))
+    steps, observed = data.normalizer_steps(MAX_FITTED_WINDOWS), element_names(vector_parts(data))
     for module in encoder.modules():
         if not (isinstance(module, Standardiser) and module.limit <= MAX_INPUT):
             continue  # it is none, or was never fitted
@@ -167,7 +167,7 @@ def _require_same_units(
 
 
 def _widen_action_scales(policy: NetworkPolicy, data: "TrainingData") -> None:
-    actions = data.columns["actions"][data.sample(MAX_FITTED_WINDOWS)]
+    actions = data.columns["actions"][data.normalizer_steps(MAX_FITTED_WINDOWS)]
     labels = policy.from_env(torch.from_numpy(actions)).abs()  # [N, action size]
     if squashes(policy):
         factor, widened = labels.amax(0), labels.quantile(0.99, dim=0) > 1.05

@@ -47,7 +47,7 @@ def fit_encoder(encoder: Any, data: "TrainingData", normalize: bool) -> None:
     if isinstance(encoder, FeatureEncoder):
         require_radians(data, encoder.angles)
         if normalize and data.vector_packer.size:
-            steps = data.sample(MAX_FITTED_WINDOWS)
+            steps = data.normalizer_steps(MAX_FITTED_WINDOWS)
             mean, scale = mean_and_scale(features(encoder, data, steps), targets(data, steps))
             encoder.set_scales(mean, scale)
         if normalize:
@@ -76,7 +76,7 @@ def targets(data: "TrainingData", steps: np.ndarray) -> np.ndarray:  # [N] -> [N
 
 def require_precision(data: "TrainingData") -> None:
     """Of the table's own numbers, as all that a student reads is float32 already."""
-    table, steps = data.table, spread(data.sample(), 5000)
+    table, steps = data.table, spread(data.normalizer_steps(), 5000)
     for parts, tree, rows, related in (
         (vector_parts(data), table.observations, data.rows(steps), targets(data, steps)),
         (data.schema.actions, table.actions, steps, data.vectors(steps)),
@@ -101,7 +101,7 @@ def element_names(parts: Iterable[Part]) -> list[str]:
 
 def image_moments(data: "TrainingData") -> Moments:
     size, moments = max(1, data.image_packer.size), Moments()
-    steps = data.sample(max(1000, MAX_FITTED_VALUES // size))
+    steps = data.normalizer_steps(max(1000, MAX_FITTED_VALUES // size))
     for piece in np.array_split(steps, min(len(steps), 1 + len(steps) * size // 2**22)):
         moments.add(data.images(piece))
     return moments
@@ -109,7 +109,7 @@ def image_moments(data: "TrainingData") -> Moments:
 
 def observation_moments(data: "TrainingData") -> Moments:
     """Of packed rows: the plain moments of pixels, and the robust ones of other columns."""
-    parts, steps = data.packer.parts, data.sample()
+    parts, steps = data.packer.parts, data.normalizer_steps()
     pixels = np.repeat([p.is_image for p in parts], [p.size for p in parts]).astype(bool)
     moments = Moments()
     moments.count = len(data.training_steps)
@@ -126,7 +126,7 @@ def observation_moments(data: "TrainingData") -> Moments:
 
 
 def chunk_offsets(policy: ChunkPolicy, data: "TrainingData") -> Tensor:  # [N, horizon, action_size]
-    steps = data.sample(MAX_FITTED_WINDOWS)
+    steps = data.normalizer_steps(MAX_FITTED_WINDOWS)
     chunks, _ = data.window(steps, Window(after=policy.horizon - 1))
     actions, vectors = data.columns["actions"][chunks], data.vectors(steps[:, None])
     return policy.offsets(torch.from_numpy(actions), torch.from_numpy(vectors))
@@ -144,7 +144,7 @@ def _fit_action_scale(policy: NetworkPolicy, data: "TrainingData", actions: np.n
     fitted = codec.continuous & (narrow | ~codec.bounded)
     if data.config.imitates:  # to a student that learns values, even random actions matter
         # The noise of a locked joint must not weigh in the loss as another joint's motion does.
-        steps = data.sample()
+        steps = data.normalizer_steps()
         locked = codec.continuous & (high > low) & is_constant(actions[steps], data.vectors(steps))
         scale, fitted = np.where(locked, 100 * std, scale), fitted | locked
     policy.action_centre.copy_(torch.from_numpy(np.where(fitted, centre, codec.centre)))

@@ -27,7 +27,7 @@ def leave_out_pauses(data: TrainingData, horizon: int, learnable: int) -> None:
 
     A wait of under `learnable` steps fits in the history or in a chunk, and is learned as it is.
     """
-    sample = data.sample()
+    sample = data.normalizer_steps()
     sample = sample[sample + 2 < data.table.step_offsets[data.episode_of[sample] + 1]]
     if not (len(sample) and data.action_codec.continuous.any()):
         return

@@ -104,7 +104,7 @@ class TrainingData:
     # Which steps are trained on.
 
     def _split(self) -> None:
-        """Every student holds out the same of a dataset, whatever its seed and other datasets."""
+        """A dataset's validation split is the same for every student and seed."""
         fraction, held = self.config.validation.fraction, np.zeros_like(self.usable)
         self.held_out = [held_out_spans(demos.table, fraction) for demos in self.datasets]
         for demos, spans, first in zip(self.datasets, self.held_out, self.starts, strict=False):
@@ -174,7 +174,7 @@ class TrainingData:
     def observation_moments(self) -> Moments:
         return observation_moments(self)
 
-    def sample(self, most: int | None = None) -> np.ndarray:
+    def normalizer_steps(self, most: int | None = None) -> np.ndarray:
         """Training steps to fit scales on: in order, and roughly by the datasets' shares."""
         most = most or max(1000, MAX_FITTED_VECTORS // max(1, self.vector_packer.size))
         groups = list(zip(self._by_share(self.training_steps), self.shares, strict=True))
@@ -196,7 +196,7 @@ class TrainingData:
         return steps - table.step_offsets[episodes] + table.observation_offsets[episodes]
 
     def window(self, steps: np.ndarray, window: Window | None) -> tuple[np.ndarray, np.ndarray]:
-        """The steps [..., K] that stand in each one's window, and which of them are no padding."""
+        """The step indices [..., K] of each window, and a mask that is false on padding."""
         if window is None:
             return steps, np.ones(steps.shape, bool)
         episodes = self.episode_of[steps][..., None]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..base.monitor import Monitor
-from ..nets.optimizer import Optimizer, scheduled
+from ..nets.optimizer import Optimizer, lr_multiplier
 from .config import UPDATES_PER_ROUND
 from .logs import CONTINUES, IS_CUT, TERMINATES, Logs
 
@@ -115,7 +115,7 @@ class Ensemble(nn.Module):
         best = {name: weights.clone() for name, weights in self.state_dict().items()}
         for done in range(0, updates, VALIDATE_EVERY):
             for rows in _draw(training, VALIDATE_EVERY * BATCH_SIZE).split(BATCH_SIZE, dim=1):
-                optimizer.lr = LR * scheduled(optimizer.steps, updates, warmup=50, cosine=True)
+                optimizer.lr = LR * lr_multiplier(optimizer.steps, updates, warmup=50, cosine=True)
                 optimizer.minimize(self._objective, self._batch(rows))
             with torch.no_grad():
                 losses = self._losses(held_out)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ..nets.networks import MLP
-from ..nets.optimizer import Optimizer, scheduled
+from ..nets.optimizer import Optimizer, lr_multiplier
 from .logs import CONTINUES, Logs
 
 UPDATES, BATCH_SIZE, LR = 1000, 256, 1e-2
@@ -29,7 +29,7 @@ class Support:
         optimizer = Optimizer(self.classifier.parameters(), LR)
         states, actions = (torch.from_numpy(x[self.known]) for x in (logs.states, logs.actions))
         for update, rows in enumerate(torch.randint(len(states), (UPDATES, BATCH_SIZE))):
-            optimizer.lr = LR * scheduled(update, UPDATES, warmup=50, cosine=True)
+            optimizer.lr = LR * lr_multiplier(update, UPDATES, warmup=50, cosine=True)
             optimizer.minimize(self._loss, {"states": states[rows], "actions": actions[rows]})
         unseen = self._log_ratio(logs.states[~self.known], logs.actions[~self.known])
         self.least_log_ratio = min(np.log(MIN_RATIO), np.quantile(unseen, RARE))

@@ -71,7 +71,7 @@ class ChunkPolicy(MemoryPolicy):
         return (self.offsets(actions, vectors) - self.chunk_mean) / self.chunk_scale
 
     def offsets(self, actions: Tensor, vectors: Tensor) -> Tensor:
-        return self.from_env(self.unwrapped(actions, vectors)) - self._anchors(vectors)
+        return self.from_env(self.unwrap_angles(actions, vectors)) - self._anchors(vectors)
 
     def _anchors(self, vectors: Tensor) -> Tensor | float:
         return self.from_env(vectors[:, -1:, self.anchor_columns]) if self.anchor else 0.0
@@ -88,7 +88,7 @@ class ChunkPolicy(MemoryPolicy):
         self.register_buffer("is_angle", is_angle, persistent=False)
         self.register_buffer("turn_centres", torch.from_numpy(turn_centres), persistent=False)
 
-    def unwrapped(self, actions: Tensor, vectors: Tensor) -> Tensor:  # flat [B, horizon, size]
+    def unwrap_angles(self, actions: Tensor, vectors: Tensor) -> Tensor:  # flat [B, horizon, size]
         """Each angle is moved by whole turns to lie near the one before, or near its anchor."""
         if not self.wrapped_actions:
             return actions

@@ -29,7 +29,7 @@ def weight_matrices(network: nn.Module) -> list[Tensor]:
     return [m.weight for m in network.modules() if isinstance(m, nn.Linear | nn.Conv2d)]
 
 
-def scheduled(update: int, updates: int, warmup: int, cosine: bool) -> float:
+def lr_multiplier(update: int, updates: int, warmup: int, cosine: bool) -> float:
     """The share of the peak learning rate at an update, counted from 0."""
     if update < warmup:
         return (update + 1) / warmup

@@ -56,5 +56,5 @@ class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
         if not isinstance(policy, ChunkedMLP):
             return cloning_metrics(policy, batch, self.config.loss)
         outputs = policy.plan(vectors, batch["pictures"])  # [B, horizon, action_size]
-        batch = {**batch, "actions": policy.unwrapped(batch["actions"], vectors)}
+        batch = {**batch, "actions": policy.unwrap_angles(batch["actions"], vectors)}
         return imitation_metrics(policy, outputs, batch, self.config.loss)

@@ -23,7 +23,7 @@ class BCConfig(MLPConfig, ChunkConfig):
     """Clone only this share of the episodes, those with the highest returns."""
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
-        """None for plain BC: one action from one packed row."""
+        """Empty for single-step BC on a flat observation."""
         from ..base.spaces import is_image, leaves  # Gymnasium is slow to import
 
         mixed = len({is_image(leaf) for _, leaf in leaves(observation_space)}) > 1

@@ -78,7 +78,7 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
     def validate(self, batch: Batch) -> Metrics:
         """With the same noise each time, which leaves the training's own draws as they were."""
         policy = self.policy
-        actions = policy.from_env(policy.unwrapped(batch["actions"], batch["observations"]))
+        actions = policy.from_env(policy.unwrap_angles(batch["actions"], batch["observations"]))
         with torch.random.fork_rng(devices=[actions.device] if actions.is_cuda else []):
             (torch.cuda if actions.is_cuda else torch.default_generator).manual_seed(0)
             drawn = policy.plan(batch["observations"], batch["pictures"], torch.randn_like(actions))

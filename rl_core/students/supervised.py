@@ -1,4 +1,4 @@
-"""What most students share: one network descending one loss."""
+"""The base of the students that train one network on one loss."""
 
 from typing import Generic, TypeVar
 
@@ -9,7 +9,7 @@ from ..base.state import Stateful
 from ..data.learner import Batch, Metrics
 from ..nets.codec import FORBIDDEN, Regression
 from ..nets.network_policy import NetworkPolicy
-from ..nets.optimizer import Optimizer, scheduled, weight_matrices
+from ..nets.optimizer import Optimizer, lr_multiplier, weight_matrices
 from .supervised_config import SupervisedConfig
 
 C = TypeVar("C", bound=SupervisedConfig)
@@ -81,7 +81,7 @@ class Supervised(Stateful, Generic[C, P]):
     @property
     def lr(self) -> float:
         config = self.config
-        return config.lr * scheduled(
+        return config.lr * lr_multiplier(
             self.updates_done, config.updates, config.warmup_updates, config.schedule == "cosine"
         )
 

@@ -50,7 +50,7 @@ def validates_in_env(config: StudentConfig) -> bool:
 
 @retry_without_tapes
 def train_student(
-    build: Callable[[Any, TrainingData], Learner],
+    learner_class: Callable[[Any, TrainingData], Learner],
     config: StudentConfig,
     datasets: EpisodeTable | Sequence[Demos],
     seed: int,
@@ -76,8 +76,8 @@ def train_student(
         if env and expert:
             labeler = ExpertLabeler(stack.enter_context(EnvPool(env)), expert)
         data = TrainingData(datasets, config, seed, device, labeler, init)
-        learner = _build_learner(build, data)
-        if env and validates_in_env(config) and ranks.leads:
+        learner = _build_learner(learner_class, data)
+        if env and validates_in_env(config) and ranks.is_main:
             validation = config.validation
             limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
             env = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
@@ -89,8 +89,10 @@ def train_student(
         return loop.run(monitor or Monitor())
 
 
-def _build_learner(build: Callable[[Any, TrainingData], Learner], data: TrainingData) -> Learner:
-    learner, algo = build(data.config, data), data.config.algo
+def _build_learner(
+    learner_class: Callable[[Any, TrainingData], Learner], data: TrainingData
+) -> Learner:
+    learner, algo = learner_class(data.config, data), data.config.algo
     if not isinstance(policy := getattr(learner, "policy", None), NetworkPolicy):
         raise InputError(f"{algo} needs a `policy` that is a NetworkPolicy.")
     if data.init and policy not in data.started_from_init:
@@ -129,7 +131,7 @@ class OfflineLoop(Stateful):
     def run(self, monitor: Monitor) -> TrainedStudent:
         config, learner, ranks = self.config, self.learner, self.ranks
         metrics: dict[str, Any] = {}
-        if (state := ranks.share(monitor.load_checkpoint())) is not None:
+        if (state := ranks.broadcast(monitor.load_checkpoint())) is not None:
             self.load_state_dict(state)
             metrics["resumed_from"] = self.updates
         started = time.perf_counter() - self.seconds
@@ -156,7 +158,7 @@ class OfflineLoop(Stateful):
                     self._verify_tapes()
             if validating or self.updates % log_every == 0:
                 monitor.log(self.updates, averages.pop(f"update {self.updates:,}"))
-            if validating and (reached := ranks.share(self._validate(monitor))):
+            if validating and (reached := ranks.broadcast(self._validate(monitor))):
                 break
             if saving:
                 self.seconds = time.perf_counter() - started
@@ -197,7 +199,7 @@ class OfflineLoop(Stateful):
     def _held_out(self) -> dict[str, float]:
         """The learner's `validate` metrics, as means over the held-out steps."""
         validate = getattr(self.learner, "validate", None)
-        if not (validate and self.ranks.leads):
+        if not (validate and self.ranks.is_main):
             return {}
         sums, steps = defaultdict(float), 0
         with eval_mode(self.learner.policy):

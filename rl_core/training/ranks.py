@@ -21,7 +21,7 @@ class Ranks:
         together = not alone and distributed.is_available() and distributed.is_initialized()
         self.rank = distributed.get_rank() if together else 0
         self.count = distributed.get_world_size() if together else 1
-        self.leads = self.rank == 0
+        self.is_main = self.rank == 0
         self.rows = slice(self.rank, None, self.count)  # this rank's share of a batch
 
     @contextmanager
@@ -32,7 +32,7 @@ class Ranks:
         finally:
             sums_over_ranks.reset(token)
 
-    def share(self, value: T) -> T:
+    def broadcast(self, value: T) -> T:
         """Rank 0's value, on every rank."""
         values = [value]
         if self.count > 1:

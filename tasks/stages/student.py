@@ -32,9 +32,18 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
         for _, name, output, share in job.datasets()
     ]
     expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
-    score, build = job.stage.settings.get("score", "return"), learner_of(config)
+    score, learner_class = job.stage.settings.get("score", "return"), learner_of(config)
     return train_student(
-        build, config, datasets, job.seed, env, job.device, monitor, expert, score, init=init
+        learner_class,
+        config,
+        datasets,
+        job.seed,
+        env,
+        job.device,
+        monitor,
+        expert,
+        score,
+        init=init,
     )
 
 

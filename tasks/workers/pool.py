@@ -50,7 +50,10 @@ class Workers:
             how = worker.exit_cause()
             hint = " It may have run out of memory." if how == "SIGKILL" else ""
             raise TransientError(f"The process that computed it ended with {how}.{hint}")
-        self._idle.append(worker)
+        if reply.get("traceback"):  # an unexpected error, such as CUDA's, may outlast its stage
+            _kill(worker)
+        else:
+            self._idle.append(worker)
         if "error" in reply:
             error = _ERRORS.get(reply["error"], StageError)(reply["message"])
             error.add_note(reply.get("traceback", ""))  # shown in Prefect's log
@@ -65,7 +68,8 @@ class Workers:
         with self._guard:
             self.stopped.set()
         for worker in self._all:
-            _kill(worker)
+            if worker.process.returncode is None:  # else its id may be another process's by now
+                _kill(worker)
 
     def _take(self) -> Child:
         with self._guard:

@@ -25,7 +25,7 @@ from demoflow.rl_core.base.errors import DemoflowError
 from demoflow.rl_core.base.parsing import nested_models
 from demoflow.rl_core.training.randomness import torch_threads
 from demoflow.rl_core.usercode.memo import memoized_lookups
-from demoflow.tasks.cache import find_slot, keep
+from demoflow.tasks.cache import commit_output, find_slot
 from demoflow.tasks.workers.job import Job, Result
 
 TESTS = Path(__file__).parents[2]
@@ -479,7 +479,7 @@ def results(settings, overrides):
             compute = importlib.import_module(module, "demoflow.rl_core").compute
             job = Job(stage, inputs, str(home.root), str(slot.partial))
             result: Result = compute(job, Journal(slot.partial, stage.checkpoint_seconds))
-            keep(slot, stage, inputs, result, seconds=0)
+            commit_output(slot, stage, inputs, result, seconds=0)
         outputs[stage.name] = output = slot.read()
         if stage.kind == "demos":
             datasets[stage.name] = output.path

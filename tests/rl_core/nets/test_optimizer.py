@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from demoflow.rl_core.nets.networks import MLP, polyak_update, target_copy
-from demoflow.rl_core.nets.optimizer import Optimizer, scheduled, weight_matrices
+from demoflow.rl_core.nets.optimizer import Optimizer, lr_multiplier, weight_matrices
 
 
 def adamw(network):
@@ -63,9 +63,9 @@ def test_a_target_copy_moves_only_when_told():
 
 
 def test_the_rate_warms_up_then_follows_its_schedule():
-    cosine = [scheduled(update, 5, 2, cosine=True) for update in range(5)]
+    cosine = [lr_multiplier(update, 5, 2, cosine=True) for update in range(5)]
     assert cosine == pytest.approx([0.5, 1, 1, 0.75, 0.25])
-    assert [scheduled(update, 5, 2, cosine=False) for update in range(5)] == [0.5, 1, 1, 1, 1]
+    assert [lr_multiplier(update, 5, 2, cosine=False) for update in range(5)] == [0.5, 1, 1, 1, 1]
 
 
 def test_a_loss_may_change_from_step_to_step_unless_it_asks_for_the_tape():
