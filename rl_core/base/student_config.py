@@ -153,20 +153,6 @@ class StudentConfig(StageConfig):
             raise ValueError(f"needs should be a tuple of columns' names, not {self.needs!r}")
         return self
 
-    def windows(self, observation_space: "Space") -> dict[str, Window]:
-        """`column_windows`, which a user's config may make a method, a property or a dict."""
-        given: Any = self.column_windows
-        if callable(given):
-            given = given(observation_space) if inspect.signature(given).parameters else given()
-        columns = ("observations", "pictures", "actions", "logits", *self.needs)
-        for name in given:
-            if name not in columns:
-                raise InputError(
-                    f"{self.algo}: column_windows names '{name}', which is not in its batches. "
-                    f"Add it to `needs`, or leave it out. {suggest(name, columns)}"
-                )
-        return {name: Window(*window) for name, window in given.items()}
-
     @property
     def batch_columns(self) -> tuple[str, ...]:
         """Those that it reads beside `observations`, `actions` and `weights`."""
@@ -223,3 +209,18 @@ class StudentConfig(StageConfig):
     def code_references(self) -> tuple[str, ...]:
         """Code that its settings name, which its cache key must cover."""
         return ()
+
+
+def windows_of(config: StudentConfig, observation_space: "Space") -> dict[str, Window]:
+    """`column_windows`, which a user's config may make a method, a property or a dict."""
+    given: Any = config.column_windows
+    if callable(given):
+        given = given(observation_space) if inspect.signature(given).parameters else given()
+    columns = ("observations", "pictures", "actions", "logits", *config.needs)
+    for name in given:
+        if name not in columns:
+            raise InputError(
+                f"{config.algo}: column_windows names '{name}', which is not in its batches. "
+                f"Add it to `needs`, or leave it out. {suggest(name, columns)}"
+            )
+    return {name: Window(*window) for name, window in given.items()}

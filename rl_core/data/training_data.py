@@ -13,7 +13,7 @@ from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.packing import Packer
 from ..base.schema import name_key
-from ..base.student_config import StudentConfig, Window
+from ..base.student_config import StudentConfig, Window, windows_of
 from ..nets.codec import make_codec
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
@@ -62,7 +62,7 @@ class TrainingData:
         self.packer = Packer(self.observation_space, None, depth_images)
         self.vector_packer = Packer(self.observation_space, "vectors", depth_images)
         self.image_packer = Packer(self.observation_space, "images", depth_images)
-        self.windows = config.windows(self.observation_space)
+        self.windows = windows_of(config, self.observation_space)
         self.packers = {"observations": self.packer}  # by their columns in a batch
         if "pictures" in self.windows:
             self.packers = {"observations": self.vector_packer, "pictures": self.image_packer}
