@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cache
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -12,7 +12,7 @@ from pathlib import Path
 from .memo import memoized
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_real_path = cache(os.path.realpath)
+_real_path: Callable[[str], str] = cache(os.path.realpath)
 
 
 def place_of(name: str) -> Path | None:
