@@ -83,7 +83,7 @@ def curves(lines: Mapping[str, Sequence[Curve]], x: str, y: str) -> Figure:
     for (name, seeds), colour in zip(lines.items(), COLOURS, strict=False):
         for curve in seeds:
             marker = "." if len(curve) < 15 else None
-            axes.plot(*np.transpose(curve), color=colour, lw=1.2, alpha=0.8, marker=marker)
+            axes.plot(*np.array(curve).T, color=colour, lw=1.2, alpha=0.8, marker=marker)
         names.append(_short(name, 60))
         handles.append(axes.lines[-1])
     axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
@@ -103,7 +103,7 @@ def panels(titled: Mapping[str, Sequence[Curve]]) -> Figure:
     for place, (title, seeds) in enumerate(titled.items()):
         axes = figure.add_subplot(grid[place], title=_short(title, 30))
         for curve in seeds:
-            axes.plot(*np.transpose(curve), lw=1.2)
+            axes.plot(*np.array(curve).T, lw=1.2)
         axes.locator_params(nbins=3)
     return figure
 

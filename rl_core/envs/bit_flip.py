@@ -66,7 +66,8 @@ class BitFlips:
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> Any:
         if (missing := max(envs) + 1 - len(self.steps)) > 0:  # an EnvPool grows
-            self.bits, self.goals = np.pad([self.bits, self.goals], ((0, 0), (0, missing), (0, 0)))
+            rows = np.array([(0, missing), (0, 0)])
+            self.bits, self.goals = np.pad(self.bits, rows), np.pad(self.goals, rows)
             self.steps = np.pad(self.steps, (0, missing))
         for env, seed in zip(envs, seeds, strict=True):
             self.bits[env], self.goals[env] = _start(np.random.default_rng(seed), self.n_bits)

@@ -42,7 +42,7 @@ class CartPoles:
 
     def reset(self, envs: Sequence[int], seeds: Sequence[int]) -> np.ndarray:
         if (missing := max(envs) + 1 - len(self.steps)) > 0:
-            self.states = np.pad(self.states, ((0, missing), (0, 0)))
+            self.states = np.pad(self.states, np.array([(0, missing), (0, 0)]))
             self.steps = np.pad(self.steps, (0, missing))
         for env, seed in zip(envs, seeds, strict=True):
             self.model.reset(seed=seed)

@@ -3,7 +3,7 @@
 import os
 import sys
 import sysconfig
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from importlib import metadata
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -12,7 +12,6 @@ from pathlib import Path
 from .memo import memoized
 
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
-_real_path: Callable[[str], str] = cache(os.path.realpath)
 
 
 def place_of(name: str) -> Path | None:
@@ -60,6 +59,11 @@ def distribution_version(name: str) -> str:
 @cache
 def _distributions_by_module(*path: str) -> Mapping[str, list[str]]:
     return metadata.packages_distributions()
+
+
+@cache
+def _real_path(path: str) -> str:
+    return os.path.realpath(path)
 
 
 @cache

@@ -160,7 +160,7 @@ class Cutter:
             return None
         columns = self._roles.observations
         if lacking := len(by_element(columns)) - values.shape[1]:  # masks that have no next ones
-            values = np.pad(values, [(0, 0), (0, lacking)])
+            values = np.pad(values, np.array([(0, 0), (0, lacking)]))
         observations = assemble(columns, values)
         if self._roles.masks:
             # No action follows the last step, but a time-out's target looks ahead.
