@@ -95,20 +95,6 @@ def curves(lines: Mapping[str, Sequence[Curve]], x: str, y: str) -> Figure:
 
 
 @_as_svg
-def panels(titled: Mapping[str, Sequence[Curve]]) -> Figure:
-    """Small plots in two columns, for a run's page."""
-    rows = (len(titled) + 1) // 2
-    figure = Figure((6.5, 1.9 * rows))
-    grid = figure.add_gridspec(rows, 2, hspace=0.5, wspace=0.25)
-    for place, (title, seeds) in enumerate(titled.items()):
-        axes = figure.add_subplot(grid[place], title=_short(title, 30))
-        for curve in seeds:
-            axes.plot(*np.array(curve).T, lw=1.2)
-        axes.locator_params(nbins=3)
-    return figure
-
-
-@_as_svg
 def histogram(returns: np.ndarray) -> Figure:
     figure, axes = _figure("return", "episodes")
     # Returns that differ only by rounding cannot be cut into bins.

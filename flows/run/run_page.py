@@ -1,8 +1,8 @@
 """What a finished run shows in Prefect: its results, its curves, and links to MLflow."""
 
+import base64
 import json
 from collections.abc import Sequence
-from typing import Any
 from urllib.parse import quote
 
 from prefect import get_run_logger
@@ -14,6 +14,7 @@ from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
 from ..servers.links import mlflow_link, mlflow_url
 from ..terminal.tables import score_rows, tabulate
+from .curves import Curve, draw_curves
 from .execution import Execution
 
 MAX_PANELS, MAX_LINES = 12, 10
@@ -61,8 +62,9 @@ def _page(execution: Execution, mlflow: str) -> str:
                 f"experiments={_as_list([parent.experiment_id])}",
             )
         parts.append("In MLflow: " + " · ".join(f"[{k}]({url})" for k, url in links.items()))
-    if image := on_page(lambda: _curves(execution)):
-        parts.append(f"![Learning curves]({image})")
+    if panels := _curves(execution):
+        image = base64.b64encode(draw_curves(panels).encode()).decode()
+        parts.append(f"![Learning curves](data:image/svg+xml;base64,{image})")
     return "\n\n".join(parts)
 
 
@@ -78,9 +80,9 @@ def _as_list(ids: Sequence[str]) -> str:
     return quote(json.dumps(ids, separators=(",", ":")))
 
 
-def _curves(execution: Execution) -> str | None:
-    """An image's URI, with a panel for each policy's score and loss, and a line for each seed."""
-    panels: dict[str, list[Any]] = {}
+def _curves(execution: Execution) -> dict[str, list[Curve]]:
+    """A panel for each trained policy's score and loss, with a line for each seed."""
+    panels: dict[str, list[Curve]] = {}
     for node in execution.nodes:
         if node.output and node.seed in execution.experiment.seeds[:MAX_LINES]:
             points, _ = JournalReader(node.output.folder).read()
@@ -88,8 +90,4 @@ def _curves(execution: Execution) -> str | None:
                 if len(curve := [(p.step, p.value) for p in points if p.name == name]) > 1:
                     title = f"{node.stage.name}: {name.replace('_', ' ')}"
                     panels.setdefault(title, []).append(curve)
-    if not panels:
-        return None
-    from ..report import charts  # which imports matplotlib
-
-    return charts.panels(dict(list(panels.items())[:MAX_PANELS]))
+    return dict(list(panels.items())[:MAX_PANELS])
