@@ -7,10 +7,10 @@ import sys
 import numpy as np
 import pytest
 import torch
-from probe_envs import Lottery
 
 from demoflow.rl_core import InputError, fit
 from demoflow.rl_core.base import seeds
+from demoflow.rl_core.envs.pool import EnvPool
 
 SEEN = np.random.default_rng(0).normal(size=(60, 2))
 DEMOS = {"observations": SEEN, "actions": SEEN[:, :1], "rewards": SEEN[:, 1]}
@@ -72,8 +72,13 @@ def test_the_callers_modes_and_generators_neither_matter_nor_change(algo, mode):
 
 
 def test_an_env_is_enough_for_validation_episodes_to_be_played(monkeypatch):
-    played, reset = set(), Lottery.reset
-    monkeypatch.setattr(Lottery, "reset", lambda env, **k: played.add(k["seed"]) or reset(env, **k))
+    played, reset = set(), EnvPool.reset  # not the env's class, which a run may import anew
+
+    def noting(pool, envs, starts):
+        played.update(starts)
+        return reset(pool, envs, starts)
+
+    monkeypatch.setattr(EnvPool, "reset", noting)
     demos = {"observations": np.zeros((4, 1)), "actions": [0, 1, 0, 1]}
     fit("bc", demos, env="probe_envs:Lottery-v0", updates=1, progress=False)
     assert played >= set(seeds.VALIDATION[:20])
