@@ -1,0 +1,1 @@
+"""Rank the episodes of a dataset, and edit datasets into new ones."""
