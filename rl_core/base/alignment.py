@@ -247,7 +247,7 @@ def _positions(wanted: Sequence[str], among: Sequence[str]) -> np.ndarray | None
 
 def _merged(parts: Mapping[str, Part]) -> Part:
     first, *_ = every = list(parts.values())
-    if first.kind == "mask":  # it follows the actions, and not its own names
+    if first.kind in ("mask", "text"):  # a mask follows the actions, and text has no bounds
         return first
     merged = replace(
         first,

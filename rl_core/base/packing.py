@@ -19,6 +19,7 @@ from .spaces import (
     TreePath,
     build_tree,
     is_image,
+    is_text,
     leaf_at,
     leaves,
     shape_of,
@@ -47,7 +48,7 @@ class Packer:
     """Rows hold raw values: uint8 if the parts are all images of bytes, and otherwise float32.
 
     With `only`, it packs just the images, or just the other parts. The parts whose keys are in
-    `depth_images` count as images, whatever their dtype.
+    `depth_images` count as images, whatever their dtype. Text is left out: see language.py.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class Packer:
         self.size = 0
         for path, leaf in leaves(space):
             image = is_image(leaf) or key_of(path) in depth_images
-            if only in (None, "images" if image else "vectors"):
+            if only in (None, "images" if image else "vectors") and not is_text(leaf):
                 start, self.size = self.size, self.size + math.prod(shape_of(leaf))
                 columns = slice(start, self.size)
                 self.parts.append(PackedPart(path, leaf, shape_of(leaf), columns, image))
@@ -161,7 +162,8 @@ def anchor_of(name: str, schema: Schema, reordered: bool) -> str:
     position, packer = position_of(name, schema, reordered), Packer(schema.observation_space)
     columns = packer.columns_of(position)
     actions = [name_key(action) for part in schema.actions for action in part.names or ()]
-    for part, packed in zip(schema.observations, packer.parts, strict=True):
+    numeric = [part for part in schema.observations if part.kind != "text"]
+    for part, packed in zip(numeric, packer.parts, strict=True):
         elements = enumerate(part.names or ())
         named = {name_key(text): i for i, text in elements if packed.columns.start + i in columns}
         if list(named) != actions and sorted(named) == sorted(actions):

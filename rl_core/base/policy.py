@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol, TypeAlias, runtime_checkable
+from typing import Any, Protocol, TypeAlias, runtime_checkable
 
 import numpy as np
 from gymnasium import Space
@@ -11,6 +11,7 @@ from .actions import ActionRules
 from .spaces import MASK_KEY, Tree, is_masked, stack, tree_length
 
 Envs: TypeAlias = Sequence[int] | None
+Tasks: TypeAlias = Sequence[str] | str | None  # a sentence for each row, or one for all
 
 
 @runtime_checkable
@@ -28,13 +29,27 @@ class Policy(Protocol):
         """Begin new episodes in these envs, or in all. `seeds` fix any random draws in them."""
         ...
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        """One action for each row, ready for the env. Dict and Tuple actions come as trees."""
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
+        """One action for each row, ready for the env. Dict and Tuple actions come as trees.
+
+        One that must be told `tasks` has `needs_tasks = True`. No other need take the argument.
+        """
         ...
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         """Learn the actions that were really taken since `act`, and their rewards."""
         ...
+
+
+def needs_tasks(policy: object) -> bool:
+    return getattr(policy, "needs_tasks", False)
+
+
+def act_on(policy: Any, observations: Tree, envs: Envs, tasks: Tasks) -> Tree:
+    """Only a policy that needs the tasks is told them."""
+    if needs_tasks(policy):
+        return policy.act(observations, envs, tasks)
+    return policy.act(observations, envs)
 
 
 class EpisodeGenerators:
@@ -70,7 +85,7 @@ class RandomPolicy:
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._generators.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
         masks = masks_in(observations, self.observation_space)
         rows = zip(self._generators.of(envs, len(masks)), masks, strict=True)
         return stack([self._rules.random(*row) for row in rows])

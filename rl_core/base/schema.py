@@ -17,13 +17,14 @@ from .spaces import (
     Leaf,
     TreePath,
     is_image,
+    is_text,
     leaves,
     shape_of,
     space_from_json,
     space_to_json,
 )
 
-Kind: TypeAlias = Literal["numbers", "angles", "category", "rgb", "depth", "mask"]
+Kind: TypeAlias = Literal["numbers", "angles", "category", "rgb", "depth", "mask", "text"]
 
 
 def name_key(name: str) -> str:
@@ -49,6 +50,8 @@ class Part:
                 f"'{self.name}': there is no kind '{self.kind}'. "
                 + suggest(self.kind, get_args(Kind))
             )
+        if is_text(self.space) != (self.kind == "text"):
+            raise InputError(f"'{self.name}': a Text space, and no other, is of the kind 'text'.")
         options = int(self.space.n) if isinstance(self.space, Discrete) else 0
         for field, count in (("names", math.prod(self.shape)), ("categories", options)):
             if (texts := getattr(self, field)) is None:
@@ -94,6 +97,8 @@ class Schema:
     def __post_init__(self) -> None:
         if self.rate is not None and not 0 < self.rate < math.inf:
             raise InputError(f"A rate is a number of steps a second, above 0, not {self.rate}.")
+        if any(part.kind == "text" for part in self.actions):
+            raise InputError("Text can be observed, but cannot be an action. Use Discrete.")
 
     @classmethod
     def of(
@@ -164,6 +169,8 @@ class Schema:
 def _kind_of(leaf: Leaf) -> Kind:
     if isinstance(leaf, ActionMask):
         return "mask"
+    if is_text(leaf):
+        return "text"
     return "category" if isinstance(leaf, Discrete) else "rgb" if is_image(leaf) else "numbers"
 
 

@@ -1,21 +1,22 @@
 """Gymnasium spaces, and the trees of arrays that hold their values.
 
 A batch of Dict observations is a dict of arrays, and of Tuple observations a tuple of arrays.
+A batch of Text is an array of strings.
 """
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from .errors import InputError
 
 Tree: TypeAlias = Any  # an array, or dicts and tuples of trees
 TreePath: TypeAlias = tuple[str | int, ...]
-Leaf: TypeAlias = Box | Discrete | MultiBinary | MultiDiscrete
+Leaf: TypeAlias = Box | Discrete | MultiBinary | MultiDiscrete | Text
 MASK_KEY = "action_mask"
 
 
@@ -45,7 +46,7 @@ def leaves(space: Space, path: TreePath = ()) -> Iterator[tuple[TreePath, Leaf]]
     else:
         raise InputError(
             f"{type(space).__name__} spaces are not supported. "
-            "Use Box, Discrete, MultiBinary, MultiDiscrete, Dict or Tuple."
+            "Use Box, Discrete, MultiBinary, MultiDiscrete, Text, Dict or Tuple."
         )
 
 
@@ -104,6 +105,14 @@ def is_image(space: Space) -> bool:
     )
 
 
+def is_text(space: Space) -> TypeGuard[Text]:
+    return isinstance(space, Text)
+
+
+def text_paths(space: Space) -> list[TreePath]:
+    return [path for path, leaf in leaves(space) if is_text(leaf)]
+
+
 def bounds(space: Leaf) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest values, inclusive, as float64 in the space's shape."""
     if isinstance(space, Box):
@@ -113,7 +122,7 @@ def bounds(space: Leaf) -> tuple[np.ndarray, np.ndarray]:
     elif isinstance(space, MultiDiscrete):
         low, high = space.start, space.start + space.nvec - 1
     else:
-        low, high = np.zeros(space.shape), np.ones(space.shape)
+        low, high = np.zeros(shape_of(space)), np.ones(shape_of(space))
     return np.asarray(low, np.float64), np.asarray(high, np.float64)
 
 
@@ -136,6 +145,9 @@ def space_to_json(space: Space) -> dict[str, Any]:
         return {"type": "Dict", "spaces": {k: space_to_json(space[k]) for k in sorted(space)}}
     if isinstance(space, Tuple):
         return {"type": "Tuple", "spaces": [space_to_json(part) for part in space.spaces]}
+    if is_text(space):
+        lengths = {"min_length": space.min_length, "max_length": space.max_length}
+        return {"type": "Text", "shape": [], "dtype": "str", **lengths, "charset": space.characters}
     ((_, leaf),) = leaves(space)
     kind = next(k for k in _KINDS if isinstance(leaf, k))
     low, high = bounds(leaf)
@@ -161,6 +173,9 @@ def space_from_json(data: dict[str, Any]) -> Space:
         return Dict({key: space_from_json(part) for key, part in data["spaces"].items()})
     if kind == "Tuple":
         return Tuple([space_from_json(part) for part in data["spaces"]])
+    if kind == "Text":
+        charset = frozenset(data["charset"])
+        return Text(data["max_length"], min_length=data["min_length"], charset=charset)
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
     low, high = (
         np.resize(np.array([float(v) if isinstance(v, str) else v for v in data[side]]), shape)
@@ -181,6 +196,7 @@ class SpaceCheck:
     """Finds the first row of a batch that a space does not hold.
 
     Without `float_bounds`, floats need only be finite: envs and sensors exceed their bounds.
+    Any string is Text, as Gymnasium's default characters do not even include a space.
     """
 
     def __init__(self, space: Leaf, float_bounds: bool = True) -> None:
@@ -194,6 +210,8 @@ class SpaceCheck:
         self.any_byte = self.dtype == np.uint8 and (low == 0).all() and (high == 255).all()
 
     def problem(self, batch: np.ndarray) -> tuple[int, str] | None:
+        if self.dtype.kind == "U":
+            return _text_problem(batch)
         if batch.dtype.kind not in "biuf":
             return 0, "is not numeric"
         if batch.shape[1:] != self.shape:
@@ -210,6 +228,13 @@ class SpaceCheck:
         return int(where[0]), (
             "holds NaN" if np.isnan(value) else f"holds {value:g}, which is outside its space"
         )
+
+
+def _text_problem(batch: np.ndarray) -> tuple[int, str] | None:
+    if batch.ndim != 1:
+        return 0, "is not one string"
+    cells = () if batch.dtype.kind == "U" else enumerate(batch)
+    return next(((row, "is not text") for row, cell in cells if not isinstance(cell, str)), None)
 
 
 def same_choices(one: Space, other: Space) -> bool:

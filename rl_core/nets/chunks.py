@@ -10,7 +10,7 @@ from gymnasium import Space
 from torch import Tensor
 
 from ..base.errors import InputError
-from ..base.policy import Envs
+from ..base.policy import Envs, Tasks
 from ..base.spaces import Tree
 from .encoders import SplitRows
 from .features import make_encoder
@@ -122,7 +122,7 @@ class ChunkPolicy(MemoryPolicy):
         return super().describe() | {"execute": self.execute}
 
     @torch.inference_mode()
-    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:
+    def action_outputs(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tensor:
         if not self.remembers:
             return super().action_outputs(observations, envs)
         rows, history = self.to_rows(observations), self.history

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.packing import Packer
-from ..base.policy import Envs, EpisodeGenerators
+from ..base.policy import Envs, EpisodeGenerators, Tasks
 from ..base.schema import Schema, name_key
 from ..base.spaces import ActionMask, Tree, leaf_at
 from .codec import DiscreteCodec, make_codec
@@ -97,7 +97,9 @@ class NetworkPolicy(nn.Module):
         pass
 
     @torch.no_grad()
-    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:  # [B, action_size]
+    def action_outputs(
+        self, observations: Tree, envs: Envs = None, tasks: Tasks = None
+    ) -> Tensor:  # [B, action_size]
         """The outputs that it acts on: masked, and with its noise if it samples."""
         rows = self.to_rows(observations)
         outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..base.actions import option_counts
 from ..base.alignment import Alignment, SchemaMismatch, align
-from ..base.policy import Envs, Policy
+from ..base.policy import Envs, Policy, Tasks, act_on, needs_tasks
 from ..base.schema import Schema
 from ..base.spaces import MASK_KEY, ActionMask, Tree, bounds, is_masked
 from ..envs.making import select
@@ -57,6 +57,7 @@ class PolicyWrapper:
     def __init__(self, policy: Any, schema: Schema) -> None:
         self.policy, self.schema = policy, schema
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
+        self.needs_tasks = needs_tasks(policy)
 
     def convert(self, observations: Tree) -> Tree:
         return observations
@@ -64,8 +65,8 @@ class PolicyWrapper:
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self.policy.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        return self.policy.act(self.convert(observations), envs)
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
+        return act_on(self.policy, self.convert(observations), envs, tasks)
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         self.policy.observe(actions, rewards, envs)
@@ -98,11 +99,11 @@ class MaskedPolicy(PolicyWrapper):
     def convert(self, observations: Tree) -> Tree:
         return without_mask(observations, self.policy.observation_space)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
         policy, shown = self.policy, self.convert(observations)
         if not hasattr(policy, "action_outputs"):  # no network: the env refuses a forbidden action
-            return policy.act(shown, envs)
-        outputs = policy.action_outputs(shown, envs).detach()
+            return act_on(policy, shown, envs, tasks)
+        outputs = policy.action_outputs(shown, envs, tasks if self.needs_tasks else None).detach()
         mask = outputs.new_tensor(observations[MASK_KEY])
         return policy.best_actions(policy.action_codec.masked(outputs, mask))
 
@@ -117,8 +118,8 @@ class AlignedPolicy(PolicyWrapper):
     def convert(self, observations: Tree) -> Tree:
         return self.alignment.observations(observations)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        return self.alignment.source_actions(super().act(observations, envs))
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
+        return self.alignment.source_actions(super().act(observations, envs, tasks))
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         super().observe(self.alignment.actions(actions), rewards, envs)

@@ -23,7 +23,7 @@ from torch.nn import functional as F
 
 from ..base.errors import InputError
 from ..base.monitor import warn
-from ..base.policy import Envs
+from ..base.policy import Envs, Tasks
 from ..base.spaces import Tree
 from ..data.init import MAX_SPREAD
 from ..data.learner import Batch, Metrics
@@ -201,7 +201,7 @@ class DecisionTransformer(MemoryPolicy):
     # Acting. Each observation is encoded once, and its token kept.
 
     @torch.inference_mode()
-    def action_outputs(self, observations: Tree, envs: Envs = None) -> Tensor:
+    def action_outputs(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tensor:
         rows, history = self.to_rows(observations), self.history
         ids = history.admit(envs, len(rows))
         if history.awaiting[ids].any():

@@ -1,0 +1,37 @@
+"""A sentence's words, in any script. Letter case, punctuation and Unicode form do not count."""
+
+import re
+import unicodedata
+from functools import lru_cache
+from typing import TypeAlias
+
+Words: TypeAlias = tuple[str, ...]
+
+# Scripts that put no spaces between words, by how their characters' Unicode names start.
+UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
+# Over the classes of a text's characters. A sign stays, as "-1" and "-x" are not "1" and "x".
+WORD = re.compile(r"(?<![admu])-(?=[ad])|(?<![ad])-(?=d)|d+(?:\.d+)*|a[am]*|[us]m*")
+
+
+@lru_cache(maxsize=2**16)
+def words_of(text: str) -> Words:
+    """Each number and each symbol is a word, and so is each character of Chinese or Thai."""
+    text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
+    text = "".join(c for c in text.replace("\N{MINUS SIGN}", "-") if not _is_invisible(c))
+    classes = "".join(map(_class_of, text))
+    return tuple(text[word.start() : word.end()] for word in WORD.finditer(classes))
+
+
+def _is_invisible(character: str) -> bool:
+    """Such as a byte order mark, a soft hyphen, or the selector of an emoji's style."""
+    return unicodedata.category(character) == "Cf" or "\ufe00" <= character <= "\ufe0f"
+
+
+def _class_of(character: str) -> str:
+    """a: letter, u: letter of an unspaced script, m: mark, d: digit, s: symbol."""
+    category = unicodedata.category(character)[0]
+    if character in "-.,":
+        return "-" if character == "-" else "."
+    if category == "L":
+        return "u" if unicodedata.name(character, "").startswith(UNSPACED) else "a"
+    return {"M": "m", "N": "d", "S": "s"}.get(category, " ") if character != "`" else " "
