@@ -4,11 +4,20 @@ Intervals are Student's, or exact for a rate. A bootstrap over a few seeds is fa
 """
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .statistics import Interval, binary_outcomes, binomial_interval, t_critical, unit_of
+from .statistics import (
+    Interval,
+    binary_outcomes,
+    binomial_interval,
+    half_width,
+    stratum_variances,
+    t_critical,
+    unit_of,
+)
 
 
 def interquartile_mean(
@@ -31,6 +40,7 @@ def difference(
     first: np.ndarray,  # [training seeds, episodes]
     second: np.ndarray,  # [training seeds, the same episodes]
     confidence: float = 0.95,
+    tasks: Sequence[str] | None = None,  # each episode's; they are fixed strata of one size
 ) -> tuple[float, Interval | None]:
     """How far the first's mean return is above the second's.
 
@@ -41,10 +51,11 @@ def difference(
     first, second = first / unit, second / unit
     by_episode = first.mean(0) - second.mean(0)
     mean = float(by_episode.mean()) * unit
-    samples = [s for s in (first.mean(1), second.mean(1), by_episode) if len(s) > 1]
+    samples = [(s.var(ddof=1), len(s)) for s in (first.mean(1), second.mean(1)) if len(s) > 1]
+    samples += stratum_variances(by_episode, tasks)
     if not samples:
         return mean, None
-    half = _half_width([(s.var(ddof=1), len(s)) for s in samples], confidence) * unit
+    half = half_width(samples, confidence) * unit
     return mean, (mean - half, mean + half)
 
 
@@ -52,9 +63,10 @@ def score_difference(
     first: np.ndarray,  # [training seeds, episodes]
     second: np.ndarray,  # [training seeds, the same episodes]
     confidence: float = 0.95,
+    tasks: Sequence[str] | None = None,
 ) -> tuple[float, Interval | None]:
     """As `difference`, but exact where each episode is only won, lost or tied."""
-    mean, student = difference(first, second, confidence)
+    mean, student = difference(first, second, confidence, tasks)
     if (exact := sign_interval(first, second, confidence)) is None:
         return mean, student
     if student is None or len(first) == len(second) == 1:
@@ -88,7 +100,11 @@ def sign_interval(first: np.ndarray, second: np.ndarray, confidence: float) -> I
 
 
 def seeds_to_decide(
-    first: np.ndarray, second: np.ndarray, confidence: float, most: int
+    first: np.ndarray,
+    second: np.ndarray,
+    confidence: float,
+    most: int,
+    tasks: Sequence[str] | None = None,
 ) -> int | None:
     """How many more seeds would lift `difference`'s interval above 0, were all else to stay.
 
@@ -101,13 +117,13 @@ def seeds_to_decide(
     # The variance over episodes has a part that averages out over seeds, and a part that stays.
     noises = [(_residual_variance(side), len(side)) for side in growing if episodes > 1]
     residual = sum(noise / seeds for noise, seeds in noises)
-    variance = by_episode.var(ddof=1) if episodes > 1 else 0.0
+    variance = episodes * sum(part / size for part, size in stratum_variances(by_episode, tasks))
     for more in range(1, most + 1) if growing else ():
         parts = [(side.mean(1).var(ddof=1), len(side) + more) for side in growing]
         left = sum(noise / (seeds + more) for noise, seeds in noises)
         if episodes > 1:
             parts.append((max(variance - residual, 0) + left, episodes))
-        if _half_width(parts, confidence) < by_episode.mean():
+        if half_width(parts, confidence) < by_episode.mean():
             return more
     return None
 
@@ -116,16 +132,6 @@ def _residual_variance(table: np.ndarray) -> float:
     """Of what neither the seed nor the episode explains."""
     residuals = table - table.mean(0) - table.mean(1, keepdims=True) + table.mean()
     return float((residuals**2).sum() / ((table.shape[0] - 1) * (table.shape[1] - 1)))
-
-
-def _half_width(samples: list[tuple[float, int]], confidence: float) -> float:
-    """Of a sum of means, each given by its sample's variance and size (Welch–Satterthwaite)."""
-    variances = [variance / size for variance, size in samples]
-    if not (total := sum(variances)):
-        return 0.0
-    shares = zip(variances, samples, strict=True)
-    freedom = 1 / sum((variance / total) ** 2 / (size - 1) for variance, (_, size) in shares)
-    return t_critical(freedom, confidence) * math.sqrt(total)
 
 
 def probability_of_improvement(first: ArrayLike, second: ArrayLike) -> float:
