@@ -47,6 +47,19 @@ def ab_test(outcomes: Iterable[Outcome], confidence: float = 0.95) -> ABResult:
     return ABResult(verdict, difference, (low, high), pairs)
 
 
+def ab_words(result: ABResult, first: str, second: str) -> str:
+    """Such as "A succeeds more often than B, by 0.40 (0.02 to 0.71) over 20 pairs of trials"."""
+    gap, (low, high) = result.difference, result.interval
+    if result.verdict == "second":
+        first, second, gap, low, high = second, first, -gap, -high, -low
+    figures = f"{gap:z.2f} ({low:z.2f} to {high:z.2f}) over {result.pairs:,} pairs of trials"
+    if result.verdict is None:
+        return f"Cannot tell yet: the success rate of {first} minus that of {second} is {figures}"
+    if result.verdict == "equivalent":
+        return f"{first} and {second} succeed within {EQUIVALENCE_MARGIN} of each other: {figures}"
+    return f"{first} succeeds more often than {second}, by {figures}"
+
+
 def _paired_differences(outcomes: Iterable[Outcome]) -> list[int]:
     waiting, differences = defaultdict(lambda: (deque[bool](), deque[bool]())), []
     for arm, success, task in outcomes:
