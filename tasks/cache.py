@@ -113,6 +113,7 @@ def commit_output(
             "unseen": sorted(unseen),
             "cautions": list(dict.fromkeys(journal.cautions + seen.cautions)),
             "created": time.time(),
+            "run": stage.run,
             "seconds": seconds,
         }
     )

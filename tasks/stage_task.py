@@ -127,9 +127,13 @@ def _find_or_compute(request: Request, runtime: Runtime) -> Produced:
     with _locked(request, runtime):
         slot = request.slot
         try:
-            output = None if request.refresh else slot.verified()
+            output = slot.verified()
         except DamagedError as error:
-            warn(runtime, f"Rebuilding {request.title}: {error}")
+            if not request.refresh:
+                warn(runtime, f"Rebuilding {request.title}: {error}")
+            output = None
+        # A paused run starts again under its own id, and must not refresh a stage twice.
+        if request.refresh and output and output.manifest.get("run") != request.stage.run:
             output = None
         computed = output is None
         output = output or _compute(request, slot, runtime)

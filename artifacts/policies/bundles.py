@@ -14,6 +14,7 @@ from typing import Any
 from ...rl_core.algorithms import FEATURE_FUNCTIONS
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.envs.config import UNKEYED, EnvConfig
+from ...rl_core.rollout.tasks import Task
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.content_hashes import files_in
 from ..store.files import hash_json, read_json, write_atomically
@@ -28,6 +29,16 @@ CODE_SETTINGS = ("encoder", "function", "feature_function")
 def env_references(env: Mapping[str, Any] | None) -> list[str]:
     ids = [env["id"], *(wrapper["id"] for wrapper in env["wrappers"])] if env else []
     return [name for name in ids if is_reference(name)]
+
+
+def stored_envs(stored: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Of a policy's description, or a stage's settings: its env, or each of its tasks'."""
+    envs = [stored.get("env"), *(task["env"] for task in stored.get("tasks", {}).values())]
+    return [env for env in envs if env]
+
+
+def envs_references(stored: Mapping[str, Any]) -> list[str]:
+    return list(dict.fromkeys(name for env in stored_envs(stored) for name in env_references(env)))
 
 
 def policy_references(architecture: Mapping[str, Any]) -> list[str]:
@@ -119,6 +130,15 @@ class Bundle:
             part["id"] = self.add(part["id"])
         return stored
 
+    def add_tasks(self, tasks: Iterable[Task], written: Collection[str] = ()) -> dict[str, Any]:
+        return {
+            task.name: {
+                "env": self.add_env(task.env, written),
+                "instructions": list(task.instructions),
+            }
+            for task in tasks
+        }
+
     def _copy(self, name: str, file: Path) -> None:
         if not filecmp.cmp(self.origins.setdefault(name, file), file, shallow=False):
             raise InputError(f"{self.origins[name]} and {file} have one name. Rename one.")
@@ -131,6 +151,7 @@ class Bundle:
 def _trust_note(description: Mapping[str, Any], workspace: Workspace) -> Path:
     """Named for all that decides which code runs."""
     parts = [description[name] for name in ("kind", "settings", "env", "files")]
+    parts += [description["tasks"]] if "tasks" in description else []
     return workspace.root / "trusted" / hash_json(parts)[:32]
 
 

@@ -11,7 +11,7 @@ import uuid
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypedDict, cast
+from typing import Any, NotRequired, TypedDict, cast
 
 from ...rl_core.base.errors import DamagedError, StageError
 from .files import (
@@ -74,6 +74,7 @@ class Summary(TypedDict):
     unseen: list[Read]  # what it used that the cache cannot check
     cautions: list[str]  # its guesses, and doubts about its result
     created: float
+    run: NotRequired[str]  # the id of the run that computed it
     seconds: float  # with the parts before each resume
 
 

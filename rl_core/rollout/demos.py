@@ -8,28 +8,18 @@ import numpy as np
 
 from ..base import seeds as reset_seeds
 from ..base.actions import ActionRules
-from ..base.episode import Episode, stack_frames
+from ..base.episode import Episode
 from ..base.errors import InputError, StageError
 from ..base.packing import Packer
-from ..base.policy import Envs, EpisodeGenerators, Policy, masks_in
+from ..base.policy import Envs, EpisodeGenerators, Policy, Tasks, masks_in
 from ..base.schema import Schema
-from ..base.spaces import (
-    Tree,
-    TreePath,
-    build_tree,
-    concatenate,
-    is_image,
-    leaf_at,
-    leaves,
-    stack,
-    take,
-)
+from ..base.spaces import Tree, stack, take
 from ..base.state import Stateful
-from ..envs.making import frame_stack
 from ..envs.pool import EnvPool
-from .adapter import PolicyWrapper, adapt, view
+from .adapter import PolicyWrapper, adapt
+from .collecting import EpisodeCollector
 from .demos_config import DemosConfig, Level
-from .rollouts import roll_out, successes_in
+from .rollouts import roll_out
 
 # With `successful`, recording stops after so many episodes if too few of them succeeded.
 PATIENCE_EPISODES = 100
@@ -46,44 +36,12 @@ def record(
     progress: Progress = lambda steps: None,
 ) -> list[Episode]:
     """One episode for each seed, as students see it. `extras` gives a step's further columns."""
-    keys, depth = pool.config.student_keys, frame_stack(pool.config)
-    space = view(pool, pool.observation_space, keys)
-    # Of stacked images only the newest frame is kept, as whole stacks take gigabytes.
-    stacked = {path for path, leaf in leaves(space) if is_image(leaf) and depth > 1}
-
-    def change_stacks(tree: Tree, change: Callable[[np.ndarray], np.ndarray]) -> Tree:
-        def part(path: TreePath) -> np.ndarray:
-            return change(leaf_at(tree, path)) if path in stacked else leaf_at(tree, path)
-
-        return build_tree(space, part) if stacked else tree
-
-    def newest_frames(observations: Tree) -> Tree:
-        return change_stacks(view(pool, observations, keys), lambda stacks: stacks[:, -1].copy())
-
-    rows, steps, count = [], [], 0
-    last_observations, endings, infos = {}, {}, [{}] * len(seeds)
+    collector, count = EpisodeCollector(pool, seeds), 0
     for step in roll_out(pool, policy, seeds):
-        result, seen = step.result, step.observations
-        rows.append(step.episodes)
-        steps.append((newest_frames(seen), step.actions, result.rewards, extras(seen)))
-        for row in np.flatnonzero(result.ended).tolist():
-            i = step.episodes[row]
-            last_observations[i] = newest_frames(take(result.observations, [row]))
-            endings[i] = "terminated" if result.terminated[row] else "truncated"
-            infos[i] = result.infos[row]
+        collector.add(step, extras(step.observations))
         count += len(step.episodes)
         progress(count)
-    owners, columns, episodes = np.concatenate(rows), concatenate(steps), []
-    steps.clear()
-    successes = successes_in(infos, pool.config.id, required=False) or [None] * len(seeds)
-    for i, seed in enumerate(map(int, seeds)):
-        frames, actions, rewards, extra = take(columns, owners == i)
-        frames = concatenate([frames, last_observations[i]])
-        observations = change_stacks(frames, lambda frames: stack_frames(frames, depth))
-        episodes.append(
-            Episode(observations, actions, rewards, endings[i], seed, extra, success=successes[i])
-        )
-    return episodes
+    return collector.episodes()
 
 
 class NoisyPolicy(PolicyWrapper):
@@ -105,8 +63,8 @@ class NoisyPolicy(PolicyWrapper):
         self.policy.reset(envs, seeds)
         self._generators.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        self._intended = self.policy.act(observations, envs)
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
+        self._intended = super().act(observations, envs, tasks)
         if not self.noise:
             return self._intended
         masks = masks_in(observations, self.observation_space)

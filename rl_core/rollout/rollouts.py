@@ -26,17 +26,30 @@ class RolloutStep:
     result: Step
 
 
-def roll_out(pool: EnvPool, policy: Policy, seeds: Sequence[int]) -> Iterator[RolloutStep]:
-    """Run one episode for each seed, side by side, each to its end."""
+RollOut = Callable[[EnvPool, Policy, Sequence[int]], Iterator[RolloutStep]]
+
+
+def roll_out(
+    pool: EnvPool,
+    policy: Policy,
+    seeds: Sequence[int],
+    on_state: Callable[[list[int]], None] = lambda envs: None,
+) -> Iterator[RolloutStep]:
+    """Run one episode for each seed, side by side, each to its end. Env i runs seed i.
+
+    `on_state` is given the envs that have just been reset or stepped.
+    """
     running, policy = list(range(len(seeds))), adapt(pool, policy)
     floats = [path for path, leaf in leaves(pool.action_space) if np.dtype(leaf.dtype).kind == "f"]
     observations = pool.reset(running, seeds)
+    on_state(running)
     policy.reset(None, seeds)
     while running:
         actions = policy.act(observations, running)
         if not all(np.isfinite(leaf_at(actions, path)).all() for path in floats):
             raise StageError("The policy chose a NaN action. If it was training, it diverged.")
         result = pool.step(running, actions)
+        on_state(running)
         policy.observe(actions, result.rewards, running)
         yield RolloutStep(running, observations, actions, result)
         observations = result.observations
@@ -64,6 +77,7 @@ def evaluate(
     num_envs: int = 100,
     progress: Callable[[int], None] = lambda episodes_done: None,
     score: str = "return",
+    roll_out: RollOut = roll_out,
 ) -> Outcomes:
     """Results come in the order of `seeds`, whichever episodes finish first."""
     returns, lengths = np.zeros(len(seeds)), np.zeros(len(seeds), int)

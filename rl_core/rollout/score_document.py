@@ -15,7 +15,10 @@ class ScoreDocument(TypedDict):
     scores: list[float]
     success_rate: float | None
     mean_length: float
-    episodes: int
+    episodes: int  # of all tasks together
+    # With tasks, the lists go task by task. Each has as many episodes, from the same reset seeds.
+    tasks: NotRequired[dict[str, float]]  # each one's mean score, by name
+    episode_tasks: NotRequired[list[str]]  # the task's name, for each of `scores` and `returns`
     env_details: NotRequired[dict[str, Any]]  # such as Atari's protocol
     target_return: NotRequired[float]  # a Decision Transformer's
     asks_for_the_best: NotRequired[bool]  # of each state, with `target_return` as the most
