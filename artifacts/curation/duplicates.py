@@ -1,0 +1,92 @@
+"""Episodes that repeat an earlier one of their task: exactly, with a little noise, or in part."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from .signals import MIN_PEERS, Finding, Signals
+
+SEVERITY = 10.0
+POINTS = 16  # of a trajectory, by which it is compared
+DIMENSIONS = 24  # of their random projection
+NEIGHBOURS = 8
+
+
+def find_duplicates(signals: Signals) -> Iterator[Finding]:
+    found: set[int] = set()
+    for search, how in (
+        (_exact, "the same as"),
+        (_near, "nearly"),
+        (_partial, "shares steps with"),
+    ):
+        for index, original in search(signals):
+            if index not in found and signals.tracks[index].task == signals.tracks[original].task:
+                found.add(index)
+                yield Finding(index, SEVERITY, "duplicate", f"{how} episode {original}")
+
+
+def _exact(signals: Signals) -> Iterator[tuple[int, int]]:
+    firsts: dict[tuple, int] = {}
+    for index, track in enumerate(signals.tracks):
+        digest = hashlib.sha256(track.values[:, ~signals.is_visual].tobytes())
+        for camera in track.cameras.values():
+            digest.update(camera.images.tobytes())
+        if (first := firsts.setdefault((track.task, digest.digest()), index)) != index:
+            yield index, first
+
+
+def _near(signals: Signals) -> Iterator[tuple[int, int]]:
+    """Far nearer to another episode than episodes usually are to their nearest."""
+    indices = [i for i, track in enumerate(signals.tracks) if track.steps >= signals.min_steps]
+    if len(indices) < 2:
+        return
+    size = POINTS * len(signals.names)
+    projection = np.random.default_rng(0).normal(size=(size, DIMENSIONS))
+    projection /= np.sqrt(size * DIMENSIONS)  # distances are then root mean squares
+    scale = np.maximum(signals.ranges, 10 * signals.tolerance)
+    points = np.array(
+        [(_outline(signals.tracks[i].values) / scale).ravel() @ projection for i in indices]
+    )
+    distances, neighbours = KDTree(points).query(points, min(NEIGHBOURS, len(indices)))
+    apart = np.where(distances > 0, distances, np.inf).min(1)  # type: ignore[union-attr]
+    usual = np.quantile(apart, 0.75, method="lower") if len(indices) >= MIN_PEERS else 0.02
+    for row, index in enumerate(indices):
+        first = indices[neighbours[row][distances[row] <= min(0.02, usual / 10)].min()]  # type: ignore[index]
+        if first < index and _look_alike(signals, index, first):
+            yield index, first
+
+
+def _partial(signals: Signals) -> Iterator[tuple[int, int]]:
+    """Most of its steps are in another. That says nothing in an env with few states."""
+    measured = signals.is_continuous & ~signals.is_action & ~signals.is_visual
+    firsts: dict[int, int] = {}
+    repeats, total = [], 0
+    for index, track in enumerate(signals.tracks if measured.any() else ()):
+        rows = {hash(row.tobytes()) for row in track.values[: track.steps]}
+        owners = Counter(firsts.setdefault(row, index) for row in rows)
+        first, count = owners.most_common(1)[0]
+        total += len(rows)
+        if first != index and count >= max(signals.min_steps, len(rows) / 2):
+            repeats.append((index, first))
+    if len(firsts) > total / 3:
+        yield from (pair for pair in repeats if _look_alike(signals, *pair))
+
+
+def _outline(values: np.ndarray) -> np.ndarray:  # [T, C] -> [POINTS, C]
+    """Means of stretches, in which noise cancels."""
+    starts = np.arange(POINTS) * len(values) // POINTS
+    counts = np.maximum(np.diff(starts, append=len(values)), 1)
+    return np.add.reduceat(values, starts) / counts[:, None]
+
+
+def _look_alike(signals: Signals, one: int, other: int) -> bool:
+    """A scripted robot may make the same movement in another scene."""
+    ours, theirs = signals.tracks[one].cameras, signals.tracks[other].cameras
+    for name, (_, images) in ours.items():
+        differences = np.abs(images[len(images) // 2] - theirs[name].images).max(1)
+        if differences.min() > 0.05 * np.ptp(images):
+            return False
+    return True

@@ -1,0 +1,162 @@
+"""Faults of the recording: frozen cameras, gaps in time, jumps and stuck joints."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..datasets.wording import listed
+from .idle import window_ranges
+from .signals import Finding, Signals, Track, longest_runs
+
+CODEC_NOISE = 3  # of 255, in a thumbnail: a frozen image changes at a key frame
+MOVEMENT = 0.1  # of a column's range
+
+
+def find_frozen_cameras(signals: Signals) -> Iterator[Finding]:
+    """The image stays the same while the robot moves. It may also have left the camera's view,
+    so a stretch counts if the other episodes have none like it."""
+    for name in signals.tracks[0].cameras:
+        changes = [np.abs(np.diff(t.cameras[name].images, axis=0)).max(1) for t in signals.tracks]
+        usual_change = np.quantile(every, 0.75) if len(every := np.concatenate(changes)) else 0
+        noise = min(CODEC_NOISE, max(usual_change / 4, 1e-6))
+        spans = np.array(
+            [
+                _frozen_span(signals, track, track.cameras[name].rows, change <= noise)
+                for track, change in zip(signals.tracks, changes, strict=True)
+            ]
+        )
+        lengths = spans[:, 1] - spans[:, 0]
+        severities = lengths / np.maximum(signals.min_steps, 3 * signals.usual(lengths))
+        for index, track in enumerate(signals.tracks):
+            if lengths[index] == len(track.values) - 1 >= signals.min_steps:
+                yield Finding(index, 10, "frozen camera", f"{name}, throughout")
+            elif severities[index] >= 1:
+                where = "{}, steps {} to {}".format(name, *spans[index])
+                yield Finding(index, 1 + severities[index], "frozen camera", where)
+
+
+def find_gaps(signals: Signals) -> Iterator[Finding]:
+    ticks = {i: np.diff(t.times) for i, t in enumerate(signals.tracks) if t.times is not None}
+    every = np.concatenate([[], *ticks.values()])
+    if not len(every) or (tick := np.median(every)) <= 0:
+        return
+    for index, own in ticks.items():
+        if len(steps := np.flatnonzero((own > 1.75 * tick) | (own <= 0))):
+            lost = np.abs(own[steps] / tick - 1)
+            worst = steps[lost.argmax()]
+            more = f", and {len(steps) - 1} more" if len(steps) > 1 else ""
+            detail = f"{own[worst]:.3g} s after step {worst}{more}"
+            yield Finding(index, np.sqrt(lost.sum()), "gap in time", detail)
+
+
+def find_jumps(signals: Signals) -> Iterator[Finding]:
+    """A change that is unlike those on both sides of it, and far larger than that column's
+    usual. So a gripper may snap shut, and a foot may hit the ground."""
+    changes = [_changes(track.values) for track in signals.tracks]
+    spikes = [_spikes(change) for change in changes]
+    largest = np.array([spike.max(0, initial=0) for spike in spikes])  # [E, columns]
+    # A column that seldom changes, as a switch does, is judged by the times that it does.
+    moves = np.abs(np.concatenate([change[:1000] for change in changes]))
+    usual = np.array([np.quantile(c[c > 0], 0.98) if c.any() else 0 for c in moves.T])
+    if signals.groups:
+        usual = np.maximum(signals.usual(largest), np.where((moves > 0).mean(0) < 0.2, usual, 0))
+    # An unused joint has hardly any range.
+    ranges = np.maximum(signals.ranges, 0.05 * np.quantile(signals.ranges, 0.75))
+    severities = largest / np.maximum(3 * usual, MOVEMENT * ranges)
+    severities *= signals.is_continuous & ~signals.is_visual
+    for index, column in enumerate(severities.argmax(1).tolist()):
+        if (severity := severities[index, column]) >= 1:
+            step = spikes[index][:, column].argmax()
+            detail = (
+                f"{signals.names[column]} by {changes[index][step, column]:.3g} after step {step}"
+            )
+            yield Finding(index, severity, "jump", detail)
+        else:
+            yield Finding(index, severity)
+
+
+def find_stuck_joints(signals: Signals) -> Iterator[Finding]:
+    """A number of the state stands still for far longer than in the other episodes, or while the
+    action tells it to move. A gripper that is left open does neither."""
+    joints = np.flatnonzero(signals.is_continuous & ~signals.is_action & ~signals.is_visual)
+    if not len(joints):
+        return
+    commands = _commands(signals, joints)
+    repeats = np.array([_repeats(track.values, joints) for track in signals.tracks])  # [E, joints]
+    ignores = np.array([_ignores(signals, track, joints, commands) for track in signals.tracks])
+    severities = ignores / np.maximum(signals.min_steps, 3 * signals.usual(ignores))
+    if signals.groups:
+        usual = signals.usual(repeats)
+        restless = usual < 0.1 * signals.usual(np.array([t.steps for t in signals.tracks]))[:, None]
+        limits = np.maximum(1.5 * signals.min_steps, 4 * usual)
+        severities = np.maximum(severities, restless * repeats / limits)
+    for index in np.flatnonzero(severities.max(1) >= 1).tolist():
+        stuck = severities[index] >= 1
+        names = listed([signals.names[joint] for joint in joints[stuck]])
+        steps = np.maximum(repeats, ignores)[index, stuck].max()
+        yield Finding(index, 1 + severities[index].max(), "stuck joint", f"{names}, {steps} steps")
+
+
+def _frozen_span(signals: Signals, track: Track, rows: np.ndarray, same: np.ndarray) -> list[int]:
+    """The longest in which the robot moves. `same` says which of the `rows` equal the next."""
+    edges = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2)
+    enough = np.maximum(MOVEMENT * signals.ranges, signals.tolerance)
+    # An action that the state does not follow moves nothing that a camera could see.
+    states = ~signals.is_action & ~signals.is_visual
+    columns = states if states.any() else signals.is_action
+    spans = [
+        [first, last]
+        for first, last in rows[edges].tolist()
+        if (np.ptp(track.values[first : last + 1], axis=0) > enough)[columns].any()
+    ]
+    return max(spans, key=lambda span: span[1] - span[0], default=[0, 0])
+
+
+def _changes(values: np.ndarray) -> np.ndarray:  # [T, C] -> [T - 1, C]
+    """An angle that wraps round, in radians or degrees, does not jump."""
+    changes, ranges = np.diff(values, axis=0), np.ptp(values, axis=0)
+    for turn in (2 * np.pi, 360):
+        wraps = (np.abs(changes) > 0.85 * turn) & (ranges <= 1.001 * turn)
+        changes = changes - wraps * np.sign(changes) * turn
+    return changes
+
+
+def _spikes(changes: np.ndarray) -> np.ndarray:  # [T, C] -> [T, C]
+    """How far each change lies beyond its neighbours. To start or stop at once is no spike."""
+    if len(changes) < 3:
+        return np.zeros_like(changes)
+    padded = np.pad(changes, ((1, 1), (0, 0)), mode="reflect")
+    before, after = padded[:-2], padded[2:]
+    beyond = changes - changes.clip(np.minimum(before, after), np.maximum(before, after))
+    return np.minimum(np.abs(beyond), np.abs(changes))
+
+
+def _repeats(values: np.ndarray, joints: np.ndarray) -> np.ndarray:  # [joints]
+    """The longest run of one value, over the steps at which anything else changes."""
+    same = np.diff(values, axis=0) == 0
+    return longest_runs(same[~same.all(1)][:, joints])[0]
+
+
+def _commands(signals: Signals, joints: np.ndarray) -> np.ndarray:  # [joints] of columns, or -1
+    """The action that is each joint's target: the one that it follows most closely."""
+    actions = np.flatnonzero(signals.is_action & signals.is_continuous)
+    if not len(actions):
+        return np.full(len(joints), -1)
+    sample = signals.tracks[:: 1 + len(signals.tracks) // 50]
+    correlations = []
+    for track in sample:  # by the median, as some of these are stuck
+        centred = track.values - track.values.mean(0, dtype=np.float64)
+        unit = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-20)
+        correlations.append(unit[:, joints].T @ unit[:, actions])
+    typical = np.quantile(correlations, 0.6, axis=0, method="higher")
+    return np.where(typical.max(1) > 0.9, actions[typical.argmax(1)], -1)
+
+
+def _ignores(
+    signals: Signals, track: Track, joints: np.ndarray, commands: np.ndarray
+) -> np.ndarray:
+    """The steps around which a joint's target moves, and the joint does not."""
+    moved = window_ranges(track.values, 2 * signals.min_steps)
+    told = moved > np.maximum(MOVEMENT * signals.ranges, 2 * signals.tolerance)
+    still = moved <= signals.tolerance / 2
+    return (still[:, joints] & told[:, commands] & (commands >= 0)).sum(0)
