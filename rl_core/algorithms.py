@@ -63,6 +63,7 @@ POLICIES: dict[str, str] = {
     "flow-matching": ".students.flow_matching:FlowPolicy",
     "imported-mlp": ".nets.imported_mlp:ImportedMLP",
     "function": ".rollout.function_policy:FunctionPolicy",
+    "scripted": ".rollout.scripted_policy:ScriptedPolicy",
 }
 # A stored policy may name these as its `feature_function` without asking for trust.
 FEATURE_FUNCTIONS = ("demoflow.flows.recipes.pusht_features:corners",)

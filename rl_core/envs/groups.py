@@ -48,6 +48,9 @@ class LocalEnvs:
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> list[Any]:
         return self._each("step", self._step, envs, actions)
 
+    def expert_actions(self, envs: Sequence[int], values: Sequence[None]) -> list[Any]:
+        return self._each("expert_action", self._expert_action, envs, values)
+
     def close(self) -> None:
         for env in self.envs.values():
             env.close()
@@ -85,6 +88,10 @@ class LocalEnvs:
         if not (isinstance(result, tuple) and len(result) == 2):
             raise InterfaceError("reset should return (observation, info)")
         return result[0]
+
+    def _expert_action(self, i: int, _: None) -> Any:
+        ask = self.envs[i].get_wrapper_attr("expert_action")
+        return self._generators.call(i, ask) if self._generators else ask()
 
     def _step(self, i: int, action: Any) -> Any:
         env, generators = self.envs[i], self._generators
@@ -183,6 +190,9 @@ class SubprocessEnvs:
 
     def step(self, envs: Sequence[int], actions: Sequence[Any]) -> list[Any]:
         return self._ask("step", envs, actions)
+
+    def expert_actions(self, envs: Sequence[int], values: Sequence[None]) -> list[Any]:
+        return self._ask("expert_actions", envs, values)
 
     def close(self) -> None:
         end_children(self.children.values())

@@ -21,6 +21,7 @@ from ..usercode.sources import is_reference
 from .config import EnvConfig
 from .making import layers, source_files
 from .pool import EnvPool
+from .simulators import META_WORLD
 
 MAX_STEPS = 200  # of one episode, and of those that run in between
 SECONDS = 0.1  # for the first episode. It is cut there, though not before MIN_STEPS
@@ -53,7 +54,8 @@ def check_independence(config: EnvConfig) -> None:
             "order of episodes, and on num_envs."
         )
         return
-    if source_files(config) is None and not (config.kwargs or config.wrappers):
+    changed = config.wrappers or (config.kwargs and config.id != META_WORLD)
+    if source_files(config) is None and not changed:
         return  # as Gymnasium or a known simulator ships it
     if is_independent(config):
         return

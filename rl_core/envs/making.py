@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,7 +18,7 @@ from ..usercode.sources import find_sources, is_reference
 from .bit_flip import BitFlip
 from .config import EnvConfig, Wrapper
 from .masks import ReadMask, ShowMask
-from .simulators import find_spec, patch_robotics, simulator_of, unknown_env
+from .simulators import META_WORLD, find_spec, patch_robotics, simulator_of, unknown_env
 from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
 ATARI_FRAME_STACK = 4
@@ -32,8 +33,15 @@ def make_env(config: EnvConfig) -> gym.Env:
             warnings.simplefilter("ignore", DeprecationWarning)  # older versions are a fair choice
             with Watchdog(config.id, config.timeout_seconds):
                 env = _bare_env(config)
+                if is_grid := _is_minigrid(env):
+                    from .mini_grid import with_mission, with_success
+
+                    env = with_success(env)
                 for wrapper in config.wrappers:
                     env = _wrapper(wrapper)(env, **wrapper.kwargs)
+        keys = (*config.observe, *config.expert_observe)
+        if is_grid and (not keys or "mission" in keys):
+            env = with_mission(env)
         reader = ReadMask(env) if config.action_mask else None
         env = _with_view(reader or env, config)
         _check_spaces(env)
@@ -54,6 +62,20 @@ def make_env(config: EnvConfig) -> gym.Env:
 def layers(env: gym.Env) -> list[gym.Env]:
     """The env's wrappers from the outside in, and then the env itself."""
     return [env, *layers(env.env)] if isinstance(env, gym.Wrapper) else [env]
+
+
+def require_scripted_expert(env: gym.Env) -> None:
+    owner = next((layer for layer in layers(env) if hasattr(layer, "expert_action")), None)
+    if owner is None:
+        raise InputError(
+            "the env has no scripted expert. Meta-World and BabyAI have, and so has an env with a "
+            "method `expert_action()`."
+        )
+    if owner.action_space != env.action_space:
+        raise InputError(
+            f"the scripted expert's actions are {owner.action_space}, and a wrapper changes them "
+            f"to {env.action_space}. Leave that wrapper out."
+        )
 
 
 def source_files(config: EnvConfig) -> list[Path] | None:
@@ -100,6 +122,11 @@ def env_details(env: gym.Env) -> dict[str, Any]:
     return getattr(env.unwrapped, "protocol_details", {})
 
 
+def _is_minigrid(env: gym.Env) -> bool:
+    module = sys.modules.get("minigrid.minigrid_env")
+    return module is not None and isinstance(env.unwrapped, module.MiniGridEnv)
+
+
 def _in_its_folder(config: EnvConfig) -> contextlib.AbstractContextManager[None]:
     """Its arguments may name files. A worker is there already."""
     here = config.base == Path.cwd() or not (config.kwargs or config.wrappers or ":" in config.id)
@@ -119,6 +146,10 @@ def _bare_env(config: EnvConfig) -> gym.Env:
         }
         shown = (*config.observe, *config.expert_observe) or None
         env = Atari(**settings | kwargs, frame_stack=frame_stack(config), observe=shown)
+    elif config.id == META_WORLD:
+        from .meta_world import MetaWorld
+
+        env = MetaWorld(**kwargs)
     elif name == config.id == "BitFlip":
         env = BitFlip(**kwargs)
     elif module and (hasattr(module, name) or not find_spec(name)):

@@ -107,6 +107,22 @@ class EnvPool:
         batch = self._batch(envs, observations)
         return Step(batch, np.array(rewards), np.array(terminated), np.array(ended), infos)
 
+    def expert_actions(self, envs: Sequence[int]) -> Tree:
+        """What the envs' scripted expert would do now."""
+        try:
+            actions = self._group.expert_actions(envs, [None] * len(envs))
+        except EnvFault as fault:
+            raise self._failure(*fault.args) from fault
+
+        def stack(path: TreePath) -> np.ndarray:
+            check = SpaceCheck(leaf_at(self.action_space, path))
+            values, problem = _stacked(actions, path, check)
+            if problem:
+                raise self._failure(envs[problem[0]], f"the expert's action {problem[1]}")
+            return values.astype(check.dtype, copy=False)
+
+        return build_tree(self.action_space, stack)
+
     def _batch(self, envs: Sequence[int], observations: Sequence[Any]) -> Tree:
         def stack(path: TreePath) -> np.ndarray:
             values, problem = _stacked(observations, path, self._checks[path])

@@ -23,6 +23,7 @@ class Simulator(NamedTuple):
     extra: str | None
 
 
+META_WORLD = "Meta-World/MT1"  # its other ids are vector envs of several tasks
 ATARI = Simulator("ale_py", r"ALE/|[A-Za-z]+(NoFrameskip)?-v[04]$", ("ale_py",), None)
 SIMULATORS = (
     Simulator("gymnasium.envs.box2d", None, ("Box2D",), "box2d"),
@@ -34,6 +35,7 @@ SIMULATORS = (
         "robotics",
     ),
     Simulator("minigrid", r"(MiniGrid|BabyAI)-", ("minigrid",), "minigrid"),
+    Simulator("metaworld", r"Meta-World/", ("metaworld", "mujoco"), "metaworld"),
     Simulator(
         "highway_env",
         r"(exit|highway|intersection|lane-keeping|merge|parking|racetrack|random-road|roundabout"
@@ -51,7 +53,7 @@ def plain_id(env_id: str) -> str:
     module, _, name = env_id.rpartition(":")
     simulator = _by_id(name)
     known = simulator and simulator.home == module and re.search(r"-v\d+$", name)
-    return name if known else env_id
+    return name if known or env_id == f"metaworld:{META_WORLD}" else env_id
 
 
 def find_spec(name: str) -> EnvSpec | None:
@@ -62,13 +64,19 @@ def find_spec(name: str) -> EnvSpec | None:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
             importlib.import_module(simulator.home)
     spec = gym.registry.get(name)
+    if spec and spec.namespace == "Meta-World" and not spec.entry_point:
+        raise InputError(
+            f"env.id: '{name}' is a vector env. Use '{META_WORLD}' with a table in [tasks] for "
+            "each task, as the recipe metaworld-mt10 does."
+        )
     if simulator := simulator_of(spec):
         _require(simulator, name)
     return spec
 
 
 def simulator_of(spec: EnvSpec | None) -> Simulator | None:
-    entry = spec.entry_point if spec and isinstance(spec.entry_point, str) else ""
+    entry = spec and spec.entry_point
+    entry = entry if isinstance(entry, str) else getattr(entry, "__module__", "")
     return next((each for each in SIMULATORS if entry.startswith(each.home)), None)
 
 
