@@ -12,7 +12,7 @@ from ..datasets.legend import implied_schema
 from ..store.files import FileList, read_sealed, verify_files, write_sealed
 from .frames import has_names
 
-VERSION = 3  # a policy is written in the oldest version whose readers would act as it does
+VERSION = 4  # a policy is written in the oldest version whose readers would act as it does
 
 
 class Architecture(TypedDict):
@@ -29,6 +29,7 @@ class Description(Architecture):
     env: dict[str, Any] | None  # the `[env]` that it was trained for
     acting: dict[str, Any]  # attributes to set, such as `target_return`
     schema: NotRequired[dict[str, Any]]  # if it says more than the spaces
+    language: NotRequired[dict[str, Any]]  # if it trained on sentences
     legend: NotRequired[dict[str, Any]]  # what earlier releases stored in its place
     episode: NotRequired[list[str]]  # what it takes of the episode so far, if it has a memory
     files: FileList
@@ -42,12 +43,24 @@ def schema_in(description: Description) -> Schema:
     return implied_schema(observations, actions, description.get("legend"))
 
 
+def instructions_in(description: Description) -> list[str]:
+    """The task sentences that it trained on."""
+    return description.get("language", {}).get("tasks", [])
+
+
+def needs_tasks_in(description: Description) -> bool:
+    inputs = description.get("language", {}).get("inputs", [])
+    return len(instructions_in(description)) > 1 and any(each["part"] is None for each in inputs)
+
+
 def write_description(folder: Path, description: Description) -> None:
     content = {key: value for key, value in description.items() if key != "version"}  # as read
     write_sealed(folder / "policy.json", "policy", _version_for(description), content)
 
 
 def _version_for(description: Description) -> int:
+    if description.get("language", {}).get("inputs"):
+        return 4
     schema = schema_in(description)
     # Earlier readers would take a DataFrame's columns by position.
     named = "schema" in description and has_names((*schema.observations, *schema.actions))

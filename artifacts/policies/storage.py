@@ -13,6 +13,7 @@ from safetensors.torch import load, save
 
 from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.language import Language, with_language
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.memory import has_memory
@@ -76,6 +77,10 @@ def save_policy(
     meaning = schema.to_json() if schema and not schema.is_implied else None
     if meaning:
         digest.update(hash_json(meaning).encode())
+    language = getattr(policy, "language", None)
+    told = language.to_json() if isinstance(language, Language) else {}
+    if any(told.values()):
+        digest.update(hash_json(told).encode())
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
@@ -91,6 +96,8 @@ def save_policy(
     )
     if meaning:
         description["schema"] = meaning
+    if any(told.values()):
+        description["language"] = told
     write_description(folder, description)
     if workspace and (references_to_trust(description) or env_references(description["env"])):
         mark_trusted(description, workspace, bundle.origins.values())
@@ -109,9 +116,10 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
     # Building it draws weights, which are then replaced.
     with starting_from(code), torch.random.fork_rng(devices=[]):
         build = load_reference(POLICIES.get(kind, kind))
-        spaces = map(
-            space_from_json, (description["observation_space"], description["action_space"])
-        )
+        observations = space_from_json(description["observation_space"])
+        if "language" in description:
+            observations = with_language(observations, Language.from_json(description["language"]))
+        spaces = observations, space_from_json(description["action_space"])
         try:
             policy: Any = build(*spaces, **description["settings"])
             if issubclass(type(policy), torch.nn.Module):

@@ -15,7 +15,18 @@ from pydantic import (
     model_validator,
 )
 
-from .config import Config, Count, Episodes, Fraction, Number, Positive, Size, StageConfig, Texts
+from .config import (
+    Config,
+    Count,
+    Episodes,
+    Fraction,
+    Number,
+    Positive,
+    Size,
+    StageConfig,
+    Texts,
+    Whole,
+)
 from .errors import InputError, suggest
 
 if TYPE_CHECKING:
@@ -108,6 +119,11 @@ class StudentConfig(StageConfig):
     tie_weight: Annotated[Fraction, Field(gt=0)] = 1.0
     """Where it learns from logits: how often a step is drawn at which the expert's actions tie,
     beside one at which it is sure. Try 0.05 if few steps decide an episode."""
+    corrections: bool = True
+    """Where datasets mark `intervention`: draw those steps for half of each batch, and leave out
+    the policy's mistakes. Off: every step is learned alike."""
+    mistake_steps: Whole | None = None
+    """The steps before each takeover that count as mistakes. Default: 1 second, at least 15."""
     sample: bool = False
     """When acting, sample discrete actions in place of taking the likeliest."""
     sampling_temperature: Positive | None = None

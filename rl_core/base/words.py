@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import TypeAlias
 
@@ -20,6 +21,14 @@ def words_of(text: str) -> Words:
     text = "".join(c for c in text.replace("\N{MINUS SIGN}", "-") if not _is_invisible(c))
     classes = "".join(map(_class_of, text))
     return tuple(text[word.start() : word.end()] for word in WORD.finditer(classes))
+
+
+def distinct(sentences: Iterable[str]) -> tuple[str, ...]:
+    """The first spelling of each."""
+    spellings = dict[Words, str]()
+    for sentence in sentences:
+        spellings.setdefault(words_of(sentence), str(sentence))
+    return tuple(spellings.values())
 
 
 def _is_invisible(character: str) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Text
 
 from ..base.alignment import align, merge_schemas
 from ..base.endings import (
@@ -229,6 +229,9 @@ def _fitted(name: str, values: Tree, space: Space) -> Tree:
 
 def _guess_observed(values: np.ndarray) -> Space:
     """A policy takes numbers of any type as float32. Only bytes may be images."""
+    if values.dtype.kind in "UO" and values.ndim == 1 and isinstance(values[0], str):
+        texts = set(map(str, values.tolist()))
+        return Text(max(1, *map(len, texts)), min_length=0, charset=frozenset("".join(texts)))
     if values.dtype == np.uint8:
         return Box(0, 255, values.shape[1:], np.uint8)
     return Box(-np.inf, np.inf, values.shape[1:])

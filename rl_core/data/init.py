@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
+from gymnasium import Space
 from torch import Tensor, nn
 
 from ..base.architecture import ACTING, EXPERT_KINDS, REGULARISERS
 from ..base.errors import InputError
 from ..base.monitor import warn
 from ..base.scales import CLIP, clip_outliers, is_constant
-from ..base.schema import Schema
 from ..base.student_config import StudentConfig
 from ..nets.chunks import ChunkPolicy
 from ..nets.encoders import Standardiser
@@ -59,13 +59,14 @@ class Init:
                 settings[name] = f"{module.file}:{settings[name].rpartition(':')[2]}"
         return settings
 
-    def copy_for(self, config: StudentConfig, schema: Schema) -> NetworkPolicy:
+    def copy_for(self, config: StudentConfig, observations: Space, actions: Space) -> NetworkPolicy:
         settings, own = self.settings, dict(config)
         for name in settings.keys() & (ACTING | REGULARISERS):
             if own.get(name) is not None:
                 settings[name] = own[name]
-        policy = type(self.policy)(schema.observation_space, schema.action_space, **settings)
-        policy.load_state_dict(self.policy.state_dict())
+        policy = type(self.policy)(observations, actions, **settings)
+        added = policy.encoder.text_size - self.policy.encoder.text_size
+        load_grown(policy.state_dict(), self.policy.state_dict(), self.policy.encoder.size, added)
         policy.code_folder = self.policy.code_folder
         for module in policy.modules():
             if isinstance(module, Standardiser):
@@ -73,6 +74,27 @@ class Init:
             elif isinstance(module, ImageEncoder):
                 module.shift = own.get("shift", 0)
         return policy
+
+
+def load_grown(
+    state: Mapping[str, Tensor], old: Mapping[str, Tensor], features: int, added: int
+) -> None:
+    """Copies an init's tensors into those of a network that may know more words, and may have
+    `added` features of an instruction after its first `features`. It acts as the init did.
+    """
+    for name, values in old.items():
+        tensor = state[name]
+        if tensor.shape == values.shape or name.endswith("embedding.weight"):
+            tensor[tuple(map(slice, values.shape))] = values
+            continue
+        axis = int(np.argmax(np.array(tensor.shape) != values.shape))
+        if tensor.shape[axis] != values.shape[axis] + added or tensor.dim() != 2 or axis != 1:
+            raise InputError(
+                f"init: its '{name}' has no room for an instruction, which the demos need. Train "
+                "without init."
+            )
+        zeros = values.new_zeros(len(values), added)
+        tensor.copy_(torch.cat([values[:, :features], zeros, values[:, features:]], dim=1))
 
 
 def start_from_init(policy: NetworkPolicy, data: "TrainingData") -> None:

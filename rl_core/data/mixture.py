@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Text
 
 from ..base.alignment import Alignment, Conversion, SchemaMismatch, align, merge_schemas
 from ..base.architecture import Architecture, inherit_architecture
@@ -172,7 +172,7 @@ def _require_known_categories(table: EpisodeTable, alignment: Alignment) -> None
     ):
         for part in parts:
             space = part.target.space
-            if isinstance(space, Box) or (space == part.source.space and part.codes is None):
+            if isinstance(space, Box | Text) or (space == part.source.space and part.codes is None):
                 continue
             values = _of_part(part)(leaf_at(tree, part.source.path)[np.arange(count)])
             if problem := SpaceCheck(space).problem(values):
@@ -212,6 +212,8 @@ class JoinedRows:
         ]
         self.starts = np.cumsum([0, *(table.observation_offsets[-1] for table in tables)])
         self.like = np.concatenate([convert(column[FIRST_ROW]) for column, convert in self.sources])
+        if self.like.dtype.kind == "U":  # which would cut other rows to the first one's length
+            self.like = self.like.astype(object)
 
     def __getitem__(self, rows: np.ndarray) -> np.ndarray:
         values = np.empty((len(rows), *self.like.shape[1:]), self.like.dtype)

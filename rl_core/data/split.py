@@ -13,6 +13,7 @@ import numpy as np
 from ..base.episode import EpisodeTable
 from ..base.packing import Packer
 from ..nets.codec import make_codec
+from .instructions import episodes_by_task
 
 # Where a tenth of the steps have more copies, the task is small and deterministic. Copies are
 # then independent draws, and to hold out all of an episode's would hide a common case.
@@ -36,15 +37,37 @@ class Span(NamedTuple):
 
 
 def held_out_spans(table: EpisodeTable, fraction: float) -> list[Span]:
-    """0.5 to 1.5 times `fraction` of the distinct steps, where the episodes allow that."""
+    """0.5 to 1.5 times `fraction` of the distinct steps, where the episodes allow that.
+
+    Each task gives its own share. Those with few episodes give one together, and keep most steps.
+    """
     if not fraction:
         return []
     actions = make_codec(table.action_space).flatten(table.actions)
-    episodes = [Span(e, 0, steps) for e, steps in enumerate(np.diff(table.step_offsets).tolist())]
+    lengths = np.diff(table.step_offsets)
+    tasks = episodes_by_task(table, np.arange(len(lengths)))
+    groups = [task for task in tasks if len(task) * fraction >= 1]
+    if rare := [task for task in tasks if len(task) * fraction < 1]:
+        groups.append(np.concatenate(rare))
+    spans, held = [], np.zeros_like(lengths)
+    for group in groups:
+        episodes = [Span(e, 0, int(lengths[e])) for e in group.tolist()]
+        spans += _held_out_of(episodes, table, actions, fraction)
+    for span in spans:
+        held[span.episode] += span.steps
+    for task in rare if len(tasks) > 1 else ():
+        if 2 * held[task].sum() > lengths[task].sum():
+            held[task] = 0
+    return sorted(span for span in spans if held[span.episode])
+
+
+def _held_out_of(
+    episodes: list[Span], table: EpisodeTable, actions: np.ndarray, fraction: float
+) -> list[Span]:
     digests = _digests(table, actions, episodes)
     copies = Counter(digests)
     recurring = [e for e, d in zip(episodes, digests, strict=True) if copies[d] > MAX_COPIES]
-    independent = sum(episode.steps for episode in recurring) > len(actions) / 10
+    independent = sum(episode.steps for episode in recurring) > sum(e.steps for e in episodes) / 10
     distinct = dict(zip(_draws(digests, independent), episodes, strict=True))
     total = sum(episode.steps for episode in distinct.values())
     least, most = total * fraction / 2, total * min(1.5 * fraction, (1 + fraction) / 2)
@@ -83,7 +106,7 @@ def _draws(digests: list[bytes], independent: bool) -> list[float]:
 def _digests(table: EpisodeTable, actions: np.ndarray, spans: list[Span]) -> list[bytes]:
     """Of each span's actions and its first and last observations, so that few images are read."""
     packer, digests = Packer(table.observation_space), []
-    together = max(1, 2**22 // packer.size)
+    together = max(1, 2**22 // max(1, packer.size))
     for first in range(0, len(spans), together):
         episodes, starts, stops = np.array(spans[first : first + together]).T
         rows, steps = table.observation_offsets[episodes], table.step_offsets[episodes]

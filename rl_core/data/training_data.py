@@ -1,6 +1,5 @@
 """What a student is built from: its datasets, joined and split, and its batches."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any
@@ -10,15 +9,17 @@ import torch
 
 from ..base.episode import EpisodeTable
 from ..base.errors import InputError
+from ..base.language import Language, with_language
 from ..base.monitor import warn
 from ..base.packing import Packer
-from ..base.schema import name_key
 from ..base.student_config import StudentConfig, Window, windows_of
 from ..nets.codec import make_codec
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 from .columns import interpolate_outliers, make_column, usable_steps
+from .corrections import find_corrections
 from .init import Init, start_from_init
+from .instructions import Instructions, episodes_by_task
 from .learner import Batch
 from .mixture import Demos, joined, resolve
 from .normalisers import MAX_FITTED_VALUES, fit_policy, observation_moments, require_precision
@@ -53,8 +54,8 @@ class TrainingData:
         self.observation_space, self.action_space = schema.observation_space, schema.action_space
         self.action_codec = make_codec(self.action_space)
 
-        self.init: Any = init and init.copy_for(config, schema)  # the policy to go on training
         self.init_kind = init and init.kind
+        self.init_language = init.policy.language if init else Language()
         self.critics: Mapping[str, torch.Tensor] = init.critics if init else {}
         self.started_from_init: list[NetworkPolicy] = []
 
@@ -82,9 +83,14 @@ class TrainingData:
         if self.windows.keys() & {"next_observations", "terminated"}:
             self._stops = self._stops - (~self.usable[self._stops - 1] & (lengths > 1))
 
+        self.corrections = find_corrections([d.table for d in self.datasets], config, schema.rate)
+        if self.corrections:
+            self.usable &= ~self.corrections.mistakes
         self._split()
         self._leave_out_outliers()
-        self._require_observed_task()
+        self._read_instructions()
+        # The policy to go on training.
+        self.init: Any = init and init.copy_for(config, self.observation_space, self.action_space)
         require_precision(self)
         self.resident = resident_if_it_fits(table, self.device)
 
@@ -112,10 +118,11 @@ class TrainingData:
                 held[first + demos.table.step_offsets[episode] :][start:stop] = True
         lengths, returns, chosen = np.diff(self.table.step_offsets), self.table.returns(), []
         for steps in self._by_share(np.flatnonzero(~held)):
-            episodes = np.unique(self.episode_of[steps])
-            own_returns = None if returns is None else returns[episodes].tolist()
-            wanted = self.config.choose_episodes(lengths[episodes].tolist(), own_returns)
-            chosen.append(episodes[list(wanted)])
+            # For each task apart, as their returns cannot be compared.
+            for episodes in episodes_by_task(self.table, np.unique(self.episode_of[steps])):
+                own_returns = None if returns is None else returns[episodes].tolist()
+                wanted = self.config.choose_episodes(lengths[episodes].tolist(), own_returns)
+                chosen.append(episodes[list(wanted)])
         self.training_episodes = np.concatenate(chosen)
         trained = np.isin(self.episode_of, self.training_episodes) & ~held
         self.training_steps = np.flatnonzero(trained & self.usable)
@@ -150,23 +157,11 @@ class TrainingData:
                 f"{reason}. The first is {first}."
             )
 
-    def _require_observed_task(self) -> None:
-        """Some observed numbers must stay the same within each task, and tell the tasks apart."""
-        offsets, ends = self.table.step_offsets, defaultdict(list)
-        for episode, task in enumerate(self.table.tasks or ()):
-            if task:
-                ends[name_key(task)] += [offsets[episode], offsets[episode + 1] - 1]
-        if len(ends) < 2:
-            return
-        seen = [self.vectors(np.array(steps)) for steps in ends.values()]
-        steady = np.all([(rows == rows[0]).all(0) for rows in seen], axis=0)
-        if len({rows[0, steady].tobytes() for rows in seen}) < len(seen):
-            first, second, *_ = ends
-            raise InputError(
-                f"The demos hold {len(ends)} tasks, such as '{first}' and '{second}', and no part "
-                "of the observation tells which one to do. Import them with `task_index` among the "
-                "observations; or if they are one task, name it with the import option `task`."
-            )
+    def _read_instructions(self) -> None:
+        told = Instructions(self.table, self.schema, self.training_episodes, self.init_language)
+        self.instructions, self.language = told, told.language
+        self.observation_space = with_language(self.observation_space, self.language)
+        self.held_out_steps = self.held_out_steps[told.known[self.rows(self.held_out_steps)]]
 
     # What normalisers read.
 
@@ -184,7 +179,7 @@ class TrainingData:
         )
 
     def vectors(self, steps: np.ndarray) -> np.ndarray:  # [...] -> [..., size]
-        """All that these steps observe, but for images."""
+        """All that these steps observe, but for images and text."""
         return self._packed(self.vector_packer, self.rows(steps))
 
     def images(self, steps: np.ndarray) -> np.ndarray:  # [...] -> [..., pixels]
@@ -244,21 +239,29 @@ class TrainingData:
         return [Epochs(steps, self._importance(steps), self.seed, i) for i, steps in groups]
 
     def _importance(self, steps: np.ndarray) -> np.ndarray | None:
-        """As in VIPER (Bastani et al., 2018): steps count less where the expert's actions tie."""
+        """Corrections count more. As in VIPER (Bastani et al., 2018), an expert's ties less."""
+        weights = self.corrections.weights(steps) if self.corrections else None
         tie_weight = self.config.tie_weight
         if tie_weight == 1 or "logits" not in self.columns:
-            return None
+            return weights
         probabilities = torch.from_numpy(self.columns["logits"][steps]).double().softmax(-1).numpy()
-        return tie_weight + (1 - tie_weight) * np.ptp(probabilities, axis=-1)
+        sureness = tie_weight + (1 - tie_weight) * np.ptp(probabilities, axis=-1)
+        return sureness if weights is None else sureness * weights
 
     @cached_property
     def _sample_size(self) -> int:
         """The observed numbers in one sample."""
-        return sum(p.size * self.windows.get(n, Window()).size for n, p in self.packers.items())
+        sizes = {name: packer.size for name, packer in self.packers.items()}
+        sizes["observations"] += self.language.size
+        return sum(size * self.windows.get(name, Window()).size for name, size in sizes.items())
 
     def _gather(self, steps: np.ndarray, rows: slice) -> Batch:  # [batches, B]
         windows = {window: self.window(steps, window) for window in {None, *self.windows.values()}}
-        real = windows[self.windows.get("actions")][1].astype(np.float32)
+        labelled, real = windows[self.windows.get("actions")]
+        if self.corrections and labelled.ndim > steps.ndim:
+            chunks = self.windows["actions"] != self.windows.get("observations")
+            real = real & self.corrections.learned(labelled, chunks)
+        real = real.astype(np.float32)
         weights = real / real.sum(tuple(range(1, real.ndim)), keepdims=True)
         batch = {"weights": send(weights[:, rows], self.device)}
         for name in (*self.packers, *self.columns):
@@ -279,8 +282,12 @@ class TrainingData:
 
     def _observed(self, packer: Packer, rows: np.ndarray) -> torch.Tensor:
         if self.resident:
-            return self.resident.pack_rows(packer, rows.ravel()).unflatten(0, rows.shape)
-        return send(self._packed(packer, rows), self.device)
+            packed = self.resident.pack_rows(packer, rows.ravel()).unflatten(0, rows.shape)
+        else:
+            packed = send(self._packed(packer, rows), self.device)
+        if packer is self.image_packer or not self.language.size:
+            return packed
+        return torch.cat([packed, send(self.instructions.codes(rows), self.device)], dim=-1)
 
 
 def _indexed(device: str) -> torch.device:

@@ -124,16 +124,29 @@ class ChunkPolicy(MemoryPolicy):
     @torch.inference_mode()
     def action_outputs(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tensor:
         if not self.remembers:
-            return super().action_outputs(observations, envs)
-        rows, history = self.to_rows(observations), self.history
+            return super().action_outputs(observations, envs, tasks)
+        rows, history = self.to_rows(observations, tasks), self.history
         ids = history.admit(envs, len(rows))
         history.put("rows", ids, rows)
-        turns = history.steps[ids] % self.execute
+        turns = self._turns(ids, rows[:, self.packer.size :])
         if len(due := ids[turns == 0]):
             history.hold("plan", due, self._plan_for(due))
         outputs = history.held("plan", ids)[torch.arange(len(ids)), torch.from_numpy(turns)]
         history.steps[ids] += 1
         return self.sampled(outputs, envs)
+
+    def _turns(self, ids: np.ndarray, codes: Tensor) -> np.ndarray:
+        """Each env's place in its chunk. A new instruction starts a new one."""
+        history, steps = self.history, self.history.steps[ids]
+        if self.language.size:
+            told_at = torch.from_numpy(steps)  # the step at which its instruction was given
+            if steps.any():
+                same = (codes == history.held("codes", ids)).all(1).cpu()
+                told_at = history.held("told_at", ids).where(same & (told_at > 0), told_at)
+            history.hold("codes", ids, codes)
+            history.hold("told_at", ids, told_at)
+            steps = steps - told_at.numpy()
+        return steps % self.execute
 
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None

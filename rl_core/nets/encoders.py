@@ -10,12 +10,14 @@ from gymnasium.spaces import Discrete, MultiDiscrete
 from torch import Tensor, nn
 
 from ..base.errors import InputError
+from ..base.language import language_of
 from ..base.packing import PackedPart, Packer
 from ..base.scales import CLIP
 from ..base.spaces import bounds, unit_scale
 from ..usercode.references import load_reference, user_line
 from .images import ImageEncoder
 from .moments import Moments
+from .text import TextEncoder
 
 
 def is_categorical(part: PackedPart) -> bool:
@@ -97,7 +99,10 @@ class OneHotEncoder(nn.Module):
 
 
 class Encoder(nn.Module):
-    """Packed rows [B, row size] to features [B, size], for any observation space."""
+    """Packed rows [B, row size] to features [B, size], for any observation space.
+
+    Every encoder's last `text_size` features are those of the instruction, if there is one.
+    """
 
     def __init__(
         self,
@@ -107,7 +112,7 @@ class Encoder(nn.Module):
         **image_settings: Any,
     ) -> None:
         super().__init__()
-        packer = Packer(space, depth_images=depth_images)
+        packer, language = Packer(space, depth_images=depth_images), language_of(space)
         self.encoders: list[VectorEncoder | OneHotEncoder | ImageEncoder] = []
         vectors = []
         for part in packer.parts:
@@ -118,9 +123,11 @@ class Encoder(nn.Module):
             else:
                 vectors.append(part)
         if vectors:
-            self.encoders.append(VectorEncoder(vectors, packer.size))
+            self.encoders.append(VectorEncoder(vectors, packer.size + language.size))
         self.parts = nn.ModuleList(self.encoders)
-        self.size = sum(encoder.size for encoder in self.encoders)
+        self.text = TextEncoder(language)
+        self.text_size = self.text.size
+        self.size = sum(encoder.size for encoder in self.encoders) + self.text_size
 
     def fit(self, moments: Moments, prefer_bounds: bool = False) -> None:
         """Standardise by these moments. Early data is narrow, so bounds can be the better guide."""
@@ -130,11 +137,15 @@ class Encoder(nn.Module):
 
     def forward(self, rows: Tensor) -> Tensor:
         features = [encoder.forward(rows) for encoder in self.encoders]
+        features += [self.text(rows)] if self.text_size else []
         return features[0] if len(features) == 1 else torch.cat(features, dim=1)
 
 
 class SplitRows:
-    """Packed rows as vectors and images, so that images stay bytes, and have their own history."""
+    """Packed rows as vectors and images, so that images stay bytes, and have their own history.
+
+    An instruction's codes stay at the end of the vectors.
+    """
 
     def __init__(self, space: Space, depth_images: Collection[str] = ()) -> None:
         self.whole, self.vectors, self.images = (
@@ -145,16 +156,22 @@ class SplitRows:
         vectors, images = [rows[..., :0].float()], [rows[..., :0]]
         for part in self.whole.parts:
             (images if part.is_image else vectors).append(rows[..., part.columns])
+        if rows.shape[-1] > self.whole.size:
+            vectors.append(rows[..., self.whole.size :])
         return torch.cat(vectors, dim=-1), torch.cat(images, dim=-1)
 
     def join(self, vectors: Tensor, images: Tensor) -> Tensor:
         values = {part.path: vectors[..., part.columns] for part in self.vectors.parts}
         values |= {part.path: images[..., part.columns].float() for part in self.images.parts}
-        return torch.cat([values[part.path] for part in self.whole.parts], dim=-1)
+        codes = vectors[..., self.vectors.size :]
+        return torch.cat([*(values[part.path] for part in self.whole.parts), codes], dim=-1)
 
 
 class OwnEncoder(nn.Module):
-    """The user's module, on each step. It gets raw observations as float tensors, unpacked."""
+    """The user's module, on each step. It gets raw observations as float tensors, unpacked.
+
+    A Text part is None there, as the instruction's features are added after the module's.
+    """
 
     module: nn.Module
 
@@ -164,18 +181,27 @@ class OwnEncoder(nn.Module):
 
         def first_features() -> Tensor:
             self.module = build(rows.whole.space).eval()
-            return self(torch.zeros(2, rows.whole.size))
+            return self._own_features(torch.zeros(2, rows.whole.size))
 
-        self.size = history * count_features(first_features, f"The encoder {reference}")
+        self.own_size = history * count_features(first_features, f"The encoder {reference}")
         self.module.train()
+        self.text = TextEncoder(language_of(rows.whole.space))
+        self.text_size = self.text.size
+        self.size = self.own_size + self.text_size
 
     def fit(self, moments: Moments, prefer_bounds: bool = False) -> None:
         """It scales its inputs itself."""
 
     def forward(self, vectors: Tensor, images: Tensor | None = None) -> Tensor:
         if images is None:
-            return self.module(self.rows.whole.unpack(vectors.float()))
-        return self.forward(self.rows.join(vectors, images).flatten(0, 1)).reshape(-1, self.size)
+            features, newest = self._own_features(vectors), vectors
+        else:
+            steps = self._own_features(self.rows.join(vectors, images).flatten(0, 1))
+            features, newest = steps.reshape(-1, self.own_size), vectors[:, -1]
+        return torch.cat([features, self.text(newest)], dim=1) if self.text_size else features
+
+    def _own_features(self, rows: Tensor) -> Tensor:
+        return self.module(self.rows.whole.unpack(rows.float()))
 
 
 @torch.no_grad()

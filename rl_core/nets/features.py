@@ -9,6 +9,7 @@ import torch
 from gymnasium import Space
 from torch import Tensor, nn
 
+from ..base.language import language_of
 from ..base.packing import PackedPart, Packer
 from ..base.spaces import bounds
 from ..usercode.references import load_reference
@@ -23,6 +24,7 @@ from .encoders import (
 )
 from .images import ImageEncoder
 from .moments import Moments
+from .text import TextEncoder
 
 
 def make_encoder(
@@ -72,7 +74,9 @@ class FeatureEncoder(Standardiser):
         ]
         self.cameras = nn.ModuleList(self.image_encoders)
         count = self.features(self._some_rows(history)[None]).shape[1]
-        self.size = count + sum(camera.size for camera in self.image_encoders)
+        self.text = TextEncoder(language_of(rows.whole.space))
+        self.text_size = self.text.size
+        self.size = count + sum(camera.size for camera in self.image_encoders) + self.text_size
         self.register_scales(count)
 
     def features(self, vectors: Tensor) -> Tensor:  # [B, history, size] -> [B, features]
@@ -100,6 +104,7 @@ class FeatureEncoder(Standardiser):
         features = [self.standardise(self.features(vectors))] if self.rows.vectors.size else []
         for camera, part in zip(self.image_encoders, self.rows.images.parts, strict=True):
             features.append(camera(images[:, :, part.columns].flatten(1)))
+        features += [self.text(vectors[:, -1])] if self.text_size else []
         return torch.cat(features, dim=1)
 
     def _some_rows(self, count: int) -> Tensor:

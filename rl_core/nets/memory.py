@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ..base.errors import InputError
-from ..base.policy import Envs
-from ..base.spaces import Tree, leaf_at, take, tree_length
+from ..base.policy import Envs, Tasks
+from ..base.spaces import Tree, take, tree_length
 from .network_policy import NetworkPolicy
 
 
@@ -78,7 +78,7 @@ class MemoryPolicy(NetworkPolicy):
     def recall(self, parts: Sequence[Tensor], **episode: Tensor) -> Tensor:
         """The outputs [n, action_size] for the next n actions of one episode.
 
-        `parts` has the episode's last observations [seen, ...], for each part of the packer's.
+        `parts` has the episode's last observations [seen, ...], as `to_parts` gives them.
         The keywords are flat `actions` [T, ...] and `rewards` [T] if it reads those, and `noise` if
         it has a `noise_shape`. No shape may depend on T or `seen`, so that ONNX can trace it.
         """
@@ -100,6 +100,7 @@ class MemoryPolicy(NetworkPolicy):
         actions: Tree = None,
         rewards: np.ndarray | None = None,
         noise: np.ndarray | None = None,
+        tasks: Tasks = None,  # for each of the observations
     ) -> Tree:
         """The next actions [n, ...] of one episode so far. It remembers nothing of the call."""
         episode, steps = {}, tree_length(observations) - 1
@@ -114,11 +115,11 @@ class MemoryPolicy(NetworkPolicy):
         if self.noise_shape:
             drawn = np.random.default_rng().standard_normal(self.noise_shape)
             episode["noise"] = np.asarray(drawn if noise is None else noise, np.float32)
-        recent = take(observations, slice(-self.history.length, None))
-        self.check_observations(recent)
+        recent = slice(-self.history.length, None)
+        tasks = tasks if tasks is None or isinstance(tasks, str) else tasks[recent]
         device = self.action_scale.device
         outputs = self.recall(
-            [torch.tensor(leaf_at(recent, part.path), device=device) for part in self.packer.parts],
+            self.to_parts(take(observations, recent), tasks),
             **{name: torch.tensor(values, device=device) for name, values in episode.items()},
         )
         if self.sample:

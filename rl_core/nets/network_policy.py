@@ -10,10 +10,11 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ..base.errors import InputError
-from ..base.packing import Packer
+from ..base.language import language_of
+from ..base.packing import Packer, key_of
 from ..base.policy import Envs, EpisodeGenerators, Tasks
 from ..base.schema import Schema, name_key
-from ..base.spaces import ActionMask, Tree, leaf_at
+from ..base.spaces import ActionMask, Tree, leaf_at, text_paths
 from .codec import DiscreteCodec, make_codec
 from .features import make_encoder
 
@@ -38,6 +39,14 @@ class NetworkPolicy(nn.Module):
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
         self.packer = Packer(observation_space)
+        self.language = language_of(observation_space)
+        if unread := [p for p in text_paths(observation_space) if p not in self.language.inputs]:
+            raise InputError(
+                f"The observation's '{key_of(unread[0]) or 'observation'}' is Text, which only a "
+                "student reads, as its words come from demos. For an expert, list the other parts "
+                "in env.expert_observe, or load a function. A learner of your own must build its "
+                "policy from `data.observation_space`."
+            )
         self.encoder = self.build_encoder()
         masks = (part for part in self.packer.parts if isinstance(part.space, ActionMask))
         self.mask_part = next(masks, None)
@@ -61,6 +70,21 @@ class NetworkPolicy(nn.Module):
             return outputs
         return self.action_codec.masked(outputs, rows[..., self.mask_part.columns])
 
+    # Its instructions.
+
+    @property
+    def needs_tasks(self) -> bool:
+        return self.language.needs_tasks
+
+    @property
+    def instructions(self) -> tuple[str, ...]:
+        """The task sentences that it trained on."""
+        return self.language.tasks
+
+    def check_tasks(self, sentences: Sequence[str]) -> None:
+        """Refuses one that it cannot know."""
+        self.language.check_tasks([sentences] if isinstance(sentences, str) else sentences)
+
     # Between the env's forms and the network's.
 
     def to_env(self, actions: np.ndarray) -> Tree:
@@ -81,17 +105,28 @@ class NetworkPolicy(nn.Module):
                     order = ", ".join(part.names)
                     raise InputError(f"Give the columns of '{part.name}' in the order: {order}.")
 
-    def to_rows(self, observations: Tree) -> Tensor:
+    def pack(self, observations: Tree, tasks: Tasks = None) -> np.ndarray:  # [B, row size]
+        rows, codes = self.packer.pack(observations), self.language.encode(observations, tasks)
+        return np.hstack([rows, *codes.values()]) if codes else rows
+
+    def to_rows(self, observations: Tree, tasks: Tasks = None) -> Tensor:
         self.check_observations(observations)
-        return torch.tensor(self.packer.pack(observations), device=self.action_scale.device)
+        return torch.tensor(self.pack(observations, tasks), device=self.action_scale.device)
+
+    def to_parts(self, observations: Tree, tasks: Tasks = None) -> list[Tensor]:
+        """What a row is joined from: each part of the packer's, then each instruction's codes."""
+        self.check_observations(observations)
+        parts = [leaf_at(observations, part.path) for part in self.packer.parts]
+        parts += self.language.encode(observations, tasks).values()
+        return [torch.tensor(part, device=self.action_scale.device) for part in parts]
 
     # The Policy protocol.
 
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._generators.reset(envs, seeds)
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
-        return self.best_actions(self.action_outputs(observations, envs))
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
+        return self.best_actions(self.action_outputs(observations, envs, tasks))
 
     def observe(self, actions: Tree, rewards: np.ndarray, envs: Envs = None) -> None:
         pass
@@ -101,7 +136,7 @@ class NetworkPolicy(nn.Module):
         self, observations: Tree, envs: Envs = None, tasks: Tasks = None
     ) -> Tensor:  # [B, action_size]
         """The outputs that it acts on: masked, and with its noise if it samples."""
-        rows = self.to_rows(observations)
+        rows = self.to_rows(observations, tasks)
         outputs = self.perturbed(rows, self._noise(envs, len(rows))) if self.sample else self(rows)
         return self.apply_mask(outputs, rows)
 

@@ -29,7 +29,7 @@ def adapt(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:
         policy = MaskedPolicy(policy)
     env_name = f"the env '{pool.config.id}'"
     alignment = align(schema_of_view(pool, keys), _schema_of(policy), (env_name, "the policy"))
-    _check_action_bounds(alignment, env_name)
+    check_action_bounds(alignment, env_name)
     if not alignment.is_identity:
         policy = AlignedPolicy(policy, alignment)
     return ViewPolicy(policy, pool, keys) if keys else policy
@@ -138,7 +138,7 @@ def _schema_of(policy: Policy) -> Schema:
     return schema or Schema.of(policy.observation_space, policy.action_space)
 
 
-def _check_action_bounds(alignment: Alignment, env_name: str) -> None:
+def check_action_bounds(alignment: Alignment, env_name: str) -> None:
     """Observations may have other bounds. Actions may not, as a policy scales them by its own."""
     for part in alignment.action_parts:
         limits = np.array(bounds(part.source.space), np.float32).reshape(2, -1)

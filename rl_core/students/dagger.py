@@ -56,6 +56,7 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy]):
         refits = self.config.normalize and not self.data.init
         if early and refits and isinstance(self.policy.encoder, Encoder):
             met = self.corrections.get("observations", np.arange(len(self.corrections)))
+            met = met[:, : self.policy.packer.size]  # without an instruction's codes
             self.policy.encoder.fit(copy.copy(self.data.observation_moments).add(met))
 
     def _mixed(self, demos: Batch) -> Batch:

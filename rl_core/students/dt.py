@@ -202,7 +202,7 @@ class DecisionTransformer(MemoryPolicy):
 
     @torch.inference_mode()
     def action_outputs(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tensor:
-        rows, history = self.to_rows(observations), self.history
+        rows, history = self.to_rows(observations, tasks), self.history
         ids = history.admit(envs, len(rows))
         if history.awaiting[ids].any():
             raise InputError(

@@ -67,10 +67,16 @@ class ValueLearner(Supervised[C, MLPPolicy]):
         scales = data.critics.get(f"{config.critic_kind}/scales")
         scale, mean_value = (0, 0) if scales is None else scales.tolist()
         self.keeps_critics = 1 / MAX_SPREAD < scale / self.reward_scale < MAX_SPREAD
+        self.keeps_critics &= (
+            data.language.to_json()["inputs"] == data.init_language.to_json()["inputs"]
+        )
         if self.keeps_critics:
             self.reward_scale, self.mean_value = scale, mean_value
         elif data.critics:
-            warn("The init's critics are for another algorithm or size of rewards: these are new.")
+            warn(
+                "The init's critics are for another algorithm, size of rewards or set of "
+                "instructions: these are new."
+            )
 
     def kept_tensors(self) -> dict[str, Tensor]:
         """What a stage stores beside the policy. They share memory with its networks."""
