@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..rl_core.envs.config import EnvConfig
+from ..rl_core.rollout.tasks import Task
 from .interop.models import is_foreign_model, read_model
-from .policies.bundles import env_references, references_to_trust, require_trust
+from .policies.bundles import env_references, envs_references, references_to_trust, require_trust
 from .policies.description import Description, read_description
 from .store.workspace import Workspace
 
@@ -41,6 +42,20 @@ def stored_env(folder: Path, workspace: Workspace, trust: bool = False) -> EnvCo
         return EnvConfig(**env)
     require_trust(env_references(env), folder, workspace, trust)
     return EnvConfig(**env).within(_lasting_copy(folder, description) / "code")
+
+
+def stored_tasks(folder: Path, workspace: Workspace, trust: bool = False) -> list[Task]:
+    """Those that a policy folder was trained for. A plain env is one task, with no name."""
+    description = read_description(folder)
+    if "tasks" not in description:
+        return [Task("", env)] if (env := stored_env(folder, workspace, trust)) else []
+    base, tasks = Path.cwd(), []
+    if references := envs_references(description):
+        require_trust(references, folder, workspace, trust)
+        base = _lasting_copy(folder, description) / "code"
+    for name, task in description["tasks"].items():
+        tasks.append(Task(name, EnvConfig(**task["env"]).within(base), tuple(task["instructions"])))
+    return tasks
 
 
 def load_policy(

@@ -27,6 +27,7 @@ class Architecture(TypedDict):
 class Description(Architecture):
     digest: str
     env: dict[str, Any] | None  # the `[env]` that it was trained for
+    tasks: NotRequired[dict[str, Any]]  # in its place: each one's `env` and `instructions`, by name
     acting: dict[str, Any]  # attributes to set, such as `target_return`
     schema: NotRequired[dict[str, Any]]  # if it says more than the spaces
     language: NotRequired[dict[str, Any]]  # if it trained on sentences

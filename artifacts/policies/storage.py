@@ -17,6 +17,7 @@ from ...rl_core.base.language import Language, with_language
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.memory import has_memory
+from ...rl_core.rollout.tasks import Task
 from ...rl_core.usercode.references import is_user_file, load_reference, starting_from, user_line
 from ...rl_core.usercode.sources import find_sources, is_reference, locate
 from ..store.files import hash_file, hash_json, list_files
@@ -24,7 +25,7 @@ from ..store.workspace import Workspace
 from .bundles import (
     CODE_SETTINGS,
     Bundle,
-    env_references,
+    envs_references,
     mark_trusted,
     policy_references,
     references_to_trust,
@@ -44,8 +45,9 @@ def save_policy(
     written: Sequence[str] = (),
     scripts: Sequence[str] = (),
     acting: Mapping[str, Any] | None = None,
+    tasks: Sequence[Task] = (),
 ) -> str:
-    """Returns the policy's digest. `env` is where `demoflow evaluate` runs it by default.
+    """Returns the policy's digest. `demoflow evaluate` runs it in `env`, or else in its `tasks`.
 
     The user's code that either needs is bundled, with the data `files`. `workspace` will trust it.
     References start from `base`, or the current folder. Whatever `folder` held is replaced.
@@ -84,6 +86,7 @@ def save_policy(
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
+    stored_tasks = bundle.add_tasks(tasks, written)
     bundle.add_files(scripts if bundle.roots else ())
     bundle.place_beside_modules()
     description = Description(
@@ -98,8 +101,10 @@ def save_policy(
         description["schema"] = meaning
     if any(told.values()):
         description["language"] = told
+    if stored_tasks:
+        description["tasks"] = stored_tasks
     write_description(folder, description)
-    if workspace and (references_to_trust(description) or env_references(description["env"])):
+    if workspace and (references_to_trust(description) or envs_references(description)):
         mark_trusted(description, workspace, bundle.origins.values())
     return digest.hexdigest()
 
@@ -169,6 +174,7 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     own = find_sources(policy_references(description), code, ours=False).of_user()
     bundle = Bundle(folder, keep=own)
     description["env"] = bundle.add_env(env)
+    description.pop("tasks", None)
     bundle.place_beside_modules()
     description["files"] = list_files(folder)
     write_description(folder, description)
