@@ -9,7 +9,7 @@ from ..base.vocabulary import Vocabulary
 
 WIDTH = 64  # the features of one sentence
 # With more words in a batch, to encode each distinct sentence once gains more than the tape does.
-MAX_REPEATED_WORDS = 768
+MAX_REPEATED_WORDS = 256
 
 
 class WordEncoder(nn.Module):
