@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from ...rl_core.base.episode import Ending
 
-VERSION = 2  # only for Dict or Tuple actions and action masks, which version 1 did not have
+VERSION = 3  # the newest. A dataset is written in the oldest that can hold it
+ENCODED = "encoded"  # the group that holds encoded images
 ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
 
 
@@ -16,6 +17,10 @@ class Annotation(NamedTuple):
     success: bool | None
     source: str | None
     has_intervention: bool
+
+
+def is_packet_data(array: str) -> bool:
+    return array.startswith(f"{ENCODED}/") and array.endswith("/bytes")
 
 
 def is_dataset(path: Path) -> bool:

@@ -9,6 +9,7 @@ from gymnasium import Space
 
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.spaces import SpaceCheck, Tree, TreePath, is_image, leaf_at, leaves
+from .frames import Frames
 from .stream import Stream, Values, blocks_of
 from .wording import damage, part_label
 
@@ -22,11 +23,13 @@ class StoredPart:
     frame_stack: int
 
     def rows(self, tree: Tree, episode: int) -> Values:
-        """In its space's type. A stream is checked as it is read."""
+        """In its space's type. A stream is checked as it is read, and Frames stay encoded."""
         try:
             values = leaf_at(tree, self.path)
         except (KeyError, IndexError, TypeError):
             raise damage(episode, None, f"{self.label} is missing") from None
+        if isinstance(values, Frames) and self._holds_any(values):
+            return values
 
         def checked() -> Iterator[np.ndarray]:
             start = 0
@@ -39,9 +42,24 @@ class StoredPart:
                 what = f"{self.label} has {start:,} rows, not {len(values):,}"
                 raise damage(episode, start, what)
 
-        is_stream = isinstance(values, Stream)
+        is_stream = isinstance(values, Stream | Frames)
         rows = Stream(values.shape, self.check.dtype, checked) if is_stream else next(checked())
         return _newest_frames(np.asarray(rows), episode) if self.frame_stack > 1 else rows
+
+    def _holds_any(self, frames: Frames) -> bool:
+        """Whether its space holds whatever they decode to."""
+        check = self.check
+        if (frames.row_shape, frames.dtype, self.frame_stack) != (check.shape, check.dtype, 1):
+            return False
+        if check.any_byte:
+            return True
+        if not (check.whole or frames.clip.encoding.depths):  # floats may be NaN
+            return False
+        limits = frames.clip.encoding.depths or (
+            np.iinfo(check.dtype).min,
+            np.iinfo(check.dtype).max,
+        )
+        return bool(check.low.max() <= min(limits) and check.high.min() >= max(limits))
 
 
 def stored_parts(group: str, space: Space, frame_stack: int = 1) -> list[StoredPart]:
@@ -73,7 +91,7 @@ def step_columns(
         raise damage(index, None, "its task and its source must each be text, or None")
     if np.asarray(episode.success).tolist() not in (True, False, None):
         raise damage(index, None, "its success must be True, False or None")
-    acted = {part.array: part.rows(episode.actions, index) for part in actions}
+    acted = {part.array: np.asarray(part.rows(episode.actions, index)) for part in actions}
     if any(len(values) != steps for values in acted.values()):
         raise damage(index, None, "the parts of its actions differ in length")
     observed = {part.array: part.rows(episode.observations, index) for part in observations}

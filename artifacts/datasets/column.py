@@ -10,6 +10,7 @@ from numcodecs import Zstd
 from zarr.codecs import ZstdCodec
 
 from ..store.files import FileList
+from .attributes import is_packet_data
 from .stream import Values
 
 CHUNK_BYTES = 2**20
@@ -24,6 +25,7 @@ class Column:
         self.folder, self.name, self.files = folder, name, files
         row_bytes = max(1, math.prod(like.shape[1:]) * like.dtype.itemsize)
         rows = min(MAX_CHUNK_ROWS, 2 ** int(math.log2(max(1, CHUNK_BYTES // row_bytes))))
+        rows = CHUNK_BYTES if is_packet_data(name) else rows
         self.buffer = np.zeros((rows, *like.shape[1:]), like.dtype.newbyteorder("<"))
         self.length = 0
 

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
@@ -20,11 +21,14 @@ from ...rl_core.base.episode import (
 )
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.schema import Schema
-from ...rl_core.base.spaces import Tree, TreePath, build_tree, space_from_json
+from ...rl_core.base.spaces import Tree, TreePath, build_tree, space_from_json, text_paths
 from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
-from .attributes import ENDINGS, VERSION, Annotation, is_dataset
+from .attributes import ENDINGS, VERSION, Annotation, is_dataset, is_packet_data
+from .encoded_part import EncodedPart
+from .frames import Frames
 from .implied import dataset_schema, implied_annotations
 from .scratch_rows import ScratchRows
+from .wording import part_label
 
 MAX_CACHED_BYTES = 256 * 2**20  # of one column
 
@@ -71,6 +75,19 @@ class Dataset(Sequence[Episode]):
         self._observation_offsets = self._read("episodes/observation_offsets")
         self.lengths = np.diff(self._step_offsets)
         self.endings = np.array(ENDINGS)[self._read("episodes/endings")]
+        self._texts = np.array(attributes.get("texts", []), object)
+        self._text_paths = text_paths(self.observation_space)
+        self._encoded = {
+            part.path: EncodedPart(
+                self._parts[part.path],
+                part,
+                f"{part_label('observations', part.path)} of {path}",
+                self._observation_offsets,
+                self._read,
+            )
+            for part in self.schema.observations
+            if "encodings" in self._parts[part.path]
+        }
 
     @cached_property
     def _annotations(self) -> list[Annotation]:
@@ -100,15 +117,17 @@ class Dataset(Sequence[Episode]):
     def __getitem__(self, index: int | slice) -> Episode | list[Episode]:
         if isinstance(index, slice):
             return [self[i] for i in range(len(self))[index]]
+        return self.episode(index)
+
+    def episode(self, index: int, decode: bool = True) -> Episode:
+        """Without `decode`, images that are stored encoded are Frames, and not arrays."""
         index = range(len(self))[index]
         steps = slice(*self._step_offsets[index : index + 2])
-        rows = slice(*self._observation_offsets[index : index + 2])
         one = slice(index, index + 1)
 
-        def observations(path: TreePath) -> np.ndarray:
-            part = self._parts[path]
-            values, stack = self._read(part["array"], rows), part["frame_stack"]
-            return stack_frames(values, stack).copy() if stack > 1 else values
+        def observations(path: TreePath) -> np.ndarray | Frames:
+            values = self._observed(index, path)
+            return np.asarray(values) if decode else values
 
         has_seed = self._read("episodes/has_seed", one)[0]
         annotation, extras = self._annotations[index], self._extras(steps)
@@ -146,6 +165,10 @@ class Dataset(Sequence[Episode]):
 
         def observations(path: TreePath) -> Tree:
             name, stack = self._parts[path]["array"], self._parts[path]["frame_stack"]
+            if path in self._text_paths:
+                return TextRows(self._texts, self._read(name))
+            if path in self._encoded:
+                return np.concatenate([self._observed(i, path) for i in range(len(self))])
             rows = 1 + 2**25 // max(1, self._read(name, slice(1)).nbytes)  # 32 MB at a time
             if isinstance(values := self._arrays[name], zarr.Array):
                 starts = range(0, values.shape[0], rows)
@@ -166,7 +189,21 @@ class Dataset(Sequence[Episode]):
             self.endings,
             self.schema,
             self.tasks,
+            self.successes,
+            [annotation.has_intervention for annotation in self._annotations],
         )
+
+    def _observed(self, index: int, path: TreePath) -> np.ndarray | Frames:
+        """One part of one episode's observations."""
+        part, rows = self._parts[path], slice(*self._observation_offsets[index : index + 2])
+        if encoded := self._encoded.get(path):
+            if (frames := encoded.frames(index)) is not None:
+                return frames
+            rows = encoded.raw_rows(index)
+        values, stack = self._read(part["array"], rows), part["frame_stack"]
+        if path in self._text_paths:
+            return self._texts[values].astype(str)
+        return stack_frames(values, stack).copy() if stack > 1 else values
 
     def _extras(self, steps: slice = slice(None)) -> dict[str, np.ndarray]:
         return {name: self._read(f"extras/{name}", steps) for name in self.extras}
@@ -175,12 +212,24 @@ class Dataset(Sequence[Episode]):
         try:
             if name not in self._arrays:
                 array = zarr.open_array(inside(self.path, name), mode="r")
-                self._arrays[name] = array[...] if array.nbytes <= MAX_CACHED_BYTES else array
+                is_cached = array.nbytes <= MAX_CACHED_BYTES and not is_packet_data(name)
+                self._arrays[name] = array[...] if is_cached else array
             values = self._arrays[name][rows]
         except (RuntimeError, ValueError) as error:
             self.verify()  # names the file
             raise DamagedError(f"{self.path / name} cannot be read: {error}") from error
         return values.copy() if isinstance(self._arrays[name], np.ndarray) else values
+
+
+@dataclass(frozen=True)
+class TextRows:
+    """A column of strings, of which each distinct one is held once."""
+
+    texts: np.ndarray
+    codes: np.ndarray
+
+    def __getitem__(self, rows: np.ndarray) -> np.ndarray:
+        return self.texts[self.codes[rows]].astype(str)
 
 
 def _read_attributes(file: Path) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""An episode's rows that are made as they are written, such as the frames of a video."""
+"""An episode's rows that are made as they are written, such as the images in an HDF5 file."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
+
+from .frames import Frames
 
 
 @dataclass(frozen=True)
@@ -25,16 +27,16 @@ class Stream:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-Values: TypeAlias = np.ndarray | Stream
+Values: TypeAlias = np.ndarray | Stream | Frames
 
 
 def blocks_of(values: Values) -> Iterable[np.ndarray]:
-    return values.blocks() if isinstance(values, Stream) else [values]
+    return values.blocks() if isinstance(values, Stream | Frames) else [values]
 
 
 def map_rows(function: Callable[[np.ndarray], np.ndarray], values: Values) -> Values:
     """`function` must treat each row by itself, so that it can be given any block of them."""
-    if not isinstance(values, Stream):
+    if not isinstance(values, Stream | Frames):
         return function(values)
     like = function(np.zeros((1, *values.shape[1:]), values.dtype))
     shape = (len(values), *like.shape[1:])

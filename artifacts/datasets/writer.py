@@ -18,16 +18,28 @@ from ...rl_core.base.episode import INTERVENTION, Episode, named_parts
 from ...rl_core.base.errors import DamagedError, InputError
 from ...rl_core.base.monitor import warn
 from ...rl_core.base.schema import Part, Schema
-from ...rl_core.base.spaces import is_image, is_masked, space_to_json
+from ...rl_core.base.spaces import is_image, is_masked, space_to_json, text_paths
 from ...rl_core.base.state import State
-from ..store.files import FileList, hash_json, list_files, seal, sync, sync_files, verify_files
-from .attributes import ENDINGS, VERSION, Annotation
+from ..store.files import (
+    FileList,
+    hash_json,
+    list_files,
+    room_for,
+    seal,
+    sync,
+    sync_files,
+    verify_files,
+)
+from .attributes import ENCODED, ENDINGS, Annotation
 from .checks import step_columns, stored_parts
+from .clip import Encoding
 from .column import Column
+from .encoded_part import EncodedPartWriter
+from .frames import Frames
 from .stream import Values, blocks_of
 from .wording import damage, matched_by_position
 
-GROUPS = ("episodes", "observations", "actions", "rewards", "extras")
+GROUPS = ("episodes", "observations", "actions", "rewards", "extras", ENCODED)
 INTERVENTIONS = f"extras/{INTERVENTION}"
 
 
@@ -36,7 +48,7 @@ class DatasetWriter:
 
     The folder must be new or empty. A bad episode raises DamagedError, naming it and the step; a
     `with` block that raises leaves nothing behind. With `frame_stack` n, each image observation
-    must be the last n frames.
+    must be the last n frames. Images from `Dataset.episode(i, decode=False)` stay encoded.
 
     Give the two spaces, a `schema`, or both. Names, a rate or a robot that it was not given are
     taken from the first episode whose dataset has them. Later episodes are aligned to those.
@@ -70,7 +82,9 @@ class DatasetWriter:
         self._columns: dict[str, Column] = {}
         self._files: FileList = {}
         self._claimed, self._made_folder = False, not self.path.exists()
-        self.episodes = self.steps = 0
+        self.episodes = self.steps = self._observed = 0
+        self._encoded: dict[str, EncodedPartWriter] = {}  # by their parts' arrays
+        self._texts: dict[str, int] = {}  # each distinct string's code
         self._annotations: dict[Annotation, int] = {}  # each one's index
         # Chained through the episodes.
         self._digest = hash_json(
@@ -91,7 +105,8 @@ class DatasetWriter:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         try:
             if failure is None:
-                self.close()
+                with room_for(f"episode {self.episodes - 1}"):
+                    self.close()
         finally:
             if not (self.path / "zarr.json").exists():
                 self._discard()
@@ -101,10 +116,26 @@ class DatasetWriter:
         columns = step_columns(episode, self.episodes, self._observations, self._actions)
         if self.episodes:
             self._check_like_earlier(columns)
-        columns |= self._episode_columns(episode, len(columns[self._observations[0].array]))
+        with room_for(f"episode {self.episodes}"):
+            self._write(episode, columns)
+
+    def _write(self, episode: Episode, columns: dict[str, Values]) -> None:
+        observed = len(columns[self._observations[0].array])
+        columns |= self._episode_columns(episode, observed)
         self._claim()
         digest = hashlib.sha256(self._digest.encode())
         for name, values in sorted(columns.items()):
+            if isinstance(values, Frames):
+                self._encoded_part(name).add(values)
+                digest.update(f"{name} {values.digest}".encode())
+                continue
+            if name in self._encoded:
+                self._encoded[name].add_raw(1, len(values))
+            if values.dtype.kind == "U":
+                texts = np.asarray(values).tolist()
+                digest.update(hash_json(texts).encode())
+                codes = [self._texts.setdefault(text, len(self._texts)) for text in texts]
+                values = np.array(codes, np.uint32)
             column = self._column(name, values)
             digest.update(f"{name} {column.buffer.dtype} {values.shape}".encode())
             for block in blocks_of(values):
@@ -123,6 +154,7 @@ class DatasetWriter:
             self._columns[INTERVENTIONS].pad(len(episode))
         self._digest = digest.hexdigest()
         self.steps += len(episode)
+        self._observed += observed
         self.episodes += 1
 
     def close(self) -> None:
@@ -138,16 +170,19 @@ class DatasetWriter:
         files = self._files | list_files(self.path, self._glob("zarr.json"))
         attributes = {
             "format": "demoflow-dataset",
-            "version": VERSION if is_masked(self.schema.observation_space) else 1,
+            "version": self._version(),
             "observation_space": self._spaces[0],
             "action_space": self._spaces[1],
             "schema": self.schema.to_json(),
             "annotations": [annotation._asdict() for annotation in self._annotations],
             "observation_arrays": [
                 {"path": p.path, "array": p.array, "frame_stack": p.frame_stack}
+                | ({"encodings": self._encodings(p.array)} if p.array in self._encoded else {})
                 for p in self._observations
             ],
-            "extras": sorted(n.removeprefix("extras/") for n in self._columns if "extras/" in n),
+            "extras": sorted(
+                name.removeprefix("extras/") for name in self._columns if name.startswith("extras/")
+            ),
             "has_rewards": "rewards" in self._columns,
             "digest": self.digest,
             "provenance": self.provenance,
@@ -155,7 +190,9 @@ class DatasetWriter:
         }
         if self._actions[0].path:
             arrays = [{"path": part.path, "array": part.array} for part in self._actions]
-            attributes |= {"version": VERSION, "action_arrays": arrays}
+            attributes["action_arrays"] = arrays
+        if self._texts:
+            attributes["texts"] = list(self._texts)
         sync_files(self.path, files)
         group.attrs.put(seal(attributes))
         sync(self.path / "zarr.json", self.path)
@@ -170,6 +207,9 @@ class DatasetWriter:
             "files": self._files,
             "episodes": self.episodes,
             "steps": self.steps,
+            "observed": self._observed,
+            "encodings": {name: self._encodings(name) for name in self._encoded},
+            "texts": list(self._texts),
             "digest": self._digest,
             "schema": self.schema.to_json(),
             "annotations": [list(annotation) for annotation in self._annotations],
@@ -182,6 +222,11 @@ class DatasetWriter:
         self.episodes, self.steps = state["episodes"], state["steps"]
         self.schema = Schema.from_json(state["schema"])
         self._annotations = {Annotation(*saved): i for i, saved in enumerate(state["annotations"])}
+        self._observed = state["observed"]
+        self._texts = {text: code for code, text in enumerate(state["texts"])}
+        for name, encodings in state["encodings"].items():
+            self._encoded[name] = EncodedPartWriter(name, self._column)
+            self._encoded[name].encodings = list(map(Encoding.from_json, encodings))
         self._claimed = True
         for name, saved in state["columns"].items():
             column = self._columns[name] = Column(self.path, name, saved["tail"], self._files)
@@ -218,6 +263,21 @@ class DatasetWriter:
                 self._columns[name].pad(self.steps)
         return self._columns[name]
 
+    def _encoded_part(self, array: str) -> EncodedPartWriter:
+        if array not in self._encoded:
+            self._encoded[array] = EncodedPartWriter(array, self._column)
+            self._encoded[array].add_raw(self.episodes, self._observed)  # the earlier episodes
+        return self._encoded[array]
+
+    def _encodings(self, array: str) -> list[dict[str, Any]]:
+        return [encoding.to_json() for encoding in self._encoded[array].encodings]
+
+    def _version(self) -> int:
+        space = self.schema.observation_space
+        if self._encoded or text_paths(space):
+            return 3
+        return 2 if is_masked(space) or self._actions[0].path else 1
+
     def _claim(self) -> None:
         """The folder is no longer empty afterwards, so a second writer is refused too."""
         if self._claimed:
@@ -241,18 +301,18 @@ class DatasetWriter:
     def _episode_columns(self, episode: Episode, observations: int) -> dict[str, np.ndarray]:
         """One row of each. The offsets start with a 0."""
         start = [] if self.episodes else [0]
-        observed = self._columns[self._observations[0].array].length if self.episodes else 0
+        observed = self._observed + observations
         return {
             "episodes/step_offsets": np.array([*start, self.steps + len(episode)], np.int64),
-            "episodes/observation_offsets": np.array([*start, observed + observations], np.int64),
+            "episodes/observation_offsets": np.array([*start, observed], np.int64),
             "episodes/endings": np.array([ENDINGS.index(episode.ending)], np.uint8),
             "episodes/seeds": np.array([episode.seed or 0], np.uint64),
             "episodes/has_seed": np.array([episode.seed is not None]),
         }
 
     def _check_like_earlier(self, columns: Mapping[str, Values]) -> None:
-        """The first episode fixes the columns, with their shapes and types."""
-        names = {name for name in (*columns, *self._columns) if not name.startswith("episodes/")}
+        """The first episode fixes the columns that have no space, with their shapes and types."""
+        names = {n for n in (*columns, *self._columns) if n.startswith(("rewards", "extras/"))}
         for name in sorted(names):
             values, column = columns.get(name), self._columns.get(name)
             if name == INTERVENTIONS and (values is None or column is None):

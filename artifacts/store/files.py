@@ -43,6 +43,20 @@ def disk_faults() -> Iterator[None]:
         ) from error
 
 
+@contextlib.contextmanager
+def room_for(what: str) -> Iterator[None]:
+    """Says what did not fit, where the caller removes all that it wrote."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in NO_ROOM:
+            raise
+        raise DiskFull(
+            f"The disk is full ({error.strerror}), with no room for {what}. Make room, as with "
+            "`demoflow gc`, and run again."
+        ) from error
+
+
 def hash_json(value: Any) -> str:
     text = json.dumps(value, sort_keys=True, separators=(",", ":"))
     return hashlib.sha256(text.encode()).hexdigest()

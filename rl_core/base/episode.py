@@ -1,6 +1,7 @@
 """One episode, and many laid end to end."""
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -101,13 +102,14 @@ class Episode:
         """A hash of the observations, actions and rewards.
 
         A merge keeps it: named elements and categories count by name, and numbers as float32.
+        Images that are still encoded count by their packets, so nothing is decoded.
         """
         parts = (*self.schema.observations, *self.schema.actions) if self.schema else ()
         observed = sorted(tree_leaves(self.observations), key=lambda leaf: leaf[0])
         acted = sorted(tree_leaves(self.actions), key=lambda leaf: leaf[0])
         digest = hashlib.sha256(str(len(self)).encode())
         for index, (_, values) in enumerate(observed + acted):
-            for column in _canonical(np.asarray(values), parts[index] if parts else None):
+            for column in _canonical(values, parts[index] if parts else None):
                 digest.update(column)
         if self.rewards is not None:
             digest.update(np.asarray(self.rewards, "<f4").tobytes())
@@ -118,17 +120,23 @@ def _describes(parts: Sequence[Part], tree: Tree) -> bool:
     """Images that have become floats, say, are no longer what their part says."""
     arrays = dict(tree_leaves(tree))
     for part in parts:
-        values = arrays.get(part.path)
-        if not isinstance(values, np.ndarray) or values.shape[1:] != part.shape:
+        values: Any = arrays.get(part.path)
+        if not hasattr(values, "dtype") or values.shape[1:] != part.shape:
             return False
         if values.dtype.kind == "f" and part.dtype.kind != "f":
             return False
     return len(arrays) == len(parts)
 
 
-def _canonical(values: np.ndarray, part: Part | None) -> Iterator[bytes]:
+def _canonical(values: Any, part: Part | None) -> Iterator[bytes]:
     """The bytes of one part, whatever order and type a dataset stores it in."""
-    if part and part.categories:
+    if hasattr(values, "digest"):
+        yield values.digest.encode()
+        return
+    values = np.asarray(values)
+    if values.dtype.kind in "UO":
+        yield json.dumps(values.tolist()).encode()
+    elif part and part.categories:
         yield "\0".join(name_key(part.categories[code]) for code in values).encode()
     elif part and part.names:
         columns = values.reshape(len(values), -1).T.astype("<f4")
@@ -157,6 +165,8 @@ class EpisodeTable:
     endings: np.ndarray  # [E] of Ending
     schema: Schema | None = None  # None if the spaces say all that is known
     tasks: Sequence[str | None] | None = None  # [E]
+    successes: Sequence[bool | None] | None = None  # [E]
+    has_intervention: Sequence[bool] | None = None  # [E] whether it has that column
 
     @classmethod
     def of(
@@ -178,6 +188,8 @@ class EpisodeTable:
             extras=concatenate(extras),
             endings=np.array([e.ending for e in episodes]),
             tasks=[e.task for e in episodes],
+            successes=[e.success for e in episodes],
+            has_intervention=[INTERVENTION in e.extras for e in episodes],
         )
 
     def returns(self) -> np.ndarray | None:  # [E]

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from ..base.episode import EpisodeTable, StackedFrames
 from ..base.packing import Packer
-from ..base.spaces import Leaf, TreePath, is_image, leaf_at, leaves
+from ..base.spaces import Leaf, TreePath, is_image, is_text, leaf_at, leaves
 
 MEMORY_SHARE = 0.5  # of what the GPU has free. The rest is for the network's work
 PIECE_BYTES = 2**25  # sent at a time, as the column may not fit the host's memory
@@ -26,7 +26,7 @@ def free_bytes(device: torch.device) -> int:
 
 
 def resident_if_it_fits(table: EpisodeTable, device: torch.device) -> "Resident | None":
-    parts = leaves(table.observation_space)
+    parts = _numeric_parts(table)
     row_bytes = sum(_read(table, path, leaf, np.arange(1)).nbytes for path, leaf in parts)
     fits = row_bytes * int(table.observation_offsets[-1]) <= MEMORY_SHARE * free_bytes(device)
     return Resident(table, device) if fits else None
@@ -37,7 +37,7 @@ class Resident:
 
     def __init__(self, table: EpisodeTable, device: torch.device) -> None:
         self.table, self.device = table, device
-        self.columns = {p: self._upload(p, leaf) for p, leaf in leaves(table.observation_space)}
+        self.columns = {p: self._upload(p, leaf) for p, leaf in _numeric_parts(table)}
 
     def pack_rows(self, packer: Packer, rows: np.ndarray) -> Tensor:  # [B] -> [B, size]
         """What `packer.pack_rows` gives on the host."""
@@ -63,6 +63,10 @@ class Resident:
             piece = _read(self.table, path, leaf, np.arange(start, min(start + together, count)))
             column[start : start + len(piece)] = torch.from_numpy(piece)
         return column
+
+
+def _numeric_parts(table: EpisodeTable) -> list[tuple[TreePath, Leaf]]:
+    return [(path, leaf) for path, leaf in leaves(table.observation_space) if not is_text(leaf)]
 
 
 def _read(table: EpisodeTable, path: TreePath, leaf: Leaf, rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,7 @@
 """ALOHA's recordings: one `episode_N.hdf5` each, with no rewards or flags."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import h5py
@@ -9,11 +10,11 @@ import numpy as np
 from ....rl_core.base.episode import Episode
 from ....rl_core.base.errors import DamagedError
 from ....rl_core.base.schema import Schema
-from ...datasets.stream import Values, map_rows
+from ...datasets.stream import Values
 from ..formats import aloha_files
 from ..reading import hdf5
 from ..reading.features import as_action, as_reward, choose
-from ..reading.images import decode_images, depth_parts
+from ..reading.images import depth_parts, still_frames
 from ..reading.source import Request, Source, name_episodes, what_is_there
 
 OBSERVED = "observations/"
@@ -72,8 +73,10 @@ def _task(file: h5py.File) -> str | None:
 def _observed(episode: int, array: h5py.Dataset) -> Values:
     if "/images" not in str(array.name) or array.ndim != 2 or array.dtype != np.uint8:
         return hdf5.values(array)
-    # A JPEG ends at its own mark, so the zeros that pad each row do no harm.
-    rows = hdf5.rows(array)
-    images = decode_images(str(array.name), episode, len(rows), lambda row: array[row].tobytes())
+    # Zeros pad each row. Neither a JPEG nor a PNG ends in one.
+    frames = still_frames(
+        str(array.name), episode, len(hdf5.rows(array)), lambda r: array[r].tobytes().rstrip(b"\0")
+    )
     # OpenCV wrote them, and took the camera's RGB for BGR.
-    return map_rows(lambda block: block[..., ::-1], images)
+    encoding = replace(frames.clip.encoding, bgr=True)
+    return replace(frames, clip=replace(frames.clip, encoding=encoding))

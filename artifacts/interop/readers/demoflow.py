@@ -12,7 +12,7 @@ def read(path: Path, request: Request) -> Source:
     guessed = dataset.provenance.get("guessed_spaces", ())
     return Source(
         "demoflow",
-        lambda: iter(dataset),
+        lambda: (dataset.episode(index, decode=False) for index in range(len(dataset))),
         int(dataset.lengths.sum()),
         None if "observation" in guessed else dataset.observation_space,
         None if "action" in guessed else dataset.action_space,

@@ -24,14 +24,15 @@ from ...store.files import inside
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, to_numpy
 from ..reading.features import action_part, as_action, as_reward, by_name, choose
-from ..reading.images import decode_images
+from ..reading.images import still_frames
 from ..reading.lerobot_features import depth_levels, feature_part
 from ..reading.limits import json_text
 from ..reading.source import Request, Source, name_episodes, what_is_there
-from ..reading.video import video_frames
+from ..reading.video import check_video, video_frames
 
 EXTRAS = {"next.success": "success", "next.done": "done", "intervention": INTERVENTION}
 TASK = "task_index"
+MAX_GAP = 1.5  # in steps. A set with a longer one between two rows keeps its timestamps
 
 
 def read(path: Path, request: Request) -> Source:
@@ -39,7 +40,8 @@ def read(path: Path, request: Request) -> Source:
     if not re.match(r"v?[23]\.", version := str(info["codebase_version"])):
         raise InputError(f"It is LeRobot {version}, and demoflow reads v2.0, v2.1 and v3.")
     listing = {int(row["episode_index"]): row for row in _records(path, "episodes")}
-    homes, lengths = _survey(path)
+    homes, lengths, longest_gap = _survey(path)
+    has_gaps = longest_gap * float(info.get("fps") or 0) > MAX_GAP
     sentences, codes = _tasks(path)
     features = info["features"] | {TASK: {"info": {"categories": sentences}}}
     cameras = [key for key, about in features.items() if about.get("dtype") == "video"]
@@ -71,7 +73,7 @@ def read(path: Path, request: Request) -> Source:
     def table_of(file: Path, names: tuple[str, ...]) -> pa.Table:
         return pq.ParquetFile(file).read(list(names))
 
-    def rows_of(episode: int, names: list[str]) -> dict[str, Values]:
+    def rows_of(episode: int, names: list[str]) -> dict[str, Any]:
         order = [name for name in ("frame_index", "timestamp") if name in stored]
         columns = tuple(name for name in stored if name in (*names, *order, "episode_index"))
         table = pa.concat_tables(table_of(file, columns) for file in homes[episode])
@@ -95,6 +97,8 @@ def read(path: Path, request: Request) -> Source:
     def episodes() -> Iterator[Episode]:
         for number in numbers:
             rows, about = rows_of(number, needed), listing.get(number, {})
+            for key in (key for key in keys if key in cameras):
+                check_video(rows[key], lengths.total())
             said = about.get("tasks") or ()
             if TASK in rows and codes:
                 # A category. An index that is not listed is outside its space.
@@ -102,6 +106,8 @@ def read(path: Path, request: Request) -> Source:
                 rows[TASK] = np.array(coded)
                 said = [sentences[c] for c in dict.fromkeys(coded) if c >= 0 and sentences[c]]
             extras = {EXTRAS[k]: one_per_row(k, rows[k]) for k in EXTRAS if k in rows}
+            if has_gaps:
+                extras["timestamp"] = one_per_row("timestamp", rows["timestamp"]).astype(float)
             succeeded = extras["success"].any() if "success" in extras else about.get("success")
             yield Episode(
                 {key: rows[key] for key in keys},
@@ -152,20 +158,26 @@ def _tasks(path: Path) -> tuple[list[str], dict[int, int]]:
     return sentences, codes
 
 
-def _survey(path: Path) -> tuple[dict[int, list[Path]], Counter[int]]:
-    """The files that hold each episode's rows, and how many rows there are."""
-    homes, lengths = {}, Counter()
+def _survey(path: Path) -> tuple[dict[int, list[Path]], Counter[int], float]:
+    """The files that hold each episode's rows, how many there are, and the longest step's time."""
+    homes, lengths, longest = {}, Counter(), 0.0
     for file in sorted(path.glob("data/**/[!.]*.parquet")):
         try:
-            episodes = _scalars(pq.ParquetFile(file).read(["episode_index"]), "episode_index")
+            table = pq.ParquetFile(file).read(["episode_index", "timestamp"])
+            episodes = _scalars(table, "episode_index")
         except pa.ArrowInvalid as error:
             raise DamagedError(f"{file.relative_to(path)} is cut short or damaged.") from error
+        if "timestamp" in table.column_names:
+            times = _scalars(table, "timestamp")
+            order = np.lexsort((times, episodes))
+            gaps = np.diff(times[order])[np.diff(episodes[order]) == 0]
+            longest = max(longest, float(gaps.max(initial=0)))
         lengths.update(counts := Counter(episodes.astype(int).tolist()))
         for episode in counts:
             homes.setdefault(episode, []).append(file)
     if not homes:
         raise DamagedError("Its folder `data` holds no rows.")
-    return homes, lengths
+    return homes, lengths, longest
 
 
 def _scalars(table: pa.Table, name: str) -> np.ndarray:
@@ -178,7 +190,7 @@ def _is_image(kind: pa.DataType) -> bool:
 
 def _values(name: str, episode: int, column: Any) -> Values:
     if _is_image(column.type):
-        return decode_images(name, episode, len(column), lambda row: column[row]["bytes"].as_py())
+        return still_frames(name, episode, len(column), lambda row: column[row]["bytes"].as_py())
     return to_numpy(name, column)
 
 

@@ -15,6 +15,7 @@ from ....rl_core.base.episode import INTERVENTION, Episode, tree_leaves
 from ....rl_core.base.errors import DamagedError, InputError
 from ....rl_core.base.schema import Schema
 from ....rl_core.base.spaces import MASK_KEY
+from ...datasets.frames import Frames
 from ...datasets.stream import Values
 from ...datasets.wording import damage, part_label
 from ..formats import minari_folder
@@ -22,7 +23,6 @@ from ..reading import hdf5
 from ..reading.arrays import check_lengths, load, one_per_row
 from ..reading.features import with_mask
 from ..reading.fitting import fitted, outline
-from ..reading.images import DecodedImages
 from ..reading.minari_spaces import space_from_minari
 from ..reading.minari_storage import StoredEpisode, arrow_episode, hdf5_episode, read_metadata
 from ..reading.source import Request, Source, success_of
@@ -55,7 +55,7 @@ def read(path: Path, request: Request) -> Source:
         for index in range(count):
             columns, infos, about = stored_episode(index)
             columns = _wanted(index, columns, spaces, request)
-            if any(isinstance(column, DecodedImages) for _, column in tree_leaves(columns)):
+            if any(isinstance(column, Frames) for _, column in tree_leaves(columns)):
                 facts["jpeg"] = True  # they have lost detail, so a replay cannot compare them
             columns = load(f"Episode {index}", columns)
             for name, space in spaces.items():  # Arrow holds each row flat

@@ -12,6 +12,7 @@ import numpy as np
 from ....rl_core.base.episode import tree_leaves
 from ....rl_core.base.errors import DamagedError
 from ....rl_core.base.spaces import Tree, map_tree
+from ...datasets.frames import Frames
 from ...datasets.stream import Stream
 from ...datasets.wording import damage, part_label
 from .limits import MAX_EPISODE_BYTES, check_limit, check_shape
@@ -44,10 +45,10 @@ def stream(name: str, array: Any, chunks: tuple[int, ...] | None = None) -> Stre
 
 
 def load(name: str, arrays: Tree) -> Any:
-    """Read a Stream whole, or a tree of them."""
-    size = sum(array.nbytes for _, array in tree_leaves(arrays))
+    """Read a Stream whole, or a tree of them. Frames stay encoded."""
+    size = sum(array.nbytes for _, array in tree_leaves(arrays) if not isinstance(array, Frames))
     check_limit(name, size, MAX_EPISODE_BYTES, "bytes")
-    return map_tree(np.asarray, arrays)
+    return map_tree(lambda array: array if isinstance(array, Frames) else np.asarray(array), arrays)
 
 
 def one_per_row(name: str, array: Stream | np.ndarray) -> np.ndarray:  # [T] or [T, 1] -> [T]

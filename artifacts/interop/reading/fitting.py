@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Literal
 
@@ -13,6 +13,7 @@ from ....rl_core.base.episode import stack_frames, tree_leaves
 from ....rl_core.base.spaces import MASK_KEY, Tree, build_tree, leaves, map_tree, shape_of
 from ....rl_core.envs.config import EnvConfig
 from ....rl_core.envs.making import frame_stack
+from ...datasets.frames import Frames
 from ...datasets.stream import map_rows
 from .features import joined, with_mask
 
@@ -72,7 +73,10 @@ def fitted(tree: Tree, space: Space) -> Tree | None:
         squeezed = [n for n in has if n != 1] == [n for n in shape if n != 1]
         if not (squeezed or has == (math.prod(shape),)):
             return None
-        found[path] = map_rows(partial(_reshaped, shape), values)
+        if isinstance(values, Frames):
+            found[path] = replace(values, row_shape=shape)
+        else:
+            found[path] = map_rows(partial(_reshaped, shape), values)
     return build_tree(space, found.__getitem__)
 
 

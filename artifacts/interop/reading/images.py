@@ -1,25 +1,19 @@
-"""Decode images, turn those that were stored as floats into bytes, and resize them."""
+"""Find a source's images, and turn those that were stored as floats into bytes."""
 
-import io
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box
-from PIL import Image
 
 from ....rl_core.base.schema import Part
-from ...datasets.stream import Stream
-from ...datasets.wording import damage
+from ...datasets.clip import Clip, Encoding
+from ...datasets.frames import Frames
+from ...datasets.stills import check_stills, opened, pixels, sides
 from .limits import check_shape
 
-MAX_CHANNELS = 4
 MIN_COLOUR_SIDE, MIN_GREY_SIDE = 8, 32  # anything smaller is more likely a table of numbers
-
-
-def sides(shape: tuple[int, ...]) -> tuple[int, int]:
-    """The axes of an image's height and width, counted from the end."""
-    return (-3, -2) if len(shape) > 2 and shape[-1] <= MAX_CHANNELS else (-2, -1)
 
 
 def is_image_shape(shape: tuple[int, ...], dtype: np.dtype) -> bool:
@@ -63,42 +57,14 @@ def as_bytes(rows: np.ndarray, scale: float) -> np.ndarray:
     return rounded.astype(np.uint8) if rounded.min() >= 0 and rounded.max() <= 255 else rounded
 
 
-def resized(rows: np.ndarray, size: tuple[int, int]) -> np.ndarray:
-    """Bilinear, and averaged where they shrink. Depth is sampled, as an average blurs its edges."""
-    axes = sides(rows.shape[1:])
-    planes = np.moveaxis(rows, axes, (-2, -1))
-    if planes.shape[-2:] == size:
-        return rows
-    if rows.dtype != np.uint8:
-        for axis, new in zip(axes, size, strict=True):
-            rows = rows.take((2 * np.arange(new) + 1) * rows.shape[axis] // (2 * new), axis)
-        return rows
-    result = np.empty((*planes.shape[:-2], *size), rows.dtype)
-    for index in np.ndindex(planes.shape[:-2]):
-        image = Image.fromarray(np.ascontiguousarray(planes[index]))
-        result[index] = image.resize((size[1], size[0]), Image.Resampling.BILINEAR)
-    return np.moveaxis(result, (-2, -1), axes)
-
-
-class DecodedImages(Stream):
-    """Images that a file holds encoded."""
-
-
-def decode_images(
+def still_frames(
     name: str, episode: int, count: int, encoded: Callable[[int], bytes], keep_grey: bool = False
-) -> DecodedImages:
+) -> Frames:
     """Rows of JPEG, PNG or TIFF bytes, as RGB, or as one channel if that is deeper than a byte."""
-
-    def decoded(row: int) -> np.ndarray:
-        try:
-            image = Image.open(io.BytesIO(encoded(row)), formats=["JPEG", "PNG", "TIFF"])
-            check_shape(name, (count, image.height, image.width, 3))
-            if image.mode.startswith(("I", "F")):
-                depth = np.asarray(image)
-                return depth.astype(depth.dtype.newbyteorder("="))[None, :, :, None]
-            return np.asarray(image if keep_grey else image.convert("RGB"))[None]
-        except (OSError, Image.DecompressionBombError) as error:
-            raise damage(episode, row, f"{name} has a damaged image") from error
-
-    first = decoded(0)
-    return DecodedImages((count, *first.shape[1:]), first.dtype, lambda: map(decoded, range(count)))
+    clip = Clip.of_images(Encoding("image", ()), count, encoded, episode, name)
+    with opened(encoded(0), clip, 0) as image:
+        check_shape(name, (count, image.height, image.width, 3))
+        first = pixels(image, as_rgb=not keep_grey)
+    clip = replace(clip, encoding=Encoding("image", first.shape))
+    check_stills(clip)
+    return Frames(clip, np.arange(count), first.shape, first.dtype)

@@ -20,7 +20,7 @@ from ...datasets.stream import Values
 from ...datasets.wording import damage
 from . import hdf5
 from .arrow import is_numeric, to_numpy
-from .images import decode_images
+from .images import still_frames
 from .limits import MAX_EPISODE_BYTES, check_limit, json_text
 from .source import SUCCESS_KEYS
 
@@ -46,9 +46,7 @@ def hdf5_episode(file: h5py.File, index: int) -> StoredEpisode:
         plain = node.dtype == np.uint8 and node.ndim == 2
         if len(rows) and (ragged or (plain and JPEG.match(node[0].tobytes()))):
             name = str(node.name)
-            return decode_images(
-                name, index, len(rows), lambda r: node[r].tobytes(), keep_grey=True
-            )
+            return still_frames(name, index, len(rows), lambda r: node[r].tobytes(), keep_grey=True)
         return rows if hdf5.is_numeric(node) else None
 
     group = hdf5.member(file, f"episode_{index}")
@@ -66,7 +64,7 @@ def arrow_episode(folder: Path, index: int) -> StoredEpisode:
             return {field.name: tree(field.name, values.field(field.name)) for field in kind}
         if pa.types.is_binary(kind) and len(values):
             encoded = values.to_pylist()
-            return decode_images(name, index, len(encoded), encoded.__getitem__, keep_grey=True)
+            return still_frames(name, index, len(encoded), encoded.__getitem__, keep_grey=True)
         return to_numpy(f"Episode {index}: {name}", values) if is_numeric(kind) else None
 
     folder = folder / str(index)

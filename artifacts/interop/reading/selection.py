@@ -19,13 +19,15 @@ from ....rl_core.base.spaces import (
     leaves,
     map_tree,
 )
+from ...datasets.frames import Frames
+from ...datasets.stills import resized
 from ...datasets.stream import Values, blocks_of, map_rows
 from .features import as_observation, by_name, choose, named
-from .images import as_bytes, byte_scale, is_image_shape, resized
+from .images import as_bytes, byte_scale, is_image_shape
 from .labels import labelled, labels_of
 from .source import Request, Source
 
-Transform = Callable[[np.ndarray], np.ndarray]
+Transform = Callable[[Values], Values]
 
 
 class Selection:
@@ -53,7 +55,7 @@ class Selection:
     def __call__(self, observations: Tree) -> Tree:
         def transformed(values: Values, transforms: list[Transform]) -> Values:
             for transform in transforms:
-                values = map_rows(transform, values)
+                values = transform(values)
             return values
 
         return map_tree(transformed, self._picked(observations), self._transforms)
@@ -93,11 +95,20 @@ class Selection:
         is_depth, scale = labels.flat[0].part.kind == "depth", None
         if self._finds_images and values.dtype.kind == "f" and not is_depth:
             scale = byte_scale(next(iter(blocks_of(values))), self._known_images)
-        transforms: list[Transform] = [partial(as_bytes, scale=scale)] if scale else []
+        transforms: list[Transform] = []
+        if scale:
+            transforms.append(partial(map_rows, partial(as_bytes, scale=scale)))
         if self._size and (scale or is_depth or is_image_shape(values.shape[1:], values.dtype)):
-            transforms.append(partial(resized, size=self._size))
+            transforms.append(partial(_resized, size=self._size))
             self._resizes = True
         return transforms
+
+
+def _resized(values: Values, size: tuple[int, int]) -> Values:
+    """Encoded images stay as they are, and are resized whenever they are decoded."""
+    if isinstance(values, Frames):
+        return values.resized(size)
+    return map_rows(partial(resized, size=size), values)
 
 
 def _limits(leaf: Leaf) -> np.ndarray:  # [2, ...]

@@ -1,19 +1,21 @@
-"""An episode's frames in an MP4 file, decoded as they are needed."""
+"""An episode's frames in an MP4 file. Their packets are read, and are not decoded."""
 
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ....rl_core.base.errors import InputError, missing_extra
-from ...datasets.stream import Stream
+from ....rl_core.base.errors import InputError
+from ...datasets.clip import Clip
+from ...datasets.frames import Frames
+from ...datasets.video import encoding_of, parses, pyav
 from ...datasets.wording import damage
 from .limits import check_shape
 
 MAX_OFFSET = 1.1  # in frames, between a row's time and its image's
+# A camera with no more pixels than this in all its episodes is decoded once, in a few seconds, to
+# find any damage. That is 1,700 frames of 640×480.
+MAX_CHECKED_PIXELS = 2**29
 
 
 def video_frames(
@@ -22,68 +24,70 @@ def video_frames(
     times: np.ndarray,  # [T] of the rows, in seconds from the start of `span`
     span: tuple[float, float],  # the seconds of the file that hold the episode
     depths: np.ndarray | None,  # [4096] what each 12-bit code stands for, in a depth video
-) -> Stream:
+) -> Frames:
     """[T, height, width, 3] bytes, or [T, height, width, 1] depths."""
-    name, (start, stop) = f"{path.parent.name}/{path.name}", span
-    with _packets(path, start) as (video, packets):
-        tick, period = float(video.time_base), 1 / float(video.average_rate or 30)
-        origin, bits = (video.start_time or 0) * tick, video.format.components[0].bits
-        stamps = []
-        for packet in packets:
-            if packet.pts is None or packet.dts * tick - origin > stop:
-                break
-            if start <= packet.pts * tick - origin + period / 2 < stop:
-                stamps.append(packet.pts)
-        if bits == 8:  # even if it is marked as depth: it then shows colours, with no scale
-            depths = None
-        shape = (len(times), video.height, video.width, 3 if depths is None else 1)
-    check_shape(name, shape)
+    name, (start, stop), av = f"{path.parent.name}/{path.name}", span, pyav()
+    try:
+        # Another container, such as a playlist, could name other files.
+        with path.open("rb") as file, av.open(file, "r", "mp4") as container:
+            video: Any = container.streams.video[0]
+            check_shape(name, (len(times), video.height, video.width, 3))
+            tick, period = float(video.time_base), 1 / float(video.average_rate or 30)
+            origin, bits = (video.start_time or 0) * tick, video.format.components[0].bits
+            if bits == 8:  # even if it is marked as depth: it then shows colours, with no scale
+                depths = None
+            encoding = encoding_of(video, depths)
+            packets = _packets(container, origin + max(0, start - period), origin + stop)
+    except (av.FFmpegError, IndexError, AttributeError) as error:  # no stream, or no format
+        raise damage(episode, None, f"{name} is cut short or damaged") from error
     if depths is not None and bits != 12:
         raise InputError(f"{name} has {bits} bits, and LeRobot defines depth only for 12.")
-    if len(stamps) < len(times):
-        raise damage(episode, None, f"it has {len(times)} rows, and {name} {len(stamps)} images")
-    stamps = np.sort(stamps)
-    if len(stamps) > len(times):
-        seconds = stamps * tick - origin - start
+
+    stamps = np.array([packet.pts for packet in packets], np.int64)
+    is_key = np.array([packet.is_keyframe for packet in packets], bool)
+    seconds = stamps * tick - origin - start
+    shown = np.flatnonzero((seconds + period / 2 >= 0) & (seconds + period / 2 < stop - start))
+    shown = shown[np.argsort(stamps[shown], kind="stable")]
+    if len(shown) < len(times):
+        raise damage(episode, None, f"it has {len(times)} rows, and {name} {len(shown)} images")
+    if len(shown) > len(times):
+        seconds = seconds[shown]
         if times[-1] > seconds[-1] + period / 2:  # the rows' clock ran before the camera did
             times = times - times[0]
         nearest = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, times)
         for step in np.flatnonzero(np.abs(seconds[nearest] - times) > MAX_OFFSET * period):
             raise damage(episode, int(step), f"{name} has no image at {times[step]:.2f} s")
-        stamps = stamps[nearest]
+        shown = shown[nearest]
+    if not (is_key & (stamps <= stamps[shown].min())).any():
+        raise damage(episode, None, f"{name} has no keyframe before its first image")
 
-    def blocks() -> Iterator[np.ndarray]:
-        wanted = Counter(stamps.tolist())
-        with _packets(path, start) as (_, packets):
-            for frame in (frame for packet in packets for frame in packet.decode()):
-                for _ in range(wanted.pop(frame.pts, 0)):
-                    yield _image(frame, depths)[None]
-                if not wanted:
-                    return
-        raise damage(episode, None, f"{len(wanted)} images of {name} cannot be decoded")
-
-    return Stream(shape, np.dtype(np.uint8) if depths is None else depths.dtype, blocks)
+    data = [bytes(packet) for packet in packets]
+    clip = Clip(encoding, stamps, is_key, lambda first, end: data[first:end], episode, name)
+    dtype = np.dtype(np.uint8) if depths is None else depths.dtype
+    return Frames(*clip.cut(shown), encoding.shape, dtype)
 
 
-@contextmanager
-def _packets(path: Path, start: float) -> Iterator[tuple[Any, Iterator[Any]]]:
-    """The video stream, and its packets from a key frame before `start`."""
-    try:
-        import av
-    except ImportError:
-        raise missing_extra("Reading video", "video") from None
-
-    # Another container, such as a playlist, could name other files.
-    with path.open("rb") as file, av.open(file, "r", "mp4") as container:
-        video: Any = container.streams.video[0]
-        before = max(0, start - 1 / float(video.average_rate or 30))
-        container.seek((video.start_time or 0) + int(before / video.time_base), stream=video)
-        yield video, container.demux(video)
+def check_video(frames: Frames, total_frames: int) -> None:
+    """Raises if it is damaged, as far as can be seen without decoding much."""
+    height, width, _ = frames.row_shape
+    # FFmpeg's parser is stricter than its decoder, which has the last word.
+    if total_frames * height * width <= MAX_CHECKED_PIXELS or not parses(frames.clip):
+        for _ in frames:
+            pass
 
 
-def _image(frame: Any, depths: np.ndarray | None) -> np.ndarray:
-    if depths is None:
-        return frame.to_ndarray(format="rgb24")
-    # The codes are the first plane as it is stored. Converting the frame could rescale them.
-    codes = np.frombuffer(frame.planes[0], "<u2").reshape(frame.height, -1)
-    return depths[codes[:, : frame.width, None]]
+def _packets(container: Any, start: float, stop: float) -> list[Any]:
+    """From a keyframe that is shown no later than `start`, up to where the file is cut short."""
+    video = container.streams.video[0]
+    wanted = before = int(start / video.time_base)
+    while True:
+        container.seek(before, stream=video)
+        packets = []
+        for packet in container.demux(video):
+            if packet.pts is None or packet.is_corrupt or packet.dts * video.time_base > stop:
+                break
+            packets.append(packet)
+        # A seek may land on an open GOP's keyframe that is decoded earlier, but shown later.
+        if not packets or packets[0].pts <= wanted or packets[0].dts > before:
+            return packets
+        before = packets[0].dts - 1
