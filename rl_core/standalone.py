@@ -13,6 +13,7 @@ from .nets.network_policy import NetworkPolicy
 class Standalone(nn.Module):
     """Takes each part of the observation, in the packer's order, and gives each part of the action.
 
+    The codes of each instruction count as further parts of the observation.
     These are batches. A policy with memory takes one episode so far, as its `recall` does: after
     the observations come each part of the actions, the rewards and the noise, where it reads them.
     """
@@ -22,8 +23,9 @@ class Standalone(nn.Module):
         self.policy = policy
 
     def forward(self, inputs: list[Tensor]) -> list[Tensor]:
-        policy, codec, count = self.policy, self.policy.action_codec, len(self.policy.packer.parts)
-        observations, rest, episode = inputs[:count], inputs[count:], {}
+        policy, codec = self.policy, self.policy.action_codec
+        sizes = [part.size for part in (*policy.packer.parts, *policy.language.inputs.values())]
+        observations, rest, episode = inputs[: len(sizes)], inputs[len(sizes) :], {}
         if has_memory(policy):
             if policy.noise_shape:
                 episode["noise"] = rest.pop()
@@ -32,8 +34,8 @@ class Standalone(nn.Module):
             outputs = policy.recall(observations, **episode)
             outputs = codec.perturb(outputs, self._noise(outputs)) if policy.sample else outputs
         else:
-            parts = zip(observations, policy.packer.parts, strict=True)
-            rows = torch.cat([x.float().reshape(-1, part.size) for x, part in parts], dim=1)
+            parts = zip(observations, sizes, strict=True)
+            rows = torch.cat([x.float().reshape(-1, size) for x, size in parts], dim=1)
             outputs = policy.perturbed(rows, self._noise(rows)) if policy.sample else policy(rows)
             outputs = policy.apply_mask(outputs, rows)
         best = codec.best(outputs).reshape(-1, len(codec.scale))

@@ -101,6 +101,10 @@ class StudentConfig(StageConfig):
     and the normalisers come with it."""
     trust: bool = False
     """Run the code that an `init` from another workspace bundles."""
+    text_encoder: Annotated[str, Field(min_length=1)] | None = None
+    """A pretrained sentence model that reads the instructions, so that they can be reworded: a
+    folder, or a name such as `sentence-transformers/all-MiniLM-L6-v2`. Needs the `text` extra.
+    Default: words learned from the demos."""
     updates: Count = 10_000
     """The budget, in gradient steps."""
     batch_size: Size = 128

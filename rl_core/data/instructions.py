@@ -20,7 +20,12 @@ class Instructions:
     """`language` knows the sentences of the `training_episodes`, and those that the init did."""
 
     def __init__(
-        self, table: EpisodeTable, schema: Schema, training_episodes: np.ndarray, init: Language
+        self,
+        table: EpisodeTable,
+        schema: Schema,
+        training_episodes: np.ndarray,
+        init: Language,
+        text_encoder: str | None,
     ) -> None:
         self.table = table
         self._episode_of = np.repeat(

@@ -158,7 +158,8 @@ class TrainingData:
             )
 
     def _read_instructions(self) -> None:
-        told = Instructions(self.table, self.schema, self.training_episodes, self.init_language)
+        episodes, text_encoder = self.training_episodes, self.config.text_encoder
+        told = Instructions(self.table, self.schema, episodes, self.init_language, text_encoder)
         self.instructions, self.language = told, told.language
         self.observation_space = with_language(self.observation_space, self.language)
         self.held_out_steps = self.held_out_steps[told.known[self.rows(self.held_out_steps)]]

@@ -14,6 +14,7 @@ from ..envs.making import select
 from ..envs.masks import with_mask, without_mask
 from ..envs.pool import EnvPool
 from ..envs.schemas import masked_schema, view_schema
+from .scripted_policy import ScriptedPolicy
 
 
 def adapt(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:
@@ -21,6 +22,8 @@ def adapt(pool: EnvPool, policy: Policy, keys: Sequence[str] = ()) -> Policy:
 
     With `env.expert_observe` the pool shows two views, and `keys` are the policy's.
     """
+    if isinstance(policy, ScriptedPolicy):  # it reads the simulator
+        return ScriptedPolicy.of(pool)
     if not keys and getattr(policy, "schema", None) is pool.schema:
         return policy
     if is_masked(policy.observation_space) and not pool.config.action_mask:
