@@ -13,7 +13,7 @@ from ..rl_core.envs.config import EnvConfig
 from ..rl_core.rollout.tasks import Task
 from .interop.models import is_foreign_model, read_model
 from .policies.bundles import env_references, envs_references, references_to_trust, require_trust
-from .policies.description import Description, read_description
+from .policies.description import Description, has_sentence_model, read_description
 from .store.workspace import Workspace
 
 if TYPE_CHECKING:
@@ -82,6 +82,7 @@ def load_policy(
         description = read_description(folder)
         if references := references_to_trust(description):
             require_trust(references, folder, home, trust)
+        if references or has_sentence_model(description):
             folder = _lasting_copy(folder, description)
         from .policies.storage import read_policy
 
@@ -89,7 +90,7 @@ def load_policy(
 
 
 def _lasting_copy(folder: Path, description: Description) -> Path:
-    """Code may import more long after a download is gone. Only the checked files are copied."""
+    """Code or a sentence model may load long after a download is gone. Copies checked files."""
     copy = Path(tempfile.mkdtemp(prefix="demoflow-model-"))
     atexit.register(shutil.rmtree, copy, ignore_errors=True)
     (copy / "code").mkdir()

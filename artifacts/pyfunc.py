@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box, Discrete, Text
 from mlflow.exceptions import MlflowException
 
 from ..rl_core.base.actions import option_counts
 from ..rl_core.base.errors import InputError
-from ..rl_core.base.schema import Part
+from ..rl_core.base.policy import Tasks
+from ..rl_core.base.schema import Part, name_key
 from ..rl_core.base.spaces import (
     MASK_KEY,
     Leaf,
@@ -19,12 +20,13 @@ from ..rl_core.base.spaces import (
     Tree,
     build_tree,
     is_masked,
+    is_text,
     shape_of,
     tree_length,
 )
 from ..rl_core.nets.memory import MemoryPolicy, has_memory
 from .loading import load_policy
-from .policies.frames import ELEMENT, from_columns, has_names, json_keys, to_columns
+from .policies.frames import ELEMENT, from_columns, has_names, json_keys, task_column, to_columns
 from .policies.storage import episode_keys, with_acting
 
 NUMBER = Box(-np.inf, np.inf, ())
@@ -42,7 +44,8 @@ class PyfuncPolicy:
         """Actions for a batch of raw observations. Named columns are answered with a DataFrame.
 
         A policy with memory takes one episode so far, as a dict, and gives its next actions. So
-        nothing is kept between calls, and callers' episodes cannot mix.
+        nothing is kept between calls, and callers' episodes cannot mix. A column or key `task`
+        holds the sentence.
         """
         try:
             return _predict(self.policy, model_input)
@@ -52,13 +55,17 @@ class PyfuncPolicy:
 
 def _predict(policy: Any, data: Any) -> Tree:
     keys, schema = episode_keys(policy), policy.schema
+    data, tasks = _split_tasks(data, policy)
     if keys and isinstance(data, Mapping) and "observations" in data and set(data) <= set(keys):
-        return json_keys(_next_actions(policy, data))
+        return json_keys(_next_actions(policy, data, tasks))
     columns, by_name = _columns(data, schema.observations)
     if not has_memory(policy):
-        actions = policy.act(_observations(data, policy))
+        observations = _observations(data, policy)
+        actions = (
+            policy.act(observations) if tasks is None else policy.act(observations, None, tasks)
+        )
     elif by_name and not policy.reads_actions_and_rewards:  # the latest rows
-        actions = _next_actions(policy, {"observations": data})
+        actions = _next_actions(policy, {"observations": data}, tasks)
     else:
         raise InputError(f"This policy takes the episode so far: a dict of {', '.join(keys)}.")
     if not by_name:
@@ -69,8 +76,31 @@ def _predict(policy: Any, data: Any) -> Tree:
     return pd.DataFrame({n: c.tolist() if c.ndim > 1 else c for n, c in named.items()}, index)
 
 
-def _next_actions(policy: MemoryPolicy, episode: Mapping[str, Any]) -> Tree:
-    given = {}
+def _split_tasks(data: Any, policy: Any) -> tuple[Any, Tasks]:
+    """The input without its task column, and that column."""
+    if not getattr(policy, "instructions", ()):
+        return data, None
+    wanted, tasks = task_column(policy.schema.observations), None
+    if isinstance(data, list) and data and all(isinstance(row, Mapping) for row in data):
+        data = {name: [row.get(name) for row in data] for name in data[0]}
+    names = list(data) if isinstance(data, pd.DataFrame | Mapping) else []
+    if found := [name for name in names if name_key(str(name)) == wanted]:
+        tasks = np.array(data[found[0]], object).tolist()
+        rest = [name for name in names if name != found[0]]
+        data = data[rest] if isinstance(data, pd.DataFrame) else {n: data[n] for n in rest}
+        if rest == ["observations"] and not has_memory(policy):
+            data = data["observations"]
+            data = data.tolist() if isinstance(data, pd.Series) else data
+    if tasks is None and policy.needs_tasks:
+        raise InputError(
+            f"This policy does several tasks, and was not told which. Give a column or key "
+            f"'{wanted}', with a sentence such as '{policy.instructions[0]}'."
+        )
+    return data, tasks[0] if isinstance(tasks, list) and len(tasks) == 1 else tasks
+
+
+def _next_actions(policy: MemoryPolicy, episode: Mapping[str, Any], tasks: Tasks) -> Tree:
+    given: dict[str, Any] = {} if tasks is None else {"tasks": tasks}
     if policy.reads_actions_and_rewards:
         given["actions"] = _tree("actions", episode.get("actions", []), policy)
         given["rewards"] = _batch("rewards", episode.get("rewards", []), NUMBER).astype(np.float64)
@@ -134,7 +164,9 @@ def _columns(data: Any, parts: Sequence[Part]) -> tuple[dict[str, Any], bool]:
     by_name = has_names(parts) and any(isinstance(name, str) for name in data.columns)
     if not by_name and not parts[0].path:
         values = data.to_numpy()
-        return {"": values.ravel() if isinstance(parts[0].space, Discrete) else values}, False
+        return {
+            "": values.ravel() if isinstance(parts[0].space, Discrete | Text) else values
+        }, False
     if not data.columns.is_unique:
         raise InputError(f"Two columns are named '{data.columns[data.columns.duplicated()][0]}'.")
     return _flattened(data.to_dict("list"), keys), by_name
@@ -164,6 +196,8 @@ def _dotted(part: Part) -> str:
 
 def _batch(name: str, values: Any, space: Leaf) -> np.ndarray:
     """A network would give some action for anything, so what it cannot mean is refused."""
+    if is_text(space):  # the policy checks each sentence
+        return np.atleast_1d(np.array(values, object))
     try:
         batch = np.asarray(values)
         batch = batch if batch.dtype.kind in "biuf" else np.array(batch.tolist())

@@ -50,8 +50,17 @@ def instructions_in(description: Description) -> list[str]:
 
 
 def needs_tasks_in(description: Description) -> bool:
-    inputs = description.get("language", {}).get("inputs", [])
+    inputs = text_inputs(description)
     return len(instructions_in(description)) > 1 and any(each["part"] is None for each in inputs)
+
+
+def has_sentence_model(description: Description) -> bool:
+    return any("model" in each for each in text_inputs(description))
+
+
+def text_inputs(description: Description) -> list[dict[str, Any]]:
+    """Each has the `part` that it reads, which is None for the task, and its `sentences`."""
+    return description.get("language", {}).get("inputs", [])
 
 
 def write_description(folder: Path, description: Description) -> None:
@@ -60,7 +69,7 @@ def write_description(folder: Path, description: Description) -> None:
 
 
 def _version_for(description: Description) -> int:
-    if description.get("language", {}).get("inputs"):
+    if text_inputs(description):
         return 4
     schema = schema_in(description)
     # Earlier readers would take a DataFrame's columns by position.

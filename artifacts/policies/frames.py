@@ -21,6 +21,12 @@ def has_names(parts: Sequence[Part]) -> bool:
     return any(part.names or part.categories for part in parts)
 
 
+def task_column(parts: Sequence[Part]) -> str:
+    """The name of the column that holds the sentence."""
+    taken = {name_key(name) for part in parts for name in (part.name, *(part.names or ()))}
+    return "prompt" if "task" in taken else "task"
+
+
 def json_keys(tree: Tree) -> Tree:
     """JSON would show a Tuple's parts as a batch, so they are named "0", "1", …."""
     if isinstance(tree, tuple):

@@ -13,7 +13,7 @@ from safetensors.torch import load, save
 
 from ...rl_core.algorithms import POLICIES
 from ...rl_core.base.errors import InputError
-from ...rl_core.base.language import Language, with_language
+from ...rl_core.base.language import language_of, with_language
 from ...rl_core.base.spaces import space_from_json, space_to_json
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.nets.memory import has_memory
@@ -31,6 +31,7 @@ from .bundles import (
     references_to_trust,
 )
 from .description import Architecture, Description, read_description, schema_in, write_description
+from .instructions import read_language, write_language
 
 
 def save_policy(
@@ -79,10 +80,8 @@ def save_policy(
     meaning = schema.to_json() if schema and not schema.is_implied else None
     if meaning:
         digest.update(hash_json(meaning).encode())
-    language = getattr(policy, "language", None)
-    told = language.to_json() if isinstance(language, Language) else {}
-    if any(told.values()):
-        digest.update(hash_json(told).encode())
+    if language := write_language(language_of(policy.observation_space), folder):
+        digest.update(hash_json(language).encode())
     for name, tensor in sorted(weights.items()):
         digest.update(name.encode() + tensor.reshape(-1).view(torch.uint8).numpy().tobytes())
     stored_env = bundle.add_env(env, written) if env else None
@@ -99,8 +98,8 @@ def save_policy(
     )
     if meaning:
         description["schema"] = meaning
-    if any(told.values()):
-        description["language"] = told
+    if language:
+        description["language"] = language
     if stored_tasks:
         description["tasks"] = stored_tasks
     write_description(folder, description)
@@ -123,7 +122,9 @@ def read_policy(folder: Path, device: str = "cpu", **acting: Any) -> Any:
         build = load_reference(POLICIES.get(kind, kind))
         observations = space_from_json(description["observation_space"])
         if "language" in description:
-            observations = with_language(observations, Language.from_json(description["language"]))
+            observations = with_language(
+                observations, read_language(description["language"], folder)
+            )
         spaces = observations, space_from_json(description["action_space"])
         try:
             policy: Any = build(*spaces, **description["settings"])
@@ -167,7 +168,7 @@ def adopt_policy(source: Path, folder: Path, env: EnvConfig, workspace: Workspac
     shutil.rmtree(folder, ignore_errors=True)
     kept = set(description["files"])
     if not references_to_trust(description):  # any code is its former env's
-        kept = {"weights.safetensors"}
+        kept = {name for name in kept if not name.startswith("code/")}
     for name in kept:
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         shutil.copyfile(source / name, folder / name)

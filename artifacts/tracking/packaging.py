@@ -16,9 +16,16 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import Array
 
 from ...rl_core.base.schema import Part, Schema
-from ...rl_core.base.spaces import Tree, bounds, build_tree, map_tree
-from ..policies.description import copy_policy, read_description, schema_in
-from ..policies.frames import has_names, json_keys, to_columns
+from ...rl_core.base.spaces import Tree, TreePath, bounds, build_tree, map_tree
+from ..policies.description import (
+    Description,
+    copy_policy,
+    has_sentence_model,
+    read_description,
+    schema_in,
+    text_inputs,
+)
+from ..policies.frames import has_names, json_keys, task_column, to_columns
 
 LOADER = "demoflow.artifacts.pyfunc"
 # Not demoflow itself: it is on no package index, where the name could be anyone's.
@@ -31,7 +38,8 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
     description = read_description(policy)
     schema, signature, example = schema_in(description), None, None
     if (episode := description.get("episode")) is not None:  # earlier releases did not say
-        signature, example = _signature(schema, episode), _example(schema, episode)
+        signature, example = _signature(schema, episode), _example(schema, episode, description)
+    required = (*REQUIREMENTS, *(["sentence-transformers"] * has_sentence_model(description)))
     with tempfile.TemporaryDirectory() as scratch:
         copy_policy(policy, Path(scratch) / "policy", acting)
         mlflow.pyfunc.save_model(
@@ -40,7 +48,7 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
             data_path=str(Path(scratch) / "policy"),
             mlflow_model=Model(model_id=model_id, signature=signature),
             input_example=example,  # type: ignore[arg-type]
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in REQUIREMENTS],
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in required],
             metadata={"demoflow_version": version("demoflow"), "schema": schema.to_json()},
         )
 
@@ -53,7 +61,7 @@ def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
     """
     if not has_names(schema.observations) or "rewards" in episode:  # it gives arrays
         return None
-    actions, specs = _row(schema.actions, schema.action_space), []
+    actions, specs = _row(schema.actions, schema.action_space, {}), []
     for name, cells in to_columns(schema.actions, actions).items():
         kind = types.DataType[{"U": "string", "f": "double"}.get(cells.dtype.kind, "long")]
         for _ in cells.shape[1:]:
@@ -62,22 +70,32 @@ def _signature(schema: Schema, episode: Sequence[str]) -> ModelSignature | None:
     return ModelSignature(outputs=types.Schema(specs))
 
 
-def _example(schema: Schema, episode: Sequence[str]) -> Any:
+def _example(schema: Schema, episode: Sequence[str], description: Description) -> Any:
     parts = schema.observations
     if sum(math.prod(part.shape) for part in parts) > MAX_EXAMPLE_VALUES:
         return None
-    row = _row(parts, schema.observation_space)
+    texts = {
+        None if each["part"] is None else tuple(each["part"]): each["sentences"][0]
+        for each in text_inputs(description)
+    }
+    row = _row(parts, schema.observation_space, texts)
+    task = {task_column(parts): texts[None]} if None in texts else {}
     if not has_names(parts):
         observations = json_keys(map_tree(np.ndarray.tolist, row))
-        return {"observations": observations} if episode else observations
+        return {"observations": observations, **task} if episode or task else observations
     frame = pd.DataFrame({name: cells.tolist() for name, cells in to_columns(parts, row).items()})
-    return {"observations": frame.to_dict("records")} if "rewards" in episode else frame
+    return (
+        {"observations": frame.to_dict("records"), **task}
+        if "rewards" in episode
+        else frame.assign(**task)
+    )
 
 
-def _row(parts: Sequence[Part], space: Space) -> Tree:
+def _row(parts: Sequence[Part], space: Space, texts: Mapping[TreePath | None, str]) -> Tree:
     """A batch of one: zeros where the bounds allow, and a mask that allows everything."""
     values = {
         part.path: np.clip(part.kind == "mask", *bounds(part.space)).astype(part.dtype)[None]
         for part in parts
     }
+    values |= {path: np.array([text]) for path, text in texts.items() if path is not None}
     return build_tree(space, values.__getitem__)

@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from gymnasium import Space
 
+from .embeddings import Embeddings
 from .errors import InputError, suggest
 from .policy import Tasks
 from .spaces import Tree, TreePath, leaf_at, tree_length
@@ -19,7 +20,7 @@ from .vocabulary import Vocabulary
 from .words import words_of
 
 Source: TypeAlias = TreePath | None  # a Text part of the observation, or TASK
-Tokenizer: TypeAlias = Vocabulary
+Tokenizer: TypeAlias = Vocabulary | Embeddings
 TASK = None
 MAX_CHARACTERS = 10_000
 
@@ -52,6 +53,8 @@ class Language:
         for source, tokenizer in self.inputs.items():
             sentences = told if source is TASK else _text_part(observations, source, tokenizer)
             codes[source] = tokenizer.encode(sentences)
+            if tasks is not None and TASK not in self.inputs:
+                self._require_agreement(told, sentences)
         return codes
 
     def check_tasks(self, sentences: Sequence[str]) -> None:
@@ -64,20 +67,14 @@ class Language:
                 if words_of(sentence) not in known:
                     raise _refusal(sentence, "it did not train on that task", self.tasks)
 
-    def to_json(self) -> dict[str, Any]:
-        inputs = [
-            {"part": None if source is TASK else list(source), **tokenizer.to_json()}
-            for source, tokenizer in self.inputs.items()
-        ]
-        return {"tasks": list(self.tasks), "inputs": inputs}
-
-    @classmethod
-    def from_json(cls, data: Mapping[str, Any]) -> "Language":
-        inputs = {
-            TASK if each["part"] is None else tuple(each["part"]): Vocabulary.from_json(each)
-            for each in data["inputs"]
-        }
-        return cls(tuple(data["tasks"]), inputs)
+    def _require_agreement(self, tasks: Sequence[str], observed: Sequence[str]) -> None:
+        """A task that it does not read must not seem to be obeyed."""
+        for task, text in set(zip(tasks, observed, strict=True)):
+            if words_of(task) != words_of(text) and words_of(task) not in map(words_of, self.tasks):
+                raise InputError(
+                    f"This policy reads its instruction from the observation, which says "
+                    f"'{text[:200]}'. Put '{task[:200]}' there, and not in tasks."
+                )
 
     def __deepcopy__(self, memo: object) -> "Language":
         return self  # a target network shares its policy's

@@ -32,8 +32,7 @@ class Vocabulary:
             counts[words_of(sentence)] += count
         if (longest := max(map(len, counts))) > MAX_WORDS:
             raise InputError(
-                f"An instruction in the demos has {longest:,} words, and the most is {MAX_WORDS}. "
-                "Shorten it, or set text_encoder."
+                f"An instruction in the demos has {longest:,} words, and the most is {MAX_WORDS}."
             )
         open_ended = self.open_ended or list(counts.values()).count(1) >= OPEN_ENDED_SENTENCES
         return Vocabulary(

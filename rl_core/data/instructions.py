@@ -2,14 +2,17 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from ..base.embeddings import Embeddings
 from ..base.episode import EpisodeTable
 from ..base.errors import InputError
-from ..base.language import TASK, Language, Source
+from ..base.language import TASK, Language, Source, Tokenizer
 from ..base.schema import Schema
-from ..base.spaces import leaf_at, text_paths
+from ..base.sentence_model import SentenceModel
+from ..base.spaces import TreePath, leaf_at, text_paths
 from ..base.vocabulary import Vocabulary
 from ..base.words import distinct, words_of
 
@@ -38,11 +41,13 @@ class Instructions:
         }
         sentences = [task or "" for task in table.tasks or [""] * len(table.endings)]
         tasks = distinct(sorted(filter(words_of, {sentences[e] for e in training_episodes})))
-        if TASK in init.inputs or (len(tasks) > 1 and not self._observes(sentences, schema)):
+        reworded = text_encoder and tasks and not self._sources  # even one task can be
+        if TASK in init.inputs or reworded or not self._observes(sentences, schema):
             names, places = np.unique(_all_given(sentences, init), return_inverse=True)
             self._sources[TASK] = names.tolist(), places[self._episode_of]
+        empty = _empty_tokenizer(init, text_encoder, has_text=bool(self._sources))
         inputs = {
-            source: init.inputs.get(source, Vocabulary()).extended(self._episode_counts(source))
+            source: init.inputs.get(source, empty).extended(self._episode_counts(source))
             for source in self._sources
         }
         tasks = inputs[TASK].sentences if TASK in inputs else tasks or init.tasks
@@ -62,7 +67,7 @@ class Instructions:
         codes = [self._codes[source][places[rows]] for source, (_, places) in self._sources.items()]
         return np.concatenate([np.zeros((*rows.shape, 0), np.float32), *codes], axis=-1)
 
-    def _text_part(self, path: tuple) -> tuple[list[str], np.ndarray]:
+    def _text_part(self, path: TreePath) -> tuple[list[str], np.ndarray]:
         column, count = leaf_at(self.table.observations, path), len(self._episode_of)
         found, places = dict[str, int](), np.empty(count, np.int32)
         for start in range(0, count, ROWS_AT_ONCE):
@@ -76,7 +81,10 @@ class Instructions:
         return Counter(names[place] for place in (pairs % len(names)).tolist())
 
     def _observes(self, sentences: Sequence[str], schema: Schema) -> bool:
-        """Whether the observation tells the tasks apart: by `task_index`, or by its own text."""
+        """Whether the observation tells the tasks apart: by `task_index`, or by its own text.
+
+        One task needs no telling apart.
+        """
         if any("task_index" in (part.name, *(part.names or ())) for part in schema.observations):
             return True
         task_of = {}
@@ -85,6 +93,26 @@ class Instructions:
             if (task := words_of(sentence)) and task_of.setdefault(text, task) != task:
                 return False
         return True
+
+
+def _empty_tokenizer(init: Language, text_encoder: str | None, has_text: bool) -> Tokenizer:
+    """Of the init's kind, if it reads any text."""
+    if text_encoder and not has_text:
+        raise InputError(
+            "text_encoder: this has no effect, as the demos have no task sentences and no Text "
+            "part. Remove it."
+        )
+    model = SentenceModel.find(text_encoder) if text_encoder else None
+    theirs = next(iter(init.inputs.values()), None)
+    if isinstance(theirs, Embeddings) and (not model or model.digest == theirs.model.digest):
+        return replace(theirs, vocabulary=Vocabulary(), vectors=theirs.vectors[:0])
+    if model and theirs:
+        has = "another sentence model" if isinstance(theirs, Embeddings) else "learned words"
+        raise InputError(
+            f"text_encoder: the architecture comes with the init, which has {has}. Remove "
+            "text_encoder."
+        )
+    return Embeddings.empty(model) if model else Vocabulary()
 
 
 def _all_given(sentences: list[str], init: Language) -> list[str]:

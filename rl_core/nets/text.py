@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from ..base.embeddings import Embeddings
 from ..base.language import Language
 from ..base.vocabulary import Vocabulary
 
@@ -52,13 +53,35 @@ def _distinct_rows(words: Tensor) -> tuple[Tensor, Tensor]:  # [B, L] -> [S, L],
     return sentences.index_copy_(0, places, words), places
 
 
+class EmbeddingEncoder(nn.Module):
+    """A pretrained embedding, standardised by those of the demos' sentences, and narrowed."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, embeddings: Embeddings) -> None:
+        super().__init__()
+        vectors = torch.tensor(embeddings.vectors)
+        self.register_buffer("mean", vectors.mean(0))
+        # One sentence has no spread. Those that fine-tuning adds get that of unit vectors.
+        spread = float((vectors - self.mean).square().mean().sqrt()) or embeddings.size**-0.5
+        self.register_buffer("scale", torch.tensor(1 / spread))
+        self.linear = nn.Linear(embeddings.size, WIDTH)
+
+    def forward(self, codes: Tensor) -> Tensor:  # [B, size] -> [B, WIDTH]
+        return F.layer_norm(self.linear((codes - self.mean) * self.scale), (WIDTH,))
+
+
 class TextEncoder(nn.Module):
     """Rows [B, …] that end in a language's codes, to features [B, size]. The size may be 0."""
 
     def __init__(self, language: Language) -> None:
         super().__init__()
         self.sizes = [tokenizer.size for tokenizer in language.inputs.values()]
-        self.encoders = nn.ModuleList(map(WordEncoder, language.inputs.values()))
+        self.encoders = nn.ModuleList(
+            WordEncoder(each) if isinstance(each, Vocabulary) else EmbeddingEncoder(each)
+            for each in language.inputs.values()
+        )
         self.columns, self.size = language.size, WIDTH * len(self.sizes)
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..base.errors import InputError
+from ..base.language import Language
 from ..base.monitor import warn
 from ..data.init import MAX_SPREAD, widen_input_scales
 from ..data.learner import Batch, Metrics
@@ -67,9 +68,7 @@ class ValueLearner(Supervised[C, MLPPolicy]):
         scales = data.critics.get(f"{config.critic_kind}/scales")
         scale, mean_value = (0, 0) if scales is None else scales.tolist()
         self.keeps_critics = 1 / MAX_SPREAD < scale / self.reward_scale < MAX_SPREAD
-        self.keeps_critics &= (
-            data.language.to_json()["inputs"] == data.init_language.to_json()["inputs"]
-        )
+        self.keeps_critics &= _forms(data.language) == _forms(data.init_language)
         if self.keeps_critics:
             self.reward_scale, self.mean_value = scale, mean_value
         elif data.critics:
@@ -105,6 +104,11 @@ class ValueLearner(Supervised[C, MLPPolicy]):
     def validate(self, batch: Batch) -> Metrics:
         """How far it is from the demos, which it is not meant to copy."""
         return cloning_metrics(self.policy, batch, self.config.loss)
+
+
+def _forms(language: Language) -> dict:
+    """All that decides the shapes of an encoder's weights for it."""
+    return {source: getattr(each, "words", None) for source, each in language.inputs.items()}
 
 
 def _refuse_unusable_rewards(config: ValueConfig, data: TrainingData) -> None:
