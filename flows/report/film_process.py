@@ -14,7 +14,7 @@ from ...rl_core.rollout.filming import Film, film
 
 TO_INSTALL = (
     "With no display, MuJoCo needs OSMesa (on Debian, `apt install libosmesa6`), and most other "
-    "renderers need `xvfb-run demoflow report`."
+    "renderers need `xvfb-run` before the command."
 )
 
 
@@ -44,12 +44,20 @@ def has_display() -> bool:
     return sys.platform != "linux" or any(map(os.environ.get, ("DISPLAY", "WAYLAND_DISPLAY")))
 
 
-def serve() -> None:
-    pipe = pipe_to_parent()
-    os.environ["OMP_NUM_THREADS"] = "1"  # as in a run, so that returns repeat
+def render_offscreen() -> None:
+    """Call before a simulator is imported."""
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame must not look for a screen
+        os.environ.setdefault(name, "dummy")
+    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if not has_display():  # MuJoCo's default needs one. OSMesa needs no driver either
         for library in filter(ctypes.util.find_library, ("OSMesa", "EGL")):
             os.environ.setdefault("MUJOCO_GL", library.lower())
+
+
+def serve() -> None:
+    pipe = pipe_to_parent()
+    os.environ["OMP_NUM_THREADS"] = "1"  # as in a run, so that returns repeat
+    render_offscreen()
     with contextlib.suppress(EOFError, ConnectionError), warnings_to(Monitor()):
         while True:
             folder, env, load, seed = pipe.recv()

@@ -1,8 +1,8 @@
 """Render one episode."""
 
-import os
 from dataclasses import dataclass, field
 
+import gymnasium as gym
 import numpy as np
 from PIL import Image
 
@@ -28,9 +28,6 @@ class Film:
 
 def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
     """An env that cannot render still gives its rewards."""
-    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):  # pygame must not look for a screen
-        os.environ.setdefault(name, "dummy")
-    os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     result, env = Film(), env.model_copy(update={"subprocesses": 0})
     try:
         pool = EnvPool(env.with_kwargs({"render_mode": "rgb_array"}))
@@ -46,16 +43,21 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
     return result
 
 
+def render(env: gym.Env, largest_side: int) -> Image.Image:
+    pixels = np.asarray(env.render())
+    if pixels.ndim not in (2, 3):
+        raise ValueError("render() gave no image")
+    frame = Image.fromarray(pixels.astype(np.uint8, copy=False)).convert("RGB")
+    frame.thumbnail((largest_side, largest_side), Image.Resampling.BOX)
+    return frame
+
+
 def _add_frame(result: Film, pool: EnvPool) -> None:
     try:
-        pixels = np.asarray(pool.env.render())
-        if pixels.ndim not in (2, 3):
-            raise ValueError("render() gave no image")
-        frame = Image.fromarray(pixels.astype(np.uint8)).convert("RGB")
+        frame = render(pool.env, LARGEST_SIDE)
     except Exception as error:  # the user's code, or a library that is not installed
         result.frames, result.problem = [], str(error).strip()[:200] or type(error).__name__
         return
-    frame.thumbnail((LARGEST_SIDE, LARGEST_SIDE))
     result.frames.append(frame)
     # The episode's length is not known yet, so thin the film out whenever it is full.
     if len(result.frames) > MAX_FRAMES:
