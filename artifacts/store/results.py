@@ -29,7 +29,8 @@ class Conditions(TypedDict):
     env: dict[str, Any]  # its settings, but for those that only change a policy's view
     env_code: dict[str, str]  # hashes of the user's code and files
     env_details: dict[str, Any]  # such as a ROM's hash
-    evaluation: dict[str, Any]  # its episodes, seed and score
+    evaluation: dict[str, Any]  # its episodes for each task, seed and score
+    tasks: NotRequired[dict[str, Any]]  # each one's env and instructions; `env` is what they share
 
 
 class ScoreRecord(ScoreDocument):
@@ -84,6 +85,7 @@ class StageEntry(TypedDict):
     key: str
     digest: str
     algo: str | None
+    task: NotRequired[str]  # if it is one task's part of a stage
     imitates: NotRequired[bool]  # a student's: whether its held-out figures say how good it is
     inputs: list[str]  # names of stages
     made_from: list[Input]

@@ -5,10 +5,9 @@
 Each entry is a file of its own and is written atomically, so writers need not wait for each other.
 """
 
-import re
 import uuid
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from datetime import UTC, datetime
 from typing import NotRequired, TypedDict, cast
 
@@ -77,10 +76,10 @@ def read_entries(workspace: Workspace) -> list[TrialEntry]:
 
 
 def remove_entry(workspace: Workspace, name: str) -> TrialEntry:
-    file = workspace.root / "trials" / f"{name}.json"
     found = [entry for entry in read_entries(workspace) if entry["id"] == name]
-    if not (found and re.fullmatch(r"\w+", name)):
+    if not found:
         raise InputError(f"There is no entry '{name}'. `demoflow trials list` shows their ids.")
+    file = workspace.root / "trials" / f"{name}.json"
     file.unlink(missing_ok=True)
     sync(file.parent)
     return found[0]
@@ -92,6 +91,11 @@ def read_trials(workspace: Workspace) -> list[Trials]:
 
 def trials_of(version: TriedVersion, trials: Iterable[Trials]) -> list[Trials]:
     return [each for each in trials if each["policy"] == version["policy"]]
+
+
+def trials_of_models(names: Collection[str], trials: Iterable[Trials]) -> list[Trials]:
+    """Of all their versions."""
+    return [each for each in trials if each["model"].split("/")[1] in names]
 
 
 def rates_by_task(trials: Iterable[Trials]) -> dict[str | None, Rate]:

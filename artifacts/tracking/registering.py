@@ -32,6 +32,7 @@ from .registry import (
 )
 from .runs import Tracker
 from .text import as_key, as_params, described, markdown_text, version_link
+from .trials import show_trials
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -81,6 +82,10 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
             _describe(tracker, version, candidate)
             tags = {**candidate.lineage, "demoflow.env": env, "demoflow.recorded": state}
             _set_tags(client, version, tags)
+            if (
+                tracker.workspace.root / "trials"
+            ).exists():  # it may have been deleted, and put back
+                show_trials(client, uri_of(version), tracker.workspace)
     return uri_of(version)
 
 
@@ -95,7 +100,8 @@ def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:
     env = EnvConfig(**description["env"]) if description["env"] else None
     code = {name: file for name, file in description["files"].items() if name.startswith("code/")}
     settings = env and env.model_dump(mode="json", exclude_defaults=True)
-    return hash_json([settings, code, reads])[:16]
+    tasks = [description["tasks"]] if "tasks" in description else []
+    return hash_json([settings, code, reads, *tasks])[:16]
 
 
 def _env_of(tracker: Tracker, version: "ModelVersion") -> str | None:

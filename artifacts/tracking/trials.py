@@ -55,15 +55,12 @@ def record_trial(
     source: str,  # such as the recording's folder
     task: str | None = None,
     against: TriedVersion | None = None,  # in a blind A/B test
-    warn: Callable[[str], None] = print_warning,
 ) -> TrialEntry:
-    """One episode's outcome. It is on the disk before MLflow is asked, which may take seconds."""
+    """Puts one episode's outcome on the disk. `mirror_trials` is apart, as it may take seconds."""
     trial = Trials(**version, task=task or None, successes=int(success), episodes=1)
     if against:
         trial["against"] = against["policy"]
-    entry = save_entry(workspace, [trial], source)
-    mirror_trials(workspace, [version], warn)
-    return entry
+    return save_entry(workspace, [trial], source)
 
 
 def ab_outcomes(

@@ -3,11 +3,15 @@
 import contextlib
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import DemoflowError, InputError
 from .arguments import Parser, add_command, print_json
+
+if TYPE_CHECKING:
+    from ..terminal.description import Description
 
 MAX_REPORT_EPISODES = 1000
 
@@ -34,14 +38,28 @@ def add_commands(commands: Any) -> None:
 
     parser = add_command(commands, "promote", promote)
     parser.add_argument("uri", metavar="URI", help="such as models:/cartpole-bc/2")
-    parser.add_argument("--episodes", metavar="N", help="that both are run on; default: 100")
+    parser.add_argument(
+        "--episodes", metavar="N", help="that both are run on, for each task; default: 100 in all"
+    )
     parser.add_argument(
         "--margin", metavar="R", help="the least gain; default: 1%% of the champion's score"
     )
     parser.add_argument(
-        "--score", metavar="MEASURE", help="to go by; default: what the version was scored by"
+        "--score",
+        metavar="MEASURE",
+        help="to go by, or `trials` for real trials; default: what the version was scored by",
     )
     parser.add_argument("--confidence", metavar="C", help="of the paired test; default: 0.95")
+    parser.add_argument(
+        "--task-margin", metavar="SHARE", help="of its score that a task may fall by; default: 0.1"
+    )
+    parser.add_argument(
+        "--waive-task",
+        dest="waive_tasks",
+        action="append",
+        metavar="NAME",
+        help="a task of the champion's that it may lack, or do worse; may be repeated",
+    )
     parser.add_argument(
         "--rollback", action="store_true", help="undo the last promotion; a name will do for URI"
     )
@@ -57,6 +75,15 @@ def add_commands(commands: Any) -> None:
     _add_trust(parser)
 
 
+def show(document: Any, describe: Callable[[Any], "Description"], as_json: bool) -> None:
+    from ..terminal.description import print_description
+
+    if as_json:
+        print_json(document)
+    else:
+        print_description(describe(document))
+
+
 def _add_trust(parser: Parser) -> None:
     parser.add_argument("--trust", action="store_true", help="run code that a model brings with it")
 
@@ -64,13 +91,13 @@ def _add_trust(parser: Parser) -> None:
 def compare(arguments: Namespace) -> None:
     """Say which models or experiments score higher, and whether the difference is significant."""
     from ...artifacts.store.workspace import Workspace
-    from ..compare.comparison_tables import print_comparison
-    from ..compare.entries import find_entries
+    from ..compare.comparison_tables import describe_comparison
+    from ..compare.entries import find_evidence
     from ..compare.ranking import compare as compare_entries
 
     workspace = Workspace.find(arguments.workspace)
-    comparison = compare_entries(find_entries(arguments.subjects, workspace), workspace)
-    (print_json if arguments.json else print_comparison)(comparison)
+    entries, trials = find_evidence(arguments.subjects, workspace)
+    show(compare_entries(entries, workspace, trials), describe_comparison, arguments.json)
 
 
 def report(arguments: Namespace) -> None:
@@ -108,36 +135,24 @@ def report(arguments: Namespace) -> None:
 
 
 def promote(arguments: Namespace) -> None:
-    """Make a model version the champion, if it beats the present one on fresh episodes."""
-    from ...rl_core.base.parsing import parse
-    from ...rl_core.rollout.evaluation_config import EvaluationConfig
-    from ..settings.promotion_config import PromotionConfig
-
-    given = {name: getattr(arguments, name) for name in ("episodes", "margin", "confidence")}
-    given = {name: value for name, value in given.items() if value is not None}
-    if arguments.rollback and (given or arguments.score):
-        raise InputError("--rollback tests nothing, so it takes no settings of a test.")
-    config = parse(PromotionConfig, given)
-    score = arguments.score and parse(EvaluationConfig, {"score": arguments.score}).score
-
+    """Make a model version the champion, if it beats the present one in episodes or real trials."""
     from ...artifacts.store.workspace import Workspace
-    from ...artifacts.tracking.mlflow_client import readable_errors
-    from ..compare.promotion import Promoter, roll_back
+    from ..compare import promotion
     from ..terminal.display import progress_display
-    from ..terminal.monitor import ListeningMonitor
-    from ..terminal.tables import print_promotion, print_rollback
+    from ..terminal.promotion_description import describe_promotion, describe_rollback
 
+    names = "episodes", "margin", "confidence", "score", "task_margin", "waive_tasks"
+    settings = {name: getattr(arguments, name) for name in names}
     workspace = Workspace.find(arguments.workspace)
     if arguments.rollback:
-        with readable_errors(workspace):
-            undone = roll_back(arguments.uri, workspace)
-        (print_json if arguments.json else print_rollback)(undone)
+        if any(settings.values()):
+            raise InputError("--rollback tests nothing, so it takes no settings of a test.")
+        show(promotion.roll_back(arguments.uri, workspace), describe_rollback, arguments.json)
         return
-    with readable_errors(workspace), progress_display() as display:
-        monitor = ListeningMonitor(display, "evaluate")
-        promoter = Promoter(workspace, config, monitor, arguments.trust, score)
-        decision = promoter.promote(arguments.uri, by_hand=True)
-    (print_json if arguments.json else print_promotion)(decision)
+    with progress_display() as display:
+        uri, trust = arguments.uri, arguments.trust
+        decision = promotion.promote(uri, workspace, display, trust=trust, **settings)
+    show(decision, describe_promotion, arguments.json)
 
 
 def export(arguments: Namespace) -> None:

@@ -1,4 +1,4 @@
-"""A comparison in words and cells, for the terminal and for the report alike."""
+"""Describe a comparison or a sweep, from the document that `--json` prints."""
 
 import json
 from collections import defaultdict
@@ -6,27 +6,83 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...artifacts.tracking.text import flatten
+from ..terminal.description import Block, Command, Description, Heading, Table, print_description
+from ..terminal.run_description import (
+    BASELINES,
+    links,
+    override_notes,
+    score_blocks,
+    stage_blocks,
+    task_blocks,
+)
 from ..terminal.tables import (
     Row,
     counted,
     estimate_cells,
     estimate_notes,
     number,
-    print_rows,
     score_cells,
     span,
 )
+from .trial_tables import trial_blocks
 
 
-def rankings(comparison: dict[str, Any]) -> Iterator[tuple[str, list[Any], list[list[Row]]]]:
-    """For each group: a heading, its entries, and the tables of those and of their pairs."""
+def describe_comparison(comparison: dict[str, Any]) -> Description:
+    blocks = [block for _, ranking in rankings(comparison) for block in ranking]
+    return Description(_best_words(comparison), [*blocks, *closing_blocks(comparison)])
+
+
+def describe_sweep(result: dict[str, Any]) -> Description:
+    comparison, runs = describe_comparison(result["comparison"]), result["runs"]
+    blocks = list(comparison.blocks)
+    for run in () if blocks else runs:  # there is no env to score in, and no reward
+        blocks += [Heading(", ".join(run["overrides"])), *score_blocks(run)]
+    stages = [stage for run in runs for stage in run["stages"]]
+    blocks += [*override_notes(result.get("overrides", ())), *stage_blocks(stages), *links(stages)]
+    return Description(f"{counted(len(runs), 'variant')}. {comparison.headline}", blocks)
+
+
+def rankings(comparison: dict[str, Any]) -> Iterator[tuple[list[Any], list[Block]]]:
+    """For each group: its entries, and a heading with the tables below it."""
     for group in comparison["groups"]:
-        tables = [list(map(_score_row, group["entries"])), _pair_rows(group, "difference")]
-        yield _heading(group, comparison["differences"]), group["entries"], tables
+        heading, entries = Heading(_heading(group, comparison["differences"])), group["entries"]
+        tables = _tables(list(map(_score_row, entries)), _pair_rows(group, "difference"))
+        yield entries, [heading, *tables, *_task_blocks(entries)]
     for group in comparison["estimates"]:
         heading = f"Estimates on the dataset '{group['dataset']}' ({group['demos_digest'][:8]})"
         rows = list(map(_estimate_row, group["entries"]))
-        yield heading, group["entries"], [rows, _pair_rows(group, "estimated difference")]
+        tables = _tables(rows, _pair_rows(group, "estimated difference"))
+        yield group["entries"], [Heading(heading), *tables]
+
+
+def closing_blocks(comparison: dict[str, Any]) -> list[Block]:
+    return [*_notes(comparison), *_advice(comparison), *trial_blocks(comparison["trials"])]
+
+
+def _tables(*tables: list[Row]) -> list[Table]:
+    return [Table.of(rows) for rows in tables if rows]
+
+
+def _is_baseline(entry: dict[str, Any]) -> bool:
+    return entry.get("policy") in BASELINES
+
+
+def _best_words(comparison: dict[str, Any]) -> str:
+    for group in comparison["groups"]:
+        best = min(group["entries"], key=_is_baseline)
+        return f"The highest is {best['name']}: {best['score_name']} {number(best['mean_score'])}."
+    for group in comparison["estimates"]:
+        best = next(entry for entry in group["entries"] if entry["straying"] is not None)
+        words = f"{number(best['value'])} ({estimate_cells(best)['95% interval']})"
+        return f"The highest estimate from the logs is that of {best['name']}: {words}."
+    return "No policy was scored."
+
+
+def _task_blocks(entries: list[dict[str, Any]]) -> Iterator[Block]:
+    if "tasks" in entries[0]:
+        students = {entry["name"]: entry["tasks"] for entry in entries if not _is_baseline(entry)}
+        baselines = {entry["name"]: entry["tasks"] for entry in entries if _is_baseline(entry)}
+        yield from task_blocks(entries[0]["score_name"], students, baselines)
 
 
 def _heading(group: dict[str, Any], differences: Sequence[str]) -> str:
@@ -68,7 +124,7 @@ def _pair_rows(group: dict[str, Any], difference: str) -> list[Row]:
     ]
 
 
-def notes(comparison: dict[str, Any]) -> Iterator[str]:
+def _notes(comparison: dict[str, Any]) -> Iterator[str]:
     """What a reader must know before trusting the tables."""
     entries = [entry for group in comparison["groups"] for entry in group["entries"]]
     if comparison["differences"]:
@@ -76,7 +132,7 @@ def notes(comparison: dict[str, Any]) -> Iterator[str]:
             "Not ranked across these tables, as their evaluation protocols differ in: "
             f"{', '.join(comparison['differences'])}."
         )
-    trained = [e for e in entries if e["name"].rpartition("/")[2].split()[0] != "random"]
+    trained = [e for e in entries if e["policy"] != "random"]
     if any(entry["seeds"] == 1 for entry in trained):
         yield (
             "A row with one seed is one model. Its intervals are over episodes, and say nothing "
@@ -91,7 +147,7 @@ def notes(comparison: dict[str, Any]) -> Iterator[str]:
         yield f"{name} leaves out the seeds that failed: {', '.join(map(str, seeds))}."
 
 
-def advice(comparison: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+def _advice(comparison: dict[str, Any]) -> Iterator[Block]:
     """What would settle each "cannot tell", with its commands. Pairs that agree share a line."""
     pairs = defaultdict(list)
     for group in comparison["groups"]:
@@ -101,16 +157,9 @@ def advice(comparison: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
                 pairs[same].append(f"{pair['first']} against {pair['second']}")
     for (reason, *commands), names in pairs.items():
         ending = ":" if commands else "."
-        yield f"{'; '.join(names)}: {reason[0].lower()}{reason[1:]}{ending}", commands
+        yield f"{'; '.join(names)}: {reason[0].lower()}{reason[1:]}{ending}"
+        yield from map(Command, commands)
 
 
 def print_comparison(comparison: dict[str, Any]) -> None:
-    for index, (heading, _, tables) in enumerate(rankings(comparison)):
-        print(f"\n{heading}" if index else heading)
-        for rows in filter(None, tables):
-            print()
-            print_rows(rows)
-    if found := list(notes(comparison)):
-        print("", *found, sep="\n")
-    for words, commands in advice(comparison):
-        print(f"\n{words}", *(f"  {command}" for command in commands), sep="\n")
+    print_description(describe_comparison(comparison))

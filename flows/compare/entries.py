@@ -9,8 +9,10 @@ import numpy as np
 
 from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import StoredVariant, Variant, read_results, up_to_date
+from ...artifacts.store.trials import Trials, read_trials, trials_of, trials_of_models
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.registry import read_score
+from ...artifacts.tracking.trials import find_tried_version
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.documents import SUFFIXES
 
@@ -36,6 +38,11 @@ class Entry:
     def mean(self) -> float:
         return float(self.table("value" if self.is_estimated else "scores").mean())
 
+    @property
+    def tasks(self) -> list[str] | None:
+        """Each episode's."""
+        return self.records[0].get("episode_tasks")
+
     def table(self, of: str = "scores") -> np.ndarray:  # [seeds, episodes]
         return np.array([record[of] for record in self.records])
 
@@ -56,16 +63,45 @@ def experiment_name(text: str) -> str:
     return text
 
 
-def find_entries(subjects: Sequence[str], workspace: Workspace) -> list[Entry]:
+def find_evidence(
+    subjects: Sequence[str], workspace: Workspace
+) -> tuple[list[Entry], list[Trials]]:
     """Each subject is a model's URI, an experiment, or `EXPERIMENT/POLICY`."""
-    subjects = [experiment_name(subject) for subject in subjects]
+    subjects, stored = [experiment_name(subject) for subject in subjects], read_trials(workspace)
     experiments = {subject.partition("/")[0] for subject in subjects} - {"models:"}
     entries: dict[tuple[str, str], Entry] = {}
+    tried: set[str] = set()
     for subject in subjects:
-        for entry in _entries_of(subject, workspace, qualified=len(experiments) > 1):
+        tried |= (own := _tried_policies(subject, stored, workspace) if stored else set())
+        try:
+            found = _entries_of(subject, workspace, qualified=len(experiments) > 1)
+        except InputError:
+            if not own:  # else it has no score, but real trials
+                raise
+            continue
+        for entry in found:
             first = entries.setdefault((entry.name, conditions_of(entry.records[0])), entry)
             first.ranked |= entry.ranked
-    return list(entries.values())
+    return list(entries.values()), [trials for trials in stored if trials["policy"] in tried]
+
+
+def _tried_policies(subject: str, stored: Sequence[Trials], workspace: Workspace) -> set[str]:
+    if subject.startswith("models:"):
+        trials = trials_of(find_tried_version(subject, workspace), stored)
+    else:
+        experiment, _, policy = subject.partition("/")
+        names = model_names(read_results(workspace, experiment), policy)
+        trials = trials_of_models(names, stored)
+    return {each["policy"] for each in trials}
+
+
+def model_names(variants: Sequence[StoredVariant], policy: str = "") -> list[str]:
+    """In the registry, of an experiment's policies or of one."""
+    stages = [
+        stage for variant in variants for seed in variant["seeds"] for stage in seed["stages"]
+    ]
+    uris = [stage["model_uri"] for stage in stages if policy in ("", stage["name"])]
+    return list(dict.fromkeys(uri.split("/")[1] for uri in uris if uri))
 
 
 def _entries_of(subject: str, workspace: Workspace, qualified: bool) -> list[Entry]:
@@ -78,7 +114,7 @@ def _entries_of(subject: str, workspace: Workspace, qualified: bool) -> list[Ent
     found = [replace(e, ranked=True) for e in entries if e.policy == policy] if policy else entries
     if not found:
         hint = suggest(policy, [str(entry.policy) for entry in entries])
-        raise InputError(f"'{subject}' has no scores or estimates. {hint}".strip())
+        raise InputError(f"'{subject}' has no scores, estimates or trials. {hint}".strip())
     return found
 
 

@@ -26,7 +26,9 @@ def advise(first: Entry, second: Entry, confidence: float, workspace: Workspace)
     elif not growing or (exact and exact[0] <= 0):
         reason = "Only more episodes (evaluation.episodes) could decide"
     else:
-        more = seeds_to_decide(first.table(), second.table(), confidence, MAX_MORE_SEEDS)
+        more = seeds_to_decide(
+            first.table(), second.table(), confidence, MAX_MORE_SEEDS, first.tasks
+        )
         needed = f"Not even {MAX_MORE_SEEDS} more seeds"
         if more:
             needed = f"About {counted(more, 'more seed')}"

@@ -5,14 +5,17 @@ All that was decided is kept in tags on the candidate's version, where the whole
 
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...artifacts.loading import policy_folder
+from ...artifacts.policies.description import read_description
 from ...artifacts.store.files import hash_json
+from ...artifacts.store.trials import rate_words, read_trials, summarise, trials_of
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import writing
+from ...artifacts.tracking.mlflow_client import readable_errors, writing
 from ...artifacts.tracking.registry import (
     find_version,
     is_estimated,
@@ -20,16 +23,22 @@ from ...artifacts.tracking.registry import (
     open_registry,
     uri_of,
 )
+from ...artifacts.tracking.trials import tried_version
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.parsing import parse
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...tasks.runtime import Listener
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.documents import Decision, PairedTest
+from ..terminal.documents import Decision, PairedTest, Rollback, TrialTest
+from ..terminal.monitor import ListeningMonitor
+from ..terminal.promotion_description import SHOWN_TASKS
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
 from .head_to_head import paired_estimates, paired_scores, stored_estimate
+from .real_trials import TrialPair, trial_test
 from .significance import estimated_test, paired_test
 
 if TYPE_CHECKING:
@@ -37,6 +46,7 @@ if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion
 
 ALIAS, CHALLENGER = "champion", "challenger"
+TRIALS = "trials"  # as a score: real trials decide, although there may be an env
 UNSCORED = "It has no score, so nothing shows that it is any good"
 OOD = "Too many of its steps are out of the logs' distribution for its estimate to be trusted"
 
@@ -54,6 +64,32 @@ class Verdict:
     test: PairedTest | None = None
     time: str = field(default_factory=_now)
     pending: bool = False  # it won on an estimate, and is only the challenger so far
+    trial_test: TrialTest | None = None
+    is_new: bool = False  # not stored: whether this call reached it
+
+    def as_tag(self) -> str:
+        stored = {name: value for name, value in asdict(self).items() if name != "is_new"}
+        if stored["test"] and "tasks" in stored["test"]:  # a tag has little room
+            del stored["test"]["tasks"][SHOWN_TASKS:]
+        return json.dumps({name: value for name, value in stored.items() if value is not None})
+
+
+def promote(
+    uri: str,
+    workspace: Workspace,
+    listener: Listener,
+    *,
+    score: str | None = None,
+    trust: bool = False,
+    **settings: Any,
+) -> Decision:
+    """As a person asks for it. `settings` are those of `[promotion]`, with None for a default."""
+    config = parse(PromotionConfig, {k: v for k, v in settings.items() if v not in (None, [], ())})
+    if score and score != TRIALS:
+        parse(EvaluationConfig, {"score": score})
+    monitor = ListeningMonitor(listener, "evaluate")
+    with readable_errors(workspace):
+        return Promoter(workspace, config, monitor, trust, score or None).promote(uri, by_hand=True)
 
 
 @dataclass(frozen=True)
@@ -80,8 +116,10 @@ class Promoter:
             "champion": uri_of(candidate) if promoted else previous,
             "promoted": promoted,
             "challenger": verdict.pending,
+            "decided": verdict.is_new,
             "reason": verdict.reason,
             "test": verdict.test,
+            "trial_test": verdict.trial_test,
         }
 
     def _challenge(
@@ -92,33 +130,42 @@ class Promoter:
         by_hand: bool,
     ) -> Verdict:
         """Moves the aliases, and sets the tags."""
-        uri, estimated = uri_of(candidate), is_estimated(candidate)
-        assumption = f" {ASSUMPTION}" if estimated else ""
+        uri = uri_of(candidate)
         if champion and uri_of(champion) == uri:
             return Verdict(False, "It is the champion already.")
         if champion and _identity(champion) == _identity(candidate):
             return Verdict(False, "The champion has the same weights, and acts the same.")
+        trials = champion and self._deciding_trials(candidate, champion, by_hand)
+        estimated = is_estimated(candidate) and not trials
+        assumption = f" {ASSUMPTION}" if estimated else ""
         has_episodes = "episodes" in self.config.model_fields_set
-        if by_hand and estimated and (has_episodes or self.score not in (None, "return")):
+        if by_hand and trials and has_episodes:
+            raise InputError("Real trials decide this, so --episodes does not apply.")
+        if by_hand and estimated and (has_episodes or self.score not in (None, "return", TRIALS)):
             raise InputError(f"{uri} has no env, so --score and --episodes do not apply.")
         if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
             return Verdict(False, f"It was rolled back on {when[:10]}.")
-        if not by_hand and (lack := _lack_of_evidence(candidate)):
+        if not (by_hand or trials) and (lack := _lack_of_evidence(candidate)):
             reason = f"{lack}.{assumption} To promote it anyway: demoflow promote {uri}"
-            _set_tag(client, candidate, "promotion", f"Not promoted. {reason}")
-            return Verdict(False, reason)
+            is_new = candidate.tags.get("promotion") != (note := f"Not promoted. {reason}")
+            _set_tag(client, candidate, "promotion", note)
+            return Verdict(False, reason, is_new=is_new)
 
         measure = self.score or candidate.tags.get("score_name", "return")
-        tag = _verdict_tag(champion, candidate.tags.get("estimate_key", measure))
-        verdict, earlier = self._standing_verdict(candidate.tags.get(tag), by_hand), ""
-        if verdict:
+        evidence = TRIALS if trials else candidate.tags.get("estimate_key", measure)
+        tag = _verdict_tag(champion, evidence, self.config)
+        stored, earlier = _read_verdict(candidate.tags.get(tag)), ""
+        if verdict := stored if stored and self._stands(stored, trials, by_hand) else None:
             earlier = f"This was decided on {verdict.time[:10]}. "
             if not (verdict.won and (by_hand or verdict.pending)):
-                reason = earlier + verdict.reason + assumption + _next_step(verdict, uri)
-                return Verdict(False, reason, verdict.test)
+                reason = earlier + verdict.reason + assumption + _next_step(verdict, uri, estimated)
+                return replace(verdict, won=False, reason=reason)
         # What is served must be whole, and its score must be of the env that it has.
         with policy_folder(uri, self.workspace) as folder:
             check_env_files(folder, self.workspace)
+        if trials and not verdict:
+            won, reason, test = trial_test(trials, stored and stored.trial_test, self.config)
+            verdict = Verdict(won, reason, trial_test=test)
         verdict = verdict or self._decide(candidate, champion, measure)
 
         may_replace = by_hand or self.config.on_estimates or not (estimated and champion)
@@ -136,24 +183,36 @@ class Promoter:
         # After the move: a kill in between then costs a note, and not the promotion.
         rival = f" over version {champion.version}" if champion else ""
         _set_tag(client, candidate, "promotion", f"{outcome}{rival}. {reason}")
-        _set_tag(client, candidate, tag, json.dumps(asdict(verdict)))
-        return replace(verdict, reason=earlier + reason)
+        _set_tag(client, candidate, tag, verdict.as_tag())
+        is_new = not (earlier and verdict.pending)
+        return replace(verdict, reason=earlier + reason, is_new=is_new)
 
-    def _standing_verdict(self, stored: str | None, by_hand: bool) -> Verdict | None:
-        """A lost test gets another chance only from a person, and only on more episodes."""
-        if stored is None:
-            return None
-        verdict = Verdict(**json.loads(stored))
-        if (test := verdict.test) and "score_name" not in test:  # 0.1.0 went by the return
-            test["score_name"] = "return"
-            test["candidate_score"] = test["candidate_return"]
-            test["champion_score"] = test["champion_return"]
-        if test and not verdict.won:
-            again = by_hand and self.config.episodes > test["episodes"]
-        else:
-            given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
-            again = given and (by_hand or verdict.pending)
-        return None if again else verdict
+    def _deciding_trials(
+        self, candidate: "ModelVersion", champion: "ModelVersion", by_hand: bool
+    ) -> TrialPair | None:
+        """With no env, real trials of both come before estimates, unless a person says not."""
+        pair = TrialPair(*map(tried_version, (candidate, champion)), read_trials(self.workspace))
+        if self.score == TRIALS and not pair.shared:
+            raise InputError(
+                f"{uri_of(candidate)} and the champion, {uri_of(champion)}, have no real trials of "
+                "the same task. Enter some with `demoflow trials add`."
+            )
+        if not pair.shared or self.score == TRIALS:
+            return pair if pair.shared else None
+        with policy_folder(uri_of(candidate), self.workspace) as folder:
+            description = read_description(folder)
+        has_env = description["env"] or "tasks" in description
+        return None if has_env or (by_hand and self.score and is_estimated(candidate)) else pair
+
+    def _stands(self, verdict: Verdict, trials: TrialPair | None, by_hand: bool) -> bool:
+        """A lost test gets another chance on new trials, or from a person on more episodes."""
+        given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
+        if trials and verdict.trial_test and verdict.trial_test["trials"] != trials.digest:
+            return False
+        if (test := verdict.test) and not verdict.won:
+            is_default = "tasks" in test and "episodes" not in given
+            return is_default or not (by_hand and self.config.episodes > test["episodes"])
+        return not (given and (by_hand or verdict.pending))
 
     def _decide(
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
@@ -169,19 +228,26 @@ class Promoter:
             if estimate and not lack:
                 ours, theirs = paired_estimates(pair, estimate, *where)
                 return Verdict(*estimated_test(ours, theirs, estimate["dataset"], self.config))
-            reason = "Neither it nor the champion has an env to be tested in."
-        if lack:
+            reason = (
+                "Neither it nor the champion has an env to be tested in, and they have no real "
+                "trials of the same task."
+            )
+        if trials := trials_of(tried_version(candidate), read_trials(self.workspace)):
+            reason += f" Of its real trials, {rate_words(summarise(trials))}."
+            reason += " It is promoted only because you asked." if champion else ""
+        elif lack:
             reason += f" {lack}: it is promoted only because you asked."
         elif estimate:
             reason += f" Its score is {estimate_words(estimate)}."
         return Verdict(True, reason)
 
 
-def roll_back(model: str, workspace: Workspace) -> dict[str, str | None]:
+def roll_back(model: str, workspace: Workspace) -> Rollback:
     """Undo the promotion that made the champion. `model` is a name, or the champion's URI."""
-    client = open_registry(workspace, thorough=True)
     name = re.split("[/@]", model.removeprefix("models:/"))[0]
-    with workspace.lock(_lock_name(name)), writing(workspace):
+    with readable_errors(workspace):
+        client = open_registry(workspace, thorough=True)
+    with readable_errors(workspace), workspace.lock(_lock_name(name)), writing(workspace):
         champion = find_version(client, f"models:/{name}@{ALIAS}")
         names_a_version = model.removeprefix("models:/").rstrip("/") != name
         if names_a_version and uri_of(find_version(client, model)) != uri_of(champion):
@@ -207,6 +273,19 @@ def roll_back(model: str, workspace: Workspace) -> dict[str, str | None]:
     return {"previous": uri_of(champion), "champion": earlier and uri_of(earlier)}
 
 
+def champions(names: Sequence[str], workspace: Workspace) -> dict[str, str]:
+    """The URI of each of these models' champion, if it has one, and why it is that."""
+    with readable_errors(workspace):
+        client = open_registry(workspace)
+        models = [m for name in names for m in client.search_registered_models(f"name = '{name}'")]
+        found = [
+            client.get_model_version(m.name, m.aliases[ALIAS]) for m in models if ALIAS in m.aliases
+        ]
+    notes = {uri_of(version): version.tags.get("promotion", "") for version in found}
+    by_hand = "Its alias was set in MLflow."
+    return {uri: note if note.startswith("Promoted") else by_hand for uri, note in notes.items()}
+
+
 def _lack_of_evidence(version: "ModelVersion") -> str | None:
     """Why only a person may promote it."""
     if not is_estimated(version):
@@ -214,7 +293,18 @@ def _lack_of_evidence(version: "ModelVersion") -> str | None:
     return OOD if float(version.tags["straying"]) > MAX_OOD_SHARE else None
 
 
-def _next_step(verdict: Verdict, uri: str) -> str:
+def _read_verdict(tag: str | None) -> Verdict | None:
+    if tag is None:
+        return None
+    verdict = Verdict(**json.loads(tag))
+    if (test := verdict.test) and "score_name" not in test:  # 0.1.0 went by the return
+        test["score_name"] = "return"
+        test["candidate_score"] = test["candidate_return"]
+        test["champion_score"] = test["champion_return"]
+    return verdict
+
+
+def _next_step(verdict: Verdict, uri: str, estimated: bool) -> str:
     if verdict.won:
         return " The alias has since been moved."
     if test := verdict.test:
@@ -222,7 +312,9 @@ def _next_step(verdict: Verdict, uri: str) -> str:
             " Other settings apply only to a new test, which you ask for on more episodes: "
             f"demoflow promote {uri} --episodes {max(100, 2 * test['episodes'])}"
         )
-    return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
+    if estimated:
+        return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
+    return " Further trials would be tested anew." if verdict.trial_test else ""
 
 
 def _make_champion(
@@ -260,8 +352,10 @@ def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: i
             return first
 
 
-def _verdict_tag(champion: "ModelVersion | None", measure: str) -> str:
-    """A verdict holds for one champion, by one measure or one estimate."""
+def _verdict_tag(champion: "ModelVersion | None", measure: str, config: PromotionConfig) -> str:
+    """A verdict holds for one champion, one measure or estimate, and one rule for tasks."""
+    if rule := config.model_dump(include={"task_margin", "waive_tasks"}, exclude_defaults=True):
+        measure += json.dumps(rule)
     rival = _identity(champion) if champion else "none"
     suffix = "" if measure == "return" else f".{hash_json(measure)[:8]}"  # as 0.1.0 stored it
     return f"promotion.against.{rival}{suffix}"

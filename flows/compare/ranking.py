@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from ...artifacts.store.results import reference_scores
+from ...artifacts.store.trials import Trials
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import flatten
 from ...rl_core.base.comparison import (
@@ -20,8 +21,10 @@ from ...rl_core.base.comparison import (
     score_difference,
 )
 from ...rl_core.base.statistics import binary_outcomes, mean_interval
+from ..terminal.run_description import mean_by_task
 from .entries import Entry, conditions_of
 from .more_seeds import advise
+from .real_trials import compare_trials
 from .significance import estimated_difference
 
 ERROR_RATE = 0.05  # the family-wise error rate of one table's verdicts
@@ -29,7 +32,9 @@ MAX_ENTRIES_FOR_ALL_PAIRS = 5
 LOGS = "the logs"
 
 
-def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> dict[str, Any]:
+def compare(
+    entries: Sequence[Entry], workspace: Workspace | None = None, trials: Sequence[Trials] = ()
+) -> dict[str, Any]:
     """Entries are ranked only within a group. The commands that it advises are for `workspace`."""
     groups: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
@@ -48,7 +53,12 @@ def compare(entries: Sequence[Entry], workspace: Workspace | None = None) -> dic
         for name in dict.fromkeys(itertools.chain(*conditions))
         if len({repr(one.get(name)) for one in conditions}) > 1
     ]
-    return {"groups": scored, "estimates": estimated, "differences": differences}
+    return {
+        "groups": scored,
+        "estimates": estimated,
+        "differences": differences,
+        "trials": compare_trials(trials, ERROR_RATE),
+    }
 
 
 def _logged_return(estimate: dict[str, Any]) -> Entry:
@@ -69,7 +79,12 @@ def _rank(entries: list[Entry], workspace: Workspace) -> dict[str, Any]:
         pairs = [(first, second) for first, second in pairs if best is first or best is second]
     return {
         "entries": [
-            {"name": entry.name, "algo": entry.algo, "seeds": len(entry.records)}
+            {
+                "name": entry.name,
+                "policy": entry.policy,
+                "algo": entry.algo,
+                "seeds": len(entry.records),
+            }
             | (_estimate_summary(entry) if entry.is_estimated else _score_summary(entry))
             for entry in entries
         ],
@@ -82,7 +97,7 @@ def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) 
     if first.is_estimated:
         gap, interval = estimated_difference(first.records, second.records, confidence)
     else:
-        gap, interval = score_difference(first.table(), second.table(), confidence)
+        gap, interval = score_difference(first.table(), second.table(), confidence, first.tasks)
     decided = interval is not None and interval[0] > 0
     pair = {"first": first.name, "second": second.name, "difference": gap, "interval": interval}
     pair["verdict"] = "better" if decided else "cannot tell"
@@ -98,7 +113,7 @@ def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) 
 def _score_summary(entry: Entry) -> dict[str, Any]:
     """`interval` is the return's. The IQM and the normalised figures are the score's."""
     table, returns = entry.table(), entry.table("returns")
-    interval = mean_interval(table)
+    interval = mean_interval(table, tasks=entry.tasks)
     iqm, iqm_interval = interquartile_mean(table.mean(1) if len(table) > 1 else table[0])
     if binary_outcomes(table) or (iqm_interval and iqm_interval[0] == iqm_interval[1]):
         iqm_interval = None  # its method needs scores that vary continuously
@@ -107,13 +122,14 @@ def _score_summary(entry: Entry) -> dict[str, Any]:
     if scaled is not None and interval:
         scaled_interval = [normalized(end, *ends) for end in interval]
     of_a_model = "seed", "mean_score", "mean_return", "model_uri"
-    return {
+    tasks = {"tasks": mean_by_task([r["tasks"] for r in entry.records])} if entry.tasks else {}
+    return tasks | {
         "over": "seeds" if len(table) > 1 else "episodes",
         "score_name": entry.records[0]["score_name"],
         "mean_score": entry.mean,
         "score_interval": interval,
         "mean_return": float(returns.mean()),
-        "interval": mean_interval(returns),
+        "interval": mean_interval(returns, tasks=entry.tasks),
         "iqm": iqm,
         "iqm_interval": iqm_interval,
         "normalized_score": scaled,

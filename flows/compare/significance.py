@@ -69,7 +69,7 @@ def paired_test(
         "champion_return": champion["mean_return"],
         "gain": gain,
         "least_gain": interval[0],
-        "margin": _margin(theirs, config),
+        "margin": margin_for(theirs, config),
         "confidence": config.confidence,
         "episodes": episodes,
         "seed": first_seed,
@@ -96,7 +96,7 @@ def estimated_test(
 def _decide(
     gain: float, least: float, champion: float, config: PromotionConfig
 ) -> tuple[bool, str]:
-    margin = _margin(champion, config)
+    margin = margin_for(champion, config)
     bound = f"at least {least:.4g} with {100 * config.confidence:g}% confidence"
     if gain <= 0:
         return False, "no gain"
@@ -107,7 +107,7 @@ def _decide(
     return won, f"a gain of {gain:.4g} ({bound}), which {side} the margin of {margin:.4g}"
 
 
-def _margin(champion: float, config: PromotionConfig) -> float:
+def margin_for(champion: float, config: PromotionConfig) -> float:
     return DEFAULT_MARGIN * abs(champion) if config.margin is None else config.margin
 
 

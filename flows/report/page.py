@@ -6,7 +6,7 @@ from typing import Literal
 
 import jinja2
 
-from ..terminal.tables import TEXT_COLUMNS, Row, tabulate
+from ..terminal.description import Block, as_html
 
 
 @dataclass(frozen=True)
@@ -17,22 +17,10 @@ class Figure:
     narrow_uri: str = ""  # the same, drawn for a phone
 
 
-@dataclass(frozen=True)
-class Table:
-    rows: list[Row]
-    folded_under: str = ""
-
-
-@dataclass(frozen=True)
-class Code:
-    code: str
-
-
-Part = str | Figure | Table | Code
+Part = Block | Figure
 
 
 def render(name: str, subtitle: str, sections: dict[str, list[Part]]) -> str:
     source = Path(__file__).with_name("page.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Template(source, autoescape=True, trim_blocks=True)
-    tables = {"tabulate": tabulate, "text_columns": TEXT_COLUMNS}
-    return template.render(tables, name=name, subtitle=subtitle, sections=sections).lstrip()
+    return template.render(name=name, subtitle=subtitle, sections=sections, as_html=as_html)

@@ -2,15 +2,16 @@
 
 from typing import TYPE_CHECKING, Any, cast
 
+from ..terminal.description import as_html
 from ..terminal.documents import RunDocument
-from ..terminal.tables import score_rows, tabulate
+from ..terminal.run_description import describe_run
 
 if TYPE_CHECKING:
     import pandas
 
 
 class RunResult(dict[str, Any]):
-    """The dict that `demoflow run --json` prints. A notebook shows it as the table of scores."""
+    """The dict that `demoflow run --json` prints. A notebook shows what the terminal does."""
 
     def to_dataframe(self) -> "pandas.DataFrame":
         """A row for each of `scores` or `estimates`; or else for each student, with its metrics."""
@@ -26,8 +27,5 @@ class RunResult(dict[str, Any]):
         first = [name for name in ("policy", "seed", "protocol", "mean_return") if name in table]
         return table.reindex(columns=[*first, *table.columns.drop(first)])
 
-    def _repr_html_(self) -> str | None:
-        import pandas
-
-        headings, rows = tabulate(score_rows(cast(RunDocument, self)))
-        return pandas.DataFrame(rows, columns=headings).to_html(index=False) if rows else None
+    def _repr_html_(self) -> str:
+        return as_html(describe_run(cast(RunDocument, self)).blocks)

@@ -1,6 +1,6 @@
 """What `run`, `evaluate` and `promote` print with `--json`. Fields are only ever added to them."""
 
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from ...artifacts.store.results import PolicyEstimate, StageEntry
 from ...rl_core.rollout.score_document import ScoreDocument
@@ -11,6 +11,7 @@ class StageResult(StageEntry):
     cached: bool
     seconds: float
     path: str
+    reasons: NotRequired[list[str]]  # why it was not cached
 
 
 class ScoreResult(ScoreDocument):
@@ -20,6 +21,14 @@ class ScoreResult(ScoreDocument):
     model_uri: str | None
     normalized_score: NotRequired[float | None]
     reference: NotRequired[dict[str, float] | None]
+
+
+class TaskComparison(TypedDict):
+    name: str
+    candidate: float  # mean scores
+    champion: float
+    episodes: int
+    worse: bool  # significantly, and by more than the margin for a task
 
 
 class PairedTest(TypedDict):
@@ -34,8 +43,19 @@ class PairedTest(TypedDict):
     least_gain: float
     margin: float
     confidence: float
-    episodes: int
+    episodes: int  # for each task
     seed: int
+    tasks: NotRequired[list[TaskComparison]]  # the least gain first
+
+
+class TrialTest(TypedDict):
+    """On real trials. The gain is in the success rate."""
+
+    method: Literal["blind A/B", "Fisher"]
+    gain: float
+    p_value: float | None  # Fisher's
+    looks: int  # Fisher tests of this pair so far
+    trials: str  # a hash of those that there were
 
 
 class Decision(TypedDict):
@@ -44,8 +64,15 @@ class Decision(TypedDict):
     champion: str | None
     promoted: bool
     challenger: bool  # it won on an estimate, and got that alias instead
+    decided: bool  # now, and not only repeated
     reason: str
     test: PairedTest | None
+    trial_test: TrialTest | None
+
+
+class Rollback(TypedDict):
+    previous: str
+    champion: str | None
 
 
 class RunDocument(TypedDict):
@@ -53,6 +80,8 @@ class RunDocument(TypedDict):
     stages: list[StageResult]
     scores: list[ScoreResult]
     mlflow_run_id: str | None
+    mlflow_experiment_id: NotRequired[str | None]
+    overrides: NotRequired[list[str]]
     estimates: NotRequired[list[PolicyEstimate]]  # with no env
     promotions: NotRequired[list[Decision]]
     errors: NotRequired[list[str]]

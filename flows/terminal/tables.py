@@ -1,4 +1,4 @@
-"""Results as tables on standard output. Every cell is plain text, whatever the user typed."""
+"""Figures as cells and words, and tables on standard output. Every cell is plain text."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,18 +8,17 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from ...artifacts.store.results import EstimateRecord, PolicyEstimate, StageEntry
+from ...artifacts.store.results import EstimateRecord, StageEntry
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.score_document import ScoreDocument
-from .documents import Decision, RunDocument, ScoreResult, StageResult
 
 Row = dict[str, str]  # cells, by their headings
-Stages = dict[tuple[str, int], StageResult]  # by name and seed
 
 # The other columns hold numbers.
 TEXT_COLUMNS = {"policy", "algo", "protocol", "dataset", "cached", "model", "against", "verdict"}
 TEXT_COLUMNS |= {"best model", "what", "stage", "digest", "made from", "MLflow run"}
-TEXT_COLUMNS |= {"setting", "value"}
+TEXT_COLUMNS |= {"setting", "value", "task", "stages", "why", "id", "added", "source", "test"}
+MAX_LISTED = 5
 ASSUMPTION = (
     "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "
     "the action and the reward. No log can show that."
@@ -54,6 +53,13 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
+def listed(names: Iterable[str]) -> str:
+    """Such as "a, b, c, d, e and 45 more"."""
+    names = list(dict.fromkeys(names))
+    more = len(names) - MAX_LISTED
+    return ", ".join(names) if more < 2 else f"{', '.join(names[:MAX_LISTED])} and {more} more"
+
+
 def percent(share: float | None, digits: int = 1) -> str:
     return "" if share is None else f"{share:.{digits}%}"
 
@@ -74,7 +80,10 @@ def score_words(score: ScoreDocument) -> str:
     """Such as "return 498.2 (495.1 to 501.3) over 100 episodes"."""
     interval = f" ({span(score['score_interval'])})" if score["score_interval"] else ""
     episodes = counted(score["episodes"], "episode")
-    return f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
+    words = f"{score['score_name']} {number(score['mean_score'])}{interval} over {episodes}"
+    if tasks := sorted(score.get("tasks", {}).items(), key=lambda task: task[1]):
+        words += f"; by task, the worst first: {listed(f'{t} {number(v)}' for t, v in tasks)}"
+    return words
 
 
 def _estimate_span(estimate: Mapping[str, Any]) -> str:
@@ -103,49 +112,14 @@ def estimate_notes(groups: Iterable[Any], ood: Iterable[tuple[str, float]]) -> l
     return notes + [f"{name} has too many OOD steps to trust its estimate." for name in far]
 
 
-def score_rows(result: RunDocument) -> list[Row]:
-    """A run's scores; or with no env, its estimates, or else its figures on held-out episodes."""
-    stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
-    students = [stage for stage in result["stages"] if stage["kind"] == "student"]
-    rows = [_score_row(score, stages) for score in result["scores"]]
-    rows = rows or [_estimate_row(estimate, stages) for estimate in result.get("estimates", ())]
-    rows = rows or [
-        _policy_cells(stage["name"], stage["seed"], stages)
-        | held_out_cells(stage)
-        | _cost([stage])
-        | {"model": stage["model_uri"] or ""}
-        for stage in students
+def estimates_text(estimates: Sequence[tuple[str, EstimateRecord]]) -> str:
+    """Policies' estimates and their notes, as one paragraph for MLflow."""
+    ood = [(name, estimate["straying"]) for name, estimate in estimates]
+    figures = [
+        f"{name} has {estimate_words(estimate)}, with {estimate['straying']:.0%} OOD."
+        for name, estimate in estimates[: 2 * MAX_LISTED]
     ]
-    same = [n for n in ("seed", "protocol", "dataset") if len({row.get(n) for row in rows}) < 2]
-    if all(stage["algo"] == stage["name"] for stage in students):
-        same.append("algo")
-    return [{name: cell for name, cell in row.items() if name not in same} for row in rows]
-
-
-def _policy_cells(policy: str, seed: int, stages: Stages) -> Row:
-    algo = stages[policy, seed]["algo"] if (policy, seed) in stages else None
-    return {"policy": policy, "algo": algo or "", "seed": str(seed)}
-
-
-def _score_row(score: ScoreResult, stages: Stages) -> Row:
-    """A policy's time is that of its training and its default evaluation."""
-    policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
-    names = [policy, f"evaluate:{policy}"]
-    names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
-    row = _policy_cells(policy, seed, stages) | {"protocol": protocol} | score_cells(score)
-    if not score.get("reference"):  # the baselines' own rows are beside it
-        row["normalised"] = ""
-    if "target_return" in score and not score.get("asks_for_the_best"):
-        row["policy"] += f" (for {score['target_return']:.4g})"
-    cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
-    return row | cost | {"model": score["model_uri"] or ""}
-
-
-def _estimate_row(estimate: PolicyEstimate, stages: Stages) -> Row:
-    policy, seed = estimate["policy"], estimate["seed"]
-    row = _policy_cells(policy, seed, stages) | {"dataset": estimate["dataset"]}
-    cost = _cost([stages[policy, seed], stages[estimate["stage"], seed]])
-    return row | estimate_cells(estimate) | cost | {"model": estimate["model_uri"] or ""}
+    return " ".join([*figures, *estimate_notes((estimate for _, estimate in estimates), ood)])
 
 
 def score_cells(score: Mapping[str, Any]) -> Row:
@@ -194,45 +168,17 @@ def held_out_notes(stages: Iterable[StageEntry]) -> list[str]:
     ]
 
 
-def _cost(stages: list[StageResult]) -> Row:
-    if not stages:
-        return {"time": "", "cached": ""}
-    cached = [stage["cached"] for stage in stages]
-    return {
-        "time": f"{sum(stage['seconds'] for stage in stages):.1f} s",
-        "cached": "yes" if all(cached) else "model" if cached[0] else "no",
-    }
+def score_rows(result: Any) -> list[Row]:
+    from .run_description import score_rows
+
+    return score_rows(result)
 
 
-def print_scores(result: RunDocument) -> None:
-    print_rows(score_rows(result))
-    if estimates := result.get("estimates"):
-        ood = [(estimate["policy"], estimate["straying"]) for estimate in estimates]
-        print("", *estimate_notes(estimates, ood), sep="\n")
-    elif not result["scores"] and (notes := held_out_notes(result["stages"])):
-        print("", *notes, sep="\n")
-    for decision in result.get("promotions", ()):
-        print()
-        print_promotion(decision)
+def print_scores(result: Any) -> None:
+    from .description import print_description
+    from .run_description import describe_run
 
-
-def print_promotion(decision: Decision) -> None:
-    candidate, previous = decision["candidate"], decision["previous"]
-    if decision["promoted"]:
-        print(f"{candidate} is now the champion{f', in place of {previous}' if previous else ''}.")
-    elif decision["challenger"]:
-        print(f"{candidate} is now the challenger. {previous} stays the champion.")
-    elif previous != candidate:
-        print(f"{candidate} is not promoted{f' over {previous}' if previous else ''}.")
-    else:
-        print(f"{candidate} is the champion already.")
-        return
-    print(decision["reason"])
-
-
-def print_rollback(result: Mapping[str, str | None]) -> None:
-    now = f"{result['champion']} is the champion again" if result["champion"] else "There is none"
-    print(f"{result['previous']} is no longer the champion. {now}.")
+    print_description(describe_run(result))
 
 
 def print_export(result: dict[str, Any]) -> None:

@@ -1,0 +1,231 @@
+"""Describe a run, a tuning or an evaluation, from the document that `--json` prints."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from statistics import fmean
+from typing import Any
+
+from ...artifacts.store.results import PolicyEstimate
+from ...rl_core.estimation.config import MAX_OOD_SHARE
+from .description import Block, Command, Description, Heading, Links, Table
+from .documents import RunDocument, ScoreResult, StageResult
+from .promotion_description import describe_promotion
+from .tables import (
+    Row,
+    counted,
+    estimate_cells,
+    estimate_notes,
+    held_out_cells,
+    held_out_notes,
+    listed,
+    number,
+    score_cells,
+)
+
+Stages = dict[tuple[str, int], StageResult]  # by name and seed
+
+BASELINES = ("expert", "random")
+MAX_TASK_COLUMNS, MAX_TRIALS, MAX_REASONS, MAX_LINKS = 8, 10, 12, 12
+
+
+def describe_run(result: RunDocument) -> Description:
+    """Its errors are not among its blocks, as a command prints them on standard error."""
+    promotions = [describe_promotion(decision) for decision in result.get("promotions", ())]
+    blocks = list(score_blocks(result))
+    for promotion in promotions:
+        blocks += promotion.blocks
+    blocks += [*override_notes(result.get("overrides", ())), *stage_blocks(result["stages"])]
+    headline = " ".join([_best_words(result), *(promotion.headline for promotion in promotions)])
+    return Description(headline, [*blocks, *links(result["stages"])])
+
+
+def describe_evaluation(score: ScoreResult) -> Description:
+    return describe_run({"name": "", "stages": [], "scores": [score], "mlflow_run_id": None})
+
+
+def describe_tuning(result: Mapping[str, Any], command: str = "") -> Description:
+    """`command` runs the experiment, before the best trial's overrides."""
+    if not (best := result["best"]):
+        return Description("No trial has a score.", [])
+    scored = [trial for trial in result["trials"] if trial["score"] is not None]
+    rows = [
+        [str(trial["number"]), number(trial["score"]), *map(str, trial["params"].values())]
+        for trial in sorted(scored, key=lambda trial: -trial["score"])[:MAX_TRIALS]
+    ]
+    headings = ["trial", f"{result['judged_by']} {result['score_name']}", *best["params"]]
+    winner = f"The best of {len(scored)} scored trials is trial {best['number']}."
+    then = "On the evaluation's episodes:"
+    if result["judged_by"] == "estimated":
+        then = "Its estimate was chosen as the highest, so is likely too high:"
+    run = describe_run(result["run"])
+    blocks = [Table(headings, rows, headings), f"{winner} {then}", *run.blocks]
+    if command:
+        blocks += ["To run it again:", Command(f"{command} {best['set']}")]
+    return Description(f"{winner} {run.headline}", blocks)
+
+
+def score_blocks(result: RunDocument) -> Iterator[Block]:
+    """The table of `score_rows`, what must be known to trust it, and the scores for each task."""
+    if rows := score_rows(result):
+        yield Table.of(rows)
+    if estimates := result.get("estimates"):
+        yield from estimate_notes(estimates, [(e["policy"], e["straying"]) for e in estimates])
+    elif not result["scores"]:
+        yield from held_out_notes(result["stages"])
+    for protocol in dict.fromkeys(s["protocol"] for s in result["scores"] if s.get("tasks")):
+        scores = [score for score in result["scores"] if score["protocol"] == protocol]
+        seeds = defaultdict(list)
+        for score in scores:
+            seeds[score["policy"]].append(score.get("tasks", {}))
+        columns = {policy: mean_by_task(tasks) for policy, tasks in seeds.items()}
+        baselines = {name: columns.pop(name) for name in BASELINES if name in columns}
+        measure = scores[0]["score_name"] + ("" if protocol == "default" else f" ({protocol})")
+        yield from task_blocks(measure, columns, baselines)
+
+
+def mean_by_task(seeds: Sequence[Mapping[str, float]]) -> dict[str, float]:
+    """The worst first."""
+    means = {task: fmean(seed[task] for seed in seeds) for task in seeds[0]}
+    return dict(sorted(means.items(), key=lambda task: task[1]))
+
+
+def task_blocks(
+    measure: str,
+    students: Mapping[str, Mapping[str, float]],  # each one's scores, by task
+    baselines: Mapping[str, Mapping[str, float]],
+) -> Iterator[Block]:
+    """A row for each task, in the order of the lowest score that a student has there."""
+    columns = {**dict(list(students.items())[:MAX_TASK_COLUMNS]), **baselines}
+    ranked = list(students.values())[:MAX_TASK_COLUMNS] or list(baselines.values())[:1]
+    tasks = sorted(ranked[0], key=lambda task: sorted(scores[task] for scores in ranked))
+    rows = [[task, *(number(scores[task]) for scores in columns.values())] for task in tasks]
+    yield Heading(f"Mean {measure} for each of {counted(len(tasks), 'task')}, the worst first")
+    yield Table(["task", *columns], rows, columns)
+    if len(students) > MAX_TASK_COLUMNS:
+        yield f"{MAX_TASK_COLUMNS} of {len(students)} policies are shown. The JSON has them all."
+
+
+def override_notes(overrides: Sequence[str]) -> list[str]:
+    return [f"Overrides: {'; '.join(overrides)}"] if overrides else []
+
+
+def stage_blocks(stages: Sequence[StageResult]) -> Iterator[Block]:
+    """What was cached, and why the rest ran."""
+    ran = {stage["key"]: stage for stage in stages if not stage["cached"]}
+    cached = {stage["key"]: stage for stage in stages if stage["key"] not in ran}
+    by_reason = defaultdict(list)
+    for stage in ran.values():
+        by_reason["; ".join(stage.get("reasons", ()))].append(stage)
+    if not ran:
+        yield from [f"All {len(cached)} stages were cached."] if cached else []
+        return
+    kept = (
+        f"{len(cached)} were cached: {_stage_names(cached.values())}"
+        if cached
+        else "none was cached"
+    )
+    yield f"{counted(len(ran), 'stage')} ran, and {kept}."
+    rows = [{"stages": _stage_names(own), "why": why} for why, own in by_reason.items()]
+    if len(rest := list(by_reason.values())[MAX_REASONS:]) > 1:
+        others = _stage_names(stage for own in rest for stage in own)
+        rows[MAX_REASONS:] = [{"stages": others, "why": "see `reasons` in the JSON"}]
+    yield Table.of(rows)
+
+
+def _stage_names(stages: Iterable[StageResult]) -> str:
+    """The parts of one stage for many tasks are counted."""
+    names = defaultdict(dict[str, None])
+    for stage in stages:
+        part = stage["name"].removesuffix(stage["task"]) if "task" in stage else stage["name"]
+        names[part][stage["name"]] = None
+    return listed(
+        f"{part}… ({len(own)} tasks)" if len(own) > 2 else name
+        for part, own in names.items()
+        for name in own
+    )
+
+
+def links(stages: Sequence[StageResult]) -> list[Links]:
+    seeds = len({stage["seed"] for stage in stages})
+    datasets = {
+        stage["name"] + (f" (seed {stage['seed']})" if seeds > 1 else ""): f"datasets:/{key}"
+        for key, stage in {s["key"]: s for s in stages}.items()
+        if stage["kind"] == "demos" and "task" not in stage
+    }
+    models = {uri: uri for stage in stages if (uri := stage["model_uri"])}
+    return [Links("Datasets", datasets), Links("Models", dict(list(models.items())[:MAX_LINKS]))]
+
+
+def _best_words(result: RunDocument) -> str:
+    """The best student's figure, over its seeds."""
+    scores = [score for score in result["scores"] if score["protocol"] == "default"]
+    scores = [score for score in scores if score["policy"] not in BASELINES] or scores
+    estimates, values = result.get("estimates", []), defaultdict(list)
+    for score in scores:
+        values[score["policy"]].append(score["mean_score"])
+    for estimate in estimates:
+        values[estimate["policy"]].append(estimate["value"])
+    if not values:
+        return "No policy was scored."
+    best = max(values, key=lambda policy: fmean(values[policy]))
+    figure = number(fmean(values[best]))
+    if scores:
+        return f"{best}: {scores[0]['score_name']} {figure}."
+    far = any(e["straying"] > MAX_OOD_SHARE for e in estimates if e["policy"] == best)
+    doubt = ", with too many OOD steps to trust it" if far else ""
+    return f"{best}: return {figure} by an estimate from the logs{doubt}."
+
+
+def score_rows(result: RunDocument) -> list[Row]:
+    """A run's scores; or with no env, its estimates, or else its figures on held-out episodes."""
+    stages = {(stage["name"], stage["seed"]): stage for stage in result["stages"]}
+    students = [stage for stage in result["stages"] if stage["kind"] == "student"]
+    rows = [_score_row(score, stages) for score in result["scores"]]
+    rows = rows or [_estimate_row(estimate, stages) for estimate in result.get("estimates", ())]
+    rows = rows or [
+        _policy_cells(stage["name"], stage["seed"], stages)
+        | held_out_cells(stage)
+        | _cost([stage])
+        | {"model": stage["model_uri"] or ""}
+        for stage in students
+    ]
+    same = [n for n in ("seed", "protocol", "dataset") if len({row.get(n) for row in rows}) < 2]
+    if all(stage["algo"] == stage["name"] for stage in students):
+        same.append("algo")
+    return [{name: cell for name, cell in row.items() if name not in same} for row in rows]
+
+
+def _policy_cells(policy: str, seed: int, stages: Stages) -> Row:
+    algo = stages[policy, seed]["algo"] if (policy, seed) in stages else None
+    return {"policy": policy, "algo": algo or "", "seed": str(seed)}
+
+
+def _score_row(score: ScoreResult, stages: Stages) -> Row:
+    """A policy's time is that of its training and its default evaluation."""
+    policy, seed, protocol = score["policy"], score["seed"], score["protocol"]
+    names = [policy, f"evaluate:{policy}"]
+    names = names if protocol == "default" else [f"evaluate:{policy}:{protocol}"]
+    row = _policy_cells(policy, seed, stages) | {"protocol": protocol} | score_cells(score)
+    if not score.get("reference"):  # the baselines' own rows are beside it
+        row["normalised"] = ""
+    if "target_return" in score and not score.get("asks_for_the_best"):
+        row["policy"] += f" (for {score['target_return']:.4g})"
+    cost = _cost([stages[name, seed] for name in names if (name, seed) in stages])
+    return row | cost | {"model": score["model_uri"] or ""}
+
+
+def _estimate_row(estimate: PolicyEstimate, stages: Stages) -> Row:
+    policy, seed = estimate["policy"], estimate["seed"]
+    row = _policy_cells(policy, seed, stages) | {"dataset": estimate["dataset"]}
+    cost = _cost([stages[policy, seed], stages[estimate["stage"], seed]])
+    return row | estimate_cells(estimate) | cost | {"model": estimate["model_uri"] or ""}
+
+
+def _cost(stages: list[StageResult]) -> Row:
+    if not stages or "cached" not in stages[0]:  # stored results do not say
+        return {"time": "", "cached": ""}
+    cached = [stage["cached"] for stage in stages]
+    return {
+        "time": f"{sum(stage['seconds'] for stage in stages):.1f} s",
+        "cached": "yes" if all(cached) else "model" if cached[0] else "no",
+    }
