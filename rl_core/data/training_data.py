@@ -25,6 +25,7 @@ from .mixture import Demos, joined, resolve
 from .normalisers import MAX_FITTED_VALUES, fit_policy, observation_moments, require_precision
 from .resident import resident_if_it_fits, send
 from .sampling import Epochs, batch_steps, spread
+from .sequences import SequenceBatches
 from .split import held_out_spans
 
 MAX_FITTED_VECTORS = 2**22  # observed numbers that are no pixels, held at once to fit scales on
@@ -58,6 +59,7 @@ class TrainingData:
         self.init_language = init.policy.language if init else Language()
         self.critics: Mapping[str, torch.Tensor] = init.critics if init else {}
         self.started_from_init: list[NetworkPolicy] = []
+        self.sequences: SequenceBatches | None = None
 
         depth_images = (init.policy.settings if init else dict(config)).get("depth_images", ())
         self.packer = Packer(self.observation_space, None, depth_images)
@@ -210,10 +212,19 @@ class TrainingData:
 
     # Batches. A rank takes its `rows` of each, which keep the weights that they have in the whole.
 
+    def use_sequences(self) -> None:
+        """For a recurrent policy: from now on, a batch is whole episodes."""
+        steps = self.training_steps
+        groups, importance = self._by_share(steps), self._importance(steps)
+        self.sequences = SequenceBatches(self, groups, importance, self._sample_size)
+
     def batch(self, update: int, rows: slice = slice(None)) -> Batch:
         return next(self.batches(range(update, update + 1), rows))
 
     def batches(self, updates: range, rows: slice = slice(None)) -> Iterator[Batch]:
+        if self.sequences:
+            yield from self.sequences.training(updates, rows)
+            return
         size = self.config.batch_size
         together = max(1, GATHERED_VALUES // (size * self._sample_size))
         for first in range(0, len(updates), together):
@@ -225,6 +236,9 @@ class TrainingData:
     def held_out_batches(self) -> Iterator[Batch]:
         window = self.config.window or 1
         most = min(MAX_HELD_OUT_STEPS // window, MAX_FITTED_VALUES // self._sample_size)
+        if self.sequences:
+            yield from self.sequences.held_out(max(1, most))
+            return
         steps = spread(self.held_out_steps[::window], max(1, most))
         size = max(self.config.batch_size, min(256 // window, 2**23 // self._sample_size))
         for start in range(0, len(steps), size):
