@@ -1,4 +1,4 @@
-"""Find the stage outputs, checkpoints and downloads that nothing needs, and free them."""
+"""Find and free the stage outputs, checkpoints, downloads and decoded frames that nothing needs."""
 
 import contextlib
 import os
@@ -32,7 +32,7 @@ OUR_FOLDERS = r"[0-9a-f]{32,64}(-\d+)?(\.partial|\.unpacked|(\.\w{8})*\.removed)
 @dataclass(frozen=True)
 class Item:
     folder: Path
-    what: str  # a kind of stage, "checkpoint", "download" or "leftover"
+    what: str  # a kind of stage, "checkpoint", "download", "frames" or "leftover"
     lock: str  # the name of the one that guards it
     bytes: int = 0
     kept_for: str | None = None  # None if it can be freed
@@ -95,7 +95,8 @@ def free(workspace: Workspace, items: Sequence[Item], checkpoint_days: float) ->
 def _items(workspace: Workspace) -> Iterator[Item]:
     """Only folders that demoflow itself would have named so."""
     places = {workspace.stages / kind: kind for kind in RESULT_NAMES}
-    for place, kind in (places | {workspace.root / "downloads": "download"}).items():
+    places |= {workspace.root / "downloads": "download", workspace.frames: "frames"}
+    for place, kind in places.items():
         for folder in sorted(place.glob("*")):
             is_folder = folder.is_dir() and not folder.is_symlink()
             if is_folder and re.fullmatch(OUR_FOLDERS, folder.name):
@@ -132,6 +133,8 @@ def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> 
     for item in (item for item in items if item.what == "download"):
         if reason := LATEST if item.folder.stem in used else unfinished:
             needed[item.folder] = reason
+    # Decoded frames can be made again, and no finished stage needs them.
+    needed |= {item.folder: unfinished for item in items if item.what == "frames" and unfinished}
     return needed
 
 

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from .base.packing import PackedPart
+from .base.shrinking import shrink
 from .base.spaces import bounds
 from .nets.memory import has_memory
 from .nets.network_policy import NetworkPolicy
@@ -26,6 +27,8 @@ class Standalone(nn.Module):
         policy, codec = self.policy, self.policy.action_codec
         sizes = [part.size for part in (*policy.packer.parts, *policy.language.inputs.values())]
         observations, rest, episode = inputs[: len(sizes)], inputs[len(sizes) :], {}
+        for index, part in enumerate(policy.packer.parts):
+            observations[index] = shrink(observations[index], part.shape)
         if has_memory(policy):
             if policy.noise_shape:
                 episode["noise"] = rest.pop()

@@ -7,6 +7,7 @@ from ...rl_core.base.episode import Ending
 
 VERSION = 3  # the newest. A dataset is written in the oldest that can hold it
 ENCODED = "encoded"  # the group that holds encoded images
+RECORDING = "recording.json"  # marks a folder of episodes: see recording.py
 ENDINGS: tuple[Ending, ...] = ("unknown", "terminated", "truncated")  # stored as their index
 
 
@@ -25,6 +26,7 @@ def is_packet_data(array: str) -> bool:
 
 def is_dataset(path: Path) -> bool:
     """Whether this is one of ours, though it may be damaged."""
-    return (path / "episodes" / "step_offsets").is_dir() or (
-        (path / "zarr.json").is_file() and b"demoflow-dataset" in (path / "zarr.json").read_bytes()
-    )
+    if (path / "episodes" / "step_offsets").is_dir() or (path / RECORDING).is_file():
+        return True
+    described = path / "zarr.json"
+    return described.is_file() and b"demoflow-dataset" in described.read_bytes()

@@ -32,19 +32,20 @@ class EncodedPartWriter:
         clip, packets = frames.clip.cut(frames.packets)
         if clip.encoding not in self.encodings:
             self.encodings.append(clip.encoding)
-        encoding, data = self.encodings.index(clip.encoding), list(clip.packets())
+        encoding = self.encodings.index(clip.encoding)
         marks = [
             (int(time), bool(is_key), hashlib.sha256(packet).digest())
-            for time, is_key, packet in zip(clip.times, clip.is_key, data, strict=True)
+            for time, is_key, packet in zip(clip.times, clip.is_key, clip.packets(), strict=True)
         ]
         start = self._tail.index(marks[0]) if marks[0] in self._tail else len(self._tail)
         if (shared := self._tail[start:])[: len(marks)] != marks[: len(shared)]:
             shared = []
+        new = marks[len(shared) :]
         first = self._append("packets", np.zeros((0, 4), np.int64)) - len(shared)
-        for packet, (time, is_key, _) in list(zip(data, marks, strict=True))[len(shared) :]:
+        for packet, (time, is_key, _) in zip(clip.packets(len(shared)), new, strict=True):
             stop = self._append("bytes", np.frombuffer(packet, np.uint8))
             self._append("packets", np.array([[stop - len(packet), stop, time, is_key]], np.int64))
-        self._tail = shared + marks[len(shared) :]
+        self._tail = shared + new
         self._append("frames", packets.astype(np.int64))
         self._append("episodes", np.array([[encoding, first, first + len(clip)]], np.int64))
 
@@ -74,14 +75,11 @@ class EncodedPart:
         self._read, self._episodes = read, read(f"{self._group}/episodes", slice(None))
         self._raw_offsets = np.cumsum([0, *np.diff(offsets) * (self._episodes[:, 0] == RAW)])
 
-    def raw_rows(self, episode: int) -> slice:
-        return slice(*self._raw_offsets[episode : episode + 2])
-
-    def frames(self, episode: int) -> Frames | None:
-        """None for an episode whose rows are raw."""
+    def stored(self, episode: int) -> Frames | slice:
+        """For an episode that is not encoded, its rows in the part's own array."""
         encoding, first, stop = self._episodes[episode]
         if encoding == RAW:
-            return None
+            return slice(*self._raw_offsets[episode : episode + 2])
         starts, stops, times, is_key = self._read(f"{self._group}/packets", slice(first, stop)).T
 
         def read(start: int, end: int) -> list[bytes]:

@@ -4,7 +4,7 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, overload
@@ -20,11 +20,21 @@ from ...rl_core.base.episode import (
     stack_frames,
 )
 from ...rl_core.base.errors import DamagedError, InputError
-from ...rl_core.base.schema import Schema
+from ...rl_core.base.schema import Part, Schema
+from ...rl_core.base.shrinking import is_large_image
 from ...rl_core.base.spaces import Tree, TreePath, build_tree, space_from_json, text_paths
-from ..store.files import ALWAYS_HASHED_BYTES, inside, read_json, total_bytes, unseal, verify_files
-from .attributes import ENDINGS, VERSION, Annotation, is_dataset, is_packet_data
+from ..store.files import (
+    ALWAYS_HASHED_BYTES,
+    hash_json,
+    inside,
+    read_json,
+    total_bytes,
+    unseal,
+    verify_files,
+)
+from .attributes import ENDINGS, RECORDING, VERSION, Annotation, is_dataset, is_packet_data
 from .encoded_part import EncodedPart
+from .frame_cache import FrameCache, ImageColumn, RawImages
 from .frames import Frames
 from .implied import dataset_schema, implied_annotations
 from .scratch_rows import ScratchRows
@@ -35,6 +45,10 @@ MAX_CACHED_BYTES = 256 * 2**20  # of one column
 
 def open_dataset(path: str | os.PathLike[str]) -> "Dataset":
     """Open a dataset for reading. Damage raises DamagedError, here or when it is read."""
+    if (Path(path) / RECORDING).is_file():
+        from .recording import Recording  # which imports this module
+
+        return Recording(Path(path))
     return Dataset(Path(path))
 
 
@@ -160,15 +174,19 @@ class Dataset(Sequence[Episode]):
         """Hash every file."""
         verify_files(self.path, self._attributes["files"])
 
-    def table(self, scratch: Path | None = None) -> EpisodeTable:
-        """The columns that students train on. Large ones are unpacked in the `scratch` folder."""
+    def table(self, scratch: Path | None = None, frames: Path | None = None) -> EpisodeTable:
+        """The columns that students train on. Large ones are unpacked in the `scratch` folder.
+
+        Video and large images are decoded once a student asks for a size, into the cache `frames`.
+        """
+        parts = {part.path: part for part in self.schema.observations}
 
         def observations(path: TreePath) -> Tree:
             name, stack = self._parts[path]["array"], self._parts[path]["frame_stack"]
             if path in self._text_paths:
                 return TextRows(self._texts, self._read(name))
-            if path in self._encoded:
-                return np.concatenate([self._observed(i, path) for i in range(len(self))])
+            if path in self._encoded or (stack == 1 and is_large_image(parts[path].shape)):
+                return self._image_column(parts[path], self._observation_offsets, scratch, frames)
             rows = 1 + 2**25 // max(1, self._read(name, slice(1)).nbytes)  # 32 MB at a time
             if isinstance(values := self._arrays[name], zarr.Array):
                 starts = range(0, values.shape[0], rows)
@@ -193,13 +211,39 @@ class Dataset(Sequence[Episode]):
             [annotation.has_intervention for annotation in self._annotations],
         )
 
-    def _observed(self, index: int, path: TreePath) -> np.ndarray | Frames:
-        """One part of one episode's observations."""
-        part, rows = self._parts[path], slice(*self._observation_offsets[index : index + 2])
+    def images(self, index: int, path: TreePath) -> Frames | RawImages:
+        """One episode's of one camera, however they are stored. None is read yet."""
+        if isinstance(rows := self._stored(index, path), Frames):
+            return rows
+        array = self._parts[path]["array"]
+
+        def read(own: slice) -> np.ndarray:
+            return self._read(array, slice(rows.start + own.start, rows.start + own.stop))
+
+        return RawImages(hash_json([self.digest, array, index]), read, rows.stop - rows.start)
+
+    def _image_column(
+        self, part: Part, offsets: np.ndarray, scratch: Path | None, frames: Path | None
+    ) -> ImageColumn:
+        cache = FrameCache(frames, scratch) if frames or scratch else self._own_cache
+        images = partial(self.images, path=part.path)
+        return ImageColumn(images, offsets, part.shape, part.dtype, cache)
+
+    @cached_property
+    def _own_cache(self) -> FrameCache:
+        """So that several calls of `fit` decode once."""
+        return FrameCache(None)
+
+    def _stored(self, index: int, path: TreePath) -> Frames | slice:
+        """One part of one episode's observations: encoded, or as rows of the part's array."""
         if encoded := self._encoded.get(path):
-            if (frames := encoded.frames(index)) is not None:
-                return frames
-            rows = encoded.raw_rows(index)
+            return encoded.stored(index)
+        return slice(*self._observation_offsets[index : index + 2])
+
+    def _observed(self, index: int, path: TreePath) -> np.ndarray | Frames:
+        if isinstance(rows := self._stored(index, path), Frames):
+            return rows
+        part = self._parts[path]
         values, stack = self._read(part["array"], rows), part["frame_stack"]
         if path in self._text_paths:
             return self._texts[values].astype(str)

@@ -117,6 +117,10 @@ class Workspace:
         return self.root / "stages"
 
     @property
+    def frames(self) -> Path:
+        return self.root / "frames"
+
+    @property
     def prefect_home(self) -> Path:
         return self.root / "prefect"
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from ..base.episode import EpisodeTable
 from ..base.packing import Packer
+from ..base.shrinking import is_large_image
 from ..nets.codec import make_codec
 from .instructions import episodes_by_task
 
@@ -106,7 +107,9 @@ def _draws(digests: list[bytes], independent: bool) -> list[float]:
 def _digests(table: EpisodeTable, actions: np.ndarray, spans: list[Span]) -> list[bytes]:
     """Of each span's actions and its first and last observations, so that few images are read."""
     packer, digests = Packer(table.observation_space), []
-    together = max(1, 2**22 // max(1, packer.size))
+    # A large image would have to be decoded, and the actions tell such episodes apart.
+    packer.parts = [part for part in packer.parts if not is_large_image(part.shape)]
+    together = max(1, 2**22 // max(1, sum(part.size for part in packer.parts)))
     for first in range(0, len(spans), together):
         episodes, starts, stops = np.array(spans[first : first + together]).T
         rows, steps = table.observation_offsets[episodes], table.step_offsets[episodes]
