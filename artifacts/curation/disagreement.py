@@ -135,4 +135,4 @@ def _severities(signals: Signals, ratios: np.ndarray) -> np.ndarray:  # [E] -> [
     """1 at four deviations of the log ratio among the peers, and no sooner than at twice."""
     logs = np.log(ratios)
     deviation = 1.48 * signals.usual(np.abs(logs), 0.5)
-    return np.maximum(logs, 0) / np.maximum(4 * deviation, math.log(2))
+    return np.maximum(logs, 0) / np.maximum(4 * deviation, math.log(2)) / signals.margin

@@ -61,10 +61,9 @@ def _near(signals: Signals) -> Iterator[tuple[int, int]]:
 
 def _partial(signals: Signals) -> Iterator[tuple[int, int]]:
     """Most of its steps are in another. That says nothing in an env with few states."""
-    measured = signals.is_continuous & ~signals.is_action & ~signals.is_visual
     firsts: dict[int, int] = {}
     repeats, total = [], 0
-    for index, track in enumerate(signals.tracks if measured.any() else ()):
+    for index, track in enumerate(signals.tracks if signals.joints.any() else ()):
         rows = {hash(row.tobytes()) for row in track.values[: track.steps]}
         owners = Counter(firsts.setdefault(row, index) for row in rows)
         first, count = owners.most_common(1)[0]

@@ -11,7 +11,9 @@ from .signals import Finding, Signals, longest_runs
 def idle_steps(signals: Signals) -> np.ndarray:  # [E, 2]
     """At each episode's start and end. One that never moves is all start."""
     columns = ~_clocks(signals)
-    tolerance, idle = signals.tolerance[columns], []
+    # A joint may sag or settle while its target stands still.
+    tolerance = (signals.tolerance * np.where(signals.targets >= 0, 5, 1))[columns]
+    idle = []
     for track in signals.tracks:
         values = track.values[:, columns]
         start = _rest(values, tolerance)
@@ -24,9 +26,10 @@ def idle_steps(signals: Signals) -> np.ndarray:  # [E, 2]
 
 def find_idle(signals: Signals) -> Iterator[Finding]:
     idle = idle_steps(signals)
-    # Where every demonstrator waits, it is flagged, and other faults come before it.
+    # Where every demonstrator waits, a long wait is still flagged, but other faults come first.
     severities = idle / np.maximum(signals.min_steps, 2 * signals.usual(idle))
-    for index, side in np.argwhere(idle >= signals.min_steps).tolist():
+    flagged = (severities >= 1) | (idle >= 2 * signals.min_steps)
+    for index, side in np.argwhere(flagged).tolist():
         steps, flag = idle[index, side], ("idle start", "idle end")[side]
         if steps == signals.tracks[index].steps:
             yield Finding(index, max(10, severities[index, side]), flag, "nothing ever moves")

@@ -62,7 +62,7 @@ def find_jumps(signals: Signals) -> Iterator[Finding]:
         usual = np.maximum(signals.usual(largest), np.where((moves > 0).mean(0) < 0.2, usual, 0))
     # An unused joint has hardly any range.
     ranges = np.maximum(signals.ranges, 0.05 * np.quantile(signals.ranges, 0.75))
-    severities = largest / np.maximum(3 * usual, MOVEMENT * ranges)
+    severities = largest / np.maximum(3 * signals.margin * usual, MOVEMENT * ranges)
     severities *= signals.is_continuous & ~signals.is_visual
     for index, column in enumerate(severities.argmax(1).tolist()):
         if (severity := severities[index, column]) >= 1:
@@ -78,12 +78,11 @@ def find_jumps(signals: Signals) -> Iterator[Finding]:
 def find_stuck_joints(signals: Signals) -> Iterator[Finding]:
     """A number of the state stands still for far longer than in the other episodes, or while the
     action tells it to move. A gripper that is left open does neither."""
-    joints = np.flatnonzero(signals.is_continuous & ~signals.is_action & ~signals.is_visual)
+    joints = np.flatnonzero(signals.joints)
     if not len(joints):
         return
-    commands = _commands(signals, joints)
     repeats = np.array([_repeats(track.values, joints) for track in signals.tracks])  # [E, joints]
-    ignores = np.array([_ignores(signals, track, joints, commands) for track in signals.tracks])
+    ignores = np.array([_ignores(signals, track, joints) for track in signals.tracks])
     severities = ignores / np.maximum(signals.min_steps, 3 * signals.usual(ignores))
     if signals.groups:
         usual = signals.usual(repeats)
@@ -137,26 +136,11 @@ def _repeats(values: np.ndarray, joints: np.ndarray) -> np.ndarray:  # [joints]
     return longest_runs(same[~same.all(1)][:, joints])[0]
 
 
-def _commands(signals: Signals, joints: np.ndarray) -> np.ndarray:  # [joints] of columns, or -1
-    """The action that is each joint's target: the one that it follows most closely."""
-    actions = np.flatnonzero(signals.is_action & signals.is_continuous)
-    if not len(actions):
-        return np.full(len(joints), -1)
-    sample = signals.tracks[:: 1 + len(signals.tracks) // 50]
-    correlations = []
-    for track in sample:  # by the median, as some of these are stuck
-        centred = track.values - track.values.mean(0, dtype=np.float64)
-        unit = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-20)
-        correlations.append(unit[:, joints].T @ unit[:, actions])
-    typical = np.quantile(correlations, 0.6, axis=0, method="higher")
-    return np.where(typical.max(1) > 0.9, actions[typical.argmax(1)], -1)
-
-
-def _ignores(
-    signals: Signals, track: Track, joints: np.ndarray, commands: np.ndarray
-) -> np.ndarray:
-    """The steps around which a joint's target moves, and the joint does not."""
-    moved = window_ranges(track.values, 2 * signals.min_steps)
-    told = moved > np.maximum(MOVEMENT * signals.ranges, 2 * signals.tolerance)
+def _ignores(signals: Signals, track: Track, joints: np.ndarray) -> np.ndarray:  # [joints]
+    """The steps around which a joint's target moves, and the joint does not. Friction stops a
+    small movement now and then, and an object stops a gripper, so it must miss a good share."""
+    moved, targets = window_ranges(track.values, 2 * signals.min_steps), signals.targets[joints]
+    told = (moved > np.maximum(MOVEMENT * signals.ranges, 2 * signals.tolerance))[:, targets]
     still = moved <= signals.tolerance / 2
-    return (still[:, joints] & told[:, commands] & (commands >= 0)).sum(0)
+    ignored = (still[:, joints] & told & (targets >= 0)).sum(0)
+    return np.where(ignored >= (0.1 if signals.groups else 0.5) * told.sum(0), ignored, 0)

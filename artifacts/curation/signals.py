@@ -64,6 +64,38 @@ class Signals:
         noise = np.median([np.sqrt((b**2).mean(0) / 6) for b in bends], axis=0) if bends else 0
         return np.where(self.is_continuous, np.maximum(0.02 * self.ranges, 6 * noise), 0)
 
+    @property
+    def joints(self) -> np.ndarray:  # [columns] bool
+        """The state's measured numbers."""
+        return self.is_continuous & ~self.is_action & ~self.is_visual
+
+    @cached_property
+    def targets(self) -> np.ndarray:  # [columns] of columns, or -1
+        """For each joint, the action that says where it should be: the one that it follows most
+        closely, or if it never moves, the one of its name."""
+        actions = np.flatnonzero(self.is_action & self.is_continuous)
+        if not len(actions):
+            return np.full(len(self.names), -1)
+        correlations = []
+        for track in self.tracks[:: 1 + len(self.tracks) // 50]:
+            centred = track.values - track.values.mean(0, dtype=np.float64)
+            unit = centred / np.maximum(np.linalg.norm(centred, axis=0), 1e-20)
+            correlations.append(unit.T @ unit[:, actions])
+        typical = np.quantile(correlations, 0.6, axis=0, method="higher")  # some are stuck
+        closest = actions[typical.argmax(1)]
+        same_unit = np.abs(np.log(self.ranges / self.ranges[closest])) < 1
+        follows = typical.max(1) > np.where(same_unit, 0.9, 0.99)
+        elements = [name.partition("[")[2].removesuffix("]") for name in self.names]
+        named = {elements[a]: a for a in actions if elements[a] and not elements[a].isdigit()}
+        by_name = np.array([named.get(element, -1) for element in elements])
+        dead = np.quantile([np.ptp(t.values, axis=0) for t in self.tracks], 0.75, axis=0) == 0
+        return np.where(self.joints, np.where(follows, closest, np.where(dead, by_name, -1)), -1)
+
+    @property
+    def margin(self) -> float:
+        """A factor on thresholds, as a few episodes do not show all that is usual."""
+        return min(2.5, 1 + 5 / len(self.tracks))
+
     def usual(self, values: np.ndarray, quantile: float = 0.75) -> np.ndarray:  # [E, ...] both
         """For each episode, this quantile among its peers; 0 if there are too few to tell."""
         usual = np.zeros(values.shape)
