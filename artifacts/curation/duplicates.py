@@ -1,6 +1,5 @@
 """Episodes that repeat an earlier one of their task: exactly, with a little noise, or in part."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Iterator
 
@@ -16,25 +15,25 @@ NEIGHBOURS = 8
 
 
 def find_duplicates(signals: Signals) -> Iterator[Finding]:
-    found: set[int] = set()
-    for search, how in (
-        (_exact, "the same as"),
-        (_near, "nearly"),
-        (_partial, "shares steps with"),
-    ):
-        for index, original in search(signals):
-            if index not in found and signals.tracks[index].task == signals.tracks[original].task:
-                found.add(index)
-                yield Finding(index, SEVERITY, "duplicate", f"{how} episode {original}")
+    for index, original in originals(signals).items():
+        is_exact = signals.tracks[index].id == signals.tracks[original].id
+        detail = f"{'the same as' if is_exact else 'much the same as'} episode {original}"
+        yield Finding(index, SEVERITY, "duplicate", detail)
+
+
+def originals(signals: Signals) -> dict[int, int]:
+    """For each duplicate, the earlier episode that it repeats."""
+    found: dict[int, int] = {}
+    for index, original in (*_exact(signals), *_near(signals), *_partial(signals)):
+        if signals.tracks[index].task == signals.tracks[original].task:
+            found.setdefault(index, original)
+    return found
 
 
 def _exact(signals: Signals) -> Iterator[tuple[int, int]]:
     firsts: dict[tuple, int] = {}
     for index, track in enumerate(signals.tracks):
-        digest = hashlib.sha256(track.values[:, ~signals.is_visual].tobytes())
-        for camera in track.cameras.values():
-            digest.update(camera.images.tobytes())
-        if (first := firsts.setdefault((track.task, digest.digest()), index)) != index:
+        if (first := firsts.setdefault((track.task, track.id), index)) != index:
             yield index, first
 
 

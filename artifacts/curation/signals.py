@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from ...rl_core.base.episode import Episode
 from ...rl_core.base.schema import Part
 from ...rl_core.base.spaces import leaf_at, tree_length
 from ..datasets.reader import Dataset
+from .sources import Sources
 from .thumbnails import Thumbnails, is_camera, principal_components, sampling_stride, thumbnails
 
 TIMESTAMP = "timestamp"  # the extra column, in seconds
@@ -32,6 +33,7 @@ class Finding(NamedTuple):
 class Track:
     """One episode. Its last action is repeated beside its last observation."""
 
+    id: str
     values: np.ndarray  # [rows, columns]
     steps: int
     cameras: dict[str, Thumbnails]
@@ -104,7 +106,7 @@ class Signals:
         return usual
 
 
-def read_signals(dataset: Dataset) -> Signals:
+def read_signals(dataset: Dataset | Sources) -> Signals:
     observed = [part for part in dataset.schema.observations if part.kind != "mask"]
     cameras = [part for part in observed if is_camera(part)]
     texts = [part for part in observed if part.kind == "text"]
@@ -112,12 +114,13 @@ def read_signals(dataset: Dataset) -> Signals:
     stride = sampling_stride(cameras, dataset.lengths)
     tracks, origin = [], None
     for index in range(len(dataset)):
-        episode = dataset[index]
+        episode = dataset.episode(index, decode=False)
         values = _numbers(episode, states, dataset.schema.actions)
         origin = values[0] if origin is None else origin  # float32 would round a large offset
         said = (str(leaf_at(episode.observations, part.path)[0]) for part in texts)
         tracks.append(
             Track(
+                episode.id,
                 (values - origin).astype(np.float32),
                 len(episode),
                 {
@@ -139,7 +142,7 @@ def read_signals(dataset: Dataset) -> Signals:
         features = principal_components([track.cameras[camera.name] for track in tracks])
         columns += [(camera.name, False, True, True)] * features[0].shape[1]
         for index, (track, more) in enumerate(zip(tracks, features, strict=True)):
-            tracks[index] = Track(**vars(track) | {"values": np.hstack([track.values, more])})
+            tracks[index] = replace(track, values=np.hstack([track.values, more]))
     names, *kinds = zip(*columns, strict=True)
     min_steps = max(8, round((dataset.schema.rate or 0) / 2))
     return Signals(tracks, list(names), *map(np.array, kinds), min_steps, _groups(tracks))

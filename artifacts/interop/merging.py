@@ -1,7 +1,7 @@
 """The schema and the columns of a dataset that is imported from one source or several."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -97,17 +97,28 @@ def unnamed_sources(feeds: list[Feed]) -> list[str]:
 
 
 def shared_columns(feeds: list[Feed], options: ImportOptions) -> Callable[[Episode], Episode]:
-    """A column is known for a whole dataset or not at all. Gives what drops the others."""
-    columns = [_columns(feed.first) for feed in feeds]
+    sources = [(str(feed.path), feed.first, feed.warn) for feed in feeds]
+    return columns_in_common(sources, options.skip_missing, option("skip_missing"))
+
+
+def columns_in_common(
+    sources: Sequence[tuple[str, Episode, Callable[[str], None]]], skip_missing: bool, setting: str
+) -> Callable[[Episode], Episode]:
+    """A column is known for a whole dataset or not at all. Gives what drops the others.
+
+    Each source comes as its name, its first episode and its way to warn.
+    """
+    columns = [_columns(first) for _, first, _ in sources]
     shared, every = set.intersection(*columns), set.union(*columns)
-    for feed, own in zip(feeds, columns, strict=True):
-        if lacking := " and no ".join(sorted({name for name, _ in every - own})):
-            if not options.skip_missing:
+    for (source, _, warn), own in zip(sources, columns, strict=True):
+        # Timestamps are kept only for a source whose clock is irregular, and no student reads them.
+        if lacking := " and no ".join(sorted({name for name, _ in every - own} - {"timestamp"})):
+            if not skip_missing:
                 raise InputError(
-                    f"{feed.path} has no {lacking}, as another source has. Import them apart, or "
-                    f"set {option('skip_missing')} to keep only what all of them have."
+                    f"{source} has no {lacking}, as another source has. Keep them apart, or "
+                    f"set {setting} to keep only what all of them have."
                 )
-            feed.warn(f"it has no {lacking}, so those of the other sources are left out.")
+            warn(f"it has no {lacking}, so those of the other sources are left out.")
     dropped = {name for name, shape in every - shared if shape is not None}
     return lambda episode: replace(
         episode,

@@ -1,18 +1,17 @@
 """`demoflow data …`."""
 
 import contextlib
-import sys
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError
+from . import curation_commands
 from .arguments import Parser, add_command, print_json
+from .progress import showing_progress
 
 if TYPE_CHECKING:
     from ...artifacts.datasets.reader import Dataset
-    from ...rl_core.base.monitor import Monitor
     from ...rl_core.envs.config import EnvConfig
 
 # One for each of ImportOptions. Those with no metavar are switches.
@@ -53,7 +52,7 @@ IMPORT_FLAGS = {
 
 
 def add_commands(commands: Any) -> None:
-    data = commands.add_parser("data", help="Import, inspect and export datasets.")
+    data = commands.add_parser("data", help="Import, inspect, edit and export datasets.")
     actions = data.add_subparsers(metavar="ACTION", required=True)
 
     parser = add_command(actions, "import", import_)
@@ -77,6 +76,7 @@ def add_commands(commands: Any) -> None:
     )
 
     add_command(actions, "info", info).add_argument("path", metavar="PATH")
+    curation_commands.add_actions(actions)
 
     parser = add_command(actions, "verify", verify, json=False)
     parser.add_argument("path", metavar="PATH")
@@ -135,7 +135,7 @@ def import_(arguments: Namespace) -> None:
     from ...artifacts.interop.importer import import_data
     from .data_tables import summary
 
-    with _progress("import") as monitor, new_folder(destination) as folder:
+    with showing_progress("import") as monitor, new_folder(destination) as folder:
         import_data(sources, folder, options, env, arguments.seed, monitor)
     description = describe(open_dataset(destination))
     if arguments.json:
@@ -167,7 +167,7 @@ def verify(arguments: Namespace) -> None:
     steps = dataset.lengths.sum()
     report = f"{arguments.path} is whole: {len(dataset):,} episodes, {steps:,} steps."
     if env:
-        with _progress("replay") as monitor, EnvPool(env) as pool:
+        with showing_progress("replay") as monitor, EnvPool(env) as pool:
             replayed = replay_episodes(dataset, pool, monitor)
         report += f"\n{replayed:,} of {len(dataset):,} episodes replay in {arguments.env}."
         if replayed < len(dataset):
@@ -183,7 +183,7 @@ def export(arguments: Namespace) -> None:
     if arguments.fps is not None and not 0 < arguments.fps <= 10_000:
         raise InputError(f"--fps must be from 1 to 10,000, not {arguments.fps}.")
     dataset, target = _open(arguments.path), arguments.destination
-    with _progress("export") as monitor, contextlib.ExitStack() as stack:
+    with showing_progress("export") as monitor, contextlib.ExitStack() as stack:
         if is_url(target):
             destination = stack.enter_context(uploading(parse_url(target), monitor))
         else:
@@ -229,13 +229,3 @@ def _env(arguments: Namespace, recorded: dict[str, Any]) -> "EnvConfig | None":
         )
     changes = [change.partition("=") for change in arguments.env_kwarg]
     return env.with_kwargs({key.strip(): setting_value(text) for key, _, text in changes})
-
-
-@contextlib.contextmanager
-def _progress(title: str) -> Iterator["Monitor"]:
-    from ..terminal.display import progress_display
-    from ..terminal.monitor import ListeningMonitor
-
-    # Whatever an env prints must stay out of a JSON document.
-    with progress_display() as display, contextlib.redirect_stdout(sys.stderr):
-        yield ListeningMonitor(display, title, unit="")

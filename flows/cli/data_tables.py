@@ -1,17 +1,22 @@
-"""A dataset's description, as `demoflow data` prints it."""
+"""A dataset's description and its episodes' quality, as `demoflow data` prints them."""
 
 import json
 import math
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from rich.filesize import decimal
 
-from ..terminal.tables import number, print_table
+from ..terminal.tables import counted, number, print_table
+
+if TYPE_CHECKING:
+    from ...artifacts.curation.quality import EpisodeQuality
 
 BAR_WIDTH = 40
+WORST_SHOWN = 5
 
 
 def summary(description: dict[str, Any]) -> str:
@@ -56,6 +61,19 @@ def print_description(about: dict[str, Any]) -> None:
         print("", *(f"Warning: {warning}" for warning in about["warnings"]), sep="\n")
 
 
+def print_quality(ranked: list["EpisodeQuality"], every: bool) -> None:
+    """The flagged episodes, and the worst few whether or not they are."""
+    flagged = [episode for episode in ranked if episode.flags]
+    counts = Counter(flag for episode in flagged for flag in episode.flags)
+    shown = [e for rank, e in enumerate(ranked) if every or e.flags or rank < WORST_SHOWN]
+    rows = [[str(e.index), f"{e.quality:.2f}", _printable("; ".join(e.reasons))] for e in shown]
+    print_table(["episode", "quality", "flags"], rows, numeric=("episode", "quality"))
+    kinds = ", ".join(f"{count:,} {flag}" for flag, count in counts.most_common())
+    print(
+        f"\nFlagged {len(flagged):,} of {counted(len(ranked), 'episode')}{kinds and ': '}{kinds}."
+    )
+
+
 def _success(about: dict[str, Any]) -> str:
     if about["success_rate"] is None:
         return ""
@@ -77,8 +95,12 @@ def _print_pairs(pairs: list[tuple[str, str]]) -> None:
     """Not a table, whose rows would all be padded to the longest space."""
     width = max(len(name) for name, _ in pairs)
     for name, text in pairs:
-        line = f"{name:{width}}  {text}"  # a source's own words must not steer the terminal
-        print("".join(letter if letter.isprintable() else " " for letter in line))
+        print(_printable(f"{name:{width}}  {text}"))
+
+
+def _printable(text: str) -> str:
+    """A source's own words must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _print_histogram(edges: list[float], counts: list[int]) -> None:
