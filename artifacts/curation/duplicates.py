@@ -83,7 +83,7 @@ def _outline(values: np.ndarray) -> np.ndarray:  # [T, C] -> [POINTS, C]
 def _look_alike(signals: Signals, one: int, other: int) -> bool:
     """A scripted robot may make the same movement in another scene."""
     ours, theirs = signals.tracks[one].cameras, signals.tracks[other].cameras
-    for name, (_, images) in ours.items():
+    for name, (_, images, _) in ours.items():
         differences = np.abs(images[len(images) // 2] - theirs[name].images).max(1)
         if differences.min() > 0.05 * np.ptp(images):
             return False

@@ -96,7 +96,7 @@ class Editor:
                 self.monitor.progress(writer.episodes, len(segments))
         if unlabelled:
             self.monitor.warn(
-                f"Success is now unknown where the end was cut off: {_episodes(sorted(unlabelled))}."
+                f"Success is unknown where the end was cut off: {_episodes(sorted(unlabelled))}."
                 " --mark-successful and --mark-failed label it."
             )
         return writer.digest

@@ -26,9 +26,9 @@ def find_frozen_cameras(signals: Signals) -> Iterator[Finding]:
             ]
         )
         lengths = spans[:, 1] - spans[:, 0]
-        severities = lengths / np.maximum(signals.min_steps, 3 * signals.usual(lengths))
+        severities = lengths / np.maximum(signals.min_steps, 3 * signals.usual(lengths, 0.5))
         for index, track in enumerate(signals.tracks):
-            if lengths[index] == len(track.values) - 1 >= signals.min_steps:
+            if lengths[index] == np.ptp(track.cameras[name].rows) >= signals.min_steps:
                 yield Finding(index, 10, "frozen camera", f"{name}, throughout")
             elif severities[index] >= 1:
                 where = "{}, steps {} to {}".format(name, *spans[index])
@@ -59,7 +59,8 @@ def find_jumps(signals: Signals) -> Iterator[Finding]:
     moves = np.abs(np.concatenate([change[:1000] for change in changes]))
     usual = np.array([np.quantile(c[c > 0], 0.98) if c.any() else 0 for c in moves.T])
     if signals.groups:
-        usual = np.maximum(signals.usual(largest), np.where((moves > 0).mean(0) < 0.2, usual, 0))
+        is_switch = np.count_nonzero(moves, axis=0) < 0.2 * len(moves)
+        usual = np.maximum(signals.usual(largest), usual * is_switch)
     # An unused joint has hardly any range.
     ranges = np.maximum(signals.ranges, 0.05 * np.quantile(signals.ranges, 0.75))
     severities = largest / np.maximum(3 * signals.margin * usual, MOVEMENT * ranges)

@@ -117,16 +117,14 @@ def read_signals(dataset: Dataset | Sources) -> Signals:
         episode = dataset.episode(index, decode=False)
         values = _numbers(episode, states, dataset.schema.actions)
         origin = values[0] if origin is None else origin  # float32 would round a large offset
+        images = {part.name: leaf_at(episode.observations, part.path) for part in cameras}
         said = (str(leaf_at(episode.observations, part.path)[0]) for part in texts)
         tracks.append(
             Track(
                 episode.id,
                 (values - origin).astype(np.float32),
                 len(episode),
-                {
-                    p.name: thumbnails(leaf_at(episode.observations, p.path), stride)
-                    for p in cameras
-                },
+                {name: thumbnails(frames, stride, values) for name, frames in images.items()},
                 episode.rewards,
                 _times(episode.extras.get(TIMESTAMP)),
                 (episode.task, *said),

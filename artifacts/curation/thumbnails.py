@@ -2,23 +2,27 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from itertools import islice
+from typing import NamedTuple
 
 import numpy as np
 
 from ...rl_core.base.schema import Part
+from ..datasets.frames import Frames
 
 SIDE = 24
 MAX_PIXELS = 6e8  # of all the cameras together: 2,000 frames of 640×480
 MAX_FRAMES = 50_000
 MIN_FRAMES = 6  # of an episode, whatever that costs
+MIN_FREEZE = 10  # steps
 BLOCK_BYTES = 2**23
 COMPONENTS = 24
 
 
 class Thumbnails(NamedTuple):
-    rows: np.ndarray  # [N] of the episode, with its first and last
+    rows: np.ndarray  # [N] of the episode
     images: np.ndarray  # [N, pixels]
+    length: int  # of the episode, in rows
 
 
 def is_camera(part: Part) -> bool:
@@ -31,12 +35,21 @@ def sampling_stride(cameras: Sequence[Part], lengths: np.ndarray) -> int:
     return max(1, math.ceil(steps * max(pixels / MAX_PIXELS, len(cameras) / MAX_FRAMES)))
 
 
-def thumbnails(frames: Any, stride: int) -> Thumbnails:
+def thumbnails(frames: Frames | np.ndarray, stride: int, values: np.ndarray) -> Thumbnails:
+    """`values` [T, columns] show when the robot moves."""
     count = max(MIN_FRAMES, math.ceil((len(frames) - 1) / stride) + 1)
-    rows = np.unique(np.linspace(0, len(frames) - 1, count).round().astype(int))
-    blocks = np.array_split(rows, math.ceil(len(rows) * math.prod(frames.shape[1:]) / BLOCK_BYTES))
-    small = [_shrink(np.stack([frames[row] for row in b.tolist()])) for b in blocks if len(b)]
-    return Thumbnails(rows, np.concatenate(small))
+    rows = np.linspace(0, len(frames) - 1, count).round().astype(int)
+    if isinstance(frames, Frames) and stride > 1:
+        # Any frame but a keyframe costs all those since the last one.
+        if len(keyframes := frames.keyframes) >= 3:
+            rows = keyframes[np.searchsorted(keyframes, rows).clip(max=len(keyframes) - 1)]
+        else:
+            rows = np.array([0, len(frames) // 2, *keyframes])
+        rows = np.append(rows, _likely_freeze(frames, values))
+    rows = np.unique(rows)
+    images, size = iter(frames[rows]), math.ceil(BLOCK_BYTES / math.prod(frames.shape[1:]))
+    small = [_shrink(np.stack(list(islice(images, size)))) for _ in range(0, len(rows), size)]
+    return Thumbnails(rows, np.concatenate(small), len(frames))
 
 
 def principal_components(episodes: Sequence[Thumbnails]) -> list[np.ndarray]:  # each [rows, K]
@@ -48,11 +61,29 @@ def principal_components(episodes: Sequence[Thumbnails]) -> list[np.ndarray]:  #
     axes = axes[:, variances >= 1e-4 * variances[-1]][:, -COMPONENTS:]
     return [
         np.array(
-            [np.interp(np.arange(rows[-1] + 1), rows, c) for c in ((images - mean) @ axes).T],
+            [np.interp(np.arange(length), rows, c) for c in ((images - mean) @ axes).T],
             np.float32,
         ).T
-        for rows, images in episodes
+        for rows, images, length in episodes
     ]
+
+
+def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
+    """The ends of a stretch that is worth decoding: the robot moves, and its packets are nearly
+    empty, or of one size."""
+    sizes = np.array([len(packet) for packet in frames.clip.packets()])[frames.packets]
+    is_key = frames.clip.is_key[frames.packets]
+    if is_key.all():
+        empty = np.diff(sizes, append=0) == 0
+    else:
+        empty = is_key | (sizes <= 0.3 * np.quantile(sizes[~is_key], 0.75))
+    runs = np.flatnonzero(np.diff(empty, prepend=False, append=False)).reshape(-1, 2) - [0, 1]
+    runs = runs[runs[:, 1] - runs[:, 0] >= MIN_FREEZE]
+    ranges = np.ptp(values, axis=0) + 1e-20
+    moves = [np.mean(np.ptp(values[first:last], axis=0) / ranges) for first, last in runs]
+    if max(moves, default=0) < 0.05:
+        return np.zeros(0, int)
+    return runs[np.argmax(moves)] + [1, -1]  # a keyframe at either end may be a live one
 
 
 def _shrink(frames: np.ndarray) -> np.ndarray:  # [N, ...] -> [N, pixels]

@@ -43,6 +43,10 @@ EDIT_FLAGS: dict[str, tuple[tuple[str, Any, str], ...]] = {
 
 
 def add_actions(actions: Any) -> None:
+    parser = add_command(actions, "view", view, json=False)
+    parser.add_argument("path", metavar="PATH")
+    parser.add_argument("--out", metavar="DIR", required=True, help="the page's folder")
+
     parser = add_command(actions, "check", check)
     parser.add_argument("path", metavar="PATH")
     parser.add_argument("--all", action="store_true", help="list the episodes without flags too")
@@ -62,6 +66,16 @@ def add_actions(actions: Any) -> None:
         "--split", metavar="SHARES", help="write DEST/train and DEST/test: train=0.9,test=0.1"
     )
     parser.add_argument("--seed", type=int, default=0, metavar="S", help="fixes what --split draws")
+
+
+def view(arguments: Namespace) -> None:
+    """Write a page that lists a dataset's episodes, and plays them."""
+    from ..view.page import write_view
+
+    path, out = Path(arguments.path).expanduser(), Path(arguments.out).expanduser()
+    with showing_progress("view") as monitor:
+        page = write_view(path, out, monitor)
+    print(page)
 
 
 def check(arguments: Namespace) -> None:
