@@ -10,6 +10,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 
 from demoflow.flows.settings.experiment import Experiment
+from demoflow.flows.settings.task_tables import TaskConfig
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.expert_config import ExpertConfig
 from demoflow.rl_core.base.parsing import nested_models
@@ -65,8 +66,8 @@ def rows(model: type[BaseModel], prefix: str = "", inherited: type | None = None
         if text := description(model, name):
             shown = not (field.is_required() or field.default is None or nested)
             default = f"`{json.dumps(field.default)}`" if shown else ""
-            lines.append(f"| `{prefix}{name}` | {default} | {text} |")
-        if nested and model is not Experiment:
+            lines.append(f"| `{prefix}{field.alias or name}` | {default} | {text} |")
+        if nested and model not in (Experiment, TaskConfig):
             lines += rows(nested, f"{prefix}{name}.")
     return lines
 
@@ -82,7 +83,7 @@ def reference() -> str:
         if name == "datasets":
             sections.append(DATASETS)
         elif model := next(nested_models(field.annotation), None):
-            table = "students.NAME" if model is StudentConfig else name
+            table = f"{name}.NAME" if model in (StudentConfig, TaskConfig) else name
             sections.append(section(f"## `[{table}]`", rows(model)))
             for algo, algorithm in families.get(model, {}).items():
                 kinds = [k for k in ("discrete", "continuous") if getattr(algorithm.config, k)]

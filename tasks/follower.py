@@ -50,7 +50,9 @@ def on_page(action: Callable[[], T]) -> T | None:
 class Follower:
     """Make it before the stage's worker starts in `folder`."""
 
-    def __init__(self, runtime: Runtime, title: str, record: StageRecord, folder: Path) -> None:
+    def __init__(
+        self, runtime: Runtime, title: str, record: StageRecord, folder: Path, bar: bool = True
+    ) -> None:
         self.runtime, self.title, self.record = runtime, title, record
         (folder / "progress").unlink(missing_ok=True)  # an earlier try's is past its checkpoint
         self.reader = JournalReader(folder)
@@ -62,7 +64,7 @@ class Follower:
         runtime.mlflow.track(self._open)
         resumes = (folder / "checkpoint" / "checkpoint.json").exists()
         get_run_logger().info("%s: %s", title, "resuming" if resumes else "started")
-        if record.kind != "evaluation":  # mostly over in a moment, and would crowd the page
+        if bar and record.kind != "evaluation":  # most are over in a moment, and would crowd it
             self._show(0, "")
         self.sent_at = self.logged_at = time.monotonic()
 

@@ -14,6 +14,7 @@ from ..rl_core.usercode.sources import find_sources
 
 LIBRARIES = ("torch", "numpy", "gymnasium")
 KEY_LENGTH = 32
+MOST_TASKS_SHOWN = 5
 
 
 class ComputeSettings(TypedDict):
@@ -27,6 +28,30 @@ class ComputeSettings(TypedDict):
 
 def dataset_role(index: int) -> str:
     return f"demos.{index}" if index else "demos"
+
+
+def source_role(index: int) -> str:
+    """Of a dataset that another is curated from."""
+    return f"from.{index}"
+
+
+def task_role(task: str) -> str:
+    """Of one task's stage, among the inputs of the stage that joins them."""
+    return f"task.{task}"
+
+
+def is_task_role(role: str) -> bool:
+    return role.startswith(task_role(""))
+
+
+def without_task(name: str) -> str:
+    """`demos` for the stage `demos/TASK`."""
+    return name.partition("/")[0]
+
+
+def shown_name(name: str, tasks: int) -> str:
+    """In the terminal, the stages of many tasks are shown as one, such as `demos/*`."""
+    return f"{without_task(name)}/*" if "/" in name and tasks > MOST_TASKS_SHOWN else name
 
 
 def digest_as(role: str, ref: Ref) -> str:
@@ -58,6 +83,7 @@ class Stage:
     checkpoint_seconds: float
     declared: tuple[str, ...]  # "env" and "expert", if their `files` list what they read
     assume_unchanged: bool
+    task: str | None = None  # if it is one task's stage
     run: str = ""  # the id of the run that asks for it
 
     def identity(self, inputs: Mapping[str, Ref]) -> Identity:
@@ -90,9 +116,18 @@ class Stage:
         return sorted(roles, key=lambda role: (inputs[role].digest, self.shares.get(role, 0)))
 
     @property
+    def has_mlflow_run(self) -> bool:
+        """Of each task's stages, only a trained expert has: the others would flood MLflow."""
+        return not self.task or (self.kind == "expert" and "source" not in self.details)
+
+    @property
     def params(self) -> dict[str, Any]:
         """For MLflow. Its own settings have no prefix, so that all students share their names."""
         others = {name: value for name, value in self.settings.items() if name != self.kind}
+        for name in others.keys() & {"tasks", "sentences"}:  # the parent run has their settings
+            others["tasks"] = list(others.pop(name))
+        if model := self.details.get("text_encoder"):
+            others["text_encoder"] = model["name"]
         seed = {} if self.seed is None else {"seed": self.seed}
         chosen = self.runtime if self.kind == "student" else ("device", "threads")
         runtime = {name: value for name, value in self.runtime.items() if name in chosen}

@@ -26,7 +26,7 @@ from .cache_policy import StageKey, record_folder
 from .follower import Follower, warn
 from .remote import runtime_for
 from .runtime import Origin, Runtime, open_runtime
-from .stage import Stage
+from .stage import Stage, is_task_role
 from .workers.job import Job, Result
 from .workers.pool import Interrupted, TransientError
 from .workers.process import TRANSIENT
@@ -52,6 +52,7 @@ class Request:
     def record(self, computation: str) -> StageRecord:
         stage, key = self.stage, self.stage.key(self.inputs)
         edges = made_from(stage, self.inputs, self.workspace)
+        edges = [edge for edge in edges if not is_task_role(edge["role"])]  # they have no runs
         return StageRecord(
             computation, stage.name, stage.kind, key, stage.params, self.inputs, self.parent, edges
         )
@@ -171,7 +172,8 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         warn(runtime, f"{request.title}: starting again: {changed[0].reason}.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
-    follower = Follower(runtime, request.title, request.record(slot.begin()), slot.partial)
+    record = request.record(slot.begin())
+    follower = Follower(runtime, request.title, record, slot.partial, stage.has_mlflow_run)
     try:
         # So that `gc` keeps the inputs that a checkpoint needs.
         write_atomically(

@@ -16,7 +16,7 @@ from demoflow.artifacts.store.pins import pinning
 from demoflow.flows.plan.facts import gather_facts, with_env_defaults
 from demoflow.flows.plan.forecast import plan, remember
 from demoflow.flows.plan.graph import Graph
-from demoflow.flows.plan.stages import build_stages
+from demoflow.flows.plan.task_stages import build_stages
 from demoflow.flows.settings.experiment import load_experiment
 from demoflow.rl_core import StageError
 from demoflow.rl_core.usercode.memo import memoized_lookups
@@ -163,6 +163,6 @@ def _load(file, overrides, workspace, refresh=()):
 
 def _unchecked(experiment, refresh=()):
     facts = gather_facts(experiment)
-    experiment = with_env_defaults(experiment, facts.env)
+    experiment = with_env_defaults(experiment, facts.envs)
     with memoized_lookups():
         return Graph(experiment, facts, build_stages(experiment, facts), set(refresh), ())

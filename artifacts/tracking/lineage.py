@@ -53,7 +53,8 @@ def lineage_tags(stages: Sequence[Mapping[str, Any]]) -> dict[str, str]:
     tags = {
         "datasets": ", ".join(f"{e['name']}={e.get('share'):.4g}" for e in datasets),
         "dataset_digest": " ".join(edge["digest"] for edge in datasets),
-        "expert_digest": " ".join(s["digest"] for s in stages[1:] if s["kind"] == "expert"),
+        # Not each task's, which would pass the limit of a tag. They are in lineage.json.
+        "expert_digest": " ".join(s["digest"] for s in stages[1:] if s["name"] == "expert"),
     }
     for edge in stages[0]["made_from"]:
         if edge["role"] == "init":

@@ -33,14 +33,24 @@ from ...rl_core.students.chunk_config import ChunkConfig
 from ...rl_core.usercode.references import load_reference
 from ...rl_core.usercode.sources import is_reference, locate
 from ..settings.experiment import Experiment, running_user_code
-from .facts import Facts, has_function_expert
+from .facts import Facts, has_function_expert, has_scripted_expert
 from .inheritance import Students, students_as_trained
+from .instruction_checks import check_instructions
 from .no_effect import check_effects
+from .task_checks import check_tasks
 
 
 def check_experiment(experiment: Experiment, facts: Facts, students: Students) -> None:
     for name, student in experiment.students.items():
         _check_student(f"students.{name}", student, experiment)
+    for name, alone in experiment.each_task.items():
+        with about(name and f"tasks.{name}"):
+            _check_in_env(alone, facts.each_task[name], students)
+    check_tasks(experiment)
+    check_instructions(experiment, facts, {})
+
+
+def _check_in_env(experiment: Experiment, facts: Facts, students: Students) -> None:
     if not (experiment.env and facts.env):
         return
     env, schema = experiment.env, facts.env.student
@@ -59,7 +69,8 @@ def check_datasets(
 ) -> None:
     """For the datasets that are made so far, before their students train. It reads no steps."""
     needed = {name for student in experiment.students.values() for name in student.batch_columns}
-    if not facts.sources and needed <= ALWAYS_THERE | FROM_REWARDS:
+    recorded = all(dataset.is_recorded for dataset in experiment.all_datasets.values())
+    if recorded and not experiment.tasks and needed <= ALWAYS_THERE | FROM_REWARDS:
         return  # recorded demos have the env's schema, rewards and endings
 
     from ...artifacts.datasets.reader import open_dataset  # slow to import
@@ -73,26 +84,30 @@ def check_datasets(
                 _check_actions(f"students.{student}", config, dataset.action_space, owner)
                 with about(f"students.{student}"):
                     config.require_columns(columns, dataset.endings, owner)
+    check_instructions(experiment, facts, datasets)
     schemas = {name: dataset.schema for name, dataset in datasets.items()}
     students = students_as_trained(experiment, facts, schemas)
     with running_user_code(experiment.base):
-        check_effects(experiment, students, facts.env, datasets, variants)
+        check_effects(experiment, students, facts.envs, datasets, variants)
 
 
 def _check_student(place: str, config: StudentConfig, experiment: Experiment) -> None:
     validation = config.validation
-    if experiment.env is None and (validation.episodes or validation.stop_return is not None):
+    if not experiment.has_env and (validation.episodes or validation.stop_return is not None):
         raise InputError(f"{place}.validation: running episodes needs an [env].")
     for reference in config.code_references():
         with about(f"{place}.encoder" if reference == dict(config).get("encoder") else place):
             _check_reference(reference, experiment.base)
     if "logits" not in config.batch_columns:
         return
+    each_task = experiment.each_task.values()
     for name in config.datasets:
         dataset, need = experiment.all_datasets[name], f"{place}: it needs an expert's logits"
-        if dataset.source:
+        if not dataset.is_recorded:
             continue
-        if dataset.policy == "expert" and has_function_expert(experiment):
+        if dataset.policy != "expert" and experiment.tasks:
+            raise InputError(f"{need}, and a student that is told its task gives none.")
+        if dataset.policy == "expert" and any(map(has_function_expert, each_task)):
             raise InputError(f"{need}, and a function gives none.")
         if dataset.replay:
             raise InputError(f"{need}, and {experiment.outline[name].table}.replay records none.")
@@ -114,10 +129,15 @@ def _check_expert(
     config: ExpertConfig, experiment: Experiment, env: EnvConfig, schema: Schema
 ) -> None:
     if isinstance(config, LoadConfig):
-        if has_function_expert(experiment):
+        if has_function_expert(experiment) and not has_scripted_expert(experiment):
             with about("expert.source"):
                 _check_reference(config.source, experiment.base)
         return
+    for part in (part for part in schema.observations if part.kind == "text"):
+        raise InputError(
+            f"expert.algo: '{config.algo}' cannot read the text in '{part.name}'. Leave it out "
+            "with env.expert_observe, or load an expert with expert.source."
+        )
     _check_actions("expert", config, schema.action_space, env.id)
     stack = frame_stack(env) if is_image(schema.observation_space) else 1
     _check_size("expert", config, Packer(schema.observation_space), stack)
@@ -152,7 +172,7 @@ def _check_env_kwargs(experiment: Experiment, env: EnvConfig) -> None:
     outline, protocols = experiment.outline, experiment.evaluation.protocols
     tables = {
         "expert": experiment.expert,
-        **{outline[name].table: d for name, d in experiment.all_datasets.items() if not d.source},
+        **{outline[name].table: d for name, d in experiment.all_datasets.items() if d.is_recorded},
         **{f"students.{name}.validation": s.validation for name, s in experiment.students.items()},
         **{f"evaluation.protocols.{name}": protocol for name, protocol in protocols.items()},
     }

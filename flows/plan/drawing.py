@@ -1,11 +1,13 @@
 """Draw an experiment's graph as text: each stage under its latest input."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
-from ...tasks.stage import Stage
+from ...tasks.stage import Stage, is_task_role, without_task
 
 
 def draw(stages: Sequence[Stage]) -> str:
+    stages, tasks = _one_for_all_tasks(stages)
     order = [stage.name for stage in stages]
     children: dict[str | None, list[Stage]] = {name: [] for name in (None, *order)}
     for stage in stages:
@@ -19,7 +21,23 @@ def draw(stages: Sequence[Stage]) -> str:
 
     rows = [row for root in children[None] for row in [(root.name, root), *branches(root.name, "")]]
     width = max(len(text) for text, _ in rows)
-    return "\n".join(f"{text:<{width}}  {_inputs(stage)}".rstrip() for text, stage in rows)
+    lines = [f"{text:<{width}}  {_inputs(stage)}".rstrip() for text, stage in rows]
+    return "\n".join([*lines, "", f"* is each of: {', '.join(tasks)}"] if tasks else lines)
+
+
+def _one_for_all_tasks(stages: Sequence[Stage]) -> tuple[list[Stage], list[str]]:
+    """With `demos/*` in place of each task's; and the tasks' names."""
+
+    def starred(name: str) -> str:
+        return f"{without_task(name)}/*" if "/" in name else name
+
+    drawn = {}
+    for stage in stages:
+        inputs = {role: starred(name) for role, name in stage.inputs.items()}
+        if joined := [name for role, name in inputs.items() if is_task_role(role)]:
+            inputs = {"tasks": joined[0]}
+        drawn[starred(stage.name)] = replace(stage, name=starred(stage.name), inputs=inputs)
+    return list(drawn.values()), list(dict.fromkeys(s.task for s in stages if s.task))
 
 
 def _inputs(stage: Stage) -> str:

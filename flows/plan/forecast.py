@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,13 +17,17 @@ from ...artifacts.tracking.text import flatten
 from ...rl_core.base.errors import DamagedError
 from ...rl_core.usercode.memo import memoized_lookups
 from ...tasks.cache import Found, changed_reads, find_slot
-from ...tasks.stage import Stage, digest_as
+from ...tasks.stage import Stage, digest_as, shown_name, without_task
 from .graph import Graph
+
+GONE = "its output is gone"
 
 
 def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
     folder = f"{slug(experiment)[:50]}-{hash_json(experiment)[:8]}"
-    return workspace.root / "experiments" / folder / str(seed) / f"{stage.replace(':', '.')}.json"
+    name, _, task = stage.replace(":", ".").partition("/")
+    name += f".{hash_json(task)[:16]}" if task else ""  # which may be any text
+    return workspace.root / "experiments" / folder / str(seed) / f"{name}.json"
 
 
 def remember(
@@ -71,12 +76,13 @@ def plan(graph: Graph) -> dict[str, Any]:
         for stage in graph.seeded(seed):
             names = list(dict.fromkeys(stage.inputs.values()))
             inputs = {role: known[name] for role, name in stage.inputs.items() if name in known}
-            waiting = [f"waits for {name}" for name in names if name not in known]
+            missing = [name for name in names if name not in known]
+            waiting = [f"waits for {name}" for name in _briefly(missing)]
             found = None if waiting else find_slot(workspace, stage, inputs, present)
             output, reasons = _look(found, stage, stage.name in graph.refreshed)
             if output is None and not reasons:
                 last = _last_run_file(workspace, experiment.name, seed, stage.name)
-                reasons = _changes(stage, inputs, last) + waiting or ["its output is gone"]
+                reasons = _changes(stage, inputs, last) + waiting or [GONE]
                 if stage.kind == "expert" and (kept := _upgraded_expert(stage, last, workspace)):
                     cautions.add(
                         "The expert will be trained again, as demoflow or a library has changed. "
@@ -86,16 +92,32 @@ def plan(graph: Graph) -> dict[str, Any]:
             if output is not None and not output.manifest["failure"]:
                 known[stage.name] = output.ref
                 cautions.update(output.cautions)
-                if stage.kind == "demos":
+                if stage.kind == "demos" and not stage.task:
                     datasets[stage.name] = output.path
             entry = {"name": stage.name, "kind": stage.kind, "seed": seed, "cached": bool(output)}
             entry |= {name: stage.runtime[name] for name in ("device", "threads", "world_size")}
             entry |= {"inputs": names, "key": found and found.slot.key, "reasons": reasons}
-            entries.append(entry)
+            entries.append(entry | ({"task": stage.task} if stage.task else {}))
     if datasets:
         graph.check_datasets(datasets)
     warnings = {"warnings": sorted(cautions)} if cautions else {}
     return {"name": experiment.name, "stages": entries} | warnings
+
+
+def reasons_to_run(
+    workspace: Workspace, name: str, seed: int, stage: Stage, inputs: dict[str, Ref], refresh: bool
+) -> list[str]:
+    """What `plan` would say of a stage of the experiment `name`. Empty if it is cached."""
+    output, reasons = _look(find_slot(workspace, stage, inputs), stage, refresh)
+    if output or reasons:
+        return reasons
+    return _changes(stage, inputs, _last_run_file(workspace, name, seed, stage.name)) or [GONE]
+
+
+def _briefly(names: Sequence[str]) -> list[str]:
+    """Of stages. Those of many tasks are named as one, such as `demos/*`."""
+    sizes = Counter(map(without_task, names))
+    return list(dict.fromkeys(shown_name(name, sizes[without_task(name)]) for name in names))
 
 
 def _look(found: Found | None, stage: Stage, refreshed: bool) -> tuple[Output | None, list[str]]:
@@ -139,11 +161,16 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
     old, new = _settings(stage, before), _settings(stage, now)
     if _content(before) != _content(now):  # else its inputs were at most renamed
         old, new = old | flatten(note.get("named", named)), new | flatten(named)
-    changed = _differing(old, new)
+    # A task that comes or goes is one reason, and not one for each of its settings.
+    tasks = [_task_names(before), _task_names(now)]
+    moved = {name: "added" if name in tasks[1] else "removed" for name in tasks[0] ^ tasks[1]}
+    own = tuple(f"tasks.{name}." for name in moved)
+    changed = [name for name in _differing(old, new) if not name.startswith(own)]
     # Another algorithm or init brings other settings, libraries and code with it.
     causes = [name for name in changed if name.endswith((".algo", ".init", ".init.digest"))]
     changed = causes or changed
     reasons = [f"{name}: {_show(old.get(name))} → {_show(new.get(name))}" for name in changed]
+    reasons += [f"the task '{name}' was {what}" for name, what in sorted(moved.items())]
 
     code = _differing(before["code"], now["code"])
     files = {f"file {i}": Path(file).name for i, file in enumerate(stage.files)}
@@ -155,7 +182,13 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
 
     used = before["inputs"].values()
     other = [stage.inputs[r] for r, ref in inputs.items() if digest_as(r, ref) not in used]
-    return reasons + [f"{name} changed" for name in dict.fromkeys(other)]
+    other = [name for name in dict.fromkeys(other) if name.partition("/")[2] not in moved]
+    return reasons + [f"{name} changed" for name in _briefly(other)]
+
+
+def _task_names(identity: Identity) -> set[str]:
+    settings = identity["settings"]
+    return {name for key in ("tasks", "sentences", "task_names") for name in settings.get(key, ())}
 
 
 def _differing(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
@@ -168,15 +201,23 @@ def _content(identity: Identity) -> tuple[Any, ...]:
 
 def _settings(stage: Stage, identity: Identity) -> dict[str, Any]:
     """By the keys that they have in the file."""
+    settings = dict(identity["settings"])
+    settings.pop("task_names", None)
+    for name, sentences in settings.pop("sentences", {}).items():
+        settings[f"tasks.{name}.instruction"] = sentences
+    for name, task in settings.pop("tasks", {}).items():
+        settings[f"tasks.{name}"] = {"env": task["env"], "instruction": task["instructions"]}
     policy = stage.inputs.get("policy") or stage.inputs.get("expert")
     places = {
         stage.kind: stage.table,
+        "edits": stage.table,
+        "instructions": f"tasks.{stage.task}.instruction",
         "options": f"{stage.table}.options",
         "init": f"{stage.table}.init",
         "acting": f"students.{policy}",
         "score": "evaluation.score",
     }
-    named = {places.get(k, k): v for k, v in identity["settings"].items() if k != "shares"}
+    named = {places.get(k, k): v for k, v in settings.items() if k != "shares"}
     return flatten(
         {**named, **identity["runtime"], **identity["libraries"], "seed": identity["seed"]}
     )
@@ -186,8 +227,10 @@ def _named_inputs(stage: Stage) -> dict[str, Any]:
     """The settings that name its inputs, which are not in its identity."""
     datasets = [stage.inputs[role] for role in stage.dataset_roles]
     shares = {stage.inputs[role]: share for role, share in stage.shares.items()}
+    sources = [name for role, name in stage.inputs.items() if role.startswith("from.")]
+    policy = stage.inputs.get("expert")
     settings = {
-        "demos": {"policy": stage.inputs.get("expert")},
+        "demos": {"from": sources} if sources else {"policy": policy and without_task(policy)},
         "student": {"datasets": shares or datasets, "init": stage.inputs.get("init")},
         "estimate": {"dataset": stage.inputs.get("demos")},
     }

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.usercode.memo import memoized_lookups
-from ...tasks.stage import Stage
+from ...tasks.stage import Stage, without_task
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment, running_user_code
 from .checks import check_datasets, check_experiment
 from .facts import Facts, gather_facts, with_env_defaults
 from .inheritance import students_as_trained, without_restated_architectures
 from .no_effect import check_effects
-from .stages import EACH_SEED, build_stages
+from .stages import EACH_SEED
+from .task_stages import build_stages
 
 
 @dataclass(frozen=True)
@@ -59,10 +60,10 @@ def resolve(
     refreshed = {name for given in refresh for name in _stages_called(given, experiment)}
     with running_user_code(experiment.base):
         facts = gather_facts(experiment)
-        experiment = with_env_defaults(experiment, facts.env)
+        experiment = with_env_defaults(experiment, facts.envs)
         students = students_as_trained(experiment, facts, imported={})
         check_experiment(experiment, facts, students)
-        check_effects(experiment, students, facts.env, {}, variants)
+        check_effects(experiment, students, facts.envs, {}, variants)
         if on_checked:  # hashing the stages' code takes a moment
             on_checked(experiment)
         experiment = without_restated_architectures(experiment, students)
@@ -71,10 +72,10 @@ def resolve(
 
 
 def _stages_called(name: str, experiment: Experiment) -> list[str]:
-    """The stage of this name, or else all of this kind."""
+    """The stage of this name, with each task's; or else all of this kind."""
     outline = experiment.outline
-    if name in outline:
-        return [name]
+    if called := [stage for stage in outline if name in (stage, without_task(stage))]:
+        return called
     kinds = {s.name: "datasets" if s.kind == "demos" else s.kind for s in outline.values()}
     if name not in kinds.values():
         hint = suggest(name, [*kinds, *kinds.values()])

@@ -25,7 +25,7 @@ def students_as_trained(
     """
     schemas, architectures = dict(imported), {"expert": UNKNOWN}  # by stage
     if facts.env:
-        recorded = experiment.all_datasets.keys() - facts.sources.keys()
+        recorded = [name for name, data in experiment.all_datasets.items() if data.is_recorded]
         schemas |= dict.fromkeys(recorded, facts.env.student)
     if facts.expert and facts.expert.description:
         schemas["expert"], architectures["expert"] = _described(facts.expert.description)

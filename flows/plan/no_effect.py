@@ -6,7 +6,7 @@ in another variant. The rules for a student alone, which `fit` shares, are in rl
 
 import contextlib
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from ...rl_core.algorithms import EXPERTS
 from ...rl_core.base.config import Config
@@ -18,31 +18,36 @@ from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.ppo_config import BasePPOConfig
 from ...rl_core.experts.replay_config import ReplayConfig
 from ...rl_core.no_effect import Rules, given, has_images, refusals, space_rules, student_rules
-from ..settings.experiment import Demos, Experiment, load_experiment
+from ..settings.dataset_config import EDITS, Demos
+from ..settings.experiment import Experiment, load_experiment
 from ..settings.overrides import RECORDING
-from .facts import EnvViews, env_views, has_function_expert, with_env_defaults
+from .facts import EnvViews, env_views, has_function_expert, has_scripted_expert, with_env_defaults
 from .inheritance import Students
 
 if TYPE_CHECKING:
     from ...artifacts.datasets.reader import Dataset
 
 Datasets = Mapping[str, "Dataset"]  # those that are made so far
+Envs = Mapping[str, EnvViews | None]  # by the names of `Experiment.each_task`
 
 
 def check_effects(
     experiment: Experiment,
     students: Students,
-    env: EnvViews | None,
+    envs: Envs,
     datasets: Datasets,
     variants: Sequence[Experiment],
 ) -> None:
     def unused_in(other: Experiment) -> dict[str, str]:
-        views = env if other.env == experiment.env else env_views(other)
+        views, own = {}, experiment.each_task
+        for name, alone in other.each_task.items():
+            is_same = name in own and alone.env == own[name].env
+            views[name] = envs[name] if is_same else env_views(alone)
         ours, theirs = experiment.all_datasets, other.all_datasets
         shared = {name: data for name, data in datasets.items() if theirs.get(name) == ours[name]}
-        return _unused(with_env_defaults(other, views), other.students, views, shared)
+        return _unused_in_tasks(with_env_defaults(other, views), other.students, views, shared)
 
-    for key, message in _unused(experiment, students, env, datasets).items():
+    for key, message in _unused_in_tasks(experiment, students, envs, datasets).items():
         others = _others_with(key, experiment, variants)
         with contextlib.suppress(InputError):  # the file as written may not work at all
             if any(key not in unused_in(other) for other in others):
@@ -54,11 +59,35 @@ def _others_with(
     key: str, experiment: Experiment, variants: Sequence[Experiment]
 ) -> Iterator[Experiment]:
     """The variants that give this setting too, and the file as written if the value is its own."""
-    yield from (variant for variant in variants if given(variant, key) is not None)
+    yield from (variant for variant in variants if _values(variant, key))
     if experiment.origin.overrides:
         written = load_experiment(experiment.origin.source)
-        if given(written, key) == given(experiment, key):
+        values = list(_values(written, key).values())
+        if all(value in values for value in _values(experiment, key).values()):
             yield written
+
+
+def _values(experiment: Experiment, key: str) -> dict[str, Any]:
+    """By the tasks that give this setting."""
+    values = {name: given(alone, key) for name, alone in experiment.each_task.items()}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def _unused_in_tasks(
+    experiment: Experiment, students: Students, envs: Envs, datasets: Datasets
+) -> dict[str, str]:
+    """A setting that tasks share need have its effect in only one of them."""
+    each, found = experiment.each_task, {}
+    unused = {name: _unused(alone, students, envs[name], datasets) for name, alone in each.items()}
+    for key in dict.fromkeys(key for messages in unused.values() for key in messages):
+        first, *_ = givers = list(_values(experiment, key))
+        if all(key in unused[name] for name in givers):
+            found[key] = ("" if len(givers) == len(each) else f"tasks.{first}.") + unused[first][
+                key
+            ]
+    if experiment.tasks and not experiment.students:
+        found |= refusals(experiment, iter([("promotion", "there is no student", "add one")]))
+    return found
 
 
 def _unused(
@@ -89,7 +118,11 @@ def _whole_graph(experiment: Experiment) -> Rules:
         yield "promotion", "no policy is trained", "add a student, such as [students.bc]"
     seeded = [
         *(policy for policy in experiment.policies.values() if not isinstance(policy, LoadConfig)),
-        *(data for data in experiment.all_datasets.values() if not (data.source or data.replay)),
+        *(
+            data
+            for data in experiment.all_datasets.values()
+            if data.is_recorded and not data.replay
+        ),
     ]
     if all(stage.seed is not None for stage in seeded):
         yield "seeds", "each stage that draws random numbers has its own `seed`", "remove theirs"
@@ -119,6 +152,15 @@ def _evaluation(experiment: Experiment, datasets: Datasets) -> Rules:
 
 
 def _dataset(config: Demos, table: str, experiment: Experiment) -> Rules:
+    if config.from_:
+        keys = _keys("", config).split()
+        keys = " ".join(
+            key for key in keys if key not in (*EDITS, "from_", "successful", "options")
+        )
+        keys += " " + _keys("options.", config.options)
+        yield keys, f"the episodes come from {table}.from", ""
+        return
+    yield " ".join(EDITS), f"it is for curating, and there is no {table}.from", "set one"
     if config.source:
         keys = " ".join(RECORDING) + " num_envs processes threads device"
         yield keys, f"it is for recording, and the demos come from {table}.source", ""
@@ -148,6 +190,8 @@ def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rule
         yield keys, "a loaded expert is not trained", ""
         if not has_function_expert(experiment):
             yield "files", "it is for a function, and expert.source is a model", ""
+        if has_scripted_expert(experiment):
+            yield "files trust", "a scripted expert is a part of the env", "use env.files"
     if config.target_return is None and config.target_score is None:
         yield "validation.margin", "there is no target", "set target_return or target_score"
     if config.starts == 1:
@@ -183,7 +227,7 @@ def _student(
     if config.init is None or config.init in experiment.policies:
         yield "trust", "it is for an `init` that is a model from elsewhere", ""
     tables = [experiment.all_datasets[name] for name in config.datasets]
-    if not any(table.source for table in tables):
+    if all(table.is_recorded for table in tables):
         yield "unknown_endings", "recorded demos say how each episode ended", ""
         noisy = any(level.noise for table in tables for level in table.mix)
         if config.labels == "intended" and not noisy:

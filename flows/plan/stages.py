@@ -4,59 +4,63 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from ...artifacts.curation.edits_config import Edits
 from ...artifacts.interop.formats import format_of
 from ...artifacts.interop.source_checks import reader_references
-from ...artifacts.policies.bundles import env_files, env_folders, env_references
+from ...artifacts.policies.bundles import env_files, env_folders, envs_references
 from ...rl_core.algorithms import EXPERTS, STUDENTS
 from ...rl_core.base.config import StageConfig
 from ...rl_core.base.expert_config import ExpertConfig
+from ...rl_core.base.sentence_model import model_files
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.no_effect import has_images
 from ...rl_core.rollout.evaluation_config import Protocol
+from ...rl_core.rollout.tasks import Task
 from ...rl_core.students.supervised_config import ParallelConfig
 from ...rl_core.training.devices import is_large, resolve_device, resolve_precision
 from ...tasks.stage import ComputeSettings, Stage, fingerprint
-from ..settings.experiment import Demos, Experiment
-from ..settings.outline import Outline
+from ..settings.dataset_config import EDITS, Demos
+from ..settings.experiment import Experiment
+from ..settings.outline import Outline, upstream
 from .facts import Facts
 
 EACH_SEED = -1  # stands for each of the experiment's `seeds`
+TEXT_LIBRARIES = ("sentence_transformers:", "transformers:")
 ON_ONE_CORE = ComputeSettings(device="cpu", threads=1, precision="float32", world_size=1)
-
-
-def build_stages(experiment: Experiment, facts: Facts) -> list[Stage]:
-    builder = StageBuilder(experiment, facts)
-    build = {
-        "expert": builder.loaded_expert if facts.expert else builder.trained_expert,
-        "demos": builder.dataset,
-        "student": builder.student,
-        "evaluation": builder.evaluation,
-        "estimate": builder.estimate,
-    }
-    return [build[outline.kind](outline) for outline in builder.outline.values()]
 
 
 class StageBuilder:
     def __init__(self, experiment: Experiment, facts: Facts) -> None:
         self.experiment, self.facts, self.env = experiment, facts, experiment.env
         self.outline, self.policies = experiment.outline, experiment.policies
+        self.tasks = experiment.student_tasks
         self.score = {"score": experiment.evaluation.score}  # for the stages that validate
+
+    def build(self, outline: Outline) -> Stage:
+        build = {
+            "expert": self.loaded_expert if self.facts.expert else self.trained_expert,
+            "demos": self.dataset,
+            "student": self.student,
+            "evaluation": self.evaluation,
+            "estimate": self.estimate,
+        }
+        return build[outline.kind](outline)
 
     def trained_expert(self, outline: Outline) -> Stage:
         config = self.experiment.expert
         assert config
         settings = {"expert": _own(config, "subprocesses")} | self.score
-        return self._stage(outline, "expert", settings, self._expert_env(config), config.env_kwargs)
+        return self.stage(outline, "expert", settings, self._expert_env(config), config.env_kwargs)
 
     def loaded_expert(self, outline: Outline) -> Stage:
         config, source = self.experiment.expert, self.facts.expert
         assert isinstance(config, LoadConfig) and source
         used = ("algo", "target_return", "target_score", "validation", "env_kwargs")
         own = {name: _own(config)[name] for name in used} | source.settings
-        stage = self._stage(
+        stage = self.stage(
             outline,
             "loaded_expert",
             {"expert": own} | self.score,
@@ -70,16 +74,21 @@ class StageBuilder:
 
     def dataset(self, outline: Outline) -> Stage:
         config = self.experiment.all_datasets[outline.name]
+        if config.from_:
+            edits = config.model_dump(mode="json", include=set(Edits.model_fields))
+            stage = self.stage(outline, "curated_demos", {"edits": edits}, env=None)
+            return replace(stage, seed=0, steps_env=False)
         return self._imported(outline, config) if config.source else self._recorded(outline, config)
 
     def _imported(self, outline: Outline, config: Demos) -> Stage:
         paths = self.facts.sources[outline.name]
         sources = [str(path) for path in paths]
-        stage = self._stage(
+        env = self.tasks[0].env if self.tasks else self.env  # it gives the data its spaces
+        stage = self.stage(
             outline,
             "imported_demos",
             {"options": config.options.model_dump(mode="json")},
-            self.env and self.env.for_student(),
+            env and env.for_student(),
             code=reader_references(paths),
             files=sources,
             details={"sources": sources},
@@ -88,7 +97,9 @@ class StageBuilder:
 
     def _recorded(self, outline: Outline, config: Demos) -> Stage:
         assert self.env
-        demos = _own(config, "source", "policy", "where_from", "options", "processes")
+        demos = _own(
+            config, "source", "policy", "where_from", "options", "processes", "from_", *EDITS
+        )
         settings: dict[str, Any] = {"demos": demos}
         if config.episodes:
             demos["steps"] = None
@@ -105,12 +116,12 @@ class StageBuilder:
         if not config.replay and (outline.name, config.policy) != ("demos", "expert"):
             settings["own_seeds"] = True
         details = {"processes": config.processes}
-        return self._stage(outline, "demos", settings, env, env_kwargs, details=details)
+        return self.stage(outline, "demos", settings, env, env_kwargs, details=details)
 
     def student(self, outline: Outline) -> Stage:
         config, env, code, world_size = self.experiment.students[outline.name], self.env, [], 1
         details: dict[str, Any] = {"acting": _acting(config)}
-        keyed_elsewhere = ["datasets", "init", "trust", "precision", *config.acting]
+        keyed_elsewhere = ["datasets", "init", "trust", "precision", "text_encoder", *config.acting]
         if isinstance(config, ParallelConfig):
             keyed_elsewhere += ["world_size", "nodes", "rendezvous"]
             world_size = config.world_size
@@ -128,8 +139,23 @@ class StageBuilder:
             code += self._policy_code("expert")
         elif env:
             env = env.for_student()
+        files = []
+        if config.text_encoder:  # the model's content is in the key, and not its name
+            folder = self.facts.text_encoders[outline.name]
+            files = [str(file) for file in model_files(folder)]
+            details["text_encoder"] = {"name": config.text_encoder, "folder": str(folder)}
         env_kwargs = config.validation.env_kwargs
-        stage = self._stage(outline, module, settings, env, env_kwargs, code=code, details=details)
+        stage = self.stage(
+            outline,
+            module,
+            settings,
+            env,
+            env_kwargs,
+            tasks=self.tasks,
+            code=code,
+            files=files,
+            details=details,
+        )
         precision = resolve_precision(config.precision, stage.runtime["device"])
         return replace(
             stage,
@@ -140,25 +166,29 @@ class StageBuilder:
 
     def evaluation(self, outline: Outline) -> Stage:
         assert self.env
-        name, _, protocol = outline.name.removeprefix("evaluate:").partition(":")
-        config, details = self.experiment.evaluation, {"policy": name}
-        details["protocol"] = protocol or "default"
-        changes = config.protocols.get(details["protocol"], Protocol())
-        evaluation = config.model_dump(mode="json", exclude={"protocols", "reference"})
-        evaluation["episodes"] = changes.episodes or config.episodes
+        evaluation, details = self.evaluation_settings(outline)
+        name, protocols = details["policy"], self.experiment.evaluation.protocols
         settings = {"evaluation": evaluation, "acting": _acting(self.policies.get(name))}
         view = self.env.for_expert() if name == "expert" else self.env.for_student()
-        env = view.with_kwargs(changes.env_kwargs)
-        return self._stage(outline, "evaluation", settings, env, details=details)
+        env = view.with_kwargs(protocols.get(details["protocol"], Protocol()).env_kwargs)
+        return self.stage(outline, "evaluation", settings, env, details=details)
+
+    def evaluation_settings(self, outline: Outline) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Under its protocol; and its details."""
+        name, _, protocol = outline.name.removeprefix("evaluate:").partition(":")
+        config = self.experiment.evaluation
+        evaluation = config.model_dump(mode="json", exclude={"protocols", "reference"})
+        evaluation["episodes"] = config.protocols.get(protocol, config).episodes or config.episodes
+        return evaluation, {"policy": name, "protocol": protocol or "default", "check_env": True}
 
     def estimate(self, outline: Outline) -> Stage:
         name = outline.inputs["policy"]
         estimate = self.experiment.estimate.model_dump(mode="json", exclude={"enabled", "dataset"})
         settings = {"estimate": estimate, "acting": _acting(self.policies[name])}
-        stage = self._stage(outline, "estimate", settings, env=None, details={"policy": name})
+        stage = self.stage(outline, "estimate", settings, env=None, details={"policy": name})
         return replace(stage, runtime=ON_ONE_CORE, steps_env=False)
 
-    def _stage(
+    def stage(
         self,
         outline: Outline,
         module: str,  # in tasks/stages/
@@ -166,6 +196,7 @@ class StageBuilder:
         env: EnvConfig | None,
         env_kwargs: Mapping[str, Any] | None = None,  # changes to the env that it also runs with
         *,
+        tasks: Sequence[Task] = (),  # in place of an env
         code: Sequence[str] = (),  # beside its module's, its policy's and its env's
         files: Sequence[str] = (),
         details: dict[str, Any] | None = None,
@@ -182,13 +213,18 @@ class StageBuilder:
         if loaded and loaded.description and "expert" in outline.inputs.values():
             settings["expert_acting"] = loaded.settings["model"]["acting"]
         if env:
-            settings["env"] = env.model_dump(mode="json", exclude=set(UNKEYED))
-            details["env"] = env.model_dump(include=set(UNKEYED))
-            references += [*env_references(settings["env"]), *simulator_references(env)]
-            changed = env.with_kwargs(env_kwargs or {})
-            files += sorted({*env_files(env), *env_files(changed)})
-            folders += sorted({*env_folders(env), *env_folders(changed)})
-        if env and env.files:
+            settings["env"], details["env"] = _keyed_and_not(env)
+        for task in tasks:
+            keyed, details.setdefault("tasks", {})[task.name] = _keyed_and_not(task.env)
+            stored = {"env": keyed, "instructions": list(task.instructions)}
+            settings.setdefault("tasks", {})[task.name] = stored
+        envs = [env] if env else [task.env for task in tasks]
+        references += envs_references(settings)
+        references += sorted({name for each in envs for name in simulator_references(each)})
+        envs += [each.with_kwargs(env_kwargs or {}) for each in envs]
+        files += sorted({name for each in envs for name in env_files(each)})
+        folders += sorted({name for each in envs for name in env_folders(each)})
+        if any(each.files for each in envs):
             declared.append("env")
         if isinstance(experiment.expert, LoadConfig) and experiment.expert.files:
             declared.append("expert")
@@ -225,6 +261,7 @@ class StageBuilder:
             references.append(ours.settings)
         if isinstance(config, StudentConfig):
             references += config.code_references()
+            references += TEXT_LIBRARIES if config.text_encoder else ()
         if name in self.facts.inits:
             references += self.facts.inits[name].code
         elif init := self.outline[name].inputs.get("init"):
@@ -250,7 +287,10 @@ class StageBuilder:
         if env:
             images = has_images(env.student.observation_space)
         else:  # sources are not read before their stage runs: only a table is known to hold none
-            paths = [path for dataset in config.datasets for path in self.facts.sources[dataset]]
+            names = (
+                each for dataset in config.datasets for each in upstream(self.outline, dataset)
+            )
+            paths = [path for each in names for path in self.facts.sources.get(each, ())]
             images = any(format_of(path) != "table" for path in paths)
         return images or is_large(config) or bool(config.code_references())
 
@@ -263,6 +303,10 @@ class StageBuilder:
 def _own(config: StageConfig, *others: str) -> dict[str, Any]:
     """A config's settings, but for those that are keyed elsewhere or not at all."""
     return config.model_dump(mode="json", exclude={*StageConfig.model_fields, *others})
+
+
+def _keyed_and_not(env: EnvConfig) -> tuple[dict[str, Any], dict[str, Any]]:
+    return env.model_dump(mode="json", exclude=set(UNKEYED)), env.model_dump(include=set(UNKEYED))
 
 
 def _compute_in(module: str) -> str:

@@ -30,7 +30,7 @@ class Study:
 
     @property
     def scored_stage(self) -> str:
-        return self.policy if self.graph.experiment.env else f"estimate:{self.policy}"
+        return self.policy if self.graph.experiment.has_env else f"estimate:{self.policy}"
 
     @property
     def tuned_stages(self) -> list[str]:
@@ -59,14 +59,14 @@ def load_study(
     if twice := [key for key in keys if keys.count(key) > 1]:
         raise InputError(f"--param {twice[0]} is given twice.")
     base = load_experiment(source, overrides, seeds, workspace)
-    if base.env is None and not base.estimate.enabled:
+    if not base.has_env and not base.estimate.enabled:
         raise InputError(
             "With no [env], `tune` judges trials by their estimates, and estimate.enabled is false."
         )
     policy = _policy_to_score(base, keys, policy)
     for key in keys:
         _check_key(key, base, policy)
-    if policy != "expert" and base.env:
+    if policy != "expert" and base.has_env:
         validation = base.students[policy].validation
         if not validation.episodes and validation.stop_return is None:
             key = f"students.{policy}.validation.episodes"
@@ -117,8 +117,8 @@ def _policy_to_score(experiment: Experiment, keys: Sequence[str], asked: str | N
 def _check_key(key: str, experiment: Experiment, policy: str) -> None:
     outline = experiment.outline
     setting = key.removeprefix(f"{outline[policy].table}.")
-    fixed_logs = experiment.env or experiment.estimate.dataset
-    logs = None if experiment.env else outline[f"estimate:{policy}"].inputs["demos"]
+    fixed_logs = experiment.has_env or experiment.estimate.dataset
+    logs = None if experiment.has_env else outline[f"estimate:{policy}"].inputs["demos"]
     if not reaches(key, policy, outline):
         why = f"is not among the settings that train {policy}"
     elif SCORING.match(setting) or (setting == "datasets" and not fixed_logs):

@@ -8,8 +8,9 @@ from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
+from ...tasks.stage import shown_name
 from ..compare.promotion import Promoter
-from ..plan.forecast import remember
+from ..plan.forecast import reasons_to_run, remember
 from ..plan.graph import Graph
 from ..settings.outline import upstream
 from ..terminal.documents import Decision, RunDocument
@@ -19,6 +20,8 @@ from .naming import label_of
 from .recording import MlflowRecords
 from .records import (
     estimate_results,
+    evaluations,
+    input_refs,
     invocation,
     score_result,
     scored_by,
@@ -27,6 +30,7 @@ from .records import (
     variant_id,
 )
 from .stage_queue import Node, run_nodes
+from .task_progress import tasks_as_one
 
 
 class RunFailed(DemoflowError):
@@ -96,10 +100,12 @@ class Execution:
         result: RunDocument = {
             "name": experiment.name,
             "stages": [stage_result(node, experiment) for node in done],
-            "scores": [score_result(n, experiment) for n in done if n.stage.kind == "evaluation"],
+            "scores": [score_result(node, experiment) for node in evaluations(done)],
             "mlflow_run_id": self.parent and self.parent.run_id,
+            "mlflow_experiment_id": self.parent and self.parent.experiment_id,
+            "overrides": redact(list(experiment.origin.overrides)),
         }
-        if experiment.env is None:
+        if not experiment.has_env:
             result["estimates"] = estimate_results(done)
         if self._contenders:
             result["promotions"] = self.promotions
@@ -107,14 +113,24 @@ class Execution:
             result["errors"] = [f"{title}: {error}" for error, title in self.errors.items()]
         return result
 
+    @property
+    def _noted_as(self) -> str:
+        """A sweep's variants must not pass for what the experiment itself last ran."""
+        return f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
+
+    def stage_starts(self, node: Node) -> None:
+        home, inputs = self.experiment.workspace, input_refs(node)
+        node.reasons = reasons_to_run(
+            home, self._noted_as, node.seed, node.stage, inputs, node.refresh
+        )
+
     def stage_done(self, node: Node, runtime: Runtime) -> None:
         assert node.output
-        # A sweep's variants must not pass for what the experiment itself last ran.
-        name = f"{self.experiment.name}/{self.label}" if self.label else self.experiment.name
-        remember(runtime.workspace, name, node.seed, node.stage, node.output)
+        remember(runtime.workspace, self._noted_as, node.seed, node.stage, node.output)
         self.recording.stage_done(node, runtime)
-        if node.stage.kind == "demos":
-            datasets = (other for other in node.chain.values() if other.stage.kind == "demos")
+        if node.stage.kind == "demos" and not node.stage.task:
+            chain = node.chain.values()
+            datasets = (n for n in chain if n.stage.kind == "demos" and not n.stage.task)
             self.graph.check_datasets({n.stage.name: n.output.path for n in datasets if n.output})
 
     def save(self, runtime: Runtime) -> Variant:
@@ -154,14 +170,17 @@ class Execution:
         experiment, chain = self.experiment, dict[str, Node]()
         wanted = upstream(experiment.outline, until) if until else experiment.outline
         stages = {stage.name: stage for stage in self.graph.seeded(seed) if stage.name in wanted}
+        several, outline = len(experiment.seeds) > 1, experiment.outline
         for name, stage in stages.items():
             parts = [self.stage_labels.get(name, self.label)]
-            parts += [f"seed {seed}"] if len(experiment.seeds) > 1 else []
+            parts += [f"seed {seed}"] if several else []
             suffix = ", ".join(filter(None, parts))
             title = f"{name} ({suffix})" if suffix else name
             scored = stages[stage.inputs.get("policy", name)]  # an evaluation has no seed itself
-            label = label_of(name, scored.seed, experiment)
+            label = label_of(name, scored.seed, outline, experiment.origin.overrides)
             chain[name] = Node(stage, seed, title, label, name in self.graph.refreshed, chain)
+            if (group := shown_name(name, len(experiment.tasks))) != name:
+                chain[name].group_title = f"{group} (seed {seed})" if several else group
         return chain
 
     def _challenge(self, policy: Node, monitor: ListeningMonitor, runtime: Runtime) -> None:
@@ -184,11 +203,11 @@ def _score(policy: Node) -> float | None:
 def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> None:
     """Call from inside a flow, with variants of one experiment. Their shared stages run once."""
     owners = {node: execution for execution in executions for node in execution.nodes}
-    with command_in_progress(runtime) as command:
+    with command_in_progress(runtime) as command, tasks_as_one(runtime, list(owners)):
         try:
             for execution in executions:
                 execution.recording.begin(runtime, command)
-            for node in run_nodes(list(owners), jobs, runtime):
+            for node in run_nodes(list(owners), jobs, runtime, lambda n: owners[n].stage_starts(n)):
                 owners[node].stage_done(node, runtime)
             _save(executions, runtime)  # first, as waiting for MLflow may be interrupted
             if behind := [e for e in executions if not e.recording.whole]:

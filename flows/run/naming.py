@@ -1,10 +1,9 @@
 """Names that tell runs apart by their seeds and overrides."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from ...rl_core.base.redaction import redact
-from ..settings.experiment import Experiment
-from ..settings.outline import reaches
+from ..settings.outline import Outline, reaches
 from ..settings.overrides import is_within, key_of
 
 MAX_SEEDS, MAX_OVERRIDE = 6, 48  # that are spelt out
@@ -18,12 +17,14 @@ def run_name(name: str, seeds: Sequence[int | str], overrides: Sequence[str]) ->
     return f"{name} ({label})" if label else name
 
 
-def label_of(name: str, seed: int | None, experiment: Experiment) -> str:
+def label_of(
+    name: str, seed: int | None, outline: Mapping[str, Outline], overrides: Sequence[str]
+) -> str:
     """Such as `seed 0; lr=3e-4`, with only the overrides that reach this stage."""
-    outline, changes = experiment.outline, []
+    changes = []
     own = f"students.{outline[name].inputs.get('policy', name)}."
     tables = {"students", *(stage.table for stage in outline.values())}
-    for key, value in _changes(experiment.origin.overrides):
+    for key, value in _changes(overrides):
         is_shared = not any(is_within(key, table) for table in tables)  # as the env's are
         if is_shared or reaches(key, name, outline):
             changes.append(f"{key.removeprefix(own)}={value}")

@@ -59,7 +59,7 @@ def keep_receipt(execution: "Execution") -> None:
             latest["seeds"] = []  # they are stored apart
             receipt = Receipt(
                 result,
-                [node.title for node in execution.nodes],
+                [node.group_title or node.title for node in execution.nodes],
                 [node.output.manifest["id"] for node in execution.nodes if node.output],
                 latest,
                 _records(experiment),
@@ -100,10 +100,10 @@ def result_from_receipt(graph: Graph) -> RunDocument | None:
     with progress_display() as display:
         for text, title in warnings.items():
             display.warning(f"{title}: {text}")
-        for title in receipt.titles:
+        for title in dict.fromkeys(receipt.titles):
             display.ended(title, "cached")
     for stage in receipt.result["stages"]:
-        stage["cached"], stage["seconds"] = True, 0.0
+        stage["cached"], stage["seconds"], stage["reasons"] = True, 0.0, []
     return receipt.result
 
 
@@ -133,7 +133,11 @@ def _mlflow_state(workspace: Workspace, result: RunDocument) -> str | None:
     ):
         return None
     with open_tables(workspace.mlflow_database) as tables:
-        if not all(tables.is_finished(run["mlflow_run_id"]) for run in (result, *result["stages"])):
+        # Most of each task's own stages have no run.
+        stages = [
+            stage for stage in result["stages"] if stage["mlflow_run_id"] or "task" not in stage
+        ]
+        if not all(tables.is_finished(run["mlflow_run_id"]) for run in (result, *stages)):
             return None
         models = []
         for uri in filter(None, (stage.get("model_uri") for stage in result["stages"])):

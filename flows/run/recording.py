@@ -1,5 +1,6 @@
 """One experiment's records in MLflow: its parent run, its stages' runs and its models."""
 
+import json
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -45,7 +46,8 @@ class MlflowRecords:
         self, experiment: Experiment, nodes: Sequence[Node], overrides: Sequence[str], models: bool
     ) -> None:
         self.models = models  # whether its policies are registered
-        self.experiment, self.nodes, self.overrides = experiment, nodes, overrides
+        self.experiment, self.overrides = experiment, overrides
+        self.nodes = [node for node in nodes if node.stage.has_mlflow_run]
         self.parent: Parent | None = None
         self.errors: dict[DemoflowError, str] = {}  # each with what it kept from being recorded
         self.closed = False
@@ -59,14 +61,17 @@ class MlflowRecords:
         """A score is normalised by the baselines', so a model waits for them. It also waits for
         the models that it stands on, which its lineage names.
         """
+        if not node.stage.has_mlflow_run:
+            return
         track = runtime.mlflow.track
         if self.parent or track(self._open_parent):
             track(partial(self._record_stage, node))
         for policy in self._unregistered(list(node.chain.values())):
-            needed = [policy, *policy.ancestors]
+            ancestors = [node for node in policy.ancestors if not node.stage.task]
+            needed = [policy, *ancestors]
             if evaluation := scored_by(policy):
                 needed += [evaluation, *baselines(evaluation).values()]
-            earlier = [n.model_uri for n in policy.ancestors if n.stage.kind != "demos"]
+            earlier = [n.model_uri for n in ancestors if n.stage.kind != "demos"]
             if all(other.run_id for other in needed) and all(earlier):
                 track(partial(self._register, policy))
 
@@ -124,7 +129,7 @@ class MlflowRecords:
         experiment, command = self.experiment, self._command
         self.parent = tracker.start_parent(
             experiment.name,
-            redact(experiment.model_dump(mode="json")),
+            redact(_parent_params(experiment)),
             command.id,
             {"prefect.flow_run_id": command.flow_run_id},
             run_name(experiment.name, experiment.seeds, self.overrides),
@@ -146,10 +151,13 @@ class MlflowRecords:
             node.run_id = tracker.ensure_stage(record, node.output)
 
     def _unregistered(self, nodes: Sequence[Node]) -> Iterator[Node]:
-        """Policies whose default evaluations or estimates, if they have any, are done."""
+        """Policies whose default evaluations or estimates, if they have any, are done.
+
+        One task's expert is no model.
+        """
         for node in nodes if self.models else ():
             waiting = node.stage.kind in ("expert", "student") and not node.model_uri
-            if waiting and node.output and (scored_by(node) or node).output:
+            if waiting and not node.stage.task and node.output and (scored_by(node) or node).output:
                 yield node
 
     def _register(self, policy: Node, tracker: Tracker) -> None:
@@ -160,7 +168,8 @@ class MlflowRecords:
         score, metrics, words = self._score(scored_by(policy), tracker)
         origins = tracker.origins(record) | {"Made from": _listed(runs, tracker.link)}
         # The expert's settings and the recorded datasets', by their tables in the file.
-        earlier = (node.stage for node in ancestors if node.stage.kind != "student")
+        earlier = [node.stage for node in ancestors if node.stage.kind != "student"]
+        earlier = [stage for stage in earlier if not (stage.task and stage.kind == "expert")]
         candidate = Candidate(
             name=stage.name,
             policy=policy.output,
@@ -206,7 +215,7 @@ class MlflowRecords:
         values = defaultdict(lambda: defaultdict[str, list[float]](list))
         wanted = ("estimated_", "validation_", "held_out_")
         if scored := [node for node in self.nodes if node.stage.kind == "evaluation"]:
-            wanted = ("mean_score", "mean_return")
+            wanted = ("mean_score", "mean_return", "task.")
         for node in scored or self.nodes:
             name = node.stage.name.split(":", 1)[-1].replace(":", ".")
             for metric, value in node.metrics.items():
@@ -227,6 +236,15 @@ class MlflowRecords:
             "Stages": _listed(runs, tracker.link),
             "Models": _listed(models, version_link),
         }
+
+
+def _parent_params(experiment: Experiment) -> dict[str, Any]:
+    """A task is one param, as fifty would have thousands."""
+    tasks = {
+        name: json.dumps(redact(task.model_dump(mode="json", exclude_defaults=True)))
+        for name, task in experiment.tasks.items()
+    }
+    return experiment.model_dump(mode="json", exclude={"tasks"}) | {"tasks": tasks}
 
 
 def _listed(items: Sequence[str], show: Callable[[str], str]) -> str:

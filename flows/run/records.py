@@ -1,7 +1,7 @@
 """What a run's stages come to: the records kept for `compare` and `report`, and its document."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,7 @@ from ...artifacts.store.results import (
 from ...rl_core.base.comparison import normalized
 from ...rl_core.base.redaction import redact
 from ...rl_core.envs.config import VIEW_SETTINGS
+from ...rl_core.rollout.score_document import ScoreDocument
 from ...tasks.stage import Stage
 from ...tasks.stage_task import made_from
 from ..settings.experiment import Experiment, ExperimentSource, find_file
@@ -62,48 +63,73 @@ def scored_by(policy: Node) -> Node | None:
     return policy.chain.get(f"evaluate:{name}") or policy.chain.get(f"estimate:{name}")
 
 
+def evaluations(nodes: Iterable[Node]) -> list[Node]:
+    """Those that give a policy's whole score, and not one task's."""
+    return [node for node in nodes if node.stage.kind == "evaluation" and not node.stage.task]
+
+
 def baselines(evaluation: Node) -> dict[str, Node]:
     """The random policy's and the expert's evaluations under the same protocol, if any."""
     protocol = evaluation.stage.details.get("protocol")  # an estimate has none
     return {
         node.stage.details["policy"]: node
-        for node in evaluation.chain.values()
-        if node.stage.kind == "evaluation"
-        and node.stage.details["policy"] in BASELINES
-        and node.stage.details["protocol"] == protocol
+        for node in evaluations(evaluation.chain.values())
+        if node.stage.details["policy"] in BASELINES and node.stage.details["protocol"] == protocol
     }
 
 
 def score_record(evaluation: Node, experiment: Experiment) -> ScoreRecord:
     assert evaluation.output
     score = read_json(evaluation.output.path / "score.json")
-    settings = evaluation.output.manifest["identity"]["settings"]
-    # All the code of the user's that the random policy's evaluation runs is the env's.
-    random = baselines(evaluation)["random"]
-    code = {k: v for k, v in random.stage.code.items() if not k.startswith("demoflow.")}
-    conditions: Conditions = {
-        "protocol": evaluation.stage.details["protocol"],
-        "env": _without_view(settings["env"]),
-        "env_code": code | (random.output.own_reads if random.output else {}),
-        "env_details": _without_view(score.get("env_details") or {}),
-        "evaluation": {
-            "episodes": score["episodes"],
-            "seed": settings["evaluation"]["seed"],
-            "score": score["score_name"],
-        },
-    }
     for name, node in baselines(evaluation).items():
         if node.output:
             score[f"{name}_score"] = node.metrics["mean_score"]
+    own, random = _by_task(evaluation).values(), _by_task(baselines(evaluation)["random"]).values()
+    seen = [read for n in (*random, *own) if n.output for read in n.output.manifest["reads"]]
+    listed = [read for node in own for read in _listed_files(node.stage)]
     reference = experiment.evaluation.reference
-    seen = [r for n in (random, evaluation) if n.output for r in n.output.manifest["reads"]]
     return score | {
         "key": evaluation.output.ref.key,
-        "conditions": conditions,
-        "reads": sorted({*_listed_files(evaluation.stage), *seen}),
+        "conditions": _conditions(evaluation, score, experiment),
+        "reads": sorted({*listed, *seen}),
         "folder": os.path.relpath(evaluation.stage.base, experiment.workspace.root),
         "reference": reference and reference.model_dump(),
     }
+
+
+def _by_task(evaluation: Node) -> dict[str, Node]:
+    """The evaluations that it combines. Or itself, with no name."""
+    parts = {node.stage.task: node for node in evaluation.inputs.values() if node.stage.task}
+    return parts or {"": evaluation}
+
+
+def _conditions(evaluation: Node, score: ScoreDocument, experiment: Experiment) -> Conditions:
+    envs, code = {}, {}
+    for name, node in _by_task(evaluation).items():
+        assert node.output
+        envs[name] = _without_view(node.output.manifest["identity"]["settings"]["env"])
+    # All the code of the user's that the random policy's evaluation runs is the env's.
+    for name, node in _by_task(baselines(evaluation)["random"]).items():
+        for label, state in node.stage.code.items():
+            if not label.startswith("demoflow."):
+                code[f"{name}: {label}" if name and label.startswith("file ") else label] = state
+        code |= node.output.own_reads if node.output else {}
+    first, *others = envs.values()
+    shared = {key: value for key, value in first.items() if all(o[key] == value for o in others)}
+    settings = evaluation.stage.settings["evaluation"]
+    conditions: Conditions = {
+        "protocol": evaluation.stage.details["protocol"],
+        "env": {"id": f"{len({env['id'] for env in envs.values()})} envs"} | shared,
+        "env_code": code,
+        "env_details": _without_view(score.get("env_details") or {}),
+        "evaluation": {name: settings[name] for name in ("episodes", "seed", "score")},
+    }
+    if experiment.tasks:
+        conditions["tasks"] = {
+            name: {"env": envs[name], "instructions": list(task.instruction)}
+            for name, task in experiment.tasks.items()
+        }
+    return conditions
 
 
 def _listed_files(stage: Stage) -> Iterator[Read]:
@@ -158,13 +184,15 @@ def stage_entry(node: Node, experiment: Experiment) -> StageEntry:
         "mlflow_run_id": node.run_id,
         "model_uri": node.model_uri,
     }
+    if stage.task:
+        entry["task"] = stage.task
     if stage.kind == "student":
         entry["imitates"] = experiment.students[stage.name].imitates
     return entry
 
 
 def seed_record(chain: Sequence[Node], experiment: Experiment) -> SeedRecord:
-    scored = [node for node in chain if node.output and node.stage.kind == "evaluation"]
+    scored = [node for node in evaluations(chain) if node.output]
     root = experiment.workspace.root
     paths = [Path(p) for n in chain for p in (*n.stage.files, n.stage.details.get("source", ""))]
     return SeedRecord(
@@ -183,6 +211,7 @@ def stage_result(node: Node, experiment: Experiment) -> StageResult:
         **stage_entry(node, experiment),
         seed=node.seed,
         cached=node.cached,
+        reasons=[] if node.cached else node.reasons,
         seconds=round(node.seconds, 3),
         path=str(node.output.path),
     )

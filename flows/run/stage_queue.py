@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -40,7 +40,9 @@ class Node:
     label: str  # in MLflow: its seed, and the overrides that reach it
     refresh: bool
     chain: "dict[str, Node]" = field(repr=False)  # this seed's nodes, by name
+    group_title: str = ""  # if the terminal shows it as one with the other tasks' stages
 
+    reasons: list[str] = field(default_factory=list)  # why it is not cached
     output: Output | None = None
     cached: bool = False
     seconds: float = 0.0
@@ -65,9 +67,11 @@ class Node:
         return self.output.metrics if self.output else {}
 
 
-def run_nodes(nodes: Sequence[Node], jobs: int, runtime: Runtime) -> Iterator[Node]:
+def run_nodes(
+    nodes: Sequence[Node], jobs: int, runtime: Runtime, on_start: Callable[[Node], None]
+) -> Iterator[Node]:
     """Yields each as it is done. A failure is left on its node, and stops what depends on it."""
-    if parent := nodes[0].parent:
+    if parent := next((node.parent for node in nodes if node.parent), None):
         get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, runtime))
     pending = in_starting_order(nodes, jobs)
     running: dict[str, tuple[Node, PrefectFuture, float]] = {}  # by key, with its start time
@@ -87,6 +91,7 @@ def run_nodes(nodes: Sequence[Node], jobs: int, runtime: Runtime) -> Iterator[No
                 node.error = error
                 continue
             runtime.pin(key)
+            on_start(node)
             started = time.perf_counter()
             future = _submit(node, inputs, node.refresh and key not in settled, runtime)
             running[key] = (node, future, started)

@@ -24,7 +24,17 @@ OTHER_METHODS = """
 
 def parse_expert(settings: Any) -> ExpertConfig:
     table = table_at(settings, "expert")
-    return _parse(expert_algorithm, table, "expert", "load" if "source" in table else "ppo")
+    return _parse(expert_algorithm, table, "expert", _default_expert(table))
+
+
+def expert_settings(table: dict[str, Any]) -> set[str]:
+    """The keys that this table's algorithm has."""
+    with about("expert.algo"):
+        return set(expert_algorithm(_algo_in(table, _default_expert(table))).config.model_fields)
+
+
+def _default_expert(table: dict[str, Any]) -> str:
+    return "load" if "source" in table else "ppo"
 
 
 def parse_student(name: str, settings: Any) -> StudentConfig:
@@ -49,11 +59,15 @@ def _algo_by_name(name: str, settings: dict[str, Any]) -> str:
     )
 
 
+def _algo_in(table: dict[str, Any], default: str) -> str:
+    algo = str(table.get("algo", default)).strip()
+    return algo if ":" in algo else algo.lower().replace("_", "-")
+
+
 def _parse(
     find: Callable[[str], Algorithm[C]], table: dict[str, Any], place: str, default: str
 ) -> C:
-    algo = str(table.get("algo", default)).strip()
-    algo = algo if ":" in algo else algo.lower().replace("_", "-")
+    algo = _algo_in(table, default)
     with about(f"{place}.algo"):
         config = find(algo).config
     return parse(config, table | {"algo": algo}, place)

@@ -12,7 +12,6 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 
 from pydantic import Field, PrivateAttr, SerializeAsAny, ValidationInfo, field_validator
 
-from ...artifacts.interop.import_options import ImportOptions
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.config import Config, Device, NonNegative, Seed, Size
 from ...rl_core.base.errors import InputError, suggest
@@ -21,10 +20,11 @@ from ...rl_core.base.parsing import about, parse
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.estimation.config import EstimateConfig
-from ...rl_core.rollout.demos_config import DemosConfig
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.tasks import Task
 from ...rl_core.usercode.references import starting_from
 from .algorithm_tables import parse_expert, parse_student
+from .dataset_config import Demos
 from .documents import plain, read_document, table_at
 from .jobs import MAX_JOBS
 from .outline import Outline, outline_of
@@ -32,6 +32,7 @@ from .overrides import Changes, apply_overrides, dataset_tables
 from .promotion_config import PromotionConfig
 from .recipe_book import recipe_files
 from .schedule_config import ScheduleConfig
+from .task_tables import TaskConfig, parse_tasks, task_tables
 
 ExperimentSource: TypeAlias = str | os.PathLike[str] | Mapping[str, Any]
 
@@ -43,19 +44,6 @@ class Origin(NamedTuple):
     overrides: tuple[str, ...]
     base: Path
     workspace: Workspace
-
-
-class Demos(DemosConfig):
-    policy: str = "expert"
-    """Record from this student, in place of the expert."""
-    where_from: str | None = None
-    """How to get `source`, which is said to whoever runs the experiment without it."""
-    options: ImportOptions = ImportOptions()
-
-    @property
-    def needs_snapshots(self) -> bool:
-        """Whether it is made from the expert's training, and not only from its final weights."""
-        return self.replay or any(level.checkpoint < 1 for level in self.mix)
 
 
 class Experiment(Config):
@@ -78,6 +66,7 @@ class Experiment(Config):
     run computes them. Not part of the cache key."""
     env: EnvConfig | None = None
     expert: SerializeAsAny[ExpertConfig] | None = None
+    tasks: Mapping[str, TaskConfig] = {}  # with any, `env` and `expert` are None: each has its own
     demos: Demos | None = None
     datasets: Mapping[str, Demos] = {}
     students: Mapping[str, SerializeAsAny[StudentConfig]] = {}
@@ -106,6 +95,26 @@ class Experiment(Config):
         return self._origin.base
 
     @property
+    def has_env(self) -> bool:
+        return bool(self.env or self.tasks)
+
+    @property
+    def has_expert(self) -> bool:
+        return bool(self.expert) or any(task.expert for task in self.tasks.values())
+
+    @property
+    def each_task(self) -> "dict[str, Experiment]":
+        """By name, the experiment with only that task's env and expert. Or itself, with no name."""
+        return {
+            name: self.model_copy(update={"env": task.env, "expert": task.expert, "tasks": {}})
+            for name, task in self.tasks.items()
+        } or {"": self}
+
+    @property
+    def student_tasks(self) -> list[Task]:
+        return [Task(name, t.env.for_student(), t.instruction) for name, t in self.tasks.items()]
+
+    @property
     def all_datasets(self) -> dict[str, Demos]:
         return ({"demos": self.demos} if self.demos else {}) | dict(self.datasets)
 
@@ -126,9 +135,9 @@ class Experiment(Config):
 
     @field_validator("env")
     @classmethod
-    def _beside_the_file(cls, env: EnvConfig, info: ValidationInfo) -> EnvConfig:
+    def _beside_the_file(cls, env: EnvConfig | None, info: ValidationInfo) -> EnvConfig | None:
         assert info.context
-        return env.within(info.context.base)
+        return env and env.within(info.context.base)
 
     @field_validator("name")
     @classmethod
@@ -176,7 +185,7 @@ def load_experiment(
     data = {"name": stem} | {key: value for key, value in data.items() if value is not None}
     origin = Origin(source, tuple(overrides), base, Workspace.find(workspace))
     with about("" if isinstance(source, Mapping) else str(source)), running_user_code(base):
-        experiment = parse(Experiment, data | _stage_tables(data, changes), context=origin)
+        experiment = parse(Experiment, data | _stage_tables(data, changes, base), context=origin)
         used = {name for stage in experiment.outline.values() for name in stage.inputs.values()}
     for key in changes.unseen:
         _check_known(experiment, key)
@@ -205,9 +214,10 @@ def find_file(source: str | os.PathLike[str]) -> tuple[Path, bool]:
     raise InputError(f"There is no recipe or file '{source}'. {suggest(source, recipes)}")
 
 
-def _stage_tables(data: dict[str, Any], changes: Changes) -> dict[str, Any]:
-    """The students, datasets and expert, with the `demos` and the expert that go without saying."""
+def _stage_tables(data: dict[str, Any], changes: Changes, base: Path) -> dict[str, Any]:
+    """The students, datasets, tasks and expert, with a `demos` and an expert that are implied."""
     _check_names(data)
+    tasks = task_tables(data)
     students = {
         name: parse_student(name, settings)
         for name, settings in table_at(data.get("students"), "students").items()
@@ -217,12 +227,13 @@ def _stage_tables(data: dict[str, Any], changes: Changes) -> dict[str, Any]:
         for place, table in dataset_tables(data).items()
     }
     listed = any("demos" in student.datasets for student in students.values())
-    if not datasets or (listed and "env" in data):
+    listed |= any("demos" in dataset.from_ for dataset in datasets.values())
+    if not datasets or (listed and ("env" in data or tasks)):
         datasets.setdefault("demos", Demos())
-    recorded = [dataset.policy for dataset in datasets.values() if not dataset.source]
+    recorded = [dataset.policy for dataset in datasets.values() if dataset.is_recorded]
     inits = [student.init for student in students.values()]
     has_expert = "expert" in (*recorded, *inits)
-    if "expert" in data and not has_expert:
+    if any("expert" in table for table in (data, *tasks.values())) and not has_expert:
         # An expert whose demos were replaced by `--set` stays only if it is still needed.
         promotion = parse(PromotionConfig, data.get("promotion", {}), "promotion")
         has_expert = (
@@ -231,12 +242,11 @@ def _stage_tables(data: dict[str, Any], changes: Changes) -> dict[str, Any]:
             or any(student.needs_expert for student in students.values())
             or "expert" in (promotion.policies or ())
         )
-    tables = {
-        "expert": parse_expert(data.get("expert")) if has_expert else None,
-        "demos": datasets.pop("demos", None),
-        "datasets": datasets,
-        "students": students,
-    }
+    tables = {"demos": datasets.pop("demos", None), "datasets": datasets, "students": students}
+    if tasks:
+        parsed = parse_tasks(data, has_expert, changes, base)
+        return tables | {"env": None, "expert": None, "tasks": parsed}
+    tables["expert"] = parse_expert(data.get("expert")) if has_expert else None
     return tables | ({"env": data.get("env", {})} if has_expert or recorded else {})
 
 
@@ -259,18 +269,22 @@ def _check_names(data: dict[str, Any]) -> None:
 def _check_known(experiment: Experiment, key: str) -> None:
     """For a key that `null` found unset already, which no parser has seen."""
     table: Any = experiment
+    inherited = False
     for name in key.split("."):
         if not isinstance(table, Config | Mapping):
             return
-        if name not in (known := dict(table)):
+        if name not in (known := {k.rstrip("_"): v for k, v in dict(table).items()}):  # `from_`
             raise InputError(f"--set {key}: there is no '{name}' to unset. {suggest(name, known)}")
-        table = known[name]
+        table, inherited = known[name], name in getattr(table, "model_fields_set", table)
+    if re.match(r"tasks\.[^.]+\.(env|expert)\.", key) and inherited:
+        raise InputError(f"--set {key}: the task has this from [{key.split('.')[2]}]. Set a value.")
 
 
 def _check_meant(experiment: Experiment, name: str) -> None:
     """For a dataset that `--set` created and that nothing uses, whose name may be a typo."""
     dataset, others = experiment.all_datasets[name], experiment.all_datasets.keys() - {name}
-    if get_close_matches(name, others) or not {"source", "policy"} & dataset.model_fields_set:
+    has_origin = {"source", "policy", "from_"} & dataset.model_fields_set
+    if get_close_matches(name, others) or not has_origin:
         table = experiment.outline[name].table
         raise InputError(
             f"--set {table}: there is no dataset '{name}'. {suggest(name, sorted(others))} "

@@ -1,11 +1,11 @@
 """An experiment's stages by name, with their inputs. Every order of stages follows from these."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from graphlib import CycleError, TopologicalSorter
 from typing import TYPE_CHECKING, NamedTuple
 
 from ...rl_core.base.errors import InputError, suggest
-from ...tasks.stage import dataset_role
+from ...tasks.stage import dataset_role, source_role, task_role, without_task
 from .overrides import is_within, key_of
 
 if TYPE_CHECKING:
@@ -17,18 +17,21 @@ class Outline(NamedTuple):
     kind: str
     table: str  # of its own settings, such as "students.bc"
     inputs: dict[str, str]  # role -> the name of another stage
+    task: str | None = None  # if it is one task's stage, which is named like `demos/TASK`
 
     @property
     def policy(self) -> str | None:
         """The one that it trains, records or scores."""
         if self.kind in ("expert", "student"):
-            return self.name
-        return self.inputs.get("policy") or self.inputs.get("expert")
+            return without_task(self.name)
+        policy = self.inputs.get("policy") or self.inputs.get("expert")
+        return policy and without_task(policy)
 
 
 def outline_of(experiment: "Experiment") -> dict[str, Outline]:
     """Each after its inputs. Refuses an unknown name, and a cycle."""
     stages = {stage.name: stage for stage in _datasets_and_policies(experiment)}
+    stages = _for_each_task(stages.values(), experiment)
     sorter = TopologicalSorter({name: stage.inputs.values() for name, stage in stages.items()})
     try:
         sorter.prepare()
@@ -40,7 +43,8 @@ def outline_of(experiment: "Experiment") -> dict[str, Outline]:
     while ready := sorter.get_ready():
         order += [stage for stage in stages.values() if stage.name in ready]  # as the file has them
         sorter.done(*ready)
-    return {stage.name: stage for stage in (*order, *_evaluations(experiment))}
+    evaluations = _for_each_task(_evaluations(experiment), experiment)
+    return {stage.name: stage for stage in order} | evaluations
 
 
 def upstream(outline: Mapping[str, Outline], name: str) -> dict[str, Outline]:
@@ -57,13 +61,43 @@ def reaches(key: str, name: str, outline: Mapping[str, Outline]) -> bool:
     return any(is_within(key_of(key), stage.table) for stage in upstream(outline, name).values())
 
 
+def _for_each_task(stages: Iterable[Outline], experiment: "Experiment") -> dict[str, Outline]:
+    """Experts, recordings and evaluations become a stage for each task.
+
+    The name of a recording or an evaluation goes to a further stage, which joins the tasks'.
+    """
+    split: dict[str, Outline] = {}
+    for stage in stages:
+        is_recording = stage.kind == "demos" and "expert" in stage.inputs
+        if not (experiment.tasks and (is_recording or stage.kind in ("expert", "evaluation"))):
+            split[stage.name] = stage
+            continue
+        parts = {}
+        for task in experiment.tasks:
+            inputs = {r: f"expert/{task}" if n == "expert" else n for r, n in stage.inputs.items()}
+            name = parts[task_role(task)] = f"{stage.name}/{task}"
+            split[name] = stage._replace(name=name, inputs=inputs, task=task)
+        if stage.kind != "expert":
+            student = {r: n for r, n in stage.inputs.items() if r == "policy" and n != "expert"}
+            split[stage.name] = stage._replace(inputs=student | parts)
+    return split
+
+
+def _policy_names(experiment: "Experiment") -> list[str]:
+    return [*(["expert"] if experiment.has_expert else []), *experiment.students]
+
+
 def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:
-    datasets, policies = experiment.all_datasets, experiment.policies
-    if experiment.expert:
+    datasets, policies = experiment.all_datasets, _policy_names(experiment)
+    if experiment.tasks:
+        _refuse_one_expert(experiment)
+    if experiment.has_expert:
         yield Outline("expert", "expert", "expert", {})
     for name, dataset in datasets.items():
         table, inputs = name if name == "demos" else f"datasets.{name}", {}
-        if not dataset.source:
+        for index, source in enumerate(dataset.from_):
+            inputs[source_role(index)] = _known(f"{table}.from", source, "dataset", datasets)
+        if dataset.is_recorded:
             inputs["expert"] = _known(f"{table}.policy", dataset.policy, "policy", policies)
             if dataset.needs_snapshots:
                 inputs["snapshots"] = dataset.policy
@@ -85,12 +119,31 @@ def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:
         _known("promotion.policies", name, "policy", policies)
 
 
+def _refuse_one_expert(experiment: "Experiment") -> None:
+    """With tasks, there is an expert for each, and none that does them all."""
+    for name, student in experiment.students.items():
+        if student.init == "expert":
+            raise InputError(
+                f"students.{name}.init: with [tasks], each task has its own expert, so none can be "
+                "the start of one student. Start from a student or a model."
+            )
+        if student.needs_expert:
+            raise InputError(
+                f"students.{name}.algo: '{student.algo}' asks one expert, and with [tasks] each "
+                "task has its own. Use 'bc', with noise in demos.mix and labels = \"intended\"."
+            )
+    if "expert" in experiment.promoted:
+        raise InputError(
+            "promotion.policies: with [tasks], each task has its own expert, and none is a model."
+        )
+
+
 def _evaluations(experiment: "Experiment") -> Iterator[Outline]:
-    if experiment.env:
+    if experiment.has_env:
         for protocol in dict.fromkeys(["default", *experiment.evaluation.protocols]):
             suffix = "" if protocol == "default" else f":{protocol}"
             yield Outline(f"evaluate:random{suffix}", "evaluation", "evaluation", {})
-            for name in experiment.policies:
+            for name in _policy_names(experiment):
                 inputs = {"policy": name}
                 yield Outline(f"evaluate:{name}{suffix}", "evaluation", "evaluation", inputs)
     elif experiment.estimate.enabled:
@@ -103,7 +156,7 @@ def _evaluations(experiment: "Experiment") -> Iterator[Outline]:
 
 def _is_stored(init: str, experiment: "Experiment") -> bool:
     """Whether `init` is a URI or a path. A stage's name comes before a folder's."""
-    if init in experiment.policies or not init.strip():
+    if init in _policy_names(experiment) or not init.strip():
         return False
     return any(mark in init for mark in "/:.~") or (experiment.base / init).is_dir()
 

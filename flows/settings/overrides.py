@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 from typing import Any
 
 from ...rl_core.algorithms import STUDENTS
@@ -11,6 +12,7 @@ from .documents import MAX_DEPTH, setting_value, table_at
 SHORT_FORMS = {"env": "id", "her": "strategy"}  # tables that may be written as this key's value
 # The settings of a dataset that is recorded, and not imported.
 RECORDING = ("policy", "replay", "steps", "episodes", "successful", "sample", "mix", "env_kwargs")
+TYPO_LIKENESS = 0.85  # of a new task's name to a known one
 
 
 @dataclass
@@ -41,7 +43,7 @@ def apply_overrides(data: dict[str, Any], overrides: Sequence[str]) -> Changes:
     if "demos" in table_at(data.get("datasets"), "datasets") and data.get("demos") is None:
         data["demos"] = data["datasets"].pop("demos") or {}
     before = dataset_tables(data)
-    imported = {place for place, table in before.items() if table.get("source")}
+    imported = {place for place, table in before.items() if _has_origin(table)}
     changes = Changes()
     for override in overrides:
         _apply(data, override, changes)
@@ -49,12 +51,17 @@ def apply_overrides(data: dict[str, Any], overrides: Sequence[str]) -> Changes:
         if place not in before and place not in changes.keys and "datasets" not in changes.keys:
             changes.added.append(place.removeprefix("datasets."))
         # So that `--set demos.source=…` trains any experiment's students on other demos.
-        if table.get("source") and place not in imported and (place in before or place == "demos"):
+        if _has_origin(table) and place not in imported and (place in before or place == "demos"):
             changes.replaced_recording = True
             for name in RECORDING:
-                if not changes.touch(f"{place}.{name}"):
+                curates = name == "successful" and "from" in table
+                if not (curates or changes.touch(f"{place}.{name}")):
                     table.pop(name, None)
     return changes
+
+
+def _has_origin(table: dict[str, Any]) -> bool:
+    return bool(table.get("source") or table.get("from"))
 
 
 def dataset_tables(data: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -76,6 +83,13 @@ def _apply(data: dict[str, Any], override: str, changes: Changes) -> None:
             raise InputError(
                 f"--set {key}: there is no student '{student}'. {suggest(student, known)} "
                 f"To add one, first set students.{student}.algo."
+            )
+    if parts[0] == "tasks" and len(parts) > 2:
+        task, known = parts[1], table_at(data.get("tasks"), "tasks")
+        if task not in known and get_close_matches(task, known, cutoff=TYPO_LIKENESS):
+            raise InputError(
+                f"--set {key}: there is no task '{task}'. {suggest(task, known)} "
+                f"To add one, first set tasks.{task}={{}}."
             )
     for parent in parents:
         short = data.get(parent)

@@ -16,10 +16,12 @@ from ..base.schema import Schema
 from ..base.spaces import Tree, stack, take
 from ..base.state import Stateful
 from ..envs.pool import EnvPool
-from .adapter import PolicyWrapper, adapt
+from .adapter import PolicyWrapper
 from .collecting import EpisodeCollector
 from .demos_config import DemosConfig, Level
+from .instructing import instructed
 from .rollouts import roll_out
+from .tasks import instruction_for
 
 # With `successful`, recording stops after so many episodes if too few of them succeeded.
 PATIENCE_EPISODES = 100
@@ -88,7 +90,9 @@ class Recorder(Stateful):
         config: DemosConfig,
         seed: int,
         source: str = "policy",
+        instructions: Sequence[str] = (),  # for a policy that is told what to do
     ) -> None:
+        self.instructions = instructions
         self.pool, self.load_policy, self.config, self.source = pool, load_policy, config, source
         self.generator = np.random.default_rng([seed, reset_seeds.DEMOS.start])
         # For each level: the steps and episodes that were kept, and all the episodes that were run.
@@ -107,10 +111,10 @@ class Recorder(Stateful):
         return self.recorded * self.config.episodes // max(1, sum(self.episodes))
 
     def batches(self, progress: Progress = lambda steps: None) -> Iterator[list[Episode]]:
-        config, pool = self.config, self.pool
+        config, pool, keys = self.config, self.pool, self.pool.config.expert_observe
         counts = self.episodes if config.episodes else self.steps
         for i, (level, quota) in enumerate(zip(config.mix, config.quotas(), strict=True)):
-            policy = adapt(pool, self.load_policy(level), pool.config.expert_observe)
+            policy = instructed(pool, self.load_policy(level), self.instructions, keys)
             policy = NoisyPolicy(policy, pool.schema, level.noise)
             source = ", ".join([self.source, *level.changes()])
             while counts[i] < quota:
@@ -141,12 +145,22 @@ class Recorder(Stateful):
             intended = {"intended_actions": policy.intended_actions} if noisy else {}
             return policy.teach(observations) | intended
 
-        seeds = self.generator.integers(reset_seeds.DEMOS.start, reset_seeds.DEMOS.stop, count)
-        episodes = record(self.pool, policy, seeds.tolist(), extras, progress)
+        seeds = self._seeds(count)
+        episodes = record(self.pool, policy, seeds, extras, progress)
+        if self.instructions:
+            sentences = (instruction_for(seed, self.instructions) for seed in seeds)
+            episodes = [replace(e, task=task) for e, task in zip(episodes, sentences, strict=True)]
         self.reports_success |= episodes[0].success is not None
         if self.reports_success:  # some envs report it only when they succeed
             return [replace(episode, success=bool(episode.success)) for episode in episodes]
         return episodes
+
+    def _seeds(self, count: int) -> list[int]:
+        """Random ones, moved so that the episodes that are kept take the instructions in turn."""
+        wordings, allowed = len(self.instructions) or 1, reset_seeds.DEMOS
+        seeds = self.generator.integers(allowed.start, allowed.stop + 1 - wordings, count)
+        turns = sum(self.episodes) + np.arange(count)
+        return (seeds + (turns - seeds) % wordings).tolist()
 
     def _check_success_rate(self, successes: int, attempts: int, source: str) -> None:
         if attempts >= PATIENCE_EPISODES // 5 and not self.reports_success:

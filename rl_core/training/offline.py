@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
 from ..nets.tape import TapeMismatch, retry_without_tapes, verify_tapes
+from ..rollout.tasks import Task
 from .averaging import WeightAverage
 from .devices import resolve_precision
 from .expert_labeler import ExpertLabeler
@@ -61,12 +62,13 @@ def train_student(
     score: str = "return",
     alone: bool = False,
     init: Init | None = None,
+    tasks: Sequence[Task] = (),
 ) -> TrainedStudent:
-    """Keeps the last weights, or the best ones if validation runs episodes in `env`.
+    """Keeps the last weights, or the best ones if validation runs episodes in `env` or `tasks`.
 
     In a process group, every rank calls this, and rank 0's result is the student; unless `alone`.
     """
-    if env is None and (validates_in_env(config) or expert):
+    if not (env or tasks) and (validates_in_env(config) or expert):
         raise InputError("A student that runs episodes while it trains needs an [env].")
     ranks = Ranks(alone)
     with ExitStack() as stack:
@@ -77,16 +79,21 @@ def train_student(
             labeler = ExpertLabeler(stack.enter_context(EnvPool(env)), expert)
         data = TrainingData(datasets, config, seed, device, labeler, init)
         learner = _build_learner(learner_class, data)
-        if env and validates_in_env(config) and ranks.is_main:
+        if validates_in_env(config) and ranks.is_main:
             validation = config.validation
-            limit = {"max_episode_steps": validation.max_episode_steps or env.max_episode_steps}
-            env = env.for_student().with_kwargs(validation.env_kwargs).model_copy(update=limit)
-            pool = stack.enter_context(EnvPool(env))
+            envs = [replace(task, env=_validation_env(task.env, config)) for task in tasks]
+            if env:
+                envs = stack.enter_context(EnvPool(_validation_env(env, config)))
             target = None if validation.stop_return is None else Target(validation.stop_return)
             episodes = validation.episodes or VALIDATION_EPISODES
-            validator = Validator(pool, learner.policy, target, episodes, score=score)
+            validator = Validator(envs, learner.policy, target, episodes, score=score)
         loop = OfflineLoop(learner, data, validator, generator, ranks)
         return loop.run(monitor or Monitor())
+
+
+def _validation_env(env: EnvConfig, config: StudentConfig) -> EnvConfig:
+    limit = {"max_episode_steps": config.validation.max_episode_steps or env.max_episode_steps}
+    return env.for_student().with_kwargs(config.validation.env_kwargs).model_copy(update=limit)
 
 
 def _build_learner(

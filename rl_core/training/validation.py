@@ -1,6 +1,6 @@
 """Decides which of a policy's weights are best, and whether they have reached the target."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Literal, NamedTuple
 
@@ -13,7 +13,9 @@ from ..base.state import Stateful
 from ..base.statistics import standard_error
 from ..envs.pool import EnvPool
 from ..nets.network_policy import NetworkPolicy
+from ..rollout.instructing import instructed
 from ..rollout.rollouts import evaluate
+from ..rollout.tasks import Task
 
 Weights = dict[str, Tensor]
 
@@ -55,14 +57,14 @@ class Validator(Stateful):
 
     It runs `episodes`, then doubles that, up to `confirm_episodes`, for as long as the weights
     could still reach the target or beat weights that were tested on more. The best weights are
-    those with the highest `score`.
+    those with the highest `score`. With tasks, an episode's result is its seed's mean over them.
     """
 
     saved = ("best_weights", "best_returns", "best_scores")
 
     def __init__(
         self,
-        pool: EnvPool,
+        envs: EnvPool | Sequence[Task],
         policy: NetworkPolicy,
         target: Target | None,
         episodes: int,
@@ -70,7 +72,7 @@ class Validator(Stateful):
         margin: float = 0.0,
         score: str = "return",
     ) -> None:
-        self.pool, self.policy, self.target, self.margin = pool, policy, target, margin
+        self.envs, self.policy, self.target, self.margin = envs, policy, target, margin
         self.episodes, self.confirm_episodes = episodes, max(episodes, confirm_episodes)
         self.score = score
         self.best_weights: Weights = {}
@@ -111,8 +113,20 @@ class Validator(Stateful):
         if not (reset_seeds := seeds.VALIDATION[len(results.scores) : episodes]):
             return results
         with eval_mode(self.policy):
-            more = evaluate(self.pool, self.policy, reset_seeds, score=self.score)
+            more = self._run(reset_seeds)
         return Results(results.returns + more.returns, results.scores + more.scores)
+
+    def _run(self, reset_seeds: Sequence[int]) -> Results:
+        if isinstance(self.envs, EnvPool):
+            outcomes = evaluate(self.envs, self.policy, reset_seeds, score=self.score)
+            return Results(outcomes.returns, outcomes.scores)
+        by_task = []
+        for task in self.envs:
+            with EnvPool(task.env) as pool:  # one task's envs at a time, for memory's sake
+                policy = instructed(pool, self.policy, task.instructions)
+                outcomes = evaluate(pool, policy, reset_seeds, score=self.score)
+            by_task.append([outcomes.returns, outcomes.scores])
+        return Results(*np.mean(by_task, axis=0).tolist())
 
     def _note_best(self, weights: Weights, results: Results) -> None:
         self.best_weights, (self.best_returns, self.best_scores) = weights, results

@@ -78,7 +78,8 @@ def _recorder(job: Job, pool: EnvPool, config: DemosConfig) -> Recorder | Replay
     seed = job.seed
     if settings.get("own_seeds"):  # a further dataset must not repeat another's episodes
         seed = int(hash_json([seed, digest, settings["demos"], settings.get("acting")])[:15], 16)
-    return Recorder(pool, partial(_load_policy, job, config.sample), config, seed, source)
+    load = partial(_load_policy, job, config.sample)
+    return Recorder(pool, load, config, seed, source, settings.get("instructions", ()))
 
 
 def _load_policy(job: Job, sample: bool, level: Level) -> Policy:

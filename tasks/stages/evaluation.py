@@ -8,6 +8,7 @@ from ...artifacts.store.journal import Journal
 from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
+from ...rl_core.rollout.score_document import ScoreDocument
 from ...rl_core.rollout.scoring import score
 from ..workers.job import Job, Result
 
@@ -21,11 +22,17 @@ def compute(job: Job, journal: Journal) -> Result:
             if "policy" in job.inputs
             else RandomPolicy(pool.observation_space, pool.action_space)
         )
-        result = score(pool, policy, config, journal)
+        instructions, check = settings.get("instructions", ()), job.stage.details["check_env"]
+        return store(job, score(pool, policy, config, journal, instructions, check_env=check))
+
+
+def store(job: Job, result: ScoreDocument) -> Result:
     job.result_path.mkdir(exist_ok=True)
     (job.result_path / "score.json").write_text(json.dumps(result))
     metrics = {name: value for name, value in result.items() if not isinstance(value, list | dict)}
     for prefix, name in (("interval", "interval"), ("score", "score_interval")):
         metrics.pop(name, None)  # it is None after one episode
         metrics[f"{prefix}_low"], metrics[f"{prefix}_high"] = result[name] or (None, None)
-    return Result(hash_json(result["returns"] + result["scores"]), metrics)
+    metrics |= {f"task.{name}": mean for name, mean in result.get("tasks", {}).items()}
+    # With the policy's, so that two policies that score alike stay two results once combined.
+    return Result(hash_json([result, [ref.digest for ref in job.inputs.values()]]), metrics)

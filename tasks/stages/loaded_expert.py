@@ -16,8 +16,11 @@ from ...rl_core.base.expert_config import ExpertConfig
 from ...rl_core.base.spaces import space_to_json
 from ...rl_core.envs.independence import check_independence
 from ...rl_core.envs.pool import EnvPool
+from ...rl_core.experts.load_config import SCRIPTED
 from ...rl_core.rollout.function_policy import FunctionPolicy
+from ...rl_core.rollout.instructing import instructed
 from ...rl_core.rollout.rollouts import evaluate
+from ...rl_core.rollout.scripted_policy import ScriptedPolicy
 from ..workers.job import Job, Result
 
 
@@ -33,7 +36,8 @@ def compute(job: Job, journal: Journal) -> Result:
     check_independence(env)
     with EnvPool(env) as pool:
         digest = _take_in(job, pool)
-        policy = read_policy(job.result_path, job.device)
+        instructions = job.stage.settings.get("instructions", ())
+        policy = instructed(pool, read_policy(job.result_path, job.device), instructions)
         outcomes = evaluate(
             pool,
             policy,
@@ -64,6 +68,8 @@ def compute(job: Job, journal: Journal) -> Result:
 
 def _take_in(job: Job, pool: EnvPool) -> str:
     source = job.stage.details["source"]
+    if source == SCRIPTED:
+        return job.save(ScriptedPolicy.of(pool))
     if is_foreign_model(path := Path(source).expanduser()):
         model = read_model(path, (pool.own_space, pool.action_space))
         if model.observation_space == pool.observation_space:  # it takes no action mask

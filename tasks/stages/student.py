@@ -7,6 +7,7 @@ from pathlib import Path
 from safetensors.torch import load, save
 
 from ...artifacts.datasets.reader import open_dataset
+from ...artifacts.policies.bundles import stored_envs
 from ...artifacts.policies.storage import read_policy
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import learner_of, policy_kind, student_algorithm
@@ -44,6 +45,7 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
         expert,
         score,
         init=init,
+        tasks=job.tasks,
     )
 
 
@@ -62,6 +64,8 @@ def store(job: Job, student: TrainedStudent) -> Result:
 
 def _config(job: Job) -> StudentConfig:
     settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
+    if model := job.stage.details.get("text_encoder"):
+        settings["text_encoder"] = model["folder"]
     config = student_algorithm(settings["algo"]).config
     if not job.init_path:
         return config(**settings)
@@ -75,4 +79,4 @@ def _init(job: Job) -> Init | None:
         return None
     policy, file = read_policy(job.init_path), job.init_path.parent / CRITICS
     critics = load(file.read_bytes()) if "init" in job.inputs and file.exists() else {}
-    return Init(policy, policy_kind(policy), "env" in job.stage.settings, critics)
+    return Init(policy, policy_kind(policy), bool(stored_envs(job.stage.settings)), critics)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import gymnasium
 
-from ...artifacts.policies.bundles import env_references
+from ...artifacts.policies.bundles import env_references, stored_envs
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import DemoflowError
 from ...rl_core.base.monitor import Monitor, warnings_to
@@ -29,9 +29,10 @@ TRIAL_STEPS = 1000
 
 def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     _begin(stage, workspace, folder)
-    env = stage.settings.get("env")
-    if env and not stage.steps_env and (env_references(env) or stage.folders):
-        _try_env(EnvConfig.model_validate(env | stage.details["env"] | {"subprocesses": 0}))
+    unkeyed = stage.details.get("tasks", {}).values() or [stage.details.get("env")]
+    for env, details in zip(stored_envs(stage.settings), unkeyed, strict=False):
+        if not stage.steps_env and (env_references(env) or stage.folders):
+            _try_env(EnvConfig.model_validate(env | details | {"subprocesses": 0}))
 
 
 def _begin(stage: Stage, workspace: Workspace, folder: Path) -> None:

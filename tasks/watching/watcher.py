@@ -9,7 +9,7 @@ from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
-from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES, env_references
+from ...artifacts.policies.bundles import MAX_BUNDLED_BYTES, envs_references, stored_envs
 from ...artifacts.store.reads import (
     ABSENT,
     Kind,
@@ -58,8 +58,7 @@ class Watcher:
         self._copying: set[tuple[CodeType, int]] = set()  # the lines that go through all variables
         self._listed = {name: self._state("folder", self._from_base(name)) for name in stage.files}
 
-        env = stage.settings.get("env")
-        idle = [] if stage.steps_env else env_references(env)
+        idle = [] if stage.steps_env else envs_references(stage.settings)
         self._sources = self._find([r for r in stage.references if r not in idle])
         # The installed packages that its settings name as an env or an expert. A reference with
         # nothing after its colon only puts a library's version in the key.
@@ -67,8 +66,9 @@ class Watcher:
         self._packages = named - set(LIBRARIES)
         self._native_files = native_files(self._sources, stage)
 
-        self._read_by_env = _read_by_env.setdefault((stage.base, env["id"] if env else ""), set())
-        for read in self._read_by_env:
+        ids = {env["id"] for env in stored_envs(stage.settings)} or {""}
+        self._read_by_envs = [_read_by_env.setdefault((stage.base, name), set()) for name in ids]
+        for read in set[Read]().union(*self._read_by_envs):
             if read.kind != "unseen" or stage.steps_env:
                 self.log.add("read", read)
         for name in _variables_set:
@@ -148,7 +148,7 @@ class Watcher:
         if installed or owner_of(frame.f_code.co_filename) == "user":
             read = self._add(Read("variable", name, self._state("variable", name)))
             if installed and inside("env"):  # also as it is imported
-                self._read_by_env.add(read)
+                self._note_env_read(read)
 
     def listed_variables(self) -> None:
         """Which of them matter cannot be known, and some differ in every shell."""
@@ -223,7 +223,7 @@ class Watcher:
         if inside("expert"):
             self.log.add("by_expert", read)
         if call_stack.reader() == "env":
-            self._read_by_env.add(read)
+            self._note_env_read(read)
         return read
 
     def _record_assumed(self) -> None:
@@ -232,6 +232,10 @@ class Watcher:
             self._record("folder", self._from_base(name), os.path.isabs(name))
         for name in self._native_files:
             self._record("probe", self._from_base(name), os.path.isabs(name))
+
+    def _note_env_read(self, read: Read) -> None:
+        for reads in self._read_by_envs:
+            reads.add(read)
 
     def _record_native_readers(self) -> None:
         if native := native_readers(self._sources):

@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from ...artifacts.policies.bundles import env_references
+from ...artifacts.policies.bundles import envs_references
 from ...artifacts.store.content_hashes import hash_content
 from ...artifacts.store.outputs import RESULT_NAMES, Output, Ref, open_output
 from ...artifacts.store.reads import ABSENT, Read, RecordedReads, is_within
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.monitor import warn
 from ...rl_core.envs.config import EnvConfig
+from ...rl_core.rollout.tasks import Task
 from ...rl_core.usercode.sources import find_sources
 from ..stage import Stage
 from ..watching.stage_setup import watch_stage
@@ -49,6 +50,14 @@ class Job:
     @property
     def env(self) -> EnvConfig:
         return EnvConfig(**self.stage.settings["env"], **self.stage.details["env"])
+
+    @property
+    def tasks(self) -> list[Task]:
+        unkeyed = self.stage.details.get("tasks", {})
+        return [
+            Task(name, EnvConfig(**task["env"], **unkeyed[name]), tuple(task["instructions"]))
+            for name, task in self.stage.settings.get("tasks", {}).items()
+        ]
 
     @property
     def result_path(self) -> Path:
@@ -97,11 +106,12 @@ class Job:
             env,
             self.home,
             files,
+            tasks=self.tasks,
             depends=self._dependencies(function, seen, files) if function else (),
             written=[r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, base)],
             scripts=[r.name for r in inputs if r.kind == "code" and not self._is_keyed(r)],
         )
-        if env_references(self.stage.settings.get("env")):
+        if envs_references(self.stage.settings):
             self._warn_of_unbundled([read for read in inputs if read not in seen.by_expert])
         return digest
 
