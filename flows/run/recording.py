@@ -19,12 +19,13 @@ from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
 from ...tasks.stage_task import Request
 from ..settings.experiment import Experiment
-from ..terminal.tables import estimate_words, number, score_words
+from ..terminal.tables import estimates_text, number, score_words
 from .command_log import Command
 from .naming import run_name
 from .records import (
     baselines,
     estimate_record,
+    estimate_results,
     input_refs,
     normalized_score,
     score_record,
@@ -193,7 +194,8 @@ class MlflowRecords:
             metrics = evaluation.metrics | {"normalized_score": normalized_score(score)}
             words = score_words(score)
         elif evaluation and (score := estimate_record(evaluation)):
-            metrics, words = evaluation.metrics, estimate_words(score)
+            name = evaluation.stage.details["policy"]
+            metrics, words = evaluation.metrics, estimates_text([(name, score)])
         else:
             return None, {}, "none, as there is no env"
         link = f", in {tracker.link(evaluation.run_id)}" if evaluation.run_id else ""
@@ -228,11 +230,13 @@ class MlflowRecords:
         means = self._means().items()
         scores = [f"{name} {number(m['mean_score'])}" for name, m in means if "mean_score" in m]
         runs = [n.run_id for n in self.nodes if n.run_id and n.stage.kind != "evaluation"]
+        estimates = [(each["policy"], each) for each in estimate_results(self.nodes)]
         models = [node.model_uri for node in self.nodes if node.model_uri]
         return {
             markdown_text(f"Mean {self.experiment.evaluation.score}"): _listed(
                 scores, markdown_text
             ),
+            "Estimates": markdown_text(estimates_text(estimates)) if estimates else "",
             "Stages": _listed(runs, tracker.link),
             "Models": _listed(models, version_link),
         }

@@ -17,7 +17,7 @@ class ScoreDocument(TypedDict):
     mean_length: float
     episodes: int  # of all tasks together
     # With tasks, the lists go task by task. Each has as many episodes, from the same reset seeds.
-    tasks: NotRequired[dict[str, float]]  # each one's mean score, by name
+    tasks: NotRequired[dict[str, float]]  # each one's mean score, by name, the worst first
     episode_tasks: NotRequired[list[str]]  # the task's name, for each of `scores` and `returns`
     env_details: NotRequired[dict[str, Any]]  # such as Atari's protocol
     target_return: NotRequired[float]  # a Decision Transformer's

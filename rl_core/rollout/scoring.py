@@ -67,7 +67,8 @@ def combined_score(by_task: Mapping[str, ScoreDocument]) -> ScoreDocument:
     )
     if any(each.get("env_details") != first.get("env_details") for each in every):
         document.pop("env_details", None)
-    document["tasks"] = {name: each["mean_score"] for name, each in by_task.items()}
+    means = {name: each["mean_score"] for name, each in by_task.items()}
+    document["tasks"] = dict(sorted(means.items(), key=lambda pair: pair[1]))
     document["episode_tasks"] = tasks
     return document
 

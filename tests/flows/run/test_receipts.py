@@ -62,7 +62,7 @@ def test_from_python_it_starts_no_server(rerun, monkeypatch):
     table = result.to_dataframe()
     assert list(table["policy"]) == ["random", "expert", "bc", "dt"]
     assert list(table["mean_return"]) == [score["mean_return"] for score in result["scores"]]
-    assert "<td>models:/tiny-bc/1</td>" in result._repr_html_()
+    assert ">models:/tiny-bc/1</td>" in result._repr_html_()
 
 
 def test_it_is_the_latest_run_for_compare_plan_and_gc(rerun):
