@@ -1,12 +1,14 @@
 """Faults of the recording: frozen cameras, gaps in time, jumps and stuck joints."""
 
 from collections.abc import Iterator
+from itertools import pairwise
 
 import numpy as np
 
 from ..datasets.wording import listed
 from .idle import window_ranges
 from .signals import Finding, Signals, Track, longest_runs
+from .thumbnails import Thumbnails
 
 CODEC_NOISE = 3  # of 255, in a thumbnail: a frozen image changes at a key frame
 MOVEMENT = 0.1  # of a column's range
@@ -19,12 +21,7 @@ def find_frozen_cameras(signals: Signals) -> Iterator[Finding]:
         changes = [np.abs(np.diff(t.cameras[name].images, axis=0)).max(1) for t in signals.tracks]
         usual_change = np.quantile(every, 0.75) if len(every := np.concatenate(changes)) else 0
         noise = min(CODEC_NOISE, max(usual_change / 4, 1e-6))
-        spans = np.array(
-            [
-                _frozen_span(signals, track, track.cameras[name].rows, change <= noise)
-                for track, change in zip(signals.tracks, changes, strict=True)
-            ]
-        )
+        spans = np.array([_frozen_span(signals, t, t.cameras[name], noise) for t in signals.tracks])
         lengths = spans[:, 1] - spans[:, 0]
         severities = lengths / np.maximum(signals.min_steps, 3 * signals.usual(lengths, 0.5))
         for index, track in enumerate(signals.tracks):
@@ -97,16 +94,20 @@ def find_stuck_joints(signals: Signals) -> Iterator[Finding]:
         yield Finding(index, 1 + severities[index].max(), "stuck joint", f"{names}, {steps} steps")
 
 
-def _frozen_span(signals: Signals, track: Track, rows: np.ndarray, same: np.ndarray) -> list[int]:
-    """The longest in which the robot moves. `same` says which of the `rows` equal the next."""
-    edges = np.flatnonzero(np.diff(same, prepend=False, append=False)).reshape(-1, 2)
+def _frozen_span(signals: Signals, track: Track, camera: Thumbnails, noise: float) -> list[int]:
+    """The first and last row of the longest one in which the robot moves."""
+    starts = [0]  # each image is compared with its stretch's first, as slow changes add up
+    for place, image in enumerate(camera.images):
+        if np.abs(image - camera.images[starts[-1]]).max() > noise:
+            starts.append(place)
+    edges = [(a, b - 1) for a, b in pairwise([*starts, len(camera.rows)]) if b - a > 1]
     enough = np.maximum(MOVEMENT * signals.ranges, signals.tolerance)
     # An action that the state does not follow moves nothing that a camera could see.
     states = ~signals.is_action & ~signals.is_visual
     columns = states if states.any() else signals.is_action
     spans = [
         [first, last]
-        for first, last in rows[edges].tolist()
+        for first, last in (camera.rows[list(edge)].tolist() for edge in edges)
         if (np.ptp(track.values[first : last + 1], axis=0) > enough)[columns].any()
     ]
     return max(spans, key=lambda span: span[1] - span[0], default=[0, 0])

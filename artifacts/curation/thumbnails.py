@@ -76,6 +76,7 @@ def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
     if is_key.all():
         empty = np.diff(sizes, append=0) == 0
     else:
+        sizes -= sizes.min()  # the headers
         empty = is_key | (sizes <= 0.3 * np.quantile(sizes[~is_key], 0.75))
     runs = np.flatnonzero(np.diff(empty, prepend=False, append=False)).reshape(-1, 2) - [0, 1]
     runs = runs[runs[:, 1] - runs[:, 0] >= MIN_FREEZE]
