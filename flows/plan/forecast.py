@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -102,6 +102,22 @@ def plan(graph: Graph) -> dict[str, Any]:
         graph.check_datasets(datasets)
     warnings = {"warnings": sorted(cautions)} if cautions else {}
     return {"name": experiment.name, "stages": entries} | warnings
+
+
+def with_tasks_as_one(plan: dict[str, Any]) -> dict[str, Any]:
+    """For the terminal: where there are many tasks, those that fare alike share a row."""
+    tasks = {entry["task"] for entry in plan["stages"] if "task" in entry}
+    rows: dict[tuple[Any, ...], list[dict[str, Any]]] = defaultdict(list)
+    for entry in plan["stages"]:
+        name, reasons = shown_name(entry["name"], len(tasks)), entry["reasons"]
+        if name != entry["name"]:
+            reasons = [reason.replace(f"/{entry['task']}", "/*") for reason in reasons]
+        rows[name, entry["seed"], entry["device"], *reasons].append(entry)
+    stages = [
+        alike[0] | {"name": f"{name} ({len(alike)})", "reasons": reasons} if alike[1:] else alike[0]
+        for (name, _, _, *reasons), alike in rows.items()
+    ]
+    return plan | {"stages": stages}
 
 
 def reasons_to_run(
