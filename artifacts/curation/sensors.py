@@ -20,7 +20,7 @@ def find_frozen_cameras(signals: Signals) -> Iterator[Finding]:
     for name in signals.tracks[0].cameras:
         changes = [np.abs(np.diff(t.cameras[name].images, axis=0)).max(1) for t in signals.tracks]
         usual_change = np.quantile(every, 0.75) if len(every := np.concatenate(changes)) else 0
-        noise = min(CODEC_NOISE, max(usual_change / 4, 1e-6))
+        noise = np.clip(CODEC_NOISE, usual_change / 20, usual_change / 4) + 1e-6
         spans = np.array([_frozen_span(signals, t, t.cameras[name], noise) for t in signals.tracks])
         lengths = spans[:, 1] - spans[:, 0]
         severities = lengths / np.maximum(signals.min_steps, 3 * signals.usual(lengths, 0.5))

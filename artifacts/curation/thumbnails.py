@@ -69,7 +69,7 @@ def principal_components(episodes: Sequence[Thumbnails]) -> list[np.ndarray]:  #
 
 
 def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
-    """The ends of a stretch that is worth decoding: the robot moves, and its packets are nearly
+    """Rows of a stretch that is worth decoding: the robot moves, and its packets are nearly
     empty, or of one size."""
     sizes = np.array([len(packet) for packet in frames.clip.packets()])[frames.packets]
     is_key = frames.clip.is_key[frames.packets]
@@ -84,7 +84,7 @@ def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
     moves = [np.mean(np.ptp(values[first:last], axis=0) / ranges) for first, last in runs]
     if max(moves, default=0) < 0.05:
         return np.zeros(0, int)
-    return runs[np.argmax(moves)] + [1, -1]  # a keyframe at either end may be a live one
+    return np.linspace(*runs[np.argmax(moves)], 8).astype(int)  # its ends may be live frames
 
 
 def _shrink(frames: np.ndarray) -> np.ndarray:  # [N, ...] -> [N, pixels]
