@@ -11,7 +11,7 @@ import numpy as np
 
 from .clip import Clip, Encoding
 from .stills import decode_stills, image_file, resized, sides
-from .video import TICKS, VideoEncoder, decode_video, pixel_format, remux
+from .video import TICKS, VideoEncoder, decode_video, remux, stream_format
 
 JPEG_QUALITY = 92
 BROWSER_CODECS, BROWSER_FORMATS = ("h264", "av1", "vp9"), ("yuv420p", "yuvj420p")
@@ -122,9 +122,10 @@ def jpeg(image: np.ndarray) -> bytes:
 def browser_mp4(images: Frames | np.ndarray, rate: float) -> tuple[bytes, float]:
     """As `Frames.mp4`, for any images that VideoEncoder takes. It encodes only if it must."""
     if isinstance(images, Frames) and images.is_plain_video:
-        clip = images.clip
-        if clip.encoding.codec in BROWSER_CODECS and pixel_format(clip) in BROWSER_FORMATS:
-            return images.mp4(rate)
+        mp4, offset = images.mp4(rate)
+        found = stream_format(mp4)
+        if found["codec"] in BROWSER_CODECS and found["pix_fmt"] in BROWSER_FORMATS:
+            return mp4, offset
     encoder = VideoEncoder(rate)
     for image in images:
         encoder.add(image)

@@ -7,7 +7,16 @@ import numpy as np
 from gymnasium import Space
 
 from ...rl_core.base.errors import InputError
-from ...rl_core.base.spaces import SpaceCheck, Tree, is_masked, leaf_at, leaves, stack, tree_length
+from ...rl_core.base.spaces import (
+    SpaceCheck,
+    Tree,
+    is_masked,
+    is_text,
+    leaf_at,
+    leaves,
+    stack,
+    tree_length,
+)
 from ...rl_core.envs.config import EnvConfig
 from ...rl_core.envs.making import make_env
 from .stream import blocks_of
@@ -23,7 +32,7 @@ class OutOfBounds:
 
     def __init__(self, space: Space, name: str = "observations") -> None:
         self.name, self.rows = name, 0
-        self._checks = {path: SpaceCheck(leaf) for path, leaf in leaves(space)}
+        self._checks = {path: SpaceCheck(leaf) for path, leaf in leaves(space) if not is_text(leaf)}
         self.counts = {path: np.zeros(c.shape, np.int64) for path, c in self._checks.items()}
 
     def add(self, tree: Tree) -> None:

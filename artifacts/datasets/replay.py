@@ -43,7 +43,8 @@ def replay_episodes(dataset: Dataset, pool: EnvPool, monitor: Monitor) -> int:
     observations = OutOfBounds(pool.observation_space)
     actions = OutOfBounds(pool.action_space, "actions")
     replayed = 0
-    for index, episode in enumerate(dataset):
+    for index in range(len(dataset)):
+        episode = dataset.episode(index, decode=False)
         if alignment:
             episode = alignment.episode(episode)
         if episode.seed is None:
@@ -95,10 +96,15 @@ def _differences(
 ) -> Iterator[tuple[int, str]]:
     """Each with its step."""
     seen = pool.reset([0], [episode.seed or 0])
+    rows = {path: iter(leaf_at(episode.observations, path)) for path in compared}
     for step in range(tree_length(episode.observations)):
         for path in compared:
-            stored, actual = leaf_at(episode.observations, path)[step], leaf_at(seen, path)[0]
-            if (stored != actual).any() and (apart := _apart(stored, actual)).any():
+            stored, actual = next(rows[path]), leaf_at(seen, path)[0]
+            if isinstance(stored, str):
+                if stored != actual:
+                    name = part_label("the observation", path)
+                    yield step, f"{name} is '{stored}' where the env gives '{actual}'"
+            elif (stored != actual).any() and (apart := _apart(stored, actual)).any():
                 ours, envs = np.asarray(stored)[apart][0], np.asarray(actual)[apart][0]
                 name = part_label("the observation", path)
                 yield step, f"{name} holds {ours:g} where the env gives {envs:g}"

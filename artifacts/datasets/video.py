@@ -12,9 +12,7 @@ from .clip import Clip, Encoding
 
 TICKS = 120  # of an MP4's clock, in one step
 BITEXACT = {"fflags": "+bitexact"}  # leaves the library's version out of the file
-# A keyframe every 10 frames keeps seeking quick, for browsers and for LeRobot's loader.
-H264 = {"crf": "18", "g": "10", "bf": "0", "preset": "veryfast"}
-LOSSLESS_H264 = H264 | {"crf": "0"}
+H264 = {"crf": "18", "bf": "0", "preset": "veryfast"}
 
 
 def pyav() -> Any:
@@ -42,6 +40,7 @@ def decode_video(clip: Clip, packets: np.ndarray) -> Iterator[np.ndarray]:
     with _open_header(clip) as container:
         decoder = container.streams.video[0].codec_context
         decoder.options = {"strict": "1"}  # or H.264 guesses how far frames are reordered
+        decoder.thread_type = "NONE"  # in threads, it does not say that a frame is corrupt
         try:
             for run in np.split(np.arange(len(packets)), np.flatnonzero(seeks) + 1):
                 first = int(starts[run[0]])
@@ -63,9 +62,11 @@ def decode_video(clip: Clip, packets: np.ndarray) -> Iterator[np.ndarray]:
         raise clip.damage(None, "is damaged, and cannot be decoded")
 
 
-def parses(clip: Clip) -> bool:
-    """Whether FFmpeg can read each packet's headers, which is far quicker than decoding it."""
+def looks_whole(clip: Clip) -> bool:
+    """By each packet's headers, and by the zeros that a failed copy leaves. It decodes nothing."""
     av = pyav()
+    if any(bytes(min(len(packet), 256)) in packet for packet in clip.packets()):
+        return False
     if (name := f"{clip.encoding.codec}_metadata") not in av.bitstream.bitstream_filters_available:
         return True
     with _open_header(clip) as container:
@@ -78,9 +79,10 @@ def parses(clip: Clip) -> bool:
     return True
 
 
-def pixel_format(clip: Clip) -> str:
-    with _open_header(clip) as container:
-        return next(_frames(container.streams.video[0].codec_context, clip, 0, 1)).format.name
+def stream_format(mp4: bytes) -> dict[str, str]:
+    with pyav().open(io.BytesIO(mp4), "r", "mp4") as container:
+        context = container.streams.video[0].codec_context
+        return {"codec": context.codec.canonical_name, "pix_fmt": context.pix_fmt}
 
 
 def remux(clip: Clip, packets: np.ndarray, rate: float) -> tuple[bytes, float]:
@@ -100,8 +102,11 @@ def remux(clip: Clip, packets: np.ndarray, rate: float) -> tuple[bytes, float]:
         _open_header(clip) as header,
         pyav().open(file := io.BytesIO(), "w", "mp4", BITEXACT) as container,
     ):
-        stream = container.add_stream_from_template(header.streams.video[0], opaque=True)
+        template = header.streams.video[0]
+        stream = container.add_stream_from_template(template, opaque=True)
         stream.time_base = tick
+        if clip.encoding.codec == "vp9":  # whose pixel format FFmpeg reads only from a frame
+            stream.pix_fmt = next(_frames(template.codec_context, clip, 0, 1)).format.name
         for index, packet in enumerate(_packets(clip, 0, len(clip))):
             packet.pts, packet.dts = int(times[index]), int(decoding_times[index])
             packet.stream, packet.time_base, packet.duration = stream, tick, round(TICKS * spacing)
@@ -115,10 +120,11 @@ class VideoEncoder:
     Browsers play the result, whose odd sides are padded to even ones; unless it is `lossless`.
     """
 
-    def __init__(self, rate: float, lossless: bool = False) -> None:
+    def __init__(self, rate: float, lossless: bool = False, keyframe_interval: int = 10) -> None:
         self._file, self._lossless, self._count = io.BytesIO(), lossless, 0
         self._container = pyav().open(self._file, "w", "mp4", BITEXACT)
-        codec, options = ("libx264rgb", LOSSLESS_H264) if lossless else ("libx264", H264)
+        codec = "libx264rgb" if lossless else "libx264"
+        options = H264 | {"g": str(keyframe_interval)} | ({"crf": "0"} if lossless else {})
         fraction = Fraction(rate).limit_denominator(1001)
         self._stream = self._container.add_stream(codec, fraction, options)
         self._stream.pix_fmt = "rgb24" if lossless else "yuv420p"

@@ -7,6 +7,7 @@ from gymnasium.spaces import Box
 
 from ...rl_core.base.schema import Part
 from ...rl_core.base.spaces import bounds, leaf_at, unit_scale
+from .frames import Frames
 from .reader import Dataset
 from .wording import listed, matched_by_position, part_label
 
@@ -16,15 +17,21 @@ SATURATED_SHARE = 0.5
 def find_warnings(dataset: Dataset) -> Iterator[str]:
     if unnamed := dataset.provenance.get("unnamed_sources"):
         yield matched_by_position(unnamed)
-    # A mask is no measurement: an action that is always allowed is no mistake.
-    observed = [part for part in dataset.schema.observations if part.kind != "mask"]
+    # A mask is no measurement: an action that is always allowed is no mistake. Nor is one sentence.
+    observed = [part for part in dataset.schema.observations if part.kind not in ("mask", "text")]
     varies = {part.path: np.zeros(part.shape, bool) for part in observed}
-    first = dataset[0].observations
+    first = dataset.episode(0, decode=False).observations
+    first = {path: leaf_at(first, path)[0] for path in varies}
     first_with_id: dict[str, int] = {}
     copies = []
-    for index, episode in enumerate(dataset):
+    for index in range(len(dataset)):
+        episode = dataset.episode(index, decode=False)
         for path in varies:
-            varies[path] |= (leaf_at(episode.observations, path) != leaf_at(first, path)[0]).any(0)
+            values, start = leaf_at(episode.observations, path), first[path]
+            if not isinstance(values, Frames):
+                varies[path] |= (values != start).any(0)
+            elif not varies[path].any():  # one change is enough, so nearly nothing is decoded
+                varies[path] |= any((image != start).any() for image in values)
         if (original := first_with_id.setdefault(episode.id, index)) != index:
             copies.append(f"{index} repeats {original}")
 

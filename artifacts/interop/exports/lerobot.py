@@ -12,11 +12,14 @@ from ....rl_core.base.episode import INTERVENTION, Episode
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.monitor import Monitor
 from ....rl_core.base.schema import Part
-from ....rl_core.base.spaces import Tree, leaf_at
+from ....rl_core.base.spaces import Tree, leaf_at, text_paths
+from ...datasets.frames import Frames
 from ...datasets.implied import original_sources
 from ...datasets.reader import Dataset
+from ...store.files import room_for
 from ...store.new_folder import new_folder
 from ..reading.features import joined
+from .lerobot_cameras import is_video, notes
 from .lerobot_writer import Writer
 
 
@@ -29,19 +32,39 @@ def export_lerobot(
     # LeRobot's own column is written from these sentences, in place of the episode's one.
     (task,) = observed.pop("task_index", [None])
     features = observed | {"action": list(schema.actions)}
+    texts = text_paths(dataset.observation_space)
+    videos = set() if lossless else _videos(dataset, observed, monitor)
     with new_folder(destination) as folder:
-        writer = Writer(folder, rate, lossless, {k: _described(v) for k, v in features.items()})
-        for index, episode in enumerate(dataset):
+        writer = Writer(folder, rate, videos, {k: _described(v) for k, v in features.items()})
+        for index in range(len(dataset)):
+            episode = dataset.episode(index, decode=False)
             steps, seen = len(episode), episode.observations
             columns = {key: _values(parts, seen)[:steps] for key, parts in observed.items()}
             columns["action"] = _values(features["action"], episode.actions)
             tasks = [episode.task or ""] * steps  # LeRobot requires one
             if task and task.categories:
                 tasks = [task.categories[code] for code in leaf_at(seen, task.path)[:steps]]
-            writer.add(columns | _outcomes(episode, dataset), tasks, episode.success)
+            elif texts and not episode.task:
+                tasks = leaf_at(seen, texts[0])[:steps].tolist()
+            with room_for(f"episode {index}"):
+                writer.add(columns | _outcomes(episode, dataset), tasks, episode.success)
             monitor.progress(index + 1, len(dataset))
-        writer.finish(schema.robot)
+        with room_for(f"episode {len(dataset) - 1}"):
+            writer.finish(schema.robot)
     return {"episodes": len(dataset), "steps": writer.frames}
+
+
+def _videos(dataset: Dataset, observed: dict[str, list[Part]], monitor: Monitor) -> set[str]:
+    """The features that become video. One never holds depth, which it would quantise."""
+    videos = set()
+    for key, (part, *_) in observed.items():
+        if _camera(part) == "rgb":
+            episodes = [dataset.images(index, part.path) for index in range(len(dataset))]
+            if is_video(episodes, part.shape):
+                videos.add(key)
+                for note in notes(episodes):
+                    monitor.warn(f"{key} {note}")
+    return videos
 
 
 def _frame_rate(dataset: Dataset, given: int | None) -> float:
@@ -66,6 +89,8 @@ def _observation_features(parts: tuple[Part, ...]) -> dict[str, list[Part]]:
         key = re.sub(r"[^\w.-]", "_", part.name.replace("/", "."))
         if key.startswith("observation.") or (key == "task_index" and part.categories):
             name = key
+        elif part.kind == "text":  # LeRobot's policies take all of `observation.*` for numbers
+            name = f"text.{key}"
         elif _camera(part):
             camera = "camera" if key == "observation" else key.removeprefix("images.")
             name = f"observation.images.{camera}"
@@ -101,9 +126,13 @@ def _described(parts: list[Part]) -> dict[str, Any]:
     return {"names": names}
 
 
-def _values(parts: list[Part], tree: Tree) -> np.ndarray:
+def _values(parts: list[Part], tree: Tree) -> np.ndarray | Frames:
     part, *others = parts
-    values = np.asarray(leaf_at(tree, part.path))
+    values = leaf_at(tree, part.path)
+    channels = (3,) if _camera(part) == "rgb" else (1,)
+    if isinstance(values, Frames) and _camera(part) and part.shape[2:] == channels:
+        return values
+    values = np.asarray(values)
     if _camera(part) == "rgb" and len(part.shape) == 3 and 3 in part.shape[::2]:
         return values if part.shape[2] == 3 else np.moveaxis(values, 1, 3)
     if _camera(part) == "depth" and len(sides := [n for n in part.shape if n > 1]) == 2:
@@ -112,7 +141,9 @@ def _values(parts: list[Part], tree: Tree) -> np.ndarray:
         raise InputError(
             f"LeRobot holds single RGB and depth images, and '{part.name}' has shape {part.shape}."
         )
-    if part.categories or (part.name.startswith(("observation.", "action")) and not others):
+    if part.categories or part.kind == "text":
+        return values
+    if part.name.startswith(("observation.", "action")) and not others:
         return values
     return joined(tuple(leaf_at(tree, part.path) for part in parts)).astype(np.float32)
 

@@ -1,9 +1,7 @@
 """Write LeRobot's v3 layout, without LeRobot."""
 
-import io
 import json
 from collections import defaultdict
-from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,27 +9,28 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image
 
-from ....rl_core.base.errors import missing_extra
+from ...datasets.frames import Frames
+from ...datasets.video import stream_format
+from .lerobot_cameras import image_files, sampled_pixels, video_file
 
 DATA_PATH = "data/chunk-{chunk_index:03d}/file-{file_index:03d}.parquet"
 VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.mp4"
 FILES_PER_CHUNK, FILE_MB = 1000, 100
 QUANTILES = (1, 10, 50, 90, 99)
-CODEC = {"crf": "18", "g": "2"}  # a key frame every other frame, as training reads at random
 
 
 class Writer:
     """Episodes share a Parquet file until it is full. Each has its own video files.
 
     `features` holds what is known of each beside its type and shape. Cameras have `is_depth_map`.
+    Those that are not among the `videos` are image files in the Parquet files.
     """
 
     def __init__(
-        self, folder: Path, fps: float, lossless: bool, features: dict[str, dict[str, Any]]
+        self, folder: Path, fps: float, videos: set[str], features: dict[str, dict[str, Any]]
     ) -> None:
-        self.folder, self.fps, self.lossless, self.features = folder, fps, lossless, features
+        self.folder, self.fps, self.videos, self.features = folder, fps, videos, features
         self.cameras = [key for key in features if "is_depth_map" in features[key].get("info", {})]
         self.frames = self.files = self.held_bytes = 0
         self.tasks: dict[str, int] = {}
@@ -39,7 +38,7 @@ class Writer:
         self.held: list[pa.Table] = []
         self.samples: dict[str, list[np.ndarray]] = defaultdict(list)  # each [N, last axis]
 
-    def add(self, columns: dict[str, np.ndarray], tasks: list[str], success: bool | None) -> None:
+    def add(self, columns: dict[str, Any], tasks: list[str], success: bool | None) -> None:
         index, steps = len(self.episodes), np.arange(len(tasks))
         columns = columns | {
             "timestamp": (steps / self.fps).astype(np.float32),
@@ -57,17 +56,19 @@ class Writer:
             shape = values.shape[1:] or (1,)
             feature = self.features.setdefault(key, {"names": None})
             feature |= {"dtype": values.dtype.name, "shape": shape}
-            sample = values.reshape(-1, shape[-1])
-            if key in self.cameras:
-                sample = sample[np.random.default_rng(index).integers(len(sample), size=1000)]
-                # H.264 needs even sides, and a video would quantise depth.
-                if self.lossless or values.dtype != np.uint8 or any(n % 2 for n in shape[:2]):
-                    feature["dtype"] = "image"
-                    arrays[key] = pa.array({"bytes": _encoded(v), "path": ""} for v in values)
-                else:
-                    about |= self._add_video(key, index, values)
+            if values.dtype.kind == "U":  # which has no statistics
+                feature["dtype"], arrays[key] = "string", pa.array(values.tolist())
+                continue
+            if key in self.videos:
+                feature["dtype"] = "video"
+                about |= self._add_video(key, index, values)
+            elif key in self.cameras:
+                feature["dtype"] = "image"
+                arrays[key] = pa.array({"bytes": file, "path": ""} for file in image_files(values))
             else:
                 arrays[key] = _lists(values, shape)
+            is_camera = key in self.cameras
+            sample = sampled_pixels(values, index) if is_camera else values.reshape(-1, shape[-1])
             self.samples[key].append(sample)
             # LeRobot's editing tools compute a new dataset's statistics from its episodes'.
             statistics = self._statistics(key, sample, len(steps))
@@ -110,26 +111,15 @@ class Writer:
         }
         self._file("meta/stats.json").write_text(json.dumps(statistics, indent=4))
 
-    def _add_video(self, key: str, episode: int, frames: np.ndarray) -> dict[str, Any]:
-        try:
-            import av
-        except ImportError:
-            raise missing_extra("Writing video (--lossless writes none)", "video") from None
-
-        file = self._file(VIDEO_PATH.format(video_key=key, **_place("", episode)))
-        with file.open("wb") as opened, av.open(opened, "w", "mp4") as container:
-            rate = Fraction(self.fps).limit_denominator(1001)
-            video: Any = container.add_stream("libx264", rate, CODEC)
-            codec = video.codec_context
-            codec.height, codec.width, codec.pix_fmt = *frames.shape[1:3], "yuv420p"
-            for frame in map(np.ascontiguousarray, frames):
-                container.mux(video.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
-            container.mux(video.encode())
-        info = {"height": codec.height, "width": codec.width, "codec": "h264", "channels": 3}
-        info |= {"pix_fmt": "yuv420p", "fps": self.fps}
-        self.features[key]["dtype"] = "video"
-        self.features[key]["info"] |= {f"video.{name}": value for name, value in info.items()}
-        span = {"from_timestamp": 0.0, "to_timestamp": len(frames) / self.fps}
+    def _add_video(self, key: str, episode: int, images: Frames | np.ndarray) -> dict[str, Any]:
+        mp4, start = video_file(images, self.fps)
+        self._file(VIDEO_PATH.format(video_key=key, **_place("", episode))).write_bytes(mp4)
+        if not episode:
+            _, height, width, channels = images.shape
+            info = {"height": height, "width": width, "channels": channels, "fps": self.fps}
+            info |= stream_format(mp4)
+            self.features[key]["info"] |= {f"video.{name}": value for name, value in info.items()}
+        span = {"from_timestamp": start, "to_timestamp": start + len(images) / self.fps}
         return {f"videos/{key}/{k}": v for k, v in (_place("", episode) | span).items()}
 
     def _flush(self) -> None:
@@ -164,10 +154,3 @@ def _lists(values: np.ndarray, shape: tuple[int, ...]) -> pa.Array:
     for size in () if shape == (1,) else reversed(shape):
         array = pa.FixedSizeListArray.from_arrays(array, size)
     return array
-
-
-def _encoded(image: np.ndarray) -> bytes:
-    """PNG holds bytes and 16-bit depth, and TIFF holds floats."""
-    pixels = np.ascontiguousarray(image[..., 0] if image.shape[2] == 1 else image)
-    Image.fromarray(pixels).save(file := io.BytesIO(), "TIFF" if image.dtype.kind == "f" else "PNG")
-    return file.getvalue()

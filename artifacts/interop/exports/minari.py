@@ -17,6 +17,7 @@ from ....rl_core.base.monitor import Monitor
 from ....rl_core.base.spaces import leaves, take
 from ...datasets.info import recorded_env
 from ...datasets.reader import Dataset
+from ...store.files import room_for
 from ...store.new_folder import new_folder
 from ..reading.minari_spaces import space_to_minari
 
@@ -46,7 +47,8 @@ def export_minari(
                         )
                     episode = _without_last_step(episode)
                 if len(episode):
-                    _write_episode(file.create_group(f"episode_{episodes}"), episodes, episode)
+                    with room_for(f"episode {index}"):
+                        _write_episode(file.create_group(f"episode_{episodes}"), episodes, episode)
                     episodes, steps = episodes + 1, steps + len(episode)
                 monitor.progress(index + 1, len(dataset))
         if not episodes:
@@ -93,6 +95,8 @@ def _write_episode(group: h5py.Group, index: int, episode: Episode) -> None:
     group.create_group("infos")
     for path, values in tree_leaves(columns):
         name = "/".join(key if isinstance(key, str) else f"_index_{key}" for key in path)
+        if values.dtype.kind == "U":
+            values = np.array(values.tolist(), h5py.string_dtype())
         images = values.dtype == np.uint8 and values.ndim > 2
         group.create_dataset(name, data=values, compression="gzip" if images else None)
     group.attrs.update({"id": index, "total_steps": len(episode)})

@@ -22,7 +22,7 @@ from ...datasets.stream import Values
 from ...datasets.wording import damage
 from ...store.files import inside
 from ..reading.arrays import one_per_row
-from ..reading.arrow import is_numeric, to_numpy
+from ..reading.arrow import is_numeric, is_string, to_numpy, to_strings
 from ..reading.features import action_part, as_action, as_reward, by_name, choose
 from ..reading.images import still_frames
 from ..reading.lerobot_features import depth_levels, feature_part
@@ -48,10 +48,13 @@ def read(path: Path, request: Request) -> Source:
     columns = pq.read_schema(homes[min(homes)][0])
     stored = [f.name for f in columns if is_numeric(f.type) or _is_image(f.type)]
     stored = [key for key in stored if key not in cameras]
+    texts = [field.name for field in columns if is_string(field.type)]
     action = choose(stored, options.action_key or "action", "action_key")
     rewarded = options.reward_key or [key for key in stored if key == "next.reward"]
     reward = choose(stored, rewarded, "reward_key")
     default = [key for key in (*stored, *cameras) if key.startswith("observation")]
+    default += [key for key in texts if key.startswith("text.")]  # as our export names them
+    stored += texts
     if not (wanted := request.wanted([*stored, *cameras], default)):
         raise InputError(f"Name the observation with observation_keys. It has {', '.join(stored)}.")
 
@@ -191,7 +194,7 @@ def _is_image(kind: pa.DataType) -> bool:
 def _values(name: str, episode: int, column: Any) -> Values:
     if _is_image(column.type):
         return still_frames(name, episode, len(column), lambda row: column[row]["bytes"].as_py())
-    return to_numpy(name, column)
+    return to_strings(name, column) if is_string(column.type) else to_numpy(name, column)
 
 
 def _video_file(

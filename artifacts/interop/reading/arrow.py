@@ -40,3 +40,13 @@ def to_numpy(name: str, values: Any) -> np.ndarray:
             raise DamagedError(f"{name} has rows of {lengths[0]} values and of {lengths[-1]}.")
         shape.append(int(lengths.sum()))
         values = values.flatten()
+
+
+def is_string(kind: pa.DataType) -> bool:
+    return pa.types.is_string(kind) or pa.types.is_large_string(kind)
+
+
+def to_strings(name: str, values: Any) -> np.ndarray:
+    if values.null_count:
+        raise DamagedError(f"{name} has a missing value.")
+    return np.array(values.to_pylist(), str)

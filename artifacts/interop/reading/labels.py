@@ -51,7 +51,7 @@ def labelled(tree: Tree, parts: Sequence[Part], path: TreePath = ()) -> Tree:
     part = next((part for part in parts if part.path == path), None)
     if part is None:
         space = guess_observation_space(tree)
-        (implied,) = Schema.of(space, space).observations
+        (implied,) = Schema.of(space, Discrete(1)).observations
         part = replace(implied, path=path, name="")
     return labels_of(part, tree.shape[1:])
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from ....rl_core.base.errors import InputError
 from ....rl_core.base.spaces import ActionMask
@@ -45,6 +45,9 @@ def _space(described: dict[str, Any], place: tuple[str | int, ...]) -> Space:
             size = described["n"]
             check_limit("A space", math.prod(np.ravel(size).tolist()), MAX_VALUES, "values")
             return (ActionMask if described.get(IS_MASK) else MultiBinary)(size)
+        case "Text":
+            lengths = {name: described[name] for name in ("max_length", "min_length")}
+            return Text(**lengths, charset=described["charset"])
         case "Box":
             shape, dtype = tuple(described["shape"]), np.dtype(described["dtype"]).type
             check_limit("A space", math.prod(map(int, shape)), MAX_VALUES, "values")
@@ -67,6 +70,9 @@ def space_to_minari(space: Space) -> dict[str, Any]:
     if isinstance(space, MultiBinary):
         mark = {IS_MASK: True} if isinstance(space, ActionMask) else {}
         return {"type": "MultiBinary", "n": np.asarray(space.n).tolist(), **mark}
+    if isinstance(space, Text):
+        lengths = {"max_length": space.max_length, "min_length": space.min_length}
+        return {"type": "Text", **lengths, "charset": space.characters}
     dtype = str(space.dtype)
     if isinstance(space, MultiDiscrete):
         sizes = {"nvec": space.nvec.tolist(), "start": space.start.tolist()}

@@ -1,7 +1,7 @@
 """One episode in each of Minari's three ways to store it.
 
 Its columns are nested dicts of arrays, which are Streams where they can be: their size is then
-checked before they are read, and they can be left out. One that does not hold numbers is None.
+checked before they are read, and they can be left out. One that holds no numbers or text is None.
 """
 
 import json
@@ -19,7 +19,7 @@ from ....rl_core.base.spaces import MASK_KEY, map_tree
 from ...datasets.stream import Values
 from ...datasets.wording import damage
 from . import hdf5
-from .arrow import is_numeric, to_numpy
+from .arrow import is_numeric, is_string, to_numpy, to_strings
 from .images import still_frames
 from .limits import MAX_EPISODE_BYTES, check_limit, json_text
 from .source import SUCCESS_KEYS
@@ -41,6 +41,8 @@ def hdf5_episode(file: h5py.File, index: int) -> StoredEpisode:
         if not isinstance(node, h5py.Dataset):
             return None
         rows = hdf5.rows(node)
+        if h5py.check_string_dtype(node.dtype) and node.ndim == 1:
+            return np.array(node.asstr("utf-8")[()].tolist(), str)
         ragged = h5py.check_vlen_dtype(node.dtype) == np.uint8
         # Frames that all came out the same length are a plain 2-D array of bytes.
         plain = node.dtype == np.uint8 and node.ndim == 2
@@ -62,6 +64,8 @@ def arrow_episode(folder: Path, index: int) -> StoredEpisode:
     def tree(name: str, values: Any) -> Any:
         if pa.types.is_struct(kind := values.type):
             return {field.name: tree(field.name, values.field(field.name)) for field in kind}
+        if is_string(kind):
+            return to_strings(f"Episode {index}: {name}", values)
         if pa.types.is_binary(kind) and len(values):
             encoded = values.to_pylist()
             return still_frames(name, index, len(encoded), encoded.__getitem__, keep_grey=True)

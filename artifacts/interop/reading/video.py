@@ -8,7 +8,7 @@ import numpy as np
 from ....rl_core.base.errors import InputError
 from ...datasets.clip import Clip
 from ...datasets.frames import Frames
-from ...datasets.video import encoding_of, parses, pyav
+from ...datasets.video import encoding_of, looks_whole, pyav
 from ...datasets.wording import damage
 from .limits import check_shape
 
@@ -70,8 +70,8 @@ def video_frames(
 def check_video(frames: Frames, total_frames: int) -> None:
     """Raises if it is damaged, as far as can be seen without decoding much."""
     height, width, _ = frames.row_shape
-    # FFmpeg's parser is stricter than its decoder, which has the last word.
-    if total_frames * height * width <= MAX_CHECKED_PIXELS or not parses(frames.clip):
+    # A video that looks damaged may not be, so the decoder has the last word.
+    if total_frames * height * width <= MAX_CHECKED_PIXELS or not looks_whole(frames.clip):
         for _ in frames:
             pass
 
