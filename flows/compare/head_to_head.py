@@ -4,11 +4,12 @@ A pair, and its results, are the candidate's and then the champion's.
 """
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ...artifacts.loading import load_policy, policy_folder, stored_env
+from ...artifacts.loading import load_policy, policy_folder, stored_tasks
 from ...artifacts.store.outputs import Slot
 from ...artifacts.store.results import EstimateRecord, up_to_date
 from ...artifacts.store.workspace import Workspace
@@ -16,12 +17,14 @@ from ...artifacts.tracking.registry import estimate_in, is_estimated, model_fold
 from ...artifacts.tracking.text import flatten
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.policy import RandomPolicy
 from ...rl_core.envs.config import VIEW_SETTINGS, EnvConfig
 from ...rl_core.estimation.config import Estimate, EstimateConfig
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...rl_core.rollout.score_document import ScoreDocument
+from ...rl_core.rollout.tasks import Task
 from ..terminal.monitor import like_a_stage
-from ..terminal.scored_env import scored_env
+from ..terminal.scored_tasks import scored_tasks
 from .entries import conditions_of
 
 if TYPE_CHECKING:
@@ -29,25 +32,56 @@ if TYPE_CHECKING:
 
 Pair = Sequence["ModelVersion"]
 
+AFRESH = "Delete the champion alias in MLflow to start afresh."
 
-def paired_scores(
-    pair: Pair, evaluation: EvaluationConfig, workspace: Workspace, trust: bool, monitor: Monitor
-) -> list[ScoreDocument]:
-    """Empty if neither has an env."""
-    from ...rl_core.envs.pool import EnvPool
-    from ...rl_core.rollout.scoring import score
 
-    uris, scores = list(map(uri_of, pair)), []
+@dataclass(frozen=True)
+class Contest:
+    uris: Sequence[str]
+    folders: Sequence[Path]
+    tasks: Sequence[Mapping[str, Task]]  # each one's, by name; a plain env's name is empty
+    measure: str
+    workspace: Workspace
+    trust: bool
+    monitor: Monitor
+
+    def scores(
+        self, tasks: Sequence[str], seed: int, episodes: int, against_random: bool = False
+    ) -> list[ScoreDocument]:
+        """`against_random` puts a random policy in the champion's place."""
+        from ...rl_core.envs.pool import EnvPool
+        from ...rl_core.rollout.task_scoring import score_tasks
+
+        config, scores = EvaluationConfig(episodes=episodes, seed=seed, score=self.measure), []
+        for side, (uri, folder) in enumerate(zip(self.uris, self.folders, strict=True)):
+            chosen = [self.tasks[0 if against_random else side][name] for name in tasks]
+            with like_a_stage(uri, self.monitor):
+                if side and against_random:
+                    with EnvPool(chosen[0].env) as pool:
+                        policy = RandomPolicy(pool.observation_space, pool.action_space)
+                else:
+                    policy = load_policy(folder, workspace=self.workspace.root, trust=self.trust)
+                scores.append(score_tasks(chosen, policy, config, self.monitor))
+        return scores
+
+
+@contextlib.contextmanager
+def open_contest(
+    pair: Pair, measure: str, workspace: Workspace, trust: bool, monitor: Monitor
+) -> Iterator[Contest | None]:
+    """None if neither has an env."""
+    uris = list(map(uri_of, pair))
     with contextlib.ExitStack() as stack:
-        folders = [stack.enter_context(policy_folder(uri, workspace)) for uri in uris]
-        if not (envs := _shared_env(*(stored_env(f, workspace, trust) for f in folders))):
-            return []
-        base = stack.enter_context(scored_env(folders[0], envs[0], workspace)).base
-        for uri, folder, env in zip(uris, folders, envs, strict=True):
-            with like_a_stage(uri, monitor), EnvPool(env.within(base)) as pool:
-                policy = load_policy(folder, workspace=workspace.root, trust=trust)
-                scores.append(score(pool, policy, evaluation, monitor))
-    return scores
+        folders = [stack.enter_context(policy_folder(uri, workspace)).resolve() for uri in uris]
+        theirs = stored_tasks(folders[1], workspace, trust)
+        ours = stack.enter_context(scored_tasks(folders[0], workspace, trust))
+        if theirs and not ours:
+            raise InputError(
+                "A model with no env cannot be tested against a champion that has one. "
+                "Add real trials of both, or set the alias in MLflow."
+            )
+        tasks = _matched(ours, theirs or ours)
+        yield Contest(uris, folders, tasks, measure, workspace, trust, monitor) if ours else None
 
 
 def stored_estimate(version: "ModelVersion", workspace: Workspace) -> EstimateRecord | None:
@@ -92,26 +126,41 @@ def paired_estimates(
             ) from error
 
 
-def _shared_env(candidate: EnvConfig | None, champion: EnvConfig | None) -> list[EnvConfig]:
-    """Both run in the candidate's env, whose code may be newer, each with its own view of it."""
-    if candidate is None and champion is None:
-        return []
-    if candidate is None:
+def _matched(ours: Sequence[Task], theirs: Sequence[Task]) -> list[dict[str, Task]]:
+    """Where they share a task, both run in the candidate's env, whose code may be newer. Each has
+    its own view of it, and its own instructions.
+    """
+    ours, theirs = _named_like(ours, theirs), _named_like(theirs, ours)
+    candidate, champion = ({task.name: task for task in tasks} for tasks in (ours, theirs))
+    for name in candidate.keys() & champion.keys():
+        env, other = candidate[name].env, champion[name].env
+        if changes := _differences(env, other):
+            where = f" in the task '{name}'" if name else ""
+            raise InputError(
+                f"The candidate is for another env than the champion{where} ({changes}). {AFRESH}"
+            )
+        view = {setting: value for setting, value in other if setting in VIEW_SETTINGS}
+        champion[name] = replace(champion[name], env=env.model_copy(update=view))
+    return [candidate, champion]
+
+
+def _named_like(tasks: Sequence[Task], others: Sequence[Task]) -> Sequence[Task]:
+    """A plain env takes the name of the other model's task that has this env."""
+    if not tasks or tasks[0].name or not others[0].name:
+        return tasks
+    same = [other for other in others if not _differences(tasks[0].env, other.env)]
+    if len(same) != 1:
         raise InputError(
-            "A model with no env cannot be tested against a champion that has one. "
-            "Set the alias in MLflow."
+            f"One model has tasks, and {len(same) or 'none'} of them have the other's env, "
+            f"{tasks[0].env.id}. So the two cannot be compared. {AFRESH}"
         )
-    if champion is None:
-        return [candidate, candidate]
+    return [replace(tasks[0], name=same[0].name)]
+
+
+def _differences(*envs: EnvConfig) -> str:
     ours, theirs = (
         flatten(env.model_dump(mode="json", exclude={*VIEW_SETTINGS}) | {"id": Path(env.id).name})
-        for env in (candidate, champion)
+        for env in envs
     )
-    if changed := sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name)):
-        changes = "; ".join(f"env.{n} is {ours.get(n)}, not {theirs.get(n)}" for n in changed)
-        raise InputError(
-            f"The candidate is for another env than the champion ({changes}). "
-            "Delete the champion alias in MLflow to start afresh."
-        )
-    view = {name: value for name, value in champion if name in VIEW_SETTINGS}
-    return [candidate, candidate.model_copy(update=view)]
+    changed = sorted(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+    return "; ".join(f"env.{name} is {ours.get(name)}, not {theirs.get(name)}" for name in changed)

@@ -37,9 +37,10 @@ from ..terminal.monitor import ListeningMonitor
 from ..terminal.promotion_description import SHOWN_TASKS
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
-from .head_to_head import paired_estimates, paired_scores, stored_estimate
+from .head_to_head import Contest, Pair, open_contest, paired_estimates, stored_estimate
 from .real_trials import TrialPair, trial_test
 from .significance import estimated_test, paired_test
+from .task_test import episodes_for_each, seeds_needed, task_test
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -221,10 +222,9 @@ class Promoter:
         estimate = stored_estimate(candidate, self.workspace)
         if champion:
             pair, where = (candidate, champion), (self.workspace, self.trust, self.monitor)
-            seed = _fresh_seed(candidate, champion, self.config.episodes)
-            evaluation = EvaluationConfig(episodes=self.config.episodes, seed=seed, score=measure)
-            if scores := paired_scores(pair, evaluation, *where):
-                return Verdict(*paired_test(scores[0], scores[1], seed, self.config))
+            with open_contest(pair, measure, *where) as contest:
+                if contest:
+                    return self._run_episodes(contest, pair)
             if estimate and not lack:
                 ours, theirs = paired_estimates(pair, estimate, *where)
                 return Verdict(*estimated_test(ours, theirs, estimate["dataset"], self.config))
@@ -240,6 +240,16 @@ class Promoter:
         elif estimate:
             reason += f" Its score is {estimate_words(estimate)}."
         return Verdict(True, reason)
+
+    def _run_episodes(self, contest: Contest, pair: Pair) -> Verdict:
+        ours, theirs = map(list, contest.tasks)
+        episodes = episodes_for_each(len(ours), self.config)
+        if ours != [""]:
+            seed = _fresh_seed(pair, seeds_needed(episodes))
+            return Verdict(*task_test(ours, theirs, contest.scores, seed, self.config))
+        seed = _fresh_seed(pair, episodes)
+        candidate, champion = contest.scores(ours, seed, episodes)
+        return Verdict(*paired_test(candidate, champion, seed, self.config))
 
 
 def roll_back(model: str, workspace: Workspace) -> Rollback:
@@ -308,9 +318,10 @@ def _next_step(verdict: Verdict, uri: str, estimated: bool) -> str:
     if verdict.won:
         return " The alias has since been moved."
     if test := verdict.test:
+        more = max(2 * test["episodes"], 0 if "tasks" in test else 100)
         return (
             " Other settings apply only to a new test, which you ask for on more episodes: "
-            f"demoflow promote {uri} --episodes {max(100, 2 * test['episodes'])}"
+            f"demoflow promote {uri} --episodes {more}"
         )
     if estimated:
         return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
@@ -337,13 +348,13 @@ def _identity(version: "ModelVersion") -> str:
     return hash_json([version.tags["digest"], version.tags.get("acting")])[:16]
 
 
-def _fresh_seed(candidate: "ModelVersion", champion: "ModelVersion", episodes: int) -> int:
+def _fresh_seed(versions: Pair, episodes: int) -> int:
     """The first of a run of seeds that neither was trained, validated or evaluated on.
 
     The pair fixes it, so that even a lost record gives no second draw.
     """
-    pair = sorted([_identity(candidate), _identity(champion)])
-    scored = [v.tags for v in (candidate, champion) if "evaluation_seed" in v.tags]
+    pair = sorted(map(_identity, versions))
+    scored = [v.tags for v in versions if "evaluation_seed" in v.tags]
     used = [(int(tags["evaluation_seed"]), int(tags["episodes"])) for tags in scored]
     while True:
         pair = hash_json(pair)

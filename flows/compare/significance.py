@@ -50,6 +50,7 @@ def paired_test(
     """Whether the candidate's scores beat the champion's on the same episodes, and why."""
     scores = np.array([candidate["scores"]]), np.array([champion["scores"]])
     measure, episodes = candidate["score_name"], candidate["episodes"]
+    tasks = len(candidate.get("tasks", [""]))
     needed = math.floor(-math.log2(1 - config.confidence)) + 1  # wins, for an exact test to pass
     if episodes < needed and sign_interval(*scores, config.confidence):
         raise InputError(
@@ -57,7 +58,7 @@ def paired_test(
             f"{100 * config.confidence:g}% confidence. Raise promotion.episodes, or --episodes, "
             f"to at least {needed}."
         )
-    gain, interval = score_difference(*scores, _two_sided(config))
+    gain, interval = score_difference(*scores, _two_sided(config), candidate.get("episode_tasks"))
     assert interval
     ours, theirs = candidate["mean_score"], champion["mean_score"]
     won, why = _decide(gain, interval[0], theirs, config)
@@ -71,10 +72,11 @@ def paired_test(
         "least_gain": interval[0],
         "margin": margin_for(theirs, config),
         "confidence": config.confidence,
-        "episodes": episodes,
+        "episodes": episodes // tasks,
         "seed": first_seed,
     }
     scored = f"It scored {ours:.4g} against {theirs:.4g} on {episodes} fresh episodes"
+    scored += f" of {tasks} tasks" if tasks > 1 else ""
     return won, f"{scored}, by {measure}: {why}.", test
 
 
