@@ -20,7 +20,7 @@ WAIVE = "To allow that, use --waive-task or promotion.waive_tasks."
 
 
 class Scorer(Protocol):
-    """Gives the candidate's scores, and on the same episodes the champion's or a random policy's."""
+    """The candidate's scores, and on the same episodes the champion's or a random policy's."""
 
     def __call__(
         self, tasks: Sequence[str], seed: int, episodes: int, against_random: bool = False

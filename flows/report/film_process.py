@@ -4,7 +4,7 @@ import contextlib
 import ctypes.util
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ...rl_core.base.monitor import Monitor, warnings_to
 from ...rl_core.base.policy import Policy
@@ -28,12 +28,18 @@ class FilmProcess:
     def close(self) -> None:
         end_children([self._child] if self._child else [])
 
-    def film(self, env: EnvConfig, load: Callable[[], Policy], seed: int) -> Film:
+    def film(
+        self,
+        env: EnvConfig,
+        load: Callable[[], Policy],
+        seed: int,
+        instructions: Sequence[str] = (),
+    ) -> Film:
         """A film with no rewards could not be run at all."""
         if self._death is None:
             self._child = child = self._child or Child.start(__name__)
             with contextlib.suppress(EOFError, OSError):
-                child.pipe.send((os.getcwd(), env, load, seed))
+                child.pipe.send((os.getcwd(), env, load, seed, instructions))
                 return child.pipe.recv()
             end_children([child])
             self._death = f"its renderer ended the process with {child.exit_cause()}"
@@ -60,10 +66,10 @@ def serve() -> None:
     render_offscreen()
     with contextlib.suppress(EOFError, ConnectionError), warnings_to(Monitor()):
         while True:
-            folder, env, load, seed = pipe.recv()
+            folder, env, load, seed, instructions = pipe.recv()
             os.chdir(folder)
             try:
-                result = film(env, load(), seed)
+                result = film(env, load(), seed, instructions)
             except Exception as error:  # the report meets it again, unless rendering caused it
                 result = Film(problem=str(error).strip()[:200] or type(error).__name__)
             pipe.send(result)

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from ...artifacts.datasets.reader import Dataset
-from ...artifacts.loading import stored_env
 from ...artifacts.store.journal import JournalReader
 from ...artifacts.store.results import StoredVariant, input_words, reference_scores
 from ...artifacts.store.trials import read_trials, trials_of_models
@@ -26,7 +25,7 @@ from ..compare.ranking import compare
 from ..terminal.description import Table
 from ..terminal.monitor import ListeningMonitor, like_a_stage
 from ..terminal.run_description import override_notes, score_rows
-from ..terminal.scored_env import scored_env
+from ..terminal.scored_tasks import scored_tasks
 from ..terminal.tables import counted, held_out_cells, held_out_notes, number
 from . import charts
 from .episodes import best_and_worst, target_and_achieved
@@ -83,12 +82,12 @@ def _run_policies(
                 with _running(made, predicted, listener):
                     predicted += predictions(made, trust)
             if made.score:
-                with _running(made, filmed, listener) as monitor:
-                    stored = stored_env(made.output.path, made.workspace, trust)
-                    assert stored
-                    with scored_env(made.output.path, stored, made.workspace) as env:
-                        filmed += best_and_worst(made, env, trust, films, monitor)
-                        targets += target_and_achieved(made, env, trust, episodes, monitor)
+                with (
+                    _running(made, filmed, listener) as monitor,
+                    scored_tasks(made.output.path, made.workspace, trust) as tasks,
+                ):
+                    filmed += best_and_worst(made, tasks, trust, films, monitor)
+                    targets += target_and_achieved(made, tasks, trust, episodes, monitor)
     return predicted, targets, filmed
 
 

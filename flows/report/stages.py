@@ -79,6 +79,8 @@ def stages_by_name(
         for record in variant["seeds"]
         for stage in record["stages"]
         if stage["kind"] not in ("evaluation", "estimate")
+        # Of a task's own stages, only a trained expert has something of its own to show.
+        and ("task" not in stage or stage["algo"] not in (None, "load"))
     ]
     groups: dict[str, dict[str, StoredStage]] = {made.stage["name"]: {} for made in found}
     for made in sorted(found, key=lambda made: -made.score.get("mean_score", -np.inf)):

@@ -1,5 +1,6 @@
 """Render one episode."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import gymnasium as gym
@@ -10,6 +11,7 @@ from ..base.errors import InputError
 from ..base.policy import Policy
 from ..envs.config import EnvConfig
 from ..envs.pool import EnvPool
+from .instructing import instructed
 from .rollouts import roll_out
 
 MAX_FRAMES = 120
@@ -26,7 +28,7 @@ class Film:
     has_renderer: bool = True
 
 
-def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
+def film(env: EnvConfig, policy: Policy, seed: int, instructions: Sequence[str] = ()) -> Film:
     """An env that cannot render still gives its rewards."""
     result, env = Film(), env.model_copy(update={"subprocesses": 0})
     try:
@@ -36,7 +38,9 @@ def film(env: EnvConfig, policy: Policy, seed: int) -> Film:
         result.has_renderer = False
     with pool:
         result.steps_per_second = pool.env.metadata.get("render_fps") or 30.0
-        for index, step in enumerate(roll_out(pool, policy, [seed])):
+        for index, step in enumerate(
+            roll_out(pool, instructed(pool, policy, instructions), [seed])
+        ):
             result.rewards.append(float(step.result.rewards[0]))
             if result.problem is None and (index % result.stride == 0 or step.result.ended[0]):
                 _add_frame(result, pool)
