@@ -13,14 +13,16 @@ from demoflow.flows.compare.entries import Entry
 from demoflow.rl_core.envs.config import EnvConfig
 
 
-def publish(project, name, policy, env=None, experiment="made", **known):
+def publish(project, name, policy, env=None, experiment="made", tasks=(), **known):
     """Registers it as a version of `<experiment>-<name>`, and gives its URI."""
     from demoflow.artifacts.policies.storage import save_policy
 
     tracker = Tracker(Workspace(project.workspace))
     run_id = tracker.start_parent(experiment, {}, "test", {}).run_id
     with tempfile.TemporaryDirectory() as scratch:
-        digest = save_policy(policy, Path(scratch) / "policy", env and EnvConfig(**env))
+        digest = save_policy(
+            policy, Path(scratch) / "policy", env and EnvConfig(**env), tasks=tasks
+        )
         about = {"kind": "student", "key": digest, "digest": digest, "side_digests": {}}
         output = Output(Path(scratch), about | {"metrics": {}, "reads": []})
         return register(tracker, experiment, Candidate(name, output, run_id, **known))

@@ -2,9 +2,9 @@
 
 import gymnasium as gym
 import numpy as np
-import probe_envs
 import pytest
 import torch
+from lottery import LOTTERY, always, champion
 from projects import TINY, score
 from registered import files_of, flip_a_bit, publish, scored
 from scipy import stats
@@ -17,25 +17,6 @@ from demoflow.rl_core.base import seeds
 from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
-# What each action pays, by the episode's seed modulo 4. Any 100 seeds in a row give each 25 times.
-PAYOUTS = {
-    "base": [0, 100, 200, 300],
-    "lucky": [300, 200, 100, 20],  # 5 more on average, which is nothing beside its spread
-    "slight": [1, 101, 201, 301],  # surely better, by under 1%
-    "better": [4, 106, 204, 306],  # 5 more, which only a paired test can see
-    "best": [50, 150, 250, 350],
-}
-LOTTERY = {"id": "Lottery-v0", "kwargs": {"payouts": list(PAYOUTS.values())}}
-
-
-def always(name):
-    env = probe_envs.Lottery(**LOTTERY["kwargs"])
-    policy = MLPPolicy(env.observation_space, env.action_space, [])
-    with torch.no_grad():
-        policy.network.linears[0].weight.zero_()
-        policy.network.linears[0].bias.copy_(torch.eye(len(PAYOUTS))[list(PAYOUTS).index(name)])
-    return policy
-
 
 @pytest.fixture
 def arena(project):
@@ -45,11 +26,6 @@ def arena(project):
     project.base = project.add("base")
     assert project.promote(project.base)["reason"].startswith("There was no champion.")
     return project
-
-
-def champion(project, name="made-bet"):
-    number = project.mlflow.get_registered_model(name).aliases.get("champion")
-    return number and f"models:/{name}/{number}"
 
 
 def test_only_a_sure_gain_that_meets_the_margin_is_promoted(arena):
