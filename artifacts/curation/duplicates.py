@@ -8,7 +8,6 @@ from scipy.spatial import KDTree
 
 from .signals import MIN_PEERS, Finding, Signals
 
-SEVERITY = 10.0
 POINTS = 16  # of a trajectory, by which it is compared
 DIMENSIONS = 24  # of their random projection
 NEIGHBOURS = 8
@@ -16,9 +15,10 @@ NEIGHBOURS = 8
 
 def find_duplicates(signals: Signals) -> Iterator[Finding]:
     for index, original in originals(signals).items():
-        is_exact = signals.tracks[index].id == signals.tracks[original].id
-        detail = f"{'the same as' if is_exact else 'much the same as'} episode {original}"
-        yield Finding(index, SEVERITY, "duplicate", detail)
+        if signals.tracks[index].id == signals.tracks[original].id:
+            yield Finding(index, 10, "duplicate", f"the same as episode {original}")
+        else:  # which a deterministic expert gives from two starts that are close
+            yield Finding(index, 2.5, "duplicate", f"much the same as episode {original}")
 
 
 def originals(signals: Signals) -> dict[int, int]:
@@ -53,7 +53,7 @@ def _near(signals: Signals) -> Iterator[tuple[int, int]]:
     apart = np.where(distances > 0, distances, np.inf).min(1)  # type: ignore[union-attr]
     usual = np.quantile(apart, 0.75, method="lower") if len(indices) >= MIN_PEERS else 0.02
     for row, index in enumerate(indices):
-        first = indices[neighbours[row][distances[row] <= min(0.02, usual / 10)].min()]  # type: ignore[index]
+        first = indices[neighbours[row][distances[row] <= min(0.02, usual / 25)].min()]  # type: ignore[index]
         if first < index and _look_alike(signals, index, first):
             yield index, first
 
