@@ -73,3 +73,60 @@ TUNED = {
     "copy": lambda episode, other, rng: other,
     "near copy": near_copy,
 }
+
+
+def smoothed(actions, rng):
+    padded = np.pad(actions, ((5, 5), (0, 0)), "edge")
+    return np.lib.stride_tricks.sliding_window_view(padded, 11, axis=0).mean(-1)
+
+
+def glitched(values, rng):
+    values = values.copy()
+    values[rng.choice(len(values), 3, replace=False)] += 2 * values.std(0)
+    return values
+
+
+def spliced(episode, other, rng):
+    half = min(len(episode), len(other)) // 2
+    return replace(
+        other,
+        observations=np.concatenate([episode.observations[:half], other.observations[half:]]),
+        actions=np.concatenate([episode.actions[:half], other.actions[half:]]),
+    )
+
+
+def trembling_start(episode, other, rng):
+    padded = with_steps(episode, np.r_[[0] * 20, : len(episode)])
+    actions = padded.actions.copy()
+    actions[:20] += rng.normal(size=actions[:20].shape) * 0.01 * actions.std(0)
+    return replace(padded, actions=actions)
+
+
+def played_backwards(episode, other, rng):
+    return replace(episode, observations=episode.observations[::-1], actions=episode.actions[::-1])
+
+
+UNSEEN = {
+    "slight noise": on_actions(lambda a, rng: a + rng.normal(size=a.shape) * 0.07 * a.std(0)),
+    "one step late": on_actions(lambda a, rng: np.r_[a[:1], a[:-1]]),
+    "two steps early": on_actions(lambda a, rng: np.r_[a[2:], a[-1:], a[-1:]]),
+    "drifting actions": on_actions(
+        lambda a, rng: a + np.linspace(0, 0.3, len(a))[:, None] * a.std(0)
+    ),
+    "smoothed actions": on_actions(smoothed),
+    "coarse actions": on_actions(lambda a, rng: np.round(a / a.std(0) * 2) * a.std(0) / 2),
+    "clipped actions": on_actions(lambda a, rng: a.clip(*np.quantile(a, [0.2, 0.8], axis=0))),
+    "actions at a fifth of the rate": on_actions(lambda a, rng: a[np.arange(len(a)) // 5 * 5]),
+    "one axis mirrored": on_actions(lambda a, rng: np.c_[2 * a[:, 0].mean() - a[:, 0], a[:, 1:]]),
+    "glitches in the actions": on_actions(glitched),
+    "glitches in the state": on_states(glitched),
+    "noisy state": on_states(lambda s, rng: s + rng.normal(size=s.shape) * 0.1 * s.std(0)),
+    "late state": on_states(lambda s, rng: s[(np.arange(len(s)) - 4).clip(0)]),
+    "dead sensor": on_states(lambda s, rng: np.c_[s[:, :1], s[[0] * len(s), 1], s[:, 2:]]),
+    "double speed": on_steps(lambda steps, rng: steps[::2]),
+    "a third of the steps lost": on_steps(lambda steps, rng: steps[rng.random(len(steps)) > 0.33]),
+    "two episodes spliced": spliced,
+    "trembling start": trembling_start,
+    "played backwards": played_backwards,
+    "trimmed copy": lambda e, other, rng: with_steps(other, np.arange(10, len(other) - 10)),
+}

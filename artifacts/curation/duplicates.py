@@ -1,4 +1,4 @@
-"""Episodes that repeat an earlier one of their task: exactly, with a little noise, or in part."""
+"""Episodes that repeat another of their task: exactly, with a little noise, or in part."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -22,24 +22,31 @@ def find_duplicates(signals: Signals) -> Iterator[Finding]:
 
 
 def originals(signals: Signals) -> dict[int, int]:
-    """For each duplicate, the earlier episode that it repeats."""
-    found: dict[int, int] = {}
-    for index, original in (*_exact(signals), *_near(signals), *_partial(signals)):
-        if signals.tracks[index].task == signals.tracks[original].task:
-            found.setdefault(index, original)
+    """For each duplicate, the episode that it repeats: the longer, smoother or earlier one."""
+
+    def preference(index: int) -> tuple[int, float]:
+        track = signals.tracks[index]
+        return -track.steps, np.abs(np.diff(track.values, 2, axis=0) / signals.ranges).sum()
+
+    order, found = sorted(range(len(signals.tracks)), key=preference), {}
+    for search in (_exact, _near, _partial):
+        for index, original in search(signals, order):
+            if signals.tracks[index].task == signals.tracks[original].task:
+                found.setdefault(index, original)
     return found
 
 
-def _exact(signals: Signals) -> Iterator[tuple[int, int]]:
+def _exact(signals: Signals, order: list[int]) -> Iterator[tuple[int, int]]:
     firsts: dict[tuple, int] = {}
-    for index, track in enumerate(signals.tracks):
+    for index in order:
+        track = signals.tracks[index]
         if (first := firsts.setdefault((track.task, track.id), index)) != index:
             yield index, first
 
 
-def _near(signals: Signals) -> Iterator[tuple[int, int]]:
+def _near(signals: Signals, order: list[int]) -> Iterator[tuple[int, int]]:
     """Far nearer to another episode than episodes usually are to their nearest."""
-    indices = [i for i, track in enumerate(signals.tracks) if track.steps >= signals.min_steps]
+    indices = [i for i in order if signals.tracks[i].steps >= signals.min_steps]
     if len(indices) < 2:
         return
     size = POINTS * len(signals.names)
@@ -49,20 +56,22 @@ def _near(signals: Signals) -> Iterator[tuple[int, int]]:
     points = np.array(
         [(_outline(signals.tracks[i].values) / scale).ravel() @ projection for i in indices]
     )
-    distances, neighbours = KDTree(points).query(points, min(NEIGHBOURS, len(indices)))
-    apart = np.where(distances > 0, distances, np.inf).min(1)  # type: ignore[union-attr]
-    usual = np.quantile(apart, 0.75, method="lower") if len(indices) >= MIN_PEERS else 0.02
-    for row, index in enumerate(indices):
-        first = indices[neighbours[row][distances[row] <= min(0.02, usual / 25)].min()]  # type: ignore[index]
-        if first < index and _look_alike(signals, index, first):
+    tree = KDTree(points)
+    distances = np.asarray(tree.query(points, min(NEIGHBOURS, len(indices)))[0])
+    apart = np.where(distances > 0, distances, np.inf).min(1)
+    usual = np.quantile(apart, 0.75, method="lower") if len(indices) >= MIN_PEERS else 0.05
+    for index, point in zip(indices, points, strict=True):
+        first = indices[min(tree.query_ball_point(point, min(0.02, usual / 25)))]
+        if first != index and _look_alike(signals, index, first):
             yield index, first
 
 
-def _partial(signals: Signals) -> Iterator[tuple[int, int]]:
+def _partial(signals: Signals, order: list[int]) -> Iterator[tuple[int, int]]:
     """Most of its steps are in another. That says nothing in an env with few states."""
     firsts: dict[int, int] = {}
     repeats, total = [], 0
-    for index, track in enumerate(signals.tracks if signals.joints.any() else ()):
+    for index in order if signals.joints.any() else ():
+        track = signals.tracks[index]
         rows = {hash(row.tobytes()) for row in track.values[: track.steps]}
         owners = Counter(firsts.setdefault(row, index) for row in rows)
         first, count = owners.most_common(1)[0]

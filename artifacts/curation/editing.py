@@ -121,11 +121,14 @@ class Editor:
 
 
 def _without_copies(chosen: set[int], originals: Mapping[int, int]) -> set[int]:
-    """Of each episode and its copies, the first that is chosen."""
-    roots: dict[int, int] = {}
-    for copy, original in sorted(originals.items()):
-        roots[copy] = roots.get(original, original)
-    return set({roots.get(index, index): index for index in sorted(chosen, reverse=True)}.values())
+    """One of each episode and its copies: the original, if that is chosen."""
+    kept: dict[int, int] = {}
+    for index in sorted(chosen, key=lambda index: (index in originals, index)):
+        root = index
+        while root in originals:
+            root = originals[root]
+        kept.setdefault(root, index)
+    return set(kept.values())
 
 
 def _episodes(indices: list[int]) -> str:

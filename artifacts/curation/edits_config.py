@@ -61,7 +61,7 @@ class Edits(Config):
     keep_tasks: Texts = ()
     """Take only the episodes that have one of these sentences."""
     drop_duplicates: bool = False
-    """Leave out the episodes that `data check` finds to repeat an earlier one."""
+    """Leave out the episodes that `data check` finds to repeat another."""
     drop_worst: Whole = 0
     """Leave out this many more episodes: those that `data check` ranks lowest."""
     segments: Annotated[tuple[str, ...], BeforeValidator(_segments)] = ()

@@ -21,7 +21,7 @@ EDIT_FLAGS: dict[str, tuple[tuple[str, Any, str], ...]] = {
         ("--keep", "EPISODES", "take only these"),
         ("--successful", "", "take only those that succeed"),
         ("--keep-tasks", "TEXT", "take only those with this sentence; may be repeated"),
-        ("--drop-duplicates", "", "leave out those that repeat an earlier one"),
+        ("--drop-duplicates", "", "leave out those that repeat another"),
         ("--drop-worst", "N", "leave out the N more that `data check` ranks lowest"),
     ),
     "which steps": (
