@@ -10,7 +10,6 @@ from ..terminal.description import Block, Command, Description, Heading, Table, 
 from ..terminal.run_description import (
     BASELINES,
     links,
-    override_notes,
     score_blocks,
     stage_blocks,
     task_blocks,
@@ -38,7 +37,7 @@ def describe_sweep(result: dict[str, Any]) -> Description:
     for run in () if blocks else runs:  # there is no env to score in, and no reward
         blocks += [Heading(", ".join(run["overrides"])), *score_blocks(run)]
     stages = [stage for run in runs for stage in run["stages"]]
-    blocks += [*override_notes(result.get("overrides", ())), *stage_blocks(stages), *links(stages)]
+    blocks += [*stage_blocks(stages, result.get("overrides", ())), *links(stages)]
     return Description(f"{counted(len(runs), 'variant')}. {comparison.headline}", blocks)
 
 
@@ -88,6 +87,8 @@ def _task_blocks(entries: list[dict[str, Any]]) -> Iterator[Block]:
 def _heading(group: dict[str, Any], differences: Sequence[str]) -> str:
     conditions = flatten(group["conditions"])
     episodes = counted(conditions.pop("evaluation.episodes"), "episode")
+    if tasks := group["conditions"].get("tasks"):
+        episodes += f" of each of {counted(len(tasks), 'task')}"
     parts = [conditions.pop("env.id"), f"{episodes} from seed {conditions.pop('evaluation.seed')}"]
     if (protocol := conditions.pop("protocol")) != "default":
         parts.append(f"protocol {protocol}")

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import reference_scores
 from ...artifacts.store.trials import Trials
 from ...artifacts.store.workspace import Workspace
@@ -20,7 +21,7 @@ from ...rl_core.base.comparison import (
     probability_of_improvement,
     score_difference,
 )
-from ...rl_core.base.statistics import binary_outcomes, mean_interval
+from ...rl_core.base.statistics import binary_outcomes, by_task, mean_interval
 from ..terminal.run_description import mean_by_task
 from .entries import Entry, conditions_of
 from .more_seeds import advise
@@ -47,7 +48,9 @@ def compare(
             estimated.append(about | _rank([*group, _logged_return(first)], workspace))
         else:
             scored.append({"conditions": first["conditions"]} | _rank(group, workspace))
-    conditions = [flatten(group["conditions"]) for group in scored]
+    # The tasks count as one condition, as 50 of them may differ in hundreds of settings.
+    conditions = [group["conditions"] for group in scored]
+    conditions = [flatten(one | {"tasks": hash_json(one.get("tasks"))}) for one in conditions]
     differences = [
         name
         for name in dict.fromkeys(itertools.chain(*conditions))
@@ -102,12 +105,18 @@ def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) 
     pair = {"first": first.name, "second": second.name, "difference": gap, "interval": interval}
     pair["verdict"] = "better" if decided else "cannot tell"
     if not first.is_estimated:
-        ours, theirs = first.table(), second.table()
-        single = len(ours) == len(theirs) == 1
-        samples = (ours[0], theirs[0]) if single else (ours.mean(1), theirs.mean(1))
-        pair["probability_of_improvement"] = probability_of_improvement(*samples)
+        pair["probability_of_improvement"] = _chance_of_better(first, second)
         pair["advice"] = None if decided else advise(first, second, confidence, workspace)
     return pair
+
+
+def _chance_of_better(first: Entry, second: Entry) -> float:
+    """Of a seed; or between two models, of an episode of the same task."""
+    ours, theirs = first.table(), second.table()
+    if len(ours) > 1 or len(theirs) > 1:
+        return probability_of_improvement(ours.mean(1), theirs.mean(1))
+    tasks = by_task([ours[0], theirs[0]], first.tasks or [""] * ours.size)
+    return float(np.mean([probability_of_improvement(*scores) for scores in tasks.values()]))
 
 
 def _score_summary(entry: Entry) -> dict[str, Any]:

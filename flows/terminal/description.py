@@ -6,7 +6,7 @@ All its text is plain, whatever the user typed. Each renderer escapes it.
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from html import escape
-from itertools import groupby
+from itertools import pairwise
 
 from ...artifacts.tracking.text import markdown_text
 from .tables import TEXT_COLUMNS, Row, print_table, tabulate
@@ -54,22 +54,22 @@ class Description:
 
 
 def print_description(description: Description, address: Addresses = lambda _: None) -> None:
-    """Notes that follow each other make one paragraph, with any commands."""
+    """Notes and commands go on with the paragraph of the text before them."""
     shown = [b for b in description.blocks if not isinstance(b, Links) or _urls(b, address)]
-    paragraphs = groupby(shown, lambda block: isinstance(block, str | Command) or id(block))
-    for index, (_, blocks) in enumerate(paragraphs):
-        print(end="\n" if index else "")
-        for block in blocks:
-            match block:
-                case str(text) | Heading(text):
-                    print(text)
-                case Command(line):
-                    print(f"  {line}")
-                case Table(headings, rows, numeric):
-                    print_table(headings, rows, numeric)
-                case Links(title):
-                    urls = _urls(block, address).items()
-                    print(f"{title}:", *(f"  {words}: {url}" for words, url in urls), sep="\n")
+    for before, block in pairwise([None, *shown]):
+        goes_on = isinstance(block, str | Command) and isinstance(before, str | Command | Heading)
+        if before and not goes_on:
+            print()
+        match block:
+            case str(text) | Heading(text):
+                print(text)
+            case Command(line):
+                print(f"  {line}")
+            case Table(headings, rows, numeric):
+                print_table(headings, rows, numeric)
+            case Links(title):
+                urls = _urls(block, address).items()
+                print(f"{title}:", *(f"  {words}: {url}" for words, url in urls), sep="\n")
 
 
 def as_markdown(blocks: Iterable[Block], address: Addresses = lambda _: None) -> str:

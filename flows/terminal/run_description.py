@@ -34,7 +34,7 @@ def describe_run(result: RunDocument) -> Description:
     blocks = list(score_blocks(result))
     for promotion in promotions:
         blocks += promotion.blocks
-    blocks += [*override_notes(result.get("overrides", ())), *stage_blocks(result["stages"])]
+    blocks += stage_blocks(result["stages"], result.get("overrides", ()))
     headline = " ".join([_best_words(result), *(promotion.headline for promotion in promotions)])
     return Description(headline, [*blocks, *links(result["stages"])])
 
@@ -109,27 +109,24 @@ def override_notes(overrides: Sequence[str]) -> list[str]:
     return [f"Overrides: {'; '.join(overrides)}"] if overrides else []
 
 
-def stage_blocks(stages: Sequence[StageResult]) -> Iterator[Block]:
-    """What was cached, and why the rest ran."""
+def stage_blocks(stages: Sequence[StageResult], overrides: Sequence[str]) -> Iterator[Block]:
+    """What was cached, and why the rest ran. Seeds and variants may share a stage."""
     ran = {stage["key"]: stage for stage in stages if not stage["cached"]}
     cached = {stage["key"]: stage for stage in stages if stage["key"] not in ran}
+    if stages:
+        yield Heading(f"Stages: {len(ran):,} ran, {len(cached):,} cached")
+    yield from override_notes(overrides)
+    if ran and cached:
+        yield f"Cached: {_stage_names(cached.values())}"
     by_reason = defaultdict(list)
     for stage in ran.values():
-        by_reason["; ".join(stage.get("reasons", ()))].append(stage)
-    if not ran:
-        yield from [f"All {len(cached)} stages were cached."] if cached else []
-        return
-    kept = (
-        f"{len(cached)} were cached: {_stage_names(cached.values())}"
-        if cached
-        else "none was cached"
-    )
-    yield f"{counted(len(ran), 'stage')} ran, and {kept}."
-    rows = [{"stages": _stage_names(own), "why": why} for why, own in by_reason.items()]
+        by_reason[listed(stage.get("reasons", ()), "; ")].append(stage)
+    rows = [{"stages": _stage_names(own), "why they ran": why} for why, own in by_reason.items()]
     if len(rest := list(by_reason.values())[MAX_REASONS:]) > 1:
         others = _stage_names(stage for own in rest for stage in own)
-        rows[MAX_REASONS:] = [{"stages": others, "why": "see `reasons` in the JSON"}]
-    yield Table.of(rows)
+        rows[MAX_REASONS:] = [{"stages": others, "why they ran": "see `reasons` in the JSON"}]
+    if rows:
+        yield Table.of(rows)
 
 
 def _stage_names(stages: Iterable[StageResult]) -> str:
@@ -139,7 +136,7 @@ def _stage_names(stages: Iterable[StageResult]) -> str:
         part = stage["name"].removesuffix(stage["task"]) if "task" in stage else stage["name"]
         names[part][stage["name"]] = None
     return listed(
-        f"{part}… ({len(own)} tasks)" if len(own) > 2 else name
+        f"{part}… ({len(own)} tasks)" if len(own) > 1 else name
         for part, own in names.items()
         for name in own
     )

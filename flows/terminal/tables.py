@@ -17,7 +17,17 @@ Row = dict[str, str]  # cells, by their headings
 # The other columns hold numbers.
 TEXT_COLUMNS = {"policy", "algo", "protocol", "dataset", "cached", "model", "against", "verdict"}
 TEXT_COLUMNS |= {"best model", "what", "stage", "digest", "made from", "MLflow run"}
-TEXT_COLUMNS |= {"setting", "value", "task", "stages", "why", "id", "added", "source", "test"}
+TEXT_COLUMNS |= {
+    "setting",
+    "value",
+    "task",
+    "stages",
+    "why they ran",
+    "id",
+    "added",
+    "source",
+    "test",
+}
 MAX_LISTED = 5
 ASSUMPTION = (
     "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "
@@ -53,11 +63,12 @@ def counted(count: int, noun: str) -> str:
     return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], separator: str = ", ") -> str:
     """Such as "a, b, c, d, e and 45 more"."""
     names = list(dict.fromkeys(names))
-    more = len(names) - MAX_LISTED
-    return ", ".join(names) if more < 2 else f"{', '.join(names[:MAX_LISTED])} and {more} more"
+    if (more := len(names) - MAX_LISTED) < 2:
+        return separator.join(names)
+    return f"{separator.join(names[:MAX_LISTED])} and {more} more"
 
 
 def percent(share: float | None, digits: int = 1) -> str:

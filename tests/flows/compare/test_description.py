@@ -52,7 +52,7 @@ def test_the_three_renderers_give_the_same_words(capsys):
 
     text = " ".join(words)
     assert f"task {NAME} random {NAME} 0.20 0.10 a 0.90 0.00" in text
-    assert f"Overrides: name={NAME} 1 stage ran, and 3 were cached: demos/… (3 tasks)." in text
+    assert f"Stages: 1 ran, 3 cached Overrides: name={NAME} Cached: demos/… (3 tasks)" in text
     assert description.headline == (
         f"{NAME}: success 0.50. models:/m/2 is not promoted over models:/m/1, which stays the "
         "champion."
