@@ -15,16 +15,20 @@ from . import (
     gc_command,
     policy_commands,
     search_commands,
+    serve_commands,
     server_commands,
+    trials_commands,
 )
 from .arguments import Parser
 
 COMMAND_GROUPS = (
     experiment_commands,
     policy_commands,
+    serve_commands,
     data_commands,
     search_commands,
     decision_commands,
+    trials_commands,
     server_commands,
     gc_command,
 )

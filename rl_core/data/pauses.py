@@ -33,6 +33,11 @@ def leave_out_pauses(data: TrainingData, horizon: int, learnable: int) -> None:
         return
     finder = PauseFinder(data, sample)
     pauses = finder.find(max(MIN_LATER_PAUSE, learnable) if horizon > 1 else None)
+    if data.corrections:  # a policy that stalled until a takeover says nothing of the demos' waits
+        stalls = [p for p in pauses if data.corrections.mistakes[p[0] : p[1]].any()]
+        pauses = sorted(set(pauses) - set(stalls))
+        steps = [step for start, end, _ in stalls for step in range(start, end)]
+        data.leave_out(np.array(steps, int), "the policy had stalled")
     idle = [finder.starts_motion(*p) and not _is_rewarded(data.table.rewards, *p) for p in pauses]
     if 2 * sum(idle) > len(pauses):  # all or none, as a choice among them would bias the rest
         steps = np.concatenate([np.arange(start, end) for start, end, _ in pauses])
@@ -111,6 +116,7 @@ class PauseFinder:
             steps = np.r_[start, first : min(first + 16, stop)]
             changed = _differs(self.data.vectors(steps), tolerance)
             changed |= _differs(self.data.images(steps).astype(np.float32), self.pixel_tolerance)
+            changed |= _differs(self.data.instructions.codes(self.data.rows(steps)), 0)
             if changed.any():
                 return int(steps[changed.argmax()])
         return stop

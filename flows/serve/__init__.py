@@ -1,0 +1,1 @@
+"""Serve a policy to robots, and record what they do."""
