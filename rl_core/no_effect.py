@@ -15,12 +15,12 @@ from .algorithms import STUDENTS
 from .base.actions import option_counts
 from .base.config import Config
 from .base.errors import InputError
-from .base.spaces import is_image, leaves
+from .base.spaces import is_grid, is_image, is_text, leaves
 from .base.student_config import StudentConfig
 from .students.chunk_config import ChunkConfig
 from .students.dt_config import DTConfig
 from .students.iql_config import IQLConfig
-from .students.supervised_config import MLPConfig, ParallelConfig, SupervisedConfig
+from .students.supervised_config import MLPConfig, ParallelConfig, RecurrentConfig, SupervisedConfig
 from .students.td3bc_config import TD3BCConfig
 
 # Keys, parted by spaces; why they do nothing; and what would make them work, or "".
@@ -79,6 +79,10 @@ def student_rules(config: StudentConfig) -> Rules:
         yield "schedule", "the warm-up takes all the updates", "lower warmup_updates"
     if isinstance(config, MLPConfig) and not config.hidden:
         yield "activation", "there is no hidden layer", "add one to hidden"
+    if isinstance(config, MLPConfig) and config.residual:
+        yield "activation", "residual blocks use SiLU", ""
+    if isinstance(config, RecurrentConfig) and not config.recurrent:
+        yield "lstm_size", "the policy is not recurrent", "set recurrent = true"
     if isinstance(config, ParallelConfig) and config.nodes == 1:
         yield "rendezvous", "there is one node", "raise nodes"
     if isinstance(config, ChunkConfig) and config.history == 1:
@@ -98,8 +102,14 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
     if not (has_images(observations) or depth):
         keys = "channels shift pooling backbone picture_history"
         yield keys, "the observations hold no image", ""
-    if all(is_image(leaf) for _, leaf in leaves(observations)):
-        yield "differences jitter", "it leaves images alone, and nothing else is observed", ""
+    if not any(is_grid(leaf) for _, leaf in leaves(observations)):
+        yield "cell_features", "the observations hold no grid of categories", ""
+    if all(is_image(leaf) or is_text(leaf) for _, leaf in leaves(observations)):
+        yield (
+            "differences jitter",
+            "it leaves images and text alone, and nothing else is observed",
+            "",
+        )
     if not option_counts(actions):
         yield "sample", "it is for discrete actions, and these are continuous", ""
         if config.algo == "cql":

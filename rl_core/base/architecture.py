@@ -18,6 +18,7 @@ FIXED = {
     *("hidden", "head_hidden", "activation", "squash", "width", "blocks", "heads", "norm_first"),
     *("channels", "pooling", "backbone", "depth_images", "angles", "feature_function", "encoder"),
     *("history", "picture_history", "horizon", "relative_to", "differences"),
+    *("residual", "cell_features", "recurrent", "lstm_size"),
     *("context", "time_embedding", "best_return", "return_scale"),
 }
 ACTING = {"execute", "flow_steps", "noise_scale"}  # the init's, unless the student changes them
@@ -37,6 +38,11 @@ class Architecture(NamedTuple):
     @property
     def is_feed_forward(self) -> bool:
         """Whether it maps one observation to one action."""
+        return self.is_single_step and not self.settings.get("recurrent")
+
+    @property
+    def is_single_step(self) -> bool:
+        """Whether it takes one observation at a time, and gives one action."""
         steps = [self.settings.get(name, 1) for name in ("history", "horizon")]
         return self.kind not in ("dt", "flow-matching") and steps == [1, 1]
 
@@ -45,7 +51,10 @@ def architecture_of(config: StageConfig) -> Architecture:
     """Of the policy that an expert or a student with no init will train."""
     settings = {name: value for name, value in config if name in FIXED}
     if isinstance(config, StudentConfig):
-        return Architecture(next(iter(config.starts_from), None), settings)
+        kind = next(iter(config.starts_from), None)
+        if kind == "feed-forward" and settings.get("recurrent"):
+            kind = "chunked-mlp"
+        return Architecture(kind, settings)
     return Architecture(EXPERT_KINDS.get(dict(config)["algo"]), settings)
 
 
@@ -79,9 +88,11 @@ def inherit_architecture(config: C, init: Architecture, schema: "Schema | None" 
 
 
 def _require_trainable(config: StudentConfig, init: Architecture) -> None:
-    if init.kind == "function":
+    if init.kind in ("function", "scripted"):
         raise InputError("init: a function has no weights to start from. Record demos from it.")
-    kinds = {init.kind, "feed-forward"} if init.is_feed_forward else {init.kind}
+    kinds = {init.kind}
+    if init.is_single_step:
+        kinds.add("feed-forward" if init.is_feed_forward else "recurrent")
     if config.starts_from and not kinds.intersection(config.starts_from):
         steps = "" if init.is_feed_forward else ", which sees or predicts several steps"
         raise InputError(

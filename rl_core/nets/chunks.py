@@ -1,5 +1,6 @@
 """A policy that predicts `horizon` actions from `history` observations, and executes some."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from math import tau
 from typing import Any
@@ -15,6 +16,7 @@ from ..base.spaces import Tree
 from .encoders import SplitRows
 from .features import make_encoder
 from .memory import History, MemoryPolicy, rows_at
+from .recurrent import Recurrence
 
 
 class ChunkPolicy(MemoryPolicy):
@@ -22,6 +24,8 @@ class ChunkPolicy(MemoryPolicy):
 
     An action whose anchor is one of the `angles` is an angle too. The setting `wrapped_actions`
     lists these, each with the centre of the turn that it stays in, or None for its anchor's.
+
+    A `recurrent` one sees every step of its episode, through an LSTM over the encoder's features.
     """
 
     chunk_mean: Tensor
@@ -34,6 +38,12 @@ class ChunkPolicy(MemoryPolicy):
         super().__init__(observation_space, action_space, **settings)
         self.horizon, self.execute = settings["horizon"], settings["execute"]
         self.history = History(settings["history"])
+        self.feature_size, self.recurrence = self.encoder.size, None
+        if settings.get("recurrent"):
+            self.recurrence = Recurrence(self.encoder.size, settings["lstm_size"])
+            self.feature_size += self.recurrence.size
+            self.history = History(sys.maxsize)  # it keeps no observations, only a state
+            self.history.hold("state", np.arange(0), torch.zeros(0, *self.recurrence.state_shape))
         self.rows: SplitRows = self.encoder.rows
         self.vectors = self.rows.vectors
         self.anchor = settings["relative_to"] and self.vectors.columns_of(settings["relative_to"])
@@ -53,12 +63,19 @@ class ChunkPolicy(MemoryPolicy):
         return make_encoder(self.observation_space, self.settings, *histories)
 
     def generate(self, features: Tensor, noise: Tensor | None) -> Tensor:
-        """Chunks [B, horizon, action_size] for the encoder's features [B, size]."""
+        """Chunks [B, horizon, action_size] for features [B, feature_size]."""
         raise NotImplementedError
 
-    def plan(self, vectors: Tensor, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        """Outputs [B, horizon, action_size], for windows of observations [B, steps, size]."""
-        chunks = self.generate(self.encoder(vectors, images), noise)
+    def features(self, vectors: Tensor, images: Tensor, positions: Tensor | None = None) -> Tensor:
+        """Of windows of observations [B, steps, size]. A recurrent one takes whole episodes."""
+        features = self.encoder(vectors, images)
+        if self.recurrence and positions is None:
+            raise InputError("A recurrent policy needs whole episodes, and this learner has steps.")
+        return self.recurrence(features, positions) if self.recurrence else features
+
+    def plan(self, features: Tensor, vectors: Tensor, noise: Tensor | None = None) -> Tensor:
+        """Outputs [B, horizon, action_size], for the features of these windows of observations."""
+        chunks = self.generate(features, noise)
         outputs = chunks * self.chunk_scale + self.chunk_mean + self._anchors(vectors)
         if self.mask_part:  # which is known for the first action alone
             mask = next(p for p in self.vectors.parts if p.path == self.mask_part.path)
@@ -108,18 +125,26 @@ class ChunkPolicy(MemoryPolicy):
     def remembers(self) -> bool:
         return self.history.length > 1 or self.horizon > 1 or self.noise_shape is not None
 
-    def forward(self, rows: Tensor) -> Tensor:
-        """For one that remembers nothing."""
-        return self._wrapped(self.plan(*self._split(rows[:, None]))[:, 0])
+    def forward(self, rows: Tensor, positions: Tensor | None = None) -> Tensor:
+        """For one that predicts one action from one observation, or from the episode so far."""
+        vectors, images = self._split(rows[:, None])
+        return self._wrapped(self.plan(self.features(vectors, images, positions), vectors)[:, 0])
 
     def recall(self, parts: Sequence[Tensor], **episode: Tensor) -> Tensor:
-        back = torch.arange(self.history.length - 1, -1, -1, device=parts[0].device)
+        if self.recurrence:
+            rows = torch.cat([part.float().unsqueeze(-1).flatten(1) for part in parts], dim=1)
+            vectors, images = self._split(rows[:, None])
+            features, vectors = self.recurrence.last(self.encoder(vectors, images)), vectors[-1:]
+        else:
+            back = torch.arange(self.history.length - 1, -1, -1, device=parts[0].device)
+            vectors, images = self._split(rows_at(parts, back)[None])
+            features = self.encoder(vectors, images)
         noise = episode["noise"][None] if self.noise_shape else None
-        outputs = self.plan(*self._split(rows_at(parts, back)[None]), noise)
-        return self._wrapped(outputs[0, : self.execute])
+        return self._wrapped(self.plan(features, vectors, noise)[0, : self.execute])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"execute": self.execute}
+        whole_episode = {"context": None} if self.recurrence else {}
+        return super().describe() | {"execute": self.execute} | whole_episode
 
     @torch.inference_mode()
     def action_outputs(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tensor:
@@ -127,8 +152,11 @@ class ChunkPolicy(MemoryPolicy):
             return super().action_outputs(observations, envs, tasks)
         rows, history = self.to_rows(observations, tasks), self.history
         ids = history.admit(envs, len(rows))
-        history.put("rows", ids, rows)
         turns = self._turns(ids, rows[:, self.packer.size :])
+        if self.recurrence:
+            self._remember(ids, rows)
+        else:
+            history.put("rows", ids, rows)
         if len(due := ids[turns == 0]):
             history.hold("plan", due, self._plan_for(due))
         outputs = history.held("plan", ids)[torch.arange(len(ids)), torch.from_numpy(turns)]
@@ -148,17 +176,29 @@ class ChunkPolicy(MemoryPolicy):
             steps = steps - told_at.numpy()
         return steps % self.execute
 
+    def _remember(self, ids: np.ndarray, rows: Tensor) -> None:
+        assert self.recurrence
+        vectors, images = self._split(rows[:, None])
+        state = self.history.held("state", ids).to(rows.device)
+        features, state = self.recurrence.step(self.encoder(vectors, images), state)
+        for name, values in (("state", state), ("features", features), ("vectors", vectors)):
+            self.history.hold(name, ids, values)
+
     def _plan_for(self, ids: np.ndarray) -> Tensor:
         history, noise = self.history, None
-        steps = np.maximum(history.steps[ids, None] + np.arange(1 - history.length, 1), 0)
-        vectors, images = self._split(history.get("rows", ids, steps))
+        if self.recurrence:
+            features, vectors = history.held("features", ids), history.held("vectors", ids)
+        else:
+            steps = np.maximum(history.steps[ids, None] + np.arange(1 - history.length, 1), 0)
+            vectors, images = self._split(history.get("rows", ids, steps))
+            features = self.encoder(vectors, images)
         if self.noise_shape:
             generators = self._generators.of(ids.tolist(), len(ids))
             draws = [g.standard_normal(self.noise_shape, np.float32) for g in generators]
             noise = self.action_scale.new_tensor(np.stack(draws))
-        return self._wrapped(self.plan(vectors, images, noise).float())
+        return self._wrapped(self.plan(features, vectors, noise).float())
 
     def _split(self, rows: Tensor) -> tuple[Tensor, Tensor]:  # [B, history, row size]
-        """As `plan` takes them."""
+        """As the encoder takes them."""
         vectors, images = self.rows.split(rows)
         return vectors, images[:, -self.settings["picture_history"] :]

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..base.language import language_of
 from ..base.packing import PackedPart, Packer
-from ..base.spaces import bounds
+from ..base.spaces import bounds, is_grid
 from ..usercode.references import load_reference
 from .encoders import (
     Encoder,
@@ -22,6 +22,7 @@ from .encoders import (
     count_features,
     is_categorical,
 )
+from .grid import GridEncoder
 from .images import ImageEncoder
 from .moments import Moments
 from .text import TextEncoder
@@ -44,8 +45,13 @@ def make_encoder(
     return Encoder(space, depth_images=depth_images, **images)
 
 
+def text_columns(encoder: Any) -> range:
+    """Of its features: those of the instruction."""
+    return range(encoder.size - encoder.text_size, encoder.size)
+
+
 class FeatureEncoder(Standardiser):
-    """Sees angles as their sine and cosine, a feature function's outputs, and several steps."""
+    """Sees angles as their sine and cosine, a feature function's outputs, grids and history."""
 
     plain_columns: Tensor
     angle_columns: Tensor
@@ -62,7 +68,10 @@ class FeatureEncoder(Standardiser):
         self.rows, self.history, vectors = rows, history, rows.vectors
         self.differences, self.jitter = settings.get("differences"), settings.get("jitter", 0)
         self.angles = [i for name in settings["angles"] for i in vectors.columns_of(name)]
-        self.one_hots = nn.ModuleList(map(OneHotEncoder, filter(is_categorical, vectors.parts)))
+        cell_features = settings.get("cell_features", 0)
+        grids = [part for part in vectors.parts if cell_features and is_grid(part.space)]
+        categories = [part for part in vectors.parts if is_categorical(part) and part not in grids]
+        self.one_hots = nn.ModuleList(map(OneHotEncoder, categories))
         plain = [column for column in numeric_columns(vectors) if column not in self.angles]
         # As tensors: a list would be sent from the host at each use, which no CUDA graph can hold.
         for name, columns in (("plain_columns", plain), ("angle_columns", self.angles)):
@@ -76,7 +85,10 @@ class FeatureEncoder(Standardiser):
         count = self.features(self._some_rows(history)[None]).shape[1]
         self.text = TextEncoder(language_of(rows.whole.space))
         self.text_size = self.text.size
+        self.grid_encoders = [GridEncoder(part, cell_features, self.text_size) for part in grids]
+        self.grids = nn.ModuleList(self.grid_encoders)
         self.size = count + sum(camera.size for camera in self.image_encoders) + self.text_size
+        self.size += history * sum(grid.size for grid in self.grid_encoders)
         self.register_scales(count)
 
     def features(self, vectors: Tensor) -> Tensor:  # [B, history, size] -> [B, features]
@@ -104,8 +116,9 @@ class FeatureEncoder(Standardiser):
         features = [self.standardise(self.features(vectors))] if self.rows.vectors.size else []
         for camera, part in zip(self.image_encoders, self.rows.images.parts, strict=True):
             features.append(camera(images[:, :, part.columns].flatten(1)))
-        features += [self.text(vectors[:, -1])] if self.text_size else []
-        return torch.cat(features, dim=1)
+        text = self.text(vectors[:, -1])
+        features += [grid(vectors, text) for grid in self.grid_encoders]
+        return torch.cat([*features, text] if self.text_size else features, dim=1)
 
     def _some_rows(self, count: int) -> Tensor:
         """Vectors that the space holds, to learn sizes from."""

@@ -6,8 +6,9 @@ from typing import Any
 from gymnasium import Space
 from torch import Tensor
 
+from .features import text_columns
 from .network_policy import NetworkPolicy
-from .networks import MLP
+from .networks import make_mlp
 
 
 class MLPPolicy(NetworkPolicy):
@@ -22,7 +23,8 @@ class MLPPolicy(NetworkPolicy):
     ) -> None:
         shape = {"hidden": hidden, "activation": activation, "squash": squash}
         super().__init__(observation_space, action_space, **shape, **encoding)
-        self.network = MLP(self.encoder.size, hidden, self.action_size, activation)
+        text = text_columns(self.encoder)
+        self.network = make_mlp(self.encoder.size, self.action_size, self.settings, text)
         self.squash = squash and not self.action_codec.logits
 
     def forward(self, rows: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import pairwise
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -57,9 +57,15 @@ class MLP(nn.Module):
 
 
 class ResidualMLP(nn.Module):
-    """Blocks of LayerNorm and two linear layers, each added to a stream of that `width`."""
+    """Blocks of LayerNorm and two linear layers, each added to a stream of that `width`.
 
-    def __init__(self, inputs: int, width: int, blocks: int, outputs: int) -> None:
+    The inputs' `text` columns, an instruction's features, also scale and shift each block's
+    normalised stream (FiLM; Perez et al., 2018).
+    """
+
+    def __init__(
+        self, inputs: int, width: int, blocks: int, outputs: int, text: range = range(0)
+    ) -> None:
         super().__init__()
         self.first = nn.Linear(inputs, width)
         self.blocks = nn.ModuleList(
@@ -69,12 +75,30 @@ class ResidualMLP(nn.Module):
             for _ in range(blocks)
         )
         self.last = nn.Sequential(nn.LayerNorm(width), Float32Linear(width, outputs))
+        self.text = slice(text.start, text.stop)
+        self.films = nn.ModuleList(nn.Linear(len(text), 2 * width) for _ in self.blocks if text)
+        for parameter in self.films.parameters():  # so that they start by changing nothing
+            nn.init.zeros_(parameter)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.first(x)
-        for block in self.blocks:
-            x = x + block(x)
+        text, x = x[:, self.text], self.first(x)
+        for i, block in enumerate(self.blocks):
+            norm, first, activation, second = block.children()
+            normalised = norm(x)
+            if self.films:
+                scale, shift = self.films[i](text).chunk(2, dim=1)
+                normalised = normalised * (1 + scale) + shift
+            x = x + second(activation(first(normalised)))
         return self.last(x)
+
+
+def make_mlp(
+    inputs: int, outputs: int, settings: Mapping[str, Any], text: range
+) -> MLP | ResidualMLP:
+    hidden = settings["hidden"]
+    if settings.get("residual"):
+        return ResidualMLP(inputs, hidden[0], len(hidden), outputs, text)
+    return MLP(inputs, hidden, outputs, settings["activation"])
 
 
 class TwinMLP(nn.Module):

@@ -15,8 +15,9 @@ from ..data.learner import Batch
 from ..data.pauses import leave_out_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
+from ..nets.features import text_columns
 from ..nets.mlp_policy import MLPPolicy
-from ..nets.networks import MLP
+from ..nets.networks import make_mlp
 from .bc_config import BCConfig
 from .supervised import Supervised, cloning_metrics, imitation_metrics
 
@@ -25,21 +26,22 @@ class ChunkedMLP(ChunkPolicy):
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
         outputs = self.horizon * self.action_size
-        self.network = MLP(self.encoder.size, settings["hidden"], outputs, settings["activation"])
+        self.network = make_mlp(self.feature_size, outputs, settings, text_columns(self.encoder))
         self.squash = settings["squash"] and not self.action_codec.logits
 
     def generate(self, features: Tensor, noise: Tensor | None) -> Tensor:
         return self.network(features).unflatten(1, (self.horizon, self.action_size))
 
-    def plan(self, vectors: Tensor, images: Tensor, noise: Tensor | None = None) -> Tensor:
-        outputs = super().plan(vectors, images)
+    def plan(self, features: Tensor, vectors: Tensor, noise: Tensor | None = None) -> Tensor:
+        outputs = super().plan(features, vectors)
         return outputs.where(self.is_angle, outputs.tanh()) if self.squash else outputs
 
 
 class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
     def __init__(self, config: BCConfig, data: TrainingData) -> None:
         spaces = data.observation_space, data.action_space
-        leave_out_pauses(data, config.horizon, max(config.history, config.executed))
+        if not config.recurrent:  # which can count a pause's steps
+            leave_out_pauses(data, config.horizon, max(config.history, config.executed))
         if data.init:
             policy = data.init
         elif data.windows:
@@ -49,12 +51,15 @@ class BC(Supervised[BCConfig, MLPPolicy | ChunkedMLP]):
         else:
             policy = MLPPolicy(*spaces, **config.network)
         data.fit(policy, config.normalize)
+        if config.recurrent:
+            data.use_sequences()
         super().__init__(config, policy)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, vectors = self.policy, batch["observations"]
         if not isinstance(policy, ChunkedMLP):
             return cloning_metrics(policy, batch, self.config.loss)
-        outputs = policy.plan(vectors, batch["pictures"])  # [B, horizon, action_size]
+        features = policy.features(vectors, batch["pictures"], batch.get("positions"))
+        outputs = policy.plan(features, vectors)  # [B, horizon, action_size]
         batch = {**batch, "actions": policy.unwrap_angles(batch["actions"], vectors)}
         return imitation_metrics(policy, outputs, batch, self.config.loss)

@@ -28,7 +28,7 @@ class BCConfig(MLPConfig, ChunkConfig):
 
         mixed = len({is_image(leaf) for _, leaf in leaves(observation_space)}) > 1
         featured = self.relative_to or self.angles or self.feature_function or self.jitter
-        plain = self.history == self.horizon == 1 and not featured and not mixed
+        plain = self.history == self.horizon == 1 and not (featured or mixed or self.recurrent)
         if self._init_kind:
             plain = self._init_kind != "chunked-mlp"
         return {} if plain else super().column_windows(observation_space)

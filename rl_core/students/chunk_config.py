@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 
 from ..base.config import Size
 from ..base.student_config import Window
-from .supervised_config import FEATURES, ParallelConfig
+from .supervised_config import FEATURES, ParallelConfig, RecurrentConfig
 
 if TYPE_CHECKING:
     from gymnasium import Space
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 Steps = Annotated[Size, Field(le=1024)]
 
 
-class ChunkConfig(ParallelConfig):
+class ChunkConfig(RecurrentConfig, ParallelConfig):
     past_the_end: ClassVar[Literal["pad", "repeat"]] = "pad"  # a chunk's steps after its episode's
 
     history: Steps = 1
@@ -45,7 +45,7 @@ class ChunkConfig(ParallelConfig):
         """The settings that a ChunkPolicy is built from."""
         names = {"history", "horizon", "relative_to", "differences", *FEATURES}
         steps = {"picture_history": self.picture_history or self.history, "execute": self.executed}
-        return self.model_dump(include=names) | steps | self.encoding
+        return self.model_dump(include=names) | steps | self.recurrence | self.encoding
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:
         chunk = Window(after=self.horizon - 1, edges=self.past_the_end)
@@ -62,10 +62,18 @@ class ChunkConfig(ParallelConfig):
         anchor = self.relative_to and anchor_of(self.relative_to, schema, reordered)
         return super().for_schema(schema, reordered).with_values(relative_to=anchor)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _recurrent_needs_no_history(cls, given: Any) -> Any:
+        recurrent = isinstance(given, dict) and given.get("recurrent") and not given.get("init")
+        return {"history": 1, **given} if recurrent else given
+
     @model_validator(mode="after")
     def _steps_fit(self) -> "ChunkConfig":
         if self.init:  # whose history and horizon are not known yet
             return self
+        if self.recurrent and self.history > 1:
+            raise ValueError("a recurrent policy sees its whole episode, so leave out history")
         if self.executed > self.horizon:
             raise ValueError(f"execute ({self.execute}) must be at most horizon ({self.horizon})")
         if (self.picture_history or 1) > self.history:

@@ -7,10 +7,11 @@ from typing import ClassVar
 from pydantic import model_validator
 
 from ..base.config import Count, Size
-from .supervised_config import MLPConfig
+from .supervised_config import MLPConfig, RecurrentConfig
 
 
-class DAggerConfig(MLPConfig):
+class DAggerConfig(MLPConfig, RecurrentConfig):
+    starts_from: ClassVar[tuple[str, ...]] = ("feed-forward", "recurrent")
     needs_expert: ClassVar[bool] = True
 
     algo: str = "dagger"

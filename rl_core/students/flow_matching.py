@@ -20,6 +20,7 @@ from ..data.learner import Batch, Metrics
 from ..data.pauses import leave_out_pauses
 from ..data.training_data import TrainingData
 from ..nets.chunks import ChunkPolicy
+from ..nets.features import text_columns
 from ..nets.networks import ResidualMLP
 from .flow_matching_config import FlowMatchingConfig
 from .supervised import Supervised
@@ -39,8 +40,8 @@ class FlowPolicy(ChunkPolicy):
         self.flow_steps, self.noise_scale = settings["flow_steps"], settings["noise_scale"]
         self.noise_shape = (self.horizon, self.action_size)
         size = self.horizon * self.action_size
-        inputs = self.encoder.size + size + 2 * FREQUENCIES
-        self.network = ResidualMLP(inputs, settings["width"], settings["blocks"], size)
+        inputs, text = self.feature_size + size + 2 * FREQUENCIES, text_columns(self.encoder)
+        self.network = ResidualMLP(inputs, settings["width"], settings["blocks"], size, text)
 
     def velocity(self, features: Tensor, points: Tensor, times: Tensor) -> Tensor:  # [B, H, A]
         multiples = torch.arange(1, FREQUENCIES + 1, device=times.device).to(times)
@@ -62,13 +63,16 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
         spaces = data.observation_space, data.action_space
         own = config.model_dump(include={"width", "blocks", "flow_steps", "noise_scale"})
         policy = data.init or FlowPolicy(*spaces, **own, **with_found_angles(config.chunking, data))
-        leave_out_pauses(data, config.horizon, max(config.history, config.executed))
+        if not config.recurrent:  # which can count a pause's steps
+            leave_out_pauses(data, config.horizon, max(config.history, config.executed))
         data.fit(policy, config.normalize)
+        if config.recurrent:
+            data.use_sequences()
         super().__init__(config, policy)
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, draws = self.policy, self.config.draws
-        features = policy.encoder(batch["observations"], batch["pictures"]).repeat(draws, 1)
+        features = self._features(batch).repeat(draws, 1)
         chunks = policy.to_chunks(batch["actions"], batch["observations"]).repeat(draws, 1, 1)
         times = torch.rand(len(chunks), device=chunks.device)
         points, velocities = straight_path(torch.randn_like(chunks), chunks, times)
@@ -81,7 +85,14 @@ class FlowMatching(Supervised[FlowMatchingConfig, FlowPolicy]):
         actions = policy.from_env(policy.unwrap_angles(batch["actions"], batch["observations"]))
         with torch.random.fork_rng(devices=[actions.device] if actions.is_cuda else []):
             (torch.cuda if actions.is_cuda else torch.default_generator).manual_seed(0)
-            drawn = policy.plan(batch["observations"], batch["pictures"], torch.randn_like(actions))
+            drawn = policy.plan(
+                self._features(batch), batch["observations"], torch.randn_like(actions)
+            )
             errors = policy.action_codec.agreement(drawn, actions, policy.action_scale)
             metrics = {name: (values * batch["weights"]).sum() for name, values in errors.items()}
             return self.losses(batch) | metrics
+
+    def _features(self, batch: Batch) -> Tensor:
+        return self.policy.features(
+            batch["observations"], batch["pictures"], batch.get("positions")
+        )

@@ -54,7 +54,8 @@ class Supervised(Stateful, Generic[C, P]):
     def __init__(self, config: C, policy: P, *, betas: tuple[float, float] = BETAS) -> None:
         self.config, self.policy = config, policy
         ours = type(policy).__module__.startswith("demoflow.") and not config.code_references()
-        self.taped = ours  # only our own networks are known to do the same at every update
+        # Only our own networks are known to do the same at every update, and episodes differ.
+        self.taped = ours and not policy.settings.get("recurrent")
         self.optimizer = self.policy_optimizer(betas=betas)
 
     def policy_optimizer(self, *more: Tensor, betas: tuple[float, float] = BETAS) -> Optimizer:

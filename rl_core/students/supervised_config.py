@@ -65,18 +65,22 @@ class SupervisedConfig(StudentConfig):
     jitter: NonNegative = 0.0
     """While training, add noise of this deviation to the standardised features, such as 0.1, so
     that it does not overfit a few demos."""
+    cell_features: Annotated[Whole, Field(le=256)] = 0
+    """See each cell of a grid of categories, such as BabyAI's view, as this many features, which
+    depend on the instruction. 0: as one-hot vectors."""
     encoder: str | None = None
     """Your own torch module from observations to features, as `my_encoder.py:MyEncoder`."""
 
     @property
     def encoding(self) -> dict[str, Any]:
         """The settings that a policy's encoder is built from."""
-        settings = self.model_dump(include={"encoder", "depth_images"}, exclude_defaults=True)
+        settings = self._given("encoder", "depth_images", "cell_features")
         if not self.encoder:
             settings["channels"] = self.channels
         if images := self._given("shift", "pooling", "backbone"):
             settings["pictures"] = images
-        return settings | self.model_dump(include=FEATURES) if self._given(*FEATURES) else settings
+        featured = self._given("cell_features", *FEATURES)
+        return settings | self.model_dump(include=FEATURES) if featured else settings
 
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
         from ..base.packing import depth_key, key_of, position_of  # Gymnasium is slow to import
@@ -104,9 +108,24 @@ class SupervisedConfig(StudentConfig):
     def _given(self, *names: str) -> dict[str, Any]:
         return self.model_dump(include=set(names), exclude_defaults=True)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _only_some_are_recurrent(cls, given: Any) -> Any:
+        if "recurrent" in cls.model_fields or not (
+            isinstance(given, dict) and "recurrent" in given
+        ):
+            return given
+        if given["recurrent"] is not False:
+            raise ValueError(
+                "recurrent is for bc, dagger and flow-matching, which learn from whole episodes. "
+                "This one learns from single steps, or as a dt from its `context`. To distill into "
+                "a recurrent policy, use bc with labels = 'probabilities'"
+            )
+        return {name: value for name, value in given.items() if name != "recurrent"}
+
     @model_validator(mode="after")
     def _encoder_settings_agree(self) -> "SupervisedConfig":
-        ours = self._given("shift", "pooling", "backbone", *FEATURES)
+        ours = self._given("shift", "pooling", "backbone", "cell_features", *FEATURES)
         if self.encoder and ours:
             raise ValueError(f"{min(ours)} is for our encoder, which `encoder` replaces")
         if self.init and not self.normalize:
@@ -135,6 +154,21 @@ class ParallelConfig(SupervisedConfig):
         return self
 
 
+class RecurrentConfig(SupervisedConfig):
+    """What the students that can remember their episode share."""
+
+    recurrent: bool = False
+    """Remember the whole episode, through an LSTM. A batch is then whole episodes, which hold
+    about `batch_size` steps together."""
+    lstm_size: Annotated[Size, Field(le=8192)] = 128
+    """The LSTM's units."""
+
+    @property
+    def recurrence(self) -> dict[str, Any]:
+        """The settings that make a ChunkPolicy recurrent."""
+        return self.model_dump(include={"recurrent", "lstm_size"}) if self.recurrent else {}
+
+
 class MLPConfig(SupervisedConfig):
     """What the students with a plain network share."""
 
@@ -144,15 +178,25 @@ class MLPConfig(SupervisedConfig):
     """Widths of the hidden layers."""
     activation: Activation = "relu"
     """Between hidden layers."""
+    residual: bool = False
+    """Make each hidden layer a residual block, which the instruction scales and shifts (FiLM). It
+    suits many tasks. The widths must be equal."""
     loss: Literal["l1", "mse"] = "l1"
     """For continuous actions. Discrete ones use cross-entropy."""
     squash: bool = False
     """End continuous actions in tanh, in place of clipping them to their bounds."""
 
     def products_per_update(self) -> int:
-        return self.batch_size * mlp_products(self.hidden)
+        return self.batch_size * mlp_products(self.hidden) * (1 + self.residual)
 
     @property
     def network(self) -> dict[str, Any]:
         """The settings that an MLPPolicy is built from."""
-        return self.model_dump(include={"hidden", "activation", "squash"}) | self.encoding
+        layers = self.model_dump(include={"hidden", "activation", "squash"})
+        return layers | self._given("residual") | self.encoding
+
+    @model_validator(mode="after")
+    def _blocks_have_one_width(self) -> "MLPConfig":
+        if self.residual and len(set(self.hidden)) != 1:
+            raise ValueError("residual needs hidden layers of one width, such as [256, 256, 256]")
+        return self
