@@ -64,11 +64,16 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy | ChunkedMLP]):
 
     def _collect_corrections(self) -> None:
         assert self.data.labeler
-        rows, labels, timesteps = self.data.labeler.correct(
+        rows, labels, episodes = self.data.labeler.correct(
             self.policy, self.config.labels_per_round, self.config.num_envs, self.generator
         )
         actions = self.policy.action_codec.flatten(labels)
-        self.corrections.add(observations=rows, actions=actions, timesteps=timesteps)
+        if self.config.recurrent:  # one episode after another
+            order = episodes.argsort(kind="stable")
+            starts = np.diff(episodes[order], prepend=-1) > 0
+            self.corrections.add(observations=rows[order], actions=actions[order], starts=starts)
+        else:
+            self.corrections.add(observations=rows, actions=actions)
         # A few demos may span far less than the student meets. Later rounds leave the scale alone.
         early = 2 * len(self.corrections) <= self.corrections.capacity
         refits = self.config.normalize and not self.data.init
@@ -91,8 +96,8 @@ class DAgger(Supervised[DAggerConfig, MLPPolicy | ChunkedMLP]):
     def _with_episodes(self, demos: Batch, share: float) -> Batch:
         """The batch, followed by corrected episodes, which have that share of its weight."""
         assert self.data.sequences
-        timesteps = self.corrections.get("timesteps", np.arange(len(self.corrections)))
-        lengths = np.diff(np.flatnonzero(timesteps == 0), append=len(timesteps))
+        starts = self.corrections.get("starts", np.arange(len(self.corrections)))
+        lengths = np.diff(np.flatnonzero(starts), append=len(starts))
         sequences = Sequences(lengths, self.data.sequences.longest)
         count = max(1, round(self.config.batch_size / sequences.lengths.mean()))
         rows = sequences.steps_of(self.generator.integers(len(sequences.lengths), size=count))

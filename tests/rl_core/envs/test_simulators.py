@@ -17,6 +17,7 @@ IDS = [
     ("Hopper-v5", "mujoco", ["mujoco:"]),
     ("FetchReach-v4", "robotics", ["gymnasium_robotics:", "mujoco:"]),
     ("MiniGrid-Empty-5x5-v0", "minigrid", ["minigrid:"]),
+    ("Meta-World/MT1", "metaworld", ["metaworld:", "mujoco:"]),
     ("parking-v0", "highway", ["highway_env:"]),
     ("gym_pusht/PushT-v0", "pusht", ["gym_pusht:", "pymunk:"]),
 ]
@@ -45,7 +46,7 @@ def test_an_id_is_found_with_the_libraries_behind_it(name, extra, references):
 def test_every_id_of_a_simulator_leads_to_it(simulator):
     pytest.importorskip(simulator.home)
     ids = {name for name, spec in gym.registry.items() if simulator_of(spec) == simulator}
-    retired = {name for name in ids if ".envs.mujoco." in gym.spec(name).entry_point}
+    retired = {name for name in ids if ".envs.mujoco." in str(gym.spec(name).entry_point)}
     assert {_by_id(name) for name in ids - retired} == {simulator}
 
 

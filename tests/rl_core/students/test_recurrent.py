@@ -23,9 +23,9 @@ from demoflow.rl_core.students.bc import BC
 LSTM = {"recurrent": True, "lstm_size": 16}
 STUDENTS = {
     "discrete": ("bc", False, {}),
-    "chunks": ("bc", True, {"horizon": 3, "residual": True}),
+    "chunks": ("bc", True, {"horizon": 3, "residual": True, "loss": "mse"}),
     "flow": ("flow-matching", True, {"history": 1, "horizon": 1, "updates": 300}),
-    "dagger": ("dagger", False, {"demo_steps": 1, "rounds": 4, "labels_per_round": 150}),
+    "dagger": ("dagger", False, {"demo_steps": 1, "rounds": 4, "num_envs": 4}),
 }
 
 
