@@ -155,8 +155,10 @@ def test_the_time_limit_is_for_each_env_and_not_for_all(walk):
     assert len(random_demos(env, 15).endings) == 15
 
 
-def test_a_text_observation_gets_the_setting_that_leaves_it_out():
-    pytest.importorskip("minigrid")
-    line = "env.observe. It has: .*image"
-    with pytest.raises(InputError, match=f"'mission' is a MissionSpace.*{line}"):
-        EnvPool(EnvConfig(id="MiniGrid-Empty-5x5-v0"))
+def test_a_part_that_no_network_reads_gets_the_setting_that_leaves_it_out():
+    space = gym.spaces.Dict(
+        x=gym.spaces.Discrete(2), log=gym.spaces.Sequence(gym.spaces.Discrete(2))
+    )
+    env = EnvConfig(id="probe_envs:AnySpaces", kwargs={"observation_space": space})
+    with pytest.raises(InputError, match=r"'log' is a Sequence.*env\.observe\. It has: .*x"):
+        EnvPool(env)
