@@ -9,13 +9,13 @@ from itertools import chain
 from typing import Any
 
 from gymnasium import Space
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, MultiDiscrete
 
 from .algorithms import STUDENTS
 from .base.actions import option_counts
 from .base.config import Config
 from .base.errors import InputError
-from .base.spaces import is_grid, is_image, is_text, leaves
+from .base.spaces import is_image, is_text, leaves, shape_of
 from .base.student_config import StudentConfig
 from .students.chunk_config import ChunkConfig
 from .students.dt_config import DTConfig
@@ -102,7 +102,8 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
     if not (has_images(observations) or depth):
         keys = "channels shift pooling backbone picture_history"
         yield keys, "the observations hold no image", ""
-    if not any(is_grid(leaf) for _, leaf in leaves(observations)):
+    categories = [leaf for _, leaf in leaves(observations) if isinstance(leaf, MultiDiscrete)]
+    if not any(len(shape_of(leaf)) >= 3 for leaf in categories):
         yield "cell_features", "the observations hold no grid of categories", ""
     if all(is_image(leaf) or is_text(leaf) for _, leaf in leaves(observations)):
         yield (

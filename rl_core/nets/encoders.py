@@ -40,7 +40,8 @@ class Standardiser(nn.Module):
     def set_scales(self, mean: np.ndarray, std: np.ndarray, limit: float = CLIP) -> None:
         self.mean.copy_(torch.from_numpy(mean))
         self.scale.copy_(torch.from_numpy(1 / std))
-        self.limit.fill_(limit)
+        if len(mean):  # otherwise it stays unfitted, with nothing for an init to compare
+            self.limit.fill_(limit)
 
     def standardise(self, values: Tensor) -> Tensor:
         standard = (values - self.mean) * self.scale

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..base.language import language_of
 from ..base.packing import PackedPart, Packer
-from ..base.spaces import bounds, is_grid
+from ..base.spaces import bounds
 from ..usercode.references import load_reference
 from .encoders import (
     Encoder,
@@ -69,9 +69,9 @@ class FeatureEncoder(Standardiser):
         self.differences, self.jitter = settings.get("differences"), settings.get("jitter", 0)
         self.angles = [i for name in settings["angles"] for i in vectors.columns_of(name)]
         cell_features = settings.get("cell_features", 0)
-        grids = [part for part in vectors.parts if cell_features and is_grid(part.space)]
-        categories = [part for part in vectors.parts if is_categorical(part) and part not in grids]
-        self.one_hots = nn.ModuleList(map(OneHotEncoder, categories))
+        categories = list(filter(is_categorical, vectors.parts))
+        grids = [part for part in categories if cell_features and len(part.shape) >= 3]
+        self.one_hots = nn.ModuleList(OneHotEncoder(p) for p in categories if p not in grids)
         plain = [column for column in numeric_columns(vectors) if column not in self.angles]
         # As tensors: a list would be sent from the host at each use, which no CUDA graph can hold.
         for name, columns in (("plain_columns", plain), ("angle_columns", self.angles)):

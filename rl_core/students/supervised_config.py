@@ -66,8 +66,8 @@ class SupervisedConfig(StudentConfig):
     """While training, add noise of this deviation to the standardised features, such as 0.1, so
     that it does not overfit a few demos."""
     cell_features: Annotated[Whole, Field(le=256)] = 0
-    """See each cell of a grid of categories, such as BabyAI's view, as this many features, which
-    depend on the instruction. 0: as one-hot vectors."""
+    """See each cell of a grid, a MultiDiscrete [H, W, C] such as BabyAI's view, as this many
+    features, which depend on the instruction. 0: as one-hot vectors."""
     encoder: str | None = None
     """Your own torch module from observations to features, as `my_encoder.py:MyEncoder`."""
 

@@ -3,6 +3,7 @@
 import random
 import warnings
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from small_runs import random_demos

@@ -24,11 +24,14 @@ def train(told=True, **settings):
         Episode(grid[None], cell[None], None, task=task if told else None)
         for grid, task, cell in zip(*puzzles(300, 0), strict=True)
     ]
-    settings = {"updates": 100, "batch_size": 32, "lr": 1e-2, "progress": False} | settings
+    settings = {"updates": 100, "batch_size": 32, "lr": 5e-3, "progress": False} | settings
     return fit("bc", episodes, observation_space=GRID, action_space=Discrete(4), **settings)
 
 
-@pytest.mark.parametrize("network", [{"cell_features": 4, "hidden": []}, {"residual": True}])
+@pytest.mark.parametrize(
+    "network",
+    [{"cell_features": 4, "hidden": []}, {"residual": True, "hidden": [64], "updates": 300}],
+)
 def test_it_finds_the_cell_that_the_instruction_names(network):
     policy, (grids, tasks, cells) = train(**network), puzzles(200, 1)
     assert np.mean(policy.act(grids, tasks=tasks) == cells) >= 0.95
