@@ -79,8 +79,8 @@ def compare(original, exported):
         theirs, ours = original[index], exported[index]
         assert ours["task"] == theirs["task"]
         for key in original.features:
-            # Video is lossy, and LeRobot's float32 may round a depth to the other millimetre.
-            tolerance = 0 if key not in meta.video_keys else 1 if key in meta.depth_keys else 0.02
+            # LeRobot's float32 may round a depth to the other millimetre.
+            tolerance = 1 if key in meta.video_keys and key in meta.depth_keys else 0
             np.testing.assert_allclose(ours[key], theirs[key], atol=tolerance, err_msg=key)
 
 
@@ -99,6 +99,10 @@ def edit(dataset, folder):
     yield "remove a feature", removed, frames
 
 
+def is_kept(row):
+    return row["episode_index"] > 0 and row["frame_index"] > 0
+
+
 def check(source, demoflow, folder):
     def run(*arguments):
         subprocess.run([demoflow, "data", *arguments], check=True, stdout=subprocess.DEVNULL)
@@ -108,6 +112,16 @@ def check(source, demoflow, folder):
     original, exported = load(source), load(folder / "exported")
     compare(original, exported)
     print(f"ok: the loader gives the same {len(exported)} frames, tasks and statistics")
+
+    run("edit", folder / "ours", folder / "trimmed", "--trim-start=1", "--drop=0")
+    run("export", folder / "trimmed", folder / "shorter", "--format", "lerobot")
+    kept = [i for i in range(len(original)) if is_kept(original.hf_dataset[i])]
+    shorter = load(folder / "shorter")
+    assert len(shorter) == len(kept)
+    for place, index in enumerate(kept):
+        for key in set(original.meta.video_keys) - set(original.meta.depth_keys):
+            np.testing.assert_array_equal(shorter[place][key], original[index][key])
+    print("ok: a trimmed export has the same frames")
 
     def replayed(dataset):  # what lerobot-replay sends first
         action = dataset.select_columns("action")[0]["action"].tolist()
@@ -122,7 +136,7 @@ def check(source, demoflow, folder):
         print(f"ok: {tool}")
     run("import", folder / "deleted", folder / "again")
     print("ok: an edited export imports")
-    if not original.meta.camera_keys:  # videos of different codecs cannot be joined
+    if not original.meta.depth_keys:  # a depth video is exported as images
         dataset_tools.merge_datasets([original, exported], "lab/both", folder / "both")
         print("ok: merge with the original")
 

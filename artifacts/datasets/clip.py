@@ -3,8 +3,8 @@
 import base64
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import asdict, dataclass
-from functools import cached_property
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
@@ -86,6 +86,10 @@ class Clip:
         times, is_key = self.times[first:stop], self.is_key[first:stop]
         return Clip(self.encoding, times, is_key, read, self.episode, self.name), packets - first
 
+    def in_memory(self) -> "Clip":
+        """One that needs its source no more, and can be sent to another process."""
+        return replace(self, read=reader_of(list(self.packets())))
+
     @cached_property
     def ranks(self) -> np.ndarray:  # [P]
         """Each packet's place in display order."""
@@ -100,3 +104,11 @@ class Clip:
 
     def damage(self, step: int | None, what: str) -> DamagedError:
         return damage(self.episode, step, f"{self.name} {what}")
+
+
+def reader_of(packets: list[bytes]) -> Callable[[int, int], list[bytes]]:
+    return partial(_sliced, packets)
+
+
+def _sliced(packets: list[bytes], start: int, stop: int) -> list[bytes]:
+    return packets[start:stop]

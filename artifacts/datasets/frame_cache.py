@@ -100,8 +100,8 @@ class ImageColumn:
         """Shrunk to this shape. It decodes the episodes that the cache lacks."""
         folder, counts = self.cache.folder_for(shape, self.dtype), np.diff(self.offsets)
         files = [folder / self.episode(index).digest for index in range(len(counts))]
-        missing = [index for index, file in enumerate(files) if not _is_whole(file)]
-        count = int(sum({files[index]: counts[index] for index in missing}.values()))
+        missing = [files.index(file) for file in dict.fromkeys(files) if not _is_whole(file)]
+        count = int(counts[missing].sum())
         needed, free = (
             count * math.prod(shape) * self.dtype.itemsize,
             shutil.disk_usage(folder).free,

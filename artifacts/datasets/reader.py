@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from ...rl_core.base.episode import (
     Episode,
     EpisodeTable,
     StackedFrames,
+    checksum,
     stack_frames,
 )
 from ...rl_core.base.errors import DamagedError, InputError
@@ -139,16 +140,19 @@ class Dataset(Sequence[Episode]):
         steps = slice(*self._step_offsets[index : index + 2])
         one = slice(index, index + 1)
 
-        def observations(path: TreePath) -> np.ndarray | Frames:
-            values = self._observed(index, path)
-            return np.asarray(values) if decode else values
+        observations, decoded_from = {path: self._observed(index, path) for path in self._parts}, {}
+        for path, frames in observations.items():
+            if decode and isinstance(frames, Frames):
+                frames = replace(frames, clip=frames.clip.in_memory())
+                observations[path] = images = np.asarray(frames)
+                decoded_from[path] = checksum(images), frames
 
         has_seed = self._read("episodes/has_seed", one)[0]
         annotation, extras = self._annotations[index], self._extras(steps)
         if not annotation.has_intervention:
             extras.pop(INTERVENTION, None)
         return Episode(
-            build_tree(self.observation_space, observations),
+            build_tree(self.observation_space, observations.__getitem__),
             self.actions(steps),
             self._read("rewards", steps) if self.has_rewards else None,
             self.endings[index].item(),
@@ -158,6 +162,7 @@ class Dataset(Sequence[Episode]):
             annotation.success,
             annotation.source,
             self._episode_schema,
+            decoded_from,
         )
 
     def actions(self, steps: slice = slice(None)) -> Tree:

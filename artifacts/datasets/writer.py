@@ -48,7 +48,7 @@ class DatasetWriter:
 
     The folder must be new or empty. A bad episode raises DamagedError, naming it and the step; a
     `with` block that raises leaves nothing behind. With `frame_stack` n, each image observation
-    must be the last n frames. Images from `Dataset.episode(i, decode=False)` stay encoded.
+    must be the last n frames. Images that a dataset held encoded stay so, unless they were changed.
 
     Give the two spaces, a `schema`, or both. Names, a rate or a robot that it was not given are
     taken from the first episode whose dataset has them. Later episodes are aligned to those.
@@ -112,6 +112,8 @@ class DatasetWriter:
                 self._discard()
 
     def add(self, episode: Episode) -> None:
+        if episode.decoded_from:
+            episode = replace(episode, observations=episode.encoded_observations())
         episode = self._aligned(episode)
         columns = step_columns(episode, self.episodes, self._observations, self._actions)
         if self.episodes:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
@@ -69,6 +70,8 @@ class Episode:
     source: str | None = None  # the file or the policy that it came from
     # Its dataset's, if that says more than the spaces.
     schema: Schema | None = field(default=None, repr=False)
+    # For each part that a dataset decoded: the `checksum` of its images, and their encoded form.
+    decoded_from: Mapping[TreePath, tuple[int, Any]] = field(default_factory=dict, repr=False)
 
     def __post_init__(self) -> None:
         """`replace` keeps the schema, unless it gives the arrays another form."""
@@ -97,15 +100,29 @@ class Episode:
     def total_reward(self) -> float | None:
         return None if self.rewards is None else float(np.sum(self.rewards, dtype=np.float64))
 
+    def encoded_observations(self) -> Tree:
+        """With the encoded form of the images that are still as they were decoded."""
+
+        def encoded(tree: Tree, path: TreePath) -> Tree:
+            if isinstance(tree, dict):
+                return {key: encoded(part, (*path, key)) for key, part in tree.items()}
+            if isinstance(tree, tuple):
+                return tuple(encoded(part, (*path, i)) for i, part in enumerate(tree))
+            before, frames = self.decoded_from.get(path, (None, None))
+            is_alike = frames and isinstance(tree, np.ndarray) and tree.shape == frames.shape
+            return frames if is_alike and checksum(tree) == before else tree
+
+        return encoded(self.observations, ())
+
     @property
     def id(self) -> str:
         """A hash of the observations, actions and rewards.
 
         A merge keeps it: named elements and categories count by name, and numbers as float32.
-        Images that are still encoded count by their packets, so nothing is decoded.
+        Images that a dataset stores encoded count by their packets, decoded or not.
         """
         parts = (*self.schema.observations, *self.schema.actions) if self.schema else ()
-        observed = sorted(tree_leaves(self.observations), key=lambda leaf: leaf[0])
+        observed = sorted(tree_leaves(self.encoded_observations()), key=lambda leaf: leaf[0])
         acted = sorted(tree_leaves(self.actions), key=lambda leaf: leaf[0])
         digest = hashlib.sha256(str(len(self)).encode())
         for index, (_, values) in enumerate(observed + acted):
@@ -114,6 +131,10 @@ class Episode:
         if self.rewards is not None:
             digest.update(np.asarray(self.rewards, "<f4").tobytes())
         return digest.hexdigest()[:16]
+
+
+def checksum(images: np.ndarray) -> int:
+    return zlib.crc32(np.ascontiguousarray(images).data)
 
 
 def _describes(parts: Sequence[Part], tree: Tree) -> bool:

@@ -10,7 +10,7 @@ from ...datasets.stills import image_file
 from ...datasets.video import VideoEncoder
 
 KEYFRAME_INTERVAL = 2  # as LeRobot's own, since training reads at random
-SAMPLED_IMAGES = 4  # of an encoded episode, for the statistics
+SAMPLED_IMAGES = 8  # of an encoded episode, for the statistics
 
 
 def is_video(episodes: Sequence[Any], shape: tuple[int, ...]) -> bool:
@@ -55,8 +55,9 @@ def image_files(images: Frames | np.ndarray) -> list[bytes]:
 
 
 def sampled_pixels(images: Frames | np.ndarray, seed: int) -> np.ndarray:  # [1000, channels]
-    sample = images.sample(SAMPLED_IMAGES) if isinstance(images, Frames) else images
-    pixels = sample.reshape(-1, images.shape[-1])
+    if isinstance(images, Frames) and len(images) > SAMPLED_IMAGES:
+        images = images.sample(SAMPLED_IMAGES)
+    pixels = np.asarray(images).reshape(-1, images.shape[-1])
     return pixels[np.random.default_rng(seed).integers(len(pixels), size=1000)]
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ....rl_core.base.errors import InputError
-from ...datasets.clip import Clip
+from ...datasets.clip import Clip, reader_of
 from ...datasets.frames import Frames
 from ...datasets.video import encoding_of, looks_whole, pyav
 from ...datasets.wording import damage
@@ -61,8 +61,7 @@ def video_frames(
     if not (is_key & (stamps <= stamps[shown].min())).any():
         raise damage(episode, None, f"{name} has no keyframe before its first image")
 
-    data = [bytes(packet) for packet in packets]
-    clip = Clip(encoding, stamps, is_key, lambda first, end: data[first:end], episode, name)
+    clip = Clip(encoding, stamps, is_key, reader_of(list(map(bytes, packets))), episode, name)
     dtype = np.dtype(np.uint8) if depths is None else depths.dtype
     return Frames(*clip.cut(shown), encoding.shape, dtype)
 

@@ -2,7 +2,9 @@
 
 import io
 import json
+import pickle
 import resource
+import shutil
 import sys
 from contextlib import contextmanager
 from dataclasses import replace
@@ -134,13 +136,26 @@ def test_ids_and_digests_follow_the_frames_and_not_where_they_are_stored(tmp_pat
     assert len({episode.observations[CAMERA].digest for episode in stored}) == 3
 
 
+def test_a_decoded_episode_keeps_its_id_and_its_video_until_it_is_changed(tmp_path):
+    video_set(tmp_path / "a")
+    dataset = imported(tmp_path / "a")
+    episodes, ids = pickle.loads(pickle.dumps(list(dataset))), [e.id for e in lazy(dataset)]
+    shutil.rmtree(dataset.path)
+    assert [episode.id for episode in episodes] == ids
+    assert written(tmp_path / "copy", episodes).digest == dataset.digest
+    episodes[1].observations[CAMERA][5, 6, 7] = 1, 2, 3
+    assert episodes[1].id != ids[1]
+    assert written(tmp_path / "changed", episodes)[1].observations[CAMERA][5, 6, 7, 2] == 3
+
+
 def test_codecs_and_raw_images_merge_and_are_exported_as_they_are(tmp_path):
     wanted = video_set(tmp_path / "a") + video_set(tmp_path / "b", AV1, seed=1)
     merged = imported([tmp_path / "a", tmp_path / "b"])
     episodes, said = exported(merged)
     assert_same(episodes, wanted)
     assert "keeps its codecs, av1 and h264" in said
-    mixed = written(tmp_path / "c", [merged[0], lazy(merged)[4], merged[2], lazy(merged)[1]])
+    raw = [replace(episode, decoded_from={}) for episode in merged]
+    mixed = written(tmp_path / "c", [raw[0], lazy(merged)[4], raw[2], lazy(merged)[1]])
     assert_same([e.observations[CAMERA] for e in mixed], [wanted[i] for i in (0, 4, 2, 1)])
 
 
