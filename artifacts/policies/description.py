@@ -69,7 +69,7 @@ def write_description(folder: Path, description: Description) -> None:
 
 
 def _version_for(description: Description) -> int:
-    if text_inputs(description):
+    if text_inputs(description) or "image_size" in description["settings"].get("pictures", {}):
         return 4
     schema = schema_in(description)
     # Earlier readers would take a DataFrame's columns by position.

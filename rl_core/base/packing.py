@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Literal
@@ -12,6 +12,7 @@ from gymnasium import Space
 
 from .errors import InputError, suggest
 from .schema import Schema, name_key
+from .shrinking import shrink, shrunk_shape
 from .spaces import (
     Leaf,
     SpaceCheck,
@@ -31,7 +32,7 @@ from .spaces import (
 class PackedPart:
     path: TreePath
     space: Leaf
-    shape: tuple[int, ...]
+    shape: tuple[int, ...]  # in a row, where an image may be smaller than in its space
     columns: slice
     is_image: bool = False
 
@@ -49,6 +50,7 @@ class Packer:
 
     With `only`, it packs just the images, or just the other parts. The parts whose keys are in
     `depth_images` count as images, whatever their dtype. Text is left out: see language.py.
+    Images are shrunk to `image_size` as they are packed.
     """
 
     def __init__(
@@ -56,6 +58,7 @@ class Packer:
         space: Space,
         only: Literal["images", "vectors"] | None = None,
         depth_images: Collection[str] = (),
+        image_size: Sequence[int] | None = None,
     ) -> None:
         self.space = space
         self.parts: list[PackedPart] = []
@@ -63,16 +66,23 @@ class Packer:
         for path, leaf in leaves(space):
             image = is_image(leaf) or key_of(path) in depth_images
             if only in (None, "images" if image else "vectors") and not is_text(leaf):
-                start, self.size = self.size, self.size + math.prod(shape_of(leaf))
+                shape = shrunk_shape(shape_of(leaf), image_size if image else None)
+                start, self.size = self.size, self.size + math.prod(shape)
                 columns = slice(start, self.size)
-                self.parts.append(PackedPart(path, leaf, shape_of(leaf), columns, image))
+                self.parts.append(PackedPart(path, leaf, shape, columns, image))
         as_bytes = only != "vectors" and all(is_image(part.space) for part in self.parts)
         self.dtype = np.uint8 if as_bytes else np.float32
 
     def pack(self, observations: Tree) -> np.ndarray:  # [B, size]
         if not self.parts:
             return np.zeros((tree_length(observations), 0), self.dtype)
-        return self._join([_values(observations, part, self.dtype) for part in self.parts])
+        return self._join([self.values(observations, part, self.dtype) for part in self.parts])
+
+    def values(self, observations: Tree, part: PackedPart, dtype: Any = None) -> np.ndarray:
+        """One part of a batch, in the shape that it has in a row."""
+        if part.shape == part.space.shape:
+            return _values(observations, part, dtype)
+        return np.asarray(shrink(_values(observations, part, part.space.dtype), part.shape), dtype)
 
     def pack_rows(self, columns: Tree, rows: np.ndarray) -> np.ndarray:  # [B, size]
         """These rows of a table's observations. Parts that are not packed are not read."""
@@ -124,6 +134,17 @@ class Packer:
         if typed:
             views = {p.path: views[p.path].astype(p.space.dtype, copy=False) for p in self.parts}
         return build_tree(self.space, views.get)
+
+
+def packer_for(
+    space: Space, settings: Mapping[str, Any], only: Literal["images", "vectors"] | None = None
+) -> Packer:
+    """That of a policy with these settings."""
+    return Packer(space, only, settings.get("depth_images", ()), image_size_in(settings))
+
+
+def image_size_in(settings: Mapping[str, Any]) -> Sequence[int] | None:
+    return settings.get("pictures", {}).get("image_size")
 
 
 def key_of(path: TreePath) -> str:
@@ -185,7 +206,7 @@ def _values(observations: Tree, part: PackedPart, dtype: Any) -> np.ndarray:
         values = np.asarray(leaf_at(observations, part.path), dtype)
     except (LookupError, TypeError, ValueError) as error:
         raise InputError(f"{part.name} is missing or not numeric.") from error
-    if values.ndim == 0 or values.shape[1:] != part.shape:
-        wanted = ", ".join(["batch", *map(str, part.shape)])
+    if values.ndim == 0 or values.shape[1:] != part.space.shape:
+        wanted = ", ".join(["batch", *map(str, shape_of(part.space))])
         raise InputError(f"{part.name} has shape {values.shape}, not ({wanted}).")
     return values

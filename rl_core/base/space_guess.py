@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 from gymnasium import Space
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
 
 from .errors import DamagedError, InputError
 from .spaces import Tree, map_tree
@@ -33,8 +33,10 @@ def guess_observation_space(observations: Tree) -> Space:
     return as_space(map_tree(_unbounded, observations))
 
 
-def _unbounded(values: np.ndarray) -> Box:
+def _unbounded(values: np.ndarray) -> Box | Text:
     shape, dtype = values.shape[1:], values.dtype.newbyteorder("=")
+    if dtype.kind == "U":
+        return Text(256, min_length=0)  # neither its length nor its characters are enforced
     if dtype.kind == "b":
         return Box(0, 1, shape, np.int8)
     if dtype.kind == "f":
