@@ -63,6 +63,10 @@ def at_small_budgets(settings):
     if "source" not in demos:
         demos.update({"episodes": 3} if "episodes" in demos else {"steps": 100}, num_envs=2)
         settings.setdefault("expert", {})
+        if settings["expert"].get("source") == "scripted":  # which cannot finish in so few steps
+            demos.pop("successful", None)
+    if "tasks" in settings:
+        settings["tasks"] = dict(list(settings["tasks"].items())[:2])
     if (expert := settings.get("expert")) is not None:
         for key in ("target_return", "target_score", "starts", "start_steps", "subprocesses"):
             expert.pop(key, None)

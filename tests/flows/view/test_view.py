@@ -5,7 +5,7 @@ import shlex
 
 import numpy as np
 import pytest
-from browsing import chromium
+from browsing import PATIENCE, chromium
 from gymnasium.spaces import Box, Dict, Discrete, Text
 from PIL import Image
 from projects import call
@@ -65,6 +65,7 @@ def browser():
 def show(browser):
     """Opens a dataset's page. It must raise no error or dialog, and load only its own files."""
     context, troubles = browser.new_context(offline=True), []
+    context.set_default_timeout(PATIENCE)
 
     def show(path, width=1280):
         index, page = viewed(path), context.new_page()
