@@ -11,13 +11,14 @@ from ..base.episode import EpisodeTable
 from ..base.errors import InputError
 from ..base.language import Language, with_language
 from ..base.monitor import warn
-from ..base.packing import Packer
+from ..base.packing import Packer, packer_for
 from ..base.student_config import StudentConfig, Window, windows_of
 from ..nets.codec import make_codec
 from ..nets.moments import Moments
 from ..nets.network_policy import NetworkPolicy
 from .columns import interpolate_outliers, make_column, usable_steps
 from .corrections import find_corrections
+from .images import as_seen
 from .init import Init, start_from_init
 from .instructions import Instructions, episodes_by_task
 from .learner import Batch
@@ -61,16 +62,18 @@ class TrainingData:
         self.started_from_init: list[NetworkPolicy] = []
         self.sequences: SequenceBatches | None = None
 
-        depth_images = (init.policy.settings if init else dict(config)).get("depth_images", ())
-        self.packer = Packer(self.observation_space, None, depth_images)
-        self.vector_packer = Packer(self.observation_space, "vectors", depth_images)
-        self.image_packer = Packer(self.observation_space, "images", depth_images)
+        encoding = init.policy.settings if init else getattr(config, "encoding", None)
+        encoding = encoding if isinstance(encoding, dict) else dict(config)  # a user's own
+        self.packer = packer_for(self.observation_space, encoding)
+        self.vector_packer = packer_for(self.observation_space, encoding, "vectors")
+        self.image_packer = packer_for(self.observation_space, encoding, "images")
         self.windows = windows_of(config, self.observation_space)
         self.packers = {"observations": self.packer}  # by their columns in a batch
         if "pictures" in self.windows:
             self.packers = {"observations": self.vector_packer, "pictures": self.image_packer}
 
-        self.table = table = joined(self.datasets, schema, config)
+        seen = [as_seen(demos, schema, self.packer) for demos in self.datasets]
+        self.table = table = joined(seen, schema, config)
         self.columns = {
             n: make_column(n, table, config) for n in ("actions", *config.batch_columns)
         }

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..base.errors import InputError
 from ..base.language import language_of
-from ..base.packing import Packer, key_of
+from ..base.packing import key_of, packer_for
 from ..base.policy import Envs, EpisodeGenerators, Tasks
 from ..base.schema import Schema, name_key
 from ..base.spaces import ActionMask, Tree, leaf_at, text_paths
@@ -38,7 +38,7 @@ class NetworkPolicy(nn.Module):
         self.code_folder: Path | None = None  # of one that was loaded: the code that it bundles
         self.action_codec = codec = make_codec(action_space)
         self.discrete, self.action_size = isinstance(codec, DiscreteCodec), codec.size
-        self.packer = Packer(observation_space)
+        self.packer = packer_for(observation_space, settings)
         self.language = language_of(observation_space)
         if unread := [p for p in text_paths(observation_space) if p not in self.language.inputs]:
             raise InputError(
@@ -116,7 +116,7 @@ class NetworkPolicy(nn.Module):
     def to_parts(self, observations: Tree, tasks: Tasks = None) -> list[Tensor]:
         """What a row is joined from: each part of the packer's, then each instruction's codes."""
         self.check_observations(observations)
-        parts = [leaf_at(observations, part.path) for part in self.packer.parts]
+        parts = [self.packer.values(observations, part) for part in self.packer.parts]
         parts += self.language.encode(observations, tasks).values()
         return [torch.tensor(part, device=self.action_scale.device) for part in parts]
 
