@@ -111,6 +111,9 @@ def test_a_text_observation_can_be_left_out(tmp_path):
             episode["observations/mission"] = ["go"] * len(episode["observations/state"])
     space = Dict(state=VECTOR, other=VECTOR, mission=Text(5))
     edit_metadata(tmp_path / "a", observation_space=minari.serialization.serialize_space(space))
+    assert imported(tmp_path / "a")[1].observations["mission"].tolist() == ["go"] * 3
+    other = minari.serialization.serialize_space(space).replace('"Text"', '"Graph"')
+    edit_metadata(tmp_path / "a", observation_space=other)
     assert "Leave out 'mission'" in refused(tmp_path / "a", status=2)
     assert imported(tmp_path / "a", "--observation-keys", "state").observation_space == VECTOR
 
