@@ -1,6 +1,8 @@
 """Chromium, driven by Playwright, and what a user does with it in Prefect's UI."""
 
 import contextlib
+import os
+import re
 import shutil
 
 import pytest
@@ -52,10 +54,36 @@ def submit_form(page, deployment_url, **fields):
     page.goto(deployment_url)
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_text("Custom run").click()
+    return submit(page, **fields)
+
+
+def fill(page, **fields):
+    """Of the form that is open."""
     for name, text in fields.items():
-        page.get_by_role("textbox", name=name).fill(text)
+        page.get_by_label(re.compile(rf"^{name}( \(Optional\))?$")).fill(text)
+
+
+def submit(page, **fields):
+    """The form that is open. Ends on the new run's page."""
+    fill(page, **fields)
     page.get_by_role("button", name="Submit").click()
     # The notice with this link goes away by itself, so there may be no time to click it.
     link = page.get_by_role("link", name="View run").evaluate("link => link.href")
     page.goto(link)
     return link.rpartition("/")[2]
+
+
+def open_results(page):
+    """From a run's page. Gives their text, once it is drawn."""
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_role("heading", name="results").click()
+    results = page.get_by_test_id("markdown-display")
+    results.get_by_role("link").first.wait_for()
+    return results
+
+
+def screenshot(page, name):
+    """For the manual, and for looking at a failure. Only if DEMOFLOW_SCREENSHOTS names a folder."""
+    if folder := os.environ.get("DEMOFLOW_SCREENSHOTS"):
+        page.wait_for_timeout(1500)
+        page.screenshot(path=f"{folder}/{name}.png")

@@ -8,11 +8,18 @@ from projects import finish, wait_for
 from troubles import FINDS_THE_ENV
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
+FORMS = ("sweep", "tune", "evaluate", "promote", "rollback")
 
 
 class Up:
-    def __init__(self, project, *arguments):
-        self.project, self.arguments, self.process = project, arguments, None
+    def __init__(self, project, *arguments, login=None):
+        """Both servers get this `login`, or else a generated one."""
+        self.project, self.arguments, self.process, self.given = project, arguments, None, login
+        self.env = dict(FINDS_THE_ENV)
+        if login:
+            user, password = login.split(":")
+            self.env |= {"MLFLOW_TRACKING_USERNAME": user, "MLFLOW_TRACKING_PASSWORD": password}
+            self.env["PREFECT_SERVER_API_AUTH_STRING"] = login
         self.http = httpx.Client(trust_env=False, timeout=120)
 
     def start(self):
@@ -21,11 +28,12 @@ class Up:
             return
         ports = ("--prefect-port", 0, "--mlflow-port", 0)
         self.process = self.project.start(
-            "up", *self.arguments, *ports, own_server=True, env=FINDS_THE_ENV
+            "up", *self.arguments, *ports, own_server=True, env=self.env
         )
-        self.printed = [self.process.stdout.readline() for _ in range(3)]
+        self.printed = [self.process.stdout.readline() for _ in range(2 if self.given else 3)]
         assert all(self.printed), finish(self.process).stderr
-        self.prefect, self.mlflow, self.login = (line.split()[1] for line in self.printed)
+        self.prefect, self.mlflow, *generated = (line.split()[1] for line in self.printed)
+        self.login = self.given or generated[0]
         self.http.auth = tuple(self.login.split(":"))
         self.introduction = ""
         while (line := self.process.stderr.readline()) and not line.startswith("Ctrl-C"):
@@ -33,6 +41,9 @@ class Up:
 
     def close(self):
         self.http.close()
+        self.stop()
+
+    def stop(self):
         if self.process:
             self.process.terminate()
             try:
@@ -47,7 +58,8 @@ class Up:
         return self.http.post(f"{self.prefect}/api/{path}", json=body).raise_for_status().json()
 
     def deployment(self, name):
-        return self.get(f"deployments/name/demoflow/{name}")
+        flow = f"demoflow-{name}" if name in FORMS else "demoflow"
+        return self.get(f"deployments/name/{flow}/{name}")
 
     def submit(self, name, **form):
         """The new run's id."""
@@ -61,6 +73,17 @@ class Up:
         """Each task's state, by the task's name."""
         tasks = self.post("task_runs/filter", flow_runs={"id": {"any_": [run_id]}})
         return {task["name"]: task["state_name"] for task in tasks}
+
+    def results(self, run_id):
+        """The Markdown on its page."""
+        artifacts = self.post("artifacts/filter", flow_runs={"id": {"any_": [run_id]}})
+        (page,) = (artifact["data"] for artifact in artifacts if artifact["key"] == "results")
+        return page
+
+    def events(self):
+        """Ours, the oldest first."""
+        ours = {"event": {"prefix": ["demoflow."]}, "order": "ASC"}
+        return self.post("events/filter", filter=ours)["events"]
 
     def final_state(self, run_id):
         self.until(lambda: self.get(f"flow_runs/{run_id}")["state_type"] in FINAL)

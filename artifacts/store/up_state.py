@@ -16,10 +16,13 @@ from .workspace import Workspace
 LOCAL_HOSTS = ("127.0.0.1", "localhost", "::1")
 
 
-def write_state(workspace: Workspace, urls: dict[str, str], with_login: list[str]) -> None:
-    """`with_login` are the URLs of the servers that ask for the generated login."""
-    ports = " ".join(str(urlsplit(url).port) for url in with_login)
-    state = urls | {"login_ports": ports, "machine": socket.gethostname()}
+def write_state(
+    workspace: Workspace, urls: dict[str, str], started: list[str], with_login: list[str]
+) -> None:
+    """By name: the servers that `up` has `started`, and those that ask for the generated login."""
+    ports = " ".join(str(urlsplit(urls[name]).port) for name in with_login)
+    state = urls | {"started": " ".join(started), "login_ports": ports}
+    state["machine"] = socket.gethostname()
     write_atomically(workspace.root / "up.json", json.dumps(state).encode())
 
 
@@ -36,6 +39,14 @@ def running_state(workspace: Workspace) -> dict[str, str]:
     state = read_state(workspace)
     is_here = "api" in state and state.get("machine") == socket.gethostname()
     return state if is_here and workspace.is_locked("up") else {}
+
+
+def is_served_by_up(workspace: Workspace, server: str, url: str) -> bool:
+    """Whether this is an address of the "prefect" or "mlflow" server that the last `up` started."""
+    state = read_state(workspace)
+    addresses = [state.get(server), state.get("api", "").removesuffix("/api")]
+    is_started = server in state.get("started", "").split()
+    return is_started and url.rstrip("/").removesuffix("/api") in addresses
 
 
 def login_at(workspace: Workspace, url: str) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import sys
 from argparse import Namespace
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -138,21 +139,26 @@ def promote(arguments: Namespace) -> None:
     """Make a model version the champion, if it beats the present one in episodes or real trials."""
     from ...artifacts.store.workspace import Workspace
     from ..compare import promotion
+    from ..run.from_terminal import run_with_page
     from ..terminal.display import progress_display
     from ..terminal.promotion_description import describe_promotion, describe_rollback
 
     names = "episodes", "margin", "confidence", "score", "task_margin", "waive_tasks"
     settings = {name: getattr(arguments, name) for name in names}
-    workspace = Workspace.find(arguments.workspace)
+    uri, workspace = arguments.uri, Workspace.find(arguments.workspace)
     if arguments.rollback:
         if any(settings.values()):
             raise InputError("--rollback tests nothing, so it takes no settings of a test.")
-        show(promotion.roll_back(arguments.uri, workspace), describe_rollback, arguments.json)
-        return
-    with progress_display() as display:
-        uri, trust = arguments.uri, arguments.trust
-        decision = promotion.promote(uri, workspace, display, trust=trust, **settings)
-    show(decision, describe_promotion, arguments.json)
+        undo = partial(promotion.roll_back, uri, workspace)
+        shown = partial(show, describe=describe_rollback, as_json=arguments.json)
+        return run_with_page("rollback", uri, workspace, undo, shown)
+
+    def decide() -> Any:
+        with progress_display() as display:
+            return promotion.promote(uri, workspace, display, trust=arguments.trust, **settings)
+
+    shown = partial(show, describe=describe_promotion, as_json=arguments.json)
+    run_with_page("promote", uri, workspace, decide, shown)
 
 
 def export(arguments: Namespace) -> None:

@@ -2,13 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.jobs import check_jobs
 from ..settings.recipe_book import recipe_files, summary
+from ..settings.seed_ranges import expand_seeds
 from ..terminal.json_values import valid_json
 from .arguments import Parser, add_command, print_json
+from .decision_commands import show
 
 if TYPE_CHECKING:
     from ..run.workspace_flow import WorkspaceFlow
@@ -37,7 +40,10 @@ def add_experiment_arguments(parser: Parser, refresh: bool = True) -> None:
         help="change a setting, such as students.bc.lr=3e-4; may be repeated",
     )
     parser.add_argument(
-        "--seeds", type=lambda text: text.split(","), metavar="0,1,2", help="in place of the file's"
+        "--seeds",
+        type=lambda text: expand_seeds(text.split(",")),
+        metavar="0,1,2",
+        help="in place of the file's; 0-2 says the same",
     )
     if not refresh:
         return
@@ -92,22 +98,22 @@ def run(arguments: Namespace) -> None:
     from ..run.cluster import assuming_gpu
     from ..run.startup import announce_first_run, run_command
     from ..settings.experiment import load_experiment
-    from ..terminal.tables import print_scores
+    from ..terminal.run_description import describe_run
 
     check_jobs(arguments.jobs)
     with assuming_gpu(arguments.cluster):  # wrong input is refused here, before any server starts
         experiment = load_experiment(*experiment_in(arguments))
         graph = resolve(experiment, arguments.refresh, on_checked=announce_first_run)
-    show = print_json if arguments.json else print_scores
+    shown = partial(show, describe=describe_run, as_json=arguments.json)
 
     def flow() -> "RunDocument":
         from ..run.experiment_flow import run_experiment
 
         own = ["refresh", "cluster"]
-        return valid_json(call_flow(run_experiment, graph, experiment, arguments, show, own))
+        return valid_json(call_flow(run_experiment, graph, experiment, arguments, shown, own))
 
     run_command(
-        graph, flow, show, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json
+        graph, flow, shown, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json
     )
 
 
@@ -115,6 +121,7 @@ def plan(arguments: Namespace) -> None:
     """Say what a run would compute, what is cached, and what has changed."""
     from ..plan.drawing import draw
     from ..plan.forecast import plan as make_plan
+    from ..plan.forecast import with_tasks_as_one
     from ..plan.graph import load_graph
     from ..terminal.tables import print_plan
 
@@ -124,7 +131,7 @@ def plan(arguments: Namespace) -> None:
     elif arguments.graph:
         print(draw(graph.stages))
     else:
-        print_plan(make_plan(graph))
+        print_plan(with_tasks_as_one(make_plan(graph)))
 
 
 def recipes(arguments: Namespace) -> None:

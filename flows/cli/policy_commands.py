@@ -2,9 +2,11 @@
 
 import sys
 from argparse import Namespace
+from functools import partial
 from typing import Any
 
-from .arguments import add_command, print_json
+from .arguments import add_command
+from .decision_commands import show
 
 
 def add_commands(commands: Any) -> None:
@@ -77,23 +79,24 @@ def evaluate(arguments: Namespace) -> None:
 
     from ...artifacts.store.workspace import Workspace
     from ..run.evaluating import evaluate_policy
-    from ..terminal.description import print_description
+    from ..run.from_terminal import run_with_page
     from ..terminal.display import progress_display
     from ..terminal.run_description import describe_evaluation
 
     workspace = Workspace.find(arguments.workspace)
-    with progress_display() as display:
-        entry = evaluate_policy(arguments.policy, workspace, options, display)
-    if options.video:
-        print(
-            f"Open {options.video / 'index.html'}: the worst episodes are first.", file=sys.stderr
-        )
-    if options.record:
-        print(f"Wrote {options.record}: {entry['episodes']:,} episodes.", file=sys.stderr)
-    if arguments.json:
-        print_json(entry)
-    else:
-        print_description(describe_evaluation(entry))
+
+    def score() -> Any:
+        with progress_display() as display:
+            entry = evaluate_policy(arguments.policy, workspace, options, display)
+        if options.video:
+            page = options.video / "index.html"
+            print(f"Open {page}: the worst episodes are first.", file=sys.stderr)
+        if options.record:
+            print(f"Wrote {options.record}: {entry['episodes']:,} episodes.", file=sys.stderr)
+        return entry
+
+    shown = partial(show, describe=describe_evaluation, as_json=arguments.json)
+    run_with_page("evaluate", arguments.policy, workspace, score, shown)
 
 
 def join(arguments: Namespace) -> None:

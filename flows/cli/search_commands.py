@@ -1,14 +1,13 @@
 """`demoflow tune` and `sweep`."""
 
-import importlib.util
-import shlex
 from argparse import Namespace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from ...rl_core.base.errors import InputError, missing_extra
-from ..settings.jobs import MAX_JOBS, check_jobs
-from .arguments import add_command, print_json
+from ..settings.jobs import check_jobs
+from ..settings.tuning import check_tuning
+from .arguments import add_command
+from .decision_commands import show
 from .experiment_commands import (
     add_compute_arguments,
     add_experiment_arguments,
@@ -16,8 +15,8 @@ from .experiment_commands import (
     experiment_in,
 )
 
-MAX_TRIALS = 10_000
-SHOWN_TRIALS = 10
+if TYPE_CHECKING:
+    from ..terminal.description import Description
 
 
 def add_commands(commands: Any) -> None:
@@ -64,69 +63,38 @@ def tune(arguments: Namespace) -> None:
     from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
-    limits = {"trials": (1, MAX_TRIALS), "batch": (1, MAX_JOBS), "search_seed": (0, 2**32 - 1)}
-    for name, (least, most) in limits.items():
-        if not least <= (value := vars(arguments)[name]) <= most:
-            flag = name.replace("_", "-")
-            raise InputError(f"--{flag} must be from {least} to {most:,}, not {value}.")
-    if importlib.util.find_spec("optuna") is None:
-        raise missing_extra("`tune`", "tune")
+    check_tuning(arguments.trials, arguments.batch, arguments.search_seed)
     with assuming_gpu(arguments.cluster):
         study = load_study(arguments.params, arguments.policy, *experiment_in(arguments))
 
     base = study.graph.experiment
     workers = 0 if arguments.cluster else arguments.jobs or base.jobs or 1
-    show = print_json if arguments.json else partial(_show_tuning, arguments=arguments)
+    shown = partial(show, describe=_describe_tuning, as_json=arguments.json)
     with head_start(base.workspace, workers, base.name):
         from ..run.tune_flow import run_tuning
 
         own = ["params", "trials", "policy", "batch", "sampler", "search_seed", "cluster"]
-        show(call_flow(run_tuning, study, base, arguments, show, own))
+        shown(call_flow(run_tuning, study, base, arguments, shown, own))
 
 
-def _show_tuning(result: dict[str, Any], arguments: Namespace) -> None:
-    from ..terminal.tables import number, print_scores, print_table
+def _describe_tuning(result: dict[str, Any]) -> "Description":
+    from ..terminal.run_description import describe_tuning
 
-    if not (best := result["best"]):
-        return
-    scored = [trial for trial in result["trials"] if trial["score"] is not None]
-    rows = [
-        [str(trial["number"]), number(trial["score"]), *map(str, trial["params"].values())]
-        for trial in sorted(scored, key=lambda trial: -trial["score"])[:SHOWN_TRIALS]
-    ]
-    headings = ["trial", f"{result['judged_by']} {result['score_name']}", *best["params"]]
-    print_table(headings, rows, numeric=headings)
-    then = "On the evaluation's episodes:"
-    if result["judged_by"] == "estimated":
-        then = "Its estimate was chosen as the highest, so is likely too high:"
-    print(f"\nThe best of {len(scored)} scored trials is trial {best['number']}. {then}\n")
-    print_scores(result["run"])
-    seeds = f" --seeds {shlex.quote(','.join(arguments.seeds))}" if arguments.seeds else ""
-    print(f"\ndemoflow run {shlex.quote(arguments.experiment)}{seeds} {best['set']}")
+    return describe_tuning(result, result["command"])
 
 
 def sweep(arguments: Namespace) -> None:
     """Run every combination of some settings, and compare them."""
+    from ..compare.comparison_tables import describe_sweep
     from ..plan.grid import load_variants
     from ..run.startup import head_start
 
     check_jobs(arguments.jobs)
     source, overrides, seeds, workspace = experiment_in(arguments)
     variants = load_variants(source, arguments.grid, overrides, seeds, workspace, arguments.refresh)
-    base, show = variants[0].graph.experiment, print_json if arguments.json else _show_sweep
+    base = variants[0].graph.experiment
+    shown = partial(show, describe=describe_sweep, as_json=arguments.json)
     with head_start(base.workspace, arguments.jobs or base.jobs or 1, base.name):
         from ..run.sweep_flow import run_sweep
 
-        show(call_flow(run_sweep, variants, base, arguments, show, ["grid", "refresh"]))
-
-
-def _show_sweep(result: dict[str, Any]) -> None:
-    from ..compare.comparison_tables import print_comparison
-    from ..terminal.tables import print_scores
-
-    if result["comparison"]["groups"] or result["comparison"]["estimates"]:
-        print_comparison(result["comparison"])
-    else:  # there is no env to score in, and no reward
-        for run in result["runs"]:
-            print(f"\n{', '.join(run['overrides'])}")
-            print_scores(run)
+        shown(call_flow(run_sweep, variants, base, arguments, shown, ["grid", "refresh"]))

@@ -16,7 +16,9 @@ from prefect.exceptions import ObjectNotFound
 from prefect.runtime import flow_run
 from prefect.states import Crashed
 
+from ...artifacts.store.workspace import Workspace
 from ...tasks.runtime import Runtime
+from .events import emit_failure
 
 
 @dataclass(frozen=True)
@@ -30,7 +32,7 @@ def close_abandoned(runtime: Runtime) -> None:
         with contextlib.suppress(Timeout), runtime.workspace.lock(note.name).acquire(timeout=0):
             command, _, flow_run_id = note.name.partition("_")
             if flow_run_id != str(flow_run.id):  # a paused run starts again under its own id
-                _close_flow_run(flow_run_id)
+                _close_flow_run(flow_run_id, runtime.workspace)
             if _close_runs(command, runtime):
                 note.unlink(missing_ok=True)
 
@@ -56,7 +58,7 @@ def _close_runs(command: str, runtime: Runtime) -> bool:
     return bool(runtime.mlflow.track(lambda tracker: tracker.close_abandoned(command) or True))
 
 
-def _close_flow_run(flow_run_id: str) -> None:
+def _close_flow_run(flow_run_id: str, workspace: Workspace) -> None:
     died = Crashed(message="The command that ran this was killed.")
     with get_client(sync_client=True) as client, contextlib.suppress(ObjectNotFound, ValueError):
         run = client.read_flow_run(uuid.UUID(flow_run_id))
@@ -66,3 +68,4 @@ def _close_flow_run(flow_run_id: str) -> None:
                 client.set_task_run_state(task_run.id, died, force=True)
         if run.state and (run.state.is_running() or run.state.is_cancelling()):
             client.set_flow_run_state(run.id, died, force=True)
+            emit_failure(run, died, workspace)

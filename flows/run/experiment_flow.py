@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from prefect.client.schemas.objects import State
 from prefect.context import FlowRunContext
 
 from ...artifacts.interop.remote.downloads import downloading_once
@@ -14,10 +15,11 @@ from ..settings.jobs import check_jobs
 from ..terminal.display import progress_display
 from ..terminal.documents import RunDocument
 from ..terminal.json_values import valid_json
+from ..terminal.run_description import describe_run
 from .cluster import assuming_gpu
-from .execution import Execution, execute, raise_if_failed
+from .execution import Execution, execute
 from .receipts import keep_receipt
-from .run_page import publish_results
+from .run_page import conclude_run
 from .run_result import RunResult
 from .startup import run_function
 from .workspace_flow import WorkspaceFlow, already_resolved, open_run
@@ -59,7 +61,8 @@ def _run_experiment(
         cluster: The address of a Dask scheduler to compute on.
     """
     with progress_display() as display:
-        return run_in_flow(experiment, overrides, seeds, refresh, jobs, display, workspace, cluster)
+        asked = experiment, overrides, seeds, refresh, jobs
+        return cast(RunDocument, run_in_flow(*asked, display, workspace, cluster))
 
 
 def run_in_flow(
@@ -71,19 +74,18 @@ def run_in_flow(
     listener: Listener,
     workspace: str | Path | None = None,
     cluster: str | None = None,
-) -> RunDocument:
-    """Call from inside a flow."""
+) -> State:
+    """Call from inside a flow. Prefect gives that flow's caller the document in this state."""
     graph: Graph = already_resolved() or _resolve(
         experiment, overrides, seeds, refresh, jobs, workspace, cluster
     )
     with open_run(graph, listener, jobs, cluster) as (runtime, jobs):
         execution = Execution(graph.for_present_hardware() if cluster else graph)
         execute([execution], jobs, runtime)
-        publish_results([execution], runtime.workspace)
-    result = execution.result()
-    raise_if_failed([execution], result)
+        result = execution.result()
+        state = conclude_run([execution], result, describe_run(result), runtime)
     keep_receipt(execution)
-    return result
+    return state
 
 
 @downloading_once()

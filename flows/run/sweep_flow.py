@@ -1,17 +1,23 @@
 """The flow that runs a grid of variants of one experiment."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
+
+from prefect.client.schemas.objects import State
 
 from ...artifacts.store.results import read_results
 from ...rl_core.base.machine import usable_cores
 from ...rl_core.base.redaction import redact
+from ...tasks.follower import warn
+from ...tasks.runtime import Listener
+from ..compare.comparison_tables import describe_sweep
 from ..compare.entries import experiment_entries
 from ..compare.ranking import compare
 from ..plan.grid import Variant, load_variants, stage_labels
 from ..settings.jobs import MAX_JOBS
 from ..terminal.display import progress_display
-from .execution import Execution, execute, raise_if_failed
+from .execution import Execution, execute
+from .run_page import conclude_run
 from .workspace_flow import WorkspaceFlow, already_resolved, open_run
 
 
@@ -31,6 +37,22 @@ def _run_sweep(
     workspace: str | None = None,
 ) -> dict[str, Any]:
     """Run every combination of `grid`, whose entries are like `students.bc.lr=1e-3,3e-4`."""
+    with progress_display() as display:
+        asked = experiment, grid, overrides, seeds, refresh, jobs
+        return cast(dict[str, Any], sweep_in_flow(*asked, display, workspace))
+
+
+def sweep_in_flow(
+    experiment: str,
+    grid: Sequence[str],
+    overrides: Sequence[str] | None,
+    seeds: Sequence[int | str] | None,
+    refresh: Sequence[str] | None,
+    jobs: int | None,
+    listener: Listener,
+    workspace: str | None = None,
+) -> State:
+    """Call from inside a flow. Prefect gives that flow's caller the document in this state."""
     variants: list[Variant] = already_resolved() or load_variants(
         experiment, grid, overrides or (), seeds, workspace, refresh or ()
     )
@@ -39,20 +61,22 @@ def _run_sweep(
         for variant, labels in zip(variants, stage_labels(variants), strict=True)
     ]
     graph, cores = variants[0].graph, usable_cores()
-    with progress_display() as display, open_run(graph, display, jobs) as (runtime, jobs):
-        if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:
-            display.warning(f"Computing {fitting} at once, not {jobs}, to fit {cores} cores.")
-        execute(executions, fitting, runtime)
-
-    runs = [
-        {"overrides": redact(list(variant.choices))} | execution.result()
-        for variant, execution in zip(variants, executions, strict=True)
-    ]
     name, home = graph.experiment.name, graph.experiment.workspace
-    comparison = compare(experiment_entries(read_results(home, name)), home)
-    result = {"name": name, "jobs": fitting, "runs": runs, "comparison": comparison}
-    raise_if_failed(executions, result)
-    return result
+    with open_run(graph, listener, jobs) as (runtime, jobs):
+        if (fitting := jobs_that_fit(jobs, executions, cores)) < jobs:
+            warn(runtime, f"Computing {fitting} at once, not {jobs}, to fit {cores} cores.")
+        execute(executions, fitting, runtime)
+        result = {
+            "name": name,
+            "jobs": fitting,
+            "overrides": redact(list(overrides or ())),
+            "runs": [
+                execution.result() | {"overrides": redact(list(variant.choices))}
+                for variant, execution in zip(variants, executions, strict=True)
+            ],
+            "comparison": compare(experiment_entries(read_results(home, name)), home),
+        }
+        return conclude_run(executions, result, describe_sweep(result), runtime)
 
 
 run_sweep = WorkspaceFlow.of(_run_sweep, "demoflow-sweep")

@@ -9,21 +9,26 @@ import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from prefect import get_run_logger
+from prefect.client.schemas.objects import State
 
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.redaction import redact
 from ...rl_core.estimation.config import MAX_OOD_SHARE
-from ...tasks.runtime import Runtime
+from ...tasks.follower import warn
+from ...tasks.runtime import Listener, Runtime
 from ..plan.search import Search
 from ..plan.study import Study, as_overrides, load_study
 from ..settings.documents import setting_value
+from ..settings.experiment import load_experiment
+from ..settings.tuning import check_tuning
 from ..terminal.display import progress_display
+from ..terminal.run_description import describe_tuning
 from .cluster import assuming_gpu
-from .execution import Execution, RunFailed, execute, raise_if_failed
-from .run_page import publish_results
+from .execution import Execution, RunFailed, execute
+from .run_page import conclude_run
 from .workspace_flow import WorkspaceFlow, already_resolved, open_run
 
 
@@ -57,17 +62,39 @@ def _run_tuning(
     cluster: str | None = None,
 ) -> dict[str, Any]:
     """Search `params`, whose entries are like `students.bc.lr=log:1e-4:1e-2`."""
+    with progress_display() as display:
+        asked = experiment, params, trials, policy, batch, sampler, search_seed, overrides, seeds
+        return cast(dict[str, Any], tune_in_flow(*asked, jobs, display, workspace, cluster))
+
+
+def tune_in_flow(
+    experiment: str,
+    params: Sequence[str],
+    trials: int,
+    policy: str | None,
+    batch: int,
+    sampler: str,
+    search_seed: int,
+    overrides: Sequence[str] | None,
+    seeds: Sequence[int | str] | None,
+    jobs: int | None,
+    listener: Listener,
+    workspace: str | None = None,
+    cluster: str | None = None,
+) -> State:
+    """Call from inside a flow. Prefect gives that flow's caller the document in this state."""
+    check_tuning(trials, batch, search_seed)
     with assuming_gpu(cluster):
         study: Study = already_resolved() or load_study(
             params, policy, experiment, overrides or (), seeds, workspace
         )
     search, base = Search(study.params, search_seed, sampler), study.graph.experiment
-    with (
-        progress_display() as display,
-        open_run(study.graph, display, jobs, cluster) as (runtime, jobs),
-    ):
+    own_seeds = load_experiment(experiment, overrides or (), None, workspace).seeds
+    chosen = [] if base.seeds == own_seeds else ["--seeds", ",".join(map(str, base.seeds))]
+    command = shlex.join(["demoflow", "run", experiment, *chosen])  # before the best's overrides
+    with open_run(study.graph, listener, jobs, cluster) as (runtime, jobs):
         if jobs > (most := batch * len(base.seeds)):
-            display.warning(f"Only {most} trainings run at once. Raise --batch to use {jobs}.")
+            warn(runtime, f"Only {most} trainings run at once. Raise --batch to use {jobs}.")
         done: list[Trial] = []
         errors: list[str] = []
         while len(done) < trials and not errors:
@@ -82,9 +109,10 @@ def _run_tuning(
             "name": base.name,
             "policy": study.policy,
             "score_name": base.evaluation.score,
-            "judged_by": "validation" if base.env else "estimated",
+            "judged_by": "validation" if base.has_env else "estimated",
             "trials": [trial.as_json() for trial in done],
             "best": None,
+            "command": command,
         }
         if errors or best is None:
             errors = errors or [f"Every trial failed. The first: {done[0].error}"]
@@ -92,12 +120,11 @@ def _run_tuning(
         # The whole experiment, as `run` would with the winner's settings, but with no promotion.
         winner = _execution(study, best, until=None)
         execute([winner], jobs, runtime)
-        publish_results([winner], runtime.workspace)
-    changes = redact(list(winner.experiment.origin.overrides))
-    line = shlex.join(word for change in changes for word in ("--set", change))
-    result |= {"best": best.as_json() | {"overrides": changes, "set": line}, "run": winner.result()}
-    raise_if_failed([winner], result)
-    return result
+        changes = redact(list(winner.experiment.origin.overrides))
+        line = shlex.join(word for change in changes for word in ("--set", change))
+        result["best"] = best.as_json() | {"overrides": changes, "set": line}
+        result["run"] = winner.result()
+        return conclude_run([winner], result, describe_tuning(result, result["command"]), runtime)
 
 
 def _run_batch(study: Study, trials: Sequence[Trial], jobs: int, runtime: Runtime) -> list[str]:

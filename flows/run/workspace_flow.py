@@ -19,6 +19,7 @@ from ..plan.graph import Graph
 from ..servers.prefect_api import prefect_api
 from ..settings.jobs import MAX_JOBS
 from .cluster import computing_on
+from .events import emit_run_failed
 from .execution import RunFailed
 from .full_disk import explaining_a_full_disk
 from .naming import run_name
@@ -37,7 +38,12 @@ class WorkspaceFlow(Flow):
         # Its entrypoint is the flow, which takes the function's name without the underscore.
         function.__name__ = function.__qualname__ = function.__name__.lstrip("_")
         return cls(
-            function, name, flow_run_name=_run_name, task_runner=TASK_RUNNER, persist_result=False
+            function,
+            name,
+            flow_run_name=_run_name,
+            task_runner=TASK_RUNNER,
+            persist_result=False,
+            on_failure=[emit_run_failed],
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]

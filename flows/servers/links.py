@@ -2,10 +2,14 @@
 
 from urllib.parse import urlsplit
 
-from ...artifacts.store.up_state import read_state
+from ...artifacts.store.up_state import is_served_by_up, read_state
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.mlflow_client import tracking_uri
 from .ports import PORTS
+from .prefect_api import has_own_prefect
+
+TO_MLFLOW = "/mlflow"  # on Prefect's server: see redirect.py
+PAGES = "/pages"  # on MLflow's: see pages.py
 
 
 def web_url(uri: str) -> str | None:
@@ -16,10 +20,38 @@ def web_url(uri: str) -> str | None:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
 
 
-def mlflow_url(workspace: Workspace) -> str:
+def has_own_mlflow(workspace: Workspace) -> bool:
+    """Whether MLflow's UI is, or will be, the one that `demoflow up` serves."""
+    url = web_url(tracking_uri(workspace))
+    return url is None or is_served_by_up(workspace, "mlflow", url)
+
+
+def mlflow_address(workspace: Workspace) -> str:
     """Where MLflow's UI is, or was last, or will be once `demoflow up` starts it."""
-    last = read_state(workspace).get("mlflow", f"http://127.0.0.1:{PORTS['mlflow']}")
-    return web_url(tracking_uri(workspace)) or last
+    return web_url(tracking_uri(workspace)) or _last_address(workspace, "mlflow")
+
+
+def prefect_address(workspace: Workspace) -> str:
+    """The same of Prefect's. Call while connected to its API."""
+    from prefect.settings import get_current_settings
+
+    if has_own_prefect():
+        return _last_address(workspace, "prefect")
+    settings = get_current_settings()
+    return web_url(settings.ui_url or str(settings.api.url).removesuffix("/api")) or ""
+
+
+def mlflow_url(workspace: Workspace, *, on_page: bool = False) -> str:
+    """The start of a link to MLflow that Prefect keeps. Our own server sends it on to MLflow's
+    address of the day. `on_page`, as against in a log, it needs no address at all.
+    """
+    if not (has_own_prefect() and has_own_mlflow(workspace)):
+        return mlflow_address(workspace)
+    return TO_MLFLOW if on_page else prefect_address(workspace) + TO_MLFLOW
+
+
+def _last_address(workspace: Workspace, server: str) -> str:
+    return read_state(workspace).get(server, f"http://127.0.0.1:{PORTS[server]}")
 
 
 def mlflow_link(mlflow: str, page: str, *query: str) -> str:

@@ -57,6 +57,7 @@ def _backing_up(app: Any, workspace: Workspace) -> Any:
 @contextmanager
 def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iterator[Any]:
     from .guard import Guard
+    from .pages import Pages
 
     with writing(workspace):
         connect(workspace, thorough=True, warn=warn)
@@ -64,7 +65,7 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
         app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
         if owner := database_owner(workspace):
             app = _backing_up(app, owner)
-        yield Guard(app, listener, mlflow_login())
+        yield Guard(Pages(app, workspace), listener, mlflow_login())
 
 
 if __name__ == "__main__":

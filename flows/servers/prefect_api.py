@@ -8,13 +8,19 @@ from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-from ...artifacts.store.up_state import login_at, running_state
+from ...artifacts.store.up_state import is_served_by_up, login_at, running_state
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import StageError
 from ...tasks.prefect_adapter import configured_api, sending_in_background, silence_console
 from .prefect_server import TemporaryServer
 
 _connected: ContextVar[str | None] = ContextVar("connected", default=None)  # by an outer block
+_is_own: ContextVar[bool] = ContextVar("is_own", default=False)
+
+
+def has_own_prefect() -> bool:
+    """Inside `prefect_api`: whether `demoflow up` serves this API's runs, now or later."""
+    return _is_own.get()
 
 
 @contextmanager
@@ -24,6 +30,9 @@ def prefect_api(
     """`meanwhile` is called while a temporary server starts."""
     url = configured_api()
     with ExitStack() as stack:
+        api = url or running_state(workspace).get("api")
+        is_own = _is_own.get() or not api or is_served_by_up(workspace, "prefect", api)
+        stack.callback(_is_own.reset, _is_own.set(is_own))
         if url is None:
             bypass_proxy("127.0.0.1")
             if not (found := _server_of_up(workspace)):

@@ -34,6 +34,9 @@ class PrefectServer(ServerProcess):
             # A short interval would otherwise fill the list of runs with a hundred upcoming ones.
             "PREFECT_SERVER_SERVICES_SCHEDULER_MIN_SCHEDULED_TIME": "PT30S",
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
+            # It would fail a run when its pause ends. The runner resumes it, as the UI promises.
+            "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         }
         settings = defaults | dict(os.environ) | _settings(workspace, ui=True)
         super().__init__("Prefect", __name__, workspace, listener, home / "up.log", settings)
@@ -68,6 +71,7 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
     from prefect.settings import get_current_settings, temporary_settings
 
     from .guard import Guard
+    from .redirect import RedirectToMlflow
     from .retry import RetryWhenBusy
 
     settings, database = get_current_settings(), workspace.prefect_home / "prefect.db"
@@ -90,7 +94,8 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
             stack.enter_context(temporary_settings({"server.database.connection_url": url}))
             with workspace.lock("prefect"):
                 prepare_database(database, warn)
-        yield Guard(RetryWhenBusy(prefect_adapter.server_app(ui)), listener)
+        app = RedirectToMlflow(RetryWhenBusy(prefect_adapter.server_app(ui)), workspace)
+        yield Guard(app, listener)
 
 
 if __name__ == "__main__":

@@ -5,28 +5,45 @@ is killed.
 """
 
 import contextlib
+import json
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from typing import Any, Self
+from uuid import UUID, uuid4
 
 import httpx
-from prefect import get_client
-from prefect.client.schemas.objects import State
+from prefect import get_client, task
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
+from prefect.client.schemas.objects import FlowRun, State
 from prefect.client.schemas.responses import SetStateStatus
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import temporary_settings
-from prefect.states import Cancelled, Crashed, Pending
+from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError
 from ...tasks.runtime import open_runtime
+from ..run import model_flows
 from ..run.command_log import close_abandoned
+from ..run.events import emit_failure
+from ..run.from_terminal import waiting_outcomes
 from ..servers.process import ChildProcess, ServerProcess
-from .deployments import Deployment, Owner
+from .deployments import Deployment, Owner, Served, form_deployments, pause, serve_duplicates
+from .experiment_forms import ExperimentForm
 from .served_run import is_paused
+
+RESUME_EARLY = timedelta(seconds=3)  # a server that is not ours fails a run at its pause's end
+POLLS_PER_LOOK = 5  # for duplicates
+
+
+@dataclass
+class Started:
+    run: FlowRun
+    child: ChildProcess
+    placeholder: UUID | None  # a task that stands in for its first
 
 
 @dataclass
@@ -36,38 +53,51 @@ class Runner:
     limit: int
     cluster: str | None
     servers: Mapping[str, ServerProcess]  # those that `up` has started
-    running: list[tuple[Any, ChildProcess]] = field(default_factory=list)  # each with its flow run
+    running: list[Started] = field(default_factory=list)
+    publisher: ChildProcess | None = None
     reachable: bool = True
+    polls: int = 0
 
     def __enter__(self) -> Self:
         self.client = get_client(sync_client=True).__enter__()
         self.owner = Owner.of(self.workspace, has_own_server="prefect" in self.servers)
-        for deployment in self.deployments:
-            deployment.serve(self.client, self.owner)
-        for deployment in self.deployments:  # another `up` may have made it at the same moment
-            if not self.owner.owns(self.client.read_deployment(deployment.id)):
-                deployment.serve(self.client, self.owner)
+        self.sources = {deployment.name: deployment.source for deployment in self.deployments}
+        self.forms = form_deployments(list(self.sources))
+        self.originals = [*self.forms, *self.deployments]
+        for each in self.originals:
+            each.serve(self.client, self.owner)
+        for each in self.originals:  # another `up` may have made it at the same moment
+            if not self.owner.owns(self.client.read_deployment(each.id)):
+                each.serve(self.client, self.owner)
+        self._find_duplicates()
         self._close_abandoned()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        for _, child in self.running:  # so that all stop side by side
-            child.stdin.close()
-        for _, child in self.running:
-            child.stop()
+        for started in self.running:  # so that all stop side by side
+            started.child.stdin.close()
+        for started in self.running:
+            started.child.stop()
+        if self.publisher:
+            self.publisher.stop()
         with temporary_settings({"client.max_retries": 0}), contextlib.suppress(httpx.HTTPError):
             self._watch()
-            for deployment in self.deployments:
+            for deployment_id in self.served:
                 with contextlib.suppress(ObjectNotFound):
-                    deployment.pause(self.client)
+                    pause(self.client, deployment_id)
         self.client.__exit__(None, None, None)
 
     def poll(self) -> None:
+        self.polls += 1
         try:
             with temporary_settings({"client.max_retries": 0}):  # the next poll is the retry
                 self._watch()
                 self._follow_files()
+                if self.polls % POLLS_PER_LOOK == 0:
+                    self._find_duplicates()
+                self._resume_paused()
                 self._start_due()
+                self._publish_waiting()
         except httpx.HTTPError as error:
             if self.reachable:
                 _log(f"Prefect's server does not answer ({error!r:.200}). Still trying.")
@@ -75,15 +105,35 @@ class Runner:
         else:
             self.reachable = True
 
+    def _publish_waiting(self) -> None:
+        """What `evaluate` and `promote` did in terminals."""
+        is_busy = self.publisher and self.publisher.process.poll() is None
+        if not is_busy and waiting_outcomes(self.workspace):
+            variables = {"DEMOFLOW_WORKSPACE": str(self.workspace.root)}
+            self.publisher = ChildProcess([model_flows.__name__], variables, stdout=sys.stderr)
+
+    def _find_duplicates(self) -> None:
+        duplicates = serve_duplicates(self.client, self.owner, self.originals)
+        self.served = {each.id: each for each in self.originals} | duplicates
+
     def _watch(self) -> None:
         """Stop the runs that were cancelled, paused or deleted, and record those that end."""
-        for run, child in list(self.running):
-            state = self._state(run)
+        for started in list(self.running):
+            state = self._state(started.run)
             if not state or state.is_cancelling() or state.is_cancelled() or is_paused(state):
-                child.stop()
-            if child.process.poll() is not None:
-                self._record_end(run, child)
-                self.running.remove((run, child))
+                started.child.stop()
+            has_ended = started.child.process.poll() is not None
+            if started.placeholder and (has_ended or self._has_stages(started.run)):
+                with contextlib.suppress(ObjectNotFound):
+                    self.client.delete_task_run(started.placeholder)
+                started.placeholder = None
+            if has_ended:
+                self._record_end(started.run, started.child)
+                self.running.remove(started)
+
+    def _has_stages(self, run: FlowRun) -> bool:
+        this_run = FlowRunFilter(id=FlowRunFilterId(any_=[run.id]))
+        return len(self.client.read_task_runs(flow_run_filter=this_run, limit=2)) > 1
 
     def _state(self, run: Any) -> State | None:
         """None if it was deleted in the UI."""
@@ -97,8 +147,10 @@ class Runner:
             crashed = Crashed(message=f"Its process ended with status {child.process.returncode}.")
             state = Cancelled() if child.stdin.closed else crashed
             self.client.set_flow_run_state(run.id, state, force=True)
+            if state.is_crashed():
+                emit_failure(run, state, self.workspace)
         self._close_abandoned()
-        why = f": {state.message}" if state and state.message and not state.is_completed() else ""
+        why = f": {state.message}" if state and state.message else ""
         _log(f"{run.name}: {str(state.name).lower() if state else 'deleted'}{why}")
 
     def _close_abandoned(self) -> None:
@@ -114,11 +166,22 @@ class Runner:
             except InputError as error:
                 _log(f"Warning: {error}")
 
+    def _resume_paused(self) -> None:
+        """At the end of their timeouts, as the UI's dialog promises."""
+        ours = {"deployment_id": {"any_": list(self.served)}}
+        paused = FlowRunFilter.model_validate(ours | {"state": {"type": {"any_": ["PAUSED"]}}})
+        for run in self.client.read_flow_runs(flow_run_filter=paused):
+            timeout = run.state and run.state.state_details.pause_timeout
+            if timeout and timeout - RESUME_EARLY <= datetime.now(UTC):
+                resumed = Scheduled(timeout, message="Its pause has ended.")
+                with contextlib.suppress(ObjectNotFound):
+                    self.client.set_flow_run_state(run.id, resumed, force=True)
+
     def _start_due(self) -> None:
-        served = {deployment.id: deployment for deployment in self.deployments}
-        due = self.client.get_scheduled_flow_runs_for_deployments(list(served), datetime.now(UTC))
+        now = datetime.now(UTC)
+        due = self.client.get_scheduled_flow_runs_for_deployments(list(self.served), now)
         # A run that was paused and resumed is due again, perhaps before its process is stopped.
-        due = [run for run in due if all(run.id != other.id for other, _ in self.running)]
+        due = [run for run in due if all(run.id != other.run.id for other in self.running)]
         newest = {_schedule_of(run): run for run in due}
         for run in due:
             with contextlib.suppress(ObjectNotFound):
@@ -128,28 +191,40 @@ class Runner:
                     self.client.set_flow_run_state(run.id, skipped)
                 elif self._has_room_for(run):
                     assert run.deployment_id
-                    run.name = served[run.deployment_id].name_of_run(run)
-                    self._start(run)
+                    self._start(run, self.served[run.deployment_id])
 
     def _has_room_for(self, run: Any) -> bool:
-        running = [_schedule_of(other) for other, _ in self.running]
+        running = [_schedule_of(other.run) for other in self.running]
         return len(running) < self.limit and _schedule_of(run) not in running
 
-    def _start(self, run: Any) -> None:
+    def _start(self, run: Any, deployment: Served) -> None:
         if self.client.set_flow_run_state(run.id, Pending()).status != SetStateStatus.ACCEPT:
             return  # cancelled meanwhile, or another runner has it
+        run.name, form = deployment.name_of_run(run), deployment.form
+        placeholder = None
+        if issubclass(form, ExperimentForm):
+            # An open page counts a run's tasks once, as it starts, and may say that it has none.
+            placeholder = self.client.create_task_run(
+                _starting, run.id, str(uuid4()), name="starting"
+            ).id
+        order = [str(run.id), form.flow, self.cluster or "", json.dumps(self.sources)]
         child = ChildProcess(
-            [f"{__package__}.served_run", str(run.id), self.cluster or ""],
+            [f"{__package__}.served_run", *order],
             {"DEMOFLOW_WORKSPACE": str(self.workspace.root)},
             stdout=sys.stderr,
             # With these held open, the servers outlast a killed `up` until the run has ended.
             pass_fds=[server.stdin.fileno() for server in self.servers.values()],
         )
-        self.running.append((run, child))
+        self.running.append(Started(run, child, placeholder))
         # Without a pid, the UI has no Cancel button for it.
         pid = str(child.process.pid)
         self.client.update_flow_run(run.id, name=run.name, infrastructure_pid=pid)
         _log(f"{run.name}: started")
+
+
+@task
+def _starting() -> None:
+    """Never run: it stands in for a run's first stage."""
 
 
 def _schedule_of(run: Any) -> object:

@@ -1,4 +1,4 @@
-"""Experiments as Prefect deployments: their names, their forms and their schedules."""
+"""What `up` serves as Prefect deployments: their names, their forms and their schedules."""
 
 import contextlib
 import re
@@ -14,13 +14,14 @@ from ...rl_core.base.errors import InputError
 from ..run.naming import run_name
 from ..settings.experiment import find_file, load_experiment
 from ..settings.recipe_book import recipe_files, summary
-from .form import Form, form_schema
+from .experiment_forms import RunForm, SweepForm, TuneForm
+from .form import Form
+from .model_forms import EvaluateForm, PromoteForm, RollbackForm
 
 if TYPE_CHECKING:
     from prefect.client.orchestration import SyncPrefectClient
     from prefect.client.schemas.responses import DeploymentResponse
 
-FLOW = "demoflow"
 # Intervals count from a fixed moment, so that restarting `up` does not put the next run off.
 ANCHOR = datetime(2024, 1, 1, tzinfo=UTC)
 FILE_SCHEDULE = "from-the-file"  # its slug. Any other schedule was added in the UI, and is let be
@@ -53,70 +54,49 @@ class Owner:
         return mark.get("workspace_id") == self.id and is_here
 
 
-class Deployment:
+class Served:
+    """A form, as a deployment of its flow."""
+
     id: uuid.UUID  # once it is served
 
-    def __init__(self, source: str) -> None:
-        self.file, self.is_recipe = find_file(source)
-        self.source = source if self.is_recipe else str(self.file.absolute())
-        self._seen = self._version()
-        self.experiment = load_experiment(source)
-        self.name = re.sub(r"[/%&<>]", "-", self.experiment.name)  # Prefect refuses these
+    def __init__(self, name: str, form: type[Form], schema: dict[str, Any]) -> None:
+        self.name, self.form, self.schema = name, form, schema
+        self.about, self.tag = form.__doc__ or "", "form"
+        self.parameters: dict[str, str] = {}
 
-    @property
-    def title(self) -> str:
-        schedule = self.experiment.schedule
-        return f"{self.name} ({schedule})" if schedule else self.name
-
-    def reread(self) -> bool:
-        """Whether the file has changed. Raises InputError, once, if it is now wrong."""
-        if (version := self._version()) == self._seen:
-            return False
-        self._seen = version
-        self.experiment = load_experiment(self.source)
-        return True
-
-    def serve(self, client: "SyncPrefectClient", owner: Owner) -> None:
+    def serve(self, client: "SyncPrefectClient", owner: Owner) -> "DeploymentResponse":
         """Create it in Prefect, or bring it up to date. What was set in the UI stays."""
         from prefect.client.schemas.actions import DeploymentUpdate
 
-        about = summary(self.file) + "." if self.is_recipe else "Each run reads its file afresh."
+        found = self._find(client, owner)
         settings: dict[str, Any] = {
-            "description": about,
-            "tags": ["recipe" if self.is_recipe else "file"],
             "entrypoint": f"{__package__}.served_run.run_deployment",
-            "parameter_openapi_schema": form_schema(self.experiment),
-            "enforce_parameter_schema": False,  # the run's own message says more
-            "job_variables": owner.mark,
-            "parameters": {"experiment": self.source},
+            "parameter_openapi_schema": self.schema,
+            # Scripts send an experiment lists, where its form has text.
+            "enforce_parameter_schema": self.form is not RunForm,
+            "job_variables": owner.mark | {"served_as": self.name},  # which a duplicate keeps
+            "parameters": (found.parameters if found else {}) | self.parameters,
         }
-        if found := self._find(client, owner):
+        if found:
             self.id = found.id
-            settings["parameters"] = found.parameters | settings["parameters"]
-            settings["paused"] = found.paused and found.job_variables != owner.mark | PAUSED_BY_US
+            settings["paused"] = found.paused and not is_paused_by_us(found)
             client.update_deployment(self.id, DeploymentUpdate(**settings))
         else:
-            flow = client.create_flow_from_name(FLOW)
-            self.id = client.create_deployment(flow, self.name, paused=False, **settings)
-        self._set_schedule(client, found.schedules if found else [])
-
-    def pause(self, client: "SyncPrefectClient") -> None:
-        """Pause it until it is next served, or a shared server would go on scheduling it."""
-        from prefect.client.schemas.actions import DeploymentUpdate
-
-        if not (found := client.read_deployment(self.id)).paused:
-            marks = found.job_variables | PAUSED_BY_US
-            client.update_deployment(self.id, DeploymentUpdate(job_variables=marks))
-            client.pause_deployment(self.id)
+            flow = client.create_flow_from_name(self.form.flow)
+            settings |= {"description": self.about, "tags": [self.tag], "paused": False}
+            self.id = client.create_deployment(flow, self.name, **settings)
+        return client.read_deployment(self.id)
 
     def name_of_run(self, run: Any) -> str:
         """What was asked for, and then the name that Prefect or the user gave it."""
-        name, seeds, overrides = self.experiment.name, self.experiment.seeds, []
-        with contextlib.suppress(InputError):
-            form = Form.read(run.parameters)
-            seeds, overrides = form.seeds or seeds, form.overrides
-        title = f"{run_name(name, seeds, overrides)}: "
+        title = f"{self._subject(run.parameters)}: "
         return title + run.name.removeprefix(title)  # a resumed run has it already
+
+    def _subject(self, parameters: dict[str, Any]) -> str:
+        verb = self.form.flow.removeprefix("demoflow-")
+        with contextlib.suppress(InputError):
+            return f"{verb} {self.form.read(parameters).subject}"
+        return verb
 
     def _find(self, client: "SyncPrefectClient", owner: Owner) -> "DeploymentResponse | None":
         """It takes a longer name if another workspace has a deployment of its own."""
@@ -126,12 +106,61 @@ class Deployment:
         plain, found = self.name.removesuffix(suffix), {}
         for name in (plain, plain + suffix):
             with contextlib.suppress(ObjectNotFound):
-                found[name] = client.read_deployment_by_name(f"{FLOW}/{name}")
+                found[name] = client.read_deployment_by_name(f"{self.form.flow}/{name}")
         if ours := next((each for each in found.values() if owner.owns(each)), None):
             self.name = ours.name
         elif plain in found and "workspace_id" in found[plain].job_variables:
             self.name = plain + suffix
         return ours
+
+
+class Deployment(Served):
+    """An experiment's form, with the schedule in its file."""
+
+    def __init__(self, source: str) -> None:
+        self.file, self.is_recipe = find_file(source)
+        self.source = source if self.is_recipe else str(self.file.absolute())
+        self._seen = self._version()
+        self.experiment = load_experiment(source)
+        name = re.sub(r"[/%&<>]", "-", self.experiment.name)  # Prefect refuses these
+        super().__init__(name, RunForm, RunForm.schema_for(self.experiment))
+        self.about = (
+            f"{summary(self.file)}." if self.is_recipe else "Each run reads its file afresh."
+        )
+        self.tag = "recipe" if self.is_recipe else "file"
+        self.parameters = {"experiment": self.source}
+        self.is_paused = False  # it, or its file's schedule, in the UI
+
+    @property
+    def title(self) -> str:
+        if not (schedule := self.experiment.schedule):
+            return self.name
+        return (
+            f"{self.name} ({'its schedule is paused in Prefect' if self.is_paused else schedule})"
+        )
+
+    def reread(self) -> bool:
+        """Whether the file has changed. Raises InputError, once, if it is now wrong."""
+        if (version := self._version()) == self._seen:
+            return False
+        self._seen = version
+        self.experiment = load_experiment(self.source)
+        self.schema = RunForm.schema_for(self.experiment)
+        return True
+
+    def serve(self, client: "SyncPrefectClient", owner: Owner) -> "DeploymentResponse":
+        served = super().serve(client, owner)
+        old = next((each for each in served.schedules if each.slug == FILE_SCHEDULE), None)
+        self._set_schedule(client, old)
+        self.is_paused = served.paused or bool(old and not old.active)
+        return served
+
+    def _subject(self, parameters: dict[str, Any]) -> str:
+        name, seeds, overrides = self.experiment.name, self.experiment.seeds, []
+        with contextlib.suppress(InputError):
+            form = RunForm.read(parameters)
+            seeds, overrides = form.seeds or seeds, form.overrides
+        return run_name(name, seeds, overrides)
 
     def _version(self) -> tuple[int, int] | None:
         try:
@@ -140,9 +169,8 @@ class Deployment:
             return None
         return status.st_mtime_ns, status.st_size
 
-    def _set_schedule(self, client: "SyncPrefectClient", present: Sequence[Any]) -> None:
+    def _set_schedule(self, client: "SyncPrefectClient", old: Any) -> None:
         """The file's. If it was paused in the UI, it stays so."""
-        old = next((each for each in present if each.slug == FILE_SCHEDULE), None)
         new = self._schedule()
         if old and not new:
             client.delete_deployment_schedule(self.id, old.id)
@@ -164,6 +192,57 @@ class Deployment:
             )
         except ValueError:
             raise InputError(f"{self.source}: schedule: Prefect cannot run it {config}.") from None
+
+
+def is_paused_by_us(deployment: "DeploymentResponse") -> bool:
+    return PAUSED_BY_US.items() <= deployment.job_variables.items()
+
+
+def pause(client: "SyncPrefectClient", deployment_id: uuid.UUID) -> None:
+    """Until it is next served, or a shared server would go on scheduling it."""
+    from prefect.client.schemas.actions import DeploymentUpdate
+
+    if not (found := client.read_deployment(deployment_id)).paused:
+        marks = found.job_variables | PAUSED_BY_US
+        client.update_deployment(deployment_id, DeploymentUpdate(job_variables=marks))
+        client.pause_deployment(deployment_id)
+
+
+def serve_duplicates(
+    client: "SyncPrefectClient", owner: Owner, originals: Sequence[Served]
+) -> dict[uuid.UUID, Served]:
+    """Those that were made in the UI with Duplicate, each with its original."""
+    from prefect.client.schemas.actions import DeploymentUpdate
+    from prefect.client.schemas.filters import DeploymentFilter, FlowFilter
+
+    others = DeploymentFilter.model_validate({"id": {"not_any_": [each.id for each in originals]}})
+    flows = FlowFilter.model_validate({"name": {"like_": RunForm.flow}})
+    by_name, duplicates = {(each.form.flow, each.name): each for each in originals}, {}
+    for found in client.read_deployments(deployment_filter=others, flow_filter=flows):
+        if not owner.owns(found):
+            continue
+        marks = dict(found.job_variables)
+        if original := by_name.get(
+            (client.read_flow(found.flow_id).name, marks.get("served_as", ""))
+        ):
+            duplicates[found.id] = original
+            if marks.pop("paused_because", None):
+                client.update_deployment(
+                    found.id, DeploymentUpdate(job_variables=marks, paused=False)
+                )
+    return duplicates
+
+
+def form_deployments(experiments: Sequence[str]) -> list[Served]:
+    """Sweep and tune offer these experiments."""
+    return [
+        Served(form.flow.removeprefix("demoflow-"), form, schema)
+        for form, schema in (
+            (SweepForm, SweepForm.schema_for(experiments)),
+            (TuneForm, TuneForm.schema_for(experiments)),
+            *((form, form.prefect_schema()) for form in (EvaluateForm, PromoteForm, RollbackForm)),
+        )
+    ]
 
 
 def find_deployments(sources: Sequence[str]) -> list[Deployment]:

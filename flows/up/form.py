@@ -1,83 +1,105 @@
-"""The form that starts a run in Prefect's UI: its fields, and what was typed in them."""
+"""What every form does: give Prefect its schema, read what was filled in, and word a refusal."""
 
 import re
-from dataclasses import dataclass
-from typing import Any
+import shlex
+from collections.abc import Callable
+from typing import Annotated, Any, ClassVar, Self
 
-from ...rl_core.base.errors import InputError, suggest
-from ..settings.experiment import Experiment
+from pydantic import BeforeValidator, ConfigDict, WithJsonSchema
 
-FIELD_OF_FLAG = {"set": "Overrides", "seeds": "Seeds", "refresh": "Refresh", "jobs": "Jobs"}
+from ...rl_core.base.config import Config
+from ...rl_core.base.errors import InputError
+from ...rl_core.base.parsing import parse
+from ..settings.seed_ranges import expand_seeds
 
-
-def form_schema(experiment: Experiment) -> dict[str, Any]:
-    """Flat text fields: Prefect's UI mixes up the variants of nested settings."""
-    students = list(experiment.students)
-    stages = [name for name in experiment.outline if ":" not in name]
-    seeds = ", ".join(map(str, experiment.seeds[:10]))
-    example = f"students.{students[0]}.lr=3e-4" if students else "evaluation.episodes=20"
-    fields = {
-        "seeds": f"Such as 0, 1, 2. If empty, the experiment's own: {seeds}.",
-        "overrides": f"Settings to change, one on each line, such as {example}",
-        "refresh": f"Stages to compute again although they are cached: {', '.join(stages)}, "
-        "evaluation.",
-        "jobs": "Stages computed at once.",
-        "experiment": "The recipe or file to run.",
-    }
-    properties = {
-        name: {
-            "title": name.capitalize(),
-            "description": text,
-            "type": "integer" if name == "jobs" else "string",
-            "position": position,
-        }
-        for position, (name, text) in enumerate(fields.items())
-    }
-    return {"type": "object", "properties": properties, "required": ["experiment"]}
+# The flags that are not named as their fields are.
+FLAGS = {"overrides": "set", "params": "param", "env_kwargs": "env-kwarg", "tasks": "task"}
+FLAGS |= {"instructions": "instruction", "waive_tasks": "waive-task"}
 
 
-@dataclass(frozen=True)
-class Form:
-    experiment: str
-    seeds: list[str]
-    overrides: list[str]
-    refresh: list[str]
-    jobs: int | None
+def _typed_as_text(split: Callable[[str], list[str]]) -> tuple[Any, Any]:
+    """The UI's editor of lists needs a click for each item, so it sends text. A script may not."""
+
+    def items(value: Any) -> list[str]:
+        parts = map(str, value) if isinstance(value, list) else split(str(value))
+        return [part.strip() for part in parts if part.strip()]
+
+    return BeforeValidator(items), WithJsonSchema({"type": "string"})
+
+
+def _split_lines(text: str) -> list[str]:
+    """A line that was copied from a command, as `--set a=1 --set b=2`, loses its flags."""
+    items = []
+    for line in text.splitlines():
+        if line.lstrip().startswith("--"):
+            flags = r"^--(set|grid|param|env-kwarg)(=|$)"
+            items += [re.sub(flags, "", word) for word in shlex.split(line.rstrip(" \\"))]
+        else:
+            items.append(line)
+    return items
+
+
+def _split_seeds(text: str) -> list[str]:
+    return expand_seeds(re.split(r"[\s,\[\]]", re.sub(r"(?<=\d) ?[-\N{EN DASH}] ?", "-", text)))
+
+
+Lines = Annotated[tuple[str, ...], *_typed_as_text(_split_lines)]
+Names = Annotated[tuple[str, ...], *_typed_as_text(re.compile(r"[\s,]").split)]
+Seeds = Annotated[tuple[str, ...], *_typed_as_text(_split_seeds)]
+
+
+class Form(Config):
+    """Its fields are flat, as Prefect's UI mixes up the variants of nested settings.
+
+    The string under a field is its help.
+    """
+
+    model_config = ConfigDict(use_attribute_docstrings=True, str_strip_whitespace=True)
+    flow: ClassVar[str]  # its name in Prefect
 
     @classmethod
-    def read(cls, parameters: dict[str, Any]) -> "Form":
-        """The UI sends text; a script may send lists."""
-        if unknown := [name for name in parameters if name not in cls.__annotations__]:
-            hint = suggest(unknown[0], cls.__annotations__)
-            raise InputError(f"There is no parameter '{unknown[0]}'. {hint}")
-        experiment, jobs = parameters.get("experiment"), parameters.get("jobs")
-        if not isinstance(experiment, str):
-            raise InputError("Experiment: should be a recipe's name, or a file's path.")
-        if jobs not in (None, "") and not re.fullmatch(r"-?[0-9]{1,9}", str(jobs).strip()):
-            raise InputError(f"Jobs: should be a whole number, not {jobs!r:.100}.")
-        return cls(
-            experiment.strip(),
-            seeds=_items(parameters.get("seeds"), r"[\s,\[\]]"),
-            overrides=_items(parameters.get("overrides"), r"[\r\n]"),
-            refresh=_items(parameters.get("refresh"), r"[\s,]"),
-            jobs=None if jobs in (None, "") else int(jobs),
-        )
+    def prefect_schema(cls, **changes: dict[str, Any]) -> dict[str, Any]:
+        """`changes` are to the schemas of fields."""
+        schema, properties = cls.model_json_schema(), {}
+        for position, (name, field) in enumerate(schema["properties"].items()):
+            field |= field.pop("anyOf", [{}])[0]  # an optional field is left empty, not null
+            if not field.get("default"):
+                field.pop("default", None)
+            properties[name] = field | {"title": _title(name), "position": position}
+            properties[name] |= changes.get(name, {})
+        return {"type": "object", "properties": properties, "required": schema.get("required", [])}
+
+    @classmethod
+    def read(cls, parameters: dict[str, Any]) -> Self:
+        filled = {k: v for k, v in parameters.items() if v not in (None, []) and str(v).strip()}
+        try:
+            return parse(cls, filled)
+        except InputError as error:
+            message = str(error).replace("this key", "this field")
+            raise InputError(cls._with_titles(message)) from None
+
+    @property
+    def subject(self) -> str:
+        """What was asked for, as the run's name starts."""
+        raise NotImplementedError
 
     def reword(self, message: str) -> str:
-        """A refusal that names the command line's flags, or the file, as one about these fields."""
-        about_file = message.removeprefix(f"{self.experiment}: ")
-        key = re.split(r"[:\[ ]", about_file)[0]
-        changed = [override.partition("=")[0].strip() for override in self.overrides]
-        if self.seeds and key.partition(".")[0] == "seeds":
-            return f"Seeds: {about_file.partition(': ')[2]}"
-        if any(f"{a}.".startswith(f"{key}.") or key.startswith(f"{a}.") for a in changed):
-            return f"Overrides: {about_file}"
-        message = re.sub(r"^--set (?=\S+: )", "Overrides: ", message)
-        flag = rf"(?<![\w'-])--({'|'.join(FIELD_OF_FLAG)})\b"
-        return re.sub(flag, lambda found: FIELD_OF_FLAG[found[1]], message)
+        """A refusal that names a flag, or quotes what was typed, as one about these fields."""
+        for name, value in self if "--" not in message else ():
+            texts = value if isinstance(value, tuple) else [value]
+            keys = (text.partition("=")[0].strip() for text in texts if isinstance(text, str))
+            if any(f"'{key}'" in message for key in keys):
+                return f"{_title(name)}: {re.sub(r'^[a-z_.]+: ', '', message)}"
+        return self._with_titles(message)
+
+    @classmethod
+    def _with_titles(cls, message: str) -> str:
+        for name in cls.model_fields:
+            flag = FLAGS.get(name, name.replace("_", "-"))
+            message = re.sub(rf"^(--{flag} (?=\S+: )|{name}: )", f"{_title(name)}: ", message)
+            message = re.sub(rf"(?<![\w'-])--{flag}(?![\w-])", _title(name), message)
+        return message
 
 
-def _items(value: Any, separator: str) -> list[str]:
-    if value is not None and not isinstance(value, list):
-        value = re.split(separator, str(value))
-    return [text for item in value or () if (text := str(item).strip())]
+def _title(name: str) -> str:
+    return name.replace("_", " ").capitalize()

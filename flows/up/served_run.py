@@ -1,6 +1,7 @@
-"""One run of a deployment, in a process of its own: `python -m … FLOW_RUN_ID CLUSTER`."""
+"""One run of a deployment, in a process of its own: `python -m … RUN_ID FLOW CLUSTER SOURCES`."""
 
 import contextlib
+import json
 import os
 import signal
 import sys
@@ -21,15 +22,15 @@ from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
 from ...tasks.runtime import Listener
-from ..run.experiment_flow import run_in_flow
+from ..run.events import emit_run_failed
 from ..run.full_disk import explaining_a_full_disk
 from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
 from ..servers.process import GRACE_SECONDS
-from .form import Form
+from .form_actions import read_form, run_form
 
 # An open page fetches a run's logs every 5 s, and only while it sees the run Running.
-SHOWN_SECONDS = 7.0
+PAGE_POLL_SECONDS = 5.5
 
 
 class RunLog(Listener):
@@ -46,36 +47,43 @@ def is_paused(state: State) -> bool:
     return state.is_paused() or state.is_scheduled()
 
 
-@flow(name="demoflow", task_runner=TASK_RUNNER, persist_result=False, validate_parameters=False)
-def run_deployment(**parameters: Any) -> State | None:
-    """Run an experiment as its form was filled."""
+@flow(
+    name="demoflow",
+    task_runner=TASK_RUNNER,
+    persist_result=False,
+    validate_parameters=False,
+    on_failure=[emit_run_failed],
+)
+def run_deployment(**parameters: Any) -> State:
+    """Do what its form asks for."""
+    started = time.monotonic()
     try:
-        return _run(parameters)
+        state = _run(parameters)
     except Stop:
         with get_client(sync_client=True) as client:
             state = client.read_flow_run(UUID(flow_run.id)).state
         if state and is_paused(state):
-            get_run_logger().info("Paused. Resume goes on from the last checkpoint.")
+            get_run_logger().info("Paused. It goes on from the last checkpoint when it resumes.")
             raise Pause(state=state) from None
         return Cancelled(message="Running it again resumes from the last checkpoint.")
+    with contextlib.suppress(Stop):  # its work is done
+        prefect_adapter.drain()
+        # A page may see it Running only at one poll, and then asks for its logs at the next.
+        time.sleep(max(PAGE_POLL_SECONDS, 2 * PAGE_POLL_SECONDS - (time.monotonic() - started)))
+    return state
 
 
-def _run(parameters: dict[str, Any]) -> State | None:
-    """None if it succeeds."""
-    form = None
+def _run(parameters: dict[str, Any]) -> State:
+    form, workspace = None, Workspace.find()
+    flow_name, cluster, sources = sys.argv[2:]  # not the form's to choose
     try:
-        form = Form.read(parameters)
-        changes = form.overrides, form.seeds, form.refresh, form.jobs
-        cluster = sys.argv[2] or None  # not the form's to choose
-        with explaining_a_full_disk(Workspace.find()):
-            run_in_flow(form.experiment, *changes, RunLog(), cluster=cluster)
+        form = read_form(flow_name, parameters, json.loads(sources))
+        with explaining_a_full_disk(workspace):
+            return run_form(form, workspace, RunLog(), cluster or None)
     except DemoflowError as error:
         reason = form.reword(str(error)) if form and isinstance(error, InputError) else str(error)
         get_run_logger().error(reason)
-        prefect_adapter.drain()
-        time.sleep(SHOWN_SECONDS)
         return Failed(message=reason)
-    return None
 
 
 def _ask_to_stop() -> None:

@@ -21,7 +21,7 @@ from ..servers.ports import PORTS, listen, try_to_listen
 from ..servers.prefect_api import bypass_proxy, connected_to, quiet_prefect_api
 from ..servers.prefect_server import PrefectServer
 from ..servers.process import ServerProcess, collect_garbage_less_often
-from .deployments import Deployment
+from .deployments import Deployment, Served
 
 POLL_SECONDS = 1.0
 EVERY_ADDRESS = {"0.0.0.0": "127.0.0.1", "": "127.0.0.1", "::": "::1"}  # and the one to call
@@ -39,7 +39,7 @@ def serve_workspace(
         where = f", at {url}" if (url := read_state(workspace).get("prefect")) else ""
         raise InputError(f"`demoflow up` is already running on {workspace.root}{where}.") from None
     with lock, ExitStack() as stack:
-        write_state(workspace, {}, [])  # the last one's servers are gone
+        write_state(workspace, {}, [], [])  # the last one's servers are gone
         servers, urls = _start_servers(workspace, options, logins, stack)
         collect_garbage_less_often()
         from .deployment_runner import Runner  # with Prefect, while the servers start
@@ -49,14 +49,18 @@ def serve_workspace(
         if "prefect" in servers:  # Prefect may have read its settings before they named this one
             api, login = os.environ["PREFECT_API_URL"], os.environ["PREFECT_API_AUTH_STRING"]
             stack.enter_context(connected_to(api, login))
+        generated = [name for name in servers if not logins[name]]
+        api = configured_api() or ""
+        write_state(workspace, urls | {"api": api}, list(servers), generated)
         stack.enter_context(quiet_prefect_api(workspace))
-        generated = [urls[name] for name in servers if not logins[name]]
-        write_state(workspace, urls | {"api": configured_api() or ""}, generated)
 
         signals = _record_stop_signals()
         runner = Runner(workspace, deployments, options.limit, options.cluster, servers)
         stack.enter_context(runner)
-        _introduce(deployments, urls, generated_login(workspace) if generated else None)
+        login = generated_login(workspace) if generated else None
+        _introduce(deployments, runner.forms, urls, login)
+        if "prefect" in servers:
+            _offer_notifications()
         while not signals:
             for server in servers.values():
                 if server.process.poll() is not None:
@@ -65,16 +69,30 @@ def serve_workspace(
             time.sleep(POLL_SECONDS)
 
 
-def _introduce(deployments: list[Deployment], urls: dict[str, str], login: str | None) -> None:
-    """With a link for each file, as the recipes alone fill the first page of Prefect's list."""
+def _offer_notifications() -> None:
+    """In the UI's catalog of blocks. Prefect's own way imports every integration that it finds."""
+    from prefect.blocks import notifications
+
+    for block in (
+        notifications.SlackWebhook,
+        notifications.MicrosoftTeamsWebhook,
+        notifications.DiscordWebhook,
+        notifications.MattermostWebhook,
+        notifications.CustomWebhookNotificationBlock,
+    ):
+        block.register_type_and_schema()
+
+
+def _introduce(
+    deployments: list[Deployment], forms: list[Served], urls: dict[str, str], login: str | None
+) -> None:
+    """With links to the files and forms, as recipes fill the first page of Prefect's list."""
     print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
     if login:
         print(f"Login    {login}", flush=True)
-    lines = [
-        f"Serving {deployment.title}: {urls['prefect']}/v2/deployments/deployment/{deployment.id}"
-        for deployment in deployments
-        if not deployment.is_recipe
-    ]
+    pages = f"{urls['prefect']}/v2/deployments/deployment"
+    lines = [f"Serving {d.title}: {pages}/{d.id}" for d in deployments if not d.is_recipe]
+    lines += [f"The form to {form.name}: {pages}/{form.id}/run" for form in forms]
     if recipes := [deployment.title for deployment in deployments if deployment.is_recipe]:
         lines.append(f"Serving the recipes: {', '.join(recipes)}.")
     print(*lines, "Ctrl-C stops everything.", sep="\n", file=sys.stderr)

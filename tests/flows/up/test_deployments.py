@@ -1,4 +1,4 @@
-"""Deployments on a Prefect server that others use too, and the form that starts their runs."""
+"""Deployments on a Prefect server that others use too."""
 
 import socket
 import subprocess
@@ -10,9 +10,7 @@ from projects import TINY
 
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.settings.schedule_config import ScheduleConfig
-from demoflow.flows.up.deployments import Deployment, Owner
-from demoflow.flows.up.form import Form
-from demoflow.rl_core import InputError
+from demoflow.flows.up.deployments import Deployment, Owner, pause, serve_duplicates
 
 
 @pytest.fixture
@@ -36,7 +34,7 @@ def serve(client, folder, name, cron="0 3 29 2 *", comment=""):
 def test_two_workspaces_each_keep_their_own(client, tmp_path):
     first, second = (serve(client, tmp_path / folder, "shared") for folder in "ab")
     assert first.name == "shared" and second.name.startswith("shared@")
-    second.pause(client)
+    pause(client, second.id)
     kept, paused = (client.read_deployment(each.id) for each in (first, second))
     assert (kept.paused, kept.parameters["experiment"]) == (False, first.source)
     assert (paused.paused, paused.parameters["experiment"]) == (True, second.source)
@@ -47,6 +45,7 @@ def test_two_workspaces_each_keep_their_own(client, tmp_path):
 
 
 def test_what_was_set_in_the_ui_outlasts_edits_and_restarts(client, tmp_path):
+    from prefect.client.schemas.actions import DeploymentUpdate
     from prefect.client.schemas.schedules import IntervalSchedule
 
     def schedules():
@@ -58,14 +57,29 @@ def test_what_was_set_in_the_ui_outlasts_edits_and_restarts(client, tmp_path):
     client.update_deployment_schedule(deployment.id, ours.id, active=False)
     yearly = IntervalSchedule(interval=timedelta(days=365))
     client.create_deployment_schedules(deployment.id, [(yearly, True)])
+    assert deployment.title == "edited (at 0 3 29 2 * UTC)"
+    assert serve(client, tmp_path, "edited").title == "edited (its schedule is paused in Prefect)"
     client.pause_deployment(deployment.id)
+    client.update_deployment(deployment.id, DeploymentUpdate(description="Ask Ana.", tags=["arm"]))
 
-    serve(client, tmp_path, "edited", comment="# a note").pause(client)
+    pause(client, serve(client, tmp_path, "edited", comment="# a note").id)
     assert schedules() == {"0 3 29 2 *": False, "added": True}
     serve(client, tmp_path, "edited", cron="0 4 29 2 *")
     assert schedules() == {"0 4 29 2 *": False, "added": True}
     serve(client, tmp_path, "edited", cron=None)
-    assert schedules() == {"added": True} and client.read_deployment(deployment.id).paused
+    assert schedules() == {"added": True} and (now := client.read_deployment(deployment.id)).paused
+    assert (now.description, now.tags) == ("Ask Ana.", ["arm"])
+
+
+def test_a_duplicate_is_served_with_its_original_only(client, tmp_path):
+    original, other = (serve(client, tmp_path, name) for name in ("original", "other"))
+    found = client.read_deployment(original.id)
+    copy = client.create_deployment(found.flow_id, "a copy", job_variables=found.job_variables)
+    pause(client, copy)
+    owner = Owner.of(Workspace(tmp_path / ".demoflow"), has_own_server=False)
+    assert serve_duplicates(client, owner, [other]) == {} and client.read_deployment(copy).paused
+    assert serve_duplicates(client, owner, [original]) == {copy: original}
+    assert not client.read_deployment(copy).paused
 
 
 def test_one_that_an_earlier_release_made_is_taken_over(client, tmp_path):
@@ -77,31 +91,6 @@ def test_one_that_an_earlier_release_made_is_taken_over(client, tmp_path):
     old = client.create_deployment(flow, "older", schedules=[schedule], paused=True)
     assert serve(client, tmp_path, "older").id == old
     assert len((now := client.read_deployment(old)).schedules) == 1 and not now.paused
-
-
-@pytest.mark.parametrize(
-    ("fields", "start"),
-    [
-        ({"overrides": "students.bc.updatse=5"}, "Overrides: students.bc.updatse: "),
-        ({"overrides": "students.bc.lr=fast"}, "Overrides: students.bc.lr: "),
-        ({"overrides": "students.bcc.lr=1"}, "Overrides: students.bcc.lr: there is no student"),
-        ({"overrides": "lr 3e-4"}, "Overrides takes KEY=VALUE"),
-        ({"seeds": "1, one"}, "Seeds: "),
-        ({"refresh": "bcc"}, "Refresh: there is no stage 'bcc'"),
-        ({"jobs": 0}, "Jobs must be at least 1"),
-    ],
-)
-def test_a_refusal_is_in_the_forms_words(tmp_path, fields, start):
-    from demoflow.flows.run.experiment_flow import run_in_flow
-    from demoflow.tasks.runtime import Listener
-
-    (file := tmp_path / "tiny.toml").write_text(TINY)
-    form = Form.read({"experiment": str(file)} | fields)
-    with pytest.raises(InputError) as refusal:
-        arguments = form.overrides, form.seeds, form.refresh, form.jobs
-        run_in_flow(form.experiment, *arguments, Listener(), tmp_path)
-    message = form.reword(str(refusal.value))
-    assert message.startswith(start) and "--" not in message and "tiny.toml" not in message
 
 
 @pytest.mark.parametrize(

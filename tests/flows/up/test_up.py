@@ -1,4 +1,4 @@
-"""`demoflow up` with its real servers, through their APIs and in a browser. The tests share one."""
+"""`demoflow up` with its real servers, through their APIs. The tests share one."""
 
 import re
 import socket
@@ -7,9 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
 import pytest
-from browsing import chromium, log_in_to_prefect, new_page, submit_form
 from projects import TINY, call, computed, digests, finish
-from served import Up
+from served import FORMS, Up
 from troubles import TROUBLED, all_end, call_off, descendants, order, stalled_worker
 
 STAGES = ["expert", "demos", "bc", "dt"]
@@ -39,12 +38,6 @@ def shared_up(new_project):
 def up(shared_up):
     shared_up.start()
     return shared_up
-
-
-@pytest.fixture
-def browser():
-    with chromium() as browser:
-        yield browser
 
 
 @pytest.fixture
@@ -103,7 +96,7 @@ def test_every_recipe_and_file_is_a_deployment(up):
     from demoflow.flows.settings.recipe_book import recipe_files
 
     names = {deployment["name"] for deployment in up.post("deployments/filter")}
-    assert names == {*recipe_files(), "tiny", "troubled", "nightly"}
+    assert names == {*recipe_files(), *FORMS, "tiny", "troubled", "nightly"}
     fields = up.deployment("tiny")["parameter_openapi_schema"]["properties"]
     assert list(fields) == ["seeds", "overrides", "refresh", "jobs", "experiment"]
     assert "expert, demos, bc, dt, evaluation" in fields["refresh"]["description"]
@@ -185,22 +178,6 @@ def test_requests_that_meet_in_the_database_all_succeed(up):
     }
 
 
-def test_in_a_browser_a_wrong_override_is_explained_without_a_reload(browser, up):
-    from playwright.sync_api import expect
-
-    page = new_page(browser, up.prefect)
-    deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
-    log_in_to_prefect(page, deployment, up.login)
-    run_id = submit_form(page, deployment, Overrides="evaluation.episodes=2\nstudents.bc.updatse=5")
-    state = up.final_state(run_id)
-    assert state["type"] == "FAILED"
-    assert re.match(r"Overrides: students.bc.updatse: .* Did you mean 'updates'", state["message"])
-    expect(page.get_by_text("Failed", exact=True).first).to_be_visible()
-    expect(page.get_by_text(state["message"]).first).to_be_visible()
-    name = "tiny (seed 0; evaluation.episodes=2, bc.updatse=5)"
-    expect(page.get_by_text(name).first).to_be_visible()
-
-
 def test_a_cron_schedule_reaches_prefect_with_its_time_zone(up):
     table = '[schedule]\ncron = "30 3 29 2 *"\ntimezone = "asia/tokyo"\n'  # seldom due
     up.project.write("nightly.toml", EXPERT_ONLY + table)
@@ -266,36 +243,6 @@ def test_pause_stops_training_and_resume_goes_on_with_it(up):
     (expert,) = up.project.runs("tags.`demoflow.kind` = 'expert' and params.seed = '3'")
     assert expert.data.metrics["resumed_from"] > 0
     assert up.get(f"flow_runs/{run_id}")["name"].count("troubled (seed 3)") == 1
-
-
-def test_in_a_browser_a_run_completes_is_cached_and_its_students_compare(browser, up):
-    from playwright.sync_api import expect
-
-    page = new_page(browser, up.prefect, up.mlflow, login=up.login)
-    deployment = re.search(r"Serving tiny: (\S+)", up.introduction)[1]
-    log_in_to_prefect(page, deployment, up.login)
-    for tasks in ("(6 Cached, 2 Completed)", "(8 Cached)"):
-        run_id = submit_form(page, deployment, Seeds="0", Overrides="students.bc.lr=3e-4")
-        expect(page.get_by_text("Completed", exact=True).first).to_be_visible()
-        # The server records tasks a moment after the run's own end.
-        up.until(lambda run_id=run_id: up.tasks(run_id).get("evaluate:dt") == "Cached")
-        page.get_by_role("tab", name="Task Runs").click()
-        expect(page.get_by_role("tabpanel", name="Task Runs")).to_contain_text(tasks)
-
-    page.get_by_role("tab", name="Artifacts").click()
-    page.get_by_role("heading", name="results").click()
-    expect(page.get_by_role("row", name="models:/tiny-bc/2")).to_contain_text("yes")
-    expect(page.get_by_role("img", name="Learning curves")).not_to_have_js_property(
-        "naturalWidth", 0
-    )
-
-    page.goto(page.get_by_role("link", name="compare the students").get_attribute("href"))
-    expect(page.get_by_role("heading", name="Comparing 2 Runs")).to_be_visible()
-    expect(
-        page.get_by_role("row", name="Run Name: bc (seed 0; lr=3e-4) dt (seed 0)")
-    ).to_be_visible()
-    expect(page.get_by_role("row", name="lr 0.0003")).to_be_attached()
-    expect(page.get_by_role("link", name="mean_return", exact=True)).to_be_attached()
 
 
 def test_sigterm_during_a_run_leaves_nothing_running(up):

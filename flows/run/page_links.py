@@ -1,0 +1,149 @@
+"""The links on a run's page. They work from any browser that reaches the two servers."""
+
+import json
+from collections.abc import Mapping, Sequence
+from urllib.parse import quote
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowFilter
+from prefect.client.schemas.responses import DeploymentResponse
+
+from ...artifacts.store.results import read_results
+from ...artifacts.store.up_state import running_state
+from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.runs import log_report
+from ...rl_core.base.errors import DemoflowError
+from ...tasks.follower import on_page, warn
+from ...tasks.runtime import Runtime
+from ..servers.links import PAGES, has_own_mlflow, mlflow_link, mlflow_url
+from ..servers.prefect_api import has_own_prefect
+from ..terminal.description import Description, Links, Table
+from ..terminal.documents import Decision
+from .execution import Execution
+from .run_report import keep_results
+
+MAX_COMPARED, MAX_OFFERED = 50, 6
+
+
+def address_of(target: str, workspace: Workspace, datasets: Mapping[str, str]) -> str | None:
+    """Of a description's link. `datasets` are the addresses of those that a run has."""
+    if target.startswith(("/", "http://", "https://")):
+        return target
+    if not target.startswith("models:/"):
+        return datasets.get(target)
+    name, _, version = target.removeprefix("models:/").partition("/")
+    page = f"models/{quote(name)}/versions/{quote(version)}"
+    return mlflow_link(mlflow_url(workspace, on_page=True), page) if version.isdigit() else None
+
+
+def dataset_addresses(executions: Sequence[Execution], workspace: Workspace) -> dict[str, str]:
+    """A view of each one's episodes; or on the user's own MLflow, the run that made it."""
+    mlflow, is_own, addresses = mlflow_url(workspace, on_page=True), has_own_mlflow(workspace), {}
+    for node in (node for execution in executions for node in execution.nodes):
+        if node.stage.kind == "demos" and node.output:
+            ref = node.output.ref
+            if is_own:
+                addresses[f"datasets:/{ref.key}"] = (
+                    f"{mlflow}{PAGES}/dataset/{ref.key}-{ref.digest}/"
+                )
+            elif node.parent and node.run_id:
+                page = f"experiments/{node.parent.experiment_id}/runs/{node.run_id}"
+                addresses[f"datasets:/{ref.key}"] = mlflow_link(mlflow, page)
+    return addresses
+
+
+def details(executions: Sequence[Execution], runtime: Runtime) -> Links:
+    """The report, and the run in MLflow."""
+    mlflow, links = mlflow_url(runtime.workspace, on_page=True), {}
+    if report := _report(executions[0], runtime):
+        links["the report"] = report
+    if parent := executions[0].parent:
+        runs = f"experiments/{parent.experiment_id}/runs"
+        if len(executions) == 1:
+            links["this run in MLflow"] = mlflow_link(mlflow, f"{runs}/{parent.run_id}")
+        links["all runs"] = mlflow_link(mlflow, runs)
+        nodes = (node for execution in executions for node in execution.nodes)
+        students = [node.run_id for node in nodes if node.stage.kind == "student" and node.run_id]
+        if len(students := list(dict.fromkeys(students))[:MAX_COMPARED]) > 1:
+            links["compare the students"] = mlflow_link(
+                mlflow,
+                "compare-runs",
+                f"runs={_as_list(students)}",
+                f"experiments={_as_list([parent.experiment_id])}",
+            )
+    return Links("Open", links)
+
+
+def next_steps(
+    description: Description,
+    decisions: Sequence[Decision],
+    workspace: Workspace,
+    experiment: str | None = None,
+) -> list[Links]:
+    """The forms, filled in. There are none until `demoflow up` has served this workspace."""
+    forms = on_page(lambda: _forms(workspace)) or {}
+
+    def filled(action: str, field: str, values: Sequence[str]) -> dict[str, str]:
+        if not (form := forms.get(action)) or not (schema := form.parameter_openapi_schema):
+            return {}
+        page = f"/v2/deployments/deployment/{form.id}/run?parameters="
+        return {
+            value.removeprefix("models:/"): page + quote(json.dumps({field: value}), safe="")
+            for value in values[:MAX_OFFERED]
+            if value in schema["properties"][field].get("enum", values)
+        }
+
+    crowned = [decision["candidate"] for decision in decisions if decision["promoted"]]
+    challengers = [decision["candidate"] for decision in decisions if decision["challenger"]]
+    tables = (block for block in description.blocks if isinstance(block, Table))
+    cells = (cell for table in tables for row in table.rows for cell in row)
+    models = list(dict.fromkeys([*challengers, *(c for c in cells if c.startswith("models:/"))]))
+    experiments = [experiment] if experiment else []
+    return [
+        Links("Promote", filled("promote", "model", [m for m in models if m not in crowned])),
+        Links("Roll back", filled("rollback", "model", crowned)),
+        Links("Evaluate", filled("evaluate", "model", models)),
+        Links("Sweep", filled("sweep", "experiment", experiments)),
+        Links("Tune", filled("tune", "experiment", experiments)),
+    ]
+
+
+def _forms(workspace: Workspace) -> dict[str, DeploymentResponse]:
+    """By action. On a shared server, another workspace's would act on its own models."""
+    flows = FlowFilter.model_validate({"name": {"like_": "demoflow-"}})
+    with get_client(sync_client=True) as client:
+        found = client.read_deployments(flow_filter=flows)
+    return {
+        form.name.partition("@")[0]: form
+        for form in found
+        if form.job_variables.get("workspace") == str(workspace.root)
+        and form.job_variables.get("served_as") == form.name  # not a duplicate
+    }
+
+
+def _report(execution: Execution, runtime: Runtime) -> str | None:
+    """Our own MLflow server writes it when it is opened. The user's must be given it now."""
+    workspace, name, parent = runtime.workspace, execution.experiment.name, execution.parent
+    mlflow = mlflow_url(workspace, on_page=True)
+    try:
+        variants = read_results(workspace, name)
+        if variants[0]["mlflow_run_id"] != (parent and parent.run_id):
+            return None  # another run of this experiment has just ended
+        if has_own_mlflow(workspace):
+            return f"{mlflow}{PAGES}/report/{keep_results(workspace, name, variants)}/"
+        is_lone = has_own_prefect() and not running_state(workspace)
+        if is_lone or not (parent and execution.recorded):
+            return None
+        from ..report.sections import report_page
+
+        page = report_page(name, variants, workspace, 0, False, runtime.listener)
+        log_report(workspace, parent.run_id, page)
+    except (DemoflowError, OSError) as error:
+        warn(runtime, f"The run's page has no report. {error}")
+        return None
+    run = f"experiments/{parent.experiment_id}/runs/{parent.run_id}"
+    return mlflow_link(mlflow, f"{run}/artifacts/report.html")
+
+
+def _as_list(ids: Sequence[str]) -> str:
+    return quote(json.dumps(ids, separators=(",", ":")))
