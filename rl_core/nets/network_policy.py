@@ -97,7 +97,7 @@ class NetworkPolicy(nn.Module):
     def check_observations(self, observations: Tree) -> None:
         """They are read by position, so a DataFrame's columns must not be in another order."""
         self.packer.check(observations)
-        for part in self.schema.observations:
+        for part in (part for part in self.schema.observations if part.kind != "text"):
             columns = getattr(leaf_at(observations, part.path), "columns", None)
             if part.names and columns is not None:
                 given, wanted = ([name_key(str(n)) for n in each] for each in (columns, part.names))
