@@ -100,7 +100,7 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
         return
     depth = isinstance(config, SupervisedConfig) and config.depth_images
     if not (has_images(observations) or depth):
-        keys = "channels shift pooling backbone picture_history"
+        keys = "channels image_size shift pooling backbone picture_history"
         yield keys, "the observations hold no image", ""
     categories = [leaf for _, leaf in leaves(observations) if isinstance(leaf, MultiDiscrete)]
     if not any(len(shape_of(leaf)) >= 3 for leaf in categories):

@@ -16,7 +16,16 @@ C = TypeVar("C", bound=StudentConfig)
 # The settings that an init decides, even one that has no such setting.
 FIXED = {
     *("hidden", "head_hidden", "activation", "squash", "width", "blocks", "heads", "norm_first"),
-    *("channels", "pooling", "backbone", "depth_images", "angles", "feature_function", "encoder"),
+    *(
+        "channels",
+        "pooling",
+        "backbone",
+        "image_size",
+        "depth_images",
+        "angles",
+        "feature_function",
+        "encoder",
+    ),
     *("history", "picture_history", "horizon", "relative_to", "differences"),
     *("residual", "cell_features", "recurrent", "lstm_size"),
     *("context", "time_embedding", "best_return", "return_scale"),

@@ -10,7 +10,8 @@ from gymnasium import Space
 from torch import Tensor, nn
 
 from ..base.language import language_of
-from ..base.packing import PackedPart, Packer
+from ..base.packing import PackedPart, Packer, image_size_in, packer_for
+from ..base.shrinking import shrunk_space
 from ..base.spaces import bounds
 from ..usercode.references import load_reference
 from .encoders import (
@@ -36,9 +37,12 @@ def make_encoder(
     Those that can see a history also take its vectors [B, history, size] and images apart.
     """
     depth_images = settings.get("depth_images", ())
+    if image_size_in(settings):
+        space = shrunk_space(space, {p.path: p.shape for p in packer_for(space, settings).parts})
     if settings.get("encoder"):
         return OwnEncoder(SplitRows(space, depth_images), settings["encoder"], history)
     images = {"channels": settings.get("channels", (32, 64, 64)), **settings.get("pictures", {})}
+    images.pop("image_size", None)
     if "angles" in settings and "feature_function" in settings:
         rows = SplitRows(space, depth_images)
         return FeatureEncoder(rows, settings, history, image_history, images)

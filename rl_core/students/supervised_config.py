@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from ..base.schema import Schema
 
 FEATURES = {"angles", "feature_function", "jitter"}  # the settings that need a FeatureEncoder
+Side = Annotated[Size, Field(ge=8)]
 
 
 class SupervisedConfig(StudentConfig):
@@ -45,6 +46,10 @@ class SupervisedConfig(StudentConfig):
     """Standardise observations by the training episodes. Off: images are divided by 255."""
     channels: Channels = (32, 64, 64)
     """Of the three convolutions that encode an image."""
+    image_size: tuple[Side, Side] | None = None
+    """Shrink images to at most this height and width. The policy still takes raw ones. Default: an
+    image of over 256×256 pixels gets 128 on its longer side, as 480×640 gets `[96, 128]`; but not
+    with `encoder`."""
     shift: Annotated[Whole, Field(le=256)] = 0
     """While training, move each image at random by up to this many pixels."""
     pooling: Literal["flatten", "spatial-softmax"] = "flatten"
@@ -77,13 +82,14 @@ class SupervisedConfig(StudentConfig):
         settings = self._given("encoder", "depth_images", "cell_features")
         if not self.encoder:
             settings["channels"] = self.channels
-        if images := self._given("shift", "pooling", "backbone"):
+        if images := self._given("image_size", "shift", "pooling", "backbone"):
             settings["pictures"] = images
         featured = self._given("cell_features", *FEATURES)
         return settings | self.model_dump(include=FEATURES) if featured else settings
 
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
         from ..base.packing import depth_key, key_of, position_of  # Gymnasium is slow to import
+        from ..base.shrinking import default_image_size
 
         if ":" in self.algo:  # a learner of the user's builds its own encoder
             return self
@@ -94,8 +100,14 @@ class SupervisedConfig(StudentConfig):
                 angles.append(key_of(part.path))
             elif part.kind == "depth":
                 depth.append(depth_key(part.name, schema))
+        image_size = self.image_size
+        if not (image_size or self.init or self.encoder):
+            images = [p for p in schema.observations if p.kind == "rgb" or key_of(p.path) in depth]
+            image_size = default_image_size(part.shape for part in images)
         return self.with_values(
-            angles=tuple(dict.fromkeys(angles)), depth_images=tuple(dict.fromkeys(depth))
+            angles=tuple(dict.fromkeys(angles)),
+            depth_images=tuple(dict.fromkeys(depth)),
+            image_size=image_size,
         )
 
     def averaging_rate(self) -> float:
