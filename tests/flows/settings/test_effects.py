@@ -19,6 +19,7 @@ from demoflow.artifacts import DatasetWriter
 from demoflow.artifacts.store.journal import Journal
 from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import Experiment
+from demoflow.flows.settings.task_tables import TaskConfig
 from demoflow.rl_core import Episode, InputError
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS
 from demoflow.rl_core.base.errors import DemoflowError
@@ -103,6 +104,12 @@ PLAYS = ".validation.episodes=2"
 GOALS = ("env={id='reach.py:Reach', max_episode_steps=6}", ".her={}")
 LOGS = ("env=null", "evaluation=null", "expert=null", "demos={source='logs.zarr'}")
 ESTIMATED = (*LOGS, ".updates=1", ".unknown_endings=truncated")
+CURATED = (
+    *LOGS,
+    "datasets.logs={source='logs.zarr'}",
+    "demos={from='logs'}",
+    "estimate.enabled=false",
+)
 TEACHER = ("datasets.first={steps=9}", "students.t={datasets='first', updates=2}")
 TABLE = (*LOGS, "demos.source=log.csv", ".observation_keys=x", ".action_key=push")
 
@@ -260,6 +267,15 @@ OTHER_CASES = {
     "env.observe": case("near"),
     "env.expert_observe": case("far", "env.observe=near"),
     "env.action_mask": case("true", DISCRETE),
+    "tasks.env": case("{kwargs={pay=1}}", "tasks.t={}"),
+    "tasks.expert": case("{lr=0.02}", "tasks.t={}"),
+    "tasks.instruction": case("push", "tasks.t={}"),
+    "demos.from": case("other", *CURATED, "datasets.other={source='other.zarr'}"),
+    "demos.drop": case("0", *CURATED),
+    "demos.keep": case("0-9", *CURATED),
+    "demos.trim_start": case("1", *CURATED),
+    "demos.trim_end": case("1", *CURATED),
+    "demos.task": case("lift", *CURATED),
     "demos.seed": case("1"),
     "demos.source": case("logs.zarr", *LOGS, "demos.source=other.zarr"),
     "demos.policy": case("t", *TEACHER),
@@ -356,6 +372,19 @@ ELSEWHERE = {
     "promotion.on_estimates": ("which alias moves", "flows/compare/test_nights.py"),
     "promotion.margin": ("the decision", "flows/compare/test_promotion.py"),
     "promotion.confidence": ("the decision", "flows/compare/test_promotion.py"),
+    "promotion.task_margin": ("the decision", "flows/compare/test_task_scores.py"),
+    "promotion.waive_tasks": ("the decision", "flows/compare/test_task_scores.py"),
+    "corrections": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
+    "mistake_steps": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
+    "text_encoder": ("how words are read", "tasks/test_task_stages.py"),
+    **dict.fromkeys(
+        (
+            *("demos.drop_duplicates", "demos.drop_worst", "demos.keep_tasks", "demos.remove"),
+            *("demos.mark_failed", "demos.mark_successful", "demos.rename", "demos.segments"),
+            *("demos.task_of", "demos.trim_idle"),
+        ),
+        ("a curated dataset", "artifacts/curation/test_edit.py"),
+    ),
 }
 REFUSED = "has no effect|does nothing|must be|cannot be|does not suit|needs? .*(logits|goal)"
 # The others must have an effect, or be refused, without their `needs` too. Recipes have long set
@@ -383,7 +412,8 @@ STUDENT = {
 def keys_of(model, prefix=""):
     """Without the tables that are always there, which are no settings themselves."""
     for name, field in model.model_fields.items():
-        nested = next(nested_models(field.annotation), None)
+        name = field.alias or name
+        nested = model is not TaskConfig and next(nested_models(field.annotation), None)
         if model is Experiment and name in ("expert", "datasets", "students"):
             continue
         if not nested or not (model is Experiment or isinstance(field.default, nested)):
@@ -481,7 +511,7 @@ def results(settings, overrides):
             result: Result = compute(job, Journal(slot.partial, stage.checkpoint_seconds))
             commit_output(slot, stage, inputs, result, seconds=0)
         outputs[stage.name] = output = slot.read()
-        if stage.kind == "demos":
+        if stage.kind == "demos" and not stage.task:
             datasets[stage.name] = output.path
             graph.check_datasets(datasets)
         yield stage.name, outcome(stage.kind, output)
@@ -489,6 +519,9 @@ def results(settings, overrides):
 
 def outcome(kind, output):
     """Not a policy's digest, which covers its settings, whether they are used or not."""
+    if kind == "evaluation":  # whose digest covers its policy's
+        score = json.loads((output.path / "score.json").read_text())
+        return score["returns"], score["scores"]
     if kind not in ("expert", "student"):
         return output.ref.digest
     weights = [file.read_bytes() for file in sorted(output.folder.rglob("*.safetensors"))]
@@ -525,6 +558,7 @@ def test_a_setting_changes_a_result_or_is_refused(folder, table, key):
     needs = [own + need[1:] if need.startswith(".") else need for need in needs]
     # An entry of a list or of a named table is changed by setting the whole of that.
     name = table + re.sub(r"(wrappers|mix|protocols)\.\w+$", r"\1", key)
+    name = re.sub(r"^tasks\.", "tasks.t.", name)
     works, refusals = [], []
     for algo in [algo for t, algo, k in SETTINGS if (t, k) == (table, key)]:
         settings = tiny_experiment(table, algo)
