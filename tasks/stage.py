@@ -36,7 +36,7 @@ def source_role(index: int) -> str:
 
 
 def task_role(task: str) -> str:
-    """Of one task's stage, among the inputs of the stage that joins them."""
+    """Of one task's stage, among the inputs of a stage that takes every task's."""
     return f"task.{task}"
 
 

@@ -34,8 +34,8 @@ def _one_for_all_tasks(stages: Sequence[Stage]) -> tuple[list[Stage], list[str]]
     drawn = {}
     for stage in stages:
         inputs = {role: starred(name) for role, name in stage.inputs.items()}
-        if joined := [name for role, name in inputs.items() if is_task_role(role)]:
-            inputs = {"tasks": joined[0]}
+        if stage.kind == "evaluation" and any(map(is_task_role, inputs)):
+            inputs.pop("policy", None)  # the arrow from each task's tells all
         drawn[starred(stage.name)] = replace(stage, name=starred(stage.name), inputs=inputs)
     return list(drawn.values()), list(dict.fromkeys(s.task for s in stages if s.task))
 

@@ -135,8 +135,12 @@ class StageBuilder:
             settings["init"] = {"digest": init.settings["model"]["digest"]}
             details |= {"source": init.place, "train": _compute_in(module)}
             module, code = "stored_init", [details["train"]]
-        if config.needs_expert:
-            code += self._policy_code("expert")
+        tasks = self.tasks
+        if config.needs_expert:  # so its envs show the expert's view too
+            references, acting = self.asked_experts()
+            code += references
+            settings |= {"expert_acting": acting} if acting else {}
+            tasks = [replace(task, env=self.experiment.tasks[task.name].env) for task in tasks]
         elif env:
             env = env.for_student()
         files = []
@@ -151,7 +155,7 @@ class StageBuilder:
             settings,
             env,
             env_kwargs,
-            tasks=self.tasks,
+            tasks=tasks,
             code=code,
             files=files,
             details=details,
@@ -163,6 +167,12 @@ class StageBuilder:
             shares=_shares(config, outline),
             steps_env=validates or config.needs_expert,
         )
+
+    def asked_experts(self) -> tuple[list[str], dict[str, Any]]:
+        """For a student that asks the expert: its code, and how it acts if it is a stored model."""
+        loaded = self.facts.expert
+        acting = loaded.settings["model"]["acting"] if loaded and loaded.description else {}
+        return self._policy_code("expert"), acting
 
     def evaluation(self, outline: Outline) -> Stage:
         assert self.env
@@ -226,7 +236,8 @@ class StageBuilder:
         folders += sorted({name for each in envs for name in env_folders(each)})
         if any(each.files for each in envs):
             declared.append("env")
-        if isinstance(experiment.expert, LoadConfig) and experiment.expert.files:
+        experts = [experiment.expert, *(task.expert for task in experiment.tasks.values())]
+        if any(isinstance(expert, LoadConfig) and expert.files for expert in experts):
             declared.append("expert")
         hashes, libraries = fingerprint(
             tuple(references), tuple(files), experiment.base, experiment.workspace.hashes

@@ -5,6 +5,7 @@ nothing of the other tasks, nor the task's name.
 """
 
 from dataclasses import replace
+from typing import Any
 
 from ...artifacts.policies.description import needs_tasks_in
 from ...tasks.stage import Stage, is_task_role, without_task
@@ -25,9 +26,15 @@ class TaskStageBuilder(StageBuilder):
     def build(self, outline: Outline) -> Stage:
         if outline.task:
             return self._of_task(outline, outline.task)
-        if any(map(is_task_role, outline.inputs)):
+        if outline.kind != "student" and any(map(is_task_role, outline.inputs)):
             return self._joined(outline) if outline.kind == "demos" else self._combined(outline)
         return super().build(outline)
+
+    def asked_experts(self) -> tuple[list[str], dict[str, Any]]:
+        each = {name: builder.asked_experts() for name, builder in self.each_task.items()}
+        code = [reference for references, _ in each.values() for reference in references]
+        acting = {name: settings for name, (_, settings) in each.items() if settings}
+        return list(dict.fromkeys(code)), acting
 
     def _of_task(self, outline: Outline, task: str) -> Stage:
         builder = self.each_task[task]
@@ -39,7 +46,7 @@ class TaskStageBuilder(StageBuilder):
         if is_told:
             settings["instructions"] = list(self.experiment.tasks[task].instruction)
         if outline.kind == "evaluation" and outline.policy and details["protocol"] == "default":
-            details["check_env"] = False  # the expert's stage, or the plan, has checked this env
+            details["check_env"] = False  # the random policy's evaluation checks this env
         return replace(stage, **outline._asdict(), settings=settings, details=details)
 
     def _joined(self, outline: Outline) -> Stage:

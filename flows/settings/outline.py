@@ -109,9 +109,10 @@ def _datasets_and_policies(experiment: "Experiment") -> Iterator[Outline]:
             for index, dataset in enumerate(sorted(student.datasets))
         }
         if student.needs_expert:
-            if not experiment.expert:
+            if not experiment.has_expert:
                 raise InputError(f"{table}.algo: '{student.algo}' needs an [expert] to ask.")
-            inputs["expert"] = "expert"
+            experts = {task_role(task): f"expert/{task}" for task in experiment.tasks}
+            inputs |= experts or {"expert": "expert"}
         if student.init is not None and not _is_stored(student.init, experiment):
             inputs["init"] = _known(f"{table}.init", student.init, "policy", policies)
         yield Outline(name, "student", table, inputs)
@@ -126,11 +127,6 @@ def _refuse_one_expert(experiment: "Experiment") -> None:
             raise InputError(
                 f"students.{name}.init: with [tasks], each task has its own expert, so none can be "
                 "the start of one student. Start from a student or a model."
-            )
-        if student.needs_expert:
-            raise InputError(
-                f"students.{name}.algo: '{student.algo}' asks one expert, and with [tasks] each "
-                "task has its own. Use 'bc', with noise in demos.mix and labels = \"intended\"."
             )
     if "expert" in experiment.promoted:
         raise InputError(

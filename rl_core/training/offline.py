@@ -31,6 +31,7 @@ from .devices import resolve_precision
 from .expert_labeler import ExpertLabeler
 from .randomness import DefaultGenerators
 from .ranks import Ranks
+from .task_labeler import TaskLabeler
 from .validation import Target, Validator, eval_mode
 
 LOG_POINTS = 100
@@ -58,7 +59,7 @@ def train_student(
     env: EnvConfig | None = None,
     device: str = "cpu",
     monitor: Monitor | None = None,
-    expert: Policy | None = None,
+    expert: Policy | Mapping[str, Policy] | None = None,  # with tasks, each one's
     score: str = "return",
     alone: bool = False,
     init: Init | None = None,
@@ -75,7 +76,9 @@ def train_student(
         generator = stack.enter_context(DefaultGenerators(seed, device))
         stack.enter_context(ranks.summing_gradients())
         labeler = validator = None
-        if env and expert:
+        if isinstance(expert, Mapping):
+            labeler = TaskLabeler(tasks, expert)
+        elif env and expert:
             labeler = ExpertLabeler(stack.enter_context(EnvPool(env)), expert)
         data = TrainingData(datasets, config, seed, device, labeler, init)
         learner = _build_learner(learner_class, data)

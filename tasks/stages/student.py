@@ -12,10 +12,12 @@ from ...artifacts.policies.storage import read_policy
 from ...artifacts.store.journal import Journal
 from ...rl_core.algorithms import learner_of, policy_kind, student_algorithm
 from ...rl_core.base.monitor import Monitor
+from ...rl_core.base.policy import Policy
 from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.data.init import Init
 from ...rl_core.data.mixture import Demos
 from ...rl_core.training.offline import TrainedStudent, train_student
+from ..stage import task_role
 from ..workers.job import Job, Result
 
 CRITICS = "critics.safetensors"  # beside the policy's folder
@@ -32,7 +34,7 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
         Demos(open_dataset(output.path).table(scratch=Path(job.folder)), name, share)
         for _, name, output, share in job.datasets()
     ]
-    expert = read_policy(job.input("expert").path, job.device) if config.needs_expert else None
+    expert = _expert(job) if config.needs_expert else None
     score, learner_class = job.stage.settings.get("score", "return"), learner_of(config)
     return train_student(
         learner_class,
@@ -72,6 +74,13 @@ def _config(job: Job) -> StudentConfig:
     # The stage holds every setting. Those at their defaults are left to the init.
     changed = config(**settings, init="init").model_dump(exclude_defaults=True)
     return config(**changed | {"algo": settings["algo"], "precision": settings["precision"]})
+
+
+def _expert(job: Job) -> Policy | dict[str, Policy]:
+    """Or each task's."""
+    paths = {task.name: job.input(task_role(task.name)).path for task in job.tasks}
+    experts = {name: read_policy(path, job.device) for name, path in paths.items()}
+    return experts or read_policy(job.input("expert").path, job.device)
 
 
 def _init(job: Job) -> Init | None:

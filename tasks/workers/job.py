@@ -3,7 +3,7 @@
 import os
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -106,7 +106,7 @@ class Job:
             env,
             self.home,
             files,
-            tasks=self.tasks,
+            tasks=[replace(task, env=task.env.for_student()) for task in self.tasks],
             depends=self._dependencies(function, seen, files) if function else (),
             written=[r.name for r in seen.reads if r.kind == "folder" and seen.wrote(r, base)],
             scripts=[r.name for r in inputs if r.kind == "code" and not self._is_keyed(r)],

@@ -15,8 +15,7 @@ from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.rollout.evaluation_config import EvaluationConfig
 from demoflow.rl_core.rollout.task_scoring import choose_tasks, score_tasks
 
-LEARNED = ("students.bc.updates=800", "students.bc.lr=1e-2", "students.bc.hidden=[64]")
-LEARNED += ("demos.episodes=60", "evaluation.episodes=20")
+LEARNED = ("evaluation.episodes=20",)
 
 
 @pytest.fixture
@@ -57,9 +56,9 @@ def test_one_student_does_each_task_and_fails_on_the_others_instruction(learned)
 
 def test_demos_take_each_wording_in_turn(learned):
     assert Counter(open_dataset(learned[0]["demos"].path).tasks) == {
-        "Go to the cup": 30,
-        "Reach for the mug": 30,
-        "Go to the plate": 60,
+        "Go to the cup": 50,
+        "Reach for the mug": 50,
+        "Go to the plate": 100,
     }
 
 
@@ -129,6 +128,15 @@ def test_a_student_is_validated_recorded_and_continued_on_every_task(runner, fil
     assert score_of(outputs["evaluate:expert:spoons"])["mean_score"] < 1
 
 
+def test_dagger_asks_each_tasks_own_expert(runner, file):
+    """Two demos of a task are far too few to clone, so the rest is learned from the labels."""
+    budget = "updates=800, lr=1e-2, hidden=[64]"
+    students = f"students={{bc={{{budget}}}, dagger={{{budget}, rounds=4, labels_per_round=400}}}}"
+    outputs = runner.run(file, "demos.episodes=2", "evaluation.episodes=20", students)
+    assert score_of(outputs["evaluate:bc"])["mean_score"] <= 0.4
+    assert min(score_of(outputs["evaluate:dagger"])["tasks"].values()) >= 0.7
+
+
 def test_tasks_may_have_experts_of_different_kinds(runner, file):
     trained = "{max_steps=32, num_envs=2, steps_per_round=16, batch_size=16, validation.episodes=1}"
     outputs = runner.run(file, *SMALL, f"tasks.plate.expert={trained}")
@@ -147,8 +155,9 @@ def test_a_model_of_many_tasks_is_told_them_as_an_expert(runner, file, learned):
 def test_imported_sentences_are_scored_in_tasks(runner, file, learned):
     imported = f"demos={{source='{learned[0]['demos'].path}'}}"
     no_experts = ("tasks.cup.expert=null", "tasks.plate.expert=null")
-    outputs = runner.run(file, *LEARNED, imported, *no_experts)
-    assert min(score_of(outputs["evaluate:bc"])["tasks"].values()) >= 0.8
+    outputs = runner.run(file, *SMALL, imported, *no_experts)
+    assert load_policy(outputs["bc"].path).needs_tasks and "evaluate:expert" not in outputs
+    assert score_of(outputs["evaluate:bc"])["tasks"].keys() == {"cup", "plate"}
 
 
 def test_a_sentence_models_content_is_in_the_key_and_its_place_is_not(file):

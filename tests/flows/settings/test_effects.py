@@ -232,6 +232,9 @@ STUDENT_CASES = {
     "target_return": case("-20"),
     "best_return": case("false"),
     "expectile": case("0.3"),
+    "recurrent": case("true"),
+    "lstm_size": case("5", ".recurrent=true"),
+    "residual": case("true"),
     "draws": case("2"),
     "flow_steps": case("2"),
     "noise_scale": case("0.1"),
@@ -376,6 +379,7 @@ ELSEWHERE = {
     "promotion.waive_tasks": ("the decision", "flows/compare/test_task_scores.py"),
     "corrections": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
     "mistake_steps": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
+    "cell_features": ("how a grid is read", "rl_core/nets/test_grid.py"),
     "text_encoder": ("how words are read", "tasks/test_task_stages.py"),
     **dict.fromkeys(
         (
