@@ -31,7 +31,7 @@ def train(job: Job, monitor: Monitor) -> TrainedStudent:
     config, init = _config(job), _init(job)
     env = job.env if "env" in job.stage.settings else None
     datasets = [
-        Demos(open_dataset(output.path).table(scratch=Path(job.folder)), name, share)
+        Demos(open_dataset(output.path).table(Path(job.folder), job.home.frames), name, share)
         for _, name, output, share in job.datasets()
     ]
     expert = _expert(job) if config.needs_expert else None

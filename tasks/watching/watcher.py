@@ -32,7 +32,7 @@ from .native_reads import native_files, native_readers, parts_of_model
 KERNEL = re.compile(r"/(proc|sys|dev(?!/shm/))/")  # not files. People keep data in /dev/shm
 # Set for each process by whatever starts it.
 PER_PROCESS = re.compile(r"PYTHON\w+|\w+_NUM_THREADS|(LOCAL_)?(RANK|WORLD_SIZE)|MASTER_(ADDR|PORT)")
-STORED = ("stages/", "hashes/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
+STORED = ("stages/", "hashes/", "frames/", "locks/", "trusted/", "mlartifacts/", "mlflow.")
 # These raise no event of their own, but open a pipe to the process. A forked one is watched.
 SPAWNERS = ("multiprocessing.popen_spawn_posix", "multiprocessing.popen_forkserver")
 # The readers whose reading counts, as messages call them.
