@@ -24,8 +24,8 @@ def save_policy(policy: Policy, folder: str | os.PathLike[str]) -> None:
             "returned, or a NetworkPolicy of your own."
         )
     settings = {name: getattr(policy, name) for name in ACTING if hasattr(policy, name)}
-    if getattr(policy, "asks_for_the_best", False):  # nobody set its target
-        del settings["target_return"]
+    if getattr(policy, "asks_for_the_best", False) or getattr(policy, "aims_by_task", False):
+        del settings["target_return"]  # nobody set it
     # A NumPy number, such as a mean of returns, is no JSON.
     acting = {name: v.item() if hasattr(v, "item") else v for name, v in settings.items()}
     code, home = getattr(policy, "code_folder", None), Workspace.find()

@@ -15,9 +15,10 @@ import torch
 from ...rl_core.base.actions import ActionRules
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import InputError, StageError, missing_extra
+from ...rl_core.base.language import TASK, Source
 from ...rl_core.base.packing import PackedPart
-from ...rl_core.base.policy import EpisodeGenerators, Policy
-from ...rl_core.base.spaces import Tree, leaf_at, space_to_json, stack, take
+from ...rl_core.base.policy import EpisodeGenerators, Policy, act_on
+from ...rl_core.base.spaces import Tree, build_tree, leaf_at, space_to_json, stack, take
 from ...rl_core.nets.memory import has_memory
 from ...rl_core.nets.network_policy import NetworkPolicy
 from ...rl_core.standalone import Standalone
@@ -25,6 +26,7 @@ from ..store.files import write_atomically
 
 OPSET = 20
 CHECKED_STEPS = 100
+MAX_LISTED_SENTENCES = 1000  # whose codes the file's metadata holds
 TOLERANCE = 1e-4  # of an action's half range; rounding differs from one runtime to another
 
 
@@ -66,11 +68,12 @@ def _describe(port: Any) -> dict[str, Any]:
 
 
 def _convert(policy: NetworkPolicy) -> bytes:
-    episode = _episode(policy, 4)
+    episode = _episode(policy, 4, sentence=0)
     feed = _feed(policy, episode)
     rows = torch.export.Dim("seen" if has_memory(policy) else "batch")
     steps = torch.export.Dim("steps")
     lengths = {"observations": {0: rows}, "actions": {0: steps}, "rewards": {0: steps}, "noise": {}}
+    lengths["instruction"] = lengths["observations"]
     try:
         with _quiet(), torch.no_grad():
             program = torch.onnx.export(
@@ -95,8 +98,30 @@ def _convert(policy: NetworkPolicy) -> bytes:
         "schema": policy.schema.to_json(),
         "sample": policy.sample,
     } | (policy.describe() if has_memory(policy) else {})
+    if policy.language.inputs:
+        about["instructions"] = _instructions(policy)
     program.model.metadata_props["demoflow"] = json.dumps(about)
     return program.model_proto.SerializeToString()
+
+
+def _instructions(policy: NetworkPolicy) -> dict[str, Any]:
+    """For each input of codes: those of the sentences that it trained on, and any words' own."""
+    described = {}
+    for source, tokenizer in policy.language.inputs.items():
+        sentences = tokenizer.sentences[:MAX_LISTED_SENTENCES]
+        described[_instruction_port(source)] = {
+            "sentences": dict(zip(sentences, tokenizer.encode(sentences).tolist(), strict=True)),
+            "words": {word: code for code, word in enumerate(getattr(tokenizer, "words", ()), 1)},
+        }
+    return described
+
+
+def _instruction_port(source: Source) -> str:
+    return (
+        "instruction.task"
+        if source is TASK
+        else ".".join(["instruction", "observations", *map(str, source)])
+    )
 
 
 @contextlib.contextmanager
@@ -113,20 +138,23 @@ def _quiet() -> Iterator[None]:
 
 def _check(policy: NetworkPolicy, session: Any) -> float:
     """Runs both through one episode, so that a policy with a memory of its own is found out."""
-    episode, codec = _episode(policy, CHECKED_STEPS), policy.action_codec
+    episode, codec = _episode(policy, CHECKED_STEPS, sentence=-1), policy.action_codec
     wanted, given = [], []
     policy.reset(None, [0])
     noise = EpisodeGenerators(stream=1)  # repeats the draws that `act` makes
     noise.reset(None, [0])
     for t in range(CHECKED_STEPS):
         now = slice(t, t + 1)
-        wanted.append(codec.flatten(policy.act(take(episode.observations, now))))
+        wanted.append(
+            codec.flatten(act_on(policy, take(episode.observations, now), None, episode.task))
+        )
         policy.observe(take(episode.actions, now), np.asarray(episode.rewards)[now])
         if has_memory(policy) and t == sum(map(len, given)):
             so_far = Episode(
                 take(episode.observations, slice(max(0, t + 1 - policy.history.length), t + 1)),
                 take(episode.actions, slice(t)),
                 np.asarray(episode.rewards)[:t],
+                task=episode.task,
             )
             given.append(_run(session, policy, _feed(policy, so_far, noise.of(None, 1)[0])))
     policy.reset()
@@ -151,19 +179,26 @@ def _run(session: Any, policy: NetworkPolicy, feed: dict[str, np.ndarray]) -> np
     return policy.action_codec.join(list(map(torch.from_numpy, session.run(None, feed)))).numpy()
 
 
-def _episode(policy: NetworkPolicy, steps: int) -> Episode:
-    """Random observations, actions and rewards."""
+def _episode(policy: NetworkPolicy, steps: int, sentence: int) -> Episode:
+    """Random observations, actions and rewards, with this one of the sentences that it knows."""
     generator = np.random.default_rng(0)
     observe, act = ActionRules(policy.observation_space), ActionRules(policy.action_space)
-    observations = stack([observe.random(generator) for _ in range(steps + 1)])
+    drawn = stack([observe.random(generator) for _ in range(steps + 1)])
     actions = stack([act.random(generator) for _ in range(steps)])
-    return Episode(observations, actions, generator.random(steps, np.float32))
+    told = {source: each.sentences[sentence] for source, each in policy.language.inputs.items()}
+    observations = build_tree(
+        policy.observation_space,
+        lambda path: np.full(steps + 1, told[path]) if path in told else leaf_at(drawn, path),
+    )
+    return Episode(observations, actions, generator.random(steps, np.float32), task=told.get(TASK))
 
 
 def _feed(
     policy: NetworkPolicy, episode: Episode, generator: np.random.Generator | None = None
 ) -> dict[str, np.ndarray]:
     feed = _ports("observations", policy.packer.parts, episode.observations)
+    for source, codes in policy.language.encode(episode.observations, episode.task).items():
+        feed[_instruction_port(source)] = codes
     if has_memory(policy) and policy.reads_actions_and_rewards:
         feed |= _ports("actions", policy.action_codec.parts, episode.actions)
         feed["rewards"] = np.asarray(episode.rewards)

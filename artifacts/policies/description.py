@@ -69,12 +69,14 @@ def write_description(folder: Path, description: Description) -> None:
 
 
 def _version_for(description: Description) -> int:
-    if text_inputs(description) or "image_size" in description["settings"].get("pictures", {}):
+    settings = description["settings"]
+    new_layers = any(map(settings.get, ("recurrent", "residual", "cell_features")))
+    if text_inputs(description) or new_layers or "image_size" in settings.get("pictures", {}):
         return 4
     schema = schema_in(description)
     # Earlier readers would take a DataFrame's columns by position.
     named = "schema" in description and has_names((*schema.observations, *schema.actions))
-    wraps = description["settings"].get("wrapped_actions")
+    wraps = settings.get("wrapped_actions")
     if named or wraps or _targets_its_default_return(description):
         return 3
     return 2 if is_masked(schema.observation_space) else 1

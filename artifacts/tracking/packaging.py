@@ -16,7 +16,7 @@ from mlflow.models import Model, ModelSignature
 from mlflow.types.schema import Array
 
 from ...rl_core.base.schema import Part, Schema
-from ...rl_core.base.spaces import Tree, TreePath, bounds, build_tree, map_tree
+from ...rl_core.base.spaces import Tree, TreePath, bounds, build_tree, map_tree, text_paths
 from ..policies.description import (
     Description,
     copy_policy,
@@ -92,10 +92,11 @@ def _example(schema: Schema, episode: Sequence[str], description: Description) -
 
 
 def _row(parts: Sequence[Part], space: Space, texts: Mapping[TreePath | None, str]) -> Tree:
-    """A batch of one: zeros where the bounds allow, and a mask that allows everything."""
+    """A batch of one: zeros where the bounds allow, and a mask that allows everything, and a known text."""
     values = {
         part.path: np.clip(part.kind == "mask", *bounds(part.space)).astype(part.dtype)[None]
         for part in parts
+        if part.kind != "text"
     }
-    values |= {path: np.array([text]) for path, text in texts.items() if path is not None}
+    values |= {path: np.array([texts.get(path, "")]) for path in text_paths(space)}
     return build_tree(space, values.__getitem__)

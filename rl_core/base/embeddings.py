@@ -53,6 +53,10 @@ class Embeddings:
     def size(self) -> int:
         return self.vectors.shape[1]
 
+    @property
+    def open_ended(self) -> bool:
+        return self.vocabulary.open_ended
+
     def extended(self, episodes: Mapping[str, int]) -> "Embeddings":
         """With these sentences, each in so many episodes."""
         vocabulary, vectors = self.vocabulary.extended(episodes), self.vectors
@@ -89,7 +93,7 @@ class Embeddings:
                 return self.vectors[place], 1.0
             (vector,) = self.model.embed([sentence])
             cosines = self.vectors @ vector
-            composed = self.vocabulary.open_ended or not self.vocabulary.problem(sentence)
+            composed = self.open_ended or not self.vocabulary.problem(sentence)
             return vector if composed else self.vectors[cosines.argmax()], float(cosines.max())
 
         return read

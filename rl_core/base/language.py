@@ -60,7 +60,7 @@ class Language:
     def check_tasks(self, sentences: Sequence[str]) -> None:
         """A policy that reads no task still does only those that it trained on."""
         if TASK in self.inputs:
-            _require_known(self.inputs[TASK], sentences)
+            require_known(self.inputs[TASK], sentences)
         elif self.tasks and not self.inputs:
             known = set(map(words_of, self.tasks))
             for sentence in dict.fromkeys(sentences):
@@ -102,7 +102,7 @@ def _text_part(observations: Tree, path: TreePath, tokenizer: Tokenizer) -> list
     if isinstance(values, str):
         raise InputError(f"{name} should be a list of strings, one for each row.")
     sentences = _strings(name, values, tree_length(observations))
-    _require_known(tokenizer, sentences)
+    require_known(tokenizer, sentences)
     return sentences
 
 
@@ -120,7 +120,7 @@ def _strings(name: str, values: Any, rows: int) -> list[str]:
     return sentences
 
 
-def _require_known(tokenizer: Tokenizer, sentences: Sequence[str]) -> None:
+def require_known(tokenizer: Tokenizer, sentences: Sequence[str]) -> None:
     for sentence in dict.fromkeys(sentences):
         if problem := tokenizer.problem(sentence):
             raise _refusal(sentence, problem, tokenizer.sentences)

@@ -55,15 +55,17 @@ def as_table(
     if env:
         with closing(make_env(env.for_student())) as made:
             limit = made.spec.max_episode_steps if made.spec else None
-            observation_space = observation_space or made.observation_space
-            action_space = action_space or made.action_space
+            observation_space = _given_or(observation_space, made.observation_space)
+            action_space = _given_or(action_space, made.action_space)
     table = _joined(_split(demos, limit) if hasattr(demos, "keys") else list(demos))
     if known := table.schema or init:
-        observation_space = observation_space or known.observation_space
-        if not action_space and _holds(known, table.actions):
+        observation_space = _given_or(observation_space, known.observation_space)
+        if action_space is None and _holds(known, table.actions):
             action_space = known.action_space
-    observation_space = observation_space or as_space(map_tree(_guess_observed, table.observations))
-    action_space = action_space or as_space(map_tree(_guess_actions, table.actions))
+    if observation_space is None:
+        observation_space = as_space(map_tree(_guess_observed, table.observations))
+    if action_space is None:
+        action_space = as_space(map_tree(_guess_actions, table.actions))
     table = replace(
         table,
         observation_space=observation_space,
@@ -72,6 +74,11 @@ def as_table(
         actions=_fitted("actions", table.actions, action_space),
     )
     return _with_spaces(table, observation_space, action_space)
+
+
+def _given_or(given: Space | None, other: Space) -> Space:
+    """Not `or`, which asks a MultiDiscrete grid for its length."""
+    return other if given is None else given
 
 
 def _joined(episodes: list[Any]) -> EpisodeTable:
@@ -93,7 +100,9 @@ def _with_spaces(
     table: EpisodeTable, observations: Space | None, actions: Space | None
 ) -> EpisodeTable:
     """Given spaces replace the table's own. A part that keeps its form keeps its names."""
-    given = Schema.of(observations or table.observation_space, actions or table.action_space)
+    given = Schema.of(
+        _given_or(observations, table.observation_space), _given_or(actions, table.action_space)
+    )
     own = table.schema or given
 
     def named(parts: tuple[Part, ...], known: tuple[Part, ...]) -> tuple[Part, ...]:
@@ -230,8 +239,7 @@ def _fitted(name: str, values: Tree, space: Space) -> Tree:
 def _guess_observed(values: np.ndarray) -> Space:
     """A policy takes numbers of any type as float32. Only bytes may be images."""
     if values.dtype.kind in "UO" and values.ndim == 1 and isinstance(values[0], str):
-        texts = set(map(str, values.tolist()))
-        return Text(max(1, *map(len, texts)), min_length=0, charset=frozenset("".join(texts)))
+        return Text(256, min_length=0)  # neither its length nor its characters are enforced
     if values.dtype == np.uint8:
         return Box(0, 255, values.shape[1:], np.uint8)
     return Box(-np.inf, np.inf, values.shape[1:])

@@ -18,7 +18,7 @@ Batch: TypeAlias = Mapping[str, Tensor]
 """Columns with leading dimensions [B], or [B, K] where the config gives them a window of K steps.
 
 Always there:
-    observations       packed rows, for a policy's `forward` or `encoder`
+    observations       packed rows, for a policy's `forward` or `encoder`; any instruction is last
     actions            the labels, as the env takes them but flat; see `policy.from_env`
     weights            0 on padding, and scaled so that `(loss * weights).sum()` is the mean
 There when the config's `needs` names them:
@@ -27,6 +27,8 @@ There when the config's `needs` names them:
 There by the config's `column_windows`:
     pictures           packed images; `observations` then holds only the other parts
     NAME_mask          [B, K], false on the padding of a column whose window's edges are "pad"
+There for a recurrent policy, whose batch is whole episodes end to end:
+    positions          [B], each episode's steps, counted from 0
 With `labels = "probabilities"`, the expert's logits are there too.
 """
 

@@ -15,6 +15,7 @@ from ..base.spaces import Tree, is_image, leaves, take
 from .aligning import unknown_rows
 from .config import EstimateConfig
 from .features import Features
+from .instructions import LoggedInstructions
 
 # The kinds of step. An episode's last often has a reward of its own kind.
 CONTINUES, TERMINATES, IS_CUT = range(3)
@@ -79,7 +80,10 @@ class Logs:
 
 
 def read_logs(
-    table: EpisodeTable, config: EstimateConfig, alignments: Sequence[Alignment] = ()
+    table: EpisodeTable,
+    config: EstimateConfig,
+    alignments: Sequence[Alignment] = (),
+    instructions: LoggedInstructions | None = None,
 ) -> Logs:
     """A segment is censored at the first category that one of the `alignments` cannot convert."""
     if table.rewards is None:
@@ -92,7 +96,7 @@ def read_logs(
     terminated, at_limit = _endings(table, config)
     finished = terminated | at_limit
     lengths = np.diff(table.step_offsets) - ~finished  # the last row then only shows the next state
-    width = Packer(table.observation_space).size
+    width = max(1, Packer(table.observation_space).size)
     most = min(config.max_steps, max(MIN_STEPS, MAX_VALUES // width))
     horizon = config.horizon or _default_horizon(lengths, terminated, at_limit, most)
 
@@ -104,6 +108,7 @@ def read_logs(
         first += np.where(lengths > horizon, lengths % horizon, 0)[episode]
     sizes = np.minimum(lengths[episode] - first, horizon)
     sizes, left_out = _until_unknown(table, alignments, episode, first, sizes)
+    table = instructions.observed_in(table) if instructions else table
     episode, first, sizes = episode[sizes > 0], first[sizes > 0], sizes[sizes > 0]
     kept = _sample(table, episode, first, sizes, most)
     episode, first, sizes = episode[kept], first[kept], sizes[kept]

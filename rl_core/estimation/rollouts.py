@@ -4,26 +4,30 @@ The policy is rolled out as in an env, with its memory, from the logs' own first
 that it never leaves costs what it would, which a bootstrapped value function smooths over.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..base.alignment import Alignment
 from ..base.episode import EpisodeTable
-from ..base.errors import StageError
+from ..base.errors import InputError, StageError
+from ..base.language import TASK, language_of, require_known
 from ..base.monitor import Monitor
 from ..base.policy import Policy
-from ..base.spaces import take
+from ..base.spaces import take, text_paths
 from ..base.statistics import t_critical
 from ..rollout.adapter import AlignedPolicy
 from .aligning import align_logs
 from .config import MAX_OOD_SHARE, Estimate, EstimateConfig
-from .logs import CONTINUES, read_logs
+from .instructions import LoggedInstructions, ToldPolicy
+from .logs import CONTINUES, NoEstimate, read_logs
 from .model import Model
 from .networks import LAGS, history
 from .support import PROBES
 
 STEPS, MIN_EPISODES, MAX_EPISODES = 20_000, 10, 2_000  # that each member simulates
+MAX_INSTRUCTIONS = 100  # each is a category of the model's
 
 
 class Rollouts(NamedTuple):
@@ -114,7 +118,32 @@ def estimate_returns(
 ) -> list[Estimate]:
     """In one model of the steps that all of them can observe. A refusal uses their keys."""
     alignments = [align_logs(table, policy, name) for name, policy in policies.items()]
-    model = Model(read_logs(table, config, alignments), config, monitor)
-    return [
-        _estimate(policy, model) for policy in map(AlignedPolicy, policies.values(), alignments)
-    ]
+    instructions = _instructions(policies, table, alignments)
+    model = Model(read_logs(table, config, alignments, instructions), config, monitor)
+    aligned = map(AlignedPolicy, policies.values(), alignments)
+    return [_estimate(ToldPolicy(p, instructions) if instructions else p, model) for p in aligned]
+
+
+def _instructions(
+    policies: Mapping[str, Policy], table: EpisodeTable, alignments: Sequence[Alignment]
+) -> LoggedInstructions | None:
+    """Those of the logs, if there is any text to tell. Each policy must know them all."""
+    languages = [language_of(policy.observation_space) for policy in policies.values()]
+    if not (text_paths(table.observation_space) or any(TASK in each.inputs for each in languages)):
+        return None
+    logged = LoggedInstructions.of(table)
+    if len(logged.tasks) > MAX_INSTRUCTIONS:
+        raise NoEstimate(
+            f"It cannot simulate more than {MAX_INSTRUCTIONS} instructions, and this dataset has "
+            f"{len(logged.tasks):,}. Score the students in an [env]."
+        )
+    for language, alignment in zip(languages, alignments, strict=True):
+        parts = (c for c in alignment.observation_parts if c.target.kind == "text")
+        sentences = {c.target.path: logged.texts[c.source.path] for c in parts}
+        try:
+            for source, each in (sentences | {TASK: logged.tasks}).items():
+                if source is not TASK or language.needs_tasks:
+                    require_known(language.inputs[source], each.tolist())
+        except InputError as error:
+            raise NoEstimate(str(error)) from None
+    return logged

@@ -12,7 +12,7 @@ that is left, which ranks episodes at any time. Steps that keep the best pace we
 loss, and the pace gates the observation's token, as attention alone is slow to learn it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -22,10 +22,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from ..base.errors import InputError
+from ..base.language import TASK
 from ..base.monitor import warn
 from ..base.policy import Envs, Tasks
 from ..base.spaces import Tree
+from ..base.words import words_of
 from ..data.init import MAX_SPREAD
+from ..data.instructions import episodes_by_task
 from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import History, MemoryPolicy, rows_at
@@ -85,10 +88,13 @@ class Block(nn.Module):
 class DecisionTransformer(MemoryPolicy):
     """Conditioned on `target_return`, which can be changed between episodes without retraining.
 
-    Until that is set, one with a `longest` aims for no more than the best pace.
+    Until that is set, one with a `longest` aims for no more than the best pace. And one that is
+    told its task aims for that task's own return, which the setting `task_returns` has by sentence.
     """
 
     reads_actions_and_rewards = True
+    task_codes: Tensor  # [tasks, codes]
+    task_returns: Tensor
 
     def __init__(self, observation_space: Space, action_space: Space, **settings: Any) -> None:
         super().__init__(observation_space, action_space, **settings)
@@ -114,6 +120,16 @@ class DecisionTransformer(MemoryPolicy):
         self.pace_head = MLP(width, (64, 64), 1) if self.longest else None
         self.gate = Float32Linear(2, 2 * width) if self.longest else None
         self.history = History(context)
+        self.set_task_returns(settings.get("task_returns", {}))
+
+    def set_task_returns(self, returns: Mapping[str, float]) -> None:
+        if returns:
+            self.settings["task_returns"] = dict(returns)
+            codes = torch.from_numpy(self.language.inputs[TASK].encode(list(returns)))
+            self.register_buffer("task_codes", codes, persistent=False)
+            self.register_buffer(
+                "task_returns", torch.tensor([*returns.values()]), persistent=False
+            )
 
     @property
     def return_scale(self) -> float:
@@ -138,6 +154,16 @@ class DecisionTransformer(MemoryPolicy):
     def asks_for_the_best(self) -> bool:
         return bool(self.longest) and self._target_return is None
 
+    @property
+    def aims_by_task(self) -> bool:
+        return "task_returns" in self.settings and self._target_return is None
+
+    def targets(self, rows: Tensor) -> Tensor | float:  # [B, row size] -> [B]
+        if not self.aims_by_task:
+            return self.target_return
+        told = (rows[:, None, -self.task_codes.shape[1] :] == self.task_codes).all(2)  # [B, tasks]
+        return (told * self.task_returns).sum(1) + ~told.any(1) * self.target_return
+
     def pace_unit(self, steps: Tensor) -> Tensor:  # [...] -> [...]
         """The return-to-go of a pace of 1: `return_scale` over the whole of the longest episode."""
         assert self.longest
@@ -147,8 +173,10 @@ class DecisionTransformer(MemoryPolicy):
         assert self.pace_head
         return self.pace_head(observed.detach()).squeeze(-1)
 
-    def returns_to_go(self, earned: Tensor, observed: Tensor, steps: Tensor) -> Tensor:
-        remaining = (self.target_return - earned).float()
+    def returns_to_go(
+        self, rows: Tensor, earned: Tensor, observed: Tensor, steps: Tensor
+    ) -> Tensor:
+        remaining = (self.targets(rows) - earned).float()
         if self.asks_for_the_best:
             return remaining.minimum(self.best_pace(observed) * self.pace_unit(steps))
         return remaining
@@ -213,7 +241,7 @@ class DecisionTransformer(MemoryPolicy):
         observed = self.observation_tokens(rows).float()
         earned, now = (torch.from_numpy(x[ids]) for x in (history.earned, history.steps))
         now = now.to(rows.device)
-        returns = self.returns_to_go(earned.to(observed), observed, now)
+        returns = self.returns_to_go(rows, earned.to(observed), observed, now)
         observed = self.gated(observed, returns, now).float()
         history.put("return", ids, self.return_tokens(returns).float())
         history.put("observation", ids, observed)
@@ -247,7 +275,7 @@ class DecisionTransformer(MemoryPolicy):
         # The newest action is unknown. Nothing before it can see its token, so any value serves.
         unknown = self.action_centre.reshape(1, *self.action_codec.shape).to(actions.dtype)
         observed = self.observation_tokens(rows)
-        returns = self.returns_to_go(earned[steps], observed, steps)
+        returns = self.returns_to_go(rows, earned[steps], observed, steps)
         tokens = [
             self.return_tokens(returns),
             self.gated(observed, returns, steps),
@@ -257,21 +285,22 @@ class DecisionTransformer(MemoryPolicy):
         return self.apply_mask(outputs[0], rows[-1:])
 
     def describe(self) -> dict[str, Any]:
-        return super().describe() | {"target_return": self.target_return}
+        target = self.settings["task_returns"] if self.aims_by_task else self.target_return
+        return super().describe() | {"target_return": target}
 
 
 class DT(Supervised[DTConfig, DecisionTransformer]):
     def __init__(self, config: DTConfig, data: TrainingData) -> None:
         returns_to_go, returns = data.column("returns_to_go"), data.table.returns()
         assert returns is not None  # or there would be no returns-to-go
-        returns = returns[data.training_episodes]
+        quantile = 1 if config.best_return else 0.9
         typical = float(np.sqrt(np.square(returns_to_go).mean()))
         longest = int(data.column("timesteps").max()) + 1
         last_start = max(0, longest - config.context)
         fitted = {
             "times": min(last_start + 1, MAX_TIMES) if config.time_embedding else 1,
             "return_scale": config.return_scale or typical or 1.0,
-            "default_return": float(np.quantile(returns, 1 if config.best_return else 0.9)),
+            "default_return": float(np.quantile(returns[data.training_episodes], quantile)),
         } | ({"longest": longest} if config.best_return else {})
         if policy := data.init:
             _follow_new_returns(policy, fitted, typical)
@@ -279,6 +308,7 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
             shape = {"context", "width", "blocks", "heads", "dropout", "norm_first"}
             settings = config.model_dump(include=shape) | fitted | config.encoding
             policy = DecisionTransformer(data.observation_space, data.action_space, **settings)
+        policy.set_task_returns(_task_returns(policy, data, returns, quantile))
         policy.target_return = config.validation.target_return
         data.fit(policy, config.normalize)
         self.highest = float(returns_to_go.max())
@@ -313,6 +343,22 @@ class DT(Supervised[DTConfig, DecisionTransformer]):
         weights = weights * (LEAST_WEIGHT + (behind / PACE_TEMPERATURE).exp())
         cloning = imitation_metrics(policy, outputs, {**batch, "weights": weights}, config.loss)
         return {"loss": cloning["loss"] + pace_loss, "pace_loss": pace_loss}
+
+
+def _task_returns(
+    policy: DecisionTransformer, data: TrainingData, returns: np.ndarray, quantile: float
+) -> dict[str, float]:
+    """Tasks' returns differ. Not where each sentence has too few episodes to show its best."""
+    tokenizer, tasks = data.language.inputs.get(TASK), data.table.tasks
+    if not (tokenizer and tasks and data.language.needs_tasks) or tokenizer.open_ended:
+        return {}
+    spellings = {words_of(sentence): sentence for sentence in tokenizer.sentences}
+    return policy.settings.get("task_returns", {}) | {
+        spellings[words_of(tasks[episodes[0]] or "")]: float(
+            np.quantile(returns[episodes], quantile)
+        )
+        for episodes in episodes_by_task(data.table, data.training_episodes)
+    }
 
 
 def _follow_new_returns(init: DecisionTransformer, fitted: dict[str, Any], typical: float) -> None:
