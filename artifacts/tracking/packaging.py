@@ -92,7 +92,7 @@ def _example(schema: Schema, episode: Sequence[str], description: Description) -
 
 
 def _row(parts: Sequence[Part], space: Space, texts: Mapping[TreePath | None, str]) -> Tree:
-    """A batch of one: zeros where the bounds allow, and a mask that allows everything, and a known text."""
+    """A batch of one: zeros where the bounds allow, a mask that allows all, and known text."""
     values = {
         part.path: np.clip(part.kind == "mask", *bounds(part.space)).astype(part.dtype)[None]
         for part in parts
