@@ -45,7 +45,7 @@ feature_function = "demoflow.flows.recipes.pusht_features:corners"
 differences = true
 hidden = [256, 256]
 updates = 4000
-validation = {{ fraction = 0, episodes = 0 }}
+validation.fraction = 0
 """
 
 

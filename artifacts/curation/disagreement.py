@@ -22,7 +22,7 @@ ROUNDS = 3  # each trusts the episodes that the last one doubted less
 RANDOM_FEATURES = 256
 MAX_WIDTH = 64  # of the state; a wider one is projected
 MAX_STEPS = 200  # of an episode
-MAX_ROWS = 200_000
+MAX_ROWS = 100_000
 MAX_FIT_ROWS = 25_000
 EXACT = 0.01  # an error, in deviations of the action, below which all are equally good
 DETAILS = (
@@ -42,12 +42,12 @@ def find_disagreement(signals: Signals) -> Iterator[Finding]:
     )
     _, before, now, after = states
     tasks = {task: code for code, task in enumerate(dict.fromkeys(t.task for t in signals.tracks))}
-    task = _embedded(np.array([tasks[track.task] for track in signals.tracks])[episodes], rng)
+    task = _embedded(np.array([tasks[track.task] for track in signals.tracks])[episodes, None], rng)
     seen = [now, now - before, task]
     inputs = (seen, [*seen, after - now], [actions[1], actions[1] - actions[0], task])
     ratios = np.array([_error_ratios(signals, np.hstack(x), actions[2], episodes) for x in inputs])
     severities = np.array([_severities(signals, each) for each in ratios])
-    severities[2] *= 0.8
+    severities[2] *= 0.8  # a good demonstrator may be brisk, so this counts for less
     for index, model in enumerate(severities.argmax(0).tolist()):
         if (severity := severities[model, index]) >= 1:
             detail = f"{DETAILS[model]} ({ratios[model, index]:.1f} times the usual error)"
@@ -58,7 +58,8 @@ def find_disagreement(signals: Signals) -> Iterator[Finding]:
 
 def _sample(signals: Signals, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """Steps' episodes, and their rows from two steps before to one after."""
-    most, rows = max(1, min(MAX_STEPS, MAX_ROWS // len(signals.tracks))), []
+    budget = MAX_ROWS * MAX_WIDTH // max(MAX_WIDTH, len(signals.names))
+    most, rows = max(1, min(MAX_STEPS, budget // len(signals.tracks))), []
     for track in signals.tracks:
         last = len(track.values) - 1
         steps = np.arange(1, last) if last > 1 else np.zeros(1, int)
@@ -71,19 +72,22 @@ def _sample(signals: Signals, rng: np.random.Generator) -> tuple[np.ndarray, np.
 def _standard(
     signals: Signals, rows: np.ndarray, columns: np.ndarray, rng: np.random.Generator
 ) -> np.ndarray:  # [4, N, columns] -> [4, N, width]
-    categories = np.flatnonzero(columns & ~signals.is_continuous)
-    parts = [rows[..., columns & signals.is_continuous]]
-    values = np.concatenate(parts + [_embedded(rows[..., c], rng) for c in categories], axis=-1)
+    categories = _embedded(rows[..., columns & ~signals.is_continuous], rng)
+    values = np.concatenate([rows[..., columns & signals.is_continuous], categories], axis=-1)
     values = _scaled(values.reshape(4 * rows.shape[1], -1)).reshape(values.shape)
     if values.shape[-1] > MAX_WIDTH:
         return values @ rng.standard_normal((values.shape[-1], MAX_WIDTH), np.float32)
     return values
 
 
-def _embedded(codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:  # [...] -> [..., width]
-    distinct, places = np.unique(codes, return_inverse=True)
-    width = min(len(distinct) - 1, 16)
-    return rng.standard_normal((len(distinct), width), np.float32)[places.reshape(codes.shape)]
+def _embedded(codes: np.ndarray, rng: np.random.Generator) -> np.ndarray:  # [..., C] -> [..., W]
+    """The sum of a random vector for each column's category."""
+    columns = [np.unique(column, return_inverse=True) for column in np.moveaxis(codes, -1, 0)]
+    width = min(sum(len(distinct) - 1 for distinct, _ in columns), 16 * len(columns), MAX_WIDTH)
+    total = np.zeros((*codes.shape[:-1], width), np.float32)
+    for distinct, places in columns:
+        total += rng.standard_normal((len(distinct), width), np.float32)[places]
+    return total
 
 
 def _scaled(values: np.ndarray) -> np.ndarray:  # [N, C]

@@ -18,7 +18,7 @@ def find_duplicates(signals: Signals) -> Iterator[Finding]:
         if signals.tracks[index].id == signals.tracks[original].id:
             yield Finding(index, 10, "duplicate", f"the same as episode {original}")
         else:  # which a deterministic expert gives from two starts that are close
-            yield Finding(index, 2.5, "duplicate", f"much the same as episode {original}")
+            yield Finding(index, 2, "duplicate", f"much the same as episode {original}")
 
 
 def originals(signals: Signals) -> dict[int, int]:
@@ -59,7 +59,7 @@ def _near(signals: Signals, order: list[int]) -> Iterator[tuple[int, int]]:
     tree = KDTree(points)
     distances = np.asarray(tree.query(points, min(NEIGHBOURS, len(indices)))[0])
     apart = np.where(distances > 0, distances, np.inf).min(1)
-    usual = np.quantile(apart, 0.75, method="lower") if len(indices) >= MIN_PEERS else 0.05
+    usual = np.quantile(apart, 0.5, method="lower") if len(indices) >= MIN_PEERS else 0.05
     for index, point in zip(indices, points, strict=True):
         first = indices[min(tree.query_ball_point(point, min(0.02, usual / 25)))]
         if first != index and _look_alike(signals, index, first):
@@ -92,7 +92,8 @@ def _outline(values: np.ndarray) -> np.ndarray:  # [T, C] -> [POINTS, C]
 def _look_alike(signals: Signals, one: int, other: int) -> bool:
     """A scripted robot may make the same movement in another scene."""
     ours, theirs = signals.tracks[one].cameras, signals.tracks[other].cameras
-    for name, (_, images, _) in ours.items():
+    for name, camera in ours.items():
+        images = camera.images
         differences = np.abs(images[len(images) // 2] - theirs[name].images).max(1)
         if differences.min() > 0.05 * np.ptp(images):
             return False

@@ -14,7 +14,7 @@ from ...rl_core.base.schema import Part
 from ...rl_core.base.spaces import leaf_at, tree_length
 from ..datasets.reader import Dataset
 from .sources import Sources
-from .thumbnails import Thumbnails, is_camera, principal_components, sampling_stride, thumbnails
+from .thumbnails import Thumbnails, image_features, is_camera, sampling_stride, thumbnails
 
 TIMESTAMP = "timestamp"  # the extra column, in seconds
 MAX_COLUMNS = 256  # of one part
@@ -137,7 +137,7 @@ def read_signals(dataset: Dataset | Sources) -> Signals:
         for name in _names(part)
     ]
     for camera in cameras if not states else ():
-        features = principal_components([track.cameras[camera.name] for track in tracks])
+        features = image_features([track.cameras[camera.name] for track in tracks])
         columns += [(camera.name, False, True, True)] * features[0].shape[1]
         for index, (track, more) in enumerate(zip(tracks, features, strict=True)):
             tracks[index] = replace(track, values=np.hstack([track.values, more]))

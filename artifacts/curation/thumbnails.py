@@ -11,9 +11,9 @@ from ...rl_core.base.schema import Part
 from ..datasets.frames import Frames
 
 SIDE = 24
-MAX_PIXELS = 6e8  # of all the cameras together: 2,000 frames of 640×480
+MAX_PIXELS = 3e8  # of all the cameras together: 1,000 frames of 640×480
 MAX_FRAMES = 50_000
-MIN_FRAMES = 6  # of an episode, whatever that costs
+MIN_FRAMES = 4  # of an episode, whatever that costs
 MIN_FREEZE = 10  # steps
 BLOCK_BYTES = 2**23
 COMPONENTS = 24
@@ -22,6 +22,7 @@ COMPONENTS = 24
 class Thumbnails(NamedTuple):
     rows: np.ndarray  # [N] of the episode
     images: np.ndarray  # [N, pixels]
+    keypoints: np.ndarray  # [N, 6] or [N, 0]
     length: int  # of the episode, in rows
 
 
@@ -49,23 +50,23 @@ def thumbnails(frames: Frames | np.ndarray, stride: int, values: np.ndarray) -> 
     rows = np.unique(rows)
     images, size = iter(frames[rows]), math.ceil(BLOCK_BYTES / math.prod(frames.shape[1:]))
     small = [_shrink(np.stack(list(islice(images, size)))) for _ in range(0, len(rows), size)]
-    return Thumbnails(rows, np.concatenate(small), len(frames))
+    grey = np.concatenate([block.mean(1).reshape(len(block), -1) for block in small])
+    return Thumbnails(rows, grey, np.concatenate([_keypoints(b) for b in small]), len(frames))
 
 
-def principal_components(episodes: Sequence[Thumbnails]) -> list[np.ndarray]:  # each [rows, K]
-    """Interpolated between the frames that were read."""
+def image_features(episodes: Sequence[Thumbnails]) -> list[np.ndarray]:  # each [rows, K]
+    """Keypoints and principal components, interpolated between the frames that were read."""
     stride = math.ceil(sum(len(each.rows) for each in episodes) / 4000)
     sample = np.concatenate([each.images[::stride] for each in episodes], dtype=np.float64)
     mean = sample.mean(0)
     variances, axes = np.linalg.eigh((sample - mean).T @ (sample - mean))
     axes = axes[:, variances >= 1e-4 * variances[-1]][:, -COMPONENTS:]
-    return [
-        np.array(
-            [np.interp(np.arange(length), rows, c) for c in ((images - mean) @ axes).T],
-            np.float32,
-        ).T
-        for rows, images, length in episodes
-    ]
+    features = []
+    for rows, images, keypoints, length in episodes:
+        known = np.hstack([keypoints, (images - mean) @ axes])
+        columns = [np.interp(np.arange(length), rows, column) for column in known.T]
+        features.append(np.array(columns, np.float32).T)
+    return features
 
 
 def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
@@ -87,12 +88,25 @@ def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
     return np.linspace(*runs[np.argmax(moves)], 8).astype(int)  # its ends may be live frames
 
 
-def _shrink(frames: np.ndarray) -> np.ndarray:  # [N, ...] -> [N, pixels]
+def _shrink(frames: np.ndarray) -> np.ndarray:  # [N, ...] -> [N, channels, height, width]
     """The two longest axes are the height and the width. Any others are channels or a stack."""
-    *channels, one, other = (np.argsort(frames.shape[1:], kind="stable") + 1).tolist()
-    for axis in sorted((one, other)):
+    sides = sorted((np.argsort(frames.shape[1:], kind="stable")[-2:] + 1).tolist())
+    for axis in sides:
         size = math.ceil(frames.shape[axis] / SIDE)
         whole = np.moveaxis(frames, axis, 0)[: frames.shape[axis] // size * size]
         means = whole.reshape(-1, size, *whole.shape[1:]).mean(1, dtype=np.float32)
         frames = np.moveaxis(means, 0, axis)
-    return frames.mean(tuple(channels)).reshape(len(frames), -1)
+    frames = np.moveaxis(frames, sides, (-2, -1))
+    return frames.reshape(len(frames), -1, *frames.shape[-2:])
+
+
+def _keypoints(images: np.ndarray) -> np.ndarray:  # [N, channels, height, width] -> [N, 6]
+    """Where the reddest, greenest and bluest things are. Principal components are poor at the
+    place of something small."""
+    if images.shape[1] != 3:
+        return np.zeros((len(images), 0), np.float32)
+    colours = images - images.mean(1, keepdims=True)
+    weights = (colours - colours.mean((2, 3), keepdims=True)).clip(0) ** 3 + 1e-3
+    weights /= weights.sum((2, 3), keepdims=True)
+    profiles = weights.sum(2), weights.sum(3)
+    return np.hstack([profile @ np.arange(profile.shape[-1]) for profile in profiles])
