@@ -160,6 +160,13 @@ def test_imported_sentences_are_scored_in_tasks(runner, file, learned):
     assert score_of(outputs["evaluate:bc"])["tasks"].keys() == {"cup", "plate"}
 
 
+def test_imported_sentences_need_no_env(runner, file, learned):
+    imported = f"demos={{source='{learned[0]['demos'].path}'}}"
+    no_env = ("tasks=null", "env=null", "evaluation=null", "estimate={members=3, updates=2}")
+    outputs = runner.run(file, "students.bc.updates=2", imported, *no_env)
+    assert load_policy(outputs["bc"].path).needs_tasks and "estimate:bc" in outputs
+
+
 def test_a_sentence_models_content_is_in_the_key_and_its_place_is_not(file):
     def key_with(name, weights):
         (folder := file.parent / name).mkdir()

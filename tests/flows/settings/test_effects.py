@@ -201,7 +201,7 @@ STUDENT_CASES = {
     "average_weights": case("0.9"),
     "normalize": case("false"),
     "channels": case("[2, 2, 2]", IMAGE),
-    "image_size": case("[8, 8]", IMAGE),
+    "image_size": case("[12, 12]", IMAGE),
     "shift": case("1", IMAGE),
     "pooling": case("spatial-softmax", IMAGE),
     "encoder": case("probe.py:Encoder"),

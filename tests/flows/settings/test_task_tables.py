@@ -109,4 +109,4 @@ def test_many_tasks_are_planned_and_drawn_in_a_few_lines(file):
     more = [f"--set={SPOON.replace('tasks.spoon', f'tasks.{name}')}" for name in "abcdef"]
     table, drawing = (call("plan", file, *more, *flag).stdout for flag in ((), ["--graph"]))
     assert "demos/* (8)" in table and len(table.splitlines()) < 15
-    assert "└─▶ evaluate:bc/*" in drawing and "each of: a, b, c, d, e, f, cup, plate" in drawing
+    assert "└─▶ evaluate:bc/*" in drawing and "each of: a, b, c, cup, d, e, f, plate" in drawing
