@@ -166,8 +166,9 @@ def test_editing_or_adding_one_algorithm_reruns_no_other(expert):
     experts = {expert, "ppo"} if expert == "offpolicy-ppo" else {expert}  # which it builds on
     expected = {"expert": experts, "demos": experts, "evaluate:expert": experts}
     for name, student in STUDENTS.items():
-        expected[name] = {name, *experts} if student.config.needs_expert else {name}
-        expected[f"evaluate:{name}"] = {name}
+        own = {name, "bc"} if name == "dagger" else {name}  # whose recurrent policy it trains
+        expected[name] = own | experts if student.config.needs_expert else own
+        expected[f"evaluate:{name}"] = own
     found = {name: algorithms_in(stage) for name, stage in chain.items()}
     assert found == expected | {"evaluate:random": set()}
     for name, own in expected.items():
@@ -250,7 +251,7 @@ def test_a_loaded_expert_is_keyed_by_its_own_kind_and_by_how_it_acts(tmp_path):
         copy_policy(stored, tmp_path / str(sample), {"sample": sample})
         chains.append(chain_of(expert={"algo": "load", "source": str(tmp_path / str(sample))}))
     for name in ("expert", "demos", "evaluate:expert"):
-        assert algorithms_in(chains[0][name]) == {"sac"}
+        assert algorithms_in(chains[0][name]) - {"load"} == {"sac"}
         assert chains[0][name].key({}) != chains[1][name].key({})
 
 

@@ -39,11 +39,11 @@ from gymnasium.spaces import Box, Dict, Discrete
 class Probe(gym.Env):
     """Pays for an action near the first number that it shows."""
 
-    def __init__(self, discrete=False, image=False, depth=False, pay=3.0):
+    def __init__(self, discrete=False, image=False, depth=False, pay=3.0, side=8):
         self.discrete, self.image, self.pay = discrete, image, pay
         self.action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
         parts = {"near": Box(-4, 4, (2,)), "far": Box(-4, 4, (1,))}
-        parts |= {"image": Box(0, 255, (8, 8, 1), np.uint8)} if image else {}
+        parts |= {"image": Box(0, 255, (side, side, 1), np.uint8)} if image else {}
         parts |= {"depth": Box(0, 1, (8, 8))} if depth else {}
         self.observation_space = Dict(parts)
 
@@ -55,7 +55,8 @@ class Probe(gym.Env):
         numbers = self.np_random.uniform(-1, 2, 3).astype(np.float32)
         self.seen = {"near": numbers[:2], "far": numbers[2:]}
         if self.image:
-            self.seen["image"] = self.np_random.integers(256, size=(8, 8, 1), dtype=np.uint8)
+            shape = self.observation_space["image"].shape
+            self.seen["image"] = self.np_random.integers(256, size=shape, dtype=np.uint8)
         if "depth" in self.observation_space.spaces:
             self.seen["depth"] = self.np_random.random((8, 8), np.float32)
         return self.seen, {"action_mask": np.array([1, numbers[1] > 0, 1], np.int8)}
@@ -201,7 +202,7 @@ STUDENT_CASES = {
     "average_weights": case("0.9"),
     "normalize": case("false"),
     "channels": case("[2, 2, 2]", IMAGE),
-    "image_size": case("[12, 12]", IMAGE),
+    "image_size": case("[8, 8]", IMAGE, "env.kwargs.side=16"),
     "shift": case("1", IMAGE),
     "pooling": case("spatial-softmax", IMAGE),
     "encoder": case("probe.py:Encoder"),
@@ -593,5 +594,5 @@ def test_no_case_outlives_its_setting():
 
 @pytest.mark.parametrize("key", ELSEWHERE)
 def test_a_setting_that_changes_no_result_here_has_its_own_tests(key):
-    word = key.rpartition(".")[2].replace("_", "[_-]")
+    word = key.rpartition(".")[2].replace("_", "[_-]").replace("tasks", "tasks?")  # as a flag
     assert re.search(rf"\b{word}\b", (TESTS / ELSEWHERE[key][1]).read_text())
