@@ -67,7 +67,8 @@ def at_small_budgets(settings):
             demos.pop("successful", None)
     if "tasks" in settings:
         settings["tasks"] = dict(list(settings["tasks"].items())[:2])
-    if (expert := settings.get("expert")) is not None:
+    loads = any("source" in task.get("expert", {}) for task in settings.get("tasks", {}).values())
+    if (expert := settings.get("expert")) is not None and not loads:
         for key in ("target_return", "target_score", "starts", "start_steps", "subprocesses"):
             expert.pop(key, None)
         expert["validation"] = {"episodes": 2}
@@ -152,6 +153,7 @@ INPUTS = {
     r"(?<=\")(kept/)?demos\.zarr": recorded_demos,
     r"models:/cartpole-": models_of("cartpole"),
     r"models:/pong-": models_of("pong", "--set=students={}"),
+    r"(?<=\")table\.py": lambda p, name: shutil.copy(ROOT / "examples/tasks" / name, p.folder),
     r"nightly\.toml": lambda p, name: shutil.copy(p.folder / "tiny.toml", p.folder / name),
 }
 
