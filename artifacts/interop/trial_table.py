@@ -19,8 +19,8 @@ NAMES = {
     "task": r"task|instruction|prompt",
     "model": r"model|model uri|uri|version|policy",
 }
-SUCCESS = r"1([.,]0+)?|true|yes|y|success|succeeded|pass|passed|ok"
-FAILURE = r"0([.,]0+)?|false|no|n|failure|fail|failed"
+SUCCESS = r"1([.,]0+)?(e\+0+)?|true|yes|y|success|succeeded|pass|passed|ok"
+FAILURE = r"0([.,]0+)?(e\+0+)?|false|no|n|failure|fail|failed"
 COLUMNS = "It needs a column `success`, with 1 or 0 for each trial; or `successes` and `episodes`."
 
 
@@ -38,7 +38,7 @@ def read_trial_table(file: Path) -> list[TrialRow]:
     if file.stat().st_size > MAX_BYTES:
         raise InputError(f"{file} is over {MAX_BYTES // 2**20} MB, the limit for a file of trials.")
     try:
-        return _read(str(decoded(file.read_bytes())).replace("\ufeff", "").rstrip("\x1a"))
+        return _read(re.sub("[\0\x1a\x1b\ufeff]", "", str(decoded(file.read_bytes()))))
     except (InputError, csv.Error) as error:
         raise InputError(f"{file}: {str(error).rstrip('.')}. Nothing was added.") from error
 

@@ -1,5 +1,6 @@
 """Real trials of registered versions. The workspace keeps them, and MLflow mirrors them."""
 
+import contextlib
 import json
 import math
 import time
@@ -84,7 +85,8 @@ def mirror_trials(
         with readable_errors(workspace), writing(workspace):
             client = open_registry(workspace)
             for uri in dict.fromkeys(version["model"] for version in versions):
-                show_trials(client, uri, workspace)
+                with contextlib.suppress(InputError):  # the version has been deleted
+                    show_trials(client, uri, workspace)
     except (DemoflowError, OSError) as error:
         way_on = "`demoflow trials list` tries again."
         warn(f"The trials are kept in the workspace, but MLflow is behind. {error} {way_on}")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from ...artifacts.tracking.text import flatten
-from ..terminal.description import Block, Command, Description, Heading, Table, print_description
+from ..terminal.description import Block, Command, Description, Heading, Table
 from ..terminal.run_description import (
     BASELINES,
     links,
@@ -160,7 +160,3 @@ def _advice(comparison: dict[str, Any]) -> Iterator[Block]:
         ending = ":" if commands else "."
         yield f"{'; '.join(names)}: {reason[0].lower()}{reason[1:]}{ending}"
         yield from map(Command, commands)
-
-
-def print_comparison(comparison: dict[str, Any]) -> None:
-    print_description(describe_comparison(comparison))

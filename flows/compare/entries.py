@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -70,9 +70,9 @@ def find_evidence(
     subjects, stored = [experiment_name(subject) for subject in subjects], read_trials(workspace)
     experiments = {subject.partition("/")[0] for subject in subjects} - {"models:"}
     entries: dict[tuple[str, str], Entry] = {}
-    tried: set[str] = set()
+    tried: dict[str, str] = {}
     for subject in subjects:
-        tried |= (own := _tried_policies(subject, stored, workspace) if stored else set())
+        tried |= (own := _tried_policies(subject, stored, workspace) if stored else {})
         try:
             found = _entries_of(subject, workspace, qualified=len(experiments) > 1)
         except InputError:
@@ -82,17 +82,18 @@ def find_evidence(
         for entry in found:
             first = entries.setdefault((entry.name, conditions_of(entry.records[0])), entry)
             first.ranked |= entry.ranked
-    return list(entries.values()), [trials for trials in stored if trials["policy"] in tried]
+    trials = [t | {"model": tried[t["policy"]]} for t in stored if t["policy"] in tried]
+    return list(entries.values()), cast(list[Trials], trials)
 
 
-def _tried_policies(subject: str, stored: Sequence[Trials], workspace: Workspace) -> set[str]:
+def _tried_policies(subject: str, stored: Sequence[Trials], workspace: Workspace) -> dict[str, str]:
+    """With their URIs. A version that was deleted and put back has another than its trials name."""
     if subject.startswith("models:"):
-        trials = trials_of(find_tried_version(subject, workspace), stored)
-    else:
-        experiment, _, policy = subject.partition("/")
-        names = model_names(read_results(workspace, experiment), policy)
-        trials = trials_of_models(names, stored)
-    return {each["policy"] for each in trials}
+        version = find_tried_version(subject, workspace)
+        return {version["policy"]: version["model"]} if trials_of(version, stored) else {}
+    experiment, _, policy = subject.partition("/")
+    names = model_names(read_results(workspace, experiment), policy)
+    return {each["policy"]: each["model"] for each in trials_of_models(names, stored)}
 
 
 def model_names(variants: Sequence[StoredVariant], policy: str = "") -> list[str]:

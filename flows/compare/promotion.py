@@ -3,11 +3,9 @@
 All that was decided is kept in tags on the candidate's version, where the whole team sees it.
 """
 
-import json
 import re
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
-from datetime import UTC, datetime
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from ...artifacts.loading import policy_folder
@@ -24,7 +22,6 @@ from ...artifacts.tracking.registry import (
     uri_of,
 )
 from ...artifacts.tracking.trials import tried_version
-from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.parsing import parse
@@ -32,15 +29,25 @@ from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...tasks.runtime import Listener
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.documents import Decision, PairedTest, Rollback, TrialTest
+from ..terminal.documents import Decision, Rollback
 from ..terminal.monitor import ListeningMonitor
-from ..terminal.promotion_description import SHOWN_TASKS
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
 from .head_to_head import Contest, Pair, open_contest, paired_estimates, stored_estimate
 from .real_trials import TrialPair, trial_test
 from .significance import estimated_test, paired_test
 from .task_test import episodes_for_each, seeds_needed, task_test
+from .verdicts import (
+    TASK_SETTINGS,
+    Verdict,
+    fresh_seed,
+    identity,
+    next_step,
+    now,
+    read_verdict,
+    task_rule,
+    verdict_tag,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -50,29 +57,6 @@ ALIAS, CHALLENGER = "champion", "challenger"
 TRIALS = "trials"  # as a score: real trials decide, although there may be an env
 UNSCORED = "It has no score, so nothing shows that it is any good"
 OOD = "Too many of its steps are out of the logs' distribution for its estimate to be trusted"
-
-
-def _now() -> str:
-    return datetime.now(UTC).isoformat(timespec="seconds")
-
-
-@dataclass
-class Verdict:
-    """Stored in a tag of the candidate's, if the two were compared."""
-
-    won: bool
-    reason: str
-    test: PairedTest | None = None
-    time: str = field(default_factory=_now)
-    pending: bool = False  # it won on an estimate, and is only the challenger so far
-    trial_test: TrialTest | None = None
-    is_new: bool = False  # not stored: whether this call reached it
-
-    def as_tag(self) -> str:
-        stored = {name: value for name, value in asdict(self).items() if name != "is_new"}
-        if stored["test"] and "tasks" in stored["test"]:  # a tag has little room
-            del stored["test"]["tasks"][SHOWN_TASKS:]
-        return json.dumps({name: value for name, value in stored.items() if value is not None})
 
 
 def promote(
@@ -134,7 +118,7 @@ class Promoter:
         uri = uri_of(candidate)
         if champion and uri_of(champion) == uri:
             return Verdict(False, "It is the champion already.")
-        if champion and _identity(champion) == _identity(candidate):
+        if champion and identity(champion) == identity(candidate):
             return Verdict(False, "The champion has the same weights, and acts the same.")
         trials = champion and self._deciding_trials(candidate, champion, by_hand)
         estimated = is_estimated(candidate) and not trials
@@ -153,13 +137,15 @@ class Promoter:
             return Verdict(False, reason, is_new=is_new)
 
         measure = self.score or candidate.tags.get("score_name", "return")
-        evidence = TRIALS if trials else candidate.tags.get("estimate_key", measure)
-        tag = _verdict_tag(champion, evidence, self.config)
-        stored, earlier = _read_verdict(candidate.tags.get(tag)), ""
-        if verdict := stored if stored and self._stands(stored, trials, by_hand) else None:
+        evidence = candidate.tags.get("estimate_key", measure)
+        # One tag counts all tests on trials, whatever their settings.
+        tag = verdict_tag(champion, TRIALS if trials else evidence + task_rule(self.config))
+        stored, earlier = read_verdict(candidate.tags.get(tag)), ""
+        verdict = stored if stored and self._stands(stored, trials, by_hand) else None
+        if verdict:
             earlier = f"This was decided on {verdict.time[:10]}. "
             if not (verdict.won and (by_hand or verdict.pending)):
-                reason = earlier + verdict.reason + assumption + _next_step(verdict, uri, estimated)
+                reason = earlier + verdict.reason + assumption + next_step(verdict, uri, estimated)
                 return replace(verdict, won=False, reason=reason)
         # What is served must be whole, and its score must be of the env that it has.
         with policy_folder(uri, self.workspace) as folder:
@@ -194,10 +180,7 @@ class Promoter:
         """With no env, real trials of both come before estimates, unless a person says not."""
         pair = TrialPair(*map(tried_version, (candidate, champion)), read_trials(self.workspace))
         if self.score == TRIALS and not pair.shared:
-            raise InputError(
-                f"{uri_of(candidate)} and the champion, {uri_of(champion)}, have no real trials of "
-                "the same task. Enter some with `demoflow trials add`."
-            )
+            raise _no_shared_trials((candidate, champion))
         if not pair.shared or self.score == TRIALS:
             return pair if pair.shared else None
         with policy_folder(uri_of(candidate), self.workspace) as folder:
@@ -208,8 +191,10 @@ class Promoter:
     def _stands(self, verdict: Verdict, trials: TrialPair | None, by_hand: bool) -> bool:
         """A lost test gets another chance on new trials, or from a person on more episodes."""
         given = self.config.model_fields_set & {"episodes", "margin", "confidence"}
-        if trials and verdict.trial_test and verdict.trial_test["trials"] != trials.digest:
-            return False
+        if trials and verdict.trial_test:
+            given |= self.config.model_fields_set & TASK_SETTINGS
+            if verdict.trial_test["trials"] != trials.digest:
+                return False
         if (test := verdict.test) and not verdict.won:
             is_default = "tasks" in test and "episodes" not in given
             return is_default or not (by_hand and self.config.episodes > test["episodes"])
@@ -219,7 +204,8 @@ class Promoter:
         self, candidate: "ModelVersion", champion: "ModelVersion | None", measure: str
     ) -> Verdict:
         reason, lack = "There was no champion.", _lack_of_evidence(candidate)
-        estimate = stored_estimate(candidate, self.workspace)
+        estimate, stored = stored_estimate(candidate, self.workspace), read_trials(self.workspace)
+        trials = trials_of(tried_version(candidate), stored)
         if champion:
             pair, where = (candidate, champion), (self.workspace, self.trust, self.monitor)
             with open_contest(pair, measure, *where) as contest:
@@ -228,11 +214,10 @@ class Promoter:
             if estimate and not lack:
                 ours, theirs = paired_estimates(pair, estimate, *where)
                 return Verdict(*estimated_test(ours, theirs, estimate["dataset"], self.config))
-            reason = (
-                "Neither it nor the champion has an env to be tested in, and they have no real "
-                "trials of the same task."
-            )
-        if trials := trials_of(tried_version(candidate), read_trials(self.workspace)):
+            if trials and trials_of(tried_version(champion), stored):
+                raise _no_shared_trials(pair)
+            reason = "Neither it nor the champion has an env, and not both have real trials."
+        if trials:
             reason += f" Of its real trials, {rate_words(summarise(trials))}."
             reason += " It is promoted only because you asked." if champion else ""
         elif lack:
@@ -245,9 +230,9 @@ class Promoter:
         ours, theirs = map(list, contest.tasks)
         episodes = episodes_for_each(len(ours), self.config)
         if ours != [""]:
-            seed = _fresh_seed(pair, seeds_needed(episodes))
+            seed = fresh_seed(pair, seeds_needed(episodes))
             return Verdict(*task_test(ours, theirs, contest.scores, seed, self.config))
-        seed = _fresh_seed(pair, episodes)
+        seed = fresh_seed(pair, episodes)
         candidate, champion = contest.scores(ours, seed, episodes)
         return Verdict(*paired_test(candidate, champion, seed, self.config))
 
@@ -275,7 +260,7 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
         if earlier:
             with policy_folder(uri_of(earlier), workspace):  # which refuses a damaged one
                 pass
-        _set_tag(client, champion, "promotion.rolled_back", _now())
+        _set_tag(client, champion, "promotion.rolled_back", now())
         if earlier:
             client.set_registered_model_alias(name, ALIAS, earlier.version)
         else:
@@ -296,36 +281,18 @@ def champions(names: Sequence[str], workspace: Workspace) -> dict[str, str]:
     return {uri: note if note.startswith("Promoted") else by_hand for uri, note in notes.items()}
 
 
+def _no_shared_trials(pair: Pair) -> InputError:
+    return InputError(
+        f"{uri_of(pair[0])} and the champion, {uri_of(pair[1])}, have no real trials of the same "
+        "task. `demoflow trials list` shows theirs, and `demoflow trials add --task` enters more."
+    )
+
+
 def _lack_of_evidence(version: "ModelVersion") -> str | None:
     """Why only a person may promote it."""
     if not is_estimated(version):
         return None if is_scored(version) else UNSCORED
     return OOD if float(version.tags["straying"]) > MAX_OOD_SHARE else None
-
-
-def _read_verdict(tag: str | None) -> Verdict | None:
-    if tag is None:
-        return None
-    verdict = Verdict(**json.loads(tag))
-    if (test := verdict.test) and "score_name" not in test:  # 0.1.0 went by the return
-        test["score_name"] = "return"
-        test["candidate_score"] = test["candidate_return"]
-        test["champion_score"] = test["champion_return"]
-    return verdict
-
-
-def _next_step(verdict: Verdict, uri: str, estimated: bool) -> str:
-    if verdict.won:
-        return " The alias has since been moved."
-    if test := verdict.test:
-        more = max(2 * test["episodes"], 0 if "tasks" in test else 100)
-        return (
-            " Other settings apply only to a new test, which you ask for on more episodes: "
-            f"demoflow promote {uri} --episodes {more}"
-        )
-    if estimated:
-        return f" To decide by another margin or confidence, give it to: demoflow promote {uri}"
-    return " Further trials would be tested anew." if verdict.trial_test else ""
 
 
 def _make_champion(
@@ -339,37 +306,6 @@ def _make_champion(
         client.delete_registered_model_alias(winner.name, CHALLENGER)
     if "promotion.rolled_back" in winner.tags:
         client.delete_model_version_tag(winner.name, winner.version, "promotion.rolled_back")
-
-
-def _identity(version: "ModelVersion") -> str:
-    """Its weights and how it acts, whatever its number."""
-    if "digest" not in version.tags:
-        raise InputError(f"{uri_of(version)} was not registered by demoflow.")
-    return hash_json([version.tags["digest"], version.tags.get("acting")])[:16]
-
-
-def _fresh_seed(versions: Pair, episodes: int) -> int:
-    """The first of a run of seeds that neither was trained, validated or evaluated on.
-
-    The pair fixes it, so that even a lost record gives no second draw.
-    """
-    pair = sorted(map(_identity, versions))
-    scored = [v.tags for v in versions if "evaluation_seed" in v.tags]
-    used = [(int(tags["evaluation_seed"]), int(tags["episodes"])) for tags in scored]
-    while True:
-        pair = hash_json(pair)
-        first = int(pair, 16) % (len(seeds.EVALUATION) - episodes)
-        if all(first + episodes <= start or first >= start + count for start, count in used):
-            return first
-
-
-def _verdict_tag(champion: "ModelVersion | None", measure: str, config: PromotionConfig) -> str:
-    """A verdict holds for one champion, one measure or estimate, and one rule for tasks."""
-    if rule := config.model_dump(include={"task_margin", "waive_tasks"}, exclude_defaults=True):
-        measure += json.dumps(rule)
-    rival = _identity(champion) if champion else "none"
-    suffix = "" if measure == "return" else f".{hash_json(measure)[:8]}"  # as 0.1.0 stored it
-    return f"promotion.against.{rival}{suffix}"
 
 
 def _lock_name(model: str) -> str:

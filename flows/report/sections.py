@@ -5,33 +5,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from datetime import datetime
 from importlib.metadata import version
-from typing import Any
 
 import numpy as np
 
 from ...artifacts.datasets.reader import Dataset
 from ...artifacts.store.journal import JournalReader
-from ...artifacts.store.results import StoredVariant, input_words, reference_scores
-from ...artifacts.store.trials import read_trials, trials_of_models
+from ...artifacts.store.results import StoredVariant, input_words
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import as_params
-from ...rl_core.base.comparison import normalized
 from ...rl_core.base.errors import DemoflowError
 from ...tasks.runtime import Listener
-from ..compare import comparison_tables
-from ..compare.entries import experiment_entries, model_names, titled
-from ..compare.promotion import champions
-from ..compare.ranking import compare
 from ..terminal.description import Table
 from ..terminal.monitor import ListeningMonitor, like_a_stage
-from ..terminal.run_description import override_notes, score_rows
 from ..terminal.scored_tasks import scored_tasks
-from ..terminal.tables import counted, held_out_cells, held_out_notes, number
+from ..terminal.tables import counted, number
 from . import charts
 from .episodes import best_and_worst, target_and_achieved
 from .film_process import FilmProcess
 from .held_out import predictions
 from .page import Figure, Part, render
+from .scores import champion_notes, score_parts
 from .stages import GONE, StoredStage, stages_by_name
 
 # By kind of stage. An expert's loss says little about its score.
@@ -52,10 +45,9 @@ def report_page(
     intact = [made for made in stages if made.intact_output]
     gone = [GONE.format(made.caption) for made in stages if not made.intact_output]
     predicted, targets, films = _run_policies(best if episodes else [], episodes, trust, listener)
-    overrides = variants[0].get("invocation", {}).get("overrides", [])
     sections = {
-        "Scores": [*override_notes(overrides), *_scores(variants, stages, workspace), *gone],
-        "Champions": _champions(variants, workspace),
+        "Scores": [*score_parts(variants, stages, workspace), *gone],
+        "Champions": champion_notes(variants, workspace),
         "Learning curves": list(_learning_curves(intact)),
         "Datasets": _notes_first(_datasets(intact)),
         "Predicted and demonstrated actions": _notes_first(predicted),
@@ -112,54 +104,6 @@ def _notes_first(parts: Iterable[Part]) -> list[Part]:
     parts = list(parts)
     notes = dict.fromkeys(part for part in parts if isinstance(part, str))
     return [*notes, *(part for part in parts if not isinstance(part, str))]
-
-
-def _scores(
-    variants: Sequence[StoredVariant], stages: Sequence[StoredStage], workspace: Workspace
-) -> Iterator[Part]:
-    trials = trials_of_models(model_names(variants), read_trials(workspace))
-    comparison = compare(experiment_entries(variants), workspace, trials)
-    for entries, (heading, *tables) in comparison_tables.rankings(comparison):
-        caption = "Means with their 95% intervals. A grey mark is one seed."
-        plot = Figure(charts.means(entries, False), caption, "wide", charts.means(entries, True))
-        yield from [heading, plot, *tables]
-    yield from comparison_tables.closing_blocks(comparison)
-    if len(variants) == 1 and (rows := score_rows(_as_run(variants[0]))):
-        yield Table.of(rows, folded_under="Each seed, as `run` prints it")
-    if not comparison["groups"]:
-        if imitators := [made for made in stages if made.stage.get("imitates")]:
-            yield "No policy was scored in an env. This is how well each copies held-out episodes."
-            yield Table.of([{"policy": m.caption} | held_out_cells(m.stage) for m in imitators])
-        yield from held_out_notes(made.stage for made in stages)
-    for variant in variants:
-        for record in variant["seeds"]:
-            for stage in record["failed"]:
-                yield f"Failed: {titled(variant, stage, stage)}, seed {record['seed']}."
-
-
-def _as_run(variant: StoredVariant) -> Any:
-    seeds = variant["seeds"]
-    return {
-        "stages": [stage | {"seed": seed["seed"]} for seed in seeds for stage in seed["stages"]],
-        "scores": [
-            score
-            | {
-                "protocol": score["conditions"]["protocol"],
-                "normalized_score": normalized(score["mean_score"], *reference_scores(score)),
-            }
-            for seed in seeds
-            for score in seed["scores"]
-        ],
-        "estimates": [estimate for seed in seeds for estimate in seed["estimates"]],
-    }
-
-
-def _champions(variants: Sequence[StoredVariant], workspace: Workspace) -> list[Part]:
-    try:
-        found = champions(model_names(variants), workspace)
-    except DemoflowError as error:
-        return [f"The champions are not known. {error}"]
-    return [f"{uri} is the champion. {why}" for uri, why in found.items()]
 
 
 def _learning_curves(stages: Sequence[StoredStage]) -> Iterator[Part]:

@@ -179,19 +179,6 @@ def held_out_notes(stages: Iterable[StageEntry]) -> list[str]:
     ]
 
 
-def score_rows(result: Any) -> list[Row]:
-    from .run_description import score_rows
-
-    return score_rows(result)
-
-
-def print_scores(result: Any) -> None:
-    from .description import print_description
-    from .run_description import describe_run
-
-    print_description(describe_run(result))
-
-
 def print_export(result: dict[str, Any]) -> None:
     print(result["path"])
     rows = [

@@ -10,9 +10,10 @@ from probe_envs import Cue
 from projects import score
 from registered import made_up, scored
 
-from demoflow.flows.compare.comparison_tables import print_comparison
+from demoflow.flows.compare.comparison_tables import describe_comparison
 from demoflow.flows.compare.entries import Entry
 from demoflow.flows.compare.ranking import compare
+from demoflow.flows.terminal.description import print_description
 from demoflow.flows.terminal.json_values import valid_json
 from demoflow.rl_core.base.comparison import difference, seeds_to_decide
 
@@ -85,7 +86,7 @@ def test_the_advised_number_of_seeds_is_the_first_that_would_decide(capsys):
     more = seeds_to_decide(np.full((3, 2), 300.0), seeds(3), 0.95, 50)
     assert decided(3 + more) and not decided(2 + more)
     sides = [made_up("a", np.full((3, 2), 300.0)), made_up("b", seeds(3))]
-    print_comparison(compare(sides))
+    print_description(describe_comparison(compare(sides)))
     assert f"a against b: about {more} more seeds would decide" in capsys.readouterr().out
     (pair,) = compare([sides[1], made_up("c", seeds(3) + 1)])["groups"][0]["pairs"]
     assert pair["advice"]["reason"].startswith("Not even 50 more seeds")

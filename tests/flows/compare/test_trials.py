@@ -173,6 +173,8 @@ def test_each_test_on_further_trials_is_stricter_and_asking_again_is_free(lab):
 
 def test_trials_are_compared_within_tasks(lab):
     lab.add(OLD, 10, 10, "--task=easy"), lab.add(OLD, 20, 100, "--task=hard")
+    lab.add(NEW, 0, 1)
+    assert "no real trials of the same task" in lab.call("promote", NEW).stderr
     lab.add(NEW, 90, 100, "--task=easy"), lab.add(NEW, 1, 10, "--task=hard")
     assert "no gain" in lab.promote()["reason"]  # although 83% of all succeed, against 27%
     (pair,) = lab.call("compare", OLD, NEW, "--json").json["trials"]["pairs"]
