@@ -178,7 +178,8 @@ class Promoter:
         self, candidate: "ModelVersion", champion: "ModelVersion", by_hand: bool
     ) -> TrialPair | None:
         """With no env, real trials of both come before estimates, unless a person says not."""
-        pair = TrialPair(*map(tried_version, (candidate, champion)), read_trials(self.workspace))
+        trials = read_trials(self.workspace)
+        pair = TrialPair(tried_version(candidate), tried_version(champion), trials)
         if self.score == TRIALS and not pair.shared:
             raise _no_shared_trials((candidate, champion))
         if not pair.shared or self.score == TRIALS:

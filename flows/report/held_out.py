@@ -82,7 +82,7 @@ def replay(
     for step in range(start, stop):
         now, seen = slice(step, step + 1), map_tree(lambda rows: np.array([next(rows)]), streams)
         seen = alignment.observations(seen) if alignment else seen
-        predicted.append(act_on(policy, seen, None, [episode.task]))
+        predicted.append(act_on(policy, seen, None, episode.task))
         policy.observe(take(actions, now), rewards[now])
     return take(actions, slice(start, stop)), concatenate(predicted)
 
