@@ -74,14 +74,14 @@ class Client:
     def act(self, observation: Any, prompt: "str | None" = None) -> np.ndarray:
         """This tick's action, as a flat array. It waits only if no planned action is left."""
         self._take_answer(wait=False)  # which raises if the server is gone
-        paused = time.monotonic() - self._acted_at > self.timeout
-        if self._step and (paused or not len(self._plan)):
-            self.waits += self._asked is not None
+        if time.monotonic() - self._acted_at > self.timeout:  # after a pause, the plan is stale
             self._take_answer(wait=True)
-        if paused:  # what was planned is stale
             self._plan = self._chunk = self._plan[:0]
-        elif self._taken_over and self.overlap:
+        elif self._taken_over and self.overlap and not len(self._plan):
             self._join()  # from the person's action
+        if self._asked and not len(self._plan):
+            self.waits += 1
+            self._take_answer(wait=True)
 
         due = self._taken_over or self._step - self._chunk_step >= self._ask_after
         ask = self._asked is None and (due or not len(self._plan))
