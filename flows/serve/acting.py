@@ -26,7 +26,7 @@ class Actor:
     ) -> None:
         self.model = model
         self.alignment = align(robot, model.schema, ("the robot", "the policy"))
-        self.has_history = any(peer.history > 1 or peer.recurrent for peer in peers)
+        self.has_history = any(peer.history > 1 for peer in peers)
         self.steps = min(peer.horizon for peer in peers)
         if self.has_history and not every_tick:
             self.steps = 1
@@ -54,19 +54,22 @@ class Actor:
     def act(self, observation: Tree, task: str | None, wanted: bool) -> Tree:
         """The next `steps` actions, or None if they are not `wanted`."""
         self._check_task(task)
-        policy, planner = self.model.policy, self.model.planner
-        seen = self.alignment.observations(observation)
-        tasks = [task] if task else None
+        model, seen = self.model, self.alignment.observations(observation)
+        tasks = task if needs_tasks(model.policy) else None
         if self.steps == 1:
-            with self.model.lock:
-                actions = self._proposed = act_on(policy, seen, [self._env], tasks)
+            with model.lock:
+                actions = self._proposed = act_on(model.policy, seen, [self._env], tasks)
+        elif model.recurrent:  # its state moves on, and it plans, at every tick
+            with model.lock:
+                model.planner.act(seen, [self._env], tasks)
+                (plan,) = model.planner.history.held("plan", np.array([self._env]))
+            actions = model.planner.best_actions(plan)
         else:
             self._seen.append(seen)
-            if not (wanted and planner):
+            if not wanted:
                 return None
-            told = {"tasks": task} if needs_tasks(policy) else {}
-            actions = take(planner.act_after(concatenate(self._seen), **told), slice(self.steps))
-        return self.alignment.source_actions(actions) if wanted else None
+            actions = model.planner.act_after(concatenate(self._seen), tasks=tasks)
+        return self.alignment.source_actions(take(actions, slice(self.steps))) if wanted else None
 
     def close(self) -> None:
         self.model.end_episode(self._env)

@@ -34,16 +34,16 @@ class Model:
         self.schema: Schema = policy.schema
         self.lock = threading.Lock()  # a policy's history is not safe for threads
         self._envs: set[int] = set()
-        self.planner: ChunkPolicy | None = None  # gives whole chunks, and keeps no history
+        self.history = policy.history.length if has_memory(policy) else 1  # observations read
+        self.planner: Any = None  # the policy again, set to give whole chunks
         self.horizon = self.execute = 1
-        self.history = policy.history.length if has_memory(policy) else 1
-        self.recurrent = bool(policy.settings.get("recurrent"))
-        # A mask is known for a chunk's first action alone.
-        chunked = isinstance(policy, ChunkPolicy) and not is_masked(policy.observation_space)
-        if chunked and policy.horizon > 1 and not self.recurrent:
+        self.recurrent = isinstance(policy, ChunkPolicy) and policy.recurrence is not None
+        # A mask is known for a chunk's first action alone, and a recurrent plan holds no samples.
+        single = is_masked(policy.observation_space) or (self.recurrent and policy.sample)
+        if isinstance(policy, ChunkPolicy) and not single:
             self.horizon, self.execute = policy.horizon, policy.execute
-            self.planner = planner = copy.copy(policy)
-            planner.execute = policy.horizon
+            self.planner = copy.copy(policy)
+            self.planner.execute = 1 if self.recurrent else policy.horizon
 
     def begin_episode(self) -> int:
         with self.lock:
