@@ -11,6 +11,8 @@ from ...artifacts.tracking.trials import ab_outcomes, mirror_trials, record_tria
 from ...rl_core.base.trial_statistics import Outcome, ab_test, ab_words
 from .models import Model
 
+MIRROR_SECONDS = 5.0  # the trials of so long go to MLflow together
+
 
 class Outcomes:
     """`pair` holds the two models of an A/B test. It goes on from their earlier blind trials."""
@@ -20,6 +22,7 @@ class Outcomes:
     ) -> None:
         self.workspace, self.pair, self.say = workspace, list(pair), say
         self._lock, self._mirror = threading.Lock(), ThreadPoolExecutor(1)
+        self._closing = threading.Event()
         self._queued: dict[str, Future[None]] = {}  # each version's latest mirroring
         self._blind: list[Outcome] = []
         if pair and (first := pair[0].version) and (second := pair[1].version):
@@ -49,11 +52,16 @@ class Outcomes:
         return {"decided": True, "verdict": f"Enough trials are in. {words}."}
 
     def close(self) -> None:
+        self._closing.set()
         self._mirror.shutdown()
 
     def _mirror_soon(self, version: TriedVersion) -> None:
         """No robot waits for MLflow. One mirroring covers all the trials before it."""
+
+        def mirror() -> None:
+            self._closing.wait(MIRROR_SECONDS)
+            mirror_trials(self.workspace, [version], self.say)
+
         if earlier := self._queued.get(version["model"]):
             earlier.cancel()
-        queued = self._mirror.submit(mirror_trials, self.workspace, [version], self.say)
-        self._queued[version["model"]] = queued
+        self._queued[version["model"]] = self._mirror.submit(mirror)
