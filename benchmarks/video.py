@@ -6,6 +6,7 @@ The source is LeRobot v3 with AV1, as LeRobot records it. One clip is encoded, a
 two-frame GOPs in an order of its own, so no two are the same to the frame cache. Past `--distinct`
 episodes the videos repeat. Import and export still copy all of them, but the cache holds each once:
 training then shows the memory for that many episodes, but not the cache's size or decoding time.
+The sizes share a workspace, so only the first student of all decodes.
 With `--distinct 500` it needs 40 GB of disk.
 """
 

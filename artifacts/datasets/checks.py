@@ -55,10 +55,8 @@ class StoredPart:
             return True
         if not (check.whole or frames.clip.encoding.depths):  # floats may be NaN
             return False
-        limits = frames.clip.encoding.depths or (
-            np.iinfo(check.dtype).min,
-            np.iinfo(check.dtype).max,
-        )
+        if not (limits := frames.clip.encoding.depths):
+            limits = np.iinfo(check.dtype.name).min, np.iinfo(check.dtype.name).max
         return bool(check.low.max() <= min(limits) and check.high.min() >= max(limits))
 
 

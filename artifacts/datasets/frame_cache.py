@@ -41,8 +41,8 @@ class FrameCache:
         """Its name covers all else that the pixels depend on."""
         modules = (shrinking, clip, frames, stills, video)
         code = [hash_file(Path(str(module.__file__))) for module in modules]
-        found = (next(importlib.metadata.distributions(name=n), None) for n in ("av", "pillow"))
-        libraries = [library and library.version for library in found]
+        found = (importlib.metadata.distributions(name=name) for name in ("av", "pillow"))
+        libraries = [[library.version for library in each] for each in found]
         folder = self._root / hash_json([shape, dtype.str, code, libraries])[:32]
         with room_for("the frame cache"):
             folder.mkdir(parents=True, exist_ok=True)

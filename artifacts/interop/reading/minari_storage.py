@@ -42,7 +42,7 @@ def hdf5_episode(file: h5py.File, index: int) -> StoredEpisode:
             return None
         rows = hdf5.rows(node)
         if h5py.check_string_dtype(node.dtype) and node.ndim == 1:
-            return np.array(node.asstr("utf-8")[()].tolist(), str)
+            return np.array(list(node.asstr("utf-8")[()]), str)
         ragged = h5py.check_vlen_dtype(node.dtype) == np.uint8
         # Frames that all came out the same length are a plain 2-D array of bytes.
         plain = node.dtype == np.uint8 and node.ndim == 2

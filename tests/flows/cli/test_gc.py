@@ -11,6 +11,7 @@ import pytest
 from projects import computed, finish, stage
 from remote_servers import Web, serving
 from troubles import FINDS_THE_ENV, TROUBLED, call_off, ended_afterwards, order, stalled_worker
+from videos import video_set
 
 from demoflow.artifacts.garbage import free, survey
 from demoflow.artifacts.store.outputs import Slot
@@ -141,3 +142,23 @@ def test_a_download_and_its_unpacked_copy_are_kept_only_while_the_latest_run_rea
     littered.call("gc", "--yes")
     assert len(earlier) == len(latest) == 2
     assert set(littered.workspace.glob("downloads/*/")) == latest
+
+
+def test_students_share_decoded_frames_which_are_freed_once_nothing_runs(project):
+    video_set(project.folder / "robot", size=(240, 320))
+    student = "algo = 'bc'\nupdates = 2\nbatch_size = 4\nchannels = [4, 4, 4]\n"
+    text = f"[demos]\nsource = 'robot'\n[students.a]\n{student}[students.b]\n{student}lr = 0.01\n"
+    project.write("robot.toml", text)
+    assert computed(project.run(experiment="robot.toml")) >= {"a", "b"}
+
+    def frames(*options):
+        folders = project.call("gc", "--json", *options).json["folders"]
+        (found,) = (folder for folder in folders if folder["what"] == "frames")
+        return found
+
+    assert frames("--dry-run")["bytes"] == pytest.approx(43 * 96 * 128 * 3, rel=0.01)
+    with pinning(Workspace(project.workspace)) as pin:
+        pin("0" * 32)
+        assert frames("--yes")["kept_for"] == "a running command"
+    assert frames("--yes")["freed"] and not list(project.workspace.glob("frames/*"))
+    assert not computed(project.run(experiment="robot.toml"))
