@@ -85,6 +85,10 @@ class NetworkPolicy(nn.Module):
         """Refuses one that it cannot know."""
         self.language.check_tasks([sentences] if isinstance(sentences, str) else sentences)
 
+    def encode_instructions(self, observations: Tree, tasks: Tasks = None) -> list[np.ndarray]:
+        """Codes [B, size] for each Text part, and then for the tasks if it reads them."""
+        return list(self.language.encode(observations, tasks).values())
+
     # Between the env's forms and the network's.
 
     def to_env(self, actions: np.ndarray) -> Tree:
@@ -106,8 +110,8 @@ class NetworkPolicy(nn.Module):
                     raise InputError(f"Give the columns of '{part.name}' in the order: {order}.")
 
     def pack(self, observations: Tree, tasks: Tasks = None) -> np.ndarray:  # [B, row size]
-        rows, codes = self.packer.pack(observations), self.language.encode(observations, tasks)
-        return np.hstack([rows, *codes.values()]) if codes else rows
+        rows, codes = self.packer.pack(observations), self.encode_instructions(observations, tasks)
+        return np.hstack([rows, *codes]) if codes else rows
 
     def to_rows(self, observations: Tree, tasks: Tasks = None) -> Tensor:
         self.check_observations(observations)
@@ -117,7 +121,7 @@ class NetworkPolicy(nn.Module):
         """What a row is joined from: each part of the packer's, then each instruction's codes."""
         self.check_observations(observations)
         parts = [self.packer.values(observations, part) for part in self.packer.parts]
-        parts += self.language.encode(observations, tasks).values()
+        parts += self.encode_instructions(observations, tasks)
         return [torch.tensor(part, device=self.action_scale.device) for part in parts]
 
     # The Policy protocol.

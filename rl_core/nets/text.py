@@ -14,12 +14,16 @@ MAX_REPEATED_WORDS = 256
 
 
 class WordEncoder(nn.Module):
-    """A GRU (Cho et al., 2014) over the words, so that their order counts."""
+    """A GRU (Cho et al., 2014) over the words, so that their order counts, plus their sum.
+
+    With the sum, a few sentences are enough to combine their words anew: see docs/language.md.
+    """
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         super().__init__()
         # A word's embedding is its input to the three gates, which saves a product.
         self.embedding = nn.Embedding(1 + len(vocabulary.words), 3 * WIDTH)
+        self.summed_embedding = nn.Embedding(1 + len(vocabulary.words), WIDTH, padding_idx=0)
         self.recurrent = nn.Linear(WIDTH, 3 * WIDTH)
         with torch.no_grad():  # some units start with a long memory, or first words would be lost
             self.recurrent.bias[WIDTH : 2 * WIDTH] = torch.linspace(0, -4, WIDTH)
@@ -41,7 +45,7 @@ class WordEncoder(nn.Module):
             reset, update = (word_gates + state_gates).sigmoid().chunk(2, dim=1)
             value = torch.addcmul(word_value, reset, state_value).tanh()
             state = torch.addcmul(state, update * present, value - state)
-        return F.layer_norm(state, (WIDTH,))
+        return F.layer_norm(state, (WIDTH,)) + self.summed_embedding(words).sum(1) / 2
 
 
 def _distinct_rows(words: Tensor) -> tuple[Tensor, Tensor]:  # [B, L] -> [S, L], [B]
