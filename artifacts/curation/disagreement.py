@@ -75,8 +75,8 @@ def _standard(
     categories = _embedded(rows[..., columns & ~signals.is_continuous], rng)
     values = np.concatenate([rows[..., columns & signals.is_continuous], categories], axis=-1)
     values = _scaled(values.reshape(4 * rows.shape[1], -1)).reshape(values.shape)
-    if values.shape[-1] > MAX_WIDTH:
-        return values @ rng.standard_normal((values.shape[-1], MAX_WIDTH), np.float32)
+    if (width := np.size(values, -1)) > MAX_WIDTH:
+        return values @ rng.standard_normal((width, MAX_WIDTH), np.float32)
     return values
 
 

@@ -46,7 +46,8 @@ def _pauses(signals: Signals) -> Iterator[Finding]:
     """People stop to think, so only a pause that is far longer than the others' counts."""
     size, columns, found = signals.min_steps, ~_clocks(signals), []
     for track in signals.tracks:
-        still = (window_ranges(track.values, size) <= signals.tolerance / 2)[:, columns].all(1)
+        moved = window_ranges(track.values, size) > signals.tolerance / 2
+        still = np.count_nonzero(moved[:, columns], axis=1) == 0
         between = np.maximum.accumulate(~still) & np.maximum.accumulate(~still[::-1])[::-1]
         (windows,), (end,) = longest_runs((still & between)[:, None])
         found.append((windows and windows + size - 1, max(0, end - windows - size // 2)))

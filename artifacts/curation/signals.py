@@ -4,7 +4,7 @@ import math
 from collections import defaultdict
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Box
@@ -142,8 +142,11 @@ def read_signals(dataset: Dataset | Sources) -> Signals:
         for index, (track, more) in enumerate(zip(tracks, features, strict=True)):
             tracks[index] = replace(track, values=np.hstack([track.values, more]))
     names, *kinds = zip(*columns, strict=True)
+    is_action, is_continuous, is_visual = np.array(kinds)
     min_steps = max(8, round((dataset.schema.rate or 0) / 2))
-    return Signals(tracks, list(names), *map(np.array, kinds), min_steps, _groups(tracks))
+    return Signals(
+        tracks, list(names), is_action, is_continuous, is_visual, min_steps, _groups(tracks)
+    )
 
 
 def longest_runs(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [T, C] -> [C], [C]
@@ -169,9 +172,10 @@ def _names(part: Part) -> list[str]:
     return names[:: math.ceil(size / MAX_COLUMNS)] if part.names or size > 1 else [part.name]
 
 
-def _times(column: Any) -> np.ndarray | None:
-    is_clock = column is not None and column.size == len(column)
-    return column.ravel().astype(np.float64) if is_clock else None
+def _times(column: np.ndarray | None) -> np.ndarray | None:
+    if column is None or column.size != len(column):
+        return None
+    return column.ravel().astype(np.float64)
 
 
 def _groups(tracks: list[Track]) -> list[list[int]]:

@@ -85,7 +85,8 @@ def _likely_freeze(frames: Frames, values: np.ndarray) -> np.ndarray:
     moves = [np.mean(np.ptp(values[first:last], axis=0) / ranges) for first, last in runs]
     if max(moves, default=0) < 0.05:
         return np.zeros(0, int)
-    return np.linspace(*runs[np.argmax(moves)], 8).astype(int)  # its ends may be live frames
+    first, last = runs[np.argmax(moves)]
+    return np.linspace(first, last, 8).astype(int)  # its ends may be live frames
 
 
 def _shrink(frames: np.ndarray) -> np.ndarray:  # [N, ...] -> [N, channels, height, width]

@@ -44,7 +44,7 @@ def plan_segments(indices: list[int], sources: Sources, edits: Edits) -> Iterato
 
 def without_idle(segment: Segment, episode: Episode, idle: np.ndarray) -> Segment:
     """It may come back empty. A sparse reward, or the first flag of success, is not cut off."""
-    start, end = np.where(idle >= min(MIN_IDLE, len(episode)), idle, 0).tolist()
+    start, end = np.where(idle >= MIN_IDLE, idle, 0).tolist()
     rest = stop = len(episode) - end
     for outcome in (episode.rewards, episode.extras.get(SUCCESS)):
         if outcome is not None and len(changes := np.nonzero(outcome != outcome[0])[0]):
