@@ -64,7 +64,12 @@ class Signals:
         # Smooth motion has hardly any second difference. That of noise has 6 times its variance.
         bends = [np.diff(t.values, 2, axis=0) for t in self.tracks if len(t.values) > 2]
         noise = np.median([np.sqrt((b**2).mean(0) / 6) for b in bends], axis=0) if bends else 0
-        return np.where(self.is_continuous, np.maximum(0.02 * self.ranges, 6 * noise), 0)
+        jitter = 6 * noise * np.ones(len(self.names))
+        # Where no column is smooth, as in a log of separate decisions, the changes are no noise.
+        for side in (self.is_action, ~self.is_action):
+            if not ((jitter > 0) & (jitter < self.ranges / 4))[side & self.is_continuous].any():
+                jitter[side] = 0
+        return np.where(self.is_continuous, np.maximum(0.02 * self.ranges, jitter), 0)
 
     @property
     def joints(self) -> np.ndarray:  # [columns] bool

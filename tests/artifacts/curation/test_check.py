@@ -122,6 +122,14 @@ def test_discrete_actions_are_compared_within_their_task(tmp_path):
     assert flags_of(tmp_path / "a") == {5: ["actions disagree"]}
 
 
+def test_steps_that_are_drawn_anew_are_movement_and_not_noise(tmp_path):
+    draws = np.random.default_rng(0).uniform(-1, 1, (6, 2, 31, 3))
+    episodes = [Episode({"state": seen}, acted[:30], np.zeros(30)) for seen, acted in draws]
+    episodes[2] = padded(episodes[2], start=12)
+    found = flags_of(write(tmp_path / "a", episodes))
+    assert list(found) == [2] and "idle start" in found[2]
+
+
 def test_to_hold_still_for_reward_is_not_idle(tmp_path):
     episodes = [padded(arm_episode(seed), end=40) for seed in range(6)]
     assert flags_of(write(tmp_path / "a", episodes)) == {i: ["idle end"] for i in range(6)}
