@@ -1,17 +1,28 @@
 """The events that automations can tell a team about. Each payload has a `message` and a `url`."""
 
+import contextlib
+import time
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import Any
+from uuid import UUID
 
+import httpx
+from prefect import get_client
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.events import emit_event
+from prefect.events.filters import EventFilter
 from prefect.runtime import flow_run as this_run
 
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.redaction import redact
+from ...tasks.follower import on_page
 from ..servers.links import prefect_address
+from ..servers.prefect_api import is_temporary
 from ..terminal.documents import Decision, Rollback
 from ..terminal.promotion_description import describe_promotion, describe_rollback
+
+ACTION_SECONDS = 15
 
 
 def emit_decision(decision: Decision, workspace: Workspace) -> None:
@@ -38,7 +49,7 @@ def emit_failure(run: FlowRun, state: State, workspace: Workspace) -> None:
     }
     message = redact(f"{run.name} failed. {state.message}")
     payload = {"message": message, "url": _run_url(run.id, workspace)}
-    emit_event("demoflow.run.failed", resource, payload=payload)
+    _emit("run.failed", resource, payload, workspace)
 
 
 def emit_run_failed(flow: object, flow_run: FlowRun, state: State) -> None:
@@ -53,7 +64,34 @@ def _emit_for_model(
     name = uri.split("/")[1]
     resource = {"prefect.resource.id": f"demoflow.model.{name}", "prefect.resource.name": name}
     payload = {**document, "message": message, "url": _run_url(this_run.id, workspace)}
-    emit_event(f"demoflow.{event}", resource, payload=payload)
+    _emit(event, resource, payload, workspace)
+    on_page(lambda: _tag_this_run(event.replace(".", " ")))
+
+
+def _tag_this_run(tag: str) -> None:
+    """Lists of runs show tags, and no messages."""
+    with get_client(sync_client=True) as client:
+        run = client.read_flow_run(UUID(this_run.id))
+        client.update_flow_run(run.id, tags={*run.tags, tag})
+
+
+def _emit(event: str, resource: dict[str, str], payload: Any, workspace: Workspace) -> None:
+    emitted = emit_event(f"demoflow.{event}", resource, payload=payload)
+    if emitted and is_temporary(workspace):
+        with contextlib.suppress(httpx.HTTPError):
+            _wait_for_automations(emitted.occurred)
+
+
+def _wait_for_automations(since: datetime) -> None:
+    """A temporary server would be stopped before it has told anyone."""
+    ends = ["prefect.automation.action.executed", "prefect.automation.action.failed"]
+    span = {"since": since, "until": since + timedelta(days=1)}
+    acted = EventFilter.model_validate({"event": {"name": ends}, "occurred": span})
+    deadline = time.monotonic() + ACTION_SECONDS
+    with get_client(sync_client=True) as client:
+        if any(automation.enabled for automation in client.read_automations()):
+            while time.monotonic() < deadline and not client.read_events(acted).events:
+                time.sleep(0.5)
 
 
 def _run_url(run_id: object, workspace: Workspace) -> str:

@@ -9,20 +9,19 @@ from prefect.client.schemas.filters import FlowFilter
 from prefect.client.schemas.responses import DeploymentResponse
 
 from ...artifacts.store.results import read_results
-from ...artifacts.store.up_state import running_state
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.runs import log_report
 from ...rl_core.base.errors import DemoflowError
 from ...tasks.follower import on_page, warn
 from ...tasks.runtime import Runtime
 from ..servers.links import PAGES, has_own_mlflow, mlflow_link, mlflow_url
-from ..servers.prefect_api import has_own_prefect
+from ..servers.prefect_api import is_temporary
 from ..terminal.description import Description, Links, Table
 from ..terminal.documents import Decision
 from .execution import Execution
 from .run_report import keep_results
 
-MAX_COMPARED, MAX_OFFERED = 50, 6
+MAX_COMPARED, MAX_OFFERED = 50, 12
 
 
 def address_of(target: str, workspace: Workspace, datasets: Mapping[str, str]) -> str | None:
@@ -94,13 +93,14 @@ def next_steps(
         }
 
     crowned = [decision["candidate"] for decision in decisions if decision["promoted"]]
+    champions = [decision["champion"] for decision in decisions]
     challengers = [decision["candidate"] for decision in decisions if decision["challenger"]]
     tables = (block for block in description.blocks if isinstance(block, Table))
     cells = (cell for table in tables for row in table.rows for cell in row)
     models = list(dict.fromkeys([*challengers, *(c for c in cells if c.startswith("models:/"))]))
     experiments = [experiment] if experiment else []
     return [
-        Links("Promote", filled("promote", "model", [m for m in models if m not in crowned])),
+        Links("Promote", filled("promote", "model", [m for m in models if m not in champions])),
         Links("Roll back", filled("rollback", "model", crowned)),
         Links("Evaluate", filled("evaluate", "model", models)),
         Links("Sweep", filled("sweep", "experiment", experiments)),
@@ -131,8 +131,7 @@ def _report(execution: Execution, runtime: Runtime) -> str | None:
             return None  # another run of this experiment has just ended
         if has_own_mlflow(workspace):
             return f"{mlflow}{PAGES}/report/{keep_results(workspace, name, variants)}/"
-        is_lone = has_own_prefect() and not running_state(workspace)
-        if is_lone or not (parent and execution.recorded):
+        if is_temporary(workspace) or not (parent and execution.recorded):
             return None
         from ..report.sections import report_page
 

@@ -14,10 +14,11 @@ from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
 from ...tasks.runtime import Runtime
-from ..terminal.description import Block, Description, as_markdown
+from ..terminal.description import Block, Description, Table, as_markdown
 from .curves import Curve, draw_curves
 from .events import emit_decision
 from .execution import Execution, raise_if_failed
+from .narrow_tables import narrow_tables
 from .page_links import address_of, dataset_addresses, details, next_steps
 
 MAX_PANELS, MAX_LINES = 12, 10
@@ -59,7 +60,9 @@ def publish(
     curves: Mapping[str, Sequence[Curve]] | None = None,
 ) -> None:
     """As the artifact `results`."""
-    blocks = [*above, *description.blocks, *below]
+    blocks: list[Block] = []
+    for block in (*above, *description.blocks, *below):
+        blocks += narrow_tables(block) if isinstance(block, Table) else [block]
     page = as_markdown(blocks, lambda target: address_of(target, workspace, datasets or {}))
     if curves:
         image = base64.b64encode(draw_curves(curves).encode()).decode()

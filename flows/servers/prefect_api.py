@@ -23,6 +23,11 @@ def has_own_prefect() -> bool:
     return _is_own.get()
 
 
+def is_temporary(workspace: Workspace) -> bool:
+    """Inside `prefect_api`: whether this server ends with the command."""
+    return has_own_prefect() and not running_state(workspace)
+
+
 @contextmanager
 def prefect_api(
     workspace: Workspace, meanwhile: Callable[[], None] = lambda: None

@@ -62,6 +62,7 @@ def _settings(workspace: Workspace, ui: bool) -> dict[str, str]:
         "PREFECT_SERVER_UI_ENABLED": str(ui),
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # which imports every integration
+        "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
     }
 
