@@ -36,16 +36,17 @@ STUDENT = """
 [students.{name}]
 datasets = ["{dataset}"]
 algo = "bc"
-history = 2
+hidden = [256, 256]
+updates = 4000
+validation.fraction = 0
+"""
+CHUNKED = """history = 2
 horizon = 16
 execute = 8
 relative_to = "[0:2]"
 angles = ["[4]"]
 feature_function = "demoflow.flows.recipes.pusht_features:corners"
 differences = true
-hidden = [256, 256]
-updates = 4000
-validation.fraction = 0
 """
 
 
@@ -99,11 +100,13 @@ def flags(paths):
         print_row(path.name, len(ranked), flagged, kinds, f"{seconds:.1f}")
 
 
-def students(pusht, seeds, scratch):
+def students(pusht, seeds, scratch, settings):
     """Each seed spoils other episodes. The curated student does not know which."""
     datasets, scores = {"all": "demos", "without-worst": "curated"}, []
     text = EXPERIMENT.format(worst=WORST)
-    text += "".join(STUDENT.format(name=name, dataset=of) for name, of in datasets.items())
+    text += "".join(
+        STUDENT.format(name=name, dataset=of) + settings for name, of in datasets.items()
+    )
     for seed in seeds:
         (folder := scratch / f"students-{seed}").mkdir()
         spoil(pusht, TUNED, seed, folder / "spoiled")
@@ -120,7 +123,7 @@ def main():
     parser.add_argument("pusht", help="pusht_cchi_v7_replay.zarr")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--clean", type=Path, nargs="*", default=[], help="more datasets to check")
-    parser.add_argument("--students", action="store_true", help="needs the pusht extra")
+    parser.add_argument("--students", choices=["plain", "chunked"], help="needs the pusht extra")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -129,7 +132,8 @@ def main():
         )
         pusht = open_dataset(scratch / "pusht")
         if arguments.students:
-            students(pusht, arguments.seeds, scratch)
+            settings = CHUNKED if arguments.students == "chunked" else ""
+            students(pusht, arguments.seeds, scratch, settings)
         else:
             ranking(pusht, arguments.seeds, scratch)
             flags([pusht.path, *arguments.clean])
