@@ -86,7 +86,7 @@ class Followed:
         self.schema = self.model.schema  # what robots were told, so every version must fit it
         self._checks, self._lock = ThreadPoolExecutor(1), threading.Lock()
         self._check: Future[None] | None = None
-        self._deadline, self._problem = 0.0, ""
+        self._deadline, self._problem, self._withdrawn = 0.0, "", False
 
     def choose(self) -> tuple[Model, list[Model]]:
         """The model for a new episode, and those that it must look like."""
@@ -96,12 +96,14 @@ class Followed:
                     self._check = self._checks.submit(self._follow)
                     self._deadline = time.monotonic() + REGISTRY_SECONDS
             wait([self._check], max(0.0, self._deadline - time.monotonic()))
+        if self._withdrawn:  # as by a rollback of the first champion
+            raise InputError(f"{self.name} names no version now, so no episode can start.")
         model = self.model
         return model, [model]
 
     def _follow(self) -> None:
         try:
-            if (uri := self.loader.resolve(self.name)) != self.model.uri:
+            if (uri := self._resolve()) and uri != self.model.uri:
                 model = self.loader.load(uri)
                 align(self.schema, model.schema, ("the model that is served", uri))
                 self.model = model
@@ -111,6 +113,14 @@ class Followed:
             if self._problem != str(error):
                 self.say(f"Cannot follow {self.name}, so {self.model.uri} goes on. {error}")
             self._problem = str(error)
+
+    def _resolve(self) -> str | None:
+        try:
+            uri = self.loader.resolve(self.name)
+        except InputError:  # the registry has answered, where an outage raises another error
+            uri = None
+        self._withdrawn = uri is None
+        return uri
 
 
 class Pair:

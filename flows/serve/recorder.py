@@ -54,7 +54,7 @@ class Recorder:
         stored = episode_folders(folder)
         self._schema = Dataset(stored[0]).schema if stored else None
         if self._schema:
-            self._require_fit(served, "the policy")
+            self._require_fit(self._schema, served, ("the recording", "the policy"))
 
     def begin(self, robot: Schema, model: str) -> Spool:
         with self._lock:
@@ -63,7 +63,9 @@ class Recorder:
                 robot, actions=tuple(map(unbounded, robot.actions))
             )
             file = self.work / f"{time.time_ns()}.spool"
-            self._require_fit(robot, "the robot")
+            # Both ways, so that nothing is dropped.
+            self._require_fit(robot, self._schema, ("the robot", "the recording"))
+            self._require_fit(self._schema, robot, ("the recording", "the robot"))
             return Spool(file, robot, self._schema, model)
 
     def store(self, spool: Path) -> int | None:
@@ -87,10 +89,6 @@ class Recorder:
     def close(self) -> None:
         self._claim.release()
 
-    def _require_fit(self, schema: Schema, owner: str) -> None:
-        """Both ways, so that nothing is dropped."""
-        assert self._schema
+    def _require_fit(self, source: Schema, target: Schema, owners: tuple[str, str]) -> None:
         with about(f"{self.folder} holds other episodes, so record in a new folder"):
-            align(schema, self._schema, (owner, "the recording"))
-            if len(schema.observations) > len(self._schema.observations):
-                align(self._schema, schema, ("the recording", owner))
+            align(source, target, owners)

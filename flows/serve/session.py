@@ -132,14 +132,14 @@ class LiveEpisode:
         self._reported(report)
         self.success = report.success
         if self.spool:
-            if request.parts:
-                self.spool.add_observation(self.layout.observation(request, self.task), self.task)
             self.spool.add_outcome(report)
         # A policy that needed help has failed. Where a person did it all, it was not tried.
         if report.success is not None and self.taken_over < self.steps:
             source = f"serve --record {recorder.folder}" if recorder else "serve"
             success = report.success and not self.taken_over
             self.service.outcomes.add(self.model, success, self.task, source)
+        if self.spool and request.parts:  # last, so that a bad one does not cost the outcome
+            self.spool.add_observation(self.layout.observation(request, self.task), self.task)
 
     def store(self) -> str | None:
         """Gives a line about it, if there is something to say."""

@@ -81,6 +81,18 @@ def test_two_robots_record_at_once_each_in_its_own_order_of_joints(tmp_path):
     assert len({episode.id for episode in dataset}) == 1
 
 
+def test_joints_that_the_policy_does_not_read_are_kept_across_a_restart(tmp_path):
+    policy, names = trained(ARM), {"state": [*JOINTS, "wrist"]}
+    for _ in range(2):
+        with served(tmp_path, policy, record=tmp_path / "day") as url:
+            with robot(url, names=names) as client:
+                run_episode(client, np.ones((2, 4)))
+            with robot(url) as client, pytest.raises(ServerError, match="recording has wrist"):
+                client.act(np.ones(3))
+    dataset = open_dataset(tmp_path / "day")
+    assert len(dataset) == 2 and dataset.schema.observations[0].names[-1] == "wrist"
+
+
 def test_an_action_that_is_not_reported_is_not_invented(tmp_path):
     with served(tmp_path, constant(0), record=tmp_path / "day") as url, robot(url) as client:
         client.report(client.act(states(1)[0]))

@@ -18,6 +18,7 @@ from demoflow.artifacts import open_dataset
 from demoflow.artifacts.store.trials import read_trials
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.flows.serve import models
+from demoflow.flows.serve.client import ServerError
 from demoflow.rl_core import Schema
 
 STATE = states(1)[0]
@@ -46,6 +47,9 @@ def test_an_alias_is_followed_between_episodes_if_its_version_can_serve(lab, cap
             client.report(client.act(STATE))
             point_at(version)
             np.testing.assert_allclose(run_episode(client, states(2))[0], value)
+        lab.mlflow.delete_registered_model_alias("made-arm", "champion")
+        with pytest.raises(ServerError, match="names no version now"):
+            client.act(STATE)
     assert [episode.source[-1] for episode in open_dataset(folder)] == list("12221")
     assert capsys.readouterr().err.count("so models:/made-arm/2 goes on") == 2
 
