@@ -23,11 +23,8 @@ def is_video(episodes: Sequence[Any], shape: tuple[int, ...]) -> bool:
 
 def notes(episodes: Sequence[Any]) -> Iterator[str]:
     """What a user would not expect of a camera that becomes videos."""
-    encoded = [images for images in episodes if isinstance(images, Frames)]
-    if any(_was_video(images) and not images.is_plain_video for images in encoded):
-        yield "was resized or reordered, so it is encoded anew: without loss, and much larger."
-    if not all(map(_was_video, encoded)):
-        yield "has image files that cannot be copied, so they become H.264. --lossless writes PNGs."
+    if any(isinstance(images, Frames) and not images.is_plain_video for images in episodes):
+        yield "cannot be copied as it is, so it is encoded anew: without loss, and much larger."
     codecs = {e.clip.encoding.codec if _was_video(e) else "h264" for e in episodes}
     if len(codecs) > 1:
         yield (
@@ -37,10 +34,10 @@ def notes(episodes: Sequence[Any]) -> Iterator[str]:
 
 
 def video_file(images: Frames | np.ndarray, fps: float) -> tuple[bytes, float]:
-    """An MP4 file, and the time of the first step in it. Video is never degraded again."""
+    """An MP4 file, and the time of the first step in it. What was encoded loses no more."""
     if isinstance(images, Frames) and images.is_plain_video:
         return images.mp4(fps)
-    lossless = _was_video(images) or any(side % 2 for side in images.shape[1:3])
+    lossless = isinstance(images, Frames) or any(side % 2 for side in images.shape[1:3])
     encoder = VideoEncoder(fps, lossless, KEYFRAME_INTERVAL)
     for image in images:
         encoder.add(image)

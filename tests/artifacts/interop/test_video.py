@@ -71,10 +71,10 @@ def shown_at(file, times):
             yield frame.to_ndarray(format="rgb24")
 
 
-def exported(dataset):
+def exported(dataset, *flags):
     """Each episode's images, and what the command said."""
     path = dataset.path.with_suffix(".out")
-    outcome = call("data", "export", dataset.path, path, "--format=lerobot")
+    outcome = call("data", "export", dataset.path, path, "--format=lerobot", *flags)
     assert outcome.status == 0, outcome.stderr
     episodes = []
     for row in pq.read_table(path / "meta/episodes/chunk-000/file-000.parquet").to_pylist():
@@ -204,6 +204,7 @@ def test_alohas_jpegs_are_kept_without_their_padding(tmp_path):
     assert dataset.stored_bytes < 1.1 * sum(map(len, files))
     swapped = np.asarray(Image.open(io.BytesIO(files[7])))[..., ::-1]
     np.testing.assert_array_equal(dataset[0].observations["images/top"][7], swapped)
+    assert_same(exported(dataset, "--fps=10")[0], [dataset[0].observations["images/top"]])
 
 
 @pytest.mark.parametrize("codec", ["b-frames", "av1"])
