@@ -10,6 +10,7 @@ import onnxruntime
 import pandas as pd
 import pytest
 from gymnasium.spaces import Box
+from sentences import ORDERED, STILL, demos, told
 
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.artifacts.interop.onnx_export import export_onnx
@@ -23,7 +24,6 @@ from demoflow.rl_core.data.arrays import as_table
 from demoflow.rl_core.estimation.config import EstimateConfig
 from demoflow.rl_core.estimation.logs import NoEstimate
 from demoflow.rl_core.estimation.rollouts import estimate_returns
-from tests.sentences import ORDERED, STILL, demos, told
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 SENTENCES, ACTIONS = list(ORDERED), pytest.approx(list(ORDERED.values()), abs=0.2)

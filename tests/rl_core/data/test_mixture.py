@@ -148,18 +148,14 @@ def test_a_missing_column_is_refused_by_its_datasets_name(algo, settings):
         fit(algo, both, datasets={"sim": 3, "real": 1}, **settings, **ONCE)
 
 
-@pytest.mark.parametrize("observed", [False, True])
-def test_several_tasks_need_an_observation_that_tells_them_apart(observed):
-    schema = Schema.of(Dict(cue=Discrete(2), state=PAIR), PAIR)
+@pytest.mark.parametrize("name", ["cue", "task_index"])
+def test_several_tasks_must_be_told_unless_their_index_is_observed(name):
+    schema = Schema.of(Dict({name: Discrete(2), "state": PAIR}), PAIR)
     both = {
-        task: episodes(schema, {"cue": np.full(200, i * observed), "state": SEEN}, SEEN, task=task)
+        task: episodes(schema, {name: np.full(200, i), "state": SEEN}, SEEN, task=task)
         for i, task in enumerate(["open", "shut"])
     }
-    if observed:
-        fit("bc", both, datasets=list(both), **ONCE)
-    else:
-        with pytest.raises(InputError, match=r"2 tasks, such as 'open' and 'shut'.*`task_index`"):
-            fit("bc", both, datasets=list(both), **ONCE)
+    assert fit("bc", both, datasets=list(both), **ONCE).needs_tasks == (name == "cue")
 
 
 @pytest.mark.parametrize("algo", ["bc", "iql", "dt"])

@@ -1,5 +1,7 @@
 """Which steps are held out."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -66,3 +68,11 @@ def test_every_case_of_a_small_task_is_learned():
     demos = {"observations": np.eye(20)[cases], "actions": cases % 7, "terminals": np.ones(400)}
     policy = fit("bc", demos, updates=100, hidden=[], lr=0.1, progress=False)
     assert policy.act(np.eye(20)).tolist() == (np.arange(20) % 7).tolist()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_each_task_gives_its_own_share_and_a_rare_one_is_trained_on(seed):
+    tasks = np.array([*["open", "shut", "lift"] * 12, *(f"rare {i}" for i in range(12))])
+    episodes = [replace(e, task=t) for e, t in zip(logged([5] * 48, seed), tasks, strict=True)]
+    data = TrainingData(as_table(episodes), small("bc", validation={"fraction": 0.1}), 0)
+    assert sorted(tasks[[span.episode for span in data.held_out[0]]]) == ["lift", "open", "shut"]

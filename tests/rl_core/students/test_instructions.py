@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from sentences import ORDERED, STILL, demos, told
 
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core import Episode, InputError, fit
 from demoflow.rl_core.base.words import words_of
-from tests.sentences import ORDERED, STILL, demos, told
 
 OWN = Path(__file__).parents[3] / "examples/own/smoothed.py"
 
@@ -36,11 +36,11 @@ def policy():
         ("dt", {"context": 2, "width": 16, "warmup_updates": 0}),
         ("iql", {}),
         ("td3bc", {"updates": 120, "alpha": 0.1}),
-        ("cql", {"updates": 200, "actor_lr": 1e-2, "draws": 2, "hidden": [32]}),
+        ("cql", {"updates": 300, "lr": 1e-3, "actor_lr": 1e-3, "draws": 2, "hidden": [64, 64]}),
     ],
 )
 def test_every_student_tells_apart_the_same_words_in_another_order(algo, settings, tmp_path):
-    save_policy(train(algo, lr=3e-3, **settings), tmp_path / "policy")
+    save_policy(train(algo, **{"lr": 3e-3} | settings), tmp_path / "policy")
     loaded = load_policy(tmp_path / "policy", trust=True)
     assert loaded.needs_tasks and set(loaded.instructions) == set(ORDERED)
     assert told(loaded, ORDERED) == pytest.approx(list(ORDERED.values()), abs=0.3)

@@ -2,6 +2,7 @@ import copy
 
 import numpy as np
 import pytest
+import sentences
 import torch
 from small_runs import (
     EXPERT_CASES,
@@ -15,6 +16,7 @@ from small_runs import (
 )
 
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.data.arrays import as_table
 from demoflow.rl_core.envs.config import EnvConfig
 from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.demos import Recorder
@@ -102,6 +104,11 @@ def test_a_dt_with_dropout_and_validation_episodes_resumes_exactly():
     config = small("dt", updates=30, dropout=0.3, validation={"episodes": 4, "every": 5})
     demos, env = cue_demos(continuous=True), probe("Cue", continuous=True)
     assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, monitor=m), 17)
+
+
+def test_a_student_that_is_told_its_task_resumes_exactly():
+    config, demos = small("iql", updates=30), as_table(sentences.demos(sentences.ORDERED))
+    assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)
 
 
 def test_a_student_resumes_exactly_between_log_points():
