@@ -22,6 +22,7 @@ from .store.results import experiment_names, latest_time, read_results
 from .store.workspace import Workspace
 from .tracking.mlflow_client import connect, readable_errors
 from .tracking.registry import has_registry
+from .tracking.version_tags import tags_of
 
 DAY = 86_400
 RUNNING, RESUMING = "a running command", "resuming"
@@ -204,7 +205,7 @@ def _aliased(workspace: Workspace) -> set[str]:
             ]
             token = page.token or ""
         while versions:
-            tags = versions.pop().tags
+            tags = tags_of(versions.pop())
             found.update(*(tags[name].split() for name in names if name in tags))
             # An init's own output may have been freed before it was used. Its version knows.
             if (init := tags.get("init_digest")) and init not in found:

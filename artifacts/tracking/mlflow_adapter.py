@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import closing, contextmanager
 from functools import cache
 from pathlib import Path
@@ -139,10 +139,12 @@ class Tables:
                 "INSERT OR IGNORE INTO logged_models (model_id, experiment_id, name, status, "
                 "artifact_location, source_run_id, lifecycle_stage, creation_timestamp_ms, "
                 "last_updated_timestamp_ms) "
-                "SELECT t.value, coalesce(r.experiment_id, 0), v.name, 2, v.source, v.run_id, "
+                "SELECT iif(t.key = 'model_id', t.value, json_extract(t.value, '$.model_id')), "
+                "coalesce(r.experiment_id, 0), v.name, 2, v.source, v.run_id, "
                 "'active', coalesce(v.creation_time, 0), coalesce(v.creation_time, 0) "
                 "FROM model_versions v JOIN model_version_tags t USING (name, version) "
-                "LEFT JOIN runs r ON r.run_uuid = v.run_id WHERE t.key = 'model_id'"
+                "LEFT JOIN runs r ON r.run_uuid = v.run_id "
+                "WHERE t.key IN ('model_id', 'demoflow')"  # see version_tags.py
             )
 
     def _named_rows(self, table: str) -> list[dict[str, Any]]:
@@ -203,6 +205,21 @@ def show_version(client: "MlflowClient", model_id: str, name: str, number: str, 
     """On the logged model's page. Only `mlflow.register_model`, and a server, do this unasked."""
     versions = json.dumps([{"name": name, "version": str(number)}])
     client.set_logged_model_tags(model_id, {_VERSIONS_OF_MODEL: versions, DESCRIPTION: note})
+
+
+def share_view(
+    client: "MlflowClient", experiment_id: str, query: str, order: str, columns: Mapping[str, int]
+) -> str:
+    """Saves a view of the run list as its Share button does, and gives its `viewStateShareKey`.
+
+    It has the runs that match `query`, the highest `order` first, in `columns` of these widths.
+    """
+    widths = {"attributes.`Run Name`": 300, **columns}
+    view = {"searchFilter": query, "orderByKey": order, "orderByAsc": False}
+    view |= {"selectedColumns": list(columns), "columnOrder": list(widths), "columnWidths": widths}
+    key = hash_json(view)[:16]
+    client.set_experiment_tag(experiment_id, f"mlflow.sharedViewState.{key}", json.dumps(view))
+    return key
 
 
 def server_app(store: str, registry: str, artifacts: str) -> Any:

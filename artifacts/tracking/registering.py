@@ -19,8 +19,10 @@ from ..store.results import Input
 from ..store.workspace import slug
 from .lineage import mlflow_digest
 from .mlflow_adapter import DESCRIPTION, show_version, upload
+from .model_names import claim_model
 from .registry import (
     SCORE_VERSION,
+    acting_of,
     estimate_in,
     is_estimated,
     is_scored,
@@ -31,13 +33,16 @@ from .registry import (
     verify_model,
 )
 from .runs import Tracker
-from .text import as_key, as_params, described, markdown_text, version_link
+from .text import as_key, as_params, described, markdown_text, short_score, version_link
 from .trials import show_trials
+from .version_tags import packed, set_tags, tags_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
     from mlflow.entities.model_registry import ModelVersion
 
+MADE_WITH = ("acting", "model_id", "demoflow.mlmodel")
+SHOWN_AS = 2  # raised when versions are shown anew, so that a run brings its own up to date
 TAGGED_METRICS = {"score_name", "mean_score", "mean_return", "normalized_score", "episodes"}
 TAGGED_METRICS |= {"estimated_return", "straying"}
 
@@ -61,27 +66,32 @@ class Candidate:
 
 
 def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
-    """The URI of the version that is this policy, for this env. One is made if there is none."""
+    """The URI of the version that is this policy, acting so, in this env. It is made if need be."""
     client, digest = tracker.client, candidate.policy.ref.digest
-    name = slug(f"{experiment}-{candidate.name}")
+    usual_name = slug(f"{experiment}-{candidate.name}")
     env = _env_digest(candidate.policy.path, candidate.policy.own_reads)
-    with tracker.workspace.lock(f"model-{name[:50]}"):
+    with tracker.workspace.lock(f"model-{usual_name[:50]}"):
+        if (name := claim_model(client, experiment, candidate.name)) != usual_name:
+            tracker.warn(f"The model {usual_name} is another policy's, so this one's is {name}.")
         found = client.search_model_versions(f"name = '{name}' and tags.digest = '{digest}'")
+        found = [v for v in found if acting_of(v) == _given(candidate.acting)]
         found = sorted(found, key=lambda version: int(version.version))
         version = next((v for v in found if _env_of(tracker, v) in (env, None)), None)
         repaired = version is not None and _repair(client, version, candidate)
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
-        state = hash_json([candidate.run_id, candidate.lineage, candidate.about, candidate.score])
-        same_acting = _given(json.loads(version.tags["acting"])) == _given(candidate.acting)
-        # A version shows the score of how it acts. Its other scores are on their evaluations' runs.
-        if same_acting and (repaired or version.tags.get("demoflow.recorded") != state):
+        state = hash_json(
+            [candidate.run_id, candidate.lineage, candidate.about, candidate.score, SHOWN_AS]
+        )
+        if repaired or tags_of(version).get("demoflow.recorded") != state:
             _record_metrics(tracker, version, candidate)
+            _describe(tracker, version, candidate)
             _record_score(client, version, candidate)
             _add_file(client, version, "lineage", {"stages": candidate.stages})
-            _describe(tracker, version, candidate)
-            tags = {**candidate.lineage, "demoflow.env": env, "demoflow.recorded": state}
-            _set_tags(client, version, tags)
+            now = client.get_model_version(name, version.version)
+            earlier = {key: now.tags[key] for key in MADE_WITH if key in now.tags}  # not yet packed
+            tags = {**earlier, **candidate.lineage, "demoflow.env": env, "demoflow.recorded": state}
+            set_tags(client, version, tags)
             if (
                 tracker.workspace.root / "trials"
             ).exists():  # it may have been deleted, and put back
@@ -90,7 +100,6 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
 
 
 def _given(acting: Mapping[str, Any]) -> dict[str, Any]:
-    """An older version's tag lacks the settings that have been added since."""
     return {name: value for name, value in acting.items() if value is not None}
 
 
@@ -106,8 +115,8 @@ def _env_digest(policy: Path, reads: Mapping[str, str]) -> str:
 
 def _env_of(tracker: Tracker, version: "ModelVersion") -> str | None:
     """None for a damaged version of 0.1.0's, which gave versions no such tag."""
-    if "demoflow.env" in version.tags:
-        return version.tags["demoflow.env"]
+    if "demoflow.env" in tags_of(version):
+        return tags_of(version)["demoflow.env"]
     with (
         contextlib.suppress(DamagedError),
         model_folder(uri_of(version), tracker.workspace) as folder,
@@ -120,7 +129,6 @@ def _create_version(
     client: "MlflowClient", name: str, candidate: Candidate, env: str
 ) -> "ModelVersion":
     from mlflow.entities import LoggedModelOutput
-    from mlflow.exceptions import MlflowException
 
     run_id = candidate.run_id
     tags = {
@@ -139,14 +147,11 @@ def _create_version(
     mlmodel = _upload(client, model.model_id, location, candidate.policy.path, candidate.acting)
     client.finalize_logged_model(model.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
-    try:
-        client.create_registered_model(name)
-    except MlflowException as error:
-        if error.error_code != "RESOURCE_ALREADY_EXISTS":
-            raise
     tags |= {"model_id": model.model_id, "demoflow.mlmodel": mlmodel, "demoflow.env": env}
     # By location: MLflow would look a models:/ source up in the global tracking URI, not ours.
-    return client.create_model_version(name, location, run_id, tags, model_id=model.model_id)
+    return client.create_model_version(
+        name, location, run_id, packed(tags, {}), model_id=model.model_id
+    )
 
 
 def _upload(
@@ -164,7 +169,7 @@ def _upload(
 
 def _repair(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> bool:
     """Put a local model's files back if they are gone or damaged."""
-    location, tags = str(version.source), version.tags
+    location, tags = str(version.source), tags_of(version)
     if (folder := local_path(location)) is None:
         return False
     with contextlib.suppress(DemoflowError, OSError):
@@ -177,7 +182,7 @@ def _repair(client: "MlflowClient", version: "ModelVersion", candidate: Candidat
             return False
     acting = json.loads(tags["acting"])
     mlmodel = _upload(client, tags["model_id"], location, candidate.policy.path, acting)
-    _set_tags(client, version, {"demoflow.mlmodel": mlmodel})
+    set_tags(client, version, {"demoflow.mlmodel": mlmodel})
     return True
 
 
@@ -202,7 +207,7 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
         when = (last.timestamp, last.step) if last and last.value == value else (now, len(history))
         edge = datasets.get(given)
         on = (edge["name"], mlflow_digest(edge["digest"])) if edge else (None, None)
-        metrics.append(Metric(name, value, *when, version.tags["model_id"], *on))
+        metrics.append(Metric(name, value, *when, tags_of(version)["model_id"], *on))
     # A param cannot change, and other settings upstream may have led to the very same demos.
     params = {k: v for k, v in as_params(candidate.params).items() if k not in known.params}
     tracker.send(run_id, metrics, params)
@@ -211,7 +216,7 @@ def _record_metrics(tracker: Tracker, version: "ModelVersion", candidate: Candid
 def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Candidate) -> None:
     """Or its estimate. The rest of its figures are metrics, so that its page stays short."""
     tags = {name: value for name, value in candidate.metrics.items() if name in TAGGED_METRICS}
-    score = candidate.score or {}
+    score, tags["score"] = candidate.score or {}, _score_tag(candidate) or None
     if "conditions" in score:
         _add_file(client, version, "score", score)
         tags["env"], tags["evaluation_key"] = score["conditions"]["env"]["id"], score["key"]
@@ -219,7 +224,11 @@ def _record_score(client: "MlflowClient", version: "ModelVersion", candidate: Ca
     elif score:
         _add_file(client, version, "estimate", score)
         tags["estimate_key"] = score["key"]
-    _set_tags(client, version, tags)
+    set_tags(client, version, tags)
+
+
+def _score_tag(candidate: Candidate) -> str:
+    return f"{short_score(candidate.metrics)} {candidate.metrics.get('score_name', '')}".strip()
 
 
 def _add_file(client: "MlflowClient", version: "ModelVersion", name: str, record: Any) -> None:
@@ -238,20 +247,14 @@ def _store(client: "MlflowClient", files: Path, location: str) -> None:
 def _describe(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
     """The version, its logged model and its run."""
     client, about = tracker.client, candidate.about
-    description = described(version.description, about)
+    # The list of versions shows only its first few characters, and as plain text.
+    score, (first, _, rest) = _score_tag(candidate), (version.description or "").partition("\n\n")
+    rest = rest if first in (score, version.tags.get("score")) else version.description
+    description = "\n\n".join(filter(None, [score, described(rest, about)]))
     client.update_model_version(version.name, version.version, description)
-    model = client.get_logged_model(version.tags["model_id"])
+    model = client.get_logged_model(tags_of(version)["model_id"])
     note = described(model.tags.get(DESCRIPTION), about)
     show_version(client, model.model_id, version.name, version.version, note)
     registered = {f"Model {markdown_text(version.name)}": version_link(uri_of(version))}
     run = client.get_run(candidate.run_id)
     tracker.describe(run, {"Score": about.get("Score", "")} | registered)
-
-
-def _set_tags(client: "MlflowClient", version: "ModelVersion", tags: Mapping[str, Any]) -> None:
-    """None takes a tag away."""
-    for name, value in tags.items():
-        if value is None and name in version.tags:
-            client.delete_model_version_tag(version.name, version.version, name)
-        elif value is not None and version.tags.get(name) != str(value):
-            client.set_model_version_tag(version.name, version.version, name, str(value))

@@ -1,11 +1,12 @@
 """Find versions in MLflow's model registry, and read their files."""
 
+import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 from urllib.parse import unquote, urlparse
 
 from ...rl_core.base.errors import DamagedError, DemoflowError, InputError, suggest
@@ -15,6 +16,7 @@ from ..store.results import EstimateRecord, ScoreRecord, up_to_date
 from ..store.workspace import Workspace
 from .database import home_file
 from .mlflow_client import chosen_uri, connect, readable_errors
+from .version_tags import tags_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -27,12 +29,23 @@ def uri_of(version: "ModelVersion") -> str:
     return f"models:/{version.name}/{version.version}"
 
 
+def model_names_of(uris: Iterable[str | None]) -> list[str]:
+    """Of numbered URIs, each once."""
+    return list(dict.fromkeys(uri.split("/")[1] for uri in uris if uri))
+
+
 def is_scored(version: "ModelVersion") -> bool:
-    return "evaluation_key" in version.tags
+    return "evaluation_key" in tags_of(version)
 
 
 def is_estimated(version: "ModelVersion") -> bool:
-    return "estimate_key" in version.tags
+    return "estimate_key" in tags_of(version)
+
+
+def acting_of(version: "ModelVersion") -> dict[str, Any]:
+    """Those of its `sample` and `target_return` that are set."""
+    acting = json.loads(tags_of(version)["acting"])
+    return {name: value for name, value in acting.items() if value is not None}
 
 
 def estimate_in(model: Path) -> EstimateRecord:

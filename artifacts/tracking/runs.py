@@ -21,10 +21,21 @@ from .lineage import dataset_input
 from .mlflow_adapter import DESCRIPTION, PARENT_RUN, upload
 from .mlflow_client import connect, readable_errors
 from .registry import open_registry, uri_of
-from .text import MAX_VALUE, as_key, as_params, described, markdown_text, page_link, version_link
+from .text import (
+    MAX_VALUE,
+    as_key,
+    as_params,
+    described,
+    markdown_text,
+    page_link,
+    short_score,
+    version_link,
+)
 
 if TYPE_CHECKING:
     from mlflow.entities import Metric, Run
+
+AFTER_SCORE = " │ "
 
 
 @dataclass(frozen=True)
@@ -136,12 +147,18 @@ class Tracker:
         """The first version with these weights, of the model in the URI `hint` if possible."""
         versions = self.client.search_model_versions(f"tags.digest = '{digest}'")
         named = [v for v in versions if v.name in re.split("[/@]", hint)] or versions
+        named = [v for v in named if uri_of(v) == hint] or named
         return uri_of(min(named, key=lambda v: v.creation_timestamp)) if named else None
 
     def describe(self, run: "Run", paragraphs: Mapping[str, str]) -> None:
         old = run.data.tags.get(DESCRIPTION, "")
         if (new := described(old, paragraphs)) != old:
             self.send(run.info.run_id, tags={DESCRIPTION: new})
+
+    def show_score(self, run_id: str, score: str) -> None:
+        """Before its name, as the run list shows no metric unless it is asked to."""
+        name = _plain_name(self.client.get_run(run_id))
+        self.client.update_run(run_id, name=f"{score}{AFTER_SCORE}{name}"[:250])
 
     def log_metrics(self, run_id: str, metrics: Mapping[str, Any]) -> None:
         """Those of the metrics that are numbers."""
@@ -244,9 +261,13 @@ def _name(record: Any) -> str:
     return record.key
 
 
+def _plain_name(run: "Run") -> str:
+    return (run.info.run_name or "run").split(AFTER_SCORE, 1)[-1]
+
+
 def _link(run: "Run") -> str:
     info = run.info
-    return page_link(info.run_name or "run", f"experiments/{info.experiment_id}/runs/{info.run_id}")
+    return page_link(_plain_name(run), f"experiments/{info.experiment_id}/runs/{info.run_id}")
 
 
 class StageRun:
@@ -281,6 +302,8 @@ class StageRun:
         self.log(points + summary)
         words = {as_key(k): v for k, v in output.metrics.items() if isinstance(v, str)}
         self.tracker.send(self.id, tags=words)
+        if score := short_score(output.metrics):
+            self.tracker.show_score(self.id, score)
         self.close("FAILED" if output.manifest["failure"] else "FINISHED")
         self.client.set_tag(self.id, "demoflow.digest", output.ref.digest)  # last: it means whole
 

@@ -5,6 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ...rl_core.estimation.config import MAX_OOD_SHARE
+
 MAX_VALUE = 5000  # characters, in a tag or a description
 
 
@@ -25,6 +27,22 @@ def as_key(name: str) -> str:
 def as_params(settings: Mapping[str, Any]) -> dict[str, str]:
     texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in flatten(settings).items()}
     return {as_key(name): text[:6000] for name, text in texts.items()}
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return ""
+    if (size := abs(value)) >= 1e9 or 1e-300 < size < 0.01:
+        return f"{value:.4g}" if size > 1 else f"{value:.2g}"
+    return f"{value:z.1f}" if size >= 10 else f"{value:z.2f}"
+
+
+def short_score(metrics: Mapping[str, Any]) -> str:
+    """Such as "0.98" or "≈213.0 (85% OOD)", for MLflow's narrow columns. Empty if there is none."""
+    if metrics.get("estimated_return") is None:
+        return number(metrics.get("mean_score"))
+    ood = metrics["straying"]
+    return f"≈{number(metrics['estimated_return'])}" + f" ({ood:.0%} OOD)" * (ood > MAX_OOD_SHARE)
 
 
 def markdown_text(text: str) -> str:

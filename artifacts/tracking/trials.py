@@ -1,7 +1,6 @@
 """Real trials of registered versions. The workspace keeps them, and MLflow mirrors them."""
 
 import contextlib
-import json
 import math
 import time
 from collections.abc import Callable, Iterable
@@ -23,8 +22,9 @@ from ..store.trials import (
 )
 from ..store.workspace import Workspace
 from .mlflow_client import print_warning, readable_errors, writing
-from .registry import find_version, open_registry, uri_of
+from .registry import acting_of, find_version, open_registry, uri_of
 from .text import as_key, described, markdown_text
+from .version_tags import tags_of
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -37,8 +37,7 @@ METRIC = "trial_success_rate"
 def tried_version(version: "ModelVersion") -> TriedVersion:
     if "digest" not in version.tags:
         raise InputError(f"{uri_of(version)} was not registered by demoflow.")
-    acting = {k: v for k, v in json.loads(version.tags["acting"]).items() if v is not None}
-    policy = hash_json([version.tags["digest"], acting])[:16]
+    policy = hash_json([version.tags["digest"], acting_of(version)])[:16]
     return {"model": uri_of(version), "policy": f"{version.name}/{policy}"}
 
 
@@ -127,6 +126,6 @@ def _log_metrics(
         values |= {f"{METRIC}_low": low, f"{METRIC}_high": high}
         values |= {as_key(f"{METRIC}.{t}"): r["success_rate"] for t, r in summary["tasks"].items()}
     step = len(client.get_metric_history(run.info.run_id, "trials"))
-    now, model = int(time.time() * 1000), version.tags["model_id"]
+    now, model = int(time.time() * 1000), tags_of(version)["model_id"]
     metrics = [Metric(name, value, now, step, model) for name, value in values.items()]
     client.log_batch(run.info.run_id, metrics)

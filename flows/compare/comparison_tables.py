@@ -7,6 +7,7 @@ from typing import Any
 
 from ...artifacts.tracking.text import flatten
 from ..terminal.description import Block, Command, Description, Heading, Table
+from ..terminal.promotion_description import champion_blocks
 from ..terminal.run_description import (
     BASELINES,
     links,
@@ -36,6 +37,8 @@ def describe_sweep(result: dict[str, Any]) -> Description:
     blocks = list(comparison.blocks)
     for run in () if blocks else runs:  # there is no env to score in, and no reward
         blocks += [Heading(", ".join(run["overrides"])), *score_blocks(run)]
+    champions = {c["model_uri"]: c for run in runs for c in run.get("champions", ())}
+    blocks += champion_blocks(champions.values())
     stages = [stage for run in runs for stage in run["stages"]]
     blocks += [*stage_blocks(stages, result.get("overrides", ())), *links(stages)]
     return Description(f"{counted(len(runs), 'variant')}. {comparison.headline}", blocks)

@@ -11,7 +11,7 @@ from ...artifacts.store.files import hash_json
 from ...artifacts.store.results import StoredVariant, Variant, read_results, up_to_date
 from ...artifacts.store.trials import Trials, read_trials, trials_of, trials_of_models
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.registry import read_score
+from ...artifacts.tracking.registry import model_names_of, read_score
 from ...artifacts.tracking.trials import find_tried_version
 from ...rl_core.base.errors import InputError, suggest
 from ..settings.documents import SUFFIXES
@@ -101,8 +101,7 @@ def model_names(variants: Sequence[StoredVariant], policy: str = "") -> list[str
     stages = [
         stage for variant in variants for seed in variant["seeds"] for stage in seed["stages"]
     ]
-    uris = [stage["model_uri"] for stage in stages if policy in ("", stage["name"])]
-    return list(dict.fromkeys(uri.split("/")[1] for uri in uris if uri))
+    return model_names_of(stage["model_uri"] for stage in stages if policy in ("", stage["name"]))
 
 
 def _entries_of(subject: str, workspace: Workspace, qualified: bool) -> list[Entry]:

@@ -4,7 +4,7 @@ All that was decided is kept in tags on the candidate's version, where the whole
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,6 +22,7 @@ from ...artifacts.tracking.registry import (
     uri_of,
 )
 from ...artifacts.tracking.trials import tried_version
+from ...artifacts.tracking.version_tags import set_tags, tags_of
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.parsing import parse
@@ -29,7 +30,7 @@ from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...tasks.runtime import Listener
 from ..settings.promotion_config import PromotionConfig
-from ..terminal.documents import Decision, Rollback
+from ..terminal.documents import Champion, Decision, Rollback
 from ..terminal.monitor import ListeningMonitor
 from ..terminal.scored_env import check_env_files
 from ..terminal.tables import ASSUMPTION, estimate_words
@@ -128,19 +129,19 @@ class Promoter:
             raise InputError("Real trials decide this, so --episodes does not apply.")
         if by_hand and estimated and (has_episodes or self.score not in (None, "return", TRIALS)):
             raise InputError(f"{uri} has no env, so --score and --episodes do not apply.")
-        if not by_hand and (when := candidate.tags.get("promotion.rolled_back")):
+        if not by_hand and (when := tags_of(candidate).get("promotion.rolled_back")):
             return Verdict(False, f"It was rolled back on {when[:10]}.")
         if not (by_hand or trials) and (lack := _lack_of_evidence(candidate)):
             reason = f"{lack}.{assumption} To promote it anyway: demoflow promote {uri}"
-            is_new = candidate.tags.get("promotion") != (note := f"Not promoted. {reason}")
-            _set_tag(client, candidate, "promotion", note)
+            is_new = tags_of(candidate).get("promotion") != (note := f"Not promoted. {reason}")
+            set_tags(client, candidate, {"promotion": note})
             return Verdict(False, reason, is_new=is_new)
 
-        measure = self.score or candidate.tags.get("score_name", "return")
-        evidence = candidate.tags.get("estimate_key", measure)
+        measure = self.score or tags_of(candidate).get("score_name", "return")
+        evidence = tags_of(candidate).get("estimate_key", measure)
         # One tag counts all tests on trials, whatever their settings.
         tag = verdict_tag(champion, TRIALS if trials else evidence + task_rule(self.config))
-        stored, earlier = read_verdict(candidate.tags.get(tag)), ""
+        stored, earlier = read_verdict(tags_of(candidate).get(tag)), ""
         verdict = stored if stored and self._stands(stored, trials, by_hand) else None
         if verdict:
             earlier = f"This was decided on {verdict.time[:10]}. "
@@ -169,8 +170,8 @@ class Promoter:
             outcome = "Promoted"
         # After the move: a kill in between then costs a note, and not the promotion.
         rival = f" over version {champion.version}" if champion else ""
-        _set_tag(client, candidate, "promotion", f"{outcome}{rival}. {reason}")
-        _set_tag(client, candidate, tag, verdict.as_tag())
+        set_tags(client, candidate, {"promotion": f"{outcome}{rival}. {reason}"})
+        set_tags(client, candidate, {tag: verdict.as_tag()})
         is_new = not (earlier and verdict.pending)
         return replace(verdict, reason=earlier + reason, is_new=is_new)
 
@@ -248,7 +249,7 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
         names_a_version = model.removeprefix("models:/").rstrip("/") != name
         if names_a_version and uri_of(find_version(client, model)) != uri_of(champion):
             raise InputError(f"{model} is not the champion; {uri_of(champion)} is.")
-        replaced = champion.tags.get("promotion.replaced")
+        replaced = tags_of(champion).get("promotion.replaced")
         # By digest, as a version that was deleted and put back has another number.
         found = client.search_model_versions(f"name = '{name}' and tags.digest = '{replaced}'")
         if not found and replaced != "none":
@@ -256,12 +257,12 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
                 f"The champion before {uri_of(champion)} has been deleted, or the alias was not "
                 "moved by demoflow. Move it in MLflow."
             )
-        number = champion.tags.get("promotion.replaced_version")
+        number = tags_of(champion).get("promotion.replaced_version")
         earlier = min(found, key=lambda v: (str(v.version) != number, int(v.version)), default=None)
         if earlier:
             with policy_folder(uri_of(earlier), workspace):  # which refuses a damaged one
                 pass
-        _set_tag(client, champion, "promotion.rolled_back", now())
+        set_tags(client, champion, {"promotion.rolled_back": now()})
         if earlier:
             client.set_registered_model_alias(name, ALIAS, earlier.version)
         else:
@@ -269,17 +270,16 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
     return {"previous": uri_of(champion), "champion": earlier and uri_of(earlier)}
 
 
-def champions(names: Sequence[str], workspace: Workspace) -> dict[str, str]:
-    """The URI of each of these models' champion, if it has one, and why it is that."""
-    with readable_errors(workspace):
-        client = open_registry(workspace)
-        models = [m for name in names for m in client.search_registered_models(f"name = '{name}'")]
-        found = [
-            client.get_model_version(m.name, m.aliases[ALIAS]) for m in models if ALIAS in m.aliases
-        ]
-    notes = {uri_of(version): version.tags.get("promotion", "") for version in found}
-    by_hand = "Its alias was set in MLflow."
-    return {uri: note if note.startswith("Promoted") else by_hand for uri, note in notes.items()}
+def champions(client: "MlflowClient", names: Iterable[str]) -> list[Champion]:
+    """Of those of these models that have one."""
+    found: list[Champion] = []
+    for model in (m for name in names for m in client.search_registered_models(f"name = '{name}'")):
+        if number := model.aliases.get(ALIAS):
+            version = client.get_model_version(model.name, number)
+            if not (reason := version.tags.get("promotion", "")).startswith("Promoted"):
+                reason = "Its alias was set in MLflow."
+            found.append({"model_uri": uri_of(version), "reason": reason})
+    return found
 
 
 def _no_shared_trials(pair: Pair) -> InputError:
@@ -293,25 +293,20 @@ def _lack_of_evidence(version: "ModelVersion") -> str | None:
     """Why only a person may promote it."""
     if not is_estimated(version):
         return None if is_scored(version) else UNSCORED
-    return OOD if float(version.tags["straying"]) > MAX_OOD_SHARE else None
+    return OOD if float(tags_of(version)["straying"]) > MAX_OOD_SHARE else None
 
 
 def _make_champion(
     client: "MlflowClient", winner: "ModelVersion", loser: "ModelVersion | None"
 ) -> None:
-    _set_tag(client, winner, "promotion.replaced", loser.tags["digest"] if loser else "none")
+    set_tags(client, winner, {"promotion.replaced": loser.tags["digest"] if loser else "none"})
     if loser:  # several versions have one digest, if only their envs differ
-        _set_tag(client, winner, "promotion.replaced_version", str(loser.version))
+        set_tags(client, winner, {"promotion.replaced_version": str(loser.version)})
     client.set_registered_model_alias(winner.name, ALIAS, winner.version)
     if CHALLENGER in winner.aliases:
         client.delete_registered_model_alias(winner.name, CHALLENGER)
-    if "promotion.rolled_back" in winner.tags:
-        client.delete_model_version_tag(winner.name, winner.version, "promotion.rolled_back")
+    set_tags(client, winner, {"promotion.rolled_back": None})
 
 
 def _lock_name(model: str) -> str:
     return f"promotion-{hash_json(model)[:16]}"
-
-
-def _set_tag(client: "MlflowClient", version: "ModelVersion", name: str, value: str) -> None:
-    client.set_model_version_tag(version.name, version.version, name, value)

@@ -9,6 +9,7 @@ from ...artifacts.store.files import hash_json
 from ...artifacts.tracking.registry import (
     uri_of,
 )
+from ...artifacts.tracking.version_tags import tags_of
 from ...rl_core.base import seeds
 from ...rl_core.base.errors import InputError
 from ..settings.promotion_config import PromotionConfig
@@ -75,7 +76,7 @@ def identity(version: "ModelVersion") -> str:
     """Its weights and how it acts, whatever its number."""
     if "digest" not in version.tags:
         raise InputError(f"{uri_of(version)} was not registered by demoflow.")
-    return hash_json([version.tags["digest"], version.tags.get("acting")])[:16]
+    return hash_json([version.tags["digest"], tags_of(version).get("acting")])[:16]
 
 
 def fresh_seed(versions: Pair, episodes: int) -> int:
@@ -84,7 +85,7 @@ def fresh_seed(versions: Pair, episodes: int) -> int:
     The pair fixes it, so that even a lost record gives no second draw.
     """
     pair = sorted(map(identity, versions))
-    scored = [v.tags for v in versions if "evaluation_seed" in v.tags]
+    scored = [tags for tags in map(tags_of, versions) if "evaluation_seed" in tags]
     used = [(int(tags["evaluation_seed"]), int(tags["episodes"])) for tags in scored]
     while True:
         pair = hash_json(pair)

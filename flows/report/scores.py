@@ -6,6 +6,8 @@ from typing import Any
 from ...artifacts.store.results import StoredVariant, reference_scores
 from ...artifacts.store.trials import read_trials, trials_of_models
 from ...artifacts.store.workspace import Workspace
+from ...artifacts.tracking.mlflow_client import readable_errors
+from ...artifacts.tracking.registry import open_registry
 from ...rl_core.base.comparison import normalized
 from ...rl_core.base.errors import DemoflowError
 from ..compare import comparison_tables
@@ -13,6 +15,7 @@ from ..compare.entries import experiment_entries, model_names, titled
 from ..compare.promotion import champions
 from ..compare.ranking import compare
 from ..terminal.description import Table
+from ..terminal.promotion_description import champion_blocks
 from ..terminal.run_description import override_notes, score_rows
 from ..terminal.tables import held_out_cells, held_out_notes
 from . import charts
@@ -63,7 +66,7 @@ def _as_run(variant: StoredVariant) -> Any:
 
 def champion_notes(variants: Sequence[StoredVariant], workspace: Workspace) -> list[Part]:
     try:
-        found = champions(model_names(variants), workspace)
+        with readable_errors(workspace):
+            return list(champion_blocks(champions(open_registry(workspace), model_names(variants))))
     except DemoflowError as error:
         return [f"The champions are not known. {error}"]
-    return [f"{uri} is the champion. {why}" for uri, why in found.items()]

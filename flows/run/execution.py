@@ -4,16 +4,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ...artifacts.store.results import Variant, save_latest, save_seed
+from ...artifacts.tracking.registry import model_names_of
 from ...artifacts.tracking.runs import Parent
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
 from ...tasks.stage import shown_name
-from ..compare.promotion import Promoter
+from ..compare.promotion import Promoter, champions
 from ..plan.forecast import reasons_to_run, remember
 from ..plan.graph import Graph
 from ..settings.outline import upstream
-from ..terminal.documents import Decision, RunDocument
+from ..terminal.documents import Champion, Decision, RunDocument
 from ..terminal.monitor import ListeningMonitor
 from .command_log import command_in_progress
 from .naming import label_of
@@ -73,6 +74,7 @@ class Execution:
             self.experiment, self.nodes, overrides, models=not self.is_trial
         )
         self.promotions: list[Decision] = []
+        self.champions: list[Champion] | None = None  # until MLflow has said
         self._undecided: dict[DemoflowError, str] = {}
         # A sweep or a study explores; it must not change what is served.
         self._contenders = [] if choices else self.experiment.promoted
@@ -84,7 +86,7 @@ class Execution:
     @property
     def recorded(self) -> bool:
         """Whether MLflow has everything, once it has run."""
-        return self.recording.whole and self.recording.closed
+        return self.recording.whole and self.recording.closed and self.champions is not None
 
     @property
     def errors(self) -> dict[DemoflowError, str]:
@@ -109,6 +111,8 @@ class Execution:
             result["estimates"] = estimate_results(done)
         if self._contenders:
             result["promotions"] = self.promotions
+        if self.champions:
+            result["champions"] = self.champions
         if self.errors:
             result["errors"] = [f"{title}: {error}" for error, title in self.errors.items()]
         return result
@@ -166,6 +170,10 @@ class Execution:
                 monitor.end("failed")
                 self._undecided[StageError(f"Not decided. {error}")] = monitor.title
 
+    def find_champions(self, runtime: Runtime) -> None:
+        names = model_names_of(node.model_uri for node in self.nodes)
+        self.champions = runtime.mlflow.track(lambda tracker: champions(tracker.client, names))
+
     def _nodes(self, seed: int, until: str | None) -> dict[str, Node]:
         experiment, chain = self.experiment, dict[str, Node]()
         wanted = upstream(experiment.outline, until) if until else experiment.outline
@@ -216,6 +224,7 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
                 _save(executions, runtime)
             for execution in executions:
                 execution.promote(runtime)
+                execution.find_champions(runtime)
         except BaseException as error:
             runtime.workers.stop()
             status = "FAILED" if isinstance(error, Exception) else "KILLED"

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from functools import partial
 from urllib.parse import quote
 
 from prefect import get_client
@@ -11,6 +12,7 @@ from prefect.client.schemas.responses import DeploymentResponse
 from ...artifacts.store.results import read_results
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.runs import log_report
+from ...artifacts.tracking.students_view import students_page
 from ...rl_core.base.errors import DemoflowError
 from ...tasks.follower import on_page, warn
 from ...tasks.runtime import Runtime
@@ -64,12 +66,9 @@ def details(executions: Sequence[Execution], runtime: Runtime) -> Links:
         nodes = (node for execution in executions for node in execution.nodes)
         students = [node.run_id for node in nodes if node.stage.kind == "student" and node.run_id]
         if len(students := list(dict.fromkeys(students))[:MAX_COMPARED]) > 1:
-            links["compare the students"] = mlflow_link(
-                mlflow,
-                "compare-runs",
-                f"runs={_as_list(students)}",
-                f"experiments={_as_list([parent.experiment_id])}",
-            )
+            compared = partial(students_page, experiment_id=parent.experiment_id, run_ids=students)
+            if page := runtime.mlflow.track(compared):
+                links["compare the students"] = mlflow_link(mlflow, *page)
     return Links("Open", links)
 
 
@@ -142,7 +141,3 @@ def _report(execution: Execution, runtime: Runtime) -> str | None:
         return None
     run = f"experiments/{parent.experiment_id}/runs/{parent.run_id}"
     return mlflow_link(mlflow, f"{run}/artifacts/report.html")
-
-
-def _as_list(ids: Sequence[str]) -> str:
-    return quote(json.dumps(ids, separators=(",", ":")))

@@ -15,11 +15,12 @@ from typing import TYPE_CHECKING
 from ...artifacts.store.files import hash_json, list_files, read_sealed, write_sealed
 from ...artifacts.store.one_host import other_host
 from ...artifacts.store.results import Variant, read_results, save_latest
+from ...artifacts.store.trials import read_trials
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.database import back_up, is_intact
 from ...artifacts.tracking.mlflow_adapter import open_tables
 from ...artifacts.tracking.mlflow_client import database_owner
-from ...artifacts.tracking.registry import local_path
+from ...artifacts.tracking.registry import local_path, model_names_of
 from ...rl_core.base.errors import DemoflowError
 from ...rl_core.base.redaction import redact
 from ..plan.forecast import cached_outputs, remember
@@ -49,7 +50,7 @@ def keep_receipt(execution: "Execution") -> None:
     experiment, result = execution.experiment, execution.result()
     # Having decided a promotion, a run says something else the next time.
     computed = not all(node.cached for node in execution.nodes)
-    decided = any(computed or decision["promoted"] for decision in result.get("promotions", ()))
+    decided = any(computed or decision["decided"] for decision in result.get("promotions", ()))
     if execution.errors or decided or not execution.recorded:
         return
     with contextlib.suppress(*_FAULTS):
@@ -145,9 +146,15 @@ def _mlflow_state(workspace: Workspace, result: RunDocument) -> str | None:
             if found is None or (folder := local_path(found[0])) is None:
                 return None
             models.append([found, list_files(folder)])
-        # Promotions were decided against the champions of that time.
-        aliases = tables.aliases() if "promotions" in result else None
-    return hash_json([version("mlflow"), models, aliases])
+        # The result names the champions, with their reasons, and real trials may decide anew.
+        names = model_names_of(stage["model_uri"] for stage in result["stages"])
+        aliases = [
+            (name, alias, tables.version(f"models:/{name}/{number}"))
+            for name, alias, number in tables.aliases()
+            if name in names
+        ]
+    trials = read_trials(workspace) if "promotions" in result else None
+    return hash_json([version("mlflow"), models, aliases, trials])
 
 
 def _has_abandoned_runs(workspace: Workspace) -> bool:

@@ -13,7 +13,7 @@ from ...artifacts.tracking.failures import Outage
 from ...artifacts.tracking.lineage import dataset_in, lineage_tags
 from ...artifacts.tracking.registering import Candidate, register
 from ...artifacts.tracking.runs import Parent, StageRecord, Tracker
-from ...artifacts.tracking.text import flatten, markdown_text, version_link
+from ...artifacts.tracking.text import flatten, markdown_text, short_score, version_link
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
@@ -35,6 +35,7 @@ from .records import (
 from .stage_queue import Node
 
 MAX_LINKS = 12  # of each sort, in a description
+MAX_NAMED = 3  # students, in a run's name
 
 
 class MlflowRecords:
@@ -111,6 +112,8 @@ class MlflowRecords:
             run_id = self.parent.run_id
             tracker.log_metrics(run_id, flatten(self._means()))
             tracker.describe(tracker.client.get_run(run_id), self._contents(tracker))
+            if status == "FINISHED" and (scores := self._short_scores()):
+                tracker.show_score(run_id, scores)
             tracker.client.set_terminated(run_id, status)
             self.closed = True
 
@@ -215,7 +218,7 @@ class MlflowRecords:
     def _means(self) -> dict[str, dict[str, float]]:
         """By policy and metric, over the seeds: its scores; or with no env, whatever it has."""
         values = defaultdict(lambda: defaultdict[str, list[float]](list))
-        wanted = ("estimated_", "validation_", "held_out_")
+        wanted = ("estimated_", "straying", "validation_", "held_out_")
         if scored := [node for node in self.nodes if node.stage.kind == "evaluation"]:
             wanted = ("mean_score", "mean_return", "task.")
         for node in scored or self.nodes:
@@ -224,6 +227,20 @@ class MlflowRecords:
                 if metric.startswith(wanted) and value is not None:
                     values[name][metric].append(value)
         return {name: {k: fmean(v) for k, v in own.items()} for name, own in values.items()}
+
+    def _short_scores(self) -> str:
+        """The best students' means, or the expert's if there is none."""
+        means = self._means()
+        scored = {
+            n: means[n]
+            for n in self.experiment.students or ["expert"]
+            if short_score(means.get(n, {}))
+        }
+        values = {
+            name: m.get("mean_score", m.get("estimated_return", 0)) for name, m in scored.items()
+        }
+        best = sorted(values, key=lambda name: -values[name])[:MAX_NAMED]
+        return ", ".join(f"{short_score(means[name])} {name}" for name in best)
 
     def _contents(self, tracker: Tracker) -> dict[str, str]:
         """A cached stage's run is the child of an earlier parent, so only links lead to it."""

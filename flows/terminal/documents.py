@@ -70,6 +70,11 @@ class Decision(TypedDict):
     trial_test: TrialTest | None
 
 
+class Champion(TypedDict):
+    model_uri: str
+    reason: str
+
+
 class Rollback(TypedDict):
     previous: str
     champion: str | None
@@ -84,4 +89,5 @@ class RunDocument(TypedDict):
     overrides: NotRequired[list[str]]
     estimates: NotRequired[list[PolicyEstimate]]  # with no env
     promotions: NotRequired[list[Decision]]
+    champions: NotRequired[list[Champion]]  # of its models, as the run leaves them
     errors: NotRequired[list[str]]

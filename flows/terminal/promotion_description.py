@@ -1,7 +1,9 @@
 """Describe a promotion or a rollback: who is champion now, and why."""
 
+from collections.abc import Iterable, Iterator
+
 from .description import Block, Description, Heading, Links, Table
-from .documents import Decision, Rollback
+from .documents import Champion, Decision, Rollback
 from .tables import number
 
 SHOWN_TASKS = 10
@@ -37,6 +39,11 @@ def describe_rollback(result: Rollback) -> Description:
     now = f"{result['champion']} is the champion again" if result["champion"] else "There is none"
     headline = f"{result['previous']} is no longer the champion. {now}."
     return Description(headline, [headline, _links(result["champion"], result["previous"])])
+
+
+def champion_blocks(champions: Iterable[Champion]) -> Iterator[Block]:
+    for champion in champions:
+        yield from [Heading(f"{champion['model_uri']} is the champion."), champion["reason"]]
 
 
 def _links(*uris: str | None) -> Links:

@@ -9,7 +9,7 @@ from ...artifacts.store.results import PolicyEstimate
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from .description import Block, Command, Description, Heading, Links, Table
 from .documents import RunDocument, ScoreResult, StageResult
-from .promotion_description import describe_promotion
+from .promotion_description import champion_blocks, describe_promotion
 from .tables import (
     Row,
     counted,
@@ -34,6 +34,10 @@ def describe_run(result: RunDocument) -> Description:
     blocks = list(score_blocks(result))
     for promotion in promotions:
         blocks += promotion.blocks
+    crowned = [each["champion"] for each in result.get("promotions", ()) if each["promoted"]]
+    blocks += champion_blocks(
+        c for c in result.get("champions", ()) if c["model_uri"] not in crowned
+    )
     blocks += stage_blocks(result["stages"], result.get("overrides", ()))
     headline = " ".join([_best_words(result), *(promotion.headline for promotion in promotions)])
     return Description(headline, [*blocks, *links(result["stages"])])

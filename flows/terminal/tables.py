@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ...artifacts.store.results import EstimateRecord, StageEntry
+from ...artifacts.tracking.text import number as number
 from ...rl_core.estimation.config import MAX_OOD_SHARE
 from ...rl_core.rollout.score_document import ScoreDocument
 
@@ -73,14 +74,6 @@ def listed(names: Iterable[str], separator: str = ", ") -> str:
 
 def percent(share: float | None, digits: int = 1) -> str:
     return "" if share is None else f"{share:.{digits}%}"
-
-
-def number(value: float | None) -> str:
-    if value is None:
-        return ""
-    if (size := abs(value)) >= 1e9 or 1e-300 < size < 0.01:
-        return f"{value:.4g}" if size > 1 else f"{value:.2g}"
-    return f"{value:z.1f}" if size >= 10 else f"{value:z.2f}"
 
 
 def span(interval: Sequence[float] | None) -> str:

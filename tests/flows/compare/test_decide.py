@@ -19,6 +19,7 @@ from scipy import stats
 
 from demoflow.artifacts.store.results import read_results, save_latest, save_seed
 from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.version_tags import tags_of
 from demoflow.flows.compare.ranking import compare
 from demoflow.flows.plan.grid import load_variants, stage_labels
 
@@ -120,7 +121,7 @@ def test_students_runs_and_logged_models_share_their_names(swept):
         trained = stage(run, name, seed=1)
         data = client.get_run(trained["mlflow_run_id"]).data
         version = client.get_model_version(*trained["model_uri"].split("/")[1:])
-        model = client.get_logged_model(version.tags["model_id"])
+        model = client.get_logged_model(tags_of(version)["model_id"])
         logged = {metric.key: metric.value for metric in model.metrics}
         assert metrics <= logged.keys() and logged.items() <= data.metrics.items()
         assert params <= model.params.keys() and model.params == data.params

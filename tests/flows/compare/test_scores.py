@@ -10,6 +10,7 @@ from probe_envs import Cue
 from projects import score
 from registered import made_up, scored
 
+from demoflow.artifacts.tracking.version_tags import tags_of
 from demoflow.flows.compare.comparison_tables import describe_comparison
 from demoflow.flows.compare.entries import Entry
 from demoflow.flows.compare.ranking import compare
@@ -47,7 +48,7 @@ def test_a_run_goes_by_its_score_and_reference_and_the_advised_command_adds_seed
     result = project.run("--set", "demos.steps=60", experiment="cue.toml")
     copy = score(result, "copy")
     assert (copy["score_name"], copy["mean_score"], copy["normalized_score"]) == ("success", 1, 0.5)
-    tags = project.mlflow.get_model_version("cue-copy", 1).tags
+    tags = tags_of(project.mlflow.get_model_version("cue-copy", 1))
     assert (tags["score_name"], tags["normalized_score"]) == ("success", "0.5")
 
     headings, *rows = project.call("compare", "cue").stdout.splitlines()[2:7]

@@ -7,6 +7,8 @@ import pytest
 from projects import stage
 from registered import files_of
 
+from demoflow.artifacts.tracking.version_tags import tags_of
+
 # It has no expert, and no dataset called `demos`.
 ROUNDS = """
 env = { id = "CartPole-v1", max_episode_steps = 30 }
@@ -55,12 +57,12 @@ def test_a_run_names_its_datasets_with_their_shares_and_schemas(rounds):
 
 
 def test_a_version_traces_back_through_every_round(rounds):
-    tags = rounds.mlflow.get_model_version("later-bc", 1).tags
+    tags = tags_of(rounds.mlflow.get_model_version("later-bc", 1))
     assert tags["init"] == "models:/rounds-second/1"
     assert tags["init_digest"] == stage(rounds.first, "second")["digest"]
     assert tags["init"] in run_of(rounds, "bc", rounds.later).data.tags["mlflow.note.content"]
 
-    tags = rounds.mlflow.get_model_version("rounds-second", 1).tags
+    tags = tags_of(rounds.mlflow.get_model_version("rounds-second", 1))
     assert (tags["datasets"], tags["init"]) == ("new=0.25, old=0.75", "models:/rounds-first/1")
     file = files_of(rounds, "models:/rounds-second/1") / "lineage.json"
     stages = {entry["name"]: entry for entry in json.loads(file.read_text())["stages"]}

@@ -1,6 +1,7 @@
 """The whole flow, on real Prefect, MLflow and Zarr."""
 
 import json
+import re
 import shutil
 import tomllib
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 from projects import TINY, computed, digests, finish, score, stage, wait_for
 
 from demoflow.artifacts import open_dataset
+from demoflow.artifacts.tracking.version_tags import tags_of
 
 POLICIES = ["random", "expert", "bc", "dt"]
 STAGES = ["expert", "demos", "bc", "dt", *(f"evaluate:{policy}" for policy in POLICIES)]
@@ -53,7 +55,9 @@ def test_mlflow_holds_a_parent_with_a_child_for_each_stage(finished):
     assert [m.step for m in client.get_metric_history(bc.info.run_id, "loss")] == [*range(1, 21)]
     assert [i.dataset.digest for i in bc.inputs.dataset_inputs] == [demos["digest"][:32]]
 
-    tags = client.get_model_version("tiny-bc", 1).tags
+    version = client.get_model_version("tiny-bc", 1)
+    assert version.tags.keys() == {"score", "algo", "seed", "datasets", "digest", "demoflow"}
+    tags = tags_of(version)
     assert tags["dataset_digest"] == demos["digest"]
     assert tags["expert_digest"] == stage(result, "expert")["digest"]
     assert float(tags["mean_return"]) == score(result, "bc")["mean_return"]
@@ -98,7 +102,38 @@ def test_a_dts_target_reruns_only_its_evaluation(warm):
         "dt (for 7)" in warm.call("run", "tiny.toml", "--set", "students.dt.target_return=7").stdout
     )
     assert "(for" not in warm.call("run", "tiny.toml").stdout  # it asks for each state's best
-    assert warm.versions() == versions
+    assert sorted(warm.versions()) == sorted([*versions, ("tiny-dt", 2)])
+    for run, number in ((warm.first, 1), (result, 2)):
+        dt = score(run, "dt")
+        again = warm.call("evaluate", dt["model_uri"], "--episodes", 4, "--json").json
+        assert dt["model_uri"] == f"models:/tiny-dt/{number}"
+        assert (again["target_return"], again["returns"]) == (dt["target_return"], dt["returns"])
+
+
+def test_policies_whose_names_join_alike_get_a_model_each(warm):
+    def model(experiment, student):
+        warm.write("one.toml", TINY.replace("students.bc", f"students.{student}"))
+        result = warm.run(f"--set=name={experiment}", experiment="one.toml")
+        return score(result, student)["model_uri"]
+
+    assert model("pole", "bc-small") == "models:/pole-bc-small/1"
+    for key in ("experiment", "policy"):  # as earlier releases left it
+        warm.mlflow.delete_registered_model_tag("pole-bc-small", key)
+    other = model("pole-bc", "small")
+    assert re.fullmatch(r"models:/pole-bc-small-\w{6}/1", other)
+    assert (model("pole", "bc-small"), model("pole-bc", "small")) == (
+        "models:/pole-bc-small/1",
+        other,
+    )
+
+
+def test_a_run_names_the_standing_champion_though_it_is_cached(warm):
+    assert "champion" not in warm.call("run", "tiny.toml").stdout
+    assert warm.call("promote", "models:/tiny-bc/1").status == 0
+    printed = warm.call("run", "tiny.toml").stdout
+    assert "models:/tiny-bc/1 is the champion.\nPromoted. There was no champion." in printed
+    assert warm.call("promote", "tiny-bc", "--rollback").status == 0
+    assert "champion" not in warm.call("run", "tiny.toml").stdout
 
 
 def test_another_name_shares_the_cache_and_gets_its_own_models(warm):

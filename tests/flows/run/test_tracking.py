@@ -12,6 +12,7 @@ from browsing import chromium, new_page
 from projects import computed, score, stage
 
 from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.version_tags import tags_of
 from demoflow.flows.run.naming import run_name
 from demoflow.flows.servers.links import mlflow_link
 from demoflow.flows.servers.mlflow_server import MlflowServer
@@ -105,7 +106,9 @@ def test_names_tell_seeds_and_overrides_apart(served):
         return served.mlflow.get_run(entry["mlflow_run_id"]).info.run_name
 
     runs = (served.first, served.second)
-    assert [name_of(run) for run in runs] == ["tiny (seed 0)", "tiny (seed 0; bc.lr=3e-4)"]
+    scores, names = zip(*(name_of(run).split(" │ ") for run in runs), strict=True)
+    assert names == ("tiny (seed 0)", "tiny (seed 0; bc.lr=3e-4)")
+    assert f"{score(served.second, 'bc')['mean_score']:.1f} bc" in scores[1]
     assert [name_of(stage(run, "bc")) for run in runs] == ["bc (seed 0)", "bc (seed 0; lr=3e-4)"]
 
 
@@ -132,7 +135,7 @@ def test_in_a_browser_a_version_leads_to_its_cached_demos_and_their_expert(serve
             page.goto(link.evaluate("link => link.href"))
             expect(page.get_by_role("heading", name=f"{name} (seed 0)")).to_be_visible()
 
-        model = served.mlflow.get_model_version("tiny-bc", 2).tags["model_id"]
+        model = tags_of(served.mlflow.get_model_version("tiny-bc", 2))["model_id"]
         experiment = served.mlflow.get_logged_model(model).experiment_id
         page.goto(mlflow_link(served.url, f"experiments/{experiment}/models/{model}"))
         expect(page.get_by_role("link", name=re.compile("tiny-bc")).first).to_be_visible()
