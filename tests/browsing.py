@@ -34,6 +34,11 @@ def new_page(browser, *servers, login=":"):
         http_credentials=dict(zip(("username", "password"), login.split(":"), strict=True)),
     )
     page.set_default_timeout(PATIENCE)
+    # A run's timeline is drawn at every frame, by the processor.
+    page.add_init_script(
+        "requestAnimationFrame = draw => setTimeout(() => draw(performance.now()), 500);"
+        "cancelAnimationFrame = clearTimeout"
+    )
     ours = tuple(f"{server}/" for server in servers)
     page.route(
         lambda url: not url.startswith(ours) or "/mlflow/assistant/" in url,

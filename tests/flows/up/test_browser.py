@@ -139,9 +139,10 @@ def in_a_terminal(up, *arguments):
 
 def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
     page.get_by_role("link", name="Deployments", exact=True).click()
-    page.get_by_placeholder("Search deployments").wait_for()
-    screenshot(page, "deployments")
-    run_id = submit_form(page, page_of(up, "pole"), Overrides="--set evaluation.episodes=10")
+    page.get_by_placeholder("Search deployments").fill("pole")
+    page.get_by_role("link", name="pole", exact=True).click()
+    page.wait_for_url("**/deployment/*")
+    run_id = submit_form(page, page.url, Overrides="--set evaluation.episodes=10")
     message = ends(page, up, run_id)
     assert re.fullmatch(rf"bc: return [\d.]+\. {WEAK} is now the champion\.", message)
     expect(page.get_by_text("any task or subflow runs")).to_have_count(0)  # watched from its start
@@ -151,7 +152,7 @@ def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
 
     results = open_results(page)
     expect(results).to_contain_text("There was no champion.")
-    expect(results).to_contain_text("6 stages ran, and none was cached.")
+    expect(results).to_contain_text("6 ran, 0 cached")
     screenshot(page, "results")
     here = page.url
     follow(results, "Open", "the report")
@@ -184,6 +185,7 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     results = open_results(page)
     expect(results.get_by_role("row", name=GOOD)).to_contain_text("updates=300")
     screenshot(page, "sweep")
+    assert results.evaluate("page => page.scrollWidth <= page.clientWidth")
     assert champion(up) == 1
     compare = results.get_by_role("link", name="compare the students").evaluate("a => a.href")
 
@@ -195,6 +197,7 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     tells(up, told, "champion.promoted", crowned)
     page.get_by_role("tab", name="Details").click()
     expect(page.get_by_text(crowned).first).to_be_visible()
+    expect(page.get_by_text("champion promoted").first).to_be_visible()
     screenshot(page, "promoted")
     results = open_results(page)
     expect(results).to_contain_text("confidence")
@@ -211,10 +214,11 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
 
 def test_a_model_is_evaluated_once_its_form_is_right(page, up):
     page.goto(f"{page_of(up, 'evaluate')}/run")
-    fill(page, Model="pole-bc/2", Episodes="0")
     page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_text("0 is less than the minimum of 1").first).to_be_visible()
+    expect(page.get_by_text("'model' is a required property").first).to_be_visible()
     screenshot(page, "wrong-field")
+    fill(page, Model="pole-bc/2", Episodes="0")
+    expect(page.locator("input:out-of-range")).to_have_accessible_name("Episodes (Optional)")
     message = ends(page, up, submit(page, Episodes="3"))
     score = in_a_terminal(up, "evaluate", GOOD, "--episodes", 3, "--json").json["mean_score"]
     assert message == f"{GOOD}: return {score:.1f}."
@@ -282,6 +286,8 @@ def test_a_duplicate_runs(page, up):
 def test_what_terminals_did_meanwhile_is_shown_after_a_restart_on_other_ports(browser, up, told):
     first, old_mlflow = up.runs()[0]["id"], up.mlflow
     up.stop()
+    assert in_a_terminal(up, "run", "pole.toml", "--set", "students.bc.updates=2").status == 0
+    assert "models:/pole-bc/" in told[-1] and f"is not promoted over {WEAK}" in told[-1]
     assert in_a_terminal(up, "promote", GOOD).status == 0
     refusal = in_a_terminal(up, "promote", WEAK, "--episodes", 10)
     up.start()

@@ -245,6 +245,17 @@ def test_pause_stops_training_and_resume_goes_on_with_it(up):
     assert up.get(f"flow_runs/{run_id}")["name"].count("troubled (seed 3)") == 1
 
 
+@pytest.mark.slow
+def test_a_run_whose_process_is_killed_emits_an_event(up):
+    order(up.project, "stall")
+    run_id = up.submit("troubled", seeds="4")
+    stalled_worker(up.project, up.process).parent().kill()
+    assert up.final_state(run_id)["type"] == "CRASHED"
+    call_off(up.project)
+    (event,) = up.until(lambda: [e for e in up.events() if run_id in e["payload"]["url"]])
+    assert event["event"] == "demoflow.run.failed"
+
+
 def test_sigterm_during_a_run_leaves_nothing_running(up):
     run_id, _ = stall_a_run(up, seed=2)
     family = descendants(up.process)
