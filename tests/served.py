@@ -74,12 +74,6 @@ class Up:
         tasks = self.post("task_runs/filter", flow_runs={"id": {"any_": [run_id]}})
         return {task["name"]: task["state_name"] for task in tasks}
 
-    def results(self, run_id):
-        """The Markdown on its page."""
-        artifacts = self.post("artifacts/filter", flow_runs={"id": {"any_": [run_id]}})
-        (page,) = (artifact["data"] for artifact in artifacts if artifact["key"] == "results")
-        return page
-
     def events(self):
         """Ours, the oldest first."""
         ours = {"event": {"prefix": ["demoflow."]}, "order": "ASC"}

@@ -5,7 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import Any
 
 from ...artifacts.store.workspace import Workspace
@@ -65,7 +65,8 @@ def _open_app(workspace: Workspace, listener: socket.socket, warn: Warn) -> Iter
         app = server_app(store, os.environ.get("MLFLOW_REGISTRY_URI") or store, artifacts)
         if owner := database_owner(workspace):
             app = _backing_up(app, owner)
-        yield Guard(Pages(app, workspace), listener, mlflow_login())
+        with closing(Pages(app, workspace)) as with_pages:
+            yield Guard(with_pages, listener, mlflow_login())
 
 
 if __name__ == "__main__":

@@ -27,10 +27,13 @@ class Pages:
 
     def __init__(self, app: Any, workspace: Workspace) -> None:
         self.app, self.workspace, self.folder = app, workspace, workspace.root / "pages"
-        shutil.rmtree(self.folder, ignore_errors=True)  # the last server's
+        self.close()  # for a server that was killed
         self.files = StaticFiles(directory=self.folder, html=True, check_dir=False)
         self.writing: dict[Path, asyncio.Task[str | None]] = {}
         self.one_at_a_time = asyncio.Lock()
+
+    def close(self) -> None:
+        shutil.rmtree(self.folder, ignore_errors=True)
 
     async def __call__(self, scope: dict[str, Any], receive: Any, send: Any) -> None:
         found = re.match(

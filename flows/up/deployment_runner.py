@@ -173,7 +173,7 @@ class Runner:
         for run in self.client.read_flow_runs(flow_run_filter=paused):
             timeout = run.state and run.state.state_details.pause_timeout
             if timeout and timeout - RESUME_EARLY <= datetime.now(UTC):
-                resumed = Scheduled(timeout, message="Its pause has ended.")
+                resumed = Scheduled(scheduled_time=timeout, message="Its pause has ended.")
                 with contextlib.suppress(ObjectNotFound):
                     self.client.set_flow_run_state(run.id, resumed, force=True)
 

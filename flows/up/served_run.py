@@ -21,6 +21,7 @@ from ...artifacts.tracking.mlflow_client import print_warning
 from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks import prefect_adapter
+from ...tasks.follower import LOG_SECONDS
 from ...tasks.runtime import Listener
 from ..run.events import emit_run_failed
 from ..run.full_disk import explaining_a_full_disk
@@ -28,6 +29,7 @@ from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
 from ..servers.process import GRACE_SECONDS
 from .form_actions import read_form, run_form
+from .model_forms import ModelForm
 
 # An open page fetches a run's logs every 5 s, and only while it sees the run Running.
 PAGE_POLL_SECONDS = 5.5
@@ -36,6 +38,20 @@ PAGE_POLL_SECONDS = 5.5
 class RunLog(Listener):
     def warning(self, message: str) -> None:
         print_warning(message)
+
+
+class EpisodeLog(Listener):
+    """For a form with no stages, as those write to the run's log themselves."""
+
+    logged_at = -LOG_SECONDS
+
+    def progress(self, title: str, done: int, total: int, note: str) -> None:
+        if time.monotonic() - self.logged_at >= LOG_SECONDS:
+            self.logged_at = time.monotonic()
+            get_run_logger().info("%s: %s", title, f"{done:,}/{total:,}  {note}")
+
+    def warning(self, message: str) -> None:
+        get_run_logger().warning(message)
 
 
 class Stop(BaseException):
@@ -78,8 +94,9 @@ def _run(parameters: dict[str, Any]) -> State:
     flow_name, cluster, sources = sys.argv[2:]  # not the form's to choose
     try:
         form = read_form(flow_name, parameters, json.loads(sources))
+        listener = EpisodeLog() if isinstance(form, ModelForm) else RunLog()
         with explaining_a_full_disk(workspace):
-            return run_form(form, workspace, RunLog(), cluster or None)
+            return run_form(form, workspace, listener, cluster or None)
     except DemoflowError as error:
         reason = form.reword(str(error)) if form and isinstance(error, InputError) else str(error)
         get_run_logger().error(reason)

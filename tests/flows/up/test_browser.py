@@ -163,7 +163,7 @@ def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
     follow(results, "Datasets", "demos")
     expect(page.get_by_text("10 episodes").first).to_be_visible()
     page.goto(here)
-    follow(results, "Models", WEAK)
+    results.get_by_role("row", name=WEAK).get_by_role("link").click()
     expect(page.get_by_role("heading", name="Version 1")).to_be_visible()
 
 
@@ -209,7 +209,7 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     tells(up, told, "champion.rolled-back", undone)
 
     page.goto(compare)
-    expect(page.get_by_role("heading", name="Comparing 2 Runs")).to_be_visible()
+    expect(page.locator('[role=gridcell][col-id="metrics.`mean_score`"]')).to_have_count(2)
 
 
 def test_a_model_is_evaluated_once_its_form_is_right(page, up):
@@ -286,13 +286,13 @@ def test_a_duplicate_runs(page, up):
 def test_what_terminals_did_meanwhile_is_shown_after_a_restart_on_other_ports(browser, up, told):
     first, old_mlflow = up.runs()[0]["id"], up.mlflow
     up.stop()
-    assert in_a_terminal(up, "run", "pole.toml", "--set", "students.bc.updates=2").status == 0
-    assert "models:/pole-bc/" in told[-1] and f"is not promoted over {WEAK}" in told[-1]
-    assert in_a_terminal(up, "promote", GOOD).status == 0
+    lone = in_a_terminal(up, "run", "pole.toml", "--set", "students.bc.updates=200", "--json")
+    winner = lone.json["promotions"][0]["champion"]
+    assert told[-1].startswith(f"{winner} is now the champion")
     refusal = in_a_terminal(up, "promote", WEAK, "--episodes", 10)
     up.start()
     assert up.mlflow != old_mlflow and not up.deployment("copy")["paused"]
-    tells(up, told, "challenger.refused", f"{WEAK} is not promoted over {GOOD}")
+    tells(up, told, "challenger.refused", f"{WEAK} is not promoted over {winner}")
 
     page = new_page(browser, up.prefect, up.mlflow, login=up.login)
     log_in_to_prefect(page, up.prefect, up.login)
