@@ -64,8 +64,8 @@ class ImportOptions(Config):
     filter_key: str | None = None
     """Take only the demos that this mask of a robomimic file lists, such as `train`."""
     skip_missing: bool = False
-    """Go on without the cameras and episodes that a robot dataset lists and lacks, and without
-    the rewards or columns that only some of the sources have."""
+    """Go on without the cameras and episodes that a robot dataset lists and lacks, a LeRobot
+    set's damaged episodes, and the rewards or columns that only some of the sources have."""
     action_kind: Literal["discrete", "continuous"] | None = None
     """What the actions are, where neither the env nor the file says. Default: a guess."""
     clip_actions: bool = False

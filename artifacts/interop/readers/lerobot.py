@@ -8,6 +8,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Iterator
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +22,7 @@ from ....rl_core.base.schema import Schema, name_key
 from ...datasets.stream import Values
 from ...datasets.wording import damage
 from ...store.files import inside
+from ..import_options import option
 from ..reading.arrays import one_per_row
 from ..reading.arrow import is_numeric, is_string, to_numpy, to_strings
 from ..reading.features import action_part, as_action, as_reward, by_name, choose
@@ -32,7 +34,7 @@ from ..reading.video import check_video, video_frames
 
 EXTRAS = {"next.success": "success", "next.done": "done", "intervention": INTERVENTION}
 TASK = "task_index"
-MAX_GAP = 1.5  # in steps. A set with a longer one between two rows keeps its timestamps
+MAX_GAP = 1.5  # in steps. A set keeps its timestamps if a row lasts longer, or no time
 
 
 def read(path: Path, request: Request) -> Source:
@@ -40,8 +42,8 @@ def read(path: Path, request: Request) -> Source:
     if not re.match(r"v?[23]\.", version := str(info["codebase_version"])):
         raise InputError(f"It is LeRobot {version}, and demoflow reads v2.0, v2.1 and v3.")
     listing = {int(row["episode_index"]): row for row in _records(path, "episodes")}
-    homes, lengths, longest_gap = _survey(path)
-    has_gaps = longest_gap * float(info.get("fps") or 0) > MAX_GAP
+    fps = float(info.get("fps") or 0)
+    homes, lengths, has_gaps = _survey(path, fps)
     sentences, codes = _tasks(path)
     features = info["features"] | {TASK: {"info": {"categories": sentences}}}
     cameras = [key for key, about in features.items() if about.get("dtype") == "video"]
@@ -72,6 +74,14 @@ def read(path: Path, request: Request) -> Source:
     acted = [feature.key for feature in action]
     needed = [*acted, *(f.key for f in reward), *keys, *(k for k in (*EXTRAS, TASK) if k in stored)]
 
+    rivals = {
+        key: _overlaps(
+            [(video(key, e), _span(listing.get(e, {}), key)[0], e) for e in numbers], lengths, fps
+        )
+        for key in keys
+        if key in cameras
+    }
+
     @functools.lru_cache(maxsize=1)  # in v3, many episodes share a file
     def table_of(file: Path, names: tuple[str, ...]) -> pa.Table:
         return pq.ParquetFile(file).read(list(names))
@@ -87,21 +97,36 @@ def read(path: Path, request: Request) -> Source:
             for step in np.flatnonzero(np.diff(_scalars(table, "frame_index")) != 1):
                 raise damage(episode, int(step), "frame_index skips or repeats a number after it")
         rows = {name: _values(name, episode, table[name]) for name in columns}
-        about = listing.get(episode, {})
         for key in (key for key in cameras if key in names):
             times = np.ravel(rows.get("timestamp", np.arange(len(table)) / (info["fps"] or 1)))
-            start, stop = (about.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
-            span, depths = (start or 0, stop or np.inf), depth_levels(features[key])
-            rows[key] = video_frames(
-                video(key, episode), episode, times.astype(float), span, depths
+            file, depths = video(key, episode), depth_levels(features[key])
+            name, span = _name(file, path), _span(listing.get(episode, {}), key)
+            if (other := rivals[key].get(episode)) is not None:
+                what = f"its metadata gives it the same part of {name} as episode {other}"
+                raise damage(episode, None, what)
+            frames = video_frames(
+                file, name, episode, times.astype(float), span, depths, request.warn
             )
+            check_video(frames, lengths.total())
+            rows[key] = frames
         return rows
 
-    def episodes() -> Iterator[Episode]:
+    def sound_rows(names: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """Each episode's number and rows. One bad take need not cost the others."""
         for number in numbers:
-            rows, about = rows_of(number, needed), listing.get(number, {})
-            for key in (key for key in keys if key in cameras):
-                check_video(rows[key], lengths.total())
+            try:
+                rows = rows_of(number, names)
+            except DamagedError as error:
+                if not options.skip_missing:
+                    hint = f"To go on without that episode, set {option('skip_missing')}."
+                    raise DamagedError(f"{error} {hint}") from error
+                request.warn(f"{error} The import goes on without it.")
+            else:
+                yield number, rows
+
+    def episodes() -> Iterator[Episode]:
+        for number, rows in sound_rows(needed):
+            about = listing.get(number, {})
             said = about.get("tasks") or ()
             if TASK in rows and codes:
                 # A category. An index that is not listed is outside its space.
@@ -122,16 +147,17 @@ def read(path: Path, request: Request) -> Source:
             )
 
     def actions() -> Iterator[np.ndarray]:
-        return (as_action(action, rows_of(number, acted)) for number in numbers)
+        return (as_action(action, rows) for _, rows in sound_rows(acted))
 
-    first = rows_of(numbers[0], needed)
+    if not (first := next((rows for _, rows in sound_rows(needed)), None)):
+        raise DamagedError("Nothing is left of it without what is damaged.")
     parts = {k: feature_part(k, features.get(k, {}), first[k], request.warn) for k in keys + acted}
     action = by_name(action, list(parts.values()))
     robot = info.get("robot_type")
     schema = Schema(
         tuple(parts[key] for key in keys),
         (action_part(action, parts),),
-        float(info.get("fps") or 0) or None,
+        fps or None,
         robot if isinstance(robot, str) and robot not in ("", "unknown") else None,
     )
     steps, facts = sum(lengths[n] for n in numbers), {"version": version, "observation_keys": keys}
@@ -161,26 +187,48 @@ def _tasks(path: Path) -> tuple[list[str], dict[int, int]]:
     return sentences, codes
 
 
-def _survey(path: Path) -> tuple[dict[int, list[Path]], Counter[int], float]:
-    """The files that hold each episode's rows, how many there are, and the longest step's time."""
-    homes, lengths, longest = {}, Counter(), 0.0
+def _span(about: dict[str, Any], key: str) -> tuple[float, float]:
+    """The seconds of its video file that hold an episode."""
+    start, stop = (about.get(f"videos/{key}/{end}_timestamp") for end in ("from", "to"))
+    return start or 0, stop or np.inf
+
+
+def _overlaps(
+    starts: list[tuple[Path, float, int]], lengths: Counter[int], fps: float
+) -> dict[int, int]:
+    """Each episode that shares frames with another, as after a faulty merge, and that other one."""
+    found = {}
+    for (file, start, one), (next_file, next_start, other) in pairwise(sorted(starts)):
+        if file == next_file and fps and (next_start - start) * fps < lengths[one] - MAX_GAP:
+            found |= {one: other, other: one}
+    return found
+
+
+def _name(file: Path, root: Path) -> str:
+    return file.relative_to(root).as_posix()
+
+
+def _survey(path: Path, fps: float) -> tuple[dict[int, list[Path]], Counter[int], bool]:
+    """The files that hold each episode's rows, how many there are, and whether time has gaps."""
+    homes, lengths, has_gaps = {}, Counter(), False
     for file in sorted(path.glob("data/**/[!.]*.parquet")):
         try:
-            table = pq.ParquetFile(file).read(["episode_index", "timestamp"])
+            table = pq.ParquetFile(file).read(["episode_index", "frame_index", "timestamp"])
             episodes = _scalars(table, "episode_index")
         except pa.ArrowInvalid as error:
             raise DamagedError(f"{file.relative_to(path)} is cut short or damaged.") from error
         if "timestamp" in table.column_names:
             times = _scalars(table, "timestamp")
-            order = np.lexsort((times, episodes))
+            counted = "frame_index" in table.column_names
+            order = np.lexsort((_scalars(table, "frame_index") if counted else times, episodes))
             gaps = np.diff(times[order])[np.diff(episodes[order]) == 0]
-            longest = max(longest, float(gaps.max(initial=0)))
+            has_gaps |= bool(((gaps <= 0) | (gaps * fps > MAX_GAP)).any())
         lengths.update(counts := Counter(episodes.astype(int).tolist()))
         for episode in counts:
             homes.setdefault(episode, []).append(file)
     if not homes:
         raise DamagedError("Its folder `data` holds no rows.")
-    return homes, lengths, longest
+    return homes, lengths, has_gaps
 
 
 def _scalars(table: pa.Table, name: str) -> np.ndarray:

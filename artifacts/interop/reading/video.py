@@ -1,5 +1,6 @@
 """An episode's frames in an MP4 file. Their packets are read, and are not decoded."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from ...datasets.wording import damage
 from .limits import check_shape
 
 MAX_OFFSET = 1.1  # in frames, between a row's time and its image's
+MAX_UNUSED = 5  # frames before an episode's first row and after its last, that pass in silence
 # A camera with no more pixels than this in all its episodes is decoded once, in a few seconds, to
 # find any damage. That is 1,700 frames of 640×480.
 MAX_CHECKED_PIXELS = 2**29
@@ -20,13 +22,15 @@ MAX_CHECKED_PIXELS = 2**29
 
 def video_frames(
     path: Path,
+    name: str,  # in a message
     episode: int,
     times: np.ndarray,  # [T] of the rows, in seconds from the start of `span`
     span: tuple[float, float],  # the seconds of the file that hold the episode
     depths: np.ndarray | None,  # [4096] what each 12-bit code stands for, in a depth video
+    warn: Callable[[str], None],
 ) -> Frames:
     """[T, height, width, 3] bytes, or [T, height, width, 1] depths."""
-    name, (start, stop), av = f"{path.parent.name}/{path.name}", span, pyav()
+    (start, stop), av = span, pyav()
     try:
         # Another container, such as a playlist, could name other files.
         with path.open("rb") as file, av.open(file, "r", "mp4") as container:
@@ -36,10 +40,15 @@ def video_frames(
             origin, bits = (video.start_time or 0) * tick, video.format.components[0].bits
             if bits == 8:  # even if it is marked as depth: it then shows colours, with no scale
                 depths = None
-            encoding = encoding_of(video, depths)
+            encoding, duration = encoding_of(video, depths), (video.duration or np.inf) * tick
             packets = _packets(container, origin + max(0, start - period), origin + stop)
-    except (av.FFmpegError, IndexError, AttributeError) as error:  # no stream, or no format
-        raise damage(episode, None, f"{name} is cut short or damaged") from error
+    except PermissionError:
+        raise
+    except (av.FFmpegError, OSError, IndexError, AttributeError) as error:  # or it has no stream
+        raise damage(episode, None, f"{name} {_fault(path)}") from error
+    if start >= duration:
+        what = f"its metadata starts it at {start:.1f} s of {name}, which lasts {duration:.1f} s"
+        raise damage(episode, None, what)
     if depths is not None and bits != 12:
         raise InputError(f"{name} has {bits} bits, and LeRobot defines depth only for 12.")
 
@@ -57,6 +66,11 @@ def video_frames(
         nearest = np.searchsorted((seconds[:-1] + seconds[1:]) / 2, times)
         for step in np.flatnonzero(np.abs(seconds[nearest] - times) > MAX_OFFSET * period):
             raise damage(episode, int(step), f"{name} has no image at {times[step]:.2f} s")
+        if (unused := nearest[0] + len(shown) - 1 - nearest[-1]) > MAX_UNUSED:
+            warn(
+                f"episode {episode} leaves {unused:,} of its {len(shown):,} images in {name} "
+                "unused. Check that the video is of the same take, and at its stated rate."
+            )
         shown = shown[nearest]
     if not (is_key & (stamps <= stamps[shown].min())).any():
         raise damage(episode, None, f"{name} has no keyframe before its first image")
@@ -73,6 +87,14 @@ def check_video(frames: Frames, total_frames: int) -> None:
     if total_frames * height * width <= MAX_CHECKED_PIXELS or not looks_whole(frames.clip):
         for _ in frames:
             pass
+
+
+def _fault(path: Path) -> str:
+    with path.open("rb") as file:
+        head = file.read(100)
+    if head.startswith(b"version https://git-lfs"):
+        return "is only a Git LFS pointer. Run `git lfs pull`"
+    return "is cut short or damaged" if head else "is empty"
 
 
 def _packets(container: Any, start: float, stop: float) -> list[Any]:

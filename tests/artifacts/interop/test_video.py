@@ -29,6 +29,7 @@ from videos import (
     scene,
     spoil,
     video_set,
+    write_video,
 )
 
 from demoflow.artifacts import DatasetWriter, open_dataset
@@ -214,13 +215,45 @@ def test_a_damaged_video_names_its_episode(tmp_path, monkeypatch, codec, is_larg
         monkeypatch.setattr("demoflow.artifacts.interop.reading.video.MAX_CHECKED_PIXELS", 0)
     video_set(tmp_path / "a", CODECS[codec], (24, 48, 24), (96, 128))
     spoil(tmp_path / "a/top.mp4", 0.4, 0.6)
-    assert "Episode 1: a/top.mp4 is damaged" in refused(tmp_path / "a")
+    assert "Episode 1: top.mp4 is damaged" in refused(tmp_path / "a")
+    rest = imported(tmp_path / "a", "--skip-missing")
+    assert rest.lengths.tolist() == [24, 24] and "Episode 1: top.mp4" in rest.stderr
 
 
 def test_a_video_that_is_cut_short_names_its_episode(tmp_path):
     video_set(tmp_path / "a")
     (file := tmp_path / "a/top.mp4").write_bytes(file.read_bytes()[:-2000])
-    assert "Episode 0: a/top.mp4 is cut short or damaged" in refused(tmp_path / "a")
+    assert "Episode 0: top.mp4 is cut short or damaged" in refused(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("content", "fault"), [(b"", "is empty"), (b"version https://git-lfs", "is only a Git LFS")]
+)
+def test_a_file_that_is_no_video_says_what_it_is(tmp_path, content, fault):
+    video_set(tmp_path / "a")
+    (tmp_path / "a/top.mp4").write_bytes(content)
+    assert f"Episode 0: top.mp4 {fault}" in refused(tmp_path / "a")
+    assert "Nothing is left" in refused(tmp_path / "a", "--skip-missing")
+
+
+def move_last_episode(source, start, stop):
+    rows = pq.read_table(file := source / "meta/episodes/chunk-000/file-000.parquet").to_pylist()
+    rows[-1] |= {f"videos/{CAMERA}/from_timestamp": start, f"videos/{CAMERA}/to_timestamp": stop}
+    pq.write_table(pa.Table.from_pylist(rows), file)
+
+
+def test_metadata_that_points_at_the_wrong_frames_is_noticed(tmp_path):
+    video_set(source := tmp_path / "a", lengths=(11, 18, 4))
+    move_last_episode(source, 1.1, 1.5)
+    assert "Episode 1: its metadata gives it the same part of top.mp4 as episode 2" in refused(
+        source
+    )
+    assert imported(source, "--skip-missing").lengths.tolist() == [11]
+    move_last_episode(source, 100, 100.4)
+    assert "starts it at 100.0 s of top.mp4, which lasts 3.3 s" in refused(source)
+    write_video(source / "top.mp4", scene(60))
+    move_last_episode(source, 2.9, 6)
+    assert "episode 2 leaves 27 of its 31 images" in imported(source).stderr
 
 
 def test_damage_that_only_decoding_shows_names_its_episode_then(tmp_path, monkeypatch):
@@ -272,3 +305,6 @@ def test_timestamps_are_kept_where_they_show_a_gap(tmp_path):
     table = pq.read_table(file := tmp_path / "a/data/chunk-000/file-000.parquet")
     pq.write_table(table.set_column(1, "timestamp", pa.array([0, 0.1, 0.6, 0.7])), file)
     assert imported(tmp_path / "a")[0].extras["timestamp"].tolist() == [0, 0.1, 0.6, 0.7]
+    table = table.set_column(1, "timestamp", pa.array([0, 0.1, 0, 0.1]))  # two takes in one
+    pq.write_table(table.append_column("frame_index", pa.array(range(4))), file)
+    assert imported(tmp_path / "a")[0].extras["timestamp"].tolist() == [0, 0.1, 0, 0.1]
