@@ -17,6 +17,8 @@ from measuring import DEMOFLOW, numbers, print_heading, print_row, run
 from demoflow.artifacts import DatasetWriter, open_dataset
 
 SPOILED, WORST = 20, 25
+IN_ACTIONS = {name: fault for name, fault in TUNED.items() if "actions" in name or "axes" in name}
+FAULTS = {"all": TUNED, "actions": IN_ACTIONS}
 EXPERIMENT = """
 [env]
 id = "gym_pusht/PushT-v0"
@@ -36,17 +38,16 @@ STUDENT = """
 [students.{name}]
 datasets = ["{dataset}"]
 algo = "bc"
-hidden = [256, 256]
-updates = 4000
-validation.fraction = 0
-"""
-CHUNKED = """history = 2
+history = 2
 horizon = 16
 execute = 8
 relative_to = "[0:2]"
 angles = ["[4]"]
 feature_function = "demoflow.flows.recipes.pusht_features:corners"
 differences = true
+hidden = [256, 256]
+updates = 4000
+validation.fraction = 0
 """
 
 
@@ -100,16 +101,14 @@ def flags(paths):
         print_row(path.name, len(ranked), flagged, kinds, f"{seconds:.1f}")
 
 
-def students(pusht, seeds, scratch, settings):
+def students(pusht, faults, seeds, scratch):
     """Each seed spoils other episodes. The curated student does not know which."""
     datasets, scores = {"all": "demos", "without-worst": "curated"}, []
     text = EXPERIMENT.format(worst=WORST)
-    text += "".join(
-        STUDENT.format(name=name, dataset=of) + settings for name, of in datasets.items()
-    )
+    text += "".join(STUDENT.format(name=name, dataset=of) for name, of in datasets.items())
     for seed in seeds:
         (folder := scratch / f"students-{seed}").mkdir()
-        spoil(pusht, TUNED, seed, folder / "spoiled")
+        spoil(pusht, faults, seed, folder / "spoiled")
         (folder / "pusht.toml").write_text(text)
         measured = run(folder / "pusht.toml", "--seeds", seed, workspace=scratch / "workspace")
         scores.append([measured.scores(name, "mean_score")[0] for name in datasets])
@@ -123,7 +122,7 @@ def main():
     parser.add_argument("pusht", help="pusht_cchi_v7_replay.zarr")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--clean", type=Path, nargs="*", default=[], help="more datasets to check")
-    parser.add_argument("--students", choices=["plain", "chunked"], help="needs the pusht extra")
+    parser.add_argument("--students", choices=FAULTS, help="needs the pusht extra")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -132,8 +131,7 @@ def main():
         )
         pusht = open_dataset(scratch / "pusht")
         if arguments.students:
-            settings = CHUNKED if arguments.students == "chunked" else ""
-            students(pusht, arguments.seeds, scratch, settings)
+            students(pusht, FAULTS[arguments.students], arguments.seeds, scratch)
         else:
             ranking(pusht, arguments.seeds, scratch)
             flags([pusht.path, *arguments.clean])
