@@ -77,6 +77,11 @@ def padded(episode, start=0, end=0):
     )
 
 
+def in_radians(episode):
+    state = np.radians(episode.observations["state"])
+    return replace(episode, observations={"state": state}, actions=np.radians(episode.actions))
+
+
 def write(path, episodes, joints=JOINTS, rate=10, **options):
     spaces = {
         name: Box(-9, 9, (3,)) if name == "state" else Box(0, 255, values.shape[1:], np.uint8)

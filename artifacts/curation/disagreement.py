@@ -50,7 +50,8 @@ def find_disagreement(signals: Signals) -> Iterator[Finding]:
     severities[2] *= 0.8  # a good demonstrator may be brisk, so this counts for less
     for index, model in enumerate(severities.argmax(0).tolist()):
         if (severity := severities[model, index]) >= 1:
-            detail = f"{DETAILS[model]} ({ratios[model, index]:.1f} times the usual error)"
+            doubt = ", or its task is mislabelled" if len(tasks) > 1 else ""
+            detail = f"{DETAILS[model]}{doubt} ({ratios[model, index]:.1f} times the usual error)"
             yield Finding(index, severity, "actions disagree", detail)
         else:
             yield Finding(index, severity)

@@ -1,11 +1,12 @@
 """Episodes that repeat another of their task: exactly, with a little noise, or in part."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
 import numpy as np
 from scipy.spatial import KDTree
 
+from ..datasets.wording import listed
 from .signals import MIN_PEERS, Finding, Signals
 
 POINTS = 16  # of a trajectory, by which it is compared
@@ -19,6 +20,22 @@ def find_duplicates(signals: Signals) -> Iterator[Finding]:
             yield Finding(index, 10, "duplicate", f"the same as episode {original}")
         else:  # which a deterministic expert gives from two starts that are close
             yield Finding(index, 2, "duplicate", f"much the same as episode {original}")
+
+
+def find_shared_videos(signals: Signals) -> Iterator[Finding]:
+    """Different movements with the same images, as when a merge mixed up its files. One of the
+    episodes may be right, so all are flagged."""
+    for name in signals.tracks[0].cameras:
+        by_images = defaultdict(list)
+        for index, track in enumerate(signals.tracks):
+            if np.ptp(images := track.cameras[name].images, axis=0).any():
+                by_images[len(track.values), hash(images.tobytes())].append(index)
+        sharing = [same for same in by_images.values() if len(same) > 1]
+        for same in sharing if 2 * sum(map(len, sharing)) <= len(signals.tracks) else ():
+            first, *others = (signals.tracks[index].values for index in same)
+            if any((np.abs(other - first) > signals.ranges / 4).any() for other in others):
+                detail = f"{name}, in episodes {listed([*map(str, same)])}"
+                yield from (Finding(index, 2, "shared video", detail) for index in same)
 
 
 def originals(signals: Signals) -> dict[int, int]:

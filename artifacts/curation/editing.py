@@ -1,6 +1,7 @@
 """Write a new dataset from the episodes of others. Video is copied, and never encoded again."""
 
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -46,6 +47,17 @@ class Editor:
             split = {"part": name, "shares": dict(shares), "seed": seed}
             segments = [segment for segment in self.segments if segment.episode in part]
             self._write(folder / name, segments, {"split": split})
+
+    def changes(self) -> Iterator[str]:
+        """Sentences that say which episodes are left out, and which are cut."""
+        kept = Counter[int]()
+        for index, start, stop, _ in self.segments:
+            kept[index] += stop - start
+        if dropped := [index for index in range(len(self.sources)) if index not in kept]:
+            yield f"Left out {_episodes(dropped)}."
+        lost = {i: n for i, steps in kept.items() if (n := self.sources.lengths[i] - steps)}
+        if lost:
+            yield f"Cut {sum(lost.values()):,} steps from {_episodes(list(lost))}."
 
     @cached_property
     def _signals(self) -> Signals:

@@ -66,7 +66,7 @@ class Edits(Config):
     """Leave out this many more episodes: those that `data check` ranks lowest."""
     segments: Annotated[tuple[str, ...], BeforeValidator(_segments)] = ()
     """Take only these steps of an episode, as in `"3:10-199"`. Several segments of one episode
-    split it: `["3:0-199", "3:200-"]`."""
+    split it: `["3:0-199", "3:200-"]`. The other episodes stay whole."""
     trim_start: Whole = 0
     """Cut this many steps from the start of each episode."""
     trim_end: Whole = 0

@@ -14,8 +14,8 @@ def idle_steps(signals: Signals) -> np.ndarray:  # [E, 2]
     # A joint may sag or settle while its target stands still.
     tolerance = (signals.tolerance * np.where(signals.targets >= 0, 5, 1))[columns]
     idle = []
-    for track in signals.tracks:
-        values = track.values[:, columns]
+    for track, scale in zip(signals.tracks, signals.scales, strict=True):
+        values = track.values[:, columns] / scale
         start = _rest(values, tolerance)
         if start == len(values) - 1:
             idle.append((track.steps, 0))
@@ -45,8 +45,8 @@ def window_ranges(values: np.ndarray, size: int) -> np.ndarray:  # [T, C] -> [T,
 def _pauses(signals: Signals) -> Iterator[Finding]:
     """People stop to think, so only a pause that is far longer than the others' counts."""
     size, columns, found = signals.min_steps, ~_clocks(signals), []
-    for track in signals.tracks:
-        moved = window_ranges(track.values, size) > signals.tolerance / 2
+    for track, scale in zip(signals.tracks, signals.scales, strict=True):
+        moved = window_ranges(track.values / scale, size) > signals.tolerance / 2
         still = np.count_nonzero(moved[:, columns], axis=1) == 0
         between = np.maximum.accumulate(~still) & np.maximum.accumulate(~still[::-1])[::-1]
         (windows,), (end,) = longest_runs((still & between)[:, None])

@@ -7,9 +7,9 @@ import numpy as np
 
 from ..datasets.reader import Dataset
 from .disagreement import find_disagreement
-from .duplicates import find_duplicates
+from .duplicates import find_duplicates, find_shared_videos
 from .idle import find_idle
-from .sensors import find_frozen_cameras, find_gaps, find_jumps, find_stuck_joints
+from .sensors import find_frozen_cameras, find_gaps, find_jumps, find_other_units, find_stuck_joints
 from .signals import Finding, Signals, read_signals
 from .sources import Sources
 
@@ -17,9 +17,11 @@ CHECKS = (
     find_idle,
     find_frozen_cameras,
     find_gaps,
+    find_other_units,
     find_jumps,
     find_stuck_joints,
     find_duplicates,
+    find_shared_videos,
     find_disagreement,
 )
 

@@ -1,4 +1,4 @@
-"""Faults of the recording: frozen cameras, gaps in time, jumps and stuck joints."""
+"""Faults of the recording: frozen cameras, gaps in time, other units, jumps and stuck joints."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -44,6 +44,12 @@ def find_gaps(signals: Signals) -> Iterator[Finding]:
             more = f", and {len(steps) - 1} more" if len(steps) > 1 else ""
             detail = f"{own[worst]:.3g} s after step {worst}{more}"
             yield Finding(index, np.sqrt(lost.sum()), "gap in time", detail)
+
+
+def find_other_units(signals: Signals) -> Iterator[Finding]:
+    for index in np.flatnonzero(np.abs(np.log(signals.scales)) > np.log(25)).tolist():
+        detail = f"it moves {signals.scales[index]:.2g} times as far as the others"
+        yield Finding(index, 3, "other units", detail)
 
 
 def find_jumps(signals: Signals) -> Iterator[Finding]:

@@ -61,15 +61,23 @@ class Signals:
     @cached_property
     def tolerance(self) -> np.ndarray:  # [columns]
         """A change that is no movement: 2% of the range, or six deviations of the noise."""
-        # Smooth motion has hardly any second difference. That of noise has 6 times its variance.
-        bends = [np.diff(t.values, 2, axis=0) for t in self.tracks if len(t.values) > 2]
-        noise = np.median([np.sqrt((b**2).mean(0) / 6) for b in bends], axis=0) if bends else 0
-        jitter = 6 * noise * np.ones(len(self.names))
+        jitter = 6 * np.median([_noise(track.values) for track in self.tracks], axis=0)
         # Where no column is smooth, as in a log of separate decisions, the changes are no noise.
         for side in (self.is_action, ~self.is_action):
             if not ((jitter > 0) & (jitter < self.ranges / 4))[side & self.is_continuous].any():
                 jitter[side] = 0
         return np.where(self.is_continuous, np.maximum(0.02 * self.ranges, jitter), 0)
+
+    @cached_property
+    def scales(self) -> np.ndarray:  # [E]
+        """1, but for an episode that moves smoothly on another scale, as in other units."""
+        ranges = np.array([np.ptp(track.values, axis=0) for track in self.tracks])
+        if not (moving := self.is_continuous & ~self.is_visual & ranges.any(0)).any():
+            return np.ones(len(self.tracks))
+        smooth = ranges > 30 * np.array([_noise(track.values) for track in self.tracks])
+        scales = np.quantile((ranges / self.ranges)[:, moving], 0.7, axis=1, method="lower")
+        differs = (smooth[:, moving].mean(1) > 0.5) & ((scales < 0.1) | (scales > 10))
+        return np.where(differs, scales, 1)
 
     @property
     def joints(self) -> np.ndarray:  # [columns] bool
@@ -160,6 +168,12 @@ def longest_runs(flags: np.ndarray) -> tuple[np.ndarray, np.ndarray]:  # [T, C] 
     lengths = rows - np.maximum.accumulate(np.where(flags, 0, rows), axis=0)
     lengths = np.vstack([np.zeros((1, flags.shape[1]), int), lengths])
     return lengths.max(0), lengths.argmax(0)
+
+
+def _noise(values: np.ndarray) -> np.ndarray:  # [T, C] -> [C] deviations
+    """Smooth motion has hardly any second difference. That of noise has 6 times its variance."""
+    bends = np.diff(values, 2, axis=0)
+    return np.sqrt((bends**2).sum(0) / max(1, 6 * len(bends)))
 
 
 def _numbers(episode: Episode, states: list[Part], actions: tuple[Part, ...]) -> np.ndarray:

@@ -127,6 +127,8 @@ def edit(arguments: Namespace) -> None:
     if arguments.json:
         print_json({"parts": written} if shares else written[""])
     else:
+        for change in editor.changes():
+            print(change)
         for name, description in written.items():
             print(f"Wrote {destination / name}: {summary(description)}.")
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from arm_demos import STEPS, arm_episode, as_video, padded, with_steps, write
+from arm_demos import STEPS, arm_episode, as_video, in_radians, padded, with_steps, write
 from gymnasium.spaces import Box, Discrete, Text
 from projects import call
 
@@ -45,6 +45,7 @@ FAULTS = {
     "cut out": ("jump", lambda e: with_steps(e, np.r_[:20, 45:STEPS])),
     "dead encoder": ("stuck joint", lambda e: held(e, "state", np.s_[:, 1])),
     "broken off": ("short", lambda e: with_steps(e, range(10))),
+    "other units": ("other units", in_radians),
     "copy": ("duplicate", lambda e: arm_episode(1)),
     "noisy copy": ("duplicate", lambda e: nudged(arm_episode(12))),
     "trimmed copy": ("duplicate", lambda e: with_steps(arm_episode(12), range(15, 70))),
@@ -102,6 +103,12 @@ def test_a_camera_is_frozen_only_while_the_robot_moves(tmp_path, monkeypatch, fo
         episode.observations["top"] = as_video(episode.observations["top"], tmp_path / "a.mp4")
     expected = {1: ["frozen camera"], 2: ["frozen camera"], 3: ["idle start"]}
     assert flags_of(write(tmp_path / "a", episodes)) == expected
+
+
+def test_two_episodes_with_one_video_are_both_flagged(tmp_path):
+    episodes = [arm_episode(seed, camera=True) for seed in range(4)]
+    episodes[3].observations["top"] = episodes[1].observations["top"]
+    assert flags_of(write(tmp_path / "a", episodes)) == {1: ["shared video"], 3: ["shared video"]}
 
 
 def test_images_stand_in_for_a_missing_state(tmp_path):

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from arm_demos import JOINTS, STEPS, arm_episode, as_video, padded, write
+from arm_demos import JOINTS, STEPS, arm_episode, as_video, in_radians, padded, write
 from gymnasium.spaces import Box, Discrete
 from projects import call
 
@@ -177,6 +177,13 @@ def test_idle_steps_are_cut_but_no_outcome_is_lost(tmp_path, edit):
     assert np.abs(trimmed.lengths - [STEPS, STEPS, STEPS + 30]).max() <= 1
     assert trimmed.successes == [True] * 3 and trimmed.returns().tolist() == [0, 0, 1]
     assert np.array_equal(trimmed[1].observations["state"][0], moving.observations["state"][0])
+
+
+def test_an_episode_in_other_units_is_not_taken_for_idle(tmp_path):
+    episodes = [*map(arm_episode, range(4)), padded(in_radians(arm_episode(4)), start=20)]
+    flags = "--trim-idle", "--drop", "0-1"
+    outcome = call("data", "edit", write(tmp_path / "a", episodes), tmp_path / "b", *flags)
+    assert outcome.stdout.startswith("Left out episodes 0-1.\nCut 20 steps from episode 4.\n")
 
 
 def test_video_is_trimmed_renamed_and_merged_without_encoding(tmp_path, edit, monkeypatch):
