@@ -15,6 +15,7 @@ import jinja2
 from ...artifacts.curation.quality import check_dataset
 from ...artifacts.datasets.frames import browser_mp4
 from ...artifacts.datasets.reader import open_dataset
+from ...artifacts.store.files import room_for
 from ...artifacts.store.new_folder import new_folder, scratch_folder
 from ...rl_core.base.episode import Episode
 from ...rl_core.base.errors import InputError
@@ -101,7 +102,7 @@ def row_of(index: int, episode: Episode) -> Row:
 @contextlib.contextmanager
 def page_folder(out: Path) -> Iterator[Path]:
     """Like `new_folder`, but it replaces an earlier page, unless files were added to that."""
-    with contextlib.ExitStack() as stack:
+    with room_for(f"the page {out}"), contextlib.ExitStack() as stack:
         target, is_page = out.resolve(), (out / CONTENTS).is_file() and _is_untouched(out)
         home = stack.enter_context(scratch_folder(target.parent)) if is_page else None
         with new_folder(home / "page" if home else out) as folder:

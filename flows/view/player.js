@@ -136,9 +136,9 @@ function pathOf(values, low, high) {
 
 // Time
 
-// The middle of the step's frame, as rounding could put its start in the frame before.
+// Just after its frame's start, which rounding could miss. A fast camera has more frames in a step.
 function timeOf(step, offset) {
-  return offset + (step + 0.5) / dataset.playback_rate;
+  return offset + (step + 0.02) / dataset.playback_rate;
 }
 
 function drawStep() {

@@ -151,5 +151,6 @@ def check_action_bounds(alignment: Alignment, env_name: str) -> None:
         if other_categories or not np.array_equal(limits, own_limits):
             own, envs = (p.categories or p.space for p in (part.target, part.source))
             raise SchemaMismatch(
-                f"'{part.target.name}' is {envs} in {env_name}, and {own} in the policy."
+                f"'{part.target.name}' is {envs} in {env_name}, and {own} in the policy. "
+                "Train it with this env as its [env], so that it takes the env's actions."
             )

@@ -9,6 +9,7 @@ from browsing import PATIENCE, chromium
 from gymnasium.spaces import Box, Dict, Discrete, Text
 from PIL import Image
 from projects import call
+from videos import FPS, video_set, write_video
 
 from demoflow.artifacts import DatasetWriter, open_dataset
 from demoflow.rl_core import Episode, Schema
@@ -118,6 +119,16 @@ def test_cameras_and_plots_show_the_same_step(show, tmp_path):
         page.get_by_role("button", name="Play").click()
         page.get_by_text(f"step {29 - first},").wait_for()
         assert brightness(page) == pytest.approx([242, 13], abs=3.5)
+
+
+@pytest.mark.slow
+def test_a_camera_that_is_faster_than_the_steps_shows_each_steps_frame(show, tmp_path):
+    video_set(tmp_path / "source", lengths=[9], rate=3 * FPS)
+    write_video(tmp_path / "source" / "top.mp4", brightening(27, 64, 64, 3), rate=3 * FPS)
+    assert call("data", "import", tmp_path / "source", tmp_path / "fast").status == 0
+    page = show(tmp_path / "fast")
+    page.get_by_label("Step").fill("5")
+    assert brightness(page) == pytest.approx([10 + 8 * 15], abs=3.5)
 
 
 @pytest.mark.slow
