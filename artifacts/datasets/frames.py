@@ -104,10 +104,13 @@ class Frames:
 
     @property
     def is_plain_video(self) -> bool:
-        """Whether an MP4 file of its packets shows just these images, in this order."""
-        encoding, strides = self.clip.encoding, np.diff(self.clip.ranks[self.packets])
-        unchanged = not (encoding.resize or encoding.depths)
-        return encoding.is_video and unchanged and bool(((strides > 0) & (strides < TICKS)).all())
+        """Whether an MP4 file of its packets shows just these images, at a constant frame rate.
+
+        Some decoders, such as LeRobot's default, find a frame by the file's average rate.
+        """
+        encoding, strides = self.clip.encoding, set(np.diff(self.clip.ranks[self.packets]).tolist())
+        is_even = len(strides) <= 1 and all(0 < stride < TICKS for stride in strides)
+        return encoding.is_video and is_even and not (encoding.resize or encoding.depths)
 
     def mp4(self, rate: float) -> tuple[bytes, float]:
         """Of plain video, with no new encoding. Row i is shown at `offset + i / rate` seconds."""

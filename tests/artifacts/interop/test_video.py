@@ -26,6 +26,7 @@ from videos import (
     FULL_RANGE,
     ONE_KEYFRAME,
     OPEN_GOP,
+    frames_of,
     scene,
     spoil,
     video_set,
@@ -115,6 +116,13 @@ def test_a_video_that_is_faster_than_its_table_is_copied_too(tmp_path, rate):
     assert_same([episode.observations[CAMERA] for episode in dataset], wanted)
     assert_same(exported(dataset)[0], wanted)
     assert size_of(dataset.path.with_suffix(".out") / "videos") < 2 * size_of(tmp_path / "a")
+
+
+def test_an_episode_that_lost_rows_is_exported_at_a_constant_rate(tmp_path):
+    (wanted,) = video_set(tmp_path / "a", lengths=(20,))
+    kept = np.r_[:8, 14:20]
+    exported(written(tmp_path / "b", [cut(lazy(imported(tmp_path / "a"))[0], kept)]))
+    assert_same(frames_of(next(tmp_path.glob("b.out/videos/*/*/*.mp4"))), wanted[kept])
 
 
 def test_episodes_share_the_packets_since_their_keyframe(tmp_path):
