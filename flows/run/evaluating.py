@@ -11,6 +11,7 @@ from ...artifacts.interop.models import is_foreign_model, model_env_id, read_mod
 from ...artifacts.loading import load_policy, policy_folder, stored_tasks
 from ...artifacts.policies.description import read_description
 from ...artifacts.policies.storage import with_acting
+from ...artifacts.store.files import room_for
 from ...artifacts.store.new_folder import check_free, new_folder
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.registry import score_in
@@ -67,7 +68,8 @@ def evaluate_policy(
                 recording.add(episode)
 
         on_state, on_episode = films and films.add_frame, keep if films or recording else None
-        score = score_tasks(tasks, policy, config, monitor, on_state, on_episode)
+        with room_for("the episodes"):
+            score = score_tasks(tasks, policy, config, monitor, on_state, on_episode)
         if films:
             films.write_page(source, score)
     uri = source if source.startswith("models:/") else None
