@@ -78,7 +78,9 @@ class Clip:
 
     def cut(self, packets: np.ndarray) -> "tuple[Clip, np.ndarray]":
         """The least clip that decodes these packets, and their places in it."""
-        first, stop = int(self.keyframes_of(packets).min()), int(packets.max()) + 1
+        first = int(self.keyframes_of(packets).min())
+        # With the B-frames that are shown before the last one, so that no frame between is missing.
+        stop = int(np.flatnonzero(self.times <= self.times[packets].max())[-1]) + 1
 
         def read(start: int, end: int) -> list[bytes]:
             return self.read(first + start, first + end)
