@@ -14,6 +14,7 @@ from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
 from ...tasks.runtime import Runtime
+from ..servers.links import prefect_address
 from ..terminal.description import Block, Description, Table, as_markdown
 from .curves import Curve, draw_curves
 from .events import emit_decision
@@ -68,8 +69,9 @@ def publish(
         image = base64.b64encode(draw_curves(curves).encode()).decode()
         page += f"\n\n![Learning curves](data:image/svg+xml;base64,{image})"
     about = markdown_text(description.headline)
-    on_page(lambda: create_markdown_artifact(page, key="results", description=about))
-    get_run_logger().info("%s The results are under Artifacts.", description.headline)
+    if artifact := on_page(lambda: create_markdown_artifact(page, "results", about)):
+        link = f"{prefect_address(workspace)}/v2/artifacts/artifact/{artifact}"
+        get_run_logger().info("%s The results are under Artifacts: %s", description.headline, link)
 
 
 def _curves(execution: Execution) -> dict[str, list[Curve]]:

@@ -171,7 +171,7 @@ def test_a_cached_run_shows_its_last_line_without_a_reload(page, up):
     run_id = submit_form(page, page_of(up, "pole"), Seeds="0-0")
     page.get_by_role("tab", name="Logs").click()
     assert ends(page, up, run_id).endswith(f"{WEAK} is the champion already.")
-    expect(page.get_by_text("The results are under Artifacts.")).to_be_visible(timeout=5000)
+    expect(page.get_by_role("link", name="/artifacts/artifact/")).to_be_visible(timeout=5000)
     up.until(lambda: list(up.tasks(run_id).values()) == ["Cached"] * 6)
     assert len(up.events()) == 1
 
@@ -215,14 +215,17 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
 def test_a_model_is_evaluated_once_its_form_is_right(page, up):
     page.goto(f"{page_of(up, 'evaluate')}/run")
     page.get_by_role("button", name="Submit").click()
-    expect(page.get_by_text("'model' is a required property").first).to_be_visible()
+    expect((missing := page.get_by_text("'model' is a required property")).first).to_be_visible()
     screenshot(page, "wrong-field")
-    fill(page, Model="pole-bc/2", Episodes="0")
+    fill(page, Model="pole-bc/1", Episodes="0")
     expect(page.locator("input:out-of-range")).to_have_accessible_name("Episodes (Optional)")
-    message = ends(page, up, submit(page, Episodes="3"))
-    score = in_a_terminal(up, "evaluate", GOOD, "--episodes", 3, "--json").json["mean_score"]
-    assert message == f"{GOOD}: return {score:.1f}."
-    expect(open_results(page).get_by_role("row", name=GOOD)).to_contain_text(f"{score:.1f}")
+    fill(page, Episodes="3")
+    expect(missing.or_(page.get_by_text("less than the minimum"))).to_have_count(0)
+    message = ends(page, up, submit(page))
+    score = in_a_terminal(up, "evaluate", WEAK, "--episodes", 3, "--json").json["mean_score"]
+    assert message == f"{WEAK}: return {score:.1f}."
+    expect(open_results(page).get_by_role("row", name=WEAK)).to_contain_text(f"{score:.1f}")
+    up.until(lambda: "evaluate pole-bc/1: from a terminal" in (run["name"] for run in up.runs()))
 
 
 def test_a_setting_is_tuned(page, up):
