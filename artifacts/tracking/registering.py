@@ -6,7 +6,7 @@ import re
 import tempfile
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -19,7 +19,7 @@ from ..store.results import Input
 from ..store.workspace import slug
 from .lineage import mlflow_digest
 from .mlflow_adapter import DESCRIPTION, show_version, upload
-from .model_names import claim_model
+from .model_names import model_name, owner_tag
 from .registry import (
     SCORE_VERSION,
     acting_of,
@@ -33,7 +33,16 @@ from .registry import (
     verify_model,
 )
 from .runs import Tracker
-from .text import as_key, as_params, described, markdown_text, short_score, version_link
+from .text import (
+    as_key,
+    as_params,
+    described,
+    markdown_text,
+    short_score,
+    version_link,
+    with_lead,
+    without_lead,
+)
 from .trials import show_trials
 from .version_tags import packed, set_tags, tags_of
 
@@ -42,7 +51,6 @@ if TYPE_CHECKING:
     from mlflow.entities.model_registry import ModelVersion
 
 MADE_WITH = ("acting", "model_id", "demoflow.mlmodel")
-SHOWN_AS = 2  # raised when versions are shown anew, so that a run brings its own up to date
 TAGGED_METRICS = {"score_name", "mean_score", "mean_return", "normalized_score", "episodes"}
 TAGGED_METRICS |= {"estimated_return", "straying"}
 
@@ -68,10 +76,12 @@ class Candidate:
 def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
     """The URI of the version that is this policy, acting so, in this env. It is made if need be."""
     client, digest = tracker.client, candidate.policy.ref.digest
+    owner = owner_tag(experiment, candidate.name)
+    candidate = replace(candidate, lineage={**candidate.lineage, **owner})
     usual_name = slug(f"{experiment}-{candidate.name}")
     env = _env_digest(candidate.policy.path, candidate.policy.own_reads)
     with tracker.workspace.lock(f"model-{usual_name[:50]}"):
-        if (name := claim_model(client, experiment, candidate.name)) != usual_name:
+        if (name := model_name(client, experiment, candidate.name)) != usual_name:
             tracker.warn(f"The model {usual_name} is another policy's, so this one's is {name}.")
         found = client.search_model_versions(f"name = '{name}' and tags.digest = '{digest}'")
         found = [v for v in found if acting_of(v) == _given(candidate.acting)]
@@ -80,9 +90,7 @@ def register(tracker: Tracker, experiment: str, candidate: Candidate) -> str:
         repaired = version is not None and _repair(client, version, candidate)
         version = version or _create_version(client, name, candidate, env)
         # Everything below is done again if a run had to be made anew.
-        state = hash_json(
-            [candidate.run_id, candidate.lineage, candidate.about, candidate.score, SHOWN_AS]
-        )
+        state = hash_json([candidate.run_id, candidate.lineage, candidate.about, candidate.score])
         if repaired or tags_of(version).get("demoflow.recorded") != state:
             _record_metrics(tracker, version, candidate)
             _describe(tracker, version, candidate)
@@ -129,6 +137,7 @@ def _create_version(
     client: "MlflowClient", name: str, candidate: Candidate, env: str
 ) -> "ModelVersion":
     from mlflow.entities import LoggedModelOutput
+    from mlflow.exceptions import MlflowException
 
     run_id = candidate.run_id
     tags = {
@@ -147,6 +156,11 @@ def _create_version(
     mlmodel = _upload(client, model.model_id, location, candidate.policy.path, candidate.acting)
     client.finalize_logged_model(model.model_id, "READY")
     client.log_outputs(run_id, [LoggedModelOutput(model.model_id, 0)])
+    try:
+        client.create_registered_model(name)
+    except MlflowException as error:
+        if error.error_code != "RESOURCE_ALREADY_EXISTS":
+            raise
     tags |= {"model_id": model.model_id, "demoflow.mlmodel": mlmodel, "demoflow.env": env}
     # By location: MLflow would look a models:/ source up in the global tracking URI, not ours.
     return client.create_model_version(
@@ -247,10 +261,9 @@ def _store(client: "MlflowClient", files: Path, location: str) -> None:
 def _describe(tracker: Tracker, version: "ModelVersion", candidate: Candidate) -> None:
     """The version, its logged model and its run."""
     client, about = tracker.client, candidate.about
-    # The list of versions shows only its first few characters, and as plain text.
-    score, (first, _, rest) = _score_tag(candidate), (version.description or "").partition("\n\n")
-    rest = rest if first in (score, version.tags.get("score")) else version.description
-    description = "\n\n".join(filter(None, [score, described(rest, about)]))
+    score, tags = _score_tag(candidate), version.tags
+    rest = without_lead(version.description, [score, tags.get("score", "")])
+    description = with_lead(described(rest, about), score, tags.get("trials", ""))
     client.update_model_version(version.name, version.version, description)
     model = client.get_logged_model(tags_of(version)["model_id"])
     note = described(model.tags.get(DESCRIPTION), about)

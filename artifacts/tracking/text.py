@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ...rl_core.estimation.config import MAX_OOD_SHARE
@@ -59,6 +59,22 @@ def page_link(words: str, page: str) -> str:
 def version_link(uri: str) -> str:
     name, _, number = uri.removeprefix("models:/").rpartition("/")
     return page_link(uri, f"models/{name}/versions/{number}")
+
+
+def with_lead(description: str, score: str, trials: str) -> str:
+    """After a version's tags `score` and `trials`, in a few plain characters: the list of versions
+    shows no more of a description.
+    """
+    counts = re.match(r"(\S+) of (\S+)", trials)
+    lead = " · ".join(filter(None, [score, counts and f"{counts[1]}/{counts[2]} trials"]))
+    return "\n\n".join(filter(None, [lead, description]))
+
+
+def without_lead(description: str | None, scores: Collection[str]) -> str:
+    lead, _, rest = (description or "").partition("\n\n")
+    parts = lead.split(" · ")
+    is_ours = all(part in scores or re.fullmatch(r"\S+/\S+ trials", part) for part in parts)
+    return rest if is_ours else description or ""
 
 
 def described(description: str | None, paragraphs: Mapping[str, str]) -> str:

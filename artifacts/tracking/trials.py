@@ -23,7 +23,7 @@ from ..store.trials import (
 from ..store.workspace import Workspace
 from .mlflow_client import print_warning, readable_errors, writing
 from .registry import acting_of, find_version, open_registry, uri_of
-from .text import as_key, described, markdown_text
+from .text import as_key, described, markdown_text, with_lead, without_lead
 from .version_tags import tags_of
 
 if TYPE_CHECKING:
@@ -100,7 +100,10 @@ def show_trials(client: "MlflowClient", uri: str, workspace: Workspace) -> None:
         words = rate_words(summary) if summary else "none"
         tasks = list(summary["tasks"].items())[:DESCRIBED_TASKS] if summary else []
         paragraph = " · ".join([words, *(f"{task}: {rate_words(rate)}" for task, rate in tasks)])
-        description = described(version.description, {"Real trials": markdown_text(paragraph)})
+        score = version.tags.get("score", "")
+        rest = without_lead(version.description, [score])
+        rest = described(rest, {"Real trials": markdown_text(paragraph)})
+        description = with_lead(rest, score, words)
         shown = version.tags.get("trials", "none")
         if shown == words and (not summary or description == version.description):
             return

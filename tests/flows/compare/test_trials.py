@@ -70,6 +70,7 @@ def test_trials_stay_with_their_version_reach_mlflow_and_can_be_taken_back(lab):
     version = lab.mlflow.get_model_version("made-arm", 1)
     assert version.tags["trials"] == "7 of 10 succeeded (0.35 to 0.93)"
     assert r"&#60;b&#62;pour&#60;/b&#62; \| tea: 3 of 6" in version.description
+    assert version.description.startswith("7/10 trials\n\n**Real trials:** 7 of 10")
     metrics = lab.mlflow.get_run(version.run_id).data.metrics
     assert (metrics["trials"], metrics["trial_success_rate_low"]) == (10, pytest.approx(exact.low))
 

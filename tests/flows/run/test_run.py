@@ -11,7 +11,7 @@ import pytest
 from projects import TINY, computed, digests, finish, score, stage, wait_for
 
 from demoflow.artifacts import open_dataset
-from demoflow.artifacts.tracking.version_tags import tags_of
+from demoflow.artifacts.tracking.version_tags import set_tags, tags_of
 
 POLICIES = ["random", "expert", "bc", "dt"]
 STAGES = ["expert", "demos", "bc", "dt", *(f"evaluate:{policy}" for policy in POLICIES)]
@@ -117,8 +117,8 @@ def test_policies_whose_names_join_alike_get_a_model_each(warm):
         return score(result, student)["model_uri"]
 
     assert model("pole", "bc-small") == "models:/pole-bc-small/1"
-    for key in ("experiment", "policy"):  # as earlier releases left it
-        warm.mlflow.delete_registered_model_tag("pole-bc-small", key)
+    version = warm.mlflow.get_model_version("pole-bc-small", 1)
+    set_tags(warm.mlflow, version, {"owner": None})  # as earlier releases left it
     other = model("pole-bc", "small")
     assert re.fullmatch(r"models:/pole-bc-small-\w{6}/1", other)
     assert (model("pole", "bc-small"), model("pole-bc", "small")) == (

@@ -63,9 +63,11 @@ def test_the_runs_the_versions_and_the_students_link_show_the_scores(warm):
             expect(page.get_by_role("row", name="Version 2")).to_be_visible()
             screenshot(page, "mlflow-versions")
             for version, run in ((2, results[0]), (1, warm.first)):
-                row = page.get_by_role("row", name=f"Version {version}")
-                assert is_legible(row, number(score(run, "bc")["mean_score"]))
-            assert is_legible(page.get_by_role("row", name="Version 2"), "9 of 10")
+                description = (
+                    page.get_by_role("row", name=f"Version {version}").get_by_role("cell").last
+                )
+                assert is_legible(description, number(score(run, "bc")["mean_score"]))
+            expect(page.get_by_role("row", name="Version 2")).to_contain_text("9/10 trials")
 
             for markdown, name in zip(pages, ("mlflow-compare", "mlflow-cached"), strict=True):
                 (link,) = re.findall(r"\[compare the students\]\((.*?)\)", markdown)
