@@ -38,11 +38,11 @@ def number(value: float | None) -> str:
 
 
 def short_score(metrics: Mapping[str, Any]) -> str:
-    """Such as "0.98" or "≈213.0 (85% OOD)", for MLflow's narrow columns. Empty if there is none."""
+    """Such as "0.98" or "OOD ≈213.0", for MLflow's narrow columns. Empty if there is none."""
     if metrics.get("estimated_return") is None:
         return number(metrics.get("mean_score"))
-    ood = metrics["straying"]
-    return f"≈{number(metrics['estimated_return'])}" + f" ({ood:.0%} OOD)" * (ood > MAX_OOD_SHARE)
+    warning = "OOD " if metrics["straying"] > MAX_OOD_SHARE else ""  # first, as the rest may be cut
+    return f"{warning}≈{number(metrics['estimated_return'])}"
 
 
 def markdown_text(text: str) -> str:

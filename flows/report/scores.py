@@ -35,7 +35,7 @@ def score_parts(
         yield from [heading, plot, *tables]
     yield from comparison_tables.closing_blocks(comparison)
     if len(variants) == 1 and (rows := score_rows(_as_run(variants[0]))):
-        yield Table.of(rows, folded_under="Each seed, as `run` prints it")
+        yield Table.of(rows, folded_under="Each seed's scores")
     if not comparison["groups"]:
         if imitators := [made for made in stages if made.stage.get("imitates")]:
             yield "No policy was scored in an env. This is how well each copies held-out episodes."

@@ -4,6 +4,7 @@ from html.parser import HTMLParser
 
 from markdown_it import MarkdownIt
 
+from demoflow.artifacts.tracking.text import short_score
 from demoflow.flows.terminal.description import as_html, as_markdown, print_description
 from demoflow.flows.terminal.run_description import describe_run
 
@@ -67,5 +68,6 @@ def test_an_estimate_is_never_shown_bare():
     stages = [stage("iql"), stage("estimate:iql", "estimate")]
     description = describe_run({"stages": stages, "scores": [], "estimates": [estimate]})
     assert "too many OOD steps" in description.headline
+    assert short_score({"estimated_return": 5, "straying": 0.85}) == "OOD ≈5.00"  # in MLflow
     for words in ("85%", "cannot tell", "too many OOD steps", "no unobserved confounding"):
         assert words in as_markdown(description.blocks)

@@ -41,7 +41,11 @@ def test_the_runs_the_versions_and_the_students_link_show_the_scores(warm):
             finish(warm.start("run", "tiny.toml", *c, "--json", own_server=True)).json
             for c in (changes[1:], changes)
         ]
-        pages = [up.results(run["id"]) for run in up.runs()]
+        pages = [
+            artifact["data"]
+            for artifact in up.post("artifacts/filter", sort="CREATED_DESC")
+            if artifact["key"] == "results"
+        ]
         assert warm.call("promote", "models:/tiny-bc/2").status == 0
         assert (
             warm.call("trials", "add", "models:/tiny-bc/2", "--successes=9", "--episodes=10").status
@@ -69,7 +73,7 @@ def test_the_runs_the_versions_and_the_students_link_show_the_scores(warm):
                 assert is_legible(description, number(score(run, "bc")["mean_score"]))
             expect(page.get_by_role("row", name="Version 2")).to_contain_text("9/10 trials")
 
-            for markdown, name in zip(pages, ("mlflow-compare", "mlflow-cached"), strict=True):
+            for markdown, name in zip(pages, ("mlflow-cached", "mlflow-compare"), strict=True):
                 (link,) = re.findall(r"\[compare the students\]\((.*?)\)", markdown)
                 page.goto("about:blank")
                 page.goto(up.mlflow + html.unescape(link).removeprefix("/mlflow"))
