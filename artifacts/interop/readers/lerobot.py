@@ -6,8 +6,8 @@ Real sets have wrong totals and stale file indices, so the rows say which episod
 import functools
 import json
 import re
-from collections import Counter
-from collections.abc import Iterator
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -125,14 +125,17 @@ def read(path: Path, request: Request) -> Source:
                 yield number, rows
 
     def episodes() -> Iterator[Episode]:
+        doubts = defaultdict(list)
         for number, rows in sound_rows(needed):
-            about = listing.get(number, {})
-            said = about.get("tasks") or ()
+            about, indexed = listing.get(number, {}), []
             if TASK in rows and codes:
                 # A category. An index that is not listed is outside its space.
                 coded = [codes.get(index, -1) for index in one_per_row(TASK, rows[TASK]).tolist()]
                 rows[TASK] = np.array(coded)
-                said = [sentences[c] for c in dict.fromkeys(coded) if c >= 0 and sentences[c]]
+                indexed = [sentences[c] for c in dict.fromkeys(coded) if c >= 0 and sentences[c]]
+            task, doubt = _task_of(indexed, about.get("tasks") or ())
+            if doubt:
+                doubts[doubt].append(number)
             extras = {EXTRAS[k]: one_per_row(k, rows[k]) for k in EXTRAS if k in rows}
             if has_gaps:
                 extras["timestamp"] = one_per_row("timestamp", rows["timestamp"]).astype(float)
@@ -142,9 +145,11 @@ def read(path: Path, request: Request) -> Source:
                 as_action(action, rows),
                 as_reward(reward, rows),
                 extras=extras,
-                task="; ".join([said] if isinstance(said, str) else said) or None,
+                task=task,
                 success=None if succeeded is None else bool(succeeded),
             )
+        for doubt, doubted in doubts.items():
+            request.warn(f"in {name_episodes(doubted)}, {doubt}")
 
     def actions() -> Iterator[np.ndarray]:
         return (as_action(action, rows) for _, rows in sound_rows(acted))
@@ -185,6 +190,19 @@ def _tasks(path: Path) -> tuple[list[str], dict[int, int]]:
             sentences.append(sentence)
         codes[int(row[TASK])] = places[name_key(sentence)]
     return sentences, codes
+
+
+def _task_of(indexed: list[str], listed: str | Sequence[str]) -> tuple[str | None, str | None]:
+    """And any doubt about it. As in LeRobot, the rows' sentences come before the listed ones."""
+    listed = [each for each in ([listed] if isinstance(listed, str) else listed) if each]
+    doubt = None
+    if len(indexed or listed) > 1:
+        doubt = "there are several tasks, which are joined into one sentence with '; '."
+    if indexed and listed and not {*map(name_key, indexed)} <= {*map(name_key, listed)}:
+        doubt = (
+            "meta/episodes names another task than task_index does. That of task_index is taken."
+        )
+    return "; ".join(indexed or listed) or None, doubt
 
 
 def _span(about: dict[str, Any], key: str) -> tuple[float, float]:

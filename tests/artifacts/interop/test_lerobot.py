@@ -94,6 +94,18 @@ def test_sets_are_merged_by_name_and_keep_their_sentences(tmp_path):
         assert str(*change.values()) in message
 
 
+def test_an_episodes_entry_gives_the_task_that_its_rows_lack_and_is_doubted_if_it_differs(tmp_path):
+    source = lerobot(tmp_path / "a", tasks=("open", "close", "wipe"))
+    lines = (source / "meta/tasks.jsonl").read_text().splitlines()
+    (source / "meta/tasks.jsonl").write_text("\n".join(lines[:2]))
+    listed = [["Open", "valid"], ["open"], ["wipe"]]
+    entries = (json.dumps({"episode_index": e, "tasks": tasks}) for e, tasks in enumerate(listed))
+    (source / "meta/episodes.jsonl").write_text("\n".join(entries))
+    dataset = imported(source)
+    assert dataset.tasks == ["open", "close", "wipe"]
+    assert "in episode 1, meta/episodes names another task" in dataset.stderr
+
+
 def test_a_task_that_changes_within_an_episode_is_kept(tmp_path):
     source = lerobot(tmp_path / "a", columns={"task_index": [6, 6, 5]})
     assert imported(source).tasks == ["close; open"] * 2
