@@ -45,8 +45,8 @@ class Language:
         rows, codes = tree_length(observations), {}
         if tasks is None and self.needs_tasks:
             raise InputError(
-                f"This policy does several tasks, and was not told which. Give a sentence for each "
-                f"row, such as '{self.tasks[0]}': act(observations, tasks=[…])."
+                f"This policy does several tasks, and was not told which. Give a sentence such "
+                f"as '{self.tasks[0]}': with --instruction, or as act(observations, tasks=[…])."
             )
         told = self.tasks[:1] * rows if tasks is None else _strings("tasks", tasks, rows)
         self.check_tasks(told)

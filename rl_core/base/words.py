@@ -11,14 +11,19 @@ Words: TypeAlias = tuple[str, ...]
 # Scripts that put no spaces between words, by how their characters' Unicode names start.
 UNSPACED = ("CJK", "IDEOGRAPHIC", "HIRAGANA", "KATAKANA", "THAI", "LAO", "KHMER", "MYANMAR")
 # Over the classes of a text's characters. A sign stays, as "-1" and "-x" are not "1" and "x".
-WORD = re.compile(r"(?<![admu])-(?=[ad])|(?<![ad])-(?=d)|d+(?:\.d+)*|a[am]*|[us]m*")
+WORD = re.compile(
+    r"(?<![admu])-(?=a)|(?<![ad])-(?= *\.?d)|(?:(?<![ad.])\.)?d+(?:\.d+)*|a[am]*|[us]m*"
+)
+# Word processors turn a minus sign into a dash.
+DASHES = dict.fromkeys([*range(0x2010, 0x2016), 0x2212], "-")
+SYMBOLS = "%‰/&#"  # that Unicode counts as punctuation
 
 
 @lru_cache(maxsize=2**16)
 def words_of(text: str) -> Words:
     """Each number and each symbol is a word, and so is each character of Chinese or Thai."""
     text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    text = "".join(c for c in text.replace("\N{MINUS SIGN}", "-") if not _is_invisible(c))
+    text = "".join(c for c in text.translate(DASHES) if not _is_invisible(c))
     classes = "".join(map(_class_of, text))
     return tuple(text[word.start() : word.end()] for word in WORD.finditer(classes))
 
@@ -41,6 +46,8 @@ def _class_of(character: str) -> str:
     category = unicodedata.category(character)[0]
     if character in "-.,":
         return "-" if character == "-" else "."
+    if character in SYMBOLS:
+        return "s"
     if category == "L":
         return "u" if unicodedata.name(character, "").startswith(UNSPACED) else "a"
     return {"M": "m", "N": "d", "S": "s"}.get(category, " ") if character != "`" else " "

@@ -95,6 +95,15 @@ def test_case_punctuation_and_unicode_form_do_not_count(policy):
     assert words_of("turn-by -1.5") == ("turn", "by", "-", "1.5")
 
 
+def test_a_number_keeps_its_sign_its_point_and_its_unit():
+    assert (
+        words_of("to \u20131") == words_of("to - 1") == words_of("to \u22121") == ("to", "-", "1")
+    )
+    different = ["to 1", "to -1", "to .1", "to -.1", "to 1%", "to 1/2", "to 1 2", "to 1.2"]
+    assert len(set(map(words_of, different))) == len(different)
+    assert words_of("to 1.") == words_of("to...1") == words_of("to, 1") == ("to", "1")
+
+
 def test_a_new_sentence_is_followed_only_where_the_demos_show_its_pattern():
     ways = {"left": -0.6, "back": -0.2, "on": 0.2, "right": 0.6}
     speeds = {"slowly": -0.6, "gently": -0.2, "briskly": 0.2, "fast": 0.6}
