@@ -25,7 +25,7 @@ class Actor:
         self, model: Model, peers: Sequence[Model], robot: Schema, every_tick: bool
     ) -> None:
         self.model = model
-        self.alignment = align(robot, model.schema, ("the robot", "the policy"))
+        self.alignment = align(robot, model.schema, ("the client", "the policy"))
         self.has_history = any(peer.history > 1 for peer in peers)
         self.steps = min(peer.horizon for peer in peers)
         if self.has_history and not every_tick:

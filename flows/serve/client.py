@@ -2,12 +2,14 @@
 
 with Client("ws://127.0.0.1:8000", key) as client:
     while the_episode_goes_on:              # once for each tick
-        action = client.act(observation)    # raises ServerError: then stop the robot
+        action = client.act(observation)    # even during a takeover
         if a_person_has_taken_over:
             action = their_action
         robot.send(action)
         client.report(action, intervention=a_person_has_taken_over)
     client.end(success=True)                # the next `act` starts another episode
+
+If `act` raises ServerError, stop the robot.
 """
 
 import contextlib
@@ -25,6 +27,7 @@ from websockets.sync.client import connect
 
 FADE_STEPS = 8  # over which the gap between two chunks is closed
 REST_TIMEOUT = 120.0  # seconds for an answer between episodes, when the robot is at rest
+ENDINGS = ("terminated", "truncated", "unknown")
 
 
 class ServerError(RuntimeError):
@@ -76,7 +79,7 @@ class Client:
         self._take_answer(wait=False)  # which raises if the server is gone
         if time.monotonic() - self._acted_at > self.timeout:  # after a pause, the plan is stale
             self._take_answer(wait=True)
-            self._plan = self._chunk = self._plan[:0]
+            self._plan = self._chunk = self._last = self._plan[:0]
         elif self._taken_over and self.overlap and not len(self._plan):
             self._join()  # from the person's action
         if self._asked and not len(self._plan):
@@ -102,7 +105,12 @@ class Client:
         self, action: Any, intervention: bool = False, reward: "float | None" = None
     ) -> None:
         """What the robot really did at this tick, and whether a person chose it."""
-        self._last = np.array(action).ravel()
+        if self._report or self._step == 0:  # it would be paired with another tick's observation
+            raise ValueError("Call `act` before each `report`, even while a person has taken over.")
+        taken = np.array(action).ravel()
+        if taken.dtype.kind not in "biuf" or taken.shape != self._last.shape:
+            raise ValueError(f"Report a flat action of {len(self._last)} numbers, as `act` gives.")
+        self._last = taken
         self._report = {
             "action": self._last,
             "intervention": bool(intervention),
@@ -119,6 +127,8 @@ class Client:
         `ending` is "terminated" if the task ended it, or "truncated" if time ran out. In an A/B
         test, the answer has `decided` and a `verdict`.
         """
+        if success not in (True, False, None) or ending not in ENDINGS:
+            raise ValueError(f"`success` is True, False or None, and `ending` one of {ENDINGS}.")
         if self._step == 0:
             return {}
         self._take_answer(wait=True)
@@ -147,7 +157,7 @@ class Client:
         self._step = self._chunk_step = self._ask_after = 0
         self._chunk = np.zeros((0, 0))  # the newest, whose first action was for `_chunk_step`
         self._plan = self._chunk  # the actions from this tick on
-        self._last = np.zeros(0)  # the previous tick's action
+        self._last = np.zeros(0)  # the previous tick's action, unless that is stale
         self._asked: tuple[int, float] | None = None  # the step and time of an open request
         self._layout: dict = {}  # of the actions, from the episode's first answer
         self._report: dict = {}
@@ -161,7 +171,12 @@ class Client:
         left = asked_at + (self.timeout if step else REST_TIMEOUT) - time.monotonic()
         if not (answer := self._receive(max(left, 0) if wait or left <= 0 else None)):
             return
-        self._layout = answer.get("demoflow", self._layout)
+        if step == 0:
+            self._layout = answer["demoflow"]
+            blend = self._layout["blend"] = self._layout["blend"].copy()
+            if not all(-len(blend) <= index < len(blend) for index in self.grippers):
+                self._fail(f"grippers is {self.grippers}, but there are {len(blend)} actions.")
+            blend[self.grippers] = False
         self._asked, self._chunk, self._chunk_step = None, answer["actions"], step
         self._ask_after = execute = self._layout["execute"]
         if self.overlap:
@@ -173,12 +188,11 @@ class Client:
     def _join(self) -> None:
         """Follow the newest chunk from this tick on, without the steps that have passed."""
         new, old = self._chunk[self._step - self._chunk_step :], self._plan
-        if self._step and len(new) and new.dtype.kind == "f":
-            start = old[0] if len(old) else self._last
+        start = old[0] if len(old) else self._last
+        if len(start) and len(new) and new.dtype.kind == "f":
             gap = start - new[0]
             # A move from one limit to the other is a gripper's switch, or an angle that wraps.
-            smooth = np.array(self._layout["blend"]) & (abs(gap) < 0.9 * self._layout["range"])
-            smooth[self.grippers] = False
+            smooth = self._layout["blend"] & (abs(gap) < 0.9 * self._layout["range"])
             fade = np.linspace(1, 0, min(FADE_STEPS, len(self._chunk) // 2) + 2)[1:-1]
             fade = np.pad(fade, (0, len(new)))[: len(new), None]
             low, high = np.minimum(new.min(0), start), np.maximum(new.max(0), start)

@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Box
 
-from ...artifacts.datasets.stills import resized, sides
-from ...artifacts.interop.reading.images import as_bytes, byte_scale
 from ...rl_core.base.actions import ActionRules
-from ...rl_core.base.alignment import align
+from ...rl_core.base.alignment import Alignment, align
 from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.schema import Part, Schema, name_key
 from ...rl_core.base.spaces import SpaceCheck, Tree, bounds, build_tree, leaf_at
+from .images import prepared
 from .messages import Report, Request, text_of
 
 # Left out of both names where they differ: `observation/images/top` is `top`.
@@ -42,7 +41,8 @@ class Layout:
             report.rate or served.rate,
             report.robot or served.robot,
         )
-        self._to_served = align(self.schema, served, ("the robot", "the policy"))
+        self._to_served = align(self.schema, served, ("the client", "the policy"))
+        _require_action_order(self._to_served, names)
         self._observations = {p.path: SpaceCheck(p.space, False) for p in self.schema.observations}
         self._actions = {p.path: SpaceCheck(p.space, False) for p in self.schema.actions}
 
@@ -55,8 +55,10 @@ class Layout:
             if value is None and [part] == texts:
                 value = prompt
             if value is None:
-                wanted = ", ".join(f"{p.name} {p.shape}" for p in self.schema.observations)
-                has = ", ".join(key[:50] for key, _ in given[:20]) or "nothing"
+                wanted = ", ".join(map(_described, self.schema.observations))
+                has = (
+                    ", ".join(k[:50] + " (None)" * (v is None) for k, v in given[:20]) or "nothing"
+                )
                 raise InputError(
                     f"'{part.name}' is missing. The policy takes: {wanted}. The request has: {has}."
                 )
@@ -129,6 +131,23 @@ def _named(part: Part, names: tuple[str, ...] | None) -> Part:
     return replace(part, names=names)
 
 
+def _require_action_order(to_served: Alignment, names: Mapping[str, tuple[str, ...]]) -> None:
+    """A robot that observes its joints in another order hardly takes commands in the policy's."""
+    for action in to_served.target.actions:
+        joints = [name_key(name) for name in action.names or ()]
+        for part in to_served.source.observations if _short(action.name) not in names else ():
+            own = [key for key in map(name_key, names.get(_short(part.name), ())) if key in joints]
+            if own != joints and len(own) == len(joints):
+                raise InputError(
+                    f"names gives '{part.name}' another order than the policy's actions have: "
+                    f"{', '.join(joints)}. Give the order of '{action.name}' too."
+                )
+
+
+def _described(part: Part) -> str:
+    return f"{part.name} {part.shape}" + (f" [{', '.join(part.names[:20])}]" if part.names else "")
+
+
 def _key(name: str) -> str:
     return name_key(name).replace("/", ".")
 
@@ -155,7 +174,7 @@ def _row(part: Part, value: Any, check: SpaceCheck) -> np.ndarray:  # [1, *part.
             raise InputError(f"'{part.name}' is '{value[:50]}'. {suggest(value[:50], codes)}")
         value = code
     given = _numbers(part.name, value)
-    row = _image(part, given)[None] if part.kind in ("rgb", "depth") else given[None]
+    row = prepared(part, given)[None] if part.kind in ("rgb", "depth") else given[None]
     if row.size == math.prod(part.shape) == 1:  # a lone number, with or without its axis
         row = row.reshape(1, *part.shape)
     if row.shape[1:] != part.shape:
@@ -175,24 +194,3 @@ def _numbers(name: str, value: Any) -> np.ndarray:
     if array.dtype.kind == "f" and not np.isfinite(array).all():
         raise InputError(f"'{name}' holds {'NaN' if np.isnan(array).any() else 'infinity'}.")
     return array
-
-
-def _image(part: Part, image: np.ndarray) -> np.ndarray:
-    """As an import prepares it: bytes, with the policy's order of axes, shrunk to its size."""
-    if not image.size or image.ndim < 2:
-        return image
-    if part.kind == "rgb" and image.dtype != np.uint8:
-        rows = image[None].astype(np.float32)
-        image = as_bytes(rows, byte_scale(rows, known=True) or 1)[0]
-    if image.ndim == 2 and len(part.shape) == 3 and part.shape[-1] == 1:
-        image = image[..., None]
-    if image.ndim != len(part.shape):
-        return image
-    axes = sides(part.shape)
-    if sides(image.shape) != axes:
-        image = np.moveaxis(image, *((-3, -1) if axes == (-3, -2) else (-1, -3)))
-    height, width = (part.shape[axis] for axis in axes)
-    same_channels = np.array_equal(np.delete(image.shape, axes), np.delete(part.shape, axes))
-    if same_channels and image.shape[axes[0]] >= height and image.shape[axes[1]] >= width:
-        return resized(image[None], (height, width))[0]
-    return image  # enlarged, it would be blurred as no image of the training was

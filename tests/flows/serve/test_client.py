@@ -126,8 +126,25 @@ def test_what_was_planned_before_a_pause_is_dropped(connected, monkeypatch):
     run(server, client, 2)
     later = module.time.monotonic() + 601
     monkeypatch.setattr(module, "time", type("Clock", (), {"monotonic": lambda: later}))
-    run(server, client, 1)
+    assert run(server, client, 1)[0, 0] == pytest.approx(
+        0.102
+    )  # with nothing of the old blended in
     assert server.asked == [True, False, True]
+
+
+def test_a_report_that_would_be_stored_wrongly_is_refused_at_once(connected):
+    server, client = connected(delay=4)
+    run(server, client, 1)
+    with pytest.raises(ValueError, match="flat action of 3 numbers"):
+        client.report({"pan": 0})
+    client.report([0, 0, 0], intervention=True)
+    with pytest.raises(ValueError, match="Call `act` before each `report`"):
+        client.report([1, 1, 1], intervention=True)
+    for outcome in ({"success": "n"}, {"success": True, "ending": "timeout"}):
+        with pytest.raises(ValueError, match="`success` is True, False or None"):
+            client.end(**outcome)
+    with pytest.raises(ServerError, match="there are 3 actions"):
+        run(*connected(delay=4, grippers=[6]), 1)
 
 
 def test_the_server_names_grippers_and_its_end_is_noticed(tmp_path):

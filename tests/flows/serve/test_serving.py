@@ -53,8 +53,9 @@ def camera(tmp_path_factory):
         {"state": STATE.tolist(), "images": {"top": IMAGE.transpose(2, 0, 1), "wrist": SMALL}},
         {"observation": {"State": STATE, "images": {"top": SMALL / 255}}, "time": np.float32(1)},
         {"state": dict(zip(JOINTS[::-1], STATE[::-1], strict=True)), "top": SMALL},
+        {"state": STATE, "top": np.pad(SMALL, [(0, 0), (5, 6), (0, 0)])},
     ],
-    ids=["own", "flat", "aloha", "nested", "elements"],
+    ids=["own", "flat", "aloha", "nested", "elements", "padded"],
 )
 def test_every_form_of_a_request_gets_the_policys_chunk(camera, request_):
     url, expected = camera
@@ -79,7 +80,7 @@ OBJECTS = {b"__ndarray__": True, b"data": bytes(24), b"dtype": "|O", b"shape": [
         ({"state": {"pan": 0, "lift": 0}, "top": SMALL}, "'gripper' of 'state' is missing"),
         ({"state": STATE, "top": IMAGE[..., :1]}, "'top' has shape (48, 64, 1)"),
         ({"state": STATE, "top": IMAGE[:16, :16]}, "'top' has shape (16, 16, 3)"),
-        ({"state": STATE, "top": SMALL / 127 - 1}, "'top' holds"),
+        ({"state": STATE, "top": SMALL / 127 - 1}, "floats from 0 to 1"),
         ({"state": STATE, "obs/top": SMALL, "images/top": SMALL}, "Both 'obs.top' and"),
         ({"state": STATE, "top": SMALL, "prompt": 3}, "'prompt' should be text"),
         ({"state": STATE, "top": SMALL, "demoflow": {"rest": True}}, "Did you mean 'reset'?"),
@@ -95,6 +96,14 @@ def test_a_bad_request_is_refused_and_disturbs_no_other_robot(camera, request_, 
     with plain(url) as good, plain(url) as bad:
         assert words in bad.refusal(request_)
         assert (good.infer({"state": STATE, "top": SMALL})["actions"] == expected).all()
+
+
+def test_a_float_image_that_overshoots_is_not_taken_for_a_dark_one(camera):
+    bright, floats = SMALL.copy(), SMALL / 255
+    bright[0, 0], floats[0, 0] = 255, 1.05
+    with plain(camera[0]) as client:
+        one, other = (client.infer({"state": STATE, "top": top}) for top in (bright, floats))
+    assert (one["actions"] == other["actions"]).all()
 
 
 def test_an_oversize_request_is_refused(camera):
@@ -156,6 +165,9 @@ def test_a_robot_with_its_own_order_of_joints_is_aligned_by_name(tmp_path):
     with served(tmp_path, policy) as url:
         with robot(url, names=names) as client:
             action = client.act({"state": [STATE[2], 9, STATE[0], STATE[1]]})
+        half_named = robot(url, names={"state": JOINTS[::-1]})
+        with half_named, pytest.raises(ServerError, match="Give the order of 'action' too"):
+            half_named.act(STATE)
         with robot(url, rate=10) as client, pytest.raises(ServerError, match="runs at 10 Hz"):
             client.act(STATE)
     assert action[::-1].tolist() == policy.act({"observation.state": STATE[None]})[0].tolist()
