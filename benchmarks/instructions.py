@@ -59,7 +59,7 @@ def measure(row, seed):
         before = cpu_seconds()
         measured = run(*experiment, "--seeds", seed, workspace=workspace)
         cpu = cpu_seconds() - before
-        assert not measured.result["errors"], measured.result["errors"]
+        assert not (errors := measured.result.get("errors")), errors
         (stage,) = (stage for stage in measured.result["stages"] if stage["name"] == "bc")
         policy = load_policy(stage["path"], sample=stage["acting"]["sample"])
     wrong = with_another_mission(policy, level) if level else with_another_instruction(policy, row)
