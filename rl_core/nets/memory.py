@@ -26,6 +26,10 @@ class History:
     def admit(self, envs: Envs, count: int) -> np.ndarray:
         """The envs' numbers. Room is made for new ones."""
         ids = np.arange(count) if envs is None else np.asarray(envs, np.int64)
+        if len(set(ids.tolist())) < len(ids):
+            raise InputError(
+                "envs names an env twice. A policy with memory takes one step at a time."
+            )
         if (missing := int(ids.max(initial=-1)) + 1 - len(self.steps)) > 0:
             self.steps, self.earned, self.awaiting = (
                 np.pad(column, (0, missing)) for column in (self.steps, self.earned, self.awaiting)
@@ -36,7 +40,7 @@ class History:
         return ids
 
     def reset(self, envs: Envs) -> None:
-        ids = self.admit(envs, len(self.steps))
+        ids = self.admit(envs if envs is None else np.unique(envs).tolist(), len(self.steps))
         self.steps[ids] = self.earned[ids] = self.awaiting[ids] = 0
         for column in self._columns.values():
             column[ids] = 0

@@ -78,6 +78,8 @@ def test_each_env_has_its_own_memory_until_it_is_reset():
     np.testing.assert_allclose(together[-1][1], policy.act_after(first)[0], atol=1e-5)
     np.testing.assert_allclose(together[-1][0], policy.act_after(second[2:])[0], atol=1e-5)
     assert abs(policy.act_after(second) - policy.act_after(second[2:])) > 1e-4
+    with pytest.raises(InputError, match="names an env twice"):
+        policy.act(first[:2], [0, 0])
 
 
 @pytest.mark.parametrize("name", ["discrete", "dagger"])
