@@ -102,7 +102,7 @@ def _text_part(observations: Tree, path: TreePath, tokenizer: Tokenizer) -> list
     if isinstance(values, str):
         raise InputError(f"{name} should be a list of strings, one for each row.")
     sentences = _strings(name, values, tree_length(observations))
-    require_known(tokenizer, sentences)
+    require_known(tokenizer, sentences, "Record more demos, so that they cover such instructions.")
     return sentences
 
 
@@ -120,13 +120,19 @@ def _strings(name: str, values: Any, rows: int) -> list[str]:
     return sentences
 
 
-def require_known(tokenizer: Tokenizer, sentences: Sequence[str]) -> None:
+def require_known(tokenizer: Tokenizer, sentences: Sequence[str], advice: str = "") -> None:
     for sentence in dict.fromkeys(sentences):
         if problem := tokenizer.problem(sentence):
-            raise _refusal(sentence, problem, tokenizer.sentences)
+            raise _refusal(sentence, problem, tokenizer.sentences, advice)
 
 
-def _refusal(sentence: str, problem: str, known: Sequence[str]) -> InputError:
+def _refusal(sentence: str, problem: str, known: Sequence[str], advice: str = "") -> InputError:
     sentence = sentence[:200]
-    advice = suggest(sentence, known) or f"It knows {len(known):,} sentences, such as '{known[0]}'."
+    # An import joins the sentences of an episode whose task changes.
+    if joined := [each for each in known if "; " in each and sentence in each.split("; ")]:
+        advice = (
+            f"It knows only the whole of '{joined[0]}'. To choose the task at each step, import "
+            "the demos with task_index among the observation keys."
+        )
+    advice = advice or suggest(sentence, known) or f"It knows such sentences as '{known[0]}'."
     return InputError(f"The policy cannot know what '{sentence}' asks, as {problem}. {advice}")

@@ -125,7 +125,7 @@ def _all_given(sentences: list[str], init: Language) -> list[str]:
     raise InputError(
         f"{len(missing):,} of the demos' {len(sentences):,} episodes have no task sentence, and "
         f"the policy is told its task, such as '{tasks[0]}' or '{tasks[1]}'. Give them theirs with "
-        "the import option `task`, `demoflow data edit --task` or `Episode.task`."
+        "`demoflow data edit --task-of EPISODES TEXT`, or as `Episode.task`."
     )
 
 
