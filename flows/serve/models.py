@@ -18,6 +18,7 @@ from ...artifacts.tracking.registry import find_version, open_registry, uri_of
 from ...artifacts.tracking.trials import find_tried_version
 from ...rl_core.base.alignment import align, merge_schemas
 from ...rl_core.base.errors import InputError
+from ...rl_core.base.policy import needs_tasks
 from ...rl_core.base.schema import Schema
 from ...rl_core.base.spaces import is_masked
 from ...rl_core.nets.chunks import ChunkPolicy
@@ -107,7 +108,8 @@ class Followed:
                 model = self.loader.load(uri)
                 align(self.schema, model.schema, ("the model that is served", uri))
                 self.model = model
-                self.say(f"{self.name} is now {uri}. New episodes use it.")
+                needs = " It has several tasks, so needs a prompt." * needs_tasks(model.policy)
+                self.say(f"{self.name} is now {uri}. New episodes use it.{needs}")
             self._problem = ""
         except Exception as error:  # whatever a version's own code raises, robots are still served
             if self._problem != str(error):

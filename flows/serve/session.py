@@ -11,6 +11,7 @@ import numpy as np
 
 from ...rl_core.base.errors import InputError, StageError
 from ...rl_core.base.spaces import Tree
+from ...rl_core.base.words import words_of
 from .acting import Actor
 from .layout import Layout
 from .messages import Report, Request
@@ -104,14 +105,16 @@ class LiveEpisode:
             self.spool = service.recorder.begin(self.layout.schema, self.model.uri)
         self.actor = Actor(self.model, peers, self.layout.schema, self.every_tick)
         self.steps = self.taken_over = 0
+        self.ended = False
         # A prompt holds until another is given. A policy of one task needs none.
         known = {task for peer in peers for task in getattr(peer.policy, "instructions", ())}
-        self.task: str | None = known.pop() if len(known) == 1 else None
+        self._only_task: str | None = known.pop() if len(known) == 1 else None
+        self.task = self._only_task
         self.success: bool | None = None
 
     def tick(self, request: Request) -> dict[str, Any] | None:
         report, observation = request.report, None
-        self.task = request.prompt or self.task
+        self._take_prompt(request.prompt)
         if report.reply or self._needs_every_observation:
             observation = self.layout.observation(request, self.task)
         action = self._reported(report)
@@ -130,7 +133,7 @@ class LiveEpisode:
     def finish(self, request: Request) -> None:
         report, recorder = request.report, self.service.recorder
         self._reported(report)
-        self.success = report.success
+        self.ended, self.success = True, report.success
         if self.spool:
             self.spool.add_outcome(report)
         # A policy that needed help has failed. Where a person did it all, it was not tried.
@@ -153,11 +156,21 @@ class LiveEpisode:
         outcome = {True: "success", False: "failure", None: "no outcome"}[self.success]
         name = "an episode" if number is None else f"episode {number}"
         model = "" if self.service.blind else f" of {self.model.uri}"
-        return f"{name}{model}: {self.steps} steps, {self.taken_over} taken over, {outcome}."
+        steps = self.steps if self.ended else self.steps - 1  # the last action was never reported
+        return f"{name}{model}: {steps} steps, {self.taken_over} taken over, {outcome}."
 
     @property
     def _needs_every_observation(self) -> bool:
         return bool(self.spool) or self.actor.has_history
+
+    def _take_prompt(self, prompt: str | None) -> None:
+        if not prompt or prompt == self.task:
+            return
+        self.task, only = prompt, self._only_task
+        if only and words_of(prompt) != words_of(only):
+            kept = " It is recorded as another task, so students will need prompts."
+            ignored = f"The policy has one task, {only!r}, and ignores the prompt {prompt!r}."
+            self.service.say(ignored + kept if self.spool else ignored)
 
     def _reported(self, report: Report) -> Tree:
         """The action that the robot took at the previous tick, if it says."""

@@ -184,6 +184,13 @@ def test_the_prompt_is_the_task(tmp_path):
             assert "Give a `prompt`" in client.refusal({"observation": STATE})
 
 
+def test_a_policy_of_one_task_says_that_it_ignores_another(tmp_path, capsys):
+    with served(tmp_path, trained(tasks=["open it"] * 2)) as url, plain(url) as client:
+        for prompt in ("Open it.", "shut it", "shut it"):
+            client.infer({"observation": STATE, "prompt": prompt})
+    assert capsys.readouterr().err.count("ignores the prompt") == 1
+
+
 def test_the_prompt_is_a_text_part_and_a_discrete_action_is_one_column(tmp_path):
     policy = trained(Schema.of(Dict(state=VECTOR, mission=Text(1, charset="ab")), Discrete(5)))
     with served(tmp_path, policy) as url, plain(url) as client:
