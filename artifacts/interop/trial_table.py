@@ -16,9 +16,11 @@ NAMES = {
     "success": r"success|succeeded|successful|outcome|result",
     "successes": r"(n |num )?successes",
     "episodes": r"(n |num )?(episodes|trials|attempts)",
+    "intervention": r"interventions?|intervened|takeovers?|taken over",
     "task": r"task|instruction|prompt",
     "model": r"model|model uri|uri|version|policy",
 }
+SUMMARIES = {"total", "totals", "grand total", "sum", "average", "avg", "mean", "success rate"}
 SUCCESS = r"1([.,]0+)?(e\+0+)?|true|yes|y|success|succeeded|pass|passed|ok"
 FAILURE = r"0([.,]0+)?(e\+0+)?|false|no|n|failure|fail|failed"
 COLUMNS = "It needs a column `success`, with 1 or 0 for each trial; or `successes` and `episodes`."
@@ -30,6 +32,7 @@ class TrialRow(NamedTuple):
     successes: int
     episodes: int
     digest: str  # of all its cells, such as a date or a note
+    was_helped: bool  # it succeeded after a takeover, which counts as a failure
 
 
 def read_trial_table(file: Path) -> list[TrialRow]:
@@ -60,17 +63,21 @@ def _read(text: str) -> list[TrialRow]:
         places["successes"] = places.pop("success")
     if ("successes" in places) != ("episodes" in places):
         raise InputError(COLUMNS)
+    _check_last_row(rows, places)
     trials = []
     for line, row in rows.items():
         cells = {role: row[place] for role, place in places.items()}
         try:
             if any(row[len(header) :]):
                 raise InputError("It has more cells than the header.")
-            counts = _counts(cells)
+            successes, episodes = _counts(cells)
         except InputError as error:
             raise InputError(f"row {line}: {error}") from error
-        digest = hash_json([counts, sorted(filter(None, row))])[:16]
-        trials.append(TrialRow(cells.get("model", ""), cells.get("task") or None, *counts, digest))
+        digest = hash_json([[successes, episodes], sorted(filter(None, row))])[:16]
+        took_over = not re.fullmatch(f"{FAILURE}|none|-|", cells.get("intervention", ""), re.I)
+        helped = took_over and "success" in cells and successes == 1
+        model, task = cells.get("model", ""), cells.get("task") or None
+        trials.append(TrialRow(model, task, successes - helped, episodes, digest, helped))
     if not trials:
         raise InputError("It has no trials below its header.")
     return trials
@@ -99,12 +106,22 @@ def _below_header(text: str) -> tuple[list[str], dict[int, list[str]]]:
     }
 
 
+def _check_last_row(rows: dict[int, list[str]], places: dict[str, int]) -> None:
+    """One that has only figures, below rows that all have more, may be their unlabelled sum."""
+    figures = {places.get(role) for role in ("success", "successes", "episodes", "intervention")}
+    has_more = [any(c for i, c in enumerate(row) if i not in figures) for row in rows.values()]
+    if len(has_more) > 1 and all(has_more[:-1]) and not has_more[-1]:
+        raise InputError(
+            f"row {max(rows)}: It may be a sum. If so, start it with `Total`; else fill it in."
+        )
+
+
 def _is_header(row: list[str]) -> bool:
     return any(re.fullmatch(f"{NAMES['success']}|{NAMES['successes']}", _name(c)) for c in row)
 
 
 def _is_total(row: list[str]) -> bool:
-    return words(next(filter(None, row))) in ("total", "totals", "grand total", "sum")
+    return words(next(filter(None, row))) in SUMMARIES
 
 
 def _name(cell: str) -> str:

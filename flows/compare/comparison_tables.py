@@ -20,11 +20,14 @@ from ..terminal.tables import (
     counted,
     estimate_cells,
     estimate_notes,
+    listed,
     number,
     score_cells,
     span,
 )
 from .trial_tables import trial_blocks
+
+MAX_FALLS = 3
 
 
 def describe_comparison(comparison: dict[str, Any]) -> Description:
@@ -123,9 +126,15 @@ def _pair_rows(group: dict[str, Any], difference: str) -> list[Row]:
             f"{level:.4g}% interval": span(pair["interval"]),
             "P(better)": number(pair.get("probability_of_improvement")),
             "verdict": pair["verdict"],
+            "lower on": listed(f"{t} ({number(gap)})" for t, gap in _falls(pair)),
         }
         for pair in group["pairs"]
     ]
+
+
+def _falls(pair: dict[str, Any]) -> list[tuple[str, float]]:
+    """The tasks where the first is furthest below the second, whether or not by chance."""
+    return [(task, gap) for task, gap in pair.get("tasks", {}).items() if gap < 0][:MAX_FALLS]
 
 
 def _notes(comparison: dict[str, Any]) -> Iterator[str]:

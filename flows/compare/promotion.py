@@ -23,7 +23,7 @@ from ...artifacts.tracking.registry import (
 )
 from ...artifacts.tracking.trials import tried_version
 from ...artifacts.tracking.version_tags import set_tags, tags_of
-from ...rl_core.base.errors import InputError
+from ...rl_core.base.errors import InputError, suggest
 from ...rl_core.base.monitor import Monitor
 from ...rl_core.base.parsing import parse
 from ...rl_core.estimation.config import MAX_OOD_SHARE
@@ -121,6 +121,8 @@ class Promoter:
             return Verdict(False, "It is the champion already.")
         if champion and identity(champion) == identity(candidate):
             return Verdict(False, "The champion has the same weights, and acts the same.")
+        if by_hand and champion and self.config.waive_tasks:  # a file's may outlive its task
+            self._check_waived(champion)
         trials = champion and self._deciding_trials(candidate, champion, by_hand)
         estimated = is_estimated(candidate) and not trials
         assumption = f" {ASSUMPTION}" if estimated else ""
@@ -174,6 +176,17 @@ class Promoter:
         set_tags(client, candidate, {tag: verdict.as_tag()})
         is_new = not (earlier and verdict.pending)
         return replace(verdict, reason=earlier + reason, is_new=is_new)
+
+    def _check_waived(self, champion: "ModelVersion") -> None:
+        with policy_folder(uri_of(champion), self.workspace) as folder:
+            tasks = list(read_description(folder).get("tasks", ()))
+        trials = trials_of(tried_version(champion), read_trials(self.workspace))
+        tasks += [each["task"] for each in trials if each["task"]]
+        for task in self.config.waive_tasks:
+            if task not in tasks:
+                raise InputError(
+                    f"The champion has no task '{task}'. {suggest(task, tasks)}".strip()
+                )
 
     def _deciding_trials(
         self, candidate: "ModelVersion", champion: "ModelVersion", by_hand: bool

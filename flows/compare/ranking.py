@@ -88,7 +88,7 @@ def _rank(entries: list[Entry], workspace: Workspace) -> dict[str, Any]:
                 "algo": entry.algo,
                 "seeds": len(entry.records),
             }
-            | (_estimate_summary(entry) if entry.is_estimated else _score_summary(entry))
+            | (_estimate_summary(entry) if entry.is_estimated else _score_summary(entry, entries))
             for entry in entries
         ],
         "pair_confidence": confidence,
@@ -106,6 +106,9 @@ def _pair(first: Entry, second: Entry, confidence: float, workspace: Workspace) 
     pair["verdict"] = "better" if decided else "cannot tell"
     if not first.is_estimated:
         pair["probability_of_improvement"] = _chance_of_better(first, second)
+        if first.tasks:
+            gains = by_task(first.table().mean(0) - second.table().mean(0), first.tasks)
+            pair["tasks"] = mean_by_task([{task: gain.mean() for task, gain in gains.items()}])
         pair["advice"] = None if decided else advise(first, second, confidence, workspace)
     return pair
 
@@ -119,14 +122,16 @@ def _chance_of_better(first: Entry, second: Entry) -> float:
     return float(np.mean([probability_of_improvement(*scores) for scores in tasks.values()]))
 
 
-def _score_summary(entry: Entry) -> dict[str, Any]:
+def _score_summary(entry: Entry, group: Sequence[Entry]) -> dict[str, Any]:
     """`interval` is the return's. The IQM and the normalised figures are the score's."""
     table, returns = entry.table(), entry.table("returns")
     interval = mean_interval(table, tasks=entry.tasks)
     iqm, iqm_interval = interquartile_mean(table.mean(1) if len(table) > 1 else table[0])
     if binary_outcomes(table) or (iqm_interval and iqm_interval[0] == iqm_interval[1]):
         iqm_interval = None  # its method needs scores that vary continuously
-    ends = [_mean_of(end) for end in zip(*map(reference_scores, entry.records), strict=True)]
+    if entry.tasks and len(table) == 1:
+        iqm_interval = None  # it would count the differences between tasks
+    ends = max(map(_scale, group), key=lambda ends: -np.inf if ends[1] is None else ends[1])
     scaled, scaled_interval = normalized(entry.mean, *ends), None
     if scaled is not None and interval:
         scaled_interval = [normalized(end, *ends) for end in interval]
@@ -147,6 +152,11 @@ def _score_summary(entry: Entry) -> dict[str, Any]:
         "models": [{name: score.get(name) for name in of_a_model} for score in entry.records],
         "failed_seeds": entry.failed_seeds,
     }
+
+
+def _scale(entry: Entry) -> list[float | None]:
+    """The scores that it would normalise to 0 and 1. A table takes its best expert's, for all."""
+    return [_mean_of(end) for end in zip(*map(reference_scores, entry.records), strict=True)]
 
 
 def _mean_of(values: Sequence[float | None]) -> float | None:

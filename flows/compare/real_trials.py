@@ -129,6 +129,8 @@ def trial_test(
         won, reason = False, f"{reason} The gain is below the margin of {margin:.4g}."
     if worse := _worse_tasks(pair, config):
         won, reason = False, f"{reason} It is significantly worse on {listed(worse)}."
+    if waived := [task for task in config.waive_tasks if task in pair.shared]:
+        reason += f" You allowed it to be worse on {listed(waived)}."
     tasks = {each["task"] for each in itertools.chain(*pair.sides)} - pair.shared.keys()
     if names := sorted(task or "trials with no task" for task in tasks):
         reason += f" Left out, as only one of the two has trials there: {listed(names)}."

@@ -58,13 +58,18 @@ def task_test(
     if new and not won and is_no_worse:  # a champion that is perfect could else never be replaced
         candidate, random = score(new, seed, episodes, against_random=True)
         won, reason, _ = paired_test(candidate, random, seed, config)
-        reasons.append(f"The champion lacks its {_tasks(new)}, so it met a random policy there.")
+        reasons.append(f"Its {_tasks(new)}, which the champion lacks, ran against a random policy.")
         reasons.append(reason)
     elif new:
         reasons.append(f"Left out, as the champion lacks them: its {_tasks(new)}.")
     if won and test and (worse := _retest(test, pair, score, config)):
         won = False
         reasons.append(f"But it got significantly worse on the {_tasks(worse)}. {WAIVE}")
+    compared = test.get("tasks", []) if test else []
+    if fell := [
+        t for t in compared if t["name"] in config.waive_tasks and t["candidate"] < t["champion"]
+    ]:
+        reasons.append(f"As you allowed, it fell on the {_tasks(list(map(_fall_words, fell)))}.")
     if lacking:
         reasons.append(f"It lacks the champion's {_tasks(lacking)}, as you allowed.")
     return won, " ".join(reasons), test
@@ -91,8 +96,11 @@ def _retest(
         task["worse"] = _fell(scores, config) and _is_lower(scores, level)
     others = [task for task in test.get("tasks", ()) if task["name"] not in tables]
     test["tasks"] = sorted([*retested, *others], key=_order)
-    worse = (task for task in retested if task["worse"])
-    return [f"{t['name']} ({t['candidate']:.3g} against {t['champion']:.3g})" for t in worse]
+    return [_fall_words(task) for task in retested if task["worse"]]
+
+
+def _fall_words(task: TaskComparison) -> str:
+    return f"{task['name']} ({task['candidate']:.3g} against {task['champion']:.3g})"
 
 
 def _task_comparisons(candidate: ScoreDocument, champion: ScoreDocument) -> list[TaskComparison]:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ...artifacts.interop.trial_table import check_counts, read_trial_table
+from ...artifacts.interop.trial_table import TrialRow, check_counts, read_trial_table
 from ...artifacts.store.trials import (
     TrialEntry,
     Trials,
@@ -28,6 +28,7 @@ def add_counts(
 ) -> dict[str, Any]:
     check_counts(successes, episodes)
     version = find_tried_version(uri, workspace)
+    (task,) = _as_first_spelt([task], workspace)
     trials = Trials(**version, task=task, successes=successes, episodes=episodes)
     entry = save_entry(workspace, [trials], "entered")
     return _document(f"Added {_amount([trials])}.", [entry], workspace)
@@ -35,7 +36,8 @@ def add_counts(
 
 def add_file(uri: str | None, file: Path, task: str | None, workspace: Workspace) -> dict[str, Any]:
     """A file is one entry. Added again, only the rows that it has gained count."""
-    trials, source = _file_trials(uri, file, task, workspace), str(file.resolve())
+    table, source = read_trial_table(file), str(file.resolve())
+    trials = _file_trials(table, uri, file, task, workspace)
     rows, policies = _rows(trials), {each["policy"] for each in trials}
     with workspace.lock("trials-files"):
         for entry in read_entries(workspace):
@@ -49,6 +51,12 @@ def add_file(uri: str | None, file: Path, task: str | None, workspace: Workspace
                 return _document(outcome, [entry], workspace)
             if is_this_file and is_of_these:
                 return _extend(entry, trials, workspace)
+            if is_of_these and _continues(entry["trials"], trials):
+                raise InputError(
+                    f"{file} starts with entry {entry['id']}, from {entry['source']}. "
+                    f"If it is the same sheet, first run `demoflow trials remove {entry['id']}`. "
+                    "If these are other trials, tell them apart by a column such as a date."
+                )
             if is_this_file and known <= rows:  # an alias has moved, and the file has grown
                 raise InputError(
                     f"Entry {entry['id']} has rows of {file}, as {_amount(entry['trials'])}. "
@@ -56,7 +64,9 @@ def add_file(uri: str | None, file: Path, task: str | None, workspace: Workspace
                     "URI in a column `model` after `demoflow trials remove`."
                 )
         entry = save_entry(workspace, trials, source)
-    return _document(f"Added {_amount(trials)}.", [entry], workspace)
+    helped = sum(row.was_helped for row in table)
+    note = f" A takeover counts as a failure, which changed {helped:,}." if helped else ""
+    return _document(f"Added {_amount(trials)}.{note}", [entry], workspace)
 
 
 def list_trials(model: str | None, workspace: Workspace) -> dict[str, Any]:
@@ -80,9 +90,8 @@ def remove_trials(name: str, workspace: Workspace) -> dict[str, Any]:
 
 
 def _file_trials(
-    uri: str | None, file: Path, task: str | None, workspace: Workspace
+    rows: list[TrialRow], uri: str | None, file: Path, task: str | None, workspace: Workspace
 ) -> list[Trials]:
-    rows = read_trial_table(file)
     named = {row.model for row in rows}
     if uri and len(named) == 1 and not rows[0].model.startswith("models:/"):  # only a label
         rows, named = [row._replace(model=uri) for row in rows], {uri}
@@ -94,21 +103,41 @@ def _file_trials(
     versions = {name: find_tried_version(name, workspace) for name in named}
     if uri and any(v != find_tried_version(uri, workspace) for v in versions.values()):
         raise InputError(f"{file} names other versions than {uri}. Give only the file.")
+    tasks = _as_first_spelt([row.task or task for row in rows], workspace)
     return [
         Trials(
             **versions[row.model],
-            task=row.task or task,
+            task=spelt,
             successes=row.successes,
             episodes=row.episodes,
             row=row.digest,
         )
-        for row in rows
+        for row, spelt in zip(rows, tasks, strict=True)
     ]
+
+
+def _as_first_spelt(tasks: Sequence[str | None], workspace: Workspace) -> list[str | None]:
+    """Names that differ only in letter case are one task."""
+    known = [*(each["task"] for each in read_trials(workspace)), *tasks]
+    spellings = {task.casefold(): task for task in reversed(known) if task}
+    return [task and spellings[task.casefold()] for task in tasks]
+
+
+def _continues(old: Sequence[Trials], new: Sequence[Trials]) -> bool:
+    """Whether `new` starts with the outcomes of `old`, and with most of its rows unchanged."""
+    pairs = list(zip(old, new, strict=False))
+    same = all(a[key] == b[key] for a, b in pairs for key in ("task", "successes", "episodes"))
+    unchanged = sum(a.get("row") == b.get("row") for a, b in pairs)
+    return same and len(pairs) == len(old) and 2 * unchanged > len(old)
 
 
 def _extend(entry: TrialEntry, trials: Sequence[Trials], workspace: Workspace) -> dict[str, Any]:
     """The entry's own rows stay as they are, as an alias in them may have moved since."""
-    left, new = _rows(entry["trials"]), []
+    old = entry["trials"]
+    if _continues(old, trials):  # notes may have been filled in
+        for kept, now in zip(old, trials, strict=False):
+            kept["row"] = now.get("row", "")
+    left, new = _rows(old), []
     if not left <= _rows(trials):
         raise InputError(
             f"{entry['source']} was added before, with rows that it no longer has. If it is "
@@ -118,7 +147,7 @@ def _extend(entry: TrialEntry, trials: Sequence[Trials], workspace: Workspace) -
     for each in trials:
         left[each.get("row")] -= 1
         new += [each] if left[each.get("row")] < 0 else []
-    entry = save_entry(workspace, [*entry["trials"], *new], entry["source"], replaces=entry["id"])
+    entry = save_entry(workspace, [*old, *new], entry["source"], replaces=entry["id"])
     outcome = f"Added {_amount(new)}. The file's other rows had been added before."
     return _document(outcome, [entry], workspace)
 

@@ -12,7 +12,6 @@ from .documents import RunDocument, ScoreResult, StageResult
 from .promotion_description import champion_blocks, describe_promotion
 from .tables import (
     Row,
-    counted,
     estimate_cells,
     estimate_notes,
     held_out_cells,
@@ -98,12 +97,14 @@ def task_blocks(
     students: Mapping[str, Mapping[str, float]],  # each one's scores, by task
     baselines: Mapping[str, Mapping[str, float]],
 ) -> Iterator[Block]:
-    """A row for each task, in the order of the lowest score that a student has there."""
+    """A row for each task, in the order of the first column."""
     columns = {**dict(list(students.items())[:MAX_TASK_COLUMNS]), **baselines}
-    ranked = list(students.values())[:MAX_TASK_COLUMNS] or list(baselines.values())[:1]
-    tasks = sorted(ranked[0], key=lambda task: sorted(scores[task] for scores in ranked))
+    name, first = next(iter(columns.items()))
+    tasks = sorted(first, key=lambda task: first[task])
     rows = [[task, *(number(scores[task]) for scores in columns.values())] for task in tasks]
-    yield Heading(f"Mean {measure} for each of {counted(len(tasks), 'task')}, the worst first")
+    order = f"the worst for {name} first" if len(students) > 1 else "the worst first"
+    each = f"each of {len(tasks)} tasks, {order}" if len(tasks) > 1 else "its task"
+    yield Heading(f"Mean {measure} for {each}")
     yield Table(["task", *columns], rows, columns)
     if len(students) > MAX_TASK_COLUMNS:
         yield f"{MAX_TASK_COLUMNS} of {len(students)} policies are shown. The JSON has them all."

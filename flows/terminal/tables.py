@@ -29,6 +29,7 @@ TEXT_COLUMNS |= {
     "source",
     "test",
 }
+TEXT_COLUMNS |= {"lower on"}
 MAX_LISTED = 5
 ASSUMPTION = (
     "An estimate assumes no unobserved confounding: that the logs hold everything that moved both "

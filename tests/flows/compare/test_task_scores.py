@@ -46,9 +46,11 @@ def test_a_task_that_got_worse_or_is_missing_stops_a_promotion(project):
     )
 
     wider = promote(add(project, "slight", "lift", "new", "pour", "wipe"))
-    assert wider["promoted"] and "lacks its task new, so it met a random" in wider["reason"]
+    assert wider["promoted"] and "Its task new, which the champion lacks" in wider["reason"]
     assert project.call("promote", "made-bet", "--rollback").status == 0
-    assert promote(lucky, "--waive-task", "pour")["promoted"]
+    assert "Did you mean 'pour'" in project.call("promote", lucky, "--waive-task", "puor").stderr
+    waived = promote(lucky, "--waive-task", "pour")
+    assert waived["promoted"] and "fell on the task pour (3 against 10)" in waived["reason"]
 
 
 def document(tasks, scores):  # [tasks, episodes]
@@ -89,5 +91,6 @@ def test_differences_between_tasks_are_no_variance():
     comparison = compare(entries)
     (pair,) = comparison["groups"][0]["pairs"]
     assert pair["interval"] == pytest.approx((52 - half, 52 + half))
+    assert list(pair["tasks"].items()) == [("hard", 2), ("easy", 102)]
     *_, table = (b for b in describe_comparison(comparison).blocks if isinstance(b, Table))
     assert table.rows == [["hard", "2.00", "0.00"], ["easy", "102.0", "0.00"]]

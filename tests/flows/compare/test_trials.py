@@ -112,12 +112,21 @@ def test_a_files_rows_count_once(lab):
     assert "Nothing was added" in add("copy.csv", "Day;Success\n1;1\n1;1\n1;0").stdout
     grown = "day,success\n1,1\n1,1\n1,0\n1,1\n"
     assert "Added 1 trial " in add("log.csv", grown).stdout
+    assert "the same sheet" in add("log (1).csv", grown + "2,0\n").stderr
     assert "trials remove" in add("log.csv", "day,success\n1,0\n").stderr
     lab.mlflow.set_registered_model_alias("made-arm", "champion", 2)
     assert "Nothing was added" in add("log.csv", grown).stdout
     assert add("log.csv", grown + "2,1\n").status == 2
     assert "Added 4 trials" in add("other.csv", grown).stdout
     assert lab.totals() == {OLD: (3, 4), NEW: (3, 4)}
+
+    sheet = "task,success,takeover,note\nPour,1,1,\npour,1,0,\npour,0,,\n"
+    assert "A takeover counts as a failure, which changed 1." in add("b.csv", sheet).stdout
+    assert "Added 1 trial " in add("b.csv", sheet[:-1] + "slipped\nPOUR,1,,\nAverage,1\n").stdout
+    (total,) = lab.call("trials", "list", NEW, "--json").json["totals"]
+    assert [(t, r["successes"], r["episodes"]) for t, r in total["tasks"].items()] == [
+        ("Pour", 2, 4)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -137,7 +146,7 @@ def test_a_files_rows_count_once(lab):
 )
 def test_a_file_reads_as_spreadsheets_save_it(tmp_path, text, encoding):
     (file := tmp_path / "trials.csv").write_bytes(text.encode(encoding))
-    _, tasks, successes, episodes, _ = zip(*read_trial_table(file), strict=True)
+    _, tasks, successes, episodes, *_ = zip(*read_trial_table(file), strict=True)
     assert ({*tasks}, sum(successes), sum(episodes)) == ({"café"}, 2, 3)
 
 
@@ -147,6 +156,7 @@ def test_a_file_reads_as_spreadsheets_save_it(tmp_path, text, encoding):
         "success,episodes\n1,1\n0,2\n",
         "successes;episodes\n1;1.000\n",
         "day,success\n1,\n",
+        "trial,success\n1,1\n2,0\n,1\n",
         "a,b\n1,2",
     ],
 )
