@@ -1,14 +1,12 @@
 """The flow on a real Dask scheduler with two workers, and an MLflow server that has a password."""
 
-import json
 import os
 import socket
-import subprocess
-import sys
 from contextlib import ExitStack, closing
 
 import pytest
-from projects import digests, finish, stage, wait_for
+from own_servers import dask_cluster
+from projects import digests, finish, stage
 from served import Up
 from troubles import (
     FINDS_THE_ENV,
@@ -32,25 +30,7 @@ pytest.importorskip("prefect_dask")
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory):
     """The scheduler's address."""
-    tmp_path = tmp_path_factory.mktemp("cluster")
-    about = tmp_path / "scheduler.json"
-    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
-    with ExitStack() as stack:
-
-        def start(*arguments):
-            command = [sys.executable, "-m", "dask", *arguments, *local, "--scheduler-file", about]
-            process = subprocess.Popen(command, cwd=tmp_path, env=os.environ | FINDS_THE_ENV)
-            stack.enter_context(ended_afterwards(process))
-
-        start("scheduler", "--port", "0")
-        for _ in range(2):
-            start("worker", "--no-nanny", "--nthreads", "1", "--local-directory", tmp_path)
-        from distributed import Client
-
-        wait_for(lambda: about.exists() and about.read_text().endswith("}"))
-        address = json.loads(about.read_text())["address"]
-        with Client(address, set_as_default=False, timeout=120) as client:
-            client.wait_for_workers(2, timeout=120)
+    with dask_cluster(tmp_path_factory.mktemp("cluster")) as address:
         yield address
 
 
