@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
 from small_runs import probe, random_demos, small, train_expert, train_student
 
 from demoflow.rl_core.base.errors import InputError
@@ -175,8 +175,8 @@ def test_a_policy_names_what_is_wrong_with_its_input(observations, message):
 @pytest.mark.parametrize(
     ("spaces", "message"),
     [
-        ({"observation_space": Dict(note=Text(5))}, "'note' is a Text"),
-        ({"action_space": Text(2)}, "Text spaces are not supported"),
+        ({"observation_space": Dict(note=Sequence(Discrete(2)))}, "'note' is a Sequence"),
+        ({"action_space": Text(2)}, "cannot be an action"),
     ],
 )
 def test_unsupported_spaces_are_refused_when_the_env_is_made(spaces, message):
