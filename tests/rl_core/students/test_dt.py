@@ -229,6 +229,7 @@ def test_it_asks_for_the_best_that_its_start_allows():
     table = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
     policy = train_student(small("dt", updates=400, context=2), table, 0).policy
     starts = torch.tensor([[0.0], [1.0]])
-    asked = policy.returns_to_go(torch.zeros(2), policy.observation_tokens(starts), torch.zeros(2))
+    zeros = torch.zeros(2)
+    asked = policy.returns_to_go(starts, zeros, policy.observation_tokens(starts), zeros)
     assert asked.tolist() == pytest.approx([4, 44], abs=1.5)
     assert policy.act(starts.numpy()).tolist() == [1, 1]
