@@ -31,11 +31,12 @@ from ..run.command_log import close_abandoned
 from ..run.events import emit_failure
 from ..run.from_terminal import waiting_outcomes
 from ..servers.process import ChildProcess, ServerProcess
-from .deployments import Deployment, Owner, Served, form_deployments, pause, serve_duplicates
+from .deployments import Deployment, Owner, form_deployments, pause, serve_duplicates
 from .experiment_forms import ExperimentForm
 from .served_run import is_paused
 
 RESUME_EARLY = timedelta(seconds=3)  # a server that is not ours fails a run at its pause's end
+CLAIMED = "`demoflow up` is starting it."
 POLLS_PER_LOOK = 5  # for duplicates
 
 
@@ -44,6 +45,7 @@ class Started:
     run: FlowRun
     child: ChildProcess
     placeholder: UUID | None  # a task that stands in for its first
+    is_labelled: bool = False
 
 
 @dataclass
@@ -95,7 +97,7 @@ class Runner:
                 self._follow_files()
                 if self.polls % POLLS_PER_LOOK == 0:
                     self._find_duplicates()
-                self._resume_paused()
+                self._attend_to_waiting()
                 self._start_due()
                 self._publish_waiting()
         except httpx.HTTPError as error:
@@ -122,6 +124,8 @@ class Runner:
             state = self._state(started.run)
             if not state or state.is_cancelling() or state.is_cancelled() or is_paused(state):
                 started.child.stop()
+            elif not started.is_labelled:
+                self._label(started)
             has_ended = started.child.process.poll() is not None
             if started.placeholder and (has_ended or self._has_stages(started.run)):
                 with contextlib.suppress(ObjectNotFound):
@@ -166,22 +170,31 @@ class Runner:
             except InputError as error:
                 _log(f"Warning: {error}")
 
-    def _resume_paused(self) -> None:
-        """At the end of their timeouts, as the UI's dialog promises."""
+    def _attend_to_waiting(self) -> None:
+        """Resume paused runs at their timeouts, as the UI's dialog promises. Start those that were
+        claimed, if the server's answer to that was lost.
+        """
         ours = {"deployment_id": {"any_": list(self.served)}}
-        paused = FlowRunFilter.model_validate(ours | {"state": {"type": {"any_": ["PAUSED"]}}})
-        for run in self.client.read_flow_runs(flow_run_filter=paused):
-            timeout = run.state and run.state.state_details.pause_timeout
-            if timeout and timeout - RESUME_EARLY <= datetime.now(UTC):
-                resumed = Scheduled(scheduled_time=timeout, message="Its pause has ended.")
-                with contextlib.suppress(ObjectNotFound):
+        states = {"state": {"type": {"any_": ["PAUSED", "PENDING"]}}}
+        waiting = FlowRunFilter.model_validate(ours | states)
+        for run in self.client.read_flow_runs(flow_run_filter=waiting):
+            assert run.state
+            timeout = run.state.is_paused() and run.state.state_details.pause_timeout
+            with contextlib.suppress(ObjectNotFound):
+                if timeout and timeout - RESUME_EARLY <= datetime.now(UTC):
+                    resumed = Scheduled(scheduled_time=timeout, message="Its pause has ended.")
                     self.client.set_flow_run_state(run.id, resumed, force=True)
+                elif run.state.message == CLAIMED and not self._has_process(run):
+                    self._start(run)
+
+    def _has_process(self, run: Any) -> bool:
+        return any(run.id == started.run.id for started in self.running)
 
     def _start_due(self) -> None:
         now = datetime.now(UTC)
         due = self.client.get_scheduled_flow_runs_for_deployments(list(self.served), now)
         # A run that was paused and resumed is due again, perhaps before its process is stopped.
-        due = [run for run in due if all(run.id != other.run.id for other in self.running)]
+        due = [run for run in due if not self._has_process(run)]
         newest = {_schedule_of(run): run for run in due}
         for run in due:
             with contextlib.suppress(ObjectNotFound):
@@ -189,24 +202,28 @@ class Runner:
                 if run is not newest[_schedule_of(run)]:
                     skipped = Cancelled(name="Skipped", message="A later run was already due.")
                     self.client.set_flow_run_state(run.id, skipped)
-                elif self._has_room_for(run):
-                    assert run.deployment_id
-                    self._start(run, self.served[run.deployment_id])
+                elif self._has_room_for(run) and self._claim(run):
+                    self._start(run)
 
     def _has_room_for(self, run: Any) -> bool:
         running = [_schedule_of(other.run) for other in self.running]
         return len(running) < self.limit and _schedule_of(run) not in running
 
-    def _start(self, run: Any, deployment: Served) -> None:
-        if self.client.set_flow_run_state(run.id, Pending()).status != SetStateStatus.ACCEPT:
-            return  # cancelled meanwhile, or another runner has it
-        run.name, form = deployment.name_of_run(run), deployment.form
-        placeholder = None
+    def _claim(self, run: Any) -> bool:
+        """False if it was cancelled meanwhile, or another runner has it."""
+        answer = self.client.set_flow_run_state(run.id, Pending(message=CLAIMED))
+        return answer.status == SetStateStatus.ACCEPT
+
+    def _start(self, run: Any) -> None:
+        deployment = self.served[run.deployment_id]
+        run.name, form, placeholder = deployment.name_of_run(run), deployment.form, None
         if issubclass(form, ExperimentForm):
             # An open page counts a run's tasks once, as it starts, and may say that it has none.
-            placeholder = self.client.create_task_run(
-                _starting, run.id, str(uuid4()), name="starting"
-            ).id
+            with contextlib.suppress(httpx.HTTPError):
+                key = str(uuid4())
+                placeholder = self.client.create_task_run(
+                    _starting, run.id, key, name="starting"
+                ).id
         order = [str(run.id), form.flow, self.cluster or "", json.dumps(self.sources)]
         child = ChildProcess(
             [f"{__package__}.served_run", *order],
@@ -215,11 +232,15 @@ class Runner:
             # With these held open, the servers outlast a killed `up` until the run has ended.
             pass_fds=[server.stdin.fileno() for server in self.servers.values()],
         )
-        self.running.append(Started(run, child, placeholder))
-        # Without a pid, the UI has no Cancel button for it.
-        pid = str(child.process.pid)
-        self.client.update_flow_run(run.id, name=run.name, infrastructure_pid=pid)
+        self.running.append(started := Started(run, child, placeholder))
         _log(f"{run.name}: started")
+        self._label(started)
+
+    def _label(self, started: Started) -> None:
+        """Without a pid, the UI has no Cancel button for it."""
+        pid = str(started.child.process.pid)
+        self.client.update_flow_run(started.run.id, name=started.run.name, infrastructure_pid=pid)
+        started.is_labelled = True
 
 
 @task

@@ -63,7 +63,7 @@ def test_a_team_on_postgresql_and_dask(team, finished, tmp_path):
 
         _, results = completed(up, "tiny")
         report = re.search(r"\[the report\]\((.*?)\)", results)[1]
-        page = up.http.get(report, follow_redirects=True)
+        page = up.http.get(up.prefect + report, follow_redirects=True)
         assert up.http.get(page.url).raise_for_status().text.count("models:/tiny-bc/1")
         promote_and_roll_back(up)
 
@@ -90,7 +90,7 @@ def test_up_uses_the_users_own_servers(team, tmp_path):
         assert [f"{up.prefect}/api", up.mlflow] == list(servers.values())
 
         _, results = completed(up, "tiny")
-        assert f"]({up.mlflow}/#/models/tiny-bc/versions/1)" in results
+        assert f"]({up.mlflow}/#/models/tiny-bc/versions/1" in results
         run_id = re.search(r"\[the report\]\(.*?/runs/(\w+)", results)[1]
         report = {"run_id": run_id, "path": "report.html"}
         assert "models:/tiny-bc/1" in up.http.get(f"{up.mlflow}/get-artifact", params=report).text

@@ -256,6 +256,15 @@ def test_a_run_whose_process_is_killed_emits_an_event(up):
     assert event["event"] == "demoflow.run.failed"
 
 
+@pytest.mark.slow
+def test_a_run_is_started_although_the_answer_to_its_claim_was_lost(up):
+    from demoflow.flows.up.deployment_runner import CLAIMED
+
+    path = f"deployments/{up.deployment('tiny')['id']}/create_flow_run"
+    run_id = up.post(path, state={"type": "PENDING", "message": CLAIMED})["id"]
+    assert up.final_state(run_id)["type"] == "COMPLETED"
+
+
 def test_sigterm_during_a_run_leaves_nothing_running(up):
     run_id, _ = stall_a_run(up, seed=2)
     family = descendants(up.process)
