@@ -58,6 +58,7 @@ class Lab(gym.ObservationWrapper):
         return {"camera": -state, "state": state}
 """
 FILES = [*recipe_files().values(), *sorted(ROOT.glob("examples/**/*.toml"))]
+FILES.remove(ROOT / "examples/robot/robot.toml")  # its own script runs it
 
 
 def is_listed(text, reasons):
@@ -182,8 +183,8 @@ def test_each_block_parses_even_if_it_cannot_run_here(page):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "page",
-    # test_docs.py follows the tutorial at its own budgets.
-    [page for page in PAGES if page.name != "tutorial.md" and blocks_of(page)],
+    # test_docs.py follows the tutorial, and flows/serve/test_versions.py runs serving.md's example.
+    [page for page in PAGES if page.name not in ("tutorial.md", "serving.md") and blocks_of(page)],
     ids=lambda page: page.name,
 )
 def test_a_page_can_be_followed(reader, page):
