@@ -83,7 +83,9 @@ def latency(scratch):
         show("One robot", round_trips(*address))
     with serve(scratch / "single", "--record", scratch / "recording") as address:
         show("With `--record`", round_trips(*address))
-        other = multiprocessing.get_context("spawn").Process(target=neighbour, args=address)
+        other = multiprocessing.get_context("spawn").Process(
+            target=neighbour, args=address, daemon=True
+        )
         other.start()
         while not (scratch / "recording" / "000001").exists() and other.is_alive():
             time.sleep(0.1)
