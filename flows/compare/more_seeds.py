@@ -21,7 +21,7 @@ def advise(first: Entry, second: Entry, confidence: float, workspace: Workspace)
     exact = sign_interval(first.table(), second.table(), confidence)
     more, commands = None, []
     if untried:
-        reason = "One seed shows no variance. After 2 more, compare again"
+        reason = "More episodes (evaluation.episodes) may decide. To judge training, add 2 seeds"
         commands = [_command(entry.variant, 2, workspace) for entry in untried]
     elif not growing or (exact and exact[0] <= 0):
         reason = "Only more episodes (evaluation.episodes) could decide"

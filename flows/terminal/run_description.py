@@ -125,7 +125,8 @@ def stage_blocks(stages: Sequence[StageResult], overrides: Sequence[str]) -> Ite
         yield f"Cached: {_stage_names(cached.values())}"
     by_reason = defaultdict(list)
     for stage in ran.values():
-        by_reason[listed(stage.get("reasons", ()), "; ")].append(stage)
+        why = listed(stage.get("reasons", ()), "; ")  # as `plan` said it, before the run
+        by_reason["first run" if why == "not run yet" else why].append(stage)
     rows = [{"stages": _stage_names(own), "why they ran": why} for why, own in by_reason.items()]
     if len(rest := list(by_reason.values())[MAX_REASONS:]) > 1:
         others = _stage_names(stage for own in rest for stage in own)
