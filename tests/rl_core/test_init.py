@@ -224,7 +224,7 @@ def test_critics_go_on_in_their_own_reward_scale(algo):
     init = start_from(first.policy, first.critics)
     second = train_student(config, replace(demos, rewards=2 * demos.rewards), 1, init=init)
     torch.testing.assert_close(second.critics, first.critics)
-    with pytest.warns(UserWarning, match="critics are for another algorithm or size of rewards"):
+    with pytest.warns(UserWarning, match="critics are for another algorithm, size of rewards"):
         train_student(config, replace(demos, rewards=99 * demos.rewards), 1, init=init)
 
 
