@@ -5,6 +5,7 @@ import json
 import subprocess
 import tempfile
 import time
+import tomllib
 from collections import Counter
 from dataclasses import replace
 from pathlib import Path
@@ -15,8 +16,9 @@ from gymnasium.spaces import Box
 from measuring import DEMOFLOW, numbers, print_heading, print_row, run
 
 from demoflow.artifacts import DatasetWriter, open_dataset
+from demoflow.rl_core import fit
 
-SPOILED, WORST = 20, 25
+SPOILED, WORST, UNSEEN_DEMOS = 20, 25, 30
 IN_ACTIONS = {name: fault for name, fault in TUNED.items() if "actions" in name or "axes" in name}
 FAULTS = {"all": TUNED, "actions": IN_ACTIONS}
 EXPERIMENT = """
@@ -117,12 +119,41 @@ def students(pusht, faults, seeds, scratch):
         print_row(name, numbers(column, 2), f"{column.mean():.2f}")
 
 
+def errors(pusht, seeds, scratch):
+    """Students' errors on unspoiled episodes that neither saw, which vary far less than scores."""
+    settings, table = tomllib.loads(STUDENT.format(name="bc", dataset=""))["students"]["bc"], []
+    algo, _ = settings.pop("algo"), settings.pop("datasets")
+    for seed in seeds:
+        order = np.random.default_rng(seed).permutation(len(pusht))
+        unseen, demos = ([pusht[int(i)] for i in part] for part in np.split(order, [UNSEEN_DEMOS]))
+        spoil(demos, TUNED, seed, path := scratch / f"errors-{seed}")
+        spoiled, (ranked, _) = open_dataset(path), check(path)
+        kept = [spoiled[index] for index in sorted(e["index"] for e in ranked[WORST:])]
+        policies = [fit(algo, each, seed=seed, **settings) for each in (spoiled, kept)]
+        table.append([action_error(policy, unseen) for policy in policies])
+    print_heading("Trained on", "Pixels from the demonstrator's actions, each seed", "Mean")
+    for name, column in zip(("all", "without-worst"), np.transpose(table), strict=True):
+        print_row(name, numbers(column, 2), f"{column.mean():.2f}")
+
+
+def action_error(policy, episodes):
+    """The mean distance over the chunks that it would execute."""
+    distances = []
+    for episode in episodes:
+        for step in range(0, len(episode) - policy.execute, policy.execute):
+            chunk = policy.act_after(episode.observations[: step + 1])
+            gaps = chunk - episode.actions[step : step + policy.execute]
+            distances.append(np.linalg.norm(gaps, axis=1).mean())
+    return np.mean(distances)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pusht", help="pusht_cchi_v7_replay.zarr")
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3, 4, 5])
     parser.add_argument("--clean", type=Path, nargs="*", default=[], help="more datasets to check")
     parser.add_argument("--students", choices=FAULTS, help="needs the pusht extra")
+    parser.add_argument("--errors", action="store_true", help="students' errors on unseen demos")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         scratch = Path(folder)
@@ -132,6 +163,8 @@ def main():
         pusht = open_dataset(scratch / "pusht")
         if arguments.students:
             students(pusht, FAULTS[arguments.students], arguments.seeds, scratch)
+        elif arguments.errors:
+            errors(pusht, arguments.seeds, scratch)
         else:
             ranking(pusht, arguments.seeds, scratch)
             flags([pusht.path, *arguments.clean])
