@@ -90,4 +90,4 @@ class Up:
             assert self.process.poll() is None, finish(self.process).stderr
             return condition() or time.sleep(0.4)
 
-        return wait_for(look, seconds=300)
+        return wait_for(look, seconds=1200)

@@ -64,7 +64,8 @@ class Runner:
         self.client = get_client(sync_client=True).__enter__()
         self.owner = Owner.of(self.workspace, has_own_server="prefect" in self.servers)
         self.sources = {deployment.name: deployment.source for deployment in self.deployments}
-        self.forms = form_deployments(list(self.sources))
+        files = [deployment.name for deployment in self.deployments if not deployment.is_recipe]
+        self.forms = form_deployments(list(self.sources), files[0] if len(files) == 1 else None)
         self.originals = [*self.forms, *self.deployments]
         for each in self.originals:
             each.serve(self.client, self.owner)

@@ -233,13 +233,14 @@ def serve_duplicates(
     return duplicates
 
 
-def form_deployments(experiments: Sequence[str]) -> list[Served]:
-    """Sweep and tune offer these experiments."""
+def form_deployments(experiments: Sequence[str], chosen: str | None = None) -> list[Served]:
+    """Sweep and tune offer these experiments, with one `chosen` already."""
+    choices = {"enum": list(experiments)} | ({"default": chosen} if chosen else {})
     return [
         Served(form.flow.removeprefix("demoflow-"), form, schema)
         for form, schema in (
-            (SweepForm, SweepForm.schema_for(experiments)),
-            (TuneForm, TuneForm.schema_for(experiments)),
+            (SweepForm, SweepForm.schema_for(choices)),
+            (TuneForm, TuneForm.schema_for(choices)),
             *((form, form.prefect_schema()) for form in (EvaluateForm, PromoteForm, RollbackForm)),
         )
     ]

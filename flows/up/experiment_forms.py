@@ -1,7 +1,6 @@
 """The forms that run an experiment, sweep it and tune it."""
 
 import re
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
@@ -82,9 +81,9 @@ class SweepForm(ExperimentForm):
     """Stages to compute again although they are cached, such as demos, bc."""
 
     @classmethod
-    def schema_for(cls, experiments: Sequence[str]) -> dict[str, Any]:
+    def schema_for(cls, choices: dict[str, Any]) -> dict[str, Any]:
         order = "experiment grid seeds overrides refresh jobs"
-        return cls.in_order(order, experiment={"enum": list(experiments)})
+        return cls.in_order(order, experiment=choices)
 
     @property
     def subject(self) -> str:
@@ -111,9 +110,9 @@ class TuneForm(ExperimentForm):
     """The sampler's seed. If empty, 0."""
 
     @classmethod
-    def schema_for(cls, experiments: Sequence[str]) -> dict[str, Any]:
+    def schema_for(cls, choices: dict[str, Any]) -> dict[str, Any]:
         order = "experiment params trials policy seeds overrides batch sampler search_seed jobs"
-        return cls.in_order(order, experiment={"enum": list(experiments)})
+        return cls.in_order(order, experiment=choices)
 
     @property
     def subject(self) -> str:
