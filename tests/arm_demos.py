@@ -51,7 +51,7 @@ def as_video(images, file, keyframe_every=25):
         for image in images:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(image, "rgb24")))
         container.mux(stream.encode())
-    return video_frames(file, 0, np.arange(len(images)) / 30, (0, np.inf), None)
+    return video_frames(file, file.name, 0, np.arange(len(images)) / 30, (0, np.inf), None, print)
 
 
 def with_steps(episode, steps):
