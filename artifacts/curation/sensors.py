@@ -132,7 +132,7 @@ def _spikes(changes: np.ndarray) -> np.ndarray:  # [T, C] -> [T, C]
     """How far each change lies beyond its neighbours. To start or stop at once is no spike."""
     if len(changes) < 3:
         return np.zeros_like(changes)
-    padded = np.pad(changes, ((1, 1), (0, 0)), mode="reflect")
+    padded = np.pad(changes, np.array([(1, 1), (0, 0)]), mode="reflect")
     before, after = padded[:-2], padded[2:]
     beyond = changes - changes.clip(np.minimum(before, after), np.maximum(before, after))
     return np.minimum(np.abs(beyond), np.abs(changes))

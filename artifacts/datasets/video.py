@@ -132,7 +132,8 @@ class VideoEncoder:
     def add(self, image: np.ndarray) -> None:
         image = np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3))
         if not self._lossless:
-            image = np.pad(image, [(0, len(image) % 2), (0, image.shape[1] % 2), (0, 0)], "edge")
+            padding = np.array([(0, len(image) % 2), (0, image.shape[1] % 2), (0, 0)])
+            image = np.pad(image, padding, "edge")
         if not self._count:
             self._stream.height, self._stream.width = image.shape[:2]
         frame = pyav().VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")

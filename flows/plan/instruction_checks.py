@@ -52,10 +52,12 @@ def check_instructions(
             )
         # A sentence model decides for itself what it knows, and a stored init may have one.
         if sentences and not (stored or any(each.text_encoder for each in chain)):
-            inputs = {TASK: Vocabulary().extended(episodes)} if len(sentences) > 1 else {}
+            language = Language(sentences)
+            if len(sentences) > 1:
+                language = Language(sentences, {TASK: Vocabulary().extended(episodes)})
             for task, config in experiment.tasks.items():
                 with about(f"tasks.{task}.instruction, for the student '{name}'"):
-                    Language(sentences, inputs).check_tasks(config.instruction)
+                    language.check_tasks(config.instruction)
 
 
 def _with_inits(name: str | None, experiment: Experiment) -> Iterator[str]:

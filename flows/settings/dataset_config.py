@@ -20,7 +20,7 @@ class Demos(Edits, DemosConfig):
     where_from: str | None = None
     """How to get `source`, which is said to whoever runs the experiment without it."""
     options: ImportOptions = ImportOptions()
-    from_: Texts = Field((), alias="from")
+    from_: Texts = Field(default=(), alias="from")
     """Curate this dataset, or this list of them, as `data edit` does. The keys from `drop` to
     `skip_missing` say how."""
 

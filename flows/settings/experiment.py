@@ -275,7 +275,8 @@ def _check_known(experiment: Experiment, key: str) -> None:
             return
         if name not in (known := {k.rstrip("_"): v for k, v in dict(table).items()}):  # `from_`
             raise InputError(f"--set {key}: there is no '{name}' to unset. {suggest(name, known)}")
-        table, inherited = known[name], name in getattr(table, "model_fields_set", table)
+        inherited = name in (table.model_fields_set if isinstance(table, Config) else table)
+        table = known[name]
     if re.match(r"tasks\.[^.]+\.(env|expert)\.", key) and inherited:
         raise InputError(f"--set {key}: the task has this from [{key.split('.')[2]}]. Set a value.")
 

@@ -7,7 +7,7 @@ row. So windows, replays and learners carry an instruction with no code of their
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -21,7 +21,7 @@ from .words import words_of
 
 Source: TypeAlias = TreePath | None  # a Text part of the observation, or TASK
 Tokenizer: TypeAlias = Vocabulary | Embeddings
-TASK = None
+TASK: Final = None
 MAX_CHARACTERS = 10_000
 
 

@@ -111,7 +111,7 @@ class StudentConfig(StageConfig):
     """Samples in an update."""
     lr: Positive = 1e-3
     """The peak learning rate."""
-    precision: Literal["auto", "float32", "bfloat16"] = Field("auto", validate_default=True)
+    precision: Literal["auto", "float32", "bfloat16"] = Field(default="auto", validate_default=True)
     """`bfloat16` is mixed precision, which is slow on CPUs that lack it. `auto` uses it on CUDA,
     but not for a learner of your own."""
     labels: Literal["played", "intended", "probabilities"] = "played"

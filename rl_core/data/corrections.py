@@ -68,7 +68,7 @@ def find_corrections(
 def _taken_over(table: EpisodeTable) -> np.ndarray:  # [steps] bool
     steps = table.step_offsets[-1]
     marks = table.extras.get(INTERVENTION, np.zeros(steps))
-    return np.reshape(marks, (steps, -1)).any(axis=1)
+    return np.count_nonzero(np.reshape(marks, (steps, -1)), axis=1) > 0
 
 
 def _before_takeovers(taken_over: np.ndarray, offsets: np.ndarray, steps: int) -> np.ndarray:

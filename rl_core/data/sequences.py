@@ -84,4 +84,4 @@ class SequenceBatches:
         chunks = chunks / chunks.sum(1, keepdim=True).clamp(min=1e-20)
         chunks = chunks * send(weights, device)[:, None]
         positions = send(self.sequences.positions[steps], device)
-        return batch | {"weights": chunks.view_as(batch["weights"]), "positions": positions}
+        return {**batch, "weights": chunks.view_as(batch["weights"]), "positions": positions}

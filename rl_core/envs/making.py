@@ -34,13 +34,15 @@ def make_env(config: EnvConfig) -> gym.Env:
             with Watchdog(config.id, config.timeout_seconds):
                 env = _bare_env(config)
                 if is_grid := _is_minigrid(env):
-                    from .mini_grid import with_mission, with_success
+                    from .mini_grid import with_success
 
                     env = with_success(env)
                 for wrapper in config.wrappers:
                     env = _wrapper(wrapper)(env, **wrapper.kwargs)
         keys = (*config.observe, *config.expert_observe)
         if is_grid and (not keys or "mission" in keys):
+            from .mini_grid import with_mission
+
             env = with_mission(env)
         reader = ReadMask(env) if config.action_mask else None
         env = _with_view(reader or env, config)

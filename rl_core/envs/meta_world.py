@@ -88,9 +88,9 @@ class CopiesModel:
     def _initialize_simulation(self) -> tuple[Any, Any]:
         model = copy.copy(_compiled(self.fullpath))  # not shared, as a reset moves its bodies
         model.vis.global_.offwidth, model.vis.global_.offheight = self.width, self.height
-        return model, mujoco.MjData(model)
+        return model, mujoco.MjData(model)  # type: ignore[attr-defined]
 
 
 @lru_cache(maxsize=1)
 def _compiled(path: str) -> Any:
-    return mujoco.MjModel.from_xml_path(path)
+    return mujoco.MjModel.from_xml_path(path)  # type: ignore[attr-defined]

@@ -60,7 +60,8 @@ class BabyAI(Success):
         try:
             self._bot = self._bot or Bot(level)
             self._bot.bfs_counter = 0
-            return int(self._bot.replan(self._taken))
+            action: Any = self._bot.replan(self._taken)
+            return int(action)
         except (AssertionError, DisappearedBoxError):  # how it says that it has no plan
             self._gave_up = True
             return int(level.actions.done)

@@ -124,7 +124,7 @@ def read_logs(
     last = (within + 1 == lengths[of]) & finished[of]
     rows, steps = table.observation_offsets[of] + within, table.step_offsets[of] + within
     observations, actions = take(table.observations, rows), take(table.actions, steps)
-    rewards = np.asarray(table.rewards[steps], np.float64)
+    rewards = np.asarray(take(table.rewards, steps), np.float64)
     acted = Features(table.action_space, actions, Packer(table.action_space).pack(actions))
     targets = np.column_stack([acted.encode(actions), rewards])
     observed = Features(table.observation_space, observations, targets)

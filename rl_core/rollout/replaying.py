@@ -8,7 +8,7 @@ import numpy as np
 from ..base.episode import Episode
 from ..base.errors import InputError, StageError
 from ..base.packing import Packer
-from ..base.policy import Envs
+from ..base.policy import Envs, Tasks
 from ..base.spaces import Tree
 from ..base.state import Stateful
 from ..envs.pool import EnvPool
@@ -26,7 +26,7 @@ class OpenLoopPolicy:
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         self._step = 0
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
         episodes = [self._episodes[env] for env in envs or ()]
         # An episode that goes on too long gets its last action again, and is refused at its end.
         rows = np.stack([episode[min(self._step, len(episode) - 1)] for episode in episodes])

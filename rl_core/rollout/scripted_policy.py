@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space
 
 from ..base.errors import InputError
-from ..base.policy import Envs
+from ..base.policy import Envs, Tasks
 from ..base.schema import Schema
 from ..base.spaces import Tree, tree_length
 from ..envs.making import require_scripted_expert
@@ -35,7 +35,7 @@ class ScriptedPolicy:
     def reset(self, envs: Envs = None, seeds: Sequence[int] | None = None) -> None:
         pass
 
-    def act(self, observations: Tree, envs: Envs = None) -> Tree:
+    def act(self, observations: Tree, envs: Envs = None, tasks: Tasks = None) -> Tree:
         if self._pool is None:
             raise InputError(
                 "A scripted expert reads its simulator, so it cannot act on observations alone. "

@@ -29,7 +29,7 @@ TRIAL_STEPS = 1000
 
 def watch_stage(stage: Stage, workspace: Workspace, folder: Path) -> None:
     _begin(stage, workspace, folder)
-    unkeyed = stage.details.get("tasks", {}).values() or [stage.details.get("env")]
+    unkeyed = stage.details.get("tasks", {}).values() or [stage.details.get("env", {})]
     for env, details in zip(stored_envs(stage.settings), unkeyed, strict=False):
         if not stage.steps_env and (env_references(env) or stage.folders):
             _try_env(EnvConfig.model_validate(env | details | {"subprocesses": 0}))

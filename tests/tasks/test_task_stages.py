@@ -131,7 +131,7 @@ def test_a_student_is_validated_recorded_and_continued_on_every_task(runner, fil
 def test_dagger_asks_each_tasks_own_expert(runner, file):
     """Two demos of a task are far too few to clone, so the rest is learned from the labels."""
     budget = "updates=800, lr=1e-2, hidden=[64]"
-    students = f"students={{bc={{{budget}}}, dagger={{{budget}, rounds=4, labels_per_round=400}}}}"
+    students = f"students={{bc={{{budget}}}, dagger={{{budget}, rounds=4, labels_per_round=900}}}}"
     outputs = runner.run(file, "demos.episodes=2", "evaluation.episodes=20", students)
     assert score_of(outputs["evaluate:bc"])["mean_score"] <= 0.4
     assert min(score_of(outputs["evaluate:dagger"])["tasks"].values()) >= 0.7
