@@ -119,7 +119,7 @@ def _instructions(policy: NetworkPolicy) -> dict[str, Any]:
 def _instruction_port(source: Source) -> str:
     return (
         "instruction.task"
-        if source is TASK
+        if source is None
         else ".".join(["instruction", "observations", *map(str, source)])
     )
 

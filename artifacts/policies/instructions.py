@@ -22,7 +22,7 @@ def write_language(language: Language, folder: Path) -> dict[str, Any]:
         next(iter(embedded.values())).model.copy_to(folder / MODEL)  # they share one
         (folder / EMBEDDINGS).write_bytes(save({i: each.vectors for i, each in embedded.items()}))
     inputs = [
-        {"part": None if source is TASK else list(source), **tokenizer.to_json()}
+        {"part": None if source is None else list(source), **tokenizer.to_json()}
         for source, tokenizer in language.inputs.items()
     ]
     return {"tasks": list(language.tasks), "inputs": inputs} if language.tasks or inputs else {}

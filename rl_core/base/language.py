@@ -7,7 +7,7 @@ row. So windows, replays and learners carry an instruction with no code of their
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from gymnasium import Space
@@ -21,7 +21,7 @@ from .words import words_of
 
 Source: TypeAlias = TreePath | None  # a Text part of the observation, or TASK
 Tokenizer: TypeAlias = Vocabulary | Embeddings
-TASK: Final = None
+TASK = None
 MAX_CHARACTERS = 10_000
 
 
@@ -51,7 +51,7 @@ class Language:
         told = self.tasks[:1] * rows if tasks is None else _strings("tasks", tasks, rows)
         self.check_tasks(told)
         for source, tokenizer in self.inputs.items():
-            sentences = told if source is TASK else _text_part(observations, source, tokenizer)
+            sentences = told if source is None else _text_part(observations, source, tokenizer)
             codes[source] = tokenizer.encode(sentences)
             if tasks is not None and TASK not in self.inputs:
                 self._require_agreement(told, sentences)
