@@ -113,9 +113,9 @@ def pusht_at_a_url(project, server):
 def lerobot_dataset(project, name):
     space = Dict(state=Box(-1, 1, (2,)), top=Box(0, 255, (32, 32, 3), np.uint8))
     with DatasetWriter(project.folder / "robot.zarr", space, Box(-1, 1, (2,))) as writer:
-        for _ in range(3):
+        for scale in (0.25, 0.5, 1):
             seen = {"state": numbers(21, 2), "top": images(21, 32, 32, 3)}
-            writer.add(Episode(seen, numbers(20, 2), None, "truncated"))
+            writer.add(Episode(seen, scale * numbers(20, 2), None, "truncated"))
     outcome = project.call("data", "export", "robot.zarr", name, "--format=lerobot", "--fps=10")
     assert outcome.status == 0, outcome.stderr
 

@@ -126,7 +126,7 @@ def other_values(value):
         return [[size + 1 for size in value] or [3], ["[0]"]]
     words = "[0] demoflow.flows.recipes.pusht_features:corners resnet18 gelu mse l1"
     words += " huber sgd constant intended life bfloat16 truncated final spatial-softmax"
-    return [3, 1, [-1, 1], *(word for word in words.split() if word != value)]
+    return [3, 1, [-1, 1], [32, 32], *(word for word in words.split() if word != value)]
 
 
 def settings_in(table, place=()):
@@ -140,6 +140,7 @@ def test_every_setting_of_every_algorithm_changes_a_key():
     elsewhere = {"algo", "device", "nodes", "rendezvous", "encoder", "env_kwargs", "subprocesses"}
     elsewhere.add("sampling_temperature")  # which is refused without `sample`
     elsewhere |= {"datasets", "init", "trust"}  # which name inputs: see test_keys.py
+    elsewhere.add("text_encoder")  # which names a model: see test_task_stages.py
     sections = [("expert", algo) for algo in EXPERTS if algo != "load"]
     for section, algo in sections + [("students.s", algo) for algo in STUDENTS]:
         chosen = f"{section}.algo={algo}"

@@ -92,7 +92,8 @@ def share_out(
         parts[homes.setdefault(sources.ids[index], emptiest)].add(index)
     for name in (name for name, part in parts.items() if not part):
         raise InputError(
-            f"--split: '{name}' would get none of the {len(indices):,} episodes. Raise its share."
+            f"--split: '{name}' would get none of the {len(indices):,} episodes. Raise its share. "
+            "Exact copies count as one."
         )
     return parts
 

@@ -13,6 +13,7 @@ from demoflow.artifacts.store.outputs import Output
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.artifacts.tracking.runs import StageRecord, Tracker
 from demoflow.artifacts.tracking.text import described, markdown_text
+from demoflow.artifacts.tracking.version_tags import tags_of
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 PAYING = """
@@ -73,7 +74,8 @@ def test_a_version_from_before_an_acting_setting_is_updated_unless_that_is_set(h
     settings = [{}, {"sampling_temperature": None}, {"sampling_temperature": 2}]
     for number, newer in enumerate(settings):
         publish(made, "bc", policy, acting={"sample": True} | newer, lineage={"n": str(number)})
-    assert Tracker(home).client.get_model_version("made-bc", "1").tags["n"] == "1"
+    versions = (Tracker(home).client.get_model_version("made-bc", number) for number in "12")
+    assert [tags_of(version)["n"] for version in versions] == ["1", "2"]
 
 
 def test_a_description_keeps_what_people_wrote_and_names_stay_text():
