@@ -24,7 +24,15 @@ def team(tmp_path, prefect_server):
 
 def completed(up, deployment, **form):
     """The run's message, and its results as Markdown."""
-    run_id = up.submit(deployment, **form)
+
+    def submit():
+        try:
+            return up.submit(deployment, **form)
+        except httpx.HTTPStatusError as error:  # Prefect's own server, while its SQLite is busy
+            if error.response.status_code != 503:
+                raise
+
+    run_id = up.until(submit)
     state = up.final_state(run_id)
     assert state["name"] == "Completed", state["message"]
     wanted = {"flow_runs": {"id": {"any_": [run_id]}}, "artifacts": {"key": {"any_": ["results"]}}}
@@ -64,7 +72,8 @@ def test_a_team_on_postgresql_and_dask(team, finished, tmp_path):
         _, results = completed(up, "tiny")
         report = re.search(r"\[the report\]\((.*?)\)", results)[1]
         page = up.http.get(up.prefect + report, follow_redirects=True)
-        assert up.http.get(page.url).raise_for_status().text.count("models:/tiny-bc/1")
+        up.until(lambda: up.http.get(page.url).raise_for_status().status_code == 200)  # not 202
+        assert "models:/tiny-bc/1" in up.http.get(page.url).text
         promote_and_roll_back(up)
 
         # A teammate, who has only the two URLs and their login.
