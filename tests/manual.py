@@ -65,6 +65,8 @@ def at_small_budgets(settings):
         settings.setdefault("expert", {})
         if settings["expert"].get("source") == "scripted":  # which cannot finish in so few steps
             demos.pop("successful", None)
+        if "BabyAI" in settings.get("env", {}).get("id", ""):  # enough to show every word
+            demos.update(episodes=100, num_envs=20, processes=1)
     if "tasks" in settings:
         settings["tasks"] = dict(list(settings["tasks"].items())[:2])
     loads = any("source" in task.get("expert", {}) for task in settings.get("tasks", {}).values())
