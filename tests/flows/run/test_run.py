@@ -172,7 +172,7 @@ def test_with_no_server_it_prints_one_table_and_no_noise(warm):
     assert outcome.stderr.splitlines() == [f"{name}: cached" for name in STAGES]
     table, notes = outcome.stdout.split("\n\n")
     heading, _, *rows = table.splitlines()
-    assert notes == f"All {len(STAGES)} stages were cached.\n"
+    assert notes == f"Stages: 0 ran, {len(STAGES)} cached\n"
     assert heading.split() == ["policy", "return", "95%", "interval", "time", "cached", "model"]
     assert [row.split()[0] for row in rows] == POLICIES and "models:/tiny-dt/1" in rows[-1]
     assert {path.name for path in warm.folder.iterdir()} == {"tiny.toml", ".demoflow"}

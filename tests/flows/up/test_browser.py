@@ -171,7 +171,7 @@ def test_a_cached_run_shows_its_last_line_without_a_reload(page, up):
     run_id = submit_form(page, page_of(up, "pole"), Seeds="0-0")
     page.get_by_role("tab", name="Logs").click()
     assert ends(page, up, run_id).endswith(f"{WEAK} is the champion already.")
-    expect(page.get_by_role("link", name="/artifacts/artifact/")).to_be_visible(timeout=5000)
+    expect(page.get_by_text("The results are under Artifacts")).to_be_visible(timeout=5000)
     up.until(lambda: list(up.tasks(run_id).values()) == ["Cached"] * 6)
     assert len(up.events()) == 1
 
