@@ -31,30 +31,20 @@ class DiskFull(StageError, OSError):
 
 
 @contextlib.contextmanager
-def disk_faults() -> Iterator[None]:
+def disk_faults(advice: str = ". Finished stages are kept: make room") -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if error.errno not in NO_ROOM:
             raise
         raise DiskFull(
-            f"The disk is full ({error.strerror}). Finished stages are kept: make room, as with "
-            "`demoflow gc`, and run again."
+            f"The disk is full ({error.strerror}){advice}, as with `demoflow gc`, and run again."
         ) from error
 
 
-@contextlib.contextmanager
-def room_for(what: str) -> Iterator[None]:
+def room_for(what: str) -> contextlib.AbstractContextManager[None]:
     """Says what did not fit, where the caller removes all that it wrote."""
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in NO_ROOM:
-            raise
-        raise DiskFull(
-            f"The disk is full ({error.strerror}), with no room for {what}. Make room, as with "
-            "`demoflow gc`, and run again."
-        ) from error
+    return disk_faults(f", with no room for {what}. Make room")
 
 
 def hash_json(value: Any) -> str:
