@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 
@@ -21,7 +22,10 @@ def test_it_runs_with_no_warning_and_shows_its_tables(tmp_path):
     printed = "".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
     assert not re.search(r"warning\b|traceback|flow run", printed, re.IGNORECASE), printed
     table, frame, same_actions = results
-    assert "<td>models:/quickstart-bc/1</td>" in table["text/html"]
+    shown = ElementTree.fromstring(f"<body>{table['text/html']}</body>").find(".//table")
+    headings, *rows = ([cell.text for cell in row] for row in shown.iter("tr"))
+    models = {row[headings.index("policy")]: row[headings.index("model")] for row in rows}
+    assert models["bc"] == "models:/quickstart-bc/1"
     assert re.search(r"expert +(4[5-9]\d|500)", frame["text/plain"])
     assert int(re.search(r"as the expert did on (\d+)%", printed)[1]) > 90
     assert same_actions["text/plain"] == "True"
