@@ -1,7 +1,10 @@
 """Every GPU measurement in one command: the CUDA tests, `pong-dt`'s speed beside a plain torch
-loop, `cartpole` on each device, and `pong-dt` to its end."""
+loop, `cartpole` on each device, and `pong-dt` to its end.
+
+CUDA graphs are on here, unless DEMOFLOW_CUDA_GRAPHS=0."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -114,6 +117,7 @@ def main():
     parser.add_argument("--updates", type=int, default=250)
     parser.add_argument("--set", action="append", default=[], help="changes to pong-dt")
     given = parser.parse_args()
+    os.environ.setdefault("DEMOFLOW_CUDA_GRAPHS", "1")
     if given.device == "cuda":
         print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     for part in given.only:

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from .products import Linear
+
 Network = TypeVar("Network", bound=nn.Module)
 ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh, "gelu": F.gelu}
 
@@ -70,7 +72,7 @@ class ResidualMLP(nn.Module):
         self.first = nn.Linear(inputs, width)
         self.blocks = nn.ModuleList(
             nn.Sequential(
-                nn.LayerNorm(width), nn.Linear(width, width), nn.SiLU(), nn.Linear(width, width)
+                nn.LayerNorm(width), Linear(width, width), nn.SiLU(), Linear(width, width)
             )
             for _ in range(blocks)
         )

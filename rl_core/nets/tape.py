@@ -1,7 +1,8 @@
 """Record a function's kernels once, then replay them into the same buffers.
 
 A small network spends most of its time outside its kernels: in modules, autograd, views and
-allocation. A replay has none of these. On a GPU, the recording is a CUDA graph.
+allocation. A replay has none of these. On a GPU, the recording is a CUDA graph, and is
+made only with DEMOFLOW_CUDA_GRAPHS=1, as that code has not yet run on one.
 
 Python does not run in a replay, so **every Python value is frozen** as it was when recorded. The
 function must do the same for all inputs of one shape, and may change no state: a schedule or a
@@ -12,14 +13,16 @@ A training calls `verify_tapes` before it keeps anything: at each validation and
 its end. If a replay then differs from plain torch, `retry_without_tapes` rolls the training back.
 """
 
+import os
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from functools import wraps
+from functools import cache, wraps
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
 
 import numpy as np
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ..base.errors import StageError
@@ -92,7 +95,9 @@ def retry_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
 
     def attempt(tapes: WeakSet[Tape] | None, *arguments: P.args, **keywords: P.kwargs) -> T:
         _tapes.set(tapes)
-        return train(*arguments, **keywords)
+        # A replay multiplies in NumPy if torch has one thread, so NumPy should have no more.
+        with _thread_pools().limit(limits=1 if torch.get_num_threads() == 1 else None):
+            return train(*arguments, **keywords)
 
     @wraps(train)
     def verified(*arguments: P.args, **keywords: P.kwargs) -> T:
@@ -119,6 +124,11 @@ def on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable
 
     tape = Tape(result)
     return call
+
+
+@cache
+def _thread_pools() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 def _same_draws(inputs: Tensors) -> Any:
@@ -153,7 +163,7 @@ def _record(
 ) -> Recording | CudaGraph | None:
     """A dry run, so that the first call, and the first after a resume, is like any other."""
     if all(tensor.is_cuda for tensor in inputs.values()):
-        return capture(function, inputs)
+        return capture(function, inputs) if os.environ.get("DEMOFLOW_CUDA_GRAPHS") == "1" else None
     on_cpu = all(tensor.is_cpu for tensor in inputs.values())
     small = 8 * sum(tensor.nbytes for tensor in inputs.values()) < MAX_BYTES
     if not (on_cpu and small) or torch.is_autocast_enabled("cpu"):

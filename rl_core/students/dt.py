@@ -33,6 +33,7 @@ from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import History, MemoryPolicy, rows_at
 from ..nets.networks import MLP, Float32Linear, dropout_mask
+from ..nets.products import Linear
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
@@ -49,11 +50,9 @@ class Block(nn.Module):
     def __init__(self, width: int, heads: int, dropout: float, norm_first: bool) -> None:
         super().__init__()
         self.heads, self.norm_first = heads, norm_first
-        self.query, self.key_value = nn.Linear(width, width), nn.Linear(width, 2 * width)
-        self.mix = nn.Linear(width, width)
-        self.mlp = nn.Sequential(
-            nn.Linear(width, 4 * width), nn.GELU(), nn.Linear(4 * width, width)
-        )
+        self.query, self.key_value = Linear(width, width), Linear(width, 2 * width)
+        self.mix = Linear(width, width)
+        self.mlp = nn.Sequential(Linear(width, 4 * width), nn.GELU(), Linear(4 * width, width))
         self.attention_norm, self.mlp_norm = nn.LayerNorm(width), nn.LayerNorm(width)
         self.dropout = dropout
 
@@ -101,7 +100,7 @@ class DecisionTransformer(MemoryPolicy):
         context, width, dropout = settings["context"], settings["width"], settings["dropout"]
         self.context, self.target_return = context, None
         self.embed_return = Float32Linear(1, width)
-        self.embed_observation = nn.Linear(self.encoder.size, width)
+        self.embed_observation = Linear(self.encoder.size, width)
         if self.discrete:
             self.embed_action = nn.Embedding(self.action_size, width)
             nn.init.normal_(self.embed_action.weight, std=0.02)

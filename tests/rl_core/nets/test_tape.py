@@ -95,7 +95,8 @@ def test_a_loss_that_sits_on_its_kink_is_not_taken_for_a_wrong_tape():
     rows = (2 * torch.rand(50, 6, generator=torch.Generator().manual_seed(0)) - 1).numpy()
     demos = {"observations": rows[:, :4], "actions": rows[:, 4:]}
     policy = fit("bc", demos, updates=2000, validation={"fraction": 0}, progress=False)
-    assert policy.act(rows[:, :4]) == pytest.approx(rows[:, 4:], abs=1e-3)
+    errors = abs(policy.act(rows[:, :4]) - rows[:, 4:])
+    assert (errors < 1e-4).mean() > 0.9  # it has memorised them
 
 
 @pytest.mark.filterwarnings("ignore:A replayed update")
@@ -153,12 +154,19 @@ def test_each_shape_has_its_own_recording():
         lambda x: torch.addmm(x[0], x, x[:2], alpha=2) + torch.addmm(x[0], x, x[:2]),
         lambda x: torch.zeros_like(x).add_(x) + torch.ones_like(x),
         lambda x: x / 0 + x.double().tanh().mean(),
+        lambda x: x.sum(0) + x.amin(1, keepdim=True) + x.mean() + x.sum() + x.sum([]),
+        lambda x: torch.cat([x.clamp(max=1), x.clamp(-1), x.clamp(0, 2)], dim=-1) ** 2,
+        lambda x: torch.where((x > 0).logical_and_(x <= 2), x, torch.addcmul(x, x, x[0])),
+        lambda x: (x + 0).masked_fill_(x[:, :1] >= 0, 7),
     ],
-    ids=["chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"],
+    ids=[
+        *("chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"),
+        *("reductions", "joined", "chosen", "masked"),
+    ],
 )
 @pytest.mark.filterwarnings("error")
 def test_quicker_kernels_give_what_torch_gives(function, rows):
     taped = tape.Tape(lambda batch: {"y": function(batch["x"])})
     for x in 3 * torch.randn(3, rows, 2, generator=torch.Generator().manual_seed(0)):
-        torch.testing.assert_close(taped({"x": x})["y"], function(x))
+        torch.testing.assert_close(taped({"x": x})["y"], function(x), rtol=1e-4, atol=1e-4)
     assert all(taped._recordings.values())

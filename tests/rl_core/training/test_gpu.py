@@ -1,5 +1,7 @@
 """What a GPU relies on. The tests marked `cuda` need one; the others show it on a CPU."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
@@ -154,9 +156,20 @@ def test_an_update_never_waits_for_the_gpu(algo, continuous):
     assert all(np.isfinite(float(value)) for value in metrics[-1].values())
 
 
+@pytest.mark.parametrize(("variable", "graphs"), [(None, 0), ("0", 0), ("1", 1)])
+def test_cuda_graphs_are_captured_only_on_request(variable, graphs, monkeypatch):
+    captured = []
+    monkeypatch.setattr("demoflow.rl_core.nets.tape.capture", lambda *_: captured.append(1))
+    monkeypatch.setattr("os.environ", {"DEMOFLOW_CUDA_GRAPHS": variable} if variable else {})
+    on_gpu = SimpleNamespace(is_cuda=True, shape=())
+    assert Tape(dict)({"x": on_gpu}) == {"x": on_gpu}
+    assert len(captured) == graphs
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits):
+def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits, monkeypatch):
+    monkeypatch.setenv("DEMOFLOW_CUDA_GRAPHS", "1")
     tape = Tape(lambda batch: {"y": batch["x"] * (batch["x"].item() if waits else batch["x"])})
     squares = [tape({"x": torch.tensor([x], device="cuda")})["y"].item() for x in (2.0, 3.0)]
     assert squares == [4, 9]

@@ -1,0 +1,71 @@
+"""Matrix products at the full width of AMD's Zen 5, where torch's own, MKL's, use half of it.
+
+oneDNN, which torch also ships, is twice as quick there. The choice follows from the CPU and the
+shapes, and never from a timing, so that a run repeats on its machine.
+"""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+MANY_PRODUCTS = 2**23  # below this, a call to oneDNN costs more than it gains
+ZEN_5 = 26  # its CPU family
+
+
+@cache
+def mkl_is_slow() -> bool:
+    info = Path("/proc/cpuinfo")
+    amd = info.exists() and re.search(r"AuthenticAMD\s+cpu family\s*: (\d+)", info.read_text())
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return bool(amd and int(amd[1]) >= ZEN_5 and has_both and wide)
+
+
+def suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """For `x @ weight.T`."""
+    floats = x.is_cpu and x.dtype == weight.dtype == torch.float32
+    return floats and x.numel() * len(weight) >= MANY_PRODUCTS and mkl_is_slow()
+
+
+def onednn_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if not weight.T.is_contiguous():  # with gaps in it, oneDNN falls back to a very slow loop
+        weight = weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+
+
+class Linear(nn.Linear):
+    """For layers that train on large batches, which no tape replays."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        plain = not (self.training and torch.is_grad_enabled()) or torch.is_autocast_enabled("cpu")
+        if plain or not suits_onednn(input, self.weight):
+            return super().forward(input)
+        rows = _OneDnnLinear.apply(input.flatten(0, -2), self.weight, self.bias)
+        return rows.unflatten(0, input.shape[:-1])
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        return onednn_linear(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), (gradient,), needed = ctx.saved_tensors, gradients, ctx.needs_input_grad
+        return (
+            _product(gradient, weight) if needed[0] else None,
+            _product(gradient.T, x) if needed[1] else None,
+            gradient.sum(0) if needed[2] else None,
+        )
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """oneDNN copies a transposed left side, so that should be the smaller one."""
+    if a.is_contiguous() or a.numel() <= b.numel():
+        return _OneDnnLinear.apply(a, b.T, None)
+    return _OneDnnLinear.apply(b.T, a, None).T

@@ -1,0 +1,67 @@
+"""Whichever library multiplies, the results are torch's, and they repeat."""
+
+import pytest
+import torch
+from threadpoolctl import threadpool_info, threadpool_limits
+
+from demoflow.rl_core.nets import kernels, products, tape
+
+
+@pytest.fixture(params=["torch", "numpy", "onednn"])
+def library(request, monkeypatch):
+    """As a CPU and a size would choose it."""
+    if request.param == "onednn" and not torch.backends.mkl.is_available():
+        pytest.skip("only a torch with MKL takes this path")
+    for module in (kernels, products):
+        monkeypatch.setattr(module, "mkl_is_slow", lambda: request.param != "torch")
+    monkeypatch.setattr(kernels, "FEW_PRODUCTS", 0)
+    monkeypatch.setattr(products, "MANY_PRODUCTS", 1 if request.param == "onednn" else 2**40)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[0] @ x[1].T,
+        lambda x: x[0].T @ x[1],
+        lambda x: x[0, :, :3] @ x[1, :3, ::2],
+        lambda x: x[0, :, :1] @ x[1, :1].expand(1, 7),
+        lambda x: x[0, :1].expand(5, 7) @ x[1, :, 0].expand(7, 5).T[:, :1].expand(5, 7).T,
+        lambda x: torch.addmm(x[2, 0, :5], x[0], x[1].T),
+        lambda x: torch.baddbmm(x[:2, :1], x[0].T.expand(2, -1, -1), x[1:]),
+        lambda x: x @ x.mT,
+        lambda x: x[0].double() @ x[1].T.double(),
+    ],
+    ids=["right", "left", "gaps", "outer", "expanded", "bias", "twins", "batch", "double"],
+)
+def test_a_replayed_product_is_torchs_in_any_layout(function, library):
+    taped = tape.Tape(lambda batch: {"y": function(batch["x"])})
+    for x in torch.randn(3, 3, 5, 7, generator=torch.Generator().manual_seed(0)):
+        torch.testing.assert_close(taped({"x": x})["y"], function(x))
+    assert all(taped._recordings.values())
+
+
+@pytest.mark.parametrize(("inputs", "outputs"), [(3, 8), (8, 3)])
+def test_a_linear_layer_has_torchs_first_and_second_derivatives(inputs, outputs, library):
+    torch.manual_seed(0)
+    layer, x = products.Linear(inputs, outputs), torch.randn(2, 5, inputs, requires_grad=True)
+
+    def derivatives(y):
+        wanted = [x, layer.weight, layer.bias]
+        first = torch.autograd.grad(y.sin().sum(), wanted, create_graph=True)
+        return y, first, torch.autograd.grad(sum(each.square().sum() for each in first), wanted)
+
+    ours = layer(x)
+    assert ("OneDnn" in str(ours.grad_fn.next_functions)) == (library == "onednn")
+    plain = torch.nn.functional.linear(x, layer.weight, layer.bias)
+    torch.testing.assert_close(derivatives(ours), derivatives(plain), rtol=1e-4, atol=1e-4)
+
+
+def test_numpy_has_one_thread_in_a_training_and_its_own_after():
+    def threads():
+        return {pool["num_threads"] for pool in threadpool_info() if "numpy" in pool["filepath"]}
+
+    with threadpool_limits(2, "blas"):
+        before = threads()
+        assert tape.retry_without_tapes(threads)() <= {1}
+        assert threads() == before
