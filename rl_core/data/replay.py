@@ -105,7 +105,12 @@ class Replay(Ring):
     ) -> list[ReplayBatch]:
         """Many batches in one go, which costs little more than one."""
         columns = self.gather(self.draw(generator, batches * batch_size), generator)
-        pieces = [torch.from_numpy(column).to(device).split(batch_size) for column in columns]
+        stacks = [column.reshape(batches, batch_size, *column.shape[1:]) for column in columns]
+        # Splitting an array costs less than splitting a tensor, but a GPU wants few transfers.
+        pieces = [
+            map(torch.from_numpy, x) if str(device) == "cpu" else torch.from_numpy(x).to(device)
+            for x in stacks
+        ]
         return [ReplayBatch(*batch) for batch in zip(*pieces, strict=True)]
 
     def gather(self, rows: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:

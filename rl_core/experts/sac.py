@@ -18,8 +18,8 @@ from ..data.learner import Task
 from ..data.replay import ReplayBatch
 from ..nets.encoders import Encoder
 from ..nets.network_policy import NetworkPolicy
-from ..nets.networks import MLP, TwinMLP, polyak_update, target_copy
-from ..nets.optimizer import Optimizer
+from ..nets.networks import MLP, TwinMLP, target_copy
+from ..nets.optimizer import Optimizer, flatten
 from ..nets.tape import on_arrays
 from .replay_learner import ReplayLearner
 from .sac_config import SACConfig
@@ -98,6 +98,7 @@ class SAC(ReplayLearner[SACConfig]):
         self.policy = SquashedGaussian(space, task.action_space, config.hidden).to(device)
         self.critic = TwinCritic(space, self.policy.action_size, config.hidden).to(device)
         self.target = target_copy(self.critic)
+        self.target_weights = flatten(list(self.target.parameters()))  # one call moves them all
         self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
         self.target_entropy = (
             -self.policy.action_size if config.target_entropy is None else config.target_entropy
@@ -119,7 +120,7 @@ class SAC(ReplayLearner[SACConfig]):
         critic = self.critic_optimizer.minimize(self.critic_losses, batch)
         actor = self.actor_optimizer.minimize(self.actor_losses, batch)
         self.alpha_optimizer.minimize(self.alpha_losses, actor)
-        polyak_update(self.target, self.critic, self.config.tau)
+        self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
         return {"critic_loss": critic["loss"], "actor_loss": actor.pop("loss"), **actor}
 
     def critic_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
@@ -129,7 +130,7 @@ class SAC(ReplayLearner[SACConfig]):
             next_q = self.target(batch.next_observations, actions)
             target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
         q = self.critic(batch.observations, batch.actions)
-        return {"loss": F.mse_loss(q, target.expand_as(q))}
+        return {"loss": (q - target).square().mean()}
 
     def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         alpha = self.log_alpha.detach().exp()

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from .products import mkl_is_slow, onednn_linear, suits_onednn
+from .products import mkl_is_slow, numpy_is_wide, onednn_linear, suits_onednn
 
 Kernel = Callable[[], Any]
 aten = torch.ops.aten
@@ -48,6 +48,7 @@ IN_NUMPY: dict[Any, Callable[..., Any]] = {
     aten.sum.default: partial(_reduce, np.add),
     aten.sum.dim_IntList: partial(_reduce, np.add),
     aten.amin.default: partial(_reduce, np.minimum),
+    aten.argmax.default: lambda x, dim=None, keep=False, *, out: x.argmax(dim, out, keepdims=keep),
     aten.mean.default: lambda x, out: np.divide(np.add.reduce(x, None), x.size, out),
     aten.cat.default: np.concatenate,
     aten.ge.Scalar: np.greater_equal,
@@ -67,6 +68,8 @@ WITH_FLAGS: dict[Any, Callable[..., Any]] = {
 def kernels_for(op: Any, args: Any, kwargs: Any, result: Any) -> list[Kernel]:
     if op in PRODUCTS and not kwargs and (kernels := _product(*args[::-1], out=result)):
         return kernels
+    if op is aten.sum.dim_IntList and not kwargs and (kernels := _sum(*args[:2], out=result)):
+        return kernels
     return [_kernel(op, args, kwargs, result)]
 
 
@@ -74,19 +77,29 @@ def _product(b: Tensor, a: Tensor, bias: Tensor | None = None, *, out: Tensor) -
     """For `a @ b + bias`, of two matrices or two batches of them. Empty where torch is quickest."""
     if out.dtype != torch.float32 or not out.is_contiguous() or not out.numel():
         return []
+    if out.dim() == 3 and len(out) > 2:  # more than twin critics: a call for each costs too much
+        return []
     members = list(zip(a, b, out, strict=True)) if out.dim() == 3 else [(a, b, out)]
     x, weight = members[0][0], members[0][1].T
-    # NumPy has one thread here. On few products it is quickest on any CPU.
-    alone = torch.get_num_threads() == 1 and mkl_is_slow()
-    if len(members) > 2:  # more than twin critics: a call for each would cost too much
-        return []
-    if suits_onednn(x, weight):
+    in_numpy = mkl_is_slow() and torch.get_num_threads() == 1  # as NumPy has only one thread
+    if suits_onednn(x, weight) and not (in_numpy and numpy_is_wide()):
         kernels = [partial(_onednn_into, x, y.T, z) for x, y, z in members]
-    elif alone or x.numel() * len(weight) <= FEW_PRODUCTS:
+    elif in_numpy or x.numel() * len(weight) <= FEW_PRODUCTS:
         kernels = [partial(np.ndarray.dot, *_to_numpy(member)) for member in members]
     else:
         return []
     return kernels + ([] if bias is None else [_kernel(aten.add.Tensor, (out, bias), {}, out)])
+
+
+def _sum(x: Tensor, dims: list[int] | None, out: Tensor) -> list[Kernel]:
+    """Of a matrix's rows or columns, as a product with ones."""
+    if x.dim() not in (2, 3) or x.numel() <= FEW_VALUES or not x.is_contiguous():
+        return []
+    if dims not in ([x.dim() - 2], [x.dim() - 1]):
+        return []
+    x = x.mT if dims == [x.dim() - 1] else x
+    ones = x.new_ones(*x.shape[:-2], 1, x.shape[-2])
+    return _product(x, ones, out=out.view(*x.shape[:-2], 1, -1))
 
 
 def _onednn_into(x: Tensor, weight: Tensor, out: Tensor) -> None:

@@ -1,7 +1,7 @@
 """Matrix products at the full width of AMD's Zen 5, where torch's own, MKL's, use half of it.
 
-oneDNN, which torch also ships, is twice as quick there. The choice follows from the CPU and the
-shapes, and never from a timing, so that a run repeats on its machine.
+oneDNN, which torch also ships, and NumPy's OpenBLAS are twice as quick there. The choice follows
+from the CPU and the shapes, and never from a timing, so that a run repeats on its machine.
 """
 
 import re
@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
 
 MANY_PRODUCTS = 2**23  # below this, a call to oneDNN costs more than it gains
@@ -23,6 +24,16 @@ def mkl_is_slow() -> bool:
     has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
     wide = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return bool(amd and int(amd[1]) >= ZEN_5 and has_both and wide)
+
+
+@cache
+def blas_libraries() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
+
+
+def numpy_is_wide() -> bool:
+    """Whether its OpenBLAS uses AVX-512. It does wherever it can, unless it is told otherwise."""
+    return bool(blas_libraries().select(architecture="SkylakeX"))
 
 
 def suits_onednn(x: Tensor, weight: Tensor) -> bool:

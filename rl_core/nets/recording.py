@@ -1,18 +1,20 @@
 """One recording of a tape. It reaches into torch's dispatcher, which is private."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .kernels import Kernel, aten, kernels_for
+from .kernels import FEW_VALUES, Kernel, aten, kernels_for
 
 Tensors = Mapping[str, Tensor]
 UNSUITED_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
+copy_all = torch._foreach_copy_  # pyright: ignore[reportPrivateImportUsage]
 FILLS = {aten.ones_like, aten.zeros_like, aten.zeros, aten.new_zeros, aten.scalar_tensor}
 
 
@@ -32,8 +34,10 @@ def record(
             outputs = function(recording.inputs)
     except _Unsuited:
         return None
-    recording.kernels = _kernels_for(recording.operations)
     recording.outputs = {name: tensor.detach() for name, tensor in outputs.items()}
+    operations = _sharing_buffers(_without_constants(recording.operations), recording.outputs)
+    recording.kernels = [kernel for each in operations for kernel in kernels_for(*each)]
+    recording.operations.clear()
     return recording
 
 
@@ -52,8 +56,7 @@ class Recording(TorchDispatchMode):
 
     def replay(self, inputs: Tensors) -> Tensors:
         with torch.inference_mode(), np.errstate(all="ignore"):
-            for name, tensor in inputs.items():
-                self.inputs[name].copy_(tensor)
+            copy_all([self.inputs[name] for name in inputs], list(inputs.values()))
             for kernel in self.kernels:
                 kernel()
         return self.outputs
@@ -92,16 +95,42 @@ def _with_tensors(op: Any, args: Any) -> Any:
     return args
 
 
-def _kernels_for(operations: Sequence[Operation]) -> list[Kernel]:
+def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
     """A buffer that was filled with a constant, and that nothing writes to, is left as it is."""
-    mutations = [o.result for o in operations if o.op._schema.is_mutable]
-    written = {_address(tensor) for tensor in tree_leaves(mutations)}
+    written = _addresses([o.result for o in operations if o.op._schema.is_mutable])
     return [
-        kernel
-        for o in operations
-        if o.op.overloadpacket not in FILLS or _address(o.result) in written
-        for kernel in kernels_for(*o)
+        o for o in operations if o.op.overloadpacket not in FILLS or _address(o.result) in written
     ]
+
+
+def _sharing_buffers(operations: Sequence[Operation], outputs: Tensors) -> Iterator[Operation]:
+    """Each result takes the buffer of one that is needed no more, as that is still in the cache."""
+    last_use = {address: i for i, o in enumerate(operations) for address in _addresses(o)}
+    kept, buffers, free = _addresses(outputs), {}, defaultdict(list)
+
+    def moved(x: Tensor) -> Tensor:
+        if (buffer := buffers.get(_address(x))) is None:
+            return x
+        return x.new_empty(0).set_(buffer, x.storage_offset(), x.shape, x.stride())
+
+    for i, operation in enumerate(operations):
+        fixed = kept + _addresses((operation.args, operation.kwargs))  # a result may be an input
+        for result in _tensors(operation.result):
+            if result.numel() > FEW_VALUES and _address(result) not in fixed:
+                own = result.untyped_storage()
+                buffers[_address(result)] = (free[own.nbytes()] or [own]).pop()
+        for address in _addresses(operation):
+            if last_use[address] == i and address in buffers:
+                free[buffers[address].nbytes()].append(buffers[address])
+        yield tree_map_only(Tensor, moved, operation)
+
+
+def _tensors(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+def _addresses(tree: Any) -> list[int]:
+    return list(dict.fromkeys(map(_address, _tensors(tree))))
 
 
 def _address(tensor: Tensor) -> int:

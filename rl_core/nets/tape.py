@@ -16,18 +16,18 @@ its end. If a replay then differs from plain torch, `retry_without_tapes` rolls 
 import os
 from collections.abc import Callable
 from contextvars import ContextVar, copy_context
-from functools import cache, wraps
+from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 from weakref import WeakSet
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 from torch import Tensor
 
 from ..base.errors import StageError
 from ..base.monitor import warn
 from .cuda_graph import CudaGraph, capture
+from .products import blas_libraries
 from .recording import Recording, Tensors, record
 
 MAX_BYTES = 32 * 2**20  # of all results. Past this, the kernels' own time is all that matters
@@ -96,7 +96,7 @@ def retry_without_tapes(train: Callable[P, T]) -> Callable[P, T]:
     def attempt(tapes: WeakSet[Tape] | None, *arguments: P.args, **keywords: P.kwargs) -> T:
         _tapes.set(tapes)
         # A replay multiplies in NumPy if torch has one thread, so NumPy should have no more.
-        with _thread_pools().limit(limits=1 if torch.get_num_threads() == 1 else None):
+        with blas_libraries().limit(limits=1 if torch.get_num_threads() == 1 else None):
             return train(*arguments, **keywords)
 
     @wraps(train)
@@ -124,11 +124,6 @@ def on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable
 
     tape = Tape(result)
     return call
-
-
-@cache
-def _thread_pools() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
 
 
 def _same_draws(inputs: Tensors) -> Any:

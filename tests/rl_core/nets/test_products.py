@@ -14,6 +14,7 @@ def library(request, monkeypatch):
         pytest.skip("only a torch with MKL takes this path")
     for module in (kernels, products):
         monkeypatch.setattr(module, "mkl_is_slow", lambda: request.param != "torch")
+    monkeypatch.setattr(kernels, "numpy_is_wide", lambda: False)
     monkeypatch.setattr(kernels, "FEW_PRODUCTS", 0)
     monkeypatch.setattr(products, "MANY_PRODUCTS", 1 if request.param == "onednn" else 2**40)
     return request.param

@@ -137,6 +137,23 @@ def test_the_check_frees_the_recording_before_torch_runs():
     assert held == [0, 0]
 
 
+def test_buffers_are_shared_only_once_their_values_are_needed_no_more():
+    def function(batch):
+        early, filled = batch["x"].exp(), torch.zeros_like(batch["x"])
+        view, (half, _) = batch["x"].sin()[1:], batch["x"].cos().unsafe_chunk(2)
+        chain = batch["x"]
+        for _ in range(8):
+            chain = chain.cos().mul_(2)
+        return {"early": early, "late": filled.add_(chain)[1:] + view + half.sum(0)}
+
+    taped = tape.Tape(function)
+    for x in torch.randn(3, 100, 50, generator=torch.Generator().manual_seed(0)):
+        torch.testing.assert_close(taped({"x": x}), function({"x": x}), rtol=1e-4, atol=1e-4)
+    [kept] = taped._recordings.values()
+    buffers = {recording._address(k.keywords["out"]) for k in kept.kernels if "out" in k.keywords}
+    assert len(buffers) < 10
+
+
 def test_each_shape_has_its_own_recording():
     taped = tape.Tape(lambda batch: {"y": batch["x"].sum(0) / len(batch["x"])})
     for rows in (2, 3, 2):
@@ -155,13 +172,15 @@ def test_each_shape_has_its_own_recording():
         lambda x: torch.zeros_like(x).add_(x) + torch.ones_like(x),
         lambda x: x / 0 + x.double().tanh().mean(),
         lambda x: x.sum(0) + x.amin(1, keepdim=True) + x.mean() + x.sum() + x.sum([]),
+        lambda x: x.argmax(1, keepdim=True) + x.argmax(0) + x.argmax(),
+        lambda x: (y := torch.stack([x, -x / 2])).sum(1, keepdim=True) + y.sum(2)[..., None],
         lambda x: torch.cat([x.clamp(max=1), x.clamp(-1), x.clamp(0, 2)], dim=-1) ** 2,
         lambda x: torch.where((x > 0).logical_and_(x <= 2), x, torch.addcmul(x, x, x[0])),
         lambda x: (x + 0).masked_fill_(x[:, :1] >= 0, 7),
     ],
     ids=[
         *("chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"),
-        *("reductions", "joined", "chosen", "masked"),
+        *("reductions", "argmax", "twin_sums", "joined", "chosen", "masked"),
     ],
 )
 @pytest.mark.filterwarnings("error")
