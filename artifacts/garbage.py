@@ -14,10 +14,11 @@ from typing import Any
 
 from filelock import Timeout
 
-from ..rl_core.base.errors import DamagedError
+from ..rl_core.base.errors import DamagedError, InputError
 from .store.files import read_json
 from .store.outputs import RESULT_NAMES, Identity, Slot, outside_policy
 from .store.pins import pinned_keys, pins_lock
+from .store.reports import REPORTS, kept_results
 from .store.results import experiment_names, latest_time, read_results
 from .store.workspace import Workspace
 from .tracking.mlflow_client import connect, readable_errors
@@ -27,13 +28,14 @@ from .tracking.version_tags import tags_of
 DAY = 86_400
 RUNNING, RESUMING = "a running command", "resuming"
 LATEST, ALIASED = "an experiment's latest run", "an aliased model"
+WHOLE = "a run whose stages are all kept"
 OUR_FOLDERS = r"[0-9a-f]{32,64}(-\d+)?(\.partial|\.unpacked|(\.\w{8})*\.removed)?"
 
 
 @dataclass(frozen=True)
 class Item:
     folder: Path
-    what: str  # a kind of stage, "checkpoint", "download", "frames" or "leftover"
+    what: str  # a kind of stage, "checkpoint", "download", "frames", "report" or "leftover"
     lock: str  # the name of the one that guards it
     bytes: int = 0
     kept_for: str | None = None  # None if it can be freed
@@ -97,6 +99,7 @@ def _items(workspace: Workspace) -> Iterator[Item]:
     """Only folders that demoflow itself would have named so."""
     places = {workspace.stages / kind: kind for kind in RESULT_NAMES}
     places |= {workspace.root / "downloads": "download", workspace.frames: "frames"}
+    places[workspace.root / REPORTS] = "report"
     for place, kind in places.items():
         for folder in sorted(place.glob("*")):
             is_folder = folder.is_dir() and not folder.is_symlink()
@@ -128,6 +131,10 @@ def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> 
         elif item.folder.name in keys:
             needed[item.folder] = LATEST
     _add_ancestors(needed, aliased, items, workspace)
+    kept = {folder.name for folder in needed}
+    for item in items:
+        if item.what == "report" and _shows_only(kept, item.folder.name, workspace):
+            needed[item.folder] = WHOLE
 
     # An unfinished run has no record of its sources yet, so it may need any download.
     unfinished = RUNNING if running else RESUMING if RESUMING in needed.values() else None
@@ -137,6 +144,13 @@ def _needed(workspace: Workspace, checkpoint_days: float, aliased: set[str]) -> 
     # Decoded frames can be made again, and no finished stage needs them.
     needed |= {item.folder: unfinished for item in items if item.what == "frames" and unfinished}
     return needed
+
+
+def _shows_only(keys: set[str], report: str, workspace: Workspace) -> bool:
+    with contextlib.suppress(DamagedError, InputError):
+        _, variants = kept_results(workspace, report)
+        return keys >= {s["key"] for v in variants for seed in v["seeds"] for s in seed["stages"]}
+    return False
 
 
 def _add_ancestors(

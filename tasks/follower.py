@@ -1,12 +1,13 @@
 """Pass a running stage's journal on to the listener, to MLflow and to its page in Prefect."""
 
+import re
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
 from uuid import UUID
 
-from prefect import get_run_logger
+from prefect import get_client, get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 from prefect.settings import temporary_settings
 
@@ -20,7 +21,8 @@ from .runtime import Runtime
 SEND_SECONDS = 5.0  # between batches of points for MLflow, and moves of Prefect's progress bar
 LOG_SECONDS = 15.0
 UNITS = {"student": "updates", "evaluation": "episodes", "estimate": "backups"}  # else steps
-SHOWN = ("validation_score", "validation_return", "loss")  # the first that there is
+# The first that there is.
+SHOWN = ("validation_score", "validation_return", "training_success", "training_return", "loss")
 
 T = TypeVar("T")
 
@@ -57,7 +59,9 @@ class Follower:
         (folder / "progress").unlink(missing_ok=True)  # an earlier try's is past its checkpoint
         self.reader = JournalReader(folder)
         self.unsent, _ = self.reader.read()  # an earlier try's warnings are shown at the end
-        self.pace = Pace(UNITS.get(record.kind, "steps"), may_stop_early=record.kind == "expert")
+        is_online = record.params.get("algo") == "finetune"
+        unit = "steps" if is_online else UNITS.get(record.kind, "steps")
+        self.pace = Pace(unit, may_stop_early=record.kind == "expert")
         self.latest: dict[str, float] = {}
         self.run: StageRun | None = None
         self.bar: UUID | None = None
@@ -84,12 +88,12 @@ class Follower:
     def fail(self, killed: bool) -> None:
         if run := self.run:
             self.runtime.mlflow.track(lambda _: run.close("KILLED" if killed else "FAILED"))
+        on_page(self._remove_bar)
 
     def finish(self, output: Output) -> None:
         if run := self.run:
             self.runtime.mlflow.track(lambda _: run.finish(output))
-        if self.bar:
-            self._show(1, "")
+        on_page(self._remove_bar)
         facts = (
             f"{name} {value:.4g}" if isinstance(value, float) else f"{name} {value}"
             for name, value in output.metrics.items()
@@ -126,4 +130,11 @@ class Follower:
         if bar := self.bar:
             on_page(lambda: update_progress_artifact(bar, percent, text))
         else:
-            self.bar = on_page(lambda: cast(UUID, create_progress_artifact(percent, None, text)))
+            key = re.sub("[^a-z0-9]+", "-", self.title.lower()).strip("-")  # the card's heading
+            self.bar = on_page(lambda: cast(UUID, create_progress_artifact(percent, key, text)))
+
+    def _remove_bar(self) -> None:
+        """The UI shows cards in no order, so they would hide the run's results."""
+        if self.bar:
+            with get_client(sync_client=True) as client:
+                client.delete_artifact(self.bar)

@@ -8,7 +8,7 @@ from projects import finish, wait_for
 from troubles import FINDS_THE_ENV
 
 FINAL = ("COMPLETED", "FAILED", "CANCELLED", "CRASHED")
-FORMS = ("sweep", "tune", "evaluate", "promote", "rollback")
+FORMS = ("Sweep", "Tune", "Evaluate", "Promote", "Rollback")
 
 
 class Up:
@@ -58,7 +58,7 @@ class Up:
         return self.http.post(f"{self.prefect}/api/{path}", json=body).raise_for_status().json()
 
     def deployment(self, name):
-        flow = f"demoflow-{name}" if name in FORMS else "demoflow"
+        flow = f"demoflow-{name.lower()}" if name in FORMS else "demoflow"
         return self.get(f"deployments/name/{flow}/{name}")
 
     def submit(self, name, **form):

@@ -22,7 +22,7 @@ def add_commands(commands: Any) -> None:
 
 
 def gc(arguments: Namespace) -> None:
-    """Show disk use, and free the stages, checkpoints, downloads and frames not needed."""
+    """Show disk use, and free the stages, checkpoints, downloads, frames and reports not needed."""
     from rich.filesize import decimal
 
     from ...artifacts.garbage import RESUMING, Item, disk_usage, free, survey

@@ -10,6 +10,7 @@ from ..terminal.description import Block, Command, Description, Heading, Table
 from ..terminal.promotion_description import champion_blocks
 from ..terminal.run_description import (
     BASELINES,
+    figure_words,
     links,
     score_blocks,
     stage_blocks,
@@ -44,7 +45,29 @@ def describe_sweep(result: dict[str, Any]) -> Description:
     blocks += champion_blocks(champions.values())
     stages = [stage for run in runs for stage in run["stages"]]
     blocks += [*stage_blocks(stages, result.get("overrides", ())), *links(stages)]
-    return Description(f"{counted(len(runs), 'variant')}. {comparison.headline}", blocks)
+    headline = f"{counted(len(runs), 'variant')}. {comparison.headline}"
+    return Description(headline, blocks, *_ranked_models(result["comparison"]))
+
+
+def _ranked_models(comparison: dict[str, Any]) -> tuple[dict[str, str], str | None]:
+    """Each student's best model; and the best of all, if the first table ranks them all."""
+    models: dict[str, str] = {}
+    sizes = set()
+    for group in (*comparison["groups"], *comparison["estimates"]):
+        students = [entry for entry in group["entries"] if not _is_baseline(entry)]
+        for entry in students or group["entries"]:
+            if uri := _best_model(entry):
+                mean = f" over {entry['seeds']} seeds" if entry["seeds"] > 1 else ""
+                models.setdefault(uri, f"{entry['name']}{mean}, {figure_words([entry])}")
+        sizes.add(len(models))
+    return models, next(iter(models), None) if len(sizes) == 1 else None
+
+
+def _best_model(entry: dict[str, Any]) -> str | None:
+    """Of its seeds."""
+    if "models" not in entry:  # an estimate's has chosen already
+        return entry["model_uri"]
+    return max(entry["models"], key=lambda model: model["mean_score"])["model_uri"]
 
 
 def rankings(comparison: dict[str, Any]) -> Iterator[tuple[list[Any], list[Block]]]:
@@ -106,7 +129,7 @@ def _heading(group: dict[str, Any], differences: Sequence[str]) -> str:
 
 def _score_row(entry: dict[str, Any]) -> Row:
     row = {"policy": entry["name"], "algo": entry["algo"] or "", "seeds": str(entry["seeds"])}
-    best = max(entry["models"], key=lambda model: model["mean_score"])["model_uri"]
+    best = _best_model(entry)
     return row | score_cells(entry) | {"best model": best if best and best != entry["name"] else ""}
 
 

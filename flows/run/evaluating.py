@@ -73,7 +73,10 @@ def evaluate_policy(
         if films:
             films.write_page(source, score)
     uri = source if source.startswith("models:/") else None
-    return ScoreResult(policy=source, seed=config.seed, **score, protocol="default", model_uri=uri)
+    entry = ScoreResult(policy=source, seed=config.seed, **score, protocol="default", model_uri=uri)
+    if options.instructions:
+        entry["instructions"] = list(options.instructions)
+    return entry
 
 
 class Recording:

@@ -90,7 +90,7 @@ def _wait_for_automations(since: datetime) -> None:
     deadline = time.monotonic() + ACTION_SECONDS
     with get_client(sync_client=True) as client:
         if any(automation.enabled for automation in client.read_automations()):
-            while time.monotonic() < deadline and not client.read_events(acted).events:
+            while time.monotonic() < deadline and not client.read_events(acted, limit=1).events:
                 time.sleep(0.5)
 
 

@@ -16,8 +16,8 @@ from ..servers.prefect_api import quiet_prefect_api
 from ..terminal.promotion_description import describe_promotion, describe_rollback
 from ..terminal.run_description import describe_evaluation
 from .events import emit_decision, emit_rollback, emit_run_failed
+from .form_links import with_forms
 from .from_terminal import VERSION, Action, Outcome, waiting_outcomes
-from .page_links import next_steps
 from .run_page import publish
 
 DESCRIBE = {
@@ -35,7 +35,7 @@ def conclude(action: Action, document: Any, workspace: Workspace) -> State:
         emit_decision(decision, workspace)
     if action == "rollback":
         emit_rollback(document, workspace)
-    publish(description, workspace, below=next_steps(description, decisions, workspace))
+    publish(description.headline, with_forms(description, decisions, workspace), workspace)
     return Completed(message=description.headline)
 
 

@@ -6,12 +6,15 @@ from collections.abc import Sequence
 from ..terminal.description import Table
 
 PAGE_WIDTH, PADDING = 80, 2.5  # in characters, in a window of 1280 px
-KEYS = ("policy", "seed", "protocol", "dataset", "against")  # with the first, they name a row
+KEYS = ("policy", "seed", "protocol", "dataset")  # with the first, they name a row
 VERDICTS = ("model", "best model", "verdict")  # these belong in the first part
 
 
 def narrow_tables(table: Table) -> list[Table]:
     """Each part has the columns that name a row."""
+    if "against" in table.headings:  # two long names side by side leave no room for the figures
+        rows = [[f"{first} against {second}", *rest] for first, second, *rest in table.rows]
+        table = Table(["pair", *table.headings[2:]], rows, table.numeric)
     columns = range(len(table.headings))
     keys = [i for i in columns if i == 0 or table.headings[i] in KEYS]
     parts = [[*keys, *(i for i in columns[1:] if table.headings[i] in VERDICTS)]]

@@ -1,29 +1,23 @@
 """The links on a run's page. They work from any browser that reaches the two servers."""
 
-import json
 from collections.abc import Mapping, Sequence
 from functools import partial
 from urllib.parse import quote
 
-from prefect import get_client
-from prefect.client.schemas.filters import FlowFilter
-from prefect.client.schemas.responses import DeploymentResponse
-
+from ...artifacts.store.reports import keep_results
 from ...artifacts.store.results import read_results
 from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.runs import log_report
 from ...artifacts.tracking.students_view import students_page
 from ...rl_core.base.errors import DemoflowError
-from ...tasks.follower import on_page, warn
+from ...tasks.follower import warn
 from ...tasks.runtime import Runtime
 from ..servers.links import PAGES, has_own_mlflow, mlflow_link, mlflow_url
 from ..servers.prefect_api import is_temporary
-from ..terminal.description import Description, Links, Table
-from ..terminal.documents import Decision
+from ..terminal.description import Links
 from .execution import Execution
-from .run_report import keep_results
 
-MAX_COMPARED, MAX_OFFERED = 50, 12
+MAX_COMPARED = 50
 
 
 def address_of(target: str, workspace: Workspace, datasets: Mapping[str, str]) -> str | None:
@@ -70,54 +64,6 @@ def details(executions: Sequence[Execution], runtime: Runtime) -> Links:
             if page := runtime.mlflow.track(compared):
                 links["compare the students"] = mlflow_link(mlflow, *page)
     return Links("Open", links)
-
-
-def next_steps(
-    description: Description,
-    decisions: Sequence[Decision],
-    workspace: Workspace,
-    experiment: str | None = None,
-) -> list[Links]:
-    """The forms, filled in. There are none until `demoflow up` has served this workspace."""
-    forms = on_page(lambda: _forms(workspace)) or {}
-
-    def filled(action: str, field: str, values: Sequence[str]) -> dict[str, str]:
-        if not (form := forms.get(action)) or not (schema := form.parameter_openapi_schema):
-            return {}
-        page = f"/v2/deployments/deployment/{form.id}/run?parameters="
-        return {
-            value.removeprefix("models:/"): page + quote(json.dumps({field: value}), safe="")
-            for value in values[:MAX_OFFERED]
-            if value in schema["properties"][field].get("enum", values)
-        }
-
-    crowned = [decision["candidate"] for decision in decisions if decision["promoted"]]
-    champions = [decision["champion"] for decision in decisions]
-    challengers = [decision["candidate"] for decision in decisions if decision["challenger"]]
-    tables = (block for block in description.blocks if isinstance(block, Table))
-    cells = (cell for table in tables for row in table.rows for cell in row)
-    models = list(dict.fromkeys([*challengers, *(c for c in cells if c.startswith("models:/"))]))
-    experiments = [experiment] if experiment else []
-    return [
-        Links("Promote", filled("promote", "model", [m for m in models if m not in champions])),
-        Links("Roll back", filled("rollback", "model", crowned)),
-        Links("Evaluate", filled("evaluate", "model", models)),
-        Links("Sweep", filled("sweep", "experiment", experiments)),
-        Links("Tune", filled("tune", "experiment", experiments)),
-    ]
-
-
-def _forms(workspace: Workspace) -> dict[str, DeploymentResponse]:
-    """By action. On a shared server, another workspace's would act on its own models."""
-    flows = FlowFilter.model_validate({"name": {"like_": "demoflow-"}})
-    with get_client(sync_client=True) as client:
-        found = client.read_deployments(flow_filter=flows)
-    return {
-        form.name.partition("@")[0]: form
-        for form in found
-        if form.job_variables.get("workspace") == str(workspace.root)
-        and form.job_variables.get("served_as") == form.name  # not a duplicate
-    }
 
 
 def _report(execution: Execution, runtime: Runtime) -> str | None:

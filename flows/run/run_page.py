@@ -2,7 +2,8 @@
 
 import base64
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
+from uuid import UUID
 
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
@@ -19,11 +20,16 @@ from ..terminal.description import Block, Description, Table, as_markdown
 from .curves import Curve, draw_curves
 from .events import emit_decision
 from .execution import Execution, raise_if_failed
+from .form_links import with_forms
 from .narrow_tables import narrow_tables
-from .page_links import address_of, dataset_addresses, details, next_steps
+from .page_links import address_of, dataset_addresses, details
+from .relinking import note_address
 
 MAX_PANELS, MAX_LINES = 12, 10
-CURVES = {"expert": ["validation_score"], "student": ["validation_score", "loss"]}
+CURVES = {
+    "expert": ["validation_score"],
+    "student": ["validation_score", "training_success", "training_return", "loss"],
+}
 
 
 def conclude_run(
@@ -33,17 +39,17 @@ def conclude_run(
     runtime: Runtime,
 ) -> State:
     """Call from inside a flow, after `execute`. It returns this state, which holds `result`."""
-    workspace, name = runtime.workspace, executions[0].experiment.name
+    workspace, asked = runtime.workspace, executions[0].invocation
     decisions = [decision for execution in executions for decision in execution.promotions]
     for decision in decisions:
         emit_decision(decision, workspace)
     errors = {error: title for each in executions for error, title in each.errors.items()}
     failures = [f"Failed: {title}: {error}" for error, title in errors.items()]
+    blocks = with_forms(description, decisions, workspace, asked["source"] if asked else None)
     publish(
-        description,
+        description.headline,
+        [*failures, details(executions, runtime), *blocks],
         workspace,
-        above=[*failures, details(executions, runtime)],
-        below=next_steps(description, decisions, workspace, name),
         datasets=dataset_addresses(executions, workspace),
         curves=_curves(executions[0]) if len(executions) == 1 else {},
     )
@@ -52,26 +58,26 @@ def conclude_run(
 
 
 def publish(
-    description: Description,
+    headline: str,
+    blocks: Sequence[Block],
     workspace: Workspace,
     *,
-    above: Sequence[Block] = (),
-    below: Sequence[Block] = (),
     datasets: Mapping[str, str] | None = None,
     curves: Mapping[str, Sequence[Curve]] | None = None,
 ) -> None:
     """As the artifact `results`."""
-    blocks: list[Block] = []
-    for block in (*above, *description.blocks, *below):
-        blocks += narrow_tables(block) if isinstance(block, Table) else [block]
-    page = as_markdown(blocks, lambda target: address_of(target, workspace, datasets or {}))
+    fitted: list[Block] = []
+    for block in blocks:
+        fitted += narrow_tables(block) if isinstance(block, Table) else [block]
+    page = as_markdown(fitted, lambda target: address_of(target, workspace, datasets or {}))
     if curves:
         image = base64.b64encode(draw_curves(curves).encode()).decode()
         page += f"\n\n![Learning curves](data:image/svg+xml;base64,{image})"
-    about = markdown_text(description.headline)
+    about = markdown_text(headline)
     if artifact := on_page(lambda: create_markdown_artifact(page, "results", about)):
+        note_address(workspace, cast(UUID, artifact))
         link = f"{prefect_address(workspace)}/v2/artifacts/artifact/{artifact}"
-        get_run_logger().info("%s The results are under Artifacts: %s", description.headline, link)
+        get_run_logger().info("%s The results are under Artifacts: %s", headline, link)
 
 
 def _curves(execution: Execution) -> dict[str, list[Curve]]:

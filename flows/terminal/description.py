@@ -3,8 +3,8 @@
 All its text is plain, whatever the user typed. Each renderer escapes it.
 """
 
-from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from html import escape
 from itertools import pairwise
 
@@ -51,6 +51,9 @@ Block = str | Heading | Table | Command | Links  # a string is a note
 class Description:
     headline: str  # the gist, for where there is room for one line only
     blocks: Sequence[Block]
+    # For a page to offer: each one's policy and score, by its URI. The best comes first.
+    models: Mapping[str, str] = field(default_factory=dict[str, str])
+    best: str | None = None  # of these, if all can be ranked together
 
 
 def print_description(description: Description, address: Addresses = lambda _: None) -> None:

@@ -21,6 +21,7 @@ class ScoreResult(ScoreDocument):
     model_uri: str | None
     normalized_score: NotRequired[float | None]
     reference: NotRequired[dict[str, float] | None]
+    instructions: NotRequired[list[str]]  # that `evaluate` gave it, in place of its tasks' own
 
 
 class TaskComparison(TypedDict):

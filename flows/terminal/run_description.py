@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
@@ -39,11 +40,19 @@ def describe_run(result: RunDocument) -> Description:
     )
     blocks += stage_blocks(result["stages"], result.get("overrides", ()))
     headline = " ".join([_best_words(result), *(promotion.headline for promotion in promotions)])
-    return Description(headline, [*blocks, *links(result["stages"])])
+    models = _ranked_models(result)
+    best = next(iter(models), None)
+    unscored = (stage["model_uri"] for stage in result["stages"] if stage["kind"] == "student")
+    models = models or dict.fromkeys(filter(None, unscored), "")
+    return Description(headline, [*blocks, *links(result["stages"])], models, best)
 
 
 def describe_evaluation(score: ScoreResult) -> Description:
-    return describe_run({"name": "", "stages": [], "scores": [score], "mlflow_run_id": None})
+    run = describe_run({"name": "", "stages": [], "scores": [score], "mlflow_run_id": None})
+    told = "; ".join(f'"{sentence}"' for sentence in score.get("instructions", ()))
+    notes = [f"In place of its own instructions, it was told: {told}"] if told else []
+    headline = " ".join([run.headline, *notes])
+    return Description(headline, [*run.blocks, *notes], dict.fromkeys(run.models, ""))
 
 
 def describe_tuning(result: Mapping[str, Any], command: str = "") -> Description:
@@ -64,7 +73,7 @@ def describe_tuning(result: Mapping[str, Any], command: str = "") -> Description
     blocks = [Table(headings, rows, headings), f"{winner} {then}", *run.blocks]
     if command:
         blocks += ["To run it again:", Command(f"{command} {best['set']}")]
-    return Description(f"{winner} {run.headline}", blocks)
+    return replace(run, headline=f"{winner} {run.headline}", blocks=blocks)
 
 
 def score_blocks(result: RunDocument) -> Iterator[Block]:
@@ -159,24 +168,45 @@ def links(stages: Sequence[StageResult]) -> list[Links]:
     return [Links("Datasets", datasets), Links("Models", dict(list(models.items())[:MAX_LINKS]))]
 
 
-def _best_words(result: RunDocument) -> str:
-    """The best student's figure, over its seeds."""
+def _ranked(result: RunDocument) -> list[list[Any]]:
+    """Each student's scores or estimates, one for each seed. The best come first."""
     scores = [score for score in result["scores"] if score["protocol"] == "default"]
     scores = [score for score in scores if score["policy"] not in BASELINES] or scores
-    estimates, values = result.get("estimates", []), defaultdict(list)
-    for score in scores:
-        values[score["policy"]].append(score["mean_score"])
-    for estimate in estimates:
-        values[estimate["policy"]].append(estimate["value"])
-    if not values:
-        return "No policy was scored."
-    best = max(values, key=lambda policy: fmean(values[policy]))
-    figure = number(fmean(values[best]))
-    if scores:
-        return f"{best}: {scores[0]['score_name']} {figure}."
-    far = any(e["straying"] > MAX_OOD_SHARE for e in estimates if e["policy"] == best)
+    by_policy = defaultdict(list)
+    for record in sorted(scores or result.get("estimates", []), key=_figure, reverse=True):
+        by_policy[record["policy"]].append(record)
+    return sorted(by_policy.values(), key=lambda seeds: -fmean(map(_figure, seeds)))
+
+
+def _figure(record: Any) -> float:
+    return record["mean_score"] if "mean_score" in record else record["value"]
+
+
+def figure_words(seeds: Sequence[Any]) -> str:
+    """The mean of these scores or estimates. An estimate is never shown bare."""
+    figure = number(fmean(map(_figure, seeds)))
+    if "score_name" in seeds[0]:
+        return f"{seeds[0]['score_name']} {figure}"
+    far = any(estimate["straying"] > MAX_OOD_SHARE for estimate in seeds)
     doubt = ", with too many OOD steps to trust it" if far else ""
-    return f"{best}: return {figure} by an estimate from the logs{doubt}."
+    return f"return {figure} by an estimate from the logs{doubt}"
+
+
+def _best_words(result: RunDocument) -> str:
+    for seeds in _ranked(result):
+        return f"{seeds[0]['policy']}: {figure_words(seeds)}."
+    return "No policy was scored."
+
+
+def _ranked_models(result: RunDocument) -> dict[str, str]:
+    return {
+        record["model_uri"]: record["policy"]
+        + (f" (seed {record['seed']})" if len(seeds) > 1 else "")
+        + f", {figure_words([record])}"
+        for seeds in _ranked(result)
+        for record in seeds
+        if record["model_uri"]
+    }
 
 
 def score_rows(result: RunDocument) -> list[Row]:

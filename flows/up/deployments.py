@@ -74,7 +74,8 @@ class Served:
             "parameter_openapi_schema": self.schema,
             # Scripts send an experiment lists, where its form has text.
             "enforce_parameter_schema": self.form is not RunForm,
-            "job_variables": owner.mark | {"served_as": self.name},  # which a duplicate keeps
+            # A duplicate keeps these.
+            "job_variables": owner.mark | {"served_as": self.name, "flow": self.form.flow},
             "parameters": (found.parameters if found else {}) | self.parameters,
         }
         if found:
@@ -234,10 +235,13 @@ def serve_duplicates(
 
 
 def form_deployments(experiments: Sequence[str], chosen: str | None = None) -> list[Served]:
-    """Sweep and tune offer these experiments, with one `chosen` already."""
+    """Sweep and tune offer these experiments, with one `chosen` already.
+
+    Their names have capitals, which Prefect's list puts before the recipes.
+    """
     choices = {"enum": list(experiments)} | ({"default": chosen} if chosen else {})
     return [
-        Served(form.flow.removeprefix("demoflow-"), form, schema)
+        Served(form.flow.removeprefix("demoflow-").capitalize(), form, schema)
         for form, schema in (
             (SweepForm, SweepForm.schema_for(choices)),
             (TuneForm, TuneForm.schema_for(choices)),

@@ -84,7 +84,7 @@ def run_deployment(**parameters: Any) -> State:
         return Cancelled(message="Running it again resumes from the last checkpoint.")
     with contextlib.suppress(Stop):  # its work is done
         prefect_adapter.drain()
-        # A page may see it Running only at one poll, and then asks for its logs at the next.
+        # A page must see it Running at two polls: it asks for the logs from the second on.
         time.sleep(max(PAGE_POLL_SECONDS, 2 * PAGE_POLL_SECONDS - (time.monotonic() - started)))
     return state
 

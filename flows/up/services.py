@@ -42,6 +42,7 @@ def serve_workspace(
         write_state(workspace, {}, [], [])  # the last one's servers are gone
         servers, urls = _start_servers(workspace, options, logins, stack)
         collect_garbage_less_often()
+        from ..run.relinking import relink
         from .deployment_runner import Runner  # with Prefect, while the servers start
 
         for server in servers.values():
@@ -53,6 +54,8 @@ def serve_workspace(
         api = configured_api() or ""
         write_state(workspace, urls | {"api": api}, list(servers), generated)
         stack.enter_context(quiet_prefect_api(workspace))
+        if "mlflow" in servers and "prefect" not in servers:
+            relink(workspace, urls["mlflow"])
 
         signals = _record_stop_signals()
         runner = Runner(workspace, deployments, options.limit, options.cluster, servers)
@@ -86,13 +89,13 @@ def _offer_notifications() -> None:
 def _introduce(
     deployments: list[Deployment], forms: list[Served], urls: dict[str, str], login: str | None
 ) -> None:
-    """With links to the files and forms, as recipes fill the first page of Prefect's list."""
+    """With links to the files and forms, as the recipes make Prefect's list long."""
     print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
     if login:
         print(f"Login    {login}", flush=True)
     pages = f"{urls['prefect']}/v2/deployments/deployment"
     lines = [f"Serving {d.title}: {pages}/{d.id}" for d in deployments if not d.is_recipe]
-    lines += [f"The form to {form.name}: {pages}/{form.id}/run" for form in forms]
+    lines += [f"The form to {form.name.lower()}: {pages}/{form.id}/run" for form in forms]
     if recipes := [deployment.title for deployment in deployments if deployment.is_recipe]:
         lines.append(f"Serving the recipes: {', '.join(recipes)}.")
     print(*lines, "Ctrl-C stops everything.", sep="\n", file=sys.stderr)

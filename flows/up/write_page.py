@@ -8,11 +8,11 @@ from pathlib import Path
 
 from ...artifacts.store.files import write_atomically
 from ...artifacts.store.outputs import Slot
+from ...artifacts.store.reports import kept_results
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.child_process import exit_with_parent
 from ...rl_core.base.errors import DemoflowError, InputError
 from ...tasks.runtime import Listener
-from ..run.run_report import kept_results
 
 REPORT_EPISODES = 10
 

@@ -59,12 +59,14 @@ def test_it_asks_first(littered, monkeypatch, options, answer, freed):
     monkeypatch.setattr("sys.stdin", io.StringIO(answer))
     outcome = littered.call("gc", *options)
     assert outcome.status == 0 and "MLflow's database" in outcome.stdout
-    assert ("in 5 folders? [y/N]" in outcome.stderr) == (not options)
+    assert ("in 6 folders? [y/N]" in outcome.stderr) == (not options)
     assert gone(littered) == (OUTDATED if freed else set())
 
 
 def test_the_latest_run_stays_cached_and_older_models_still_load(littered):
+    reports = sorted(littered.workspace.glob("reports/*"), key=lambda path: path.stat().st_mtime)
     assert littered.call("gc", "--yes", "--json").json["freed_bytes"] > 0
+    assert [report.exists() for report in reports] == [False, True]
     assert computed(littered.call("plan", "tiny.toml", "--json", *CHANGE).json) == set()
     assert littered.call("evaluate", "models:/tiny-bc/1", "--episodes", 1).status == 0
     assert "Nothing to free" in littered.call("gc").stdout
@@ -108,7 +110,8 @@ def test_a_stage_that_a_run_takes_up_after_the_survey_is_kept(littered, ended):
             demos = load_graph(littered.folder / "tiny.toml").stages[1]
             remember(workspace, "another", 0, demos, wanted.read())
             run.close()
-        assert len(free(workspace, unneeded, 7)) == len(OUTDATED) - 1
+        stages = [item for item in free(workspace, unneeded, 7) if item.what != "report"]
+        assert len(stages) == len(OUTDATED) - 1
     assert gone(littered) == OUTDATED - {"demos"}
 
 

@@ -62,6 +62,17 @@ def test_the_three_renderers_give_the_same_words(capsys):
     assert "[models:/m/1](#champion)" in linked
 
 
+def test_students_models_are_offered_by_their_means_and_then_by_seed():
+    figures = {("expert", 0): 9, ("bc", 0): 8, ("bc", 1): 1, ("dt", 0): 5, ("dt", 1): 6}
+    scores = [
+        score(policy, {}) | {"seed": seed, "mean_score": mean, "model_uri": f"{policy}/{seed}"}
+        for (policy, seed), mean in figures.items()
+    ]
+    description = describe_run({"stages": [], "scores": scores})
+    assert list(description.models) == ["dt/1", "dt/0", "bc/0", "bc/1"]
+    assert description.models[description.best] == "dt (seed 1), success 6.00"
+
+
 def test_an_estimate_is_never_shown_bare():
     estimate = {"policy": "iql", "seed": 0, "stage": "estimate:iql", "dataset": "logs"}
     estimate |= {"value": 5, "low": None, "horizon": 30, "straying": 0.85, "model_uri": None}

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 import pytest
+from projects import wait_for
 
 NIGHTLY = """
 [demos]
@@ -64,6 +65,18 @@ def aliases(project):
     return {alias: int(number) for alias, number in found.items()}
 
 
+def events_of_last_run(project):
+    from prefect import get_client
+    from prefect.client.schemas.sorting import FlowRunSort
+    from prefect.events.filters import EventFilter
+
+    with project.entered(), get_client(sync_client=True) as client:
+        (run,) = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)
+        ours = {"event": {"prefix": ["demoflow."]}}
+        related = {"related": {"id": [f"prefect.flow-run.{run.id}"]}}
+        return client.read_events(EventFilter.model_validate(ours | related), limit=2).events
+
+
 def values(decision):
     """The candidate's estimate, and the champion's."""
     return [float(v) for v in re.search(r"at (\S+) against (\S+):", decision["reason"]).groups()]
@@ -96,6 +109,9 @@ def test_a_run_only_names_a_challenger_until_it_is_asked_for_more(plant, crown):
     (decision,) = night(plant, ALL, ALL, "--json").json["promotions"]
     assert (decision["promoted"], decision["challenger"]) == (False, True)
     assert ASSUMPTION in decision["reason"]
+    (event,) = wait_for(lambda: events_of_last_run(plant))
+    assert event.event == "demoflow.challenger.waiting"
+    assert event.payload["message"].startswith("models:/nightly-bc/2 is now the challenger.")
     assert "is now the challenger" in plant.call("run", "nightly.toml").stdout
     assert aliases(plant) == {"champion": 1, "challenger": 2}
 

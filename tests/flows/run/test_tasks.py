@@ -48,3 +48,9 @@ def test_other_tasks_give_another_version_whose_score_has_other_conditions(ran, 
     old, new = (read_score(f"models:/table-bc/{n}", home)[0]["conditions"] for n in (1, 2))
     assert old["tasks"].keys() - new["tasks"].keys() == {"plate"}
     assert new["tasks"]["cup"]["instructions"] == ["Go to the cup", "Reach for the mug"]
+
+
+def test_evaluate_says_which_instruction_it_gave(ran):
+    asked = "evaluate", "models:/table-bc/1", "--task", "cup", "--episodes", 1
+    assert 'told: "Go to the plate"' in ran.call(*asked, "--instruction", "Go to the plate").stdout
+    assert "told" not in ran.call(*asked).stdout

@@ -111,14 +111,16 @@ def page_of(up, name):
 
 def ends(page, up, run_id, state="Completed"):
     """Its message, once the page that watches it has seen the end."""
+    # Wait on the page, not on the API: its requests stand still while Playwright is not called.
+    end = page.get_by_text(re.compile("^(Completed|Failed|Crashed|Cancelled)$")).first
+    expect(end).to_be_visible(timeout=1_200_000)
     final = up.final_state(run_id)
     assert final["name"] == state, final["message"]
-    expect(page.get_by_text(state, exact=True).first).to_be_visible()
     return final["message"]
 
 
 def follow(results, title, words):
-    results.get_by_role("paragraph").filter(has_text=f"{title}:").get_by_text(words).click()
+    results.get_by_role("paragraph").filter(has_text=title).get_by_role("link", name=words).click()
 
 
 def tells(up, told, event, words):
@@ -139,6 +141,7 @@ def in_a_terminal(up, *arguments):
 
 def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
     page.get_by_role("link", name="Deployments", exact=True).click()
+    expect(page.get_by_role("link", name="Tune", exact=True)).to_be_visible()  # on the first page
     page.get_by_placeholder("Search deployments").fill("pole")
     page.get_by_role("link", name="pole", exact=True).click()
     page.wait_for_url("**/deployment/*")
@@ -150,37 +153,36 @@ def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
     screenshot(page, "run")
     tells(up, told, "champion.promoted", f"{WEAK} is now the champion.")
 
+    assert [artifact["key"] for artifact in up.post("artifacts/filter")] == ["results"]
     results = open_results(page)
     expect(results).to_contain_text("There was no champion.")
     expect(results).to_contain_text("6 ran, 0 cached")
     screenshot(page, "results")
     here = page.url
-    follow(results, "Open", "the report")
+    follow(results, "Open:", "the report")
     expect(page.get_by_role("heading", name="Scores")).to_be_visible()
     assert page.url.startswith(f"{up.mlflow}/")
     assert up.http.get(page.url, auth=None).status_code == 401
     page.goto(here)
-    follow(results, "Datasets", "demos")
+    follow(results, "Datasets:", "demos")
     expect(page.get_by_text("10 episodes").first).to_be_visible()
     page.goto(here)
     results.get_by_role("row", name=WEAK).get_by_role("link").click()
     expect(page.get_by_role("heading", name="Version 1")).to_be_visible()
 
 
-def test_a_cached_run_shows_its_last_line(page, up):
+def test_a_cached_run_shows_its_last_line_without_a_reload(page, up):
     run_id = submit_form(page, page_of(up, "pole"), Seeds="0-0")
     page.get_by_role("tab", name="Logs").click()
     assert ends(page, up, run_id).endswith(f"{WEAK} is the champion already.")
-    page.reload()  # an open page may miss all the logs of so short a run
-    page.get_by_role("tab", name="Logs").click()
-    expect(page.get_by_text("The results are under Artifacts").first).to_be_visible(timeout=30_000)
+    expect(page.get_by_text("The results are under Artifacts")).to_be_visible(timeout=5000)
     up.until(lambda: list(up.tasks(run_id).values()) == ["Cached"] * 6)
     assert len(up.events()) == 1
 
 
 def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     page.goto(f"{up.prefect}/v2/runs/flow-run/{up.runs()[0]['id']}")
-    follow(open_results(page), "Sweep", "pole")
+    follow(open_results(page), "This experiment:", "Sweep")
     fill(page, Grid="students.bc.updates=1,300")
     screenshot(page, "sweep-form")
     assert ends(page, up, submit(page)).startswith("2 variants.")
@@ -190,8 +192,14 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     assert results.evaluate("page => page.scrollWidth <= page.clientWidth")
     assert champion(up) == 1
     compare = results.get_by_role("link", name="compare the students").evaluate("a => a.href")
+    expect(results.get_by_role("row", name="P(better)")).to_contain_text("verdict")
 
-    follow(results, "Promote", "pole-bc/2")
+    here = page.url
+    follow(results, "Without a terminal:", "its form")
+    expect(page.get_by_label("Grid")).to_have_value("students.bc.updates=1,300")
+    expect(page.get_by_label("Seeds")).to_have_value("1,2")
+    page.goto(here)
+    follow(results, "The best is pole-bc/2, bc (students.bc.updates=300), return 100.0:", "Promote")
     fill(page, Episodes="10")
     screenshot(page, "promote-form")
     crowned = f"{GOOD} is now the champion, in place of {WEAK}."
@@ -205,7 +213,7 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
     expect(results).to_contain_text("confidence")
     screenshot(page, "promotion")
 
-    follow(results, "Roll back", "pole-bc/2")
+    follow(results, "pole-bc/2:", "Roll back")
     undone = f"{GOOD} is no longer the champion. {WEAK} is the champion again."
     assert (ends(page, up, submit(page)), champion(up)) == (undone, 1)
     tells(up, told, "champion.rolled-back", undone)
@@ -215,7 +223,7 @@ def test_a_sweeps_best_model_is_promoted_and_rolled_back(page, up, told):
 
 
 def test_a_model_is_evaluated_once_its_form_is_right(page, up):
-    page.goto(f"{page_of(up, 'evaluate')}/run")
+    page.goto(f"{page_of(up, 'Evaluate')}/run")
     page.get_by_role("button", name="Submit").click()
     expect((missing := page.get_by_text("'model' is a required property")).first).to_be_visible()
     screenshot(page, "wrong-field")
@@ -232,13 +240,16 @@ def test_a_model_is_evaluated_once_its_form_is_right(page, up):
 
 
 def test_a_setting_is_tuned(page, up):
-    page.goto(f"{page_of(up, 'tune')}/run")
+    page.goto(f"{page_of(up, 'Tune')}/run")
     page.get_by_label("Experiment", exact=False).first.click()
     page.get_by_role("option", name="pole", exact=True).click()
     run_id = submit(page, Params="students.bc.lr=log:1e-4:1e-2", Trials="2")
     assert ends(page, up, run_id).startswith("The best of 2 scored trials is trial ")
-    expect(open_results(page)).to_contain_text("--set students.bc.lr=")
+    expect(results := open_results(page)).to_contain_text("--set students.bc.lr=")
     screenshot(page, "tune")
+    follow(results, "Without a terminal:", "its form")
+    expect(page.get_by_label("Overrides")).to_have_value(re.compile("students.bc.lr="))
+    assert page.url.startswith(page_of(up, "pole"))
 
 
 def test_a_wrong_override_is_explained_without_a_reload(page, up, told):
@@ -311,6 +322,6 @@ def test_what_terminals_did_meanwhile_is_shown_after_a_restart_on_other_ports(br
         expect(results).to_contain_text(line)
 
     page.goto(f"{up.prefect}/v2/runs/flow-run/{first}")
-    follow(open_results(page), "Open", "this run in MLflow")
+    follow(open_results(page), "Open:", "this run in MLflow")
     expect(page.get_by_text("pole (seed 0; evaluation.episodes=10)").first).to_be_visible()
     assert page.url.startswith(f"{up.mlflow}/#/experiments/")

@@ -47,9 +47,9 @@ def champion(up):
 
 
 def promote_and_roll_back(up):
-    message, _ = completed(up, "promote", model="tiny-bc/1")
+    message, _ = completed(up, "Promote", model="tiny-bc/1")
     assert "champion" in message and champion(up) == ["1"]
-    completed(up, "rollback", model="tiny-bc")
+    completed(up, "Rollback", model="tiny-bc")
     assert champion(up) == []
     up.until(lambda: len(up.events()) == 2)
     kinds = [event["event"].removeprefix("demoflow.champion.") for event in up.events()]
@@ -90,6 +90,17 @@ def test_a_team_on_postgresql_and_dask(team, finished, tmp_path):
     assert not [*team.workspace.rglob("*.db")]
 
 
+def test_links_on_the_users_own_prefect_follow_mlflow_to_another_port(warm):
+    warm.call("evaluate", "models:/tiny-bc/1", "--episodes", 1)
+    up = Up(warm, login=warm.server.auth)
+    up.env |= {"PREFECT_API_URL": warm.server.url, "PREFECT_API_AUTH_STRING": warm.server.auth}
+    with contextlib.closing(up):
+        up.start()
+        (page,) = up.post("artifacts/filter", sort="CREATED_DESC", limit=1)
+        assert f"]({up.mlflow}/#/models/tiny-bc/versions/1" in page["data"]
+        assert page["key"] == "results" and page["description"]
+
+
 def test_up_uses_the_users_own_servers(team, tmp_path):
     with contextlib.ExitStack() as stack:
         servers = stack.enter_context(own_servers(tmp_path))
@@ -104,6 +115,6 @@ def test_up_uses_the_users_own_servers(team, tmp_path):
         report = {"run_id": run_id, "path": "report.html"}
         assert "models:/tiny-bc/1" in up.http.get(f"{up.mlflow}/get-artifact", params=report).text
         promote_and_roll_back(up)
-        message, _ = completed(up, "evaluate", model="tiny-bc/1", episodes=2)
+        message, _ = completed(up, "Evaluate", model="tiny-bc/1", episodes=2)
         assert "return" in message
     assert not [*team.workspace.rglob("*.db")]

@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from ...artifacts.store.files import hash_json, read_sealed, write_sealed
-from ...artifacts.store.results import StoredVariant
-from ...artifacts.store.workspace import Workspace
+from ...rl_core.base.errors import InputError
+from .files import hash_json, read_sealed, write_sealed
+from .results import StoredVariant
+from .workspace import Workspace
 
 VERSION = 1
+REPORTS = "reports"  # in the workspace, with a folder for each
 
 
 def keep_results(workspace: Workspace, name: str, variants: list[StoredVariant]) -> str:
@@ -18,9 +20,11 @@ def keep_results(workspace: Workspace, name: str, variants: list[StoredVariant])
 
 
 def kept_results(workspace: Workspace, results_id: str) -> tuple[str, list[StoredVariant]]:
-    kept = read_sealed(_file(workspace, results_id), "report", VERSION)
+    if not (file := _file(workspace, results_id)).exists():
+        raise InputError("This report has been freed with its stages. Run its experiment again.")
+    kept = read_sealed(file, "report", VERSION)
     return kept["name"], kept["variants"]
 
 
 def _file(workspace: Workspace, results_id: str) -> Path:
-    return workspace.prefect_home / "reports" / f"{results_id}.json"
+    return workspace.root / REPORTS / results_id / "results.json"
