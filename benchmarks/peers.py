@@ -1,4 +1,4 @@
-"""Our loops against Stable-Baselines3's and d3rlpy's: the same work, in turns, on one core."""
+"""Our loops against SBX's, Stable-Baselines3's and d3rlpy's: the same work, in turns, on a core."""
 
 import argparse
 import json
@@ -6,6 +6,7 @@ import math
 import os
 import subprocess
 import sys
+from itertools import groupby
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
@@ -22,6 +23,11 @@ class Work(NamedTuple):
 
 
 WORKS = {
+    "sbx_dqn": Work("DQN, Acrobot", "updates", 8_000),
+    "sbx_sac": Work("SAC, Pendulum", "updates", 2_500),
+    "sbx_ppo": Work("PPO, Pendulum", "steps", 40_960),
+    "sbx_dqn_race": Work("DQN to 475 on CartPole", "s", 0),
+    "sbx_sac_race": Work("SAC to −200 on Pendulum", "s", 0),
     "dqn": Work("DQN, Acrobot", "updates", 4_000),
     "sac": Work("SAC, Pendulum", "updates", 2_000),
     "ppo": Work("PPO, Pendulum", "steps", 40_960),
@@ -54,6 +60,9 @@ class Side:
         print(json.dumps([name, arguments]), file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
 
+    def close(self):
+        self.process.communicate()
+
 
 def peers_python(folder):
     """Installs the peers on first use."""
@@ -74,6 +83,11 @@ def figure(value):
     return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
+def compile_time(name, theirs, models=1):
+    """For each model. SBX's other figures leave it out."""
+    return f"{theirs('compile_seconds') / models:.1f} s" if name.startswith("sbx") else ""
+
+
 def compare_rates(name, work, ours, theirs, turns, precision="float32"):
     options = {} if precision == "float32" else {"precision": precision}
     warm_up = max(1, work.count // 10)
@@ -83,17 +97,17 @@ def compare_rates(name, work, ours, theirs, turns, precision="float32"):
         for _ in range(turns)
     ]
     rates = [work.count / median(side) for side in zip(*times, strict=True)]
-    ratios, share = [peer / own for own, peer in times], ""
+    ratios, note = [peer / own for own, peer in times], compile_time(name, theirs)
     if name.startswith("dt"):
         achieved = ours("operations", work=name) * rates[0]
         peak = ours("matrix_rate", precision=precision)
-        share = f"{achieved / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
+        note = f"{achieved / peak:.0%} of {peak / 1e9:.0f} GFLOP/s"
     print_row(
         work.title + (f", {precision}" if options else ""),
         *(f"{figure(rate)} {work.unit}/s" for rate in rates),
-        f"**{median(ratios):.1f}×**",
+        f"**{median(ratios):.2f}×**",
         f"{min(ratios):.1f}–{max(ratios):.1f}",
-        share,
+        note,
     )
 
 
@@ -103,7 +117,17 @@ def compare_times(name, work, ours, theirs, seeds):
     own, peer = zip(*times, strict=True)
     cells = [f"{figure(median(s))} s ({figure(min(s))}–{figure(max(s))})" for s in (own, peer)]
     ratio = f"**{median(peer) / median(own):.1f}×**"
-    print_row(work.title, *(c.replace("inf", "never") for c in cells), ratio, "", "")
+    note = compile_time(name, theirs, len(seeds))
+    print_row(work.title, *(c.replace("inf", "never") for c in cells), ratio, "", note)
+
+
+def compare(name, ours, theirs, turns):
+    if not (work := WORKS[name]).count:
+        compare_times(name, work, ours, theirs, range(turns))
+        return
+    compare_rates(name, work, ours, theirs, turns)
+    if name in ("dt_vectors", "dt_pong") and has_bfloat16():
+        compare_rates(name, work, ours, theirs, turns, "bfloat16")
 
 
 def main():
@@ -116,17 +140,16 @@ def main():
     python = peers_python(arguments.peers)
     if hasattr(os, "sched_setaffinity"):
         os.sched_setaffinity(0, {arguments.core})
-    ours, theirs = Side(sys.executable, "peers_ours.py"), Side(python, "peers_theirs.py")
-
-    print(theirs("versions"))
-    print_heading("Work", "demoflow", "Peer", "Ratio", "Spread", "Of the matrix rate")
-    for name in arguments.works:
-        if not (work := WORKS[name]).count:
-            compare_times(name, work, ours, theirs, range(arguments.turns))
-            continue
-        compare_rates(name, work, ours, theirs, arguments.turns)
-        if name in ("dt_vectors", "dt_pong") and has_bfloat16():
-            compare_rates(name, work, ours, theirs, arguments.turns, "bfloat16")
+    ours = Side(sys.executable, "peers_ours.py")
+    for is_sbx, names in groupby(arguments.works, lambda name: name.startswith("sbx")):
+        theirs = Side(python, "peers_sbx.py" if is_sbx else "peers_theirs.py")
+        print(f"\n{theirs('versions')}")
+        last = "It first compiles for" if is_sbx else "Of the matrix rate"
+        print_heading("Work", "demoflow", "Peer", "Ratio", "Spread", last)
+        for name in names:
+            compare(name, ours, theirs, arguments.turns)
+        theirs.close()
+    ours.close()
     if not has_bfloat16():
         print("\nThis CPU has no bfloat16, so those rows are left out.")
 

@@ -1,7 +1,9 @@
 """Our side of peers.py: the loops that stages run, with their journal and checkpoints on."""
 
 import tempfile
+import time
 from pathlib import Path
+from unittest.mock import patch
 
 import peers_common as common
 import torch
@@ -12,11 +14,13 @@ from demoflow.flows.plan.graph import load_graph
 from demoflow.rl_core.algorithms import EXPERTS, STUDENTS, learner_of
 from demoflow.rl_core.base.episode import Episode, EpisodeTable, stack_frames
 from demoflow.rl_core.envs.config import EnvConfig
+from demoflow.rl_core.nets.products import onednn_linear, suits_onednn
 from demoflow.rl_core.training.offline import train_student
 from demoflow.rl_core.training.online import train_expert
+from demoflow.rl_core.training.start import Start
 
 FRAMES = Box(0, 255, (4, 84, 84), "uint8")
-# The peers validate nothing while they are timed. We cannot do less than this.
+# The peers validate nothing while they are timed. We cannot do less, so that time is left out.
 LEAST_VALIDATION = {"every": 10**9, "episodes": 1, "confirm_episodes": 1}
 PONG_DT = {"context": 30, "blocks": 6, "heads": 8, "width": 128, "dropout": 0.1, "normalize": False}
 PLAIN_DT = {"best_return": False}  # the peer has no such head
@@ -24,12 +28,18 @@ OFFLINE = {"hidden": [128, 128], "batch_size": 256}
 
 
 def journaled(train, *arguments):
-    """The CPU seconds that it takes, and its result."""
-    results = []
-    with tempfile.TemporaryDirectory() as folder:
+    """The CPU seconds that it takes, without an expert's validations; and its result."""
+    validate, validations, results = Start.validate, [], []
+
+    def timed(start):
+        started, result = time.process_time(), validate(start)
+        validations.append(time.process_time() - started)
+        return result
+
+    with tempfile.TemporaryDirectory() as folder, patch.object(Start, "validate", timed):
         monitor = Journal(Path(folder), checkpoint_seconds=60)
         seconds = common.cpu_seconds(lambda: results.append(train(*arguments, monitor=monitor)))
-    return seconds, results[0]
+    return seconds - sum(validations), results[0]
 
 
 def expert(algo, env, **settings):
@@ -38,11 +48,16 @@ def expert(algo, env, **settings):
     return journaled(train_expert, learner_of(config), config, EnvConfig(id=env), 0)[0]
 
 
-def dqn(count):
+def dqn(count, max_grad_norm=10):
     plain = {"double": False, "dueling": False, "gap": 0, "n_step": 1, "loss": "huber"}
+    plain |= {"max_grad_norm": max_grad_norm}
     rhythm = {"warmup_steps": 64, "steps_per_round": 8, "updates_per_round": 5, "batch_size": 64}
     steps = 64 + count * 8 // 5
-    return expert("dqn", "Acrobot-v1", hidden=[128, 128, 64], max_steps=steps, **plain, **rhythm)
+    return expert("dqn", "Acrobot-v1", hidden=[128, 128], max_steps=steps, **plain, **rhythm)
+
+
+def sbx_dqn(count):
+    return dqn(count, max_grad_norm=0)  # SBX's does not clip
 
 
 def sac(count):
@@ -136,10 +151,14 @@ def sac_race(seed):
     return race("pendulum", -200, seed)
 
 
+sbx_sac, sbx_ppo, sbx_dqn_race, sbx_sac_race = sac, ppo, dqn_race, sac_race
+
+
 def matrix_rate(precision="float32"):
     """Floating-point operations in a CPU second."""
     a, b = torch.randn(2, 1024, 1024).to(getattr(torch, precision))
-    return 2 * 1024**3 / min(common.cpu_seconds(lambda: a @ b) for _ in range(10))
+    product = onednn_linear if suits_onednn(a, b) else torch.mm
+    return 2 * 1024**3 / min(common.cpu_seconds(lambda: product(a, b)) for _ in range(10))
 
 
 def operations(work):
@@ -147,7 +166,9 @@ def operations(work):
     from torch.utils.flop_counter import FlopCounterMode
 
     def counted(count):
-        with FlopCounterMode(display=False) as counter:
+        # It counts only torch's own products.
+        plain = patch("demoflow.rl_core.nets.products.mkl_is_slow", lambda: False)
+        with plain, FlopCounterMode(display=False) as counter:
             globals()[work](count)
         return counter.get_total_flops()
 

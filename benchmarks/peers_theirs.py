@@ -32,7 +32,7 @@ def sb3(algorithm, env, envs, layers, steps, **settings):
 
 def dqn(count):
     rhythm = {"learning_starts": 64, "train_freq": 1, "gradient_steps": 5, "batch_size": 64}
-    return sb3(DQN, "Acrobot-v1", 8, [128, 128, 64], 64 + count * 8 // 5, **rhythm)
+    return sb3(DQN, "Acrobot-v1", 8, [128, 128], 64 + count * 8 // 5, **rhythm)
 
 
 def sac(count):
