@@ -61,7 +61,7 @@ def start_and_cancel(process, api):
 
     def is_training():
         bars = api.post("/artifacts/filter", json={}).json()
-        return any("validation return" in bar["description"] for bar in bars)
+        return any("validation score" in bar["description"] for bar in bars)
 
     start = seconds_until(lambda: state() == "RUNNING")
     seconds_until(is_training)
