@@ -25,7 +25,7 @@ def _clamp(x: Any, low: Any, high: Any = np.inf, *, out: np.ndarray) -> None:
 
 
 def _reduce(how: np.ufunc, x: Any, dims: Any = (), keep: bool = False, *, out: np.ndarray) -> Any:
-    return how.reduce(x, dims or None, None, out, keep)
+    return how.reduce(x, dims or None, out=out, keepdims=keep)
 
 
 IN_NUMPY: dict[Any, Callable[..., Any]] = {
