@@ -50,6 +50,8 @@ STUDENTS: dict[str, Algorithm[StudentConfig]] = {
     "td3bc": _ours(".students.td3bc", "TD3BC"),
     "cql": _ours(".students.cql", "CQL"),
     "dagger": _ours(".students.dagger", "DAgger"),
+    # It has a loop of its own.
+    "finetune": Algorithm(".finetuning.loop:finetune", ".finetuning.config:FinetuneConfig"),
 }
 
 # A stored policy names its kind. These names are part of the policy format.
@@ -61,6 +63,8 @@ POLICIES: dict[str, str] = {
     "dt": ".students.dt:DecisionTransformer",
     "chunked-mlp": ".students.bc:ChunkedMLP",
     "flow-matching": ".students.flow_matching:FlowPolicy",
+    "residual": ".finetuning.residual:ResidualPolicy",
+    "residual-chunks": ".finetuning.residual:ResidualChunkPolicy",
     "imported-mlp": ".nets.imported_mlp:ImportedMLP",
     "function": ".rollout.function_policy:FunctionPolicy",
     "scripted": ".rollout.scripted_policy:ScriptedPolicy",

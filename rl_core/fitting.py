@@ -67,6 +67,8 @@ def fit(
     config = parse(student_algorithm(algo).config, settings)
     if config.needs_expert or settings.get("world_size", 1) != 1:
         raise InputError("A student that needs an expert or several ranks needs run_experiment.")
+    if algo == "finetune":
+        raise InputError("'finetune' learns in an env, and not from arrays. Use run_experiment.")
     env_config = EnvConfig(id=env) if env else None
     if isinstance(init, str | os.PathLike):
         init = load_reference(LOAD_POLICY)(init, trust=config.trust)

@@ -17,6 +17,7 @@ from .base.config import Config
 from .base.errors import InputError
 from .base.spaces import is_image, is_text, leaves, shape_of
 from .base.student_config import StudentConfig
+from .finetuning.config import FinetuneConfig
 from .students.chunk_config import ChunkConfig
 from .students.dt_config import DTConfig
 from .students.iql_config import IQLConfig
@@ -65,6 +66,14 @@ def has_images(space: Space) -> bool:
 def student_rules(config: StudentConfig) -> Rules:
     yield from _validation(config)
     if config.algo not in STUDENTS:  # a user's learner may read any other setting
+        return
+    if isinstance(config, FinetuneConfig):
+        keys = "labels temperature tie_weight corrections mistake_steps"
+        yield keys, "fine-tuning learns from rewards, and clones nothing", ""
+        yield "precision text_encoder", "the init's network is not trained", ""
+        keys = "fraction every max_episode_steps env_kwargs stop_return"
+        why = "fine-tuning validates only to compare its result with its start, in the env as it is"
+        yield " ".join(f"validation.{key}" for key in keys.split()), why, ""
         return
     if config.labels != "probabilities" and "logits" not in config.needs:
         why = "this student does not learn from the expert's logits"

@@ -80,8 +80,10 @@ def at_small_budgets(settings):
             cap(expert, warmup_steps=32, episodes_per_round=2, updates_per_round=2)
     for student in settings.get("students", {}).values():
         student.update(updates=4, batch_size=4)
-        cap(student, warmup_updates=1, rounds=2)
+        cap(student, warmup_updates=1, rounds=2, max_steps=40)
         cap(student.get("validation", {}), episodes=2, max_episode_steps=5)
+        if "max_steps" in student:
+            student["validation"] = {"episodes": 10}
     return settings | {"jobs": 1}
 
 

@@ -27,6 +27,7 @@ from ...rl_core.envs.making import frame_stack, make_env
 from ...rl_core.envs.pool import EnvPool
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.replay_config import ReplayConfig
+from ...rl_core.finetuning.config import FinetuneConfig
 from ...rl_core.rollout.evaluation_config import EvaluationConfig
 from ...rl_core.rollout.rollouts import evaluate
 from ...rl_core.students.chunk_config import ChunkConfig
@@ -93,6 +94,9 @@ def check_datasets(
 
 def _check_student(place: str, config: StudentConfig, experiment: Experiment) -> None:
     validation = config.validation
+    if isinstance(config, FinetuneConfig) and not (config.init and experiment.has_env):
+        need = "an [env] to act in" if config.init else 'a policy to improve, such as init = "bc"'
+        raise InputError(f"{place}: 'finetune' needs {need}.")
     if not experiment.has_env and (validation.episodes or validation.stop_return is not None):
         raise InputError(f"{place}.validation: running episodes needs an [env].")
     for reference in config.code_references():
@@ -123,6 +127,14 @@ def _check_student_in_env(
         )
     _check_actions(place, config, schema.action_space, env.id)
     _check_size(place, config, Packer(schema.observation_space), 1)
+    if isinstance(config, FinetuneConfig) and config.reward == "success":
+        with warnings_to(Monitor()), contextlib.chdir(env.base), EnvPool(env) as pool:
+            policy = RandomPolicy(pool.observation_space, pool.action_space)
+            if not evaluate(pool, policy, [0]).successes:
+                raise InputError(
+                    f"{place}.reward: 'success' needs info['is_success'] or info['success'], and "
+                    f"'{env.id}' gives neither. Add one, or learn from its rewards with 'env'."
+                )
 
 
 def _check_expert(

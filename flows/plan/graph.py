@@ -11,7 +11,7 @@ from ...tasks.stage import Stage, without_task
 from ..settings.experiment import Experiment, ExperimentSource, load_experiment, running_user_code
 from .checks import check_datasets, check_experiment
 from .facts import Facts, gather_facts, with_env_defaults
-from .inheritance import students_as_trained, without_restated_architectures
+from .inheritance import students_as_trained, with_inherited_acting, without_restated_architectures
 from .no_effect import check_effects
 from .stages import EACH_SEED
 from .task_stages import build_stages
@@ -67,6 +67,7 @@ def resolve(
         if on_checked:  # hashing the stages' code takes a moment
             on_checked(experiment)
         experiment = without_restated_architectures(experiment, students)
+        experiment = with_inherited_acting(experiment, facts)
         stages = build_stages(experiment, facts)
     return Graph(experiment, facts, stages, refreshed, variants)
 

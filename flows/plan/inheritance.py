@@ -9,6 +9,7 @@ from ...rl_core.base.errors import InputError
 from ...rl_core.base.parsing import about
 from ...rl_core.base.schema import Schema
 from ...rl_core.base.student_config import StudentConfig
+from ...rl_core.finetuning.config import FinetuneConfig
 from ..settings.experiment import Experiment
 from .facts import Facts, has_function_expert
 
@@ -64,6 +65,11 @@ def students_as_trained(
         except InputError as error:  # which starts with the setting's name
             raise InputError(f"{stage.table}.{error}") from error
         architectures[name] = init or architecture_of(config)
+        if isinstance(config, FinetuneConfig):
+            kind = (init or UNKNOWN).kind or ""
+            if kind == "dt" or ":" in kind:
+                raise InputError(f"{stage.table}.init: {config.refusal(kind)}")
+            architectures[name] = Architecture("residual", {})
 
     for stage in experiment.outline.values():
         if stage.kind == "estimate" and set(stage.inputs.values()) <= schemas.keys():
@@ -82,6 +88,24 @@ def without_restated_architectures(experiment: Experiment, students: Students) -
             kept = {key: value for key, value in config if key not in FIXED or value == ()}
             configs[name] = config.model_construct(config.model_fields_set & kept.keys(), **kept)
     return experiment.model_copy(update={"students": configs})
+
+
+def with_inherited_acting(experiment: Experiment, facts: Facts) -> Experiment:
+    """A fine-tuned policy samples as its init does, or the two could not be compared."""
+    policies = experiment.policies
+    for name in experiment.outline:
+        if not isinstance(config := policies.get(name), FinetuneConfig):
+            continue
+        stored = facts.inits.get(name) or (facts.expert if config.init == "expert" else None)
+        if stored and stored.description:
+            acting = stored.description["acting"]
+        else:
+            acting = dict(policies.get(config.init or "", {}))
+        if not config.model_fields_set.intersection(config.acting):
+            inherited = {key: acting[key] for key in config.acting if acting.get(key)}
+            policies[name] = config.with_values(**inherited)
+    students = {name: policies[name] for name in experiment.students}
+    return experiment.model_copy(update={"students": students})
 
 
 def _described(description: Description) -> tuple[Schema, Architecture]:

@@ -36,6 +36,7 @@ def check_instructions(
         return
     for name in experiment.students:
         chain = [experiment.students[each] for each in _with_inits(name, experiment)]
+        chain = [each for each in chain if each.algo != "finetune"]  # which learns no new words
         needed = {dataset for student in chain for dataset in student.datasets}
         if not needed <= datasets.keys():
             continue

@@ -16,6 +16,7 @@ from ...rl_core.base.student_config import StudentConfig
 from ...rl_core.envs.config import UNKEYED, EnvConfig
 from ...rl_core.envs.making import simulator_references
 from ...rl_core.experts.load_config import LoadConfig
+from ...rl_core.finetuning.config import FinetuneConfig
 from ...rl_core.no_effect import has_images
 from ...rl_core.rollout.evaluation_config import Protocol
 from ...rl_core.rollout.tasks import Task
@@ -131,6 +132,8 @@ class StageBuilder:
         if validates:
             settings |= self.score
         module = "ranked_student" if world_size > 1 else "student"
+        if isinstance(config, FinetuneConfig):  # how it acts decides what it learns from
+            module, settings["student"] = "finetuned_student", settings["student"] | _acting(config)
         if init := self.facts.inits.get(outline.name):
             settings["init"] = {"digest": init.settings["model"]["digest"]}
             details |= {"source": init.place, "train": _compute_in(module)}

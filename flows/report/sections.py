@@ -28,7 +28,11 @@ from .scores import champion_notes, score_parts
 from .stages import GONE, StoredStage, stages_by_name
 
 # By kind of stage. An expert's loss says little about its score.
-CURVES = {"expert": ["validation_score"], "student": ["validation_score", "loss", "held_out_loss"]}
+CURVES = {
+    "expert": ["validation_score"],
+    "student": ["validation_score", "loss", "held_out_loss"],
+    "finetune": ["training_success", "training_return"],
+}
 MAX_OPEN_ROWS = 20
 
 
@@ -111,6 +115,7 @@ def _learning_curves(stages: Sequence[StoredStage]) -> Iterator[Part]:
     figures = defaultdict(lambda: defaultdict[str, list[charts.Curve]](list))
     for made in stages:
         name, kind = made.stage["name"], made.stage["kind"]
+        kind = "finetune" if made.stage["algo"] == "finetune" else kind
         points, _ = JournalReader(made.output.folder).read()
         curves = defaultdict(list)
         for point in points:
@@ -124,7 +129,7 @@ def _learning_curves(stages: Sequence[StoredStage]) -> Iterator[Part]:
         caption = f"{name}: {words}, a line for each seed."
         if len(lines) > len(charts.COLOURS):
             caption += f" {len(charts.COLOURS)} of its {len(lines)} variants are shown."
-        unit = "env steps" if kind == "expert" else "updates"
+        unit = "updates" if kind == "student" else "env steps"
         yield Figure(charts.curves(lines, unit, words), caption)
 
 

@@ -228,7 +228,8 @@ def _stage_tables(data: dict[str, Any], changes: Changes, base: Path) -> dict[st
     }
     listed = any("demos" in student.datasets for student in students.values())
     listed |= any("demos" in dataset.from_ for dataset in datasets.values())
-    if not datasets or (listed and ("env" in data or tasks)):
+    needed = not students or any(student.datasets for student in students.values())
+    if (needed and not datasets) or (listed and ("env" in data or tasks)):
         datasets.setdefault("demos", Demos())
     recorded = [dataset.policy for dataset in datasets.values() if dataset.is_recorded]
     inits = [student.init for student in students.values()]

@@ -34,6 +34,7 @@ ACTING = {"execute", "flow_steps", "noise_scale"}  # the init's, unless the stud
 REGULARISERS = {"jitter", "shift", "dropout"}  # always the student's own, as `lr` is
 EXPERT_KINDS = {"dqn": "q", "sac": "squashed-gaussian"}
 EXPERT_KINDS |= dict.fromkeys(("ppo", "offpolicy-ppo"), "actor-critic")
+RESIDUAL_KINDS = ("residual", "residual-chunks")
 CQL_NEEDS_TANH = (
     "init: 'cql' draws continuous actions through tanh, so it starts only from a plain network "
     "with squash = true, or from SAC. 'iql' and 'td3bc' take this one."
@@ -99,6 +100,11 @@ def inherit_architecture(config: C, init: Architecture, schema: "Schema | None" 
 def _require_trainable(config: StudentConfig, init: Architecture) -> None:
     if init.kind in ("function", "scripted"):
         raise InputError("init: a function has no weights to start from. Record demos from it.")
+    if init.kind in RESIDUAL_KINDS and config.algo != "finetune":
+        raise InputError(
+            f"init: '{config.algo}' cannot train a fine-tuned policy, which is a frozen network "
+            "and a residual. Start from that one's own init, or record demos from it."
+        )
     kinds = {init.kind}
     if init.is_single_step:
         kinds.add("feed-forward" if init.is_feed_forward else "recurrent")

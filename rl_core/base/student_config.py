@@ -86,6 +86,7 @@ class StudentConfig(StageConfig):
     # Consecutive steps in a sample, the same for every column; or None for single steps.
     window: ClassVar[Any] = None
     needs_expert: ClassVar[bool] = False
+    needs_datasets: ClassVar[bool] = True
     # The kinds of policy that it can train as its `init`: see architecture.py. Empty: any.
     starts_from: ClassVar[tuple[str, ...]] = ()
     # Settings that matter only when acting. They key the evaluation and not the training.
@@ -147,7 +148,7 @@ class StudentConfig(StageConfig):
         """Checked here, as pydantic would complain once for each type of the union."""
         kind: Any = dict[str, Positive] if isinstance(given, Mapping) else Texts
         names = TypeAdapter(kind, config=ConfigDict(allow_inf_nan=False)).validate_python(given)
-        if not names or len(set(names)) < len(names):
+        if (cls.needs_datasets and not names) or len(set(names)) < len(names):
             raise ValueError("should name each dataset once. To weigh them, give a table of shares")
         return names
 

@@ -25,6 +25,8 @@ from .watchdog import TIMEOUT_MESSAGE, EnvTimeout, Watchdog
 
 START_SECONDS = 60  # that a subprocess may take to import what it needs
 LONGEST_POLL_SECONDS = 2**31 // 1000  # that the system takes
+SUCCESS_KEYS = ("is_success", "success")
+EACH_STEP = ("lives", *SUCCESS_KEYS)  # what is kept of an info before the episode's end
 
 # Each is called first in every subprocess. A stage's worker has it note what the envs read there.
 initializers: list[Callable[[], object]] = []
@@ -105,7 +107,7 @@ class LocalEnvs:
         if number is None:
             raise InterfaceError(f"the reward is {reward!r}, which is not a finite number")
         # Only what is read of an info is kept. The rest may be large, or impossible to send.
-        info = _flat_info(info) if ended else {"lives": info.get("lives")}
+        info = _flat_info(info) if ended else {key: info[key] for key in EACH_STEP if key in info}
         return observation, number, bool(terminated), ended, info
 
 

@@ -34,7 +34,7 @@ class Step(NamedTuple):
     rewards: np.ndarray  # [B] float64
     terminated: np.ndarray  # [B]
     ended: np.ndarray  # [B] terminated or truncated
-    infos: Sequence[dict[str, Any]]  # flat, where an episode ended; elsewhere only `lives`
+    infos: Sequence[dict[str, Any]]  # flat, where an episode ended; elsewhere lives and success
 
 
 class EnvPool:

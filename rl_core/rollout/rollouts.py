@@ -10,10 +10,9 @@ from ..base.errors import InputError, StageError, suggest
 from ..base.monitor import warn
 from ..base.policy import Policy
 from ..base.spaces import Tree, leaf_at, leaves, take
+from ..envs.groups import SUCCESS_KEYS
 from ..envs.pool import EnvPool, Step
 from .adapter import adapt
-
-SUCCESS_KEYS = ("is_success", "success")
 
 
 @dataclass(frozen=True)

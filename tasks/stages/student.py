@@ -28,18 +28,14 @@ def compute(job: Job, journal: Journal) -> Result:
 
 
 def train(job: Job, monitor: Monitor) -> TrainedStudent:
-    config, init = _config(job), _init(job)
+    config, init = config_of(job), init_of(job)
     env = job.env if "env" in job.stage.settings else None
-    datasets = [
-        Demos(open_dataset(output.path).table(Path(job.folder), job.home.frames), name, share)
-        for _, name, output, share in job.datasets()
-    ]
     expert = _expert(job) if config.needs_expert else None
     score, learner_class = job.stage.settings.get("score", "return"), learner_of(config)
     return train_student(
         learner_class,
         config,
-        datasets,
+        datasets_of(job),
         job.seed,
         env,
         job.device,
@@ -64,7 +60,7 @@ def store(job: Job, student: TrainedStudent) -> Result:
     return Result(digest, student.metrics, side_digests={"init": as_init})
 
 
-def _config(job: Job) -> StudentConfig:
+def config_of(job: Job) -> StudentConfig:
     settings = job.stage.settings["student"] | {"precision": job.stage.runtime["precision"]}
     if model := job.stage.details.get("text_encoder"):
         settings["text_encoder"] = model["folder"]
@@ -76,6 +72,13 @@ def _config(job: Job) -> StudentConfig:
     return config(**changed | {"algo": settings["algo"], "precision": settings["precision"]})
 
 
+def datasets_of(job: Job) -> list[Demos]:
+    return [
+        Demos(open_dataset(output.path).table(Path(job.folder), job.home.frames), name, share)
+        for _, name, output, share in job.datasets()
+    ]
+
+
 def _expert(job: Job) -> Policy | dict[str, Policy]:
     """Or each task's."""
     paths = {task.name: job.input(task_role(task.name)).path for task in job.tasks}
@@ -83,7 +86,7 @@ def _expert(job: Job) -> Policy | dict[str, Policy]:
     return experts or read_policy(job.input("expert").path, job.device)
 
 
-def _init(job: Job) -> Init | None:
+def init_of(job: Job) -> Init | None:
     if not job.init_path:
         return None
     policy, file = read_policy(job.init_path), job.init_path.parent / CRITICS

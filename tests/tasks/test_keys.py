@@ -162,11 +162,15 @@ def algorithms_in(stage):
 
 @pytest.mark.parametrize("expert", sorted(set(EXPERTS) - {"load"}))
 def test_editing_or_adding_one_algorithm_reruns_no_other(expert):
-    chain = chain_of(expert={"algo": expert}, students={name: {"algo": name} for name in STUDENTS})
+    students = {name: {"algo": name} for name in STUDENTS}
+    students["finetune"]["init"] = "bc"
+    chain = chain_of(expert={"algo": expert}, students=students)
     experts = {expert, "ppo"} if expert == "offpolicy-ppo" else {expert}  # which it builds on
     expected = {"expert": experts, "demos": experts, "evaluate:expert": experts}
     for name, student in STUDENTS.items():
         own = {name, "bc"} if name == "dagger" else {name}  # whose recurrent policy it trains
+        if name == "finetune":  # and those whose networks it can hold
+            own |= {"bc", "flow-matching", "dqn", "sac"}
         expected[name] = own | experts if student.config.needs_expert else own
         expected[f"evaluate:{name}"] = own
     found = {name: algorithms_in(stage) for name, stage in chain.items()}
@@ -202,6 +206,7 @@ def tiny(folder, expert, students=()):
     env = "CartPole-v1" if EXPERTS[expert].config.discrete else "Pendulum-v1"
     text = TINY.format(env=env, expert=expert) + few_of(EXPERTS[expert])
     text += "".join(f"[students.{name}]\n{few_of(STUDENTS[name])}" for name in students)
+    text = text.replace("finetune]\n", 'finetune]\ninit = "bc"\nmax_steps = 9\n')
     (folder / "tiny.toml").write_text(text)
     return folder / "tiny.toml"
 

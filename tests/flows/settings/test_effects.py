@@ -16,7 +16,7 @@ import pytest
 from gymnasium.spaces import Box
 
 from demoflow.artifacts import DatasetWriter
-from demoflow.artifacts.store.journal import Journal
+from demoflow.artifacts.store.journal import Journal, JournalReader
 from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import Experiment
 from demoflow.flows.settings.task_tables import TaskConfig
@@ -101,7 +101,7 @@ def case(value, *needs):
 
 DISCRETE, IMAGE = "env.kwargs.discrete=true", "env.kwargs.image=true"
 LOGITS = DISCRETE, ".labels=probabilities"
-PLAYS = ".validation.episodes=2"
+PLAYS = ".validation.episodes=10"
 GOALS = ("env={id='reach.py:Reach', max_episode_steps=6}", ".her={}")
 LOGS = ("env=null", "evaluation=null", "expert=null", "demos={source='logs.zarr'}")
 ESTIMATED = (*LOGS, ".updates=1", ".unknown_endings=truncated")
@@ -189,7 +189,7 @@ STUDENT_CASES = {
     "sampling_temperature": case("0.001", DISCRETE, ".sample=true"),
     "validation.fraction": case("0.5"),
     "validation.every": case("2"),
-    "validation.episodes": case("2"),
+    "validation.episodes": case("10"),
     "validation.max_episode_steps": case("1", PLAYS),
     "validation.env_kwargs": case("{pay=1}", PLAYS),
     "validation.stop_return": case("-100", ".validation.every=2"),
@@ -256,6 +256,15 @@ STUDENT_CASES = {
     "rounds": case("3"),
     "labels_per_round": case("9"),
     "num_envs": case("2"),
+    "max_steps": case("50"),
+    "reward": case("success", "env={id='reach.py:Reach', max_episode_steps=6}"),
+    "actor_hidden": case("[5]"),
+    "critic_hidden": case("[5]"),
+    "n_step": case("2"),
+    "noise": case("0.9"),
+    "penalty": case("50"),
+    "final_penalty": case("50"),
+    "warmup_fraction": case("0.5"),
 }
 OTHER_CASES = {
     "seeds": case("1"),
@@ -412,6 +421,7 @@ EXPERT = {
 STUDENT = {
     **{"updates": 6, "batch_size": 8, "hidden": [4], "lr": 0.05, "width": 4, "blocks": 1},
     **{"context": 2, "warmup_updates": 1, "rounds": 2, "labels_per_round": 6},
+    "max_steps": 40,
 }
 
 
@@ -454,6 +464,10 @@ def tiny_experiment(table, algo):
     }
     if expert == "load":
         del settings["max_steps"], settings["num_envs"]
+    students = {"s": tiny(STUDENTS, student, STUDENT)}
+    if student == "finetune":
+        students["s"] |= {"init": "first", "validation": {"episodes": 11}}
+        students["first"] = tiny(STUDENTS, "bc", STUDENT)
     return {
         "env": {
             "id": "probe.py:Probe",
@@ -462,7 +476,7 @@ def tiny_experiment(table, algo):
         },
         "expert": settings,
         "demos": {"steps": 40},
-        "students": {"s": tiny(STUDENTS, student, STUDENT)},
+        "students": students,
         "evaluation": {"episodes": 2},
     }
 
@@ -531,7 +545,10 @@ def outcome(kind, output):
     if kind not in ("expert", "student"):
         return output.ref.digest
     weights = [file.read_bytes() for file in sorted(output.folder.rglob("*.safetensors"))]
-    validations = re.findall("validation_|held_out_", (output.folder / "history.jsonl").read_text())
+    history = (output.folder / "history.jsonl").read_text()
+    validations = re.findall("validation_|held_out_", history)
+    if "kept" in output.manifest["metrics"]:  # fine-tuning, which so briefly keeps its start
+        weights.append([point[:3] for point in JournalReader(output.folder).read()[0]])
     played = {k: v for k, v in output.manifest["metrics"].items() if k.startswith("validation")}
     return weights, len(validations), played
 

@@ -1,0 +1,1 @@
+"""Fine-tuning by RL: a student that improves its `init` in the env."""
