@@ -1,7 +1,4 @@
-"""The recipes whose policy is told its task: success, also with another task's instruction.
-
-Each seed starts from an empty workspace.
-"""
+"""The recipes whose policy is told its task: success, also with another task's instruction."""
 
 import argparse
 import resource
@@ -51,13 +48,13 @@ def with_another_instruction(policy, recipe):
     return fmean(rates)
 
 
-def measure(row, seed):
+def measure(row, seed, workspace):
     """A row is a recipe, or a level of BabyAI."""
     level = None if row in recipe_files() else f"BabyAI-{row}-v0"
     experiment = ["babyai", f"--set=env.id={level}"] if level else [row]
-    with tempfile.TemporaryDirectory() as workspace:
+    with tempfile.TemporaryDirectory() as empty:
         before = cpu_seconds()
-        measured = run(*experiment, "--seeds", seed, workspace=workspace)
+        measured = run(*experiment, "--seeds", seed, workspace=workspace or empty)
         cpu = cpu_seconds() - before
         assert not (errors := measured.result.get("errors")), errors
         (stage,) = (stage for stage in measured.result["stages"] if stage["name"] == "bc")
@@ -83,13 +80,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=ROWS, help="recipes, or levels of BabyAI")
     parser.add_argument("--seeds", default="1,2,3")
+    parser.add_argument("--workspace", help="default: an empty one for each run")
     arguments = parser.parse_args()
     torch.set_num_threads(1)
     scores = "Success", "Another's instruction", "Expert", "Random", "Worst tasks"
     print_heading("Recipe or level", "Seed", *scores, "Minutes", "CPU minutes", "Peak memory")
     for row in arguments.rows:
         for seed in arguments.seeds.split(","):
-            print_row(row, seed, *measure(row, seed))
+            print_row(row, seed, *measure(row, seed, arguments.workspace))
 
 
 if __name__ == "__main__":
