@@ -1,11 +1,26 @@
 """Fine-tuning's settings."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from ..base.config import Count, Episodes, Fraction, Layers, Positive, Size, mlp_products
+from ..base.config import Count, Episodes, Fraction, Layers, Positive, Size
 from ..base.student_config import StudentConfig, StudentValidation
+
+
+class ByReward(NamedTuple):
+    """The settings whose defaults depend on what it learns from."""
+
+    actor_lr: float
+    actor_hidden: tuple[int, ...]
+    critic_hidden: tuple[int, ...]
+    n_step: int
+    penalty: float
+
+
+# Success says little about each action, so it is followed more warily.
+FROM_SUCCESS = ByReward(1e-4, (128, 128), (128, 128), n_step=3, penalty=0.3)
+FROM_REWARDS = ByReward(3e-4, (256, 256), (256, 256), n_step=1, penalty=0.1)
 
 
 class FinetuneValidation(StudentValidation):
@@ -29,33 +44,33 @@ class FinetuneConfig(StudentConfig):
     reports it, unless `evaluation.score` is `return`."""
     lr: Positive = 5e-4
     """The critics' learning rate."""
-    actor_lr: Positive = 1e-4
-    """The residual's learning rate."""
-    actor_hidden: Layers = (128, 128)
-    """Widths of the residual's hidden layers."""
-    critic_hidden: Layers = (128, 128)
-    """Widths of the critics' hidden layers, unless the init brings its own critics."""
+    actor_lr: Positive | None = None
+    """The residual's learning rate. Default: 1e-4 from success, and 3e-4 from rewards."""
+    actor_hidden: Layers | None = None
+    """Widths of the residual's hidden layers. Default: two of 128 from success, or of 256."""
+    critic_hidden: Layers | None = None
+    """Likewise the critics', unless the init brings its own."""
     gamma: Annotated[Fraction, Field(lt=1)] = 0.99
     """The discount for each env step."""
-    n_step: Size = 3
-    """Actions, or chunks, whose rewards a critic's target sums."""
+    n_step: Size | None = None
+    """Actions, or chunks, whose rewards a critic's target sums. Default: 3 from success, or 1."""
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
     """How far the target critics move at every second update."""
     noise: Positive = 0.4
     """Each episode draws its level of exploration from 0 to this. A continuous action gets noise
     of that many deviations of the init's actions. A discrete one is random with half that
     chance."""
-    penalty: Positive = 0.3
+    penalty: Positive | None = None
     """The weight of the residual's square, in deviations of the init's actions, beside the value,
-    in deviations of the return."""
-    final_penalty: Positive = 0.03
-    """The penalty moves geometrically to this."""
+    in deviations of the return. It falls to a tenth over the budget. Default: 0.3 from success,
+    and 0.1 from rewards."""
     warmup_fraction: Annotated[Fraction, Field(lt=1)] = 0.1
     """The share of the budget in which only the critics learn."""
     validation: FinetuneValidation = FinetuneValidation()  # pyright: ignore[reportIncompatibleVariableOverride]
 
-    def products_per_update(self) -> int:
-        return self.batch_size * mlp_products(self.critic_hidden)
+    def by_reward(self, success: bool) -> ByReward:
+        given = {k: v for k, v in self if k in ByReward._fields and v is not None}
+        return (FROM_SUCCESS if success else FROM_REWARDS)._replace(**given)
 
     @staticmethod
     def refusal(kind: str) -> str:

@@ -79,9 +79,6 @@ class FinetuneLoop(Stateful):
         self.config, self.envs, self.generators = config, envs, generators
         self.generator = np.random.default_rng([generators.seed, seeds.TRAINING.start])
         start = copy_of(init, config)
-        self.is_new = not isinstance(start, Residual)  # so its actor has no scales yet
-        self.policy = policy = with_residual(start, init.kind, config.actor_hidden).to(device)
-
         self.start = Validation(start.to(device), envs, score)
         self.start.extend(min(WINDOW, config.validation.episodes))
         automatic = config.reward == "auto" and score != "return" and self.start.reports_success
@@ -89,8 +86,11 @@ class FinetuneLoop(Stateful):
         self.longest = self._longest_episode(datasets)
         self.guard = CollapseGuard(self.start.results(self.from_success, self.longest))
 
-        self.replay = Replay(config, policy, self.generator)
-        self.replay.add_datasets(datasets, self.from_success)
+        self.is_new = not isinstance(start, Residual)  # so its actor has no scales yet
+        hidden = config.by_reward(self.from_success).actor_hidden
+        self.policy = policy = with_residual(start, init.kind, hidden).to(device)
+        self.replay = Replay(config, policy, self.from_success, self.generator)
+        self.replay.add_datasets(datasets)
         self.inherited = None if self.from_success else inherited_critics(policy, init.critics)
         if init.critics and not self.inherited:
             warn(

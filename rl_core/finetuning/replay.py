@@ -26,24 +26,29 @@ class Replay(Stateful):
     saved = ("online",)
 
     def __init__(
-        self, config: FinetuneConfig, policy: Residual, generator: np.random.Generator
+        self,
+        config: FinetuneConfig,
+        policy: Residual,
+        from_success: bool,
+        generator: np.random.Generator,
     ) -> None:
         self.config, self.policy, self.generator = config, policy, generator
+        self.from_success, self.n_step = from_success, config.by_reward(from_success).n_step
         self.row_bytes = 2 * 4 * policy.actor.input_size
         self.online = Ring(min(config.max_steps, MOST_BYTES // self.row_bytes))
         self.datasets: list[Ring] = []
         self.weights: list[float] = []  # of the datasets
 
     def add(self, episode: Trajectory, ring: Ring | None = None) -> None:
-        rows = transitions(self.policy, episode, self.config.gamma, self.config.n_step)
+        rows = transitions(self.policy, episode, self.config.gamma, self.n_step)
         (self.online if ring is None else ring).add(**rows)
 
-    def add_datasets(self, datasets: Sequence[Demos], from_success: bool) -> None:
+    def add_datasets(self, datasets: Sequence[Demos]) -> None:
         """Of a large one, random episodes with as many steps as there will be of its own."""
         for demos in datasets:
             ring = Ring(self.online.capacity)
             with about(f"In {demos.owner}"):
-                for episode in self._episodes(demos, from_success):
+                for episode in self._episodes(demos):
                     self.add(episode, ring)
                     if len(ring) == ring.capacity:
                         break
@@ -51,7 +56,7 @@ class Replay(Stateful):
                 self.datasets.append(ring)
                 self.weights.append(demos.share or float(demos.table.step_offsets[-1]))
             else:
-                missing = "success" if from_success else "rewards"
+                missing = "success" if self.from_success else "rewards"
                 warn(
                     f"Fine-tuning learns only from its own episodes, and not from {demos.owner}, "
                     f"which records no {missing}. `datasets = []` says so."
@@ -78,9 +83,13 @@ class Replay(Stateful):
             batch[name] = torch.from_numpy(column).to(self.policy.action_scale.device)
         return batch
 
-    def _episodes(self, demos: Demos, from_success: bool) -> Iterator[Trajectory]:
+    def _episodes(self, demos: Demos) -> Iterator[Trajectory]:
         """Those that record what it learns from, in a random order."""
-        policy, successes = self.policy, demos.table.successes or []
+        policy, from_success, successes = (
+            self.policy,
+            self.from_success,
+            demos.table.successes or [],
+        )
         if from_success:
             usable = [i for i, success in enumerate(successes) if success is not None]
         else:

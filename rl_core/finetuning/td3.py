@@ -17,6 +17,7 @@ from .config import FinetuneConfig
 from .critics import Critics, InheritedCritics
 from .residual import Residual
 
+FINAL_PENALTY = 0.1  # as a share of the first. The critics have then seen more
 TARGET_NOISE = 0.1  # on the next residual, so that the target cannot lean on a narrow peak
 
 
@@ -34,12 +35,12 @@ class ResidualTD3(Stateful):
         inherited: InheritedCritics | None,
     ) -> None:
         self.config, self.actor, self.codec = config, policy.actor, policy.action_codec
+        self.from_success, self.settings = from_success, config.by_reward(from_success)
         self.first_actor = target_copy(self.actor.network)  # which gives 0, or the init's residual
-        self.critics = inherited or Critics(self.actor, config.critic_hidden)
+        self.critics = inherited or Critics(self.actor, self.settings.critic_hidden)
         self.targets = target_copy(self.critics.to(self.actor.unit.device))
-        self.actor_optimizer = Optimizer(self.actor.parameters(), config.actor_lr, taped=True)
-        self.critic_optimizer = Optimizer(self.critics.parameters(), config.lr, taped=True)
-        self.from_success = from_success
+        self.actor_optimizer = Optimizer(self.actor.parameters(), lr=0, taped=True)
+        self.critic_optimizer = Optimizer(self.critics.parameters(), lr=0, taped=True)
         self.deviation = self.actor.unit.new_ones(())  # of returns, by which losses are divided
 
     def fit_values(self, rows: Batch) -> None:
@@ -60,13 +61,13 @@ class ResidualTD3(Stateful):
         config = self.config
         anneal = min(1, 0.1 + 3 * (1 - progress))
         self.critic_optimizer.lr = config.lr * anneal
-        self.actor_optimizer.lr = config.actor_lr * anneal
+        self.actor_optimizer.lr = self.settings.actor_lr * anneal
         critic = self.critic_optimizer.minimize(self.critic_losses, batch)
         metrics = {"q_loss": critic["loss"], "q": critic["q"]}
         if self.critic_optimizer.steps % 2 == 0:
             polyak_update(self.targets, self.critics, config.tau)
             if progress > config.warmup_fraction:
-                penalty = config.penalty * (config.final_penalty / config.penalty) ** progress
+                penalty = self.settings.penalty * FINAL_PENALTY**progress
                 batch = {**batch, "penalty": self.deviation.new_tensor(caution * penalty)}
                 actor = self.actor_optimizer.minimize(self.actor_losses, batch)
                 metrics["residual"] = actor["residual"]

@@ -263,7 +263,6 @@ STUDENT_CASES = {
     "n_step": case("2"),
     "noise": case("0.9"),
     "penalty": case("50"),
-    "final_penalty": case("50"),
     "warmup_fraction": case("0.5"),
 }
 OTHER_CASES = {
