@@ -40,6 +40,3 @@ def poor_discrete(place):
 
 def good(place):
     return (-5 * place).clip(-1, 1)
-
-
-gym.register("Slider-v0", entry_point=Slider)

@@ -84,7 +84,7 @@ class FinetuneLoop(Stateful):
         automatic = config.reward == "auto" and score != "return" and self.start.reports_success
         self.from_success = config.reward == "success" or automatic
         self.longest = self._longest_episode(datasets)
-        self.guard = CollapseGuard(self.start.results(self.from_success, self.longest))
+        self.guard = CollapseGuard(self._start_results, config.validation.episodes)
 
         self.is_new = not isinstance(start, Residual)  # so its actor has no scales yet
         hidden = config.by_reward(self.from_success).actor_hidden
@@ -113,9 +113,9 @@ class FinetuneLoop(Stateful):
             self._log(monitor, self._point(*means))
         while self.steps < budget:
             before = self.steps
-            if self.guard.has_fallen(self._collect()):
-                self.learner.retreat()
+            self.guard.watch(self._collect())
             self._learn(first_round=not before)
+            self.learner.shrink(self.guard.caution)
             monitor.progress(self.steps, budget)
             logging = LOG_POINTS * self.steps // budget > LOG_POINTS * before // budget
             saving = monitor.checkpoint_due()
@@ -158,6 +158,11 @@ class FinetuneLoop(Stateful):
     def _log(self, monitor: Monitor, metrics: Mapping[str, float]) -> None:
         monitor.log(self.steps, metrics)
         self.curve += [metrics[self.curve_name]] if self.curve_name in metrics else []
+
+    def _start_results(self, episodes: int) -> list[float]:
+        """As if they were training episodes."""
+        self.start.extend(episodes)
+        return self.start.results(self.from_success, self.longest)
 
     def _longest_episode(self, datasets: Sequence[Demos]) -> int:
         """Failures would take most of the steps, so they are cut at twice a usual success."""
@@ -214,11 +219,11 @@ class FinetuneLoop(Stateful):
         due = math.ceil(total * self.steps / config.max_steps)
         for batch in self.replay.batches(due - self.updates):
             self.updates += 1
-            self.averages.add(self.learner.update(batch, self.updates / total, self.guard.caution))
+            self.averages.add(self.learner.update(batch, self.updates / total))
 
     def _beats_start(self, tuned: Validation) -> bool:
         """On the same episodes, whose number doubles until they settle it."""
-        start, most, episodes = self.start, self.config.validation.episodes, WINDOW
+        start, most, episodes = self.start, self.config.validation.episodes, self.guard.episodes
         while True:
             for each in (start, tuned):
                 each.extend(min(episodes, most))

@@ -1,7 +1,7 @@
 """Compares a fine-tuned policy with its start: while it trains, and before it is kept."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -9,32 +9,43 @@ from ..base.state import Stateful
 from ..base.statistics import t_interval
 
 WINDOW = 20  # episodes
-TOLERATED_FALL = 0.1  # of the start's mean, beside what chance explains
-STANDARD_ERRORS = 1.5
+TOLERANCE = 0.1  # of the start's mean
+FALL = 1.5  # standard errors below that
 MOST_CAUTION = 64.0
 
 
 class CollapseGuard(Stateful):
-    """`caution` divides the noise and multiplies the penalty. A fall doubles it, and it fades."""
+    """`caution` divides the noise, and the residual after each round.
 
-    saved = ("recent", "caution", "falls")
+    A fall doubles it, and it fades while the policy keeps up with its start.
+    """
 
-    def __init__(self, start: Sequence[float]) -> None:
-        self.mean, self.deviation, self.count = np.mean(start), np.std(start), len(start)
-        self.recent: list[float] = []
+    saved = ("episodes", "recent", "caution", "falls")
+
+    def __init__(self, start: Callable[[int], Sequence[float]], most_episodes: int) -> None:
+        """`start` gives the start's results on so many episodes."""
+        self.start, self.most_episodes = start, most_episodes
+        self.episodes, self.recent = min(WINDOW, most_episodes), list[float]()
         self.caution, self.falls = 2.0, 0
 
-    def has_fallen(self, results: Sequence[float]) -> bool:
+    def watch(self, results: Sequence[float]) -> None:
         """Takes a round's results. After a fall, it starts counting again."""
         if not results:
-            return False
+            return
         self.recent = [*self.recent, *results][-max(WINDOW, len(results)) :]
-        error = self.deviation * math.sqrt(1 / self.count + 1 / len(self.recent))
-        lowest = self.mean - TOLERATED_FALL * abs(self.mean) - STANDARD_ERRORS * error
-        if fell := bool(np.mean(self.recent) < lowest):
+        if self._is_below(FALL):  # or the start was lucky, which more of its episodes would show
+            self.episodes = min(self.episodes + WINDOW, self.most_episodes)
+        if self._is_below(FALL):
             self.recent, self.falls = [], self.falls + 1
-        self.caution = min(MOST_CAUTION, 2 * self.caution) if fell else max(1, self.caution / 1.1)
-        return fell
+            self.caution = min(MOST_CAUTION, 2 * self.caution)
+        elif not self._is_below(0.5):
+            self.caution = max(1.0, self.caution / 1.2)
+
+    def _is_below(self, standard_errors: float) -> bool:
+        start = self.start(self.episodes)
+        error = np.std(start) * math.sqrt(1 / len(start) + 1 / len(self.recent))
+        tolerated = TOLERANCE * abs(np.mean(start)) + standard_errors * error
+        return bool(np.mean(self.recent) < np.mean(start) - tolerated)
 
 
 def is_better(

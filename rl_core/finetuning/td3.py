@@ -56,8 +56,8 @@ class ResidualTD3(Stateful):
                 critics.centre.fill_(centre)
                 critics.scale.fill_(deviation)
 
-    def update(self, batch: Batch, progress: float, caution: float) -> Metrics:
-        """`progress` goes from 0 to 1 over the budget, and `caution` multiplies the penalty."""
+    def update(self, batch: Batch, progress: float) -> Metrics:
+        """`progress` goes from 0 to 1 over the budget."""
         config = self.config
         anneal = min(1, 0.1 + 3 * (1 - progress))
         self.critic_optimizer.lr = config.lr * anneal
@@ -68,14 +68,14 @@ class ResidualTD3(Stateful):
             polyak_update(self.targets, self.critics, config.tau)
             if progress > config.warmup_fraction:
                 penalty = self.settings.penalty * FINAL_PENALTY**progress
-                batch = {**batch, "penalty": self.deviation.new_tensor(caution * penalty)}
+                batch = {**batch, "penalty": self.deviation.new_tensor(penalty)}
                 actor = self.actor_optimizer.minimize(self.actor_losses, batch)
                 metrics["residual"] = actor["residual"]
         return metrics
 
-    def retreat(self) -> None:
-        """Half way back to the start."""
-        polyak_update(self.actor.network, self.first_actor, 0.5)
+    def shrink(self, factor: float) -> None:
+        """Divides the distance of the actor's weights from their first ones."""
+        polyak_update(self.actor.network, self.first_actor, 1 - 1 / factor)
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         actor = self.actor

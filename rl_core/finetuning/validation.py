@@ -3,6 +3,7 @@
 import math
 import sys
 from collections.abc import Sequence
+from itertools import product
 
 from ..base import seeds
 from ..envs.pool import EnvPool
@@ -23,16 +24,26 @@ class Validation:
         self.reports_success = False
 
     def extend(self, episodes: int) -> None:
-        """To at least so many in all."""
+        """To at least so many in all. The tasks take turns, so any two policies' are paired."""
         each = slice(len(self.scores) // len(self.envs), math.ceil(episodes / len(self.envs)))
-        for pool, instructions in self.envs:
-            policy = instructed(pool, self.policy, instructions)
-            more = evaluate(pool, policy, seeds.VALIDATION[each], MOST_ENVS, score=self.score)
-            self.returns += more.returns
-            self.scores += more.scores
-            self.lengths += more.lengths
-            self.successes += more.successes or [False] * len(more.returns)
-            self.reports_success |= bool(more.successes)
+        if not (reset_seeds := seeds.VALIDATION[each]):
+            return
+        by_task = [
+            evaluate(
+                pool,
+                instructed(pool, self.policy, sentences),
+                reset_seeds,
+                MOST_ENVS,
+                score=self.score,
+            )
+            for pool, sentences in self.envs
+        ]
+        for i, task in product(range(len(reset_seeds)), by_task):
+            self.returns.append(task.returns[i])
+            self.scores.append(task.scores[i])
+            self.lengths.append(task.lengths[i])
+            self.successes.append(bool(task.successes) and task.successes[i])
+            self.reports_success |= bool(task.successes)
 
     def results(self, success: bool, longest: int = sys.maxsize) -> list[float]:
         """Each episode's return; or whether it succeeded, within so many steps."""

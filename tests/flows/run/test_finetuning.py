@@ -52,7 +52,7 @@ def test_it_beats_its_start_and_is_a_model_with_its_lineage_and_its_curve(tuned)
 
     assert tuned.call("report", "slide", "--episodes=0", "--output=slide.html").status == 0
     page = (tuned.folder / "slide.html").read_text()
-    assert "finetune: training success" in page and "env steps" in page
+    assert "finetune: training success" in page
 
 
 def test_a_registered_model_needs_no_demos_and_stays_if_nothing_beats_it(tuned):

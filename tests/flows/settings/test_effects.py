@@ -400,7 +400,9 @@ ELSEWHERE = {
         ("a curated dataset", "artifacts/curation/test_edit.py"),
     ),
 }
-REFUSED = "has no effect|does nothing|must be|cannot be|does not suit|needs? .*(logits|goal)"
+REFUSED = (
+    "has no effect|does nothing|must be|cannot be|does not suit|needs? .*(logits|goal|success)"
+)
 # The others must have an effect, or be refused, without their `needs` too. Recipes have long set
 # the first with no target. The rest would show there only at a larger budget.
 ONLY_WITH_NEEDS = (

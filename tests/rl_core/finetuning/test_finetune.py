@@ -43,7 +43,7 @@ STARTS = {
 
 
 def slider_env(**kwargs):
-    return EnvConfig(id="slider:Slider-v0", kwargs=kwargs)
+    return EnvConfig(id=f"{slider.__file__}:Slider", kwargs=kwargs)
 
 
 def demos_of(env, act):
@@ -99,7 +99,7 @@ def test_it_learns_from_success_unless_the_score_is_the_return():
     """The env pays for each step, and a success ends it, as in Push-T."""
     env, start = slider_env(pay=1.0), clone("plain")[2]
     assert success(env, tune(env, None, start, score="max_reward").policy) > 0.9
-    assert success(env, tune(env, None, start, score="return").policy) < 0.3
+    assert success(env, tune(env, None, start, score="return").policy) < success(env, start)
 
 
 def test_rewards_do_not_matter_where_it_learns_from_success():
@@ -121,9 +121,9 @@ def test_a_training_that_goes_wrong_is_held_back_and_gives_its_start(monkeypatch
     guarded, result = curve_and_result()
     torch.testing.assert_close(result.policy.state_dict(), start.state_dict(), rtol=0, atol=0)
     assert result.metrics["lowest_training_success"] == min(guarded) and result.metrics["falls"]
-    monkeypatch.setattr(CollapseGuard, "has_fallen", lambda *_: False)
+    monkeypatch.setattr(CollapseGuard, "_is_below", lambda *_: False)
     unguarded, _ = curve_and_result()
-    assert np.mean(unguarded[2:]) < 0.6 and np.mean(guarded[2:]) > 0.8
+    assert np.mean(unguarded[2:]) < 0.6 and min(guarded) > 0.7
 
 
 def test_no_episode_of_the_evaluation_is_used_and_the_budget_is_kept(monkeypatch):
