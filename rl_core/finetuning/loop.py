@@ -219,7 +219,7 @@ class FinetuneLoop(Stateful):
         due = math.ceil(total * self.steps / config.max_steps)
         for batch in self.replay.batches(due - self.updates):
             self.updates += 1
-            self.averages.add(self.learner.update(batch, self.updates / total))
+            self.averages.add(self.learner.update(batch, self.updates / total, self.guard.falls))
 
     def _beats_start(self, tuned: Validation) -> bool:
         """On the same episodes, whose number doubles until they settle it."""
@@ -244,8 +244,9 @@ class FinetuneLoop(Stateful):
 
 def copy_of(init: Init, config: FinetuneConfig) -> NetworkPolicy:
     """Which acts as the result will be scored."""
-    theirs = init.policy
-    policy = type(theirs)(theirs.observation_space, theirs.action_space, **init.settings)
+    theirs, settings = init.policy, init.settings
+    settings |= {"execute": theirs.execute} if "execute" in settings else {}
+    policy = type(theirs)(theirs.observation_space, theirs.action_space, **settings)
     policy.load_state_dict(theirs.state_dict())
     policy.schema, policy.code_folder = theirs.schema, theirs.code_folder
     policy.sample, policy.sampling_temperature = config.sample, config.sampling_temperature or 1.0

@@ -114,7 +114,11 @@ def _trajectory(table: EpisodeTable, i: int, policy: Residual, terminated: bool)
     steps = np.arange(*table.step_offsets[i : i + 2])
     if len(rows) == len(steps):
         rows, steps = (np.append(rows, rows[-1]), steps) if terminated else (rows, steps[:-1])
-    observations = policy.pack(take(table.observations, rows), table.tasks and table.tasks[i])
+    observations = policy.packer.pack_rows(table.observations, rows)
+    if policy.language.size:
+        sentence = table.tasks[i] if table.tasks else None
+        codes = policy.encode_instructions(take(table.observations, rows), sentence)
+        observations = np.hstack([observations, *codes])
     actions = policy.action_codec.flatten(take(table.actions, steps)) if len(steps) else steps
     rewards = np.zeros(len(steps)) if table.rewards is None else table.rewards[steps]
     return Trajectory(observations, actions, rewards, terminated)

@@ -161,7 +161,7 @@ def with_residual(start: Any, kind: str, hidden: Sequence[int]) -> Residual:
         steps = start.execute if isinstance(start, ChunkPolicy) else 1
         added = {"base": kind, "actor": {"steps": steps, "hidden": list(hidden)}}
         if isinstance(start, ChunkPolicy):
-            policy = ResidualChunkPolicy(*spaces, **settings | added | {"execute": steps})
+            policy = ResidualChunkPolicy(*spaces, **settings | added)
         else:
             policy = ResidualPolicy(*spaces, **settings | added)
         policy.base.load_state_dict(start.state_dict())

@@ -8,7 +8,7 @@ import numpy as np
 from ..base.state import Stateful
 from ..base.statistics import t_interval
 
-WINDOW = 20  # episodes
+WINDOW, WINDOW_ROUNDS = 20, 4  # so many episodes count as recent, or fewer if they are long
 TOLERANCE = 0.1  # of the start's mean
 FALL = 1.5  # standard errors below that
 MOST_CAUTION = 64.0
@@ -32,7 +32,8 @@ class CollapseGuard(Stateful):
         """Takes a round's results. After a fall, it starts counting again."""
         if not results:
             return
-        self.recent = [*self.recent, *results][-max(WINDOW, len(results)) :]
+        window = min(max(WINDOW, len(results)), WINDOW_ROUNDS * len(results))
+        self.recent = [*self.recent, *results][-window:]
         if self._is_below(FALL):  # or the start was lucky, which more of its episodes would show
             self.episodes = min(self.episodes + WINDOW, self.most_episodes)
         if self._is_below(FALL):

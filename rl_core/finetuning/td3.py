@@ -18,6 +18,7 @@ from .critics import Critics, InheritedCritics
 from .residual import Residual
 
 FINAL_PENALTY = 0.1  # as a share of the first. The critics have then seen more
+PENALTY_FOR_A_FALL = 3
 TARGET_NOISE = 0.1  # on the next residual, so that the target cannot lean on a narrow peak
 
 
@@ -56,8 +57,8 @@ class ResidualTD3(Stateful):
                 critics.centre.fill_(centre)
                 critics.scale.fill_(deviation)
 
-    def update(self, batch: Batch, progress: float) -> Metrics:
-        """`progress` goes from 0 to 1 over the budget."""
+    def update(self, batch: Batch, progress: float, falls: int) -> Metrics:
+        """`progress` goes from 0 to 1 over the budget, in which the policy has had `falls`."""
         config = self.config
         anneal = min(1, 0.1 + 3 * (1 - progress))
         self.critic_optimizer.lr = config.lr * anneal
@@ -68,6 +69,8 @@ class ResidualTD3(Stateful):
             polyak_update(self.targets, self.critics, config.tau)
             if progress > config.warmup_fraction:
                 penalty = self.settings.penalty * FINAL_PENALTY**progress
+                if not self.from_success:  # its default is bold, which does not suit every env
+                    penalty *= PENALTY_FOR_A_FALL ** min(falls, 4)
                 batch = {**batch, "penalty": self.deviation.new_tensor(penalty)}
                 actor = self.actor_optimizer.minimize(self.actor_losses, batch)
                 metrics["residual"] = actor["residual"]

@@ -4,15 +4,25 @@ import numpy as np
 import pytest
 import slider
 import torch
-from small_runs import Checkpoints, mean_return, probe, random_demos, small, train_student
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
+from small_runs import (
+    Checkpoints,
+    mean_return,
+    probe,
+    random_demos,
+    small,
+    train_expert,
+    train_student,
+)
 
 from demoflow.artifacts import load_policy, save_policy
 from demoflow.artifacts.interop.onnx_export import export_onnx
-from demoflow.rl_core.algorithms import policy_kind
+from demoflow.rl_core.algorithms import EXPERTS, policy_kind
 from demoflow.rl_core.base import seeds
 from demoflow.rl_core.base.episode import EpisodeTable
 from demoflow.rl_core.base.monitor import warnings_to
 from demoflow.rl_core.base.policy import RandomPolicy
+from demoflow.rl_core.base.spaces import take
 from demoflow.rl_core.data.init import Init
 from demoflow.rl_core.data.mixture import Demos
 from demoflow.rl_core.data.training_data import TrainingData
@@ -93,6 +103,35 @@ def test_mixed_actions_improve_and_keep_to_their_mask():
     start = train_student(small("bc"), demos, 0).policy
     result = tune(env, demos, start, score="return", gamma=0, max_steps=2000)
     assert mean_return(env, start) < 11 and mean_return(env, result.policy) > 14
+
+
+CAMERA = Dict(image=Box(0, 255, (16, 16, 3), np.uint8), place=Box(-1, 1, (2,)))
+
+
+@pytest.mark.parametrize(
+    ("algo", "settings", "actions"),
+    [
+        ("bc", {"history": 2, "image_size": (8, 8), "channels": (2, 2, 2)}, MultiDiscrete([2, 3])),
+        ("iql", {"channels": (2, 2, 2)}, Box(-np.inf, np.inf, (2,))),
+        ("dqn", {"max_steps": 128, "channels": (2, 2, 2)}, Discrete(3, start=1)),
+        ("ppo", {"max_steps": 128, "channels": (2, 2, 2)}, Box(2, 6, (1,))),
+        ("sac", {"max_steps": 128}, Box(2, 6, (1,))),
+    ],
+)
+def test_a_residual_starts_as_its_base_acts_and_trains_on_any_spaces(algo, settings, actions):
+    seen = CAMERA["place"] if algo == "sac" else CAMERA
+    env, config = (
+        probe("AnySpaces", observation_space=seen, action_space=actions),
+        small(algo, **settings),
+    )
+    demos = random_demos(env, 10)
+    start = (
+        train_expert(config, env, 0) if algo in EXPERTS else train_student(config, demos, 0)
+    ).policy
+    rows = take(demos.observations, np.arange(8))
+    assert np.allclose(with_residual(start, policy_kind(start), (4,)).act(rows), start.act(rows))
+    short = {"score": "return", "max_steps": 30, "updates": 8, "validation": {"episodes": 10}}
+    assert tune(env, demos, start, **short).metrics["updates"] == 8
 
 
 def test_it_learns_from_success_unless_the_score_is_the_return():
