@@ -68,7 +68,9 @@ def rows(model: type[BaseModel], prefix: str = "", inherited: type | None = None
             default = f"`{json.dumps(field.default)}`" if shown else ""
             lines.append(f"| `{prefix}{field.alias or name}` | {default} | {text} |")
         if nested and model not in (Experiment, TaskConfig):
-            lines += rows(nested, f"{prefix}{name}.")
+            shared = inherited and inherited.model_fields.get(name)
+            base = next(nested_models(shared.annotation)) if shared else None
+            lines += rows(nested, f"{prefix}{name}.", base if base is not nested else None)
     return lines
 
 

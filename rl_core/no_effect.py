@@ -64,16 +64,16 @@ def has_images(space: Space) -> bool:
 
 
 def student_rules(config: StudentConfig) -> Rules:
-    yield from _validation(config)
-    if config.algo not in STUDENTS:  # a user's learner may read any other setting
-        return
     if isinstance(config, FinetuneConfig):
         keys = "labels temperature tie_weight corrections mistake_steps"
         yield keys, "fine-tuning learns from rewards, and clones nothing", ""
         yield "precision text_encoder", "the init's network is not trained", ""
-        keys = "fraction every max_episode_steps env_kwargs stop_return"
+        keys = "fraction every max_episode_steps env_kwargs stop_return target_return"
         why = "fine-tuning validates only to compare its result with its start, in the env as it is"
         yield " ".join(f"validation.{key}" for key in keys.split()), why, ""
+        return
+    yield from _validation(config)
+    if config.algo not in STUDENTS:  # a user's learner may read any other setting
         return
     if config.labels != "probabilities" and "logits" not in config.needs:
         why = "this student does not learn from the expert's logits"

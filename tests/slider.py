@@ -29,6 +29,14 @@ class Slider(gym.Env):
         return self.place, self.pay, success, self.steps == 8, {"success": success}
 
 
+class Endless(Slider):
+    """Pays 100, less the distance from 0."""
+
+    def step(self, action):
+        place, *_ = super().step(action)
+        return place, 100 - abs(float(place[0])), False, False, {}
+
+
 def poor(place):
     """Stops at 0.2, so it succeeds only from the left."""
     return (2.5 * (0.2 - place)).clip(-1, 1)

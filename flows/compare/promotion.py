@@ -275,8 +275,11 @@ def roll_back(model: str, workspace: Workspace) -> Rollback:
         if earlier:
             with policy_folder(uri_of(earlier), workspace):  # which refuses a damaged one
                 pass
-        set_tags(client, champion, {"promotion.rolled_back": now()})
+        undone = f"Rolled back. Before that: {champion.tags.get('promotion', 'promoted.')}"
+        set_tags(client, champion, {"promotion.rolled_back": now(), "promotion": undone})
         if earlier:
+            again = f"Promoted again, as version {champion.version} was rolled back."
+            set_tags(client, earlier, {"promotion": again})
             client.set_registered_model_alias(name, ALIAS, earlier.version)
         else:
             client.delete_registered_model_alias(name, ALIAS)
@@ -291,7 +294,8 @@ def champions(client: "MlflowClient", names: Iterable[str]) -> list[Champion]:
             version = client.get_model_version(model.name, number)
             if not (reason := version.tags.get("promotion", "")).startswith("Promoted"):
                 reason = "Its alias was set in MLflow."
-            found.append({"model_uri": uri_of(version), "reason": reason})
+            score = version.tags.get("score")
+            found.append({"model_uri": uri_of(version), "reason": reason, "score": score})
     return found
 
 

@@ -20,7 +20,7 @@ from ...tasks.cache import Found, changed_reads, find_slot
 from ...tasks.stage import Stage, digest_as, shown_name, without_task
 from .graph import Graph
 
-GONE = "its output is gone"
+GONE, NOT_RUN = "its output is gone", "not run yet"
 
 
 def _last_run_file(workspace: Workspace, experiment: str, seed: int, stage: str) -> Path:
@@ -172,7 +172,7 @@ def _changes(stage: Stage, inputs: dict[str, Ref], last_run: Path) -> list[str]:
         note = read_json(last_run)
         before, now = note["identity"], stage.identity(inputs)
     except (DamagedError, KeyError):
-        return ["not run yet"]
+        return [NOT_RUN]
     named = _named_inputs(stage)
     old, new = _settings(stage, before), _settings(stage, now)
     if _content(before) != _content(now):  # else its inputs were at most renamed

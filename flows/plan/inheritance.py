@@ -4,7 +4,13 @@ from collections.abc import Mapping
 
 from ...artifacts.policies.description import Description, schema_in
 from ...rl_core.base.alignment import align, merge_schemas
-from ...rl_core.base.architecture import FIXED, Architecture, architecture_of, inherit_architecture
+from ...rl_core.base.architecture import (
+    FIXED,
+    RESIDUAL_KINDS,
+    Architecture,
+    architecture_of,
+    inherit_architecture,
+)
 from ...rl_core.base.errors import InputError
 from ...rl_core.base.parsing import about
 from ...rl_core.base.schema import Schema
@@ -69,6 +75,10 @@ def students_as_trained(
             kind = (init or UNKNOWN).kind or ""
             if kind == "dt" or ":" in kind:
                 raise InputError(f"{stage.table}.init: {config.refusal(kind)}")
+            if kind in RESIDUAL_KINDS and config.actor_hidden is not None:
+                raise InputError(
+                    f"{stage.table}.actor_hidden: the residual comes with the init. Remove it."
+                )
             architectures[name] = Architecture("residual", {})
 
     for stage in experiment.outline.values():

@@ -11,7 +11,7 @@ from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
 from ...tasks.stage import shown_name
 from ..compare.promotion import Promoter, champions
-from ..plan.forecast import reasons_to_run, remember
+from ..plan.forecast import NOT_RUN, reasons_to_run, remember
 from ..plan.graph import Graph
 from ..settings.outline import upstream
 from ..terminal.documents import Champion, Decision, RunDocument
@@ -127,6 +127,9 @@ class Execution:
         node.reasons = reasons_to_run(
             home, self._noted_as, node.seed, node.stage, inputs, node.refresh
         )
+        if node.reasons == [NOT_RUN] and self.label:  # a new variant differs from its experiment
+            name = self.experiment.name
+            node.reasons = reasons_to_run(home, name, node.seed, node.stage, inputs, False)
 
     def stage_done(self, node: Node, runtime: Runtime) -> None:
         assert node.output

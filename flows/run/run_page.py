@@ -15,7 +15,7 @@ from ...artifacts.store.workspace import Workspace
 from ...artifacts.tracking.text import markdown_text
 from ...tasks.follower import on_page
 from ...tasks.runtime import Runtime
-from ..servers.links import prefect_address
+from ..servers.links import prefect_address, prefect_link
 from ..terminal.description import Block, Description, Table, as_markdown
 from .curves import Curve, draw_curves
 from .events import emit_decision
@@ -76,7 +76,7 @@ def publish(
     about = markdown_text(headline)
     if artifact := on_page(lambda: create_markdown_artifact(page, "results", about)):
         note_address(workspace, cast(UUID, artifact))
-        link = f"{prefect_address(workspace)}/v2/artifacts/artifact/{artifact}"
+        link = prefect_link(prefect_address(workspace), f"artifacts/artifact/{artifact}")
         get_run_logger().info("%s The results are under Artifacts: %s", headline, link)
 
 

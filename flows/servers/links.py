@@ -41,6 +41,15 @@ def prefect_address(workspace: Workspace) -> str:
     return web_url(settings.ui_url or str(settings.api.url).removesuffix("/api")) or ""
 
 
+def prefect_link(prefect: str, page: str) -> str:
+    """For a browser that may have to log in first.
+
+    Prefect sends it back to the page with its default tab given twice, which is an error. Its login
+    page, when asked itself, goes on to the page as it is.
+    """
+    return f"{prefect}/v2/login?redirectTo=/{page}" if has_own_prefect() else f"{prefect}/v2/{page}"
+
+
 def mlflow_url(workspace: Workspace, *, on_page: bool = False) -> str:
     """The start of a link to MLflow that Prefect keeps. Our own server sends it on to MLflow's
     address of the day. `on_page`, as against in a log, it needs no address at all.

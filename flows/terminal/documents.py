@@ -74,6 +74,7 @@ class Decision(TypedDict):
 class Champion(TypedDict):
     model_uri: str
     reason: str
+    score: str | None  # as its version's tag has it
 
 
 class Rollback(TypedDict):

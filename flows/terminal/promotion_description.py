@@ -43,7 +43,9 @@ def describe_rollback(result: Rollback) -> Description:
 
 def champion_blocks(champions: Iterable[Champion]) -> Iterator[Block]:
     for champion in champions:
-        yield from [Heading(f"{champion['model_uri']} is the champion."), champion["reason"]]
+        yield Heading(f"{champion['model_uri']} is the champion.")
+        score = f" Its score: {score}." if (score := champion.get("score")) else ""
+        yield f"Decided earlier: {champion['reason']}{score}"
 
 
 def _links(*uris: str | None) -> Links:

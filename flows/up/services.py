@@ -15,7 +15,7 @@ from ...artifacts.store.up_state import LOCAL_HOSTS, generated_login, read_state
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError, StageError
 from ...tasks.prefect_adapter import configured_api
-from ..servers.links import web_url
+from ..servers.links import prefect_link, web_url
 from ..servers.mlflow_server import MlflowServer, mlflow_login
 from ..servers.ports import PORTS, listen, try_to_listen
 from ..servers.prefect_api import bypass_proxy, connected_to, quiet_prefect_api
@@ -93,7 +93,7 @@ def _introduce(
     print(f"Prefect  {urls['prefect']}\nMLflow   {urls['mlflow']}", flush=True)
     if login:
         print(f"Login    {login}", flush=True)
-    pages = f"{urls['prefect']}/v2/deployments/deployment"
+    pages = prefect_link(urls["prefect"], "deployments/deployment")
     lines = [f"Serving {d.title}: {pages}/{d.id}" for d in deployments if not d.is_recipe]
     lines += [f"The form to {form.name.lower()}: {pages}/{form.id}/run" for form in forms]
     if recipes := [deployment.title for deployment in deployments if deployment.is_recipe]:

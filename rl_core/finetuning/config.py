@@ -4,7 +4,7 @@ from typing import Annotated, ClassVar, Literal, NamedTuple
 
 from pydantic import Field
 
-from ..base.config import Count, Episodes, Fraction, Layers, Positive, Size
+from ..base.config import Count, Fraction, Layers, Positive, Size
 from ..base.student_config import StudentConfig, StudentValidation
 
 
@@ -15,18 +15,17 @@ class ByReward(NamedTuple):
     actor_hidden: tuple[int, ...]
     critic_hidden: tuple[int, ...]
     n_step: int
-    penalty: float
 
 
 # Success says little about each action, so it is followed more warily.
-FROM_SUCCESS = ByReward(1e-4, (128, 128), (128, 128), n_step=3, penalty=0.3)
-FROM_REWARDS = ByReward(3e-4, (256, 256), (256, 256), n_step=1, penalty=0.1)
+FROM_SUCCESS = ByReward(1e-4, (128, 128), (128, 128), n_step=3)
+FROM_REWARDS = ByReward(3e-4, (256, 256), (256, 256), n_step=1)
 
 
 class FinetuneValidation(StudentValidation):
-    episodes: Annotated[Episodes, Field(ge=10)] = 100  # pyright: ignore[reportIncompatibleVariableOverride]
-    """The most episodes on which the result is compared with its start. Fewer are run if they
-    settle it."""
+    episodes: Annotated[int, Field(ge=10, le=10**6)] = 100  # pyright: ignore[reportIncompatibleVariableOverride]
+    """The most episodes on which the result is compared with its start. At least 10. Fewer
+    than it allows are run if they settle it."""
 
 
 class FinetuneConfig(StudentConfig):
@@ -41,7 +40,7 @@ class FinetuneConfig(StudentConfig):
     """Gradient steps in all. Default: one for each action, or each chunk of actions."""
     reward: Literal["auto", "env", "success"] = "auto"
     """Learn from the env's rewards, or from its success alone. `auto` takes success where the env
-    reports it, unless `evaluation.score` is `return`."""
+    reports it, unless `evaluation.score` is `return` and the start's returns vary."""
     lr: Positive = 5e-4
     """The critics' learning rate."""
     actor_lr: Positive | None = None
@@ -60,10 +59,9 @@ class FinetuneConfig(StudentConfig):
     """Each episode draws its level of exploration from 0 to this. A continuous action gets noise
     of that many deviations of the init's actions. A discrete one is random with half that
     chance."""
-    penalty: Positive | None = None
+    penalty: Positive = 0.3
     """The weight of the residual's square, in deviations of the init's actions, beside the value,
-    in deviations of the return. It falls to a tenth over the budget. Default: 0.3 from success,
-    and 0.1 from rewards."""
+    in deviations of the return. It falls to a tenth over the budget."""
     warmup_fraction: Annotated[Fraction, Field(lt=1)] = 0.1
     """The share of the budget in which only the critics learn."""
     validation: FinetuneValidation = FinetuneValidation()  # pyright: ignore[reportIncompatibleVariableOverride]

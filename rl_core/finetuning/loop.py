@@ -81,7 +81,8 @@ class FinetuneLoop(Stateful):
         start = copy_of(init, config)
         self.start = Validation(start.to(device), envs, score)
         self.start.extend(min(WINDOW, config.validation.episodes))
-        automatic = config.reward == "auto" and score != "return" and self.start.reports_success
+        goes_by_return = score == "return" and np.ptp(self.start.returns) > 0
+        automatic = config.reward == "auto" and self.start.reports_success and not goes_by_return
         self.from_success = config.reward == "success" or automatic
         self.longest = self._longest_episode(datasets)
         self.guard = CollapseGuard(self._start_results, config.validation.episodes)
@@ -129,6 +130,9 @@ class FinetuneLoop(Stateful):
 
         tuned = Validation(self.policy, self.envs, self.start.score)
         kept = tuned if self._beats_start(tuned) else self.start
+        if kept.reports_success:
+            metrics["start_success"] = float(np.mean(self.start.successes))
+            metrics["validation_success"] = float(np.mean(kept.successes))
         return kept.policy, metrics | {
             "kept": "fine-tuned" if kept is tuned else "start",
             "reward": "success" if self.from_success else "env",
@@ -237,7 +241,7 @@ class FinetuneLoop(Stateful):
             warn(
                 f"Fine-tuning did not clearly beat its start, so the start is kept. Over "
                 f"{len(ours)} episodes, its mean {'success' if self.from_success else 'return'} "
-                f"was {np.mean(ours):.4g}, and the start's {np.mean(theirs):.4g}."
+                f"was {np.mean(ours):.6g}, and the start's {np.mean(theirs):.6g}."
             )
         return better
 

@@ -50,7 +50,8 @@ class ResidualTD3(Stateful):
             centre, deviation = 0.5, 0.25
         else:
             centre = float(rows["rewards"].mean() / (1 - rows["discounts"].mean()))
-            deviation = float(rows["returns"].std()) or 1.0
+            returns = rows["returns"] + rows["return_discounts"] * centre  # past a time limit too
+            deviation = max(float(returns.std()), 1e-4 * abs(centre)) or 1.0
         self.deviation.fill_(deviation)
         for critics in (self.critics, self.targets):
             if isinstance(critics, Critics):
@@ -68,8 +69,8 @@ class ResidualTD3(Stateful):
         if self.critic_optimizer.steps % 2 == 0:
             polyak_update(self.targets, self.critics, config.tau)
             if progress > config.warmup_fraction:
-                penalty = self.settings.penalty * FINAL_PENALTY**progress
-                if not self.from_success:  # its default is bold, which does not suit every env
+                penalty = config.penalty * FINAL_PENALTY**progress
+                if not self.from_success:  # rewards differ more from env to env than success does
                     penalty *= PENALTY_FOR_A_FALL ** min(falls, 4)
                 batch = {**batch, "penalty": self.deviation.new_tensor(penalty)}
                 actor = self.actor_optimizer.minimize(self.actor_losses, batch)

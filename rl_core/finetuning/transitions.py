@@ -56,6 +56,7 @@ def transitions(
 
     ending = episode.rewards, episode.terminated, gamma
     rewards, later, discounts = n_step_targets(*ending, n_step * actor.steps)
+    returns, _, return_discounts = n_step_targets(*ending, length)
     features, proposals = features.cpu().numpy(), proposals.cpu().numpy()
     return {
         "features": features[:-1],  # [T, features]
@@ -65,5 +66,6 @@ def transitions(
         "next_features": features[later],
         "next_proposals": proposals[later],
         "discounts": discounts,
-        "returns": n_step_targets(*ending, length)[0],
+        "returns": returns,  # to the episode's end
+        "return_discounts": return_discounts,
     }

@@ -80,6 +80,9 @@ def test_rollback_walks_back_through_the_champions(arena):
     assert refusal.status == 2 and f"is not the champion; {best} is" in refusal.stderr
 
     assert arena.promote(best, "--rollback") == {"previous": best, "champion": better}
+    shown = [arena.mlflow.get_model_version(*uri.split("/")[1:]).tags for uri in (best, better)]
+    assert shown[0]["promotion"].startswith("Rolled back. Before that: Promoted over")
+    assert shown[1]["promotion"] == f"Promoted again, as version {best[-1]} was rolled back."
     assert arena.promote(best)["test"] == won["test"] and champion(arena) == best
     for name, left in [("made-bet", better), ("models:/made-bet", arena.base), (arena.base, None)]:
         assert arena.promote(name, "--rollback")["champion"] == left == champion(arena)

@@ -57,5 +57,8 @@ def test_a_robots_report_has_its_trials_and_decodes_no_whole_episode(project, mo
     monkeypatch.delattr(Frames, "__array__")
     page = report(project, "arm")
     assert "held-out episode" in page and "models:/arm-bc/1 9 10 0.90 0.55 to 1.00" in page
-    assert "models:/arm-bc/1 is the champion.\nPromoted. There was no champion." in page
+    assert (
+        "models:/arm-bc/1 is the champion.\nDecided earlier: Promoted. There was no champion."
+        in page
+    )
     assert "0.55 to 1.00" in project.call("compare", "arm").stdout

@@ -89,6 +89,7 @@ def test_it_shares_its_budget_between_tasks(project):
         (["students.f.reward=success"], "'CartPole-v1' gives neither"),
         (["students.f.validation.stop_return=5"], "has no effect"),
         (["students.again={init='f'}"], "'bc' cannot train a fine-tuned policy"),
+        (["students.g={algo='finetune', init='f', actor_hidden=[8]}"], "comes with the init"),
         (["students.bc.datasets=[]"], "should name each dataset once"),
     ],
 )

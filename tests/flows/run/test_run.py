@@ -131,7 +131,10 @@ def test_a_run_names_the_standing_champion_though_it_is_cached(warm):
     assert "champion" not in warm.call("run", "tiny.toml").stdout
     assert warm.call("promote", "models:/tiny-bc/1").status == 0
     printed = warm.call("run", "tiny.toml").stdout
-    assert "models:/tiny-bc/1 is the champion.\nPromoted. There was no champion." in printed
+    assert (
+        "models:/tiny-bc/1 is the champion.\nDecided earlier: Promoted. There was no champion."
+        in printed
+    )
     assert warm.call("promote", "tiny-bc", "--rollback").status == 0
     assert "champion" not in warm.call("run", "tiny.toml").stdout
 

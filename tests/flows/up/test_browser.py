@@ -100,7 +100,8 @@ def browser():
 @pytest.fixture
 def page(browser, up, told):
     page = new_page(browser, up.prefect, up.mlflow, login=up.login)
-    log_in_to_prefect(page, up.prefect, up.login)
+    log_in_to_prefect(page, re.search(r"Serving pole: (\S+)", up.introduction)[1], up.login)
+    page.get_by_role("button", name="Run", exact=True).wait_for()
     yield page
     page.close()
 

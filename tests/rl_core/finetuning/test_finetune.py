@@ -141,6 +141,18 @@ def test_it_learns_from_success_unless_the_score_is_the_return():
     assert success(env, tune(env, None, start, score="return").policy) < success(env, start)
 
 
+def test_it_learns_from_success_where_the_rewards_say_nothing():
+    env = slider_env(pay=0.0)
+    assert success(env, tune(env, None, clone("plain")[2], score="return").policy) > 0.9
+
+
+def test_a_constant_in_the_rewards_does_not_stop_it():
+    env = EnvConfig(id=f"{slider.__file__}:Endless", max_episode_steps=8)
+    start = clone("plain")[2]
+    result = tune(env, None, start, score="return")
+    assert mean_return(env, result.policy) > mean_return(env, start) + 0.5
+
+
 def test_rewards_do_not_matter_where_it_learns_from_success():
     _, demos, start = clone("plain")
     other = tune(slider_env(pay=7.0), demos, start).policy.state_dict()
