@@ -125,7 +125,7 @@ def other_values(value):
     if isinstance(value, list):
         return [[size + 1 for size in value] or [3], ["[0]"]]
     words = "[0] demoflow.flows.recipes.pusht_features:corners resnet18 gelu mse l1"
-    words += " huber sgd constant intended life bfloat16 truncated final spatial-softmax"
+    words += " huber sgd constant intended life bfloat16 truncated final spatial-softmax success"
     return [3, 1, [-1, 1], [32, 32], *(word for word in words.split() if word != value)]
 
 
