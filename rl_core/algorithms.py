@@ -70,7 +70,10 @@ POLICIES: dict[str, str] = {
     "scripted": ".rollout.scripted_policy:ScriptedPolicy",
 }
 # A stored policy may name these as its `feature_function` without asking for trust.
-FEATURE_FUNCTIONS = ("demoflow.flows.recipes.pusht_features:corners",)
+FEATURE_FUNCTIONS = (
+    "demoflow.flows.recipes.pusht_features:corners",
+    "demoflow.flows.recipes.metaworld_features:offsets",
+)
 
 
 def expert_algorithm(algo: str) -> Algorithm[ExpertConfig]:

@@ -55,10 +55,10 @@ class FinetuneConfig(StudentConfig):
     """Actions, or chunks, whose rewards a critic's target sums. Default: 3 from success, or 1."""
     tau: Annotated[Fraction, Field(gt=0)] = 0.02
     """How far the target critics move at every second update."""
-    noise: Positive = 0.4
+    noise: Positive | None = None
     """Each episode draws its level of exploration from 0 to this. A continuous action gets noise
     of that many deviations of the init's actions. A discrete one is random with half that
-    chance."""
+    chance. Default: 0.4, or 0.2 for a flow policy, whose actions vary already."""
     penalty: Positive = 0.3
     """The weight of the residual's square, in deviations of the init's actions, beside the value,
     in deviations of the return. It falls to a tenth over the budget."""

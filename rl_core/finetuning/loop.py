@@ -90,6 +90,7 @@ class FinetuneLoop(Stateful):
         self.is_new = not isinstance(start, Residual)  # so its actor has no scales yet
         hidden = config.by_reward(self.from_success).actor_hidden
         self.policy = policy = with_residual(start, init.kind, hidden).to(device)
+        self.noise = config.noise or (0.2 if policy.settings["base"] == "flow-matching" else 0.4)
         self.replay = Replay(config, policy, self.from_success, self.generator)
         self.replay.add_datasets(datasets)
         self.inherited = None if self.from_success else inherited_critics(policy, init.critics)
@@ -182,7 +183,7 @@ class FinetuneLoop(Stateful):
         config, whole = self.config, list[Attempt]()
         steps = min(config.max_steps / ROUNDS, LONGEST_ROUND) / len(self.envs)
         count = int(np.clip(round(steps / self.episode_length), 1, MOST_ENVS))
-        noise = config.noise / self.guard.caution if self.steps else 0.0  # it has no unit yet
+        noise = self.noise / self.guard.caution if self.steps else 0.0  # it has no unit yet
         explorer = Explorer(self.policy, noise, self.generator)
         for pool, instructions in self.envs:
             if not (left := config.max_steps - self.steps):

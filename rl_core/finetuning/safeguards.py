@@ -56,7 +56,8 @@ def is_better(
 ) -> bool | None:
     """None if more episodes are needed. Earlier looks ask for more certainty than the last."""
     low, high = t_interval(gains, 0.8 if last_look else 0.98) or (0, 0)
-    if not last_look:
-        return False if high < 0 else (low > 0 and float(np.mean(score_gains)) >= 0) or None
-    _, highest_score = t_interval(score_gains, 0.9) or (0, 0)
-    return low > 0 and highest_score >= 0
+    lowest_score, highest_score = t_interval(score_gains, 0.9) or (0, 0)
+    if last_look:
+        return low > 0 and highest_score >= 0
+    # A few episodes can miss rare failures that cost much of the score, so it must clearly gain.
+    return False if high < 0 else (low > 0 and lowest_score >= 0) or None

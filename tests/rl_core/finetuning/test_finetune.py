@@ -199,6 +199,7 @@ def test_a_worse_policy_is_rarely_taken_for_a_better_one():
     assert sum(kept(0.6, 0.5) for _ in range(300)) <= 3
     assert sum(kept(0.6, 0.9) for _ in range(100)) == 100
     assert is_better([1, 1, 0, 1] * 5, [-0.2, -0.3] * 10, last_look=True) is False
+    assert is_better([1, 1, 0, 1] * 5, [0.1, -0.09] * 10, last_look=False) is None
 
 
 class SavesOnce(Checkpoints):
