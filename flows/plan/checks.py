@@ -211,6 +211,7 @@ def _check_actions(
     if not getattr(config, kind):
         algorithms = EXPERTS if isinstance(config, ExpertConfig) else STUDENTS
         suited = [name for name, a in algorithms.items() if a.learner and getattr(a.config, kind)]
+        suited = [name for name in suited if name != "finetune"]  # which replaces no learner
         named = type(space).__name__ if kind == "composite" else kind
         raise InputError(
             f"{place}.algo: '{config.algo}' does not suit the {named} actions of {owner}. "

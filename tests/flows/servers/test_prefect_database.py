@@ -65,6 +65,8 @@ def served(workspace):
 )
 def test_a_damaged_one_is_set_aside_and_made_anew(workspace, monkeypatch, damage):
     database, warnings = workspace.prefect_home / "prefect.db", []
+    # Earlier tests may have grown the shared database past the size that is always checked.
+    monkeypatch.setattr("demoflow.artifacts.tracking.database.ALWAYS_CHECKED_BYTES", 2**40)
     prepare_database(database, warnings.append)
     assert not warnings and "kept" in column(database, "SELECT name FROM flow")
 

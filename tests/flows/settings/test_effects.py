@@ -39,8 +39,8 @@ from gymnasium.spaces import Box, Dict, Discrete
 class Probe(gym.Env):
     """Pays for an action near the first number that it shows."""
 
-    def __init__(self, discrete=False, image=False, depth=False, pay=3.0, side=8):
-        self.discrete, self.image, self.pay = discrete, image, pay
+    def __init__(self, discrete=False, image=False, depth=False, pay=3.0, side=8, goal=None):
+        self.discrete, self.image, self.pay, self.goal = discrete, image, pay, goal
         self.action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
         parts = {"near": Box(-4, 4, (2,)), "far": Box(-4, 4, (1,))}
         parts |= {"image": Box(0, 255, (side, side, 1), np.uint8)} if image else {}
@@ -64,6 +64,7 @@ class Probe(gym.Env):
     def step(self, action):
         reward = self.pay * (1 - abs(float(np.sum(action)) - float(self.seen["near"][0])))
         seen, info = self.observe()
+        info |= {"is_success": reward > self.goal} if self.goal else {}
         return seen, reward, bool(seen["far"][0] > 1.7), False, info
 
 
@@ -257,7 +258,7 @@ STUDENT_CASES = {
     "labels_per_round": case("9"),
     "num_envs": case("2"),
     "max_steps": case("50"),
-    "reward": case("success", "env={id='reach.py:Reach', max_episode_steps=6}"),
+    "reward": case("success", "env.kwargs.goal=2"),
     "actor_hidden": case("[5]"),
     "critic_hidden": case("[5]"),
     "n_step": case("2"),
