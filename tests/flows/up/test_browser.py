@@ -141,7 +141,7 @@ def in_a_terminal(up, *arguments):
 
 
 def test_a_run_says_who_is_champion_and_its_links_open(page, up, told):
-    page.get_by_role("link", name="Deployments", exact=True).click()
+    page.get_by_role("link", name="Deployments", exact=True).first.click()
     expect(page.get_by_role("link", name="Tune", exact=True)).to_be_visible()  # on the first page
     page.get_by_placeholder("Search deployments").fill("pole")
     page.get_by_role("link", name="pole", exact=True).click()
