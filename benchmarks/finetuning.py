@@ -78,7 +78,7 @@ def print_run(row, seed, arguments, workspace):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", default=ROWS)
-    parser.add_argument("--seeds", default="1,2,3")
+    parser.add_argument("--seeds", default="4,5,6")
     parser.add_argument("--controls", action="store_true")
     parser.add_argument("--pusht", type=Path)
     parser.add_argument("--d4rl", type=Path)
