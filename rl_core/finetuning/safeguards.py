@@ -59,5 +59,5 @@ def is_better(
     lowest_score, highest_score = t_interval(score_gains, 0.9) or (0, 0)
     if last_look:
         return low > 0 and highest_score >= 0
-    # A few episodes can miss rare failures that cost much of the score, so it must clearly gain.
+    # A few episodes can miss rare failures that cost much score, so it must be clearly no worse.
     return False if high < 0 else (low > 0 and lowest_score >= 0) or None
