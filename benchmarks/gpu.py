@@ -1,10 +1,7 @@
 """Every GPU measurement in one command: the CUDA tests, `pong-dt`'s speed beside a plain torch
-loop, `cartpole` on each device, and `pong-dt` to its end.
-
-CUDA graphs are on here, unless DEMOFLOW_CUDA_GRAPHS=0."""
+loop, `cartpole` on each device, and `pong-dt` to its end."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -101,9 +98,12 @@ def pong_dt(given):
     result = run("pong-dt", *(f"--set={change}" for change in [never_stops, *given.set]))
     scores = [result.scores("dt", protocol=name)[0] for name in ("default", "sticky")]
     updates, seconds = (result.metrics("dt", name)[0] for name in ("updates", "train_seconds"))
-    print_heading("Score, and with sticky actions", "Updates", "A second", "Whole run")
+    print_heading(
+        "Score, and with sticky actions", "The demos'", "Updates", "A second", "Whole run"
+    )
     rate, minutes = f"{updates / seconds:.0f}", f"{result.seconds / 60:.0f} min"
-    print_row(numbers(scores, 1), f"{updates:,}", rate, minutes)
+    demos = numbers(result.metrics("demos", "mean_return"), 1)
+    print_row(numbers(scores, 1), demos, f"{updates:,}", rate, minutes)
 
 
 PARTS = {"tests": tests, "speed": speed, "cartpole": cartpole, "pong-dt": pong_dt}
@@ -117,7 +117,6 @@ def main():
     parser.add_argument("--updates", type=int, default=250)
     parser.add_argument("--set", action="append", default=[], help="changes to pong-dt")
     given = parser.parse_args()
-    os.environ.setdefault("DEMOFLOW_CUDA_GRAPHS", "1")
     if given.device == "cuda":
         print(torch.cuda.get_device_name(), "with torch", torch.__version__)
     for part in given.only:

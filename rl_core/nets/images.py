@@ -7,6 +7,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from ..base.errors import InputError, missing_extra
 from ..base.packing import PackedPart
@@ -96,6 +97,25 @@ class ImageEncoder(nn.Module):
         return maps.permute(0, 2, 3, 1).flatten(1)
 
 
+class StridedConv2d(nn.Conv2d):
+    """Tensor cores want many channels. So a GPU moves each stride × stride patch into the channels,
+    of the images and of the kernel alike, which gives the same sums."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        stride = self.stride[0]
+        tiled = not any(size % stride for size in (*input.shape[2:], *self.kernel_size))
+        if not (input.is_cuda and tiled and self.padding == (0, 0)):
+            return super().forward(input)
+
+        def patches(x: Tensor) -> Tensor:  # [B, C, H, W] -> [B, C s², H / s, W / s], channels last
+            x = x.unflatten(3, (-1, stride)).unflatten(2, (-1, stride))
+            return x.permute(0, 2, 4, 1, 3, 5).flatten(3).permute(0, 3, 1, 2)
+
+        if torch.is_autocast_enabled("cuda"):  # so that half the bytes are moved
+            input = input.to(torch.get_autocast_dtype("cuda"))
+        return F.conv2d(patches(input), patches(self.weight), self.bias)
+
+
 def _convolutions(depth: int, widths: Sequence[int], side: int, pooling: Pooling) -> nn.Sequential:
     if pooling == "spatial-softmax":  # keeps a fine map; (kernel, stride, padding, dilation)
         first = (6, 4, 1, 1) if side >= 64 else (3, 1, 1, 1)
@@ -106,7 +126,8 @@ def _convolutions(depth: int, widths: Sequence[int], side: int, pooling: Pooling
         shapes = [(3, 1, 1, 1), (3, 2, 1, 1)]
     layers: list[nn.Module] = []
     for width, shape in zip(widths, shapes, strict=False):
-        layers += [nn.Conv2d(depth, width, *shape), nn.ReLU(inplace=True)]
+        kind = nn.Conv2d if layers else StridedConv2d
+        layers += [kind(depth, width, *shape), nn.ReLU(inplace=True)]
         depth = width
     return nn.Sequential(*layers[: -1 if pooling == "spatial-softmax" else None])
 

@@ -1,8 +1,7 @@
 """Record a function's kernels once, then replay them into the same buffers.
 
 A small network spends most of its time outside its kernels: in modules, autograd, views and
-allocation. A replay has none of these. On a GPU, the recording is a CUDA graph, and is
-made only with DEMOFLOW_CUDA_GRAPHS=1, as that code has not yet run on one.
+allocation. A replay has none of these. On a GPU, the recording is a CUDA graph.
 
 Python does not run in a replay, so **every Python value is frozen** as it was when recorded. The
 function must do the same for all inputs of one shape, and may change no state: a schedule or a
@@ -158,7 +157,7 @@ def _record(
 ) -> Recording | CudaGraph | None:
     """A dry run, so that the first call, and the first after a resume, is like any other."""
     if all(tensor.is_cuda for tensor in inputs.values()):
-        return capture(function, inputs) if os.environ.get("DEMOFLOW_CUDA_GRAPHS") == "1" else None
+        return None if os.environ.get("DEMOFLOW_CUDA_GRAPHS") == "0" else capture(function, inputs)
     on_cpu = all(tensor.is_cpu for tensor in inputs.values())
     small = 8 * sum(tensor.nbytes for tensor in inputs.values()) < MAX_BYTES
     if not (on_cpu and small) or torch.is_autocast_enabled("cpu"):

@@ -26,6 +26,7 @@ from demoflow.rl_core.base.episode import Episode, stack_frames
 from demoflow.rl_core.data import resident
 from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.nets.cuda_graph import CudaGraph, waits_refused
+from demoflow.rl_core.nets.images import StridedConv2d
 from demoflow.rl_core.nets.tape import Tape
 
 DISCRETE, CONTINUOUS = ("bc", "distill", "dt", "iql", "cql"), ("bc", "dt", "iql", "cql", "td3bc")
@@ -156,8 +157,8 @@ def test_an_update_never_waits_for_the_gpu(algo, continuous):
     assert all(np.isfinite(float(value)) for value in metrics[-1].values())
 
 
-@pytest.mark.parametrize(("variable", "graphs"), [(None, 0), ("0", 0), ("1", 1)])
-def test_cuda_graphs_are_captured_only_on_request(variable, graphs, monkeypatch):
+@pytest.mark.parametrize(("variable", "graphs"), [(None, 1), ("0", 0), ("1", 1)])
+def test_cuda_graphs_are_captured_unless_switched_off(variable, graphs, monkeypatch):
     captured = []
     monkeypatch.setattr("demoflow.rl_core.nets.tape.capture", lambda *_: captured.append(1))
     monkeypatch.setattr("os.environ", {"DEMOFLOW_CUDA_GRAPHS": variable} if variable else {})
@@ -168,9 +169,43 @@ def test_cuda_graphs_are_captured_only_on_request(variable, graphs, monkeypatch)
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("waits", [False, True])
-def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits, monkeypatch):
-    monkeypatch.setenv("DEMOFLOW_CUDA_GRAPHS", "1")
+def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits):
     tape = Tape(lambda batch: {"y": batch["x"] * (batch["x"].item() if waits else batch["x"])})
     squares = [tape({"x": torch.tensor([x], device="cuda")})["y"].item() for x in (2.0, 3.0)]
     assert squares == [4, 9]
     assert [isinstance(r, CudaGraph) for r in tape._recordings.values()] == [not waits]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize(
+    ("algo", "settings"),
+    [
+        ("bc", {"shift": 2, "pooling": "spatial-softmax"}),
+        ("bc", {"horizon": 3, "history": 2, "residual": True, "hidden": [32, 32], "jitter": 0.1}),
+        ("bc", {"recurrent": True}),
+        ("flow-matching", {"shift": 2, "average_weights": 0.1}),
+        ("dt", {"dropout": 0.1}),
+        ("iql", {}),
+        ("cql", {}),
+        ("td3bc", {}),
+    ],
+)
+def test_graphs_train_the_weights_that_plain_torch_does(algo, settings, tmp_path, monkeypatch):
+    table, weights = camera_demos(tmp_path / "demos", True), {}
+    config = small(algo, updates=20, precision="float32", **settings)
+    for graphs in "01":
+        monkeypatch.setenv("DEMOFLOW_CUDA_GRAPHS", graphs)
+        with torch.backends.cudnn.flags(enabled=True, deterministic=True):
+            weights[graphs] = train_student(config, table, 0, device="cuda").policy.state_dict()
+    torch.testing.assert_close(weights["1"], weights["0"], rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("size", [(84, 84), (96, 128), (50, 84)])
+def test_a_strided_convolution_gives_on_a_gpu_what_it_does_on_a_cpu(size):
+    torch.manual_seed(0)
+    layer, images, results = StridedConv2d(3, 8, 8, 4).double(), torch.rand(2, 3, *size), []
+    for device in ("cpu", "cuda"):
+        maps = layer.to(device)(images.to(device, torch.float64))
+        results.append([maps, *torch.autograd.grad(maps.square().sum(), layer.weight)])
+    torch.testing.assert_close(*results, check_device=False)
