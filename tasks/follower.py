@@ -9,13 +9,13 @@ from uuid import UUID
 
 from prefect import get_client, get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
-from prefect.settings import temporary_settings
 
 from ..artifacts.store.journal import JournalReader
 from ..artifacts.store.outputs import Output
 from ..artifacts.tracking.runs import StageRecord, StageRun, Tracker
 from ..artifacts.tracking.text import markdown_text
 from .pace import Pace
+from .prefect_adapter import without_retries
 from .runtime import Runtime
 
 SEND_SECONDS = 5.0  # between batches of points for MLflow, and moves of Prefect's progress bar
@@ -42,7 +42,7 @@ def warn_once(runtime: Runtime, title: str, message: str) -> None:
 def on_page(action: Callable[[], T]) -> T | None:
     """Change the run's page. That is never worth a wait or a failure."""
     try:
-        with temporary_settings({"client.max_retries": 0}):
+        with without_retries():
             return action()
     except Exception as error:
         get_run_logger().debug("The run's page was not updated: %r", error)

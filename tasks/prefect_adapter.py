@@ -10,7 +10,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
@@ -65,6 +65,16 @@ def sending_in_background() -> Iterator[None]:
     finally:
         drain()
         EventsWorker.set_client_override(None)
+
+
+def without_retries() -> AbstractContextManager[Any]:
+    """As `temporary_settings` would do it, but that takes 30 ms to check every setting again."""
+    from prefect.context import SettingsContext, get_settings_context
+
+    context = get_settings_context()
+    client = context.settings.client.model_copy(update={"max_retries": 0})
+    settings = context.settings.model_copy(update={"client": client})
+    return SettingsContext(profile=context.profile, settings=settings)
 
 
 def drain() -> None:

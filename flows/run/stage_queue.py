@@ -23,7 +23,9 @@ from ...tasks.stage import Stage
 from ...tasks.stage_task import Request, task_for
 from ...tasks.workers.process import explain
 from ..servers.links import mlflow_link, mlflow_url
+from .startup import prepare_registration
 
+LONG_STAGE_SECONDS = 1.5
 ALWAYS_COMPUTED = (
     "The cache cannot see what that gives, so every run computes this stage. If the result depends "
     "only on its settings and listed files, set assume_unchanged = true."
@@ -98,7 +100,11 @@ def run_nodes(
             future.add_done_callback(lambda _, key=key: finished.put(key))
         if not running:
             return
-        key = finished.get()
+        try:
+            key = finished.get(timeout=LONG_STAGE_SECONDS)
+        except queue.Empty:
+            prepare_registration()
+            key = finished.get()
         node, future, started = running.pop(key)
         node.seconds = time.perf_counter() - started
         _settle(node, future, runtime)

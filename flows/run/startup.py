@@ -94,6 +94,12 @@ def warm_up(workspace: Workspace) -> None:
         connect(workspace)
 
 
+def prepare_registration() -> None:
+    """For while a stage trains: the imports that would hold up the first model for a second."""
+    with contextlib.suppress(Exception):  # registration meets the same fault, and reports it
+        importlib.import_module("demoflow.artifacts.tracking.packaging")
+
+
 @cache  # once is enough
 def _announce(name: str) -> None:
     print(f"{name}: starting", file=sys.stderr)
