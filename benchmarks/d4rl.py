@@ -44,9 +44,8 @@ def students(task):
     return {
         "bc": cloning,
         "top-bc": cloning | {"top_fraction": 0.1},
-        "dt": {"updates": 10_000, "batch_size": 64, "context": 3, "lr": 2e-3, "loss": "mse"},
-        "iql": wide
-        | {"updates": 50_000, "gamma": 0.99, "expectile": 0.7, "beta": 1, "loss": "mse"},
+        "dt": {},
+        "iql": {},
         "td3bc": {},
         "rebrac": {"algo": "td3bc", "updates": 60_000} | rebrac,
     }

@@ -29,7 +29,7 @@ ZOO = {
 def defaults(options, envs):
     print_heading("Env", "Expert", "Its return", "BC's", "The RL Zoo's")
     for (env, algo), published in ZOO.items():
-        if envs and env not in envs:
+        if envs and not {env, algo, f"{env}:{algo}"} & set(envs):
             continue
         settings = {"env": {"id": env}, "expert": {"algo": algo, "max_steps": 150_000}}
         with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +86,7 @@ def main():
     tables["defaults"] = lambda options: defaults(options, arguments.envs)
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=list(tables))
-    parser.add_argument("envs", nargs="*", help="for the defaults; default: all")
+    parser.add_argument("envs", nargs="*", help="for the defaults: ENV, ALGO or ENV:ALGO")
     parser.add_argument("--seeds", default="0,1,2")
     parser.add_argument("--jobs", default="2")
     arguments = parser.parse_args()

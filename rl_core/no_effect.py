@@ -4,6 +4,7 @@ A value is accepted if it is the default, or only says what happens anyway. The 
 of an experiment are in flows/plan/no_effect.py.
 """
 
+import math
 from collections.abc import Iterator, Mapping
 from itertools import chain
 from typing import Any
@@ -15,7 +16,7 @@ from .algorithms import STUDENTS
 from .base.actions import option_counts
 from .base.config import Config
 from .base.errors import InputError
-from .base.spaces import is_image, is_text, leaves, shape_of
+from .base.spaces import has_comparable_goals, is_image, is_text, leaves, shape_of
 from .base.student_config import StudentConfig
 from .finetuning.config import FinetuneConfig
 from .students.chunk_config import ChunkConfig
@@ -84,7 +85,9 @@ def student_rules(config: StudentConfig) -> Rules:
         yield "loss", f"'{config.algo}' has a loss of its own", ""
     if isinstance(config, SupervisedConfig) and config.encoder:
         yield "channels differences", "it is for our encoder, which `encoder` replaces", ""
-    if isinstance(config, SupervisedConfig) and config.warmup_updates >= config.updates:
+    if isinstance(config, SupervisedConfig) and config.warmup_updates >= (
+        config.updates or math.inf
+    ):
         yield "schedule", "the warm-up takes all the updates", "lower warmup_updates"
     if isinstance(config, MLPConfig) and not config.hidden:
         yield "activation", "there is no hidden layer", "add one to hidden"
@@ -114,6 +117,9 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
     categories = [leaf for _, leaf in leaves(observations) if isinstance(leaf, MultiDiscrete)]
     if not any(len(shape_of(leaf)) >= 3 for leaf in categories):
         yield "cell_features", "the observations hold no grid of categories", ""
+    if not has_comparable_goals(observations):
+        why = "the observations hold no achieved_goal and desired_goal, as numbers of one shape"
+        yield "goal_difference", why, ""
     if all(is_image(leaf) or is_text(leaf) for _, leaf in leaves(observations)):
         yield (
             "differences jitter",
@@ -139,5 +145,5 @@ def _validation(config: StudentConfig) -> Rules:
         if not validation.fraction:
             keys += " validation.every"
         yield keys, "validation runs no episodes", "set validation.episodes"
-        if (validation.every or 0) > config.updates:
+        if (validation.every or 0) > (config.updates or math.inf):
             yield "validation.every", f"there are only {config.updates:,} updates", "lower it"

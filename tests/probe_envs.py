@@ -32,20 +32,35 @@ class Cue(gym.Env):
 
 
 class Constant(gym.Env):
-    """Pays 1 a step, and never ends unless it `terminates`."""
+    """Pays the same at each step, and never ends unless it `terminates`."""
 
     observation_space = Box(-1, 1, (1,))
 
-    def __init__(self, continuous=False, terminates=False):
+    def __init__(self, continuous=False, terminates=False, pay=1.0):
         self.action_space = Box(-1, 1, (1,)) if continuous else Discrete(2)
-        self.terminates = terminates
+        self.terminates, self.pay = terminates, pay
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return np.ones(1, np.float32), {}
 
     def step(self, action):
-        return np.ones(1, np.float32), 1.0, self.terminates, False, {}
+        return np.ones(1, np.float32), self.pay, self.terminates, False, {}
+
+
+class Drift(gym.Env):
+    """Shows how many steps it has taken."""
+
+    observation_space, action_space = Box(-np.inf, np.inf, (1,)), Box(-1, 1, (1,))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.steps = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action):
+        self.steps += 1
+        return np.full(1, self.steps, np.float32), 0.0, False, False, {}
 
 
 class Counter(gym.Env):
@@ -309,6 +324,7 @@ for env in (
     Panel,
     Cue,
     Constant,
+    Drift,
     Counter,
     Tally,
     Lottery,

@@ -70,7 +70,8 @@ def write_description(folder: Path, description: Description) -> None:
 
 def _version_for(description: Description) -> int:
     settings = description["settings"]
-    new_layers = any(map(settings.get, ("recurrent", "residual", "cell_features")))
+    layers = ("recurrent", "residual", "cell_features", "goal_difference", "scale_values")
+    new_layers = any(map(settings.get, layers))
     if text_inputs(description) or new_layers or "image_size" in settings.get("pictures", {}):
         return 4
     schema = schema_in(description)

@@ -27,7 +27,7 @@ FIXED = {
         "encoder",
     ),
     *("history", "picture_history", "horizon", "relative_to", "differences"),
-    *("residual", "cell_features", "recurrent", "lstm_size"),
+    *("residual", "cell_features", "goal_difference", "recurrent", "lstm_size"),
     *("context", "time_embedding", "best_return", "return_scale"),
 }
 ACTING = {"execute", "flow_steps", "noise_scale"}  # the init's, unless the student changes them
@@ -124,6 +124,7 @@ def _as_in_a_config(init: Architecture) -> dict[str, Any]:
         settings["hidden"] = settings["shared_hidden"]
     if "times" in settings:  # a DT's
         settings["best_return"] = "longest" in settings
+        settings["time_embedding"] = settings["times"] > 1
     if settings.get("picture_history", 0) == settings.get("history"):
         del settings["picture_history"]
     return settings

@@ -246,3 +246,11 @@ def same_choices(one: Space, other: Space) -> bool:
         and np.allclose(bounds(leaf), bounds(theirs[path]), rtol=1e-6, atol=0)
         for path, leaf in ours.items()
     )
+
+
+def has_comparable_goals(space: Space) -> bool:
+    """Whether it has an `achieved_goal` and a `desired_goal` that can be subtracted."""
+    parts = dict(leaves(space))
+    goals = [parts.get((key,)) for key in ("achieved_goal", "desired_goal")]
+    vectors = [g for g in goals if isinstance(g, Box | MultiBinary) and len(shape_of(g)) <= 1]
+    return len(vectors) == 2 and vectors[0].shape == vectors[1].shape

@@ -204,6 +204,10 @@ class StudentConfig(StageConfig):
         """With what the schema adds to its settings. `reordered`: from some dataset's order."""
         return self
 
+    def for_steps(self, steps: int) -> Self:
+        """With what follows from the size of its datasets."""
+        return self
+
     # What a learner asks of the data and the loop. Override these.
 
     def column_windows(self, observation_space: "Space") -> Mapping[str, Window]:

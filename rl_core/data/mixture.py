@@ -52,7 +52,7 @@ class Demos:
 def resolve(
     datasets: Sequence[Demos], config: StudentConfig, init: Init | None
 ) -> tuple[Schema, StudentConfig]:
-    """The policy's schema, and the config with all that follows from that and from the init."""
+    """The policy's schema, and the config with all that follows from it, the data and the init."""
     named = set().union(*(named_parts(demos.schema) for demos in datasets))
     for demos in datasets:
         if named - named_parts(demos.schema):
@@ -62,6 +62,7 @@ def resolve(
             )
         rewards = [] if demos.table.rewards is None else ["rewards"]
         config.require_columns([*demos.table.extras, *rewards], demos.table.endings, demos.owner)
+    config = config.for_steps(sum(int(demos.table.step_offsets[-1]) for demos in datasets))
     if init:
         schema = _schema_with_init(datasets, init)
         config = config.with_values(init=config.init or "init").for_schema(schema)

@@ -28,6 +28,8 @@ from .replay_learner import ReplayLearner
 
 
 class QPolicy(NetworkPolicy):
+    value_scale: Tensor
+
     def __init__(
         self,
         observation_space: Space,
@@ -42,13 +44,15 @@ class QPolicy(NetworkPolicy):
         self.trunk = MLP(self.encoder.size, hidden, None)
         self.advantage = MLP(self.trunk.size, head_hidden, self.action_size)
         self.value = MLP(self.trunk.size, head_hidden, 1) if dueling else None
+        self.scaled = bool(self.settings.get("scale_values"))
+        self.register_buffer("value_scale", torch.tensor(1.0), persistent=self.scaled)
 
     def forward(self, rows: Tensor) -> Tensor:  # [B, A] action values
         features = self.trunk(self.encoder(rows))
-        advantage = self.advantage(features)
-        if self.value is None:
-            return advantage
-        return advantage + (self.value(features) - advantage.mean(1, keepdim=True))
+        q = self.advantage(features)
+        if self.value is not None:
+            q = q + (self.value(features) - q.mean(1, keepdim=True))
+        return q * self.value_scale if self.scaled else q
 
     @torch.no_grad()
     def teach(self, observations: Tree) -> dict[str, np.ndarray]:
@@ -89,6 +93,7 @@ class DQN(ReplayLearner[DQNConfig]):
             config.head_hidden,
             config.dueling,
             channels=config.channels,
+            **config.model_dump(include={"scale_values"}, exclude_defaults=True),
         ).to(task.device)
         self.target = target_copy(self.policy)
         self.optimizer = Optimizer(
@@ -102,7 +107,7 @@ class DQN(ReplayLearner[DQNConfig]):
         self.action_values = on_arrays(
             lambda rows: self.policy.apply_mask(self.policy(rows), rows), task.device
         )
-        super().__init__(config, task, [self.policy.encoder, self.target.encoder])
+        super().__init__(config, task, [self.policy, self.target])
 
     @property
     def epsilon(self) -> float:
@@ -147,4 +152,6 @@ class DQN(ReplayLearner[DQNConfig]):
                 target_q = masked(self.target(batch.observations), batch.observations)
                 target -= config.gap * action_gap(target_q, batch.actions)
         q = self.policy(batch.observations).gather(1, batch.actions[:, None]).squeeze(1)
+        if config.scale_values:  # so that clipping and Huber's kink are in the network's units
+            q, target = q / self.policy.value_scale, target / self.policy.value_scale
         return {"loss": (F.smooth_l1_loss if config.loss == "huber" else F.mse_loss)(q, target)}

@@ -9,7 +9,15 @@ from .replay_config import ReplayConfig
 class DQNConfig(ReplayConfig):
     continuous: ClassVar[bool] = False
 
-    defaults_by_env: ClassVar = {"small": {"gamma": 0.98}}
+    defaults_by_env: ClassVar = {
+        "small": {
+            "scale_values": True,
+            "gap": 0.5,
+            "n_step": 1,
+            "updates_per_round": 16,
+            "average_weights": 0.005,
+        }
+    }
 
     algo: str = "dqn"
     channels: Channels = (32, 64, 64)

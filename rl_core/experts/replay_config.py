@@ -43,6 +43,13 @@ class ReplayConfig(ExpertConfig):
     normalize: bool = True
     """Scale observations by their bounds, or where they have none, by the warm-up's spread."""
 
+    normalize_every: Count | None = None
+    """Take that spread again from the whole replay, every so many env steps. A policy that gets far
+    beyond its warm-up otherwise sees its observations clipped."""
+    scale_values: bool = False
+    """Multiply the networks' values by the warm-up's root mean square reward over √(1 − gamma), if
+    that is over 1. Otherwise their weights take most of a short training to grow large enough."""
+
     def products_per_update(self) -> int:
         return self.batch_size * mlp_products(self.hidden)
 
@@ -52,6 +59,12 @@ class ReplayConfig(ExpertConfig):
         if isinstance(her, bool):
             return {} if her else None
         return {"strategy": her} if isinstance(her, str) else her
+
+    @model_validator(mode="after")
+    def _normalizes(self) -> "ReplayConfig":
+        if self.normalize_every and not self.normalize:
+            raise ValueError("normalize_every does nothing with normalize = false")
+        return self
 
     @model_validator(mode="after")
     def _hindsight_sees_the_envs_rewards(self) -> "ReplayConfig":

@@ -1,6 +1,6 @@
 """What DQN and SAC share: warm up, then a round of updates every so many steps."""
 
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from torch import Tensor
@@ -12,11 +12,11 @@ from ..data.hindsight import HindsightReplay
 from ..data.learner import Metrics, Task
 from ..data.replay import Replay, ReplayBatch, Transitions
 from ..envs.goals import Goals
-from ..nets.encoders import Encoder, OwnEncoder
 from ..nets.moments import Moments
 from .replay_config import ReplayConfig
 
 MAX_WARMUP_STEPS = 5_000
+FITTED_VALUES = 2**18  # observed numbers, at each `normalize_every`
 C = TypeVar("C", bound=ReplayConfig)
 
 
@@ -33,8 +33,9 @@ def make_replay(config: ReplayConfig, task: Task) -> Replay:
 class ReplayLearner(Stateful, Generic[C]):
     saved = ("replay", "generator", "held", "held_for", "next_round", "episodes", "updates")
 
-    def __init__(self, config: C, task: Task, encoders: list[Encoder | OwnEncoder]) -> None:
-        self.config, self.device, self.encoders = config, task.device, encoders
+    def __init__(self, config: C, task: Task, networks: list[Any]) -> None:
+        """`networks` start with the policy. Each has an `encoder`, and may have a `value_scale`."""
+        self.config, self.device, self.networks = config, task.device, networks
         self.replay = make_replay(config, task)
         self.replay.reward_offset = config.reward_offset
         self.generator = np.random.default_rng(task.seed)
@@ -67,9 +68,14 @@ class ReplayLearner(Stateful, Generic[C]):
     def learn(self, transitions: Transitions) -> Metrics:
         config, metrics = self.config, {}
         self.replay.store(transitions)
+        every = config.normalize_every
+        if every and self.updates and self.replay.added % every < config.num_envs:
+            self._refit_encoders()
         for _ in range(self._rounds_due(transitions)):
             if self.updates == 0 and config.normalize:
-                self._fit_encoders()
+                self._fit_encoders(self.replay.draw(self.generator, 1000))
+            if self.updates == 0 and config.scale_values:
+                self._fit_value_scale()
             for batch in self.replay.sample(
                 self.generator, config.updates_per_round, config.batch_size, self.device
             ):
@@ -89,9 +95,23 @@ class ReplayLearner(Stateful, Generic[C]):
         self.next_round += rounds * config.steps_per_round
         return rounds
 
-    def _fit_encoders(self) -> None:
-        """Once only: values already learned would not survive a change of scale."""
-        rows = self.replay.draw(self.generator, 1000)
+    def _refit_encoders(self) -> None:
+        """On many rows, as the values that are learned follow only a slow change of scale."""
+        replay = self.replay
+        count = max(1000, FITTED_VALUES // self.networks[0].packer.size)
+        rows = np.arange(replay.added - len(replay), replay.added)
+        self._fit_encoders(rows[:: max(1, len(rows) // count)])
+
+    def _fit_encoders(self, rows: np.ndarray) -> None:
         moments = Moments().add(self.replay.gather(rows, self.generator)[0])
-        for encoder in self.encoders:
-            encoder.fit(moments, prefer_bounds=True)
+        for network in self.networks:
+            network.encoder.fit(moments, prefer_bounds=True)
+
+    def _fit_value_scale(self) -> None:
+        """Never below 1: a warm-up that found no prize says nothing of its size."""
+        rewards = self.replay.columns["rewards"][: len(self.replay)].astype(np.float64)
+        size = np.sqrt(np.square(rewards + self.config.reward_offset).mean())
+        scale = max(1.0, size / np.sqrt(max(1 - self.config.gamma, 0.001)))
+        for network in self.networks:
+            if hasattr(network, "value_scale"):
+                network.value_scale.fill_(scale)

@@ -53,10 +53,10 @@ class SquashedGaussian(NetworkPolicy):
         """Actions [B, A] and their log densities [B]."""
         mean, log_std = self._gaussian(rows)
         raw = torch.addcmul(mean, log_std.exp(), noise)
-        log_slope = 2 * (math.log(2) - raw - F.softplus(-2 * raw))  # log(1 - tanh²), but stable
-        log_slope = log_slope if self.squash else log_slope * self.bounded
-        log_normal = -0.5 * (noise.square() + math.log(2 * math.pi))
-        return self._squash(raw), (log_normal - log_std - log_slope).sum(1)
+        log_cosh = raw + F.softplus(-2 * raw) - math.log(2)  # tanh's slope is 1 / cosh²
+        log_cosh = log_cosh if self.squash else log_cosh * self.bounded
+        log_normal = -0.5 * (noise * noise + math.log(2 * math.pi))
+        return self._squash(raw), (log_normal - log_std + 2 * log_cosh).sum(1)
 
     def _gaussian(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         mean, log_std = self.network(self.encoder(rows)).chunk(2, dim=1)
@@ -67,13 +67,16 @@ class SquashedGaussian(NetworkPolicy):
 
 
 class TwinCritic(nn.Module):
-    def __init__(self, observation_space: Space, action_size: int, hidden: Sequence[int]) -> None:
+    value_scale: Tensor
+
+    def __init__(self, observation_space: Space, action_size: int, config: SACConfig) -> None:
         super().__init__()
         self.encoder = Encoder(observation_space)
-        self.networks = TwinMLP(self.encoder.size + action_size, hidden)
+        self.networks = TwinMLP(self.encoder.size + action_size, config.hidden, config.layer_norm)
+        self.register_buffer("value_scale", torch.tensor(1.0), persistent=config.scale_values)
 
     def forward(self, rows: Tensor, actions: Tensor) -> Tensor:  # [2, B]
-        return self.networks(torch.cat([self.encoder(rows), actions], dim=1))
+        return self.networks(torch.cat([self.encoder(rows), actions], dim=1)) * self.value_scale
 
 
 def soft_target(
@@ -96,7 +99,7 @@ class SAC(ReplayLearner[SACConfig]):
     def __init__(self, config: SACConfig, task: Task) -> None:
         space, device = task.observation_space, task.device
         self.policy = SquashedGaussian(space, task.action_space, config.hidden).to(device)
-        self.critic = TwinCritic(space, self.policy.action_size, config.hidden).to(device)
+        self.critic = TwinCritic(space, self.policy.action_size, config).to(device)
         self.target = target_copy(self.critic)
         self.target_weights = flatten(list(self.target.parameters()))  # one call moves them all
         self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
@@ -105,9 +108,9 @@ class SAC(ReplayLearner[SACConfig]):
         )
         self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr, taped=True)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=True)
-        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr, taped=True)
+        self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
         self.perturbed = on_arrays(self.policy.perturbed, device)
-        super().__init__(config, task, [n.encoder for n in (self.policy, self.critic, self.target)])
+        super().__init__(config, task, [self.policy, self.critic, self.target])
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
@@ -119,7 +122,8 @@ class SAC(ReplayLearner[SACConfig]):
         self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr
         critic = self.critic_optimizer.minimize(self.critic_losses, batch)
         actor = self.actor_optimizer.minimize(self.actor_losses, batch)
-        self.alpha_optimizer.minimize(self.alpha_losses, actor)
+        # The gradient of log(alpha) · (entropy − its target).
+        self.alpha_optimizer.descend(actor["entropy"] - self.target_entropy)
         self.target_weights.lerp_(self.critic_optimizer.flat, self.config.tau)
         return {"critic_loss": critic["loss"], "actor_loss": actor.pop("loss"), **actor}
 
@@ -130,13 +134,10 @@ class SAC(ReplayLearner[SACConfig]):
             next_q = self.target(batch.next_observations, actions)
             target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
         q = self.critic(batch.observations, batch.actions)
-        return {"loss": (q - target).square().mean()}
+        return {"loss": F.mse_loss(q, target.expand_as(q))}
 
     def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         alpha = self.log_alpha.detach().exp()
         actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
         entropy, q = -log_density.mean(), torch.minimum(*self.critic(batch.observations, actions))
         return {"loss": -(q.mean() + alpha * entropy), "entropy": entropy, "alpha": alpha}
-
-    def alpha_losses(self, actor: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {"loss": self.log_alpha * (actor["entropy"] - self.target_entropy)}

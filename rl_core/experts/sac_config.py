@@ -10,12 +10,24 @@ class SACConfig(ReplayConfig):
     discrete: ClassVar[bool] = False
 
     defaults_by_env: ClassVar = {
-        "large": {"n_step": 3, "hold_steps": 4, "updates_per_round": 16},
+        "small": {"n_step": 3, "scale_values": True},
+        "large": {
+            "n_step": 3,
+            "hold_steps": 4,
+            "updates_per_round": 16,
+            "scale_values": True,
+            "layer_norm": True,
+            "normalize_every": 1000,
+            "tau": 0.05,
+            "anneal": False,
+        },
         "goals": {"gamma": 0.95, "hold_steps": 4, "updates_per_round": 16},
     }
 
     algo: str = "sac"
     n_step: Size = 1
+    layer_norm: bool = False
+    """LayerNorm in the critics, which keeps their values of untried actions in bounds."""
     tau: Fraction = 0.01
     """How far each update moves the target critics towards the critics."""
     alpha: Positive = 0.2

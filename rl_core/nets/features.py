@@ -55,7 +55,7 @@ def text_columns(encoder: Any) -> range:
 
 
 class FeatureEncoder(Standardiser):
-    """Sees angles as their sine and cosine, a feature function's outputs, grids and history."""
+    """Sees angles' sines and cosines, goals' differences, a feature function, grids and history."""
 
     plain_columns: Tensor
     angle_columns: Tensor
@@ -80,6 +80,8 @@ class FeatureEncoder(Standardiser):
         # As tensors: a list would be sent from the host at each use, which no CUDA graph can hold.
         for name, columns in (("plain_columns", plain), ("angle_columns", self.angles)):
             self.register_buffer(name, torch.tensor(columns, dtype=torch.long), persistent=False)
+        goals = ("desired_goal", "achieved_goal") if settings.get("goal_difference") else ()
+        self.goals = [next(p.columns for p in vectors.parts if p.path == (key,)) for key in goals]
         self.function = settings["feature_function"] and self._checked(settings["feature_function"])
         self.image_encoders = [
             ImageEncoder(_stacked(part, image_history), **image_settings)
@@ -101,6 +103,9 @@ class FeatureEncoder(Standardiser):
         if self.angles:
             angles = rows[:, self.angle_columns]
             parts += [angles.sin(), angles.cos()]
+        if self.goals:
+            desired, achieved = (rows[:, columns] for columns in self.goals)
+            parts += [desired - achieved, (desired - achieved).abs()]
         if self.function:
             parts.append(self.function(self.rows.vectors.unpack(rows)).float())
         steps = torch.cat(parts, dim=1).unflatten(0, vectors.shape[:2])

@@ -51,6 +51,7 @@ IN_NUMPY: dict[Any, Callable[..., Any]] = {
     aten.argmax.default: lambda x, dim=None, keep=False, *, out: x.argmax(dim, out, keepdims=keep),
     aten.mean.default: lambda x, out: np.divide(np.add.reduce(x, None), x.size, out),
     aten.cat.default: np.concatenate,
+    aten.tanh_backward.default: lambda gradient, y, out: np.multiply(gradient, 1 - y * y, out),
     aten.ge.Scalar: np.greater_equal,
     aten.le.Scalar: np.less_equal,
     aten.eq.Tensor: np.equal,
@@ -70,6 +71,10 @@ def kernels_for(op: Any, args: Any, kwargs: Any, result: Any) -> list[Kernel]:
         return kernels
     if op is aten.sum.dim_IntList and not kwargs and (kernels := _sum(*args[:2], out=result)):
         return kernels
+    if op is aten.randn_like.default:
+        return [result.normal_]
+    if op is aten.cat.out and result.dtype == torch.float32:  # the flat gradient, of many pieces
+        return [partial(np.concatenate, *_to_numpy(args), out=_to_numpy(result))]
     return [_kernel(op, args, kwargs, result)]
 
 

@@ -96,9 +96,13 @@ class Optimizer(Stateful):
             metrics = self._differentiate(losses(piece))
             sums = {name: sums.get(name, 0) + value for name, value in metrics.items()}
             gradient += self.gradient
+        self.descend(gradient)
+        return sums
+
+    def descend(self, gradient: Tensor) -> None:
+        """One step, given the flat gradient."""
         self.gradient.copy_(gradient)
         self._step()
-        return sums
 
     def _differentiate(self, metrics: Tensors) -> Tensors:
         gradients = torch.autograd.grad(metrics["loss"], self.parameters, materialize_grads=True)

@@ -4,8 +4,13 @@ An LSTM alone takes thousands of updates to find a cue from 50 steps ago. A maxi
 however long the episode is, as in AMRL (Beck et al., 2020), which takes it of the LSTM's outputs.
 """
 
+import warnings
+
 import torch
 from torch import Tensor, nn
+
+# The optimizer keeps them in its own flat tensor, and following this advice would take them out.
+warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous chunk")
 
 
 class Recurrence(nn.Module):

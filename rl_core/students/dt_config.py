@@ -1,11 +1,14 @@
 """The Decision Transformer's settings."""
 
-from typing import Annotated, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, model_validator
 
 from ..base.config import Count, Fraction, NonNegative, Number, Positive, Size, Whole
 from .supervised_config import ParallelConfig
+
+if TYPE_CHECKING:
+    from ..base.schema import Schema
 
 
 class DTConfig(ParallelConfig):
@@ -15,14 +18,19 @@ class DTConfig(ParallelConfig):
     acting: ClassVar[tuple[str, ...]] = (*ParallelConfig.acting, "target_return")
 
     algo: str = "dt"
-    updates: Count = 1_500
-    batch_size: Size = 32
+    updates: Count | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """The budget, in gradient steps. Default: a seventh of its datasets' steps, from 1,500 to
+    10,000."""
+    batch_size: Size = 64
+    lr: Positive | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
+    """The peak learning rate. Default: 0.003; or 0.001 with images, an `init`, or a
+    `width` over 64."""
     warmup_updates: Whole = 100
     weight_decay: NonNegative = 1e-4
     max_grad_norm: NonNegative = 1.0
-    context: Size = 10
+    context: Size = 5
     """Steps that the model sees. Each is three tokens: return-to-go, observation, action."""
-    width: Size = 64
+    width: Size = 32
     """The size of a token."""
     blocks: Size = 2
     """Transformer blocks."""
@@ -32,8 +40,9 @@ class DTConfig(ParallelConfig):
     """On embeddings, and on the outputs of attention and MLP."""
     norm_first: bool = True
     """LayerNorm before each sublayer, in place of after each residual sum."""
-    time_embedding: bool = True
-    """Tell the model at which step of the episode its window starts."""
+    time_embedding: bool = False
+    """Tell the model at which step of the episode its window starts. In mixed demos that misleads,
+    as only the poor episodes are in some states late."""
     loss: Literal["l1", "mse"] = "l1"
     """For continuous actions. Discrete ones use cross-entropy."""
     return_scale: Positive | None = None
@@ -45,12 +54,20 @@ class DTConfig(ParallelConfig):
     best_return: bool = True
     """Also learn the best return that the demos show from each state, and learn most from the steps
     that earn it. Off is the paper's model."""
-    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.999
+    expectile: Annotated[Fraction, Field(gt=0, lt=1)] = 0.9999
     """How near that is to the very best; 0.5 is the mean."""
 
     @property
     def window(self) -> int:  # pyright: ignore[reportIncompatibleVariableOverride]
         return self.context
+
+    def for_steps(self, steps: int) -> Self:
+        return self.with_values(updates=self.updates or min(max(steps // 700 * 100, 1500), 10_000))
+
+    def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
+        images = any(part.kind in ("rgb", "depth") for part in schema.observations)
+        lr = self.lr or (1e-3 if images or self.init or self.width > 64 else 3e-3)
+        return super().for_schema(schema, reordered).with_values(lr=lr)
 
     def products_per_update(self) -> int:
         return self.batch_size * 3 * self.context * self.blocks * 12 * self.width**2

@@ -56,6 +56,7 @@ class IQL(ValueLearner[IQLConfig]):
 
     def critic_losses(self, batch: Batch) -> dict[str, Tensor]:
         policy, critic, target = self.policy, self.critic, self.target
+        assert self.config.expectile  # once it has met the data, as beta is
         actions = policy.action_codec.features(policy.from_env(batch["played_actions"]))
         with torch.no_grad():
             target_q = target(target.encoder(batch["observations"]), actions).amin(0)
@@ -71,5 +72,6 @@ class IQL(ValueLearner[IQLConfig]):
 
     def actor_losses(self, batch: Batch) -> dict[str, Tensor]:
         config = self.config
+        assert config.beta is not None
         weights = cloning_weights(batch["advantages"], config.beta, config.max_weight)
         return cloning_metrics(self.policy, {**batch, "weights": weights}, config.loss)

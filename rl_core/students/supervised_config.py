@@ -67,6 +67,9 @@ class SupervisedConfig(StudentConfig):
     feature_function: str | None = None
     """Further features, as `my_features.py:corners`. It gets a batch of raw observations as
     tensors, without images, and gives [batch, features]."""
+    goal_difference: bool | None = None
+    """Also see `desired_goal` minus `achieved_goal`, and its absolute value. Default: wherever the
+    observation has both, as numbers of one shape; but not with `encoder`."""
     jitter: NonNegative = 0.0
     """While training, add noise of this deviation to the standardised features, such as 0.1, so
     that it does not overfit a few demos."""
@@ -80,16 +83,19 @@ class SupervisedConfig(StudentConfig):
     def encoding(self) -> dict[str, Any]:
         """The settings that a policy's encoder is built from."""
         settings = self._given("encoder", "depth_images", "cell_features")
+        if self.goal_difference:
+            settings["goal_difference"] = True
         if not self.encoder:
             settings["channels"] = self.channels
         if images := self._given("image_size", "shift", "pooling", "backbone"):
             settings["pictures"] = images
-        featured = self._given("cell_features", *FEATURES)
+        featured = self.goal_difference or self._given("cell_features", *FEATURES)
         return settings | self.model_dump(include=FEATURES) if featured else settings
 
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
         from ..base.packing import depth_key, key_of, position_of  # Gymnasium is slow to import
         from ..base.shrinking import default_image_size
+        from ..base.spaces import has_comparable_goals
 
         if ":" in self.algo:  # a learner of the user's builds its own encoder
             return self
@@ -104,7 +110,11 @@ class SupervisedConfig(StudentConfig):
         if not (image_size or self.init or self.encoder):
             images = [p for p in schema.observations if p.kind == "rgb" or key_of(p.path) in depth]
             image_size = default_image_size(part.shape for part in images)
+        goal_difference = self.goal_difference
+        if goal_difference is None and not (self.init or self.encoder):
+            goal_difference = has_comparable_goals(schema.observation_space) or None
         return self.with_values(
+            goal_difference=goal_difference,
             angles=tuple(dict.fromkeys(angles)),
             depth_images=tuple(dict.fromkeys(depth)),
             image_size=image_size,
@@ -138,6 +148,8 @@ class SupervisedConfig(StudentConfig):
     @model_validator(mode="after")
     def _encoder_settings_agree(self) -> "SupervisedConfig":
         ours = self._given("shift", "pooling", "backbone", "cell_features", *FEATURES)
+        if self.goal_difference:
+            ours["goal_difference"] = True
         if self.encoder and ours:
             raise ValueError(f"{min(ours)} is for our encoder, which `encoder` replaces")
         if self.init and not self.normalize:

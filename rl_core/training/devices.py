@@ -10,7 +10,7 @@ from functools import cache
 from ..base.config import StageConfig
 from ..base.errors import InputError
 
-# Of an update's forward pass. `cartpole`'s DT has 10**8, and is quicker on a core than on an H200.
+# Of an update's forward pass. `cartpole`'s DT has 10**8, and an H100 saves it only seconds.
 FEWEST_PRODUCTS = 2**28
 
 

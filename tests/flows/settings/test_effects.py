@@ -154,6 +154,9 @@ EXPERT_CASES = {
     "her.strategy": case("final", *GOALS),
     "her.fraction": case("0.3", *GOALS),
     "normalize": case("false"),
+    "normalize_every": case("8"),
+    "scale_values": case("false"),
+    "layer_norm": case("true"),
     "normalize_advantages": case("false"),
     "double": case("false", ".target_every=1000", ".env_kwargs={pay=-3}"),
     "dueling": case("false"),
@@ -230,7 +233,7 @@ STUDENT_CASES = {
     "heads": case("1"),
     "dropout": case("0.5"),
     "norm_first": case("false"),
-    "time_embedding": case("false"),
+    "time_embedding": case("true"),
     "return_scale": case("100"),
     "target_return": case("-20"),
     "best_return": case("false"),
@@ -391,6 +394,7 @@ ELSEWHERE = {
     "corrections": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
     "mistake_steps": ("what is drawn from interventions", "rl_core/data/test_corrections.py"),
     "cell_features": ("how a grid is read", "rl_core/nets/test_grid.py"),
+    "goal_difference": ("how goals are read", "rl_core/students/test_defaults.py"),
     "text_encoder": ("how words are read", "tasks/test_task_stages.py"),
     **dict.fromkeys(
         (

@@ -16,7 +16,7 @@ def expert(env, **settings):
     [
         ("Acrobot-v1", "ppo", 0.98),
         ("LunarLander-v3", "ppo", 0.995),
-        ("Acrobot-v1", "dqn", 0.98),
+        ("Acrobot-v1", "dqn", 0.99),
         ("Taxi-v4", "dqn", 0.99),
         ("Hopper-v5", "sac", 0.99),
         ("FetchReach-v4", "sac", 0.95),
@@ -24,6 +24,12 @@ def expert(env, **settings):
 )
 def test_the_discount_follows_the_env(env, algo, gamma):
     assert expert(env, algo=algo).gamma == gamma
+
+
+def test_sac_follows_the_spread_of_a_large_env_unless_it_does_not_normalise():
+    assert expert("Hopper-v5", algo="sac").normalize_every == 1000
+    assert expert("Hopper-v5", algo="sac", normalize=False).normalize_every is None
+    assert expert("Pendulum-v1", algo="sac").normalize_every is None
 
 
 def test_the_file_wins():

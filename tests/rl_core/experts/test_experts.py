@@ -3,6 +3,7 @@ import pytest
 import torch
 from small_runs import EXPERT_CASES, mean_return, probe, small, train_expert
 
+from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core.algorithms import EXPERTS
 from demoflow.rl_core.data.learner import Task
 from demoflow.rl_core.envs.pool import EnvPool
@@ -48,6 +49,29 @@ def test_time_limits_bootstrap(algo, terminates, value):
     else:
         learned = learner.policy.teach(np.ones((1, 1)))["values"].item()
     assert learned == pytest.approx(value, abs=0.2)
+
+
+@pytest.mark.parametrize("scaled", [True, False], ids=["scaled", "control_unscaled"])
+@pytest.mark.parametrize("algo", ["dqn", "sac"])
+def test_large_values_are_learned_soon_and_in_the_envs_units(algo, scaled, tmp_path):
+    env = probe("Constant", max_episode_steps=1, continuous=algo == "sac", pay=1e6)
+    learner = driven(small(algo, gamma=0.5, max_steps=1280, scale_values=scaled), env)
+    if algo == "sac":
+        rows = torch.ones(1, 1)
+        learned = learner.critic(rows, learner.policy(rows)).mean().item()
+    else:
+        save_policy(learner.policy, tmp_path / "policy")
+        learned = load_policy(tmp_path / "policy").teach(np.ones((1, 1)))["values"].item()
+    assert (learned == pytest.approx(2e6, rel=0.1)) == scaled
+
+
+@pytest.mark.parametrize("every", [None, 64])
+def test_states_far_beyond_the_warm_ups_are_told_apart_once_it_normalises_again(every):
+    config = small("sac", max_steps=4000, updates_per_round=1, normalize_every=every)
+    learner = driven(config, probe("Drift"))
+    for network in learner.networks:
+        near, far = network.encoder(torch.tensor([[400.0], [450.0]]))
+        assert bool(near < far) == bool(every)
 
 
 @pytest.mark.parametrize(("target_entropy", "rises"), [(5, True), (-50, False)])
