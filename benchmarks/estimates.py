@@ -80,8 +80,10 @@ def prepare(problem, seed):
     students = {f"bc of {i}": train("bc", own, **small) for i, own in enumerate(operators)}
     students["bc"] = train("bc", logs, **small)
     students["top bc"] = train("bc", logs, top_fraction=0.2, **small)
-    students["iql"] = train("iql", logs, hidden=(32, 32), updates=2000)
-    students["dt"] = train("dt", logs, width=32, blocks=1, context=3, updates=600)
+    iql = {"gamma": 0.98, "expectile": 0.8, "beta": 3}
+    students["iql"] = train("iql", logs, hidden=(32, 32), updates=2000, **iql)
+    dt = {"batch_size": 32, "lr": 1e-3, "expectile": 0.999, "time_embedding": True}
+    students["dt"] = train("dt", logs, width=32, blocks=1, context=3, updates=600, **dt)
     envs = [gym.make(problem.env).unwrapped for _ in range(problem.episodes)]
     truth = [true_return(student, problem, envs) for student in students.values()]
     tables = (EpisodeTable.of(episodes, *spaces.values()) for episodes in (logs, narrow))

@@ -46,9 +46,8 @@ VARIANTS = {
 
 
 def student(algo):
-    config = STUDENTS[algo].config()
-    data = TrainingData(vector_table(True), config, 0)
-    return learner_of(config)(config, data), list(data.batches(range(UPDATES)))
+    data = TrainingData(vector_table(True), STUDENTS[algo].config(), 0)
+    return learner_of(data.config)(data.config, data), list(data.batches(range(UPDATES)))
 
 
 def expert(algo):

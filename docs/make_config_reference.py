@@ -90,6 +90,8 @@ def reference() -> str:
             for algo, algorithm in families.get(model, {}).items():
                 kinds = [k for k in ("discrete", "continuous") if getattr(algorithm.config, k)]
                 title = f'### `algo = "{algo}"`\n\nFor {" and ".join(kinds)} actions.'
+                if getattr(algorithm.config, "defaults_by_env", None):
+                    title += " [Some envs](envs.md#defaults-by-the-kind-of-env) change defaults."
                 sections.append(section(title, rows(algorithm.config, inherited=model)))
     return "\n".join(sections)
 

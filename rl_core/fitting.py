@@ -88,10 +88,9 @@ def fit(
             f"'{algo}' does not take {kind} actions, such as {schema.action_space}. 'bc' does."
         )
     check_student(resolved, schema.observation_space, schema.action_space)
-    images = any(part.kind in ("rgb", "depth") for part in schema.observations)
     console = Console(stderr=True, force_jupyter=False)  # a notebook's own bar needs ipywidgets
     bars = Progress(console=console, redirect_stdout=False, disable=not progress)
-    device = resolve_device(config.device or "cpu", lambda: images or is_large(resolved))
+    device = resolve_device(config.device or "cpu", lambda: schema.has_images or is_large(resolved))
     if env_config:
         check_independence(env_config)
     with bars, torch_threads(config.threads or 1), torch_defaults(device):

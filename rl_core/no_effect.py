@@ -117,7 +117,7 @@ def space_rules(config: StudentConfig, observations: Space, actions: Space) -> R
     categories = [leaf for _, leaf in leaves(observations) if isinstance(leaf, MultiDiscrete)]
     if not any(len(shape_of(leaf)) >= 3 for leaf in categories):
         yield "cell_features", "the observations hold no grid of categories", ""
-    if not has_comparable_goals(observations):
+    if dict(config).get("goal_difference") and not has_comparable_goals(observations):
         why = "the observations hold no achieved_goal and desired_goal, as numbers of one shape"
         yield "goal_difference", why, ""
     if all(is_image(leaf) or is_text(leaf) for _, leaf in leaves(observations)):

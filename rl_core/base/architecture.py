@@ -133,6 +133,8 @@ def _as_in_a_config(init: Architecture) -> dict[str, Any]:
 def _agrees(name: str, given: Any, theirs: Any) -> bool:
     if name in ("angles", "depth_images"):  # the init may have found more in its data
         return set(given) <= set(theirs)
+    if name == "goal_difference":
+        return given is None or given == bool(theirs)
     if name in ("encoder", "feature_function") and given and theirs:  # it has its own copy
         return given.rpartition(":")[2] == theirs.rpartition(":")[2]
     return given == (tuple(theirs) if isinstance(theirs, list) else theirs)

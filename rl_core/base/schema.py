@@ -100,6 +100,10 @@ class Schema:
         if any(part.kind == "text" for part in self.actions):
             raise InputError("Text can be observed, but cannot be an action. Use Discrete.")
 
+    @property
+    def has_images(self) -> bool:
+        return any(part.kind in ("rgb", "depth") for part in self.observations)
+
     @classmethod
     def of(
         cls,

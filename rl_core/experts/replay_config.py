@@ -47,8 +47,8 @@ class ReplayConfig(ExpertConfig):
     """Take that spread again from the whole replay, every so many env steps. A policy that gets far
     beyond its warm-up otherwise sees its observations clipped."""
     scale_values: bool = False
-    """Multiply the networks' values by the warm-up's root mean square reward over √(1 − gamma), if
-    that is over 1. Otherwise their weights take most of a short training to grow large enough."""
+    """Multiply the networks' values by the warm-up's root mean square reward over √(1 − gamma), so
+    that any unit of reward is learned as quickly. Sparse rewards never give a factor below 1."""
 
     def products_per_update(self) -> int:
         return self.batch_size * mlp_products(self.hidden)

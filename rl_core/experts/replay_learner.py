@@ -1,5 +1,6 @@
 """What DQN and SAC share: warm up, then a round of updates every so many steps."""
 
+import math
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -75,7 +76,7 @@ class ReplayLearner(Stateful, Generic[C]):
             if self.updates == 0 and config.normalize:
                 self._fit_encoders(self.replay.draw(self.generator, 1000))
             if self.updates == 0 and config.scale_values:
-                self._fit_value_scale()
+                self.fit_value_scale()
             for batch in self.replay.sample(
                 self.generator, config.updates_per_round, config.batch_size, self.device
             ):
@@ -107,11 +108,13 @@ class ReplayLearner(Stateful, Generic[C]):
         for network in self.networks:
             network.encoder.fit(moments, prefer_bounds=True)
 
-    def _fit_value_scale(self) -> None:
-        """Never below 1: a warm-up that found no prize says nothing of its size."""
+    def fit_value_scale(self) -> float:
         rewards = self.replay.columns["rewards"][: len(self.replay)].astype(np.float64)
-        size = np.sqrt(np.square(rewards + self.config.reward_offset).mean())
-        scale = max(1.0, size / np.sqrt(max(1 - self.config.gamma, 0.001)))
+        rewards += self.config.reward_offset
+        scale = math.sqrt(np.square(rewards).mean() / max(1 - self.config.gamma, 0.001))
+        if np.count_nonzero(rewards) < len(rewards) / 2:  # it may have missed the real prize
+            scale = max(scale, 1.0)
         for network in self.networks:
             if hasattr(network, "value_scale"):
                 network.value_scale.fill_(scale)
+        return scale

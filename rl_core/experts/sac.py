@@ -112,6 +112,12 @@ class SAC(ReplayLearner[SACConfig]):
         self.perturbed = on_arrays(self.policy.perturbed, device)
         super().__init__(config, task, [self.policy, self.critic, self.target])
 
+    def fit_value_scale(self) -> float:
+        """A temperature that dwarfs small values would take thousands of updates to fall."""
+        scale = super().fit_value_scale()
+        self.alpha_optimizer.flat += math.log(min(scale, 1))
+        return scale
+
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
         if self.updates == 0:

@@ -43,7 +43,7 @@ def make_encoder(
         return OwnEncoder(SplitRows(space, depth_images), settings["encoder"], history)
     images = {"channels": settings.get("channels", (32, 64, 64)), **settings.get("pictures", {})}
     images.pop("image_size", None)
-    if "angles" in settings and "feature_function" in settings:
+    if settings.get("goal_difference") or settings.keys() >= {"angles", "feature_function"}:
         rows = SplitRows(space, depth_images)
         return FeatureEncoder(rows, settings, history, image_history, images)
     return Encoder(space, depth_images=depth_images, **images)
@@ -71,7 +71,7 @@ class FeatureEncoder(Standardiser):
         super().__init__()
         self.rows, self.history, vectors = rows, history, rows.vectors
         self.differences, self.jitter = settings.get("differences"), settings.get("jitter", 0)
-        self.angles = [i for name in settings["angles"] for i in vectors.columns_of(name)]
+        self.angles = [i for name in settings.get("angles", ()) for i in vectors.columns_of(name)]
         cell_features = settings.get("cell_features", 0)
         categories = list(filter(is_categorical, vectors.parts))
         grids = [part for part in categories if cell_features and len(part.shape) >= 3]
@@ -82,7 +82,8 @@ class FeatureEncoder(Standardiser):
             self.register_buffer(name, torch.tensor(columns, dtype=torch.long), persistent=False)
         goals = ("desired_goal", "achieved_goal") if settings.get("goal_difference") else ()
         self.goals = [next(p.columns for p in vectors.parts if p.path == (key,)) for key in goals]
-        self.function = settings["feature_function"] and self._checked(settings["feature_function"])
+        function = settings.get("feature_function")
+        self.function = self._checked(function) if function else None
         self.image_encoders = [
             ImageEncoder(_stacked(part, image_history), **image_settings)
             for part in rows.images.parts

@@ -65,8 +65,7 @@ class DTConfig(ParallelConfig):
         return self.with_values(updates=self.updates or min(max(steps // 700 * 100, 1500), 10_000))
 
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
-        images = any(part.kind in ("rgb", "depth") for part in schema.observations)
-        lr = self.lr or (1e-3 if images or self.init or self.width > 64 else 3e-3)
+        lr = self.lr or (1e-3 if schema.has_images or self.init or self.width > 64 else 3e-3)
         return super().for_schema(schema, reordered).with_values(lr=lr)
 
     def products_per_update(self) -> int:

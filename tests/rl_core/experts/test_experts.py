@@ -52,9 +52,10 @@ def test_time_limits_bootstrap(algo, terminates, value):
 
 
 @pytest.mark.parametrize("scaled", [True, False], ids=["scaled", "control_unscaled"])
+@pytest.mark.parametrize("pay", [1e6, 1e-5])
 @pytest.mark.parametrize("algo", ["dqn", "sac"])
-def test_large_values_are_learned_soon_and_in_the_envs_units(algo, scaled, tmp_path):
-    env = probe("Constant", max_episode_steps=1, continuous=algo == "sac", pay=1e6)
+def test_values_of_any_size_are_learned_soon_and_in_the_envs_units(algo, pay, scaled, tmp_path):
+    env = probe("Constant", max_episode_steps=1, continuous=algo == "sac", pay=pay)
     learner = driven(small(algo, gamma=0.5, max_steps=1280, scale_values=scaled), env)
     if algo == "sac":
         rows = torch.ones(1, 1)
@@ -62,7 +63,7 @@ def test_large_values_are_learned_soon_and_in_the_envs_units(algo, scaled, tmp_p
     else:
         save_policy(learner.policy, tmp_path / "policy")
         learned = load_policy(tmp_path / "policy").teach(np.ones((1, 1)))["values"].item()
-    assert (learned == pytest.approx(2e6, rel=0.1)) == scaled
+    assert (learned == pytest.approx(2 * pay, rel=0.1)) == scaled
 
 
 @pytest.mark.parametrize("every", [None, 64])

@@ -5,7 +5,7 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 from demoflow.artifacts import load_policy, save_policy
-from demoflow.rl_core import Episode, InputError, fit
+from demoflow.rl_core import Episode, InputError, MLPPolicy, fit
 from demoflow.rl_core.algorithms import STUDENTS
 from demoflow.rl_core.base.episode import EpisodeTable
 from demoflow.rl_core.data.training_data import TrainingData
@@ -32,7 +32,7 @@ def one_wrong_bit(steps, seed):
 def test_a_student_sees_what_is_left_to_its_goal_and_so_does_the_next(settings, tmp_path):
     demos, unseen = [one_wrong_bit(600, 0)], one_wrong_bit(200, 1)
     save_policy(fit("bc", demos, updates=200, **GOALS, **settings), tmp_path / "policy")
-    further = fit("bc", demos, init=tmp_path / "policy", updates=1, **GOALS)
+    further = fit("bc", demos, init=tmp_path / "policy", updates=1, **GOALS, **settings)
     for policy in (load_policy(tmp_path / "policy"), further):
         right = np.mean(policy.act(unseen.observations) == unseen.actions)
         assert right < 0.5 if settings else right > 0.95
@@ -42,6 +42,12 @@ def test_goal_difference_is_refused_without_goals():
     demos = {"observations": np.eye(4), "actions": np.arange(4)}
     with pytest.raises(InputError, match="goal_difference: this has no effect"):
         fit("bc", demos, action_space=Discrete(4), goal_difference=True)
+    fit("bc", demos, action_space=Discrete(4), goal_difference=False, updates=1, progress=False)
+
+
+def test_a_plain_policy_takes_goal_difference():
+    spaces = GOALS["observation_space"], GOALS["action_space"]
+    assert MLPPolicy(*spaces, goal_difference=True).encoder.size == 4 * BITS
 
 
 def resolved(algo, steps=100, actions=1, space=NUMBERS, **settings):
@@ -58,10 +64,15 @@ def test_the_budget_grows_with_the_demos(steps, iql, dt):
     assert [resolved(algo, steps).updates for algo in ("iql", "dt")] == [iql, dt]
 
 
+def test_bc_fits_wider_actions_for_longer_unless_updates_are_slow():
+    changes = {"actions": 1}, {"actions": 2}, {"actions": 9}, {"actions": 9, "space": CAMERA}
+    assert [resolved("bc", **each).updates for each in changes] == [10_000, 20_000, 30_000, 10_000]
+
+
 def test_iql_is_warier_with_wider_actions():
     narrow, wide = resolved("iql"), resolved("iql", actions=4)
     assert (narrow.beta, narrow.expectile) == pytest.approx((2.5, 0.8))
-    assert (wide.beta, wide.expectile) == pytest.approx((1.25, 0.725))
+    assert (wide.beta, wide.expectile) == pytest.approx((1.25, 0.65))
 
 
 def test_a_larger_transformer_learns_more_slowly():
