@@ -12,8 +12,13 @@ from peers import HERE, Side, peers_python
 
 from demoflow.artifacts import open_dataset
 
-# A DT has our default size on both sides, as d3rlpy's own would take an hour.
+# A DT has this small size on both sides, as d3rlpy's own would take an hour.
 UPDATES = {"bc": 10_000, "dt": 1_500, "iql": 10_000}
+SETTINGS = {
+    "dt": {"context": 10, "width": 64, "batch_size": 32, "lr": 1e-3}
+    | {"time_embedding": True, "expectile": 0.999},
+    "iql": {"gamma": 0.98, "expectile": 0.8, "beta": 3},
+}
 FILES = {"CartPole-v1": "cartpole_rollouts.npz", "Pendulum-v1": "pendulum_rollouts.npz"}
 LIMITS = {"CartPole-v1": 500, "Pendulum-v1": 200}
 
@@ -32,7 +37,8 @@ def main():
             options = ["--env", env, "--max-episode-steps", str(LIMITS[env])]
             command = [DEMOFLOW, "data", "import", arguments.folder / name, demos, *options]
             subprocess.run(command, check=True, capture_output=True)
-            dataset, students = open_dataset(demos), {n: {"updates": UPDATES[n]} for n in UPDATES}
+            dataset = open_dataset(demos)
+            students = {n: SETTINGS.get(n, {}) | {"updates": UPDATES[n]} for n in UPDATES}
             settings = {"env": {"id": env}, "demos": {"source": str(demos)}, "students": students}
             file.write_text(json.dumps(settings))
             ours = run(file, "--seeds", arguments.seeds)

@@ -126,9 +126,19 @@ def test_each_student_learns_on_a_gpu_and_loads_on_a_cpu(algo, continuous, tmp_p
 @pytest.mark.cuda
 @pytest.mark.parametrize(("algo", "continuous"), EXPERT_CASES)
 def test_each_expert_learns_on_a_gpu(algo, continuous):
-    env, config = probe("Cue", continuous=continuous), small(algo, max_steps=3000)
+    scaled = {"scale_values": True, "normalize_every": 500} if algo in ("dqn", "sac") else {}
+    env, config = probe("Cue", continuous=continuous), small(algo, max_steps=3000, **scaled)
     on_cpu, on_gpu = (
         mean_return(env, train_expert(config, env, 0, d).policy) for d in ("cpu", "cuda")
+    )
+    assert on_gpu > (random_demos(env, 40).returns().mean() + on_cpu) / 2
+
+
+@pytest.mark.cuda
+def test_a_recurrent_student_which_no_graph_holds_learns_on_a_gpu():
+    env, demos, config = probe("Cue"), cue_demos(), small("bc", recurrent=True, updates=300)
+    on_cpu, on_gpu = (
+        mean_return(env, train_student(config, demos, 0, device=d).policy) for d in ("cpu", "cuda")
     )
     assert on_gpu > (random_demos(env, 40).returns().mean() + on_cpu) / 2
 
@@ -182,7 +192,6 @@ def test_a_tape_is_a_cuda_graph_unless_its_function_waits(waits):
     [
         ("bc", {"shift": 2, "pooling": "spatial-softmax"}),
         ("bc", {"horizon": 3, "history": 2, "residual": True, "hidden": [32, 32], "jitter": 0.1}),
-        ("bc", {"recurrent": True}),
         ("flow-matching", {"shift": 2, "average_weights": 0.1}),
         ("dt", {"dropout": 0.1}),
         ("iql", {}),
