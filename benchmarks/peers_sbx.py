@@ -103,13 +103,13 @@ def race(algorithm, env, target, seed, **settings):
 
 
 def sbx_dqn_race(seed):
-    rhythm = {"gradient_steps": 8, "n_steps": 5, "target_update_interval": 25}  # of 8 envs' steps
+    rhythm = {"gradient_steps": 16, "n_steps": 5, "target_update_interval": 12}  # of 8 envs' steps
     return race(sbx.DQN, "CartPole-v1", 475, seed, **rhythm)
 
 
 def sbx_sac_race(seed):
     settings = {"gradient_steps": 16, "gamma": 0.98, "tau": 0.01, "ent_coef": "auto_0.2"}
-    return race(sbx.SAC, "Pendulum-v1", -200, seed, **settings)
+    return race(sbx.SAC, "Pendulum-v1", -200, seed, n_steps=3, **settings)
 
 
 if __name__ == "__main__":
