@@ -126,7 +126,7 @@ def other_values(value):
         return [[size + 1 for size in value] or [3], ["[0]"]]
     words = "[0] demoflow.flows.recipes.pusht_features:corners resnet18 gelu mse l1"
     words += " huber sgd constant intended life bfloat16 truncated final spatial-softmax success"
-    return [3, 1, [-1, 1], [32, 32], *(word for word in words.split() if word != value)]
+    return [3, 1, 0.5, [-1, 1], [32, 32], *(word for word in words.split() if word != value)]
 
 
 def settings_in(table, place=()):
@@ -145,7 +145,9 @@ def test_every_setting_of_every_algorithm_changes_a_key():
     for section, algo in sections + [("students.s", algo) for algo in STUDENTS]:
         chosen = f"{section}.algo={algo}"
         before = keys(CARTPOLE, chosen)
-        defaults = (EXPERTS | STUDENTS)[algo].config().model_dump(mode="json")
+        config = (EXPERTS | STUDENTS)[algo].config
+        in_this_env = getattr(config, "defaults_by_env", {}).get("small", {})
+        defaults = config(**in_this_env).model_dump(mode="json")
         for place, value in settings_in(defaults):
             has_one_value = place == ("labels",) and algo in ("iql", "td3bc", "cql")
             if place[0] in elsewhere or has_one_value:

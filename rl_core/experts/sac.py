@@ -1,8 +1,9 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature.
 
 Unlike the paper, by default: the networks are narrower and update less than once a step; Adam's
-rate is higher and anneals; observations are normalised; the warm-up holds each random action for a
-while; and actions without bounds are not squashed.
+rate is higher; observations are normalised; the warm-up holds each random action for a while; and
+actions without bounds are not squashed. By the kind of env, targets sum three rewards, values are
+scaled, and the critics have LayerNorm: see sac_config.py.
 """
 
 import math
@@ -140,10 +141,12 @@ class SAC(ReplayLearner[SACConfig]):
             next_q = self.target(batch.next_observations, actions)
             target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
         q = self.critic(batch.observations, batch.actions)
-        return {"loss": F.mse_loss(q, target.expand_as(q))}
+        # Both losses are in the networks' units, or Adam's ε would swamp small gradients.
+        return {"loss": F.mse_loss(q, target.expand_as(q)) / self.critic.value_scale.square()}
 
     def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         alpha = self.log_alpha.detach().exp()
         actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
         entropy, q = -log_density.mean(), torch.minimum(*self.critic(batch.observations, actions))
-        return {"loss": -(q.mean() + alpha * entropy), "entropy": entropy, "alpha": alpha}
+        loss = -(q.mean() + alpha * entropy) / self.critic.value_scale
+        return {"loss": loss, "entropy": entropy, "alpha": alpha}

@@ -39,10 +39,12 @@ from gymnasium.spaces import Box, Dict, Discrete
 class Probe(gym.Env):
     """Pays for an action near the first number that it shows."""
 
-    def __init__(self, discrete=False, image=False, depth=False, pay=3.0, side=8, goal=None):
+    def __init__(
+        self, discrete=False, image=False, depth=False, pay=3.0, side=8, goal=None, bound=4
+    ):
         self.discrete, self.image, self.pay, self.goal = discrete, image, pay, goal
         self.action_space = Discrete(3) if discrete else Box(-1, 1, (1,))
-        parts = {"near": Box(-4, 4, (2,)), "far": Box(-4, 4, (1,))}
+        parts = {"near": Box(-bound, bound, (2,)), "far": Box(-4, 4, (1,))}
         parts |= {"image": Box(0, 255, (side, side, 1), np.uint8)} if image else {}
         parts |= {"depth": Box(0, 1, (8, 8))} if depth else {}
         self.observation_space = Dict(parts)
@@ -126,7 +128,7 @@ EXPERT_CASES = {
     "env_kwargs": case("{pay=1}"),
     "clip_rewards": case("true"),
     "return_ends_at": case("reward"),
-    "average_weights": case("0.1"),
+    "average_weights": case("0.5"),
     "validation.every": case("32"),
     "validation.episodes": case("3"),
     "validation.confirm_episodes": case("5", ".target_return=-100"),
@@ -154,7 +156,7 @@ EXPERT_CASES = {
     "her.strategy": case("final", *GOALS),
     "her.fraction": case("0.3", *GOALS),
     "normalize": case("false"),
-    "normalize_every": case("8"),
+    "normalize_every": case("8", "env.kwargs.bound=1e9"),
     "scale_values": case("false"),
     "layer_norm": case("true"),
     "normalize_advantages": case("false"),
@@ -413,6 +415,7 @@ REFUSED = (
 ONLY_WITH_NEEDS = (
     "validation.confirm_episodes",
     "double",
+    "normalize_every",
     "hold_steps",
     "datasets",
     "depth_images",

@@ -214,7 +214,9 @@ def test_a_source_drops_the_expert_with_the_student_that_needed_it():
 
 
 def test_null_gives_a_setting_its_default():
-    assert load_experiment("cartpole", ["students.dt.width=null"]).students["dt"].width == 64
+    assert (
+        load_experiment("cartpole", ["students.dt.batch_size=null"]).students["dt"].batch_size == 64
+    )
 
 
 @pytest.mark.parametrize(

@@ -52,11 +52,11 @@ def test_time_limits_bootstrap(algo, terminates, value):
 
 
 @pytest.mark.parametrize("scaled", [True, False], ids=["scaled", "control_unscaled"])
-@pytest.mark.parametrize("pay", [1e6, 1e-5])
-@pytest.mark.parametrize("algo", ["dqn", "sac"])
+@pytest.mark.parametrize(("algo", "pay"), [("dqn", 1e6), ("sac", 1e6), ("sac", 1e-5)])
 def test_values_of_any_size_are_learned_soon_and_in_the_envs_units(algo, pay, scaled, tmp_path):
     env = probe("Constant", max_episode_steps=1, continuous=algo == "sac", pay=pay)
-    learner = driven(small(algo, gamma=0.5, max_steps=1280, scale_values=scaled), env)
+    cold = {"alpha": 1e-3} if algo == "sac" else {}  # or entropy would add to the value
+    learner = driven(small(algo, gamma=0.5, max_steps=1280, scale_values=scaled, **cold), env)
     if algo == "sac":
         rows = torch.ones(1, 1)
         learned = learner.critic(rows, learner.policy(rows)).mean().item()

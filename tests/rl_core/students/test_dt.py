@@ -205,7 +205,7 @@ def test_it_asks_for_the_best_from_its_start_unless_it_is_given_a_target():
         for start, action, paid in [(0, 1, 10.0), (0, 0, 8.0), (1, 1, 0.0), (1, 0, 2.0)]
     ]
     demos = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
-    config = small("dt", context=1, updates=300, validation={"fraction": 0})
+    config = small("dt", context=1, updates=300, expectile=0.999, validation={"fraction": 0})
     policy, asked = train_student(config, demos, 0).policy, []
     policy.embed_return.register_forward_pre_hook(lambda _, x: asked.append(x[0].flatten()))
 
