@@ -8,7 +8,7 @@ import pytest
 from browsing import PATIENCE, chromium
 from gymnasium.spaces import Box, Dict, Discrete, Text
 from PIL import Image
-from projects import call
+from projects import call, wait_for
 from videos import FPS, video_set, write_video
 
 from demoflow.artifacts import DatasetWriter, open_dataset
@@ -97,6 +97,11 @@ def brightness(page):
     return [shot.convert("L").getpixel((shot.width // 2, shot.height // 2)) for shot in shots]
 
 
+def comes_to_show(page, levels):
+    """A frame is painted some time after its seek has ended."""
+    wait_for(lambda: brightness(page) == pytest.approx(levels, abs=3.5), seconds=10)
+
+
 @pytest.mark.slow
 def test_cameras_and_plots_show_the_same_step(show, tmp_path):
     # Through LeRobot's format, where episodes share a video, and then cut between keyframes.
@@ -113,12 +118,12 @@ def test_cameras_and_plots_show_the_same_step(show, tmp_path):
         for step in (0, 13, 14, 29 - first):
             page.get_by_label("Step").fill(str(step))
             level = 10 + 8 * (first + step)
-            assert brightness(page) == pytest.approx([level, 255 - level], abs=3.5)
+            comes_to_show(page, [level, 255 - level])
             assert page.locator(".value").first.inner_text() == str(first + step + 0.5)
         page.get_by_label("Step").fill("20")
         page.get_by_role("button", name="Play").click()
         page.get_by_text(f"step {29 - first},").wait_for()
-        assert brightness(page) == pytest.approx([242, 13], abs=3.5)
+        comes_to_show(page, [242, 13])
 
 
 @pytest.mark.slow
@@ -128,7 +133,7 @@ def test_a_camera_that_is_faster_than_the_steps_shows_each_steps_frame(show, tmp
     assert call("data", "import", tmp_path / "source", tmp_path / "fast").status == 0
     page = show(tmp_path / "fast")
     page.get_by_label("Step").fill("5")
-    assert brightness(page) == pytest.approx([10 + 8 * 15], abs=3.5)
+    comes_to_show(page, [10 + 8 * 15])
 
 
 @pytest.mark.slow
@@ -195,4 +200,4 @@ def test_stacked_frames_channels_first_and_depth_are_shown(show, tmp_path):
         writer.add(Episode(seen, np.zeros(11, int), np.zeros(11), "terminated"))
     page = show(tmp_path / "atari")
     page.get_by_label("Step").fill("5")
-    assert brightness(page) == pytest.approx([127, 50, 50], abs=3.5)
+    comes_to_show(page, [127, 50, 50])
