@@ -31,7 +31,7 @@ class SACConfig(ReplayConfig):
     tau: Fraction = 0.01
     """How far each update moves the target critics towards the critics."""
     alpha: Positive = 0.2
-    """The first temperature."""
+    """The first temperature. A `scale_values` factor below 1 lowers it too."""
     alpha_lr: Positive = 1e-3
     """The learning rate of the temperature's logarithm."""
     target_entropy: Number | None = None

@@ -123,9 +123,8 @@ class TwinMLP(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()
             x = F.layer_norm(x, x.shape[2:]) if self.layer_norm else x
-        if x.dtype == weight.dtype:
-            return torch.baddbmm(bias, x, weight).squeeze(2)
-        return (x * weight.mT).sum(2) + bias.squeeze(2)  # which mixed precision does not round
+        # A batched product is slow for one column, and mixed precision would round it.
+        return (x * weight.mT).sum(2) + bias.squeeze(2)
 
 
 def target_copy(network: Network) -> Network:

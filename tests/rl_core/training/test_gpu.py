@@ -27,6 +27,7 @@ from demoflow.rl_core.data import resident
 from demoflow.rl_core.data.training_data import TrainingData
 from demoflow.rl_core.nets.cuda_graph import CudaGraph, waits_refused
 from demoflow.rl_core.nets.images import StridedConv2d
+from demoflow.rl_core.nets.networks import TwinMLP
 from demoflow.rl_core.nets.tape import Tape
 
 DISCRETE, CONTINUOUS = ("bc", "distill", "dt", "iql", "cql"), ("bc", "dt", "iql", "cql", "td3bc")
@@ -218,3 +219,12 @@ def test_a_strided_convolution_gives_on_a_gpu_what_it_does_on_a_cpu(size):
         maps = layer.to(device)(images.to(device, torch.float64))
         results.append([maps, *torch.autograd.grad(maps.square().sum(), layer.weight)])
     torch.testing.assert_close(*results, check_device=False)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("hidden", [(), (8,)])
+def test_mixed_precision_does_not_round_values_whose_last_inputs_are_float32(hidden, device):
+    """On CUDA, LayerNorm's outputs are."""
+    critics = TwinMLP(3, hidden, layer_norm=True).to(device)
+    with torch.autocast(device, torch.bfloat16):
+        assert critics(torch.ones(4, 3, device=device)).dtype == torch.float32
