@@ -68,6 +68,8 @@ class SquashedGaussian(NetworkPolicy):
 
 
 class TwinCritic(nn.Module):
+    """Its values are in units of `value_scale`, or Adam's ε would swamp small gradients."""
+
     value_scale: Tensor
 
     def __init__(self, observation_space: Space, action_size: int, config: SACConfig) -> None:
@@ -77,7 +79,7 @@ class TwinCritic(nn.Module):
         self.register_buffer("value_scale", torch.tensor(1.0), persistent=config.scale_values)
 
     def forward(self, rows: Tensor, actions: Tensor) -> Tensor:  # [2, B]
-        return self.networks(torch.cat([self.encoder(rows), actions], dim=1)) * self.value_scale
+        return self.networks(torch.cat([self.encoder(rows), actions], dim=1))
 
 
 def soft_target(
@@ -136,17 +138,17 @@ class SAC(ReplayLearner[SACConfig]):
 
     def critic_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         with torch.no_grad():
-            alpha, noise = self.log_alpha.exp(), torch.randn_like(batch.actions)
+            scale, noise = self.critic.value_scale, torch.randn_like(batch.actions)
+            rewards, alpha = batch.rewards / scale, self.log_alpha.exp() / scale
             actions, log_density = self.policy.draw(batch.next_observations, noise)
             next_q = self.target(batch.next_observations, actions)
-            target = soft_target(batch.rewards, batch.discounts, next_q, log_density, alpha)
+            target = soft_target(rewards, batch.discounts, next_q, log_density, alpha)
         q = self.critic(batch.observations, batch.actions)
-        # Both losses are in the networks' units, or Adam's ε would swamp small gradients.
-        return {"loss": F.mse_loss(q, target.expand_as(q)) / self.critic.value_scale.square()}
+        return {"loss": F.mse_loss(q, target.expand_as(q))}
 
     def actor_losses(self, batch: ReplayBatch) -> dict[str, Tensor]:
         alpha = self.log_alpha.detach().exp()
         actions, log_density = self.policy.draw(batch.observations, torch.randn_like(batch.actions))
-        entropy, q = -log_density.mean(), torch.minimum(*self.critic(batch.observations, actions))
-        loss = -(q.mean() + alpha * entropy) / self.critic.value_scale
+        entropy, q = -log_density.mean(), self.critic(batch.observations, actions).amin(0)
+        loss = -(q.mean() + alpha / self.critic.value_scale * entropy)
         return {"loss": loss, "entropy": entropy, "alpha": alpha}

@@ -7,63 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
+from .numpy_kernels import Kernel, aten, numpy_kernels, to_numpy
 from .products import mkl_is_slow, numpy_is_wide, onednn_linear, suits_onednn
 
-Kernel = Callable[[], Any]
-aten = torch.ops.aten
-
-# Up to these sizes a call costs more than its arithmetic, and NumPy's calls cost less than torch's.
-FEW_VALUES, FEW_PRODUCTS = 2**11, 2**16
+FEW_PRODUCTS = 2**16  # up to here, NumPy's cheaper calls count for more than the arithmetic
 PRODUCTS = {aten.mm.default, aten.addmm.default, aten.bmm.default, aten.baddbmm.default}
-ZERO = np.zeros((), np.float32)
-
-
-def _clamp(x: Any, low: Any, high: Any = np.inf, *, out: np.ndarray) -> None:
-    np.minimum(x if low is None else np.maximum(x, low), high, out=out)
-
-
-def _reduce(how: np.ufunc, x: Any, dims: Any = (), keep: bool = False, *, out: np.ndarray) -> Any:
-    return how.reduce(x, dims or None, out=out, keepdims=keep)
-
-
-IN_NUMPY: dict[Any, Callable[..., Any]] = {
-    aten.add.Tensor: np.add,
-    aten.sub.Tensor: np.subtract,
-    aten.rsub.Scalar: lambda a, b, out: np.subtract(b, a, out),
-    aten.mul.Tensor: np.multiply,
-    aten.mul.Scalar: np.multiply,
-    aten.div.Tensor: np.divide,
-    aten.div.Scalar: np.divide,
-    aten.addcmul.default: lambda x, a, b, out: np.add(x, a * b, out),
-    aten.pow.Tensor_Scalar: np.power,
-    aten.neg.default: np.negative,
-    aten.exp.default: np.exp,
-    aten.tanh.default: np.tanh,
-    aten.minimum.default: np.minimum,
-    aten.relu.default: lambda x, out: np.maximum(x, ZERO, out=out),
-    aten.clamp.default: _clamp,
-    aten.clamp_.Tensor: _clamp,
-    aten.sum.default: partial(_reduce, np.add),
-    aten.sum.dim_IntList: partial(_reduce, np.add),
-    aten.amin.default: partial(_reduce, np.minimum),
-    aten.argmax.default: lambda x, dim=None, keep=False, *, out: x.argmax(dim, out, keepdims=keep),
-    aten.mean.default: lambda x, out: np.divide(np.add.reduce(x, None), x.size, out),
-    aten.cat.default: np.concatenate,
-    aten.tanh_backward.default: lambda gradient, y, out: np.multiply(gradient, 1 - y * y, out),
-    aten.ge.Scalar: np.greater_equal,
-    aten.le.Scalar: np.less_equal,
-    aten.eq.Tensor: np.equal,
-    aten.gt.Tensor: np.greater,
-    aten.lt.Tensor: np.less,
-}
-# These take flags as well as floats.
-WITH_FLAGS: dict[Any, Callable[..., Any]] = {
-    aten.logical_and_.default: np.logical_and,
-    aten.masked_fill_.Scalar: lambda x, flags, value, out: np.copyto(out, value, where=flags),
-    aten.where.self: lambda flags, a, b, out: np.copyto(out, np.where(flags, a, b)),
-}
 
 
 def kernels_for(op: Any, args: Any, kwargs: Any, result: Any) -> list[Kernel]:
@@ -74,8 +23,8 @@ def kernels_for(op: Any, args: Any, kwargs: Any, result: Any) -> list[Kernel]:
     if op is aten.randn_like.default:
         return [result.normal_]
     if op is aten.cat.out and result.dtype == torch.float32:  # the flat gradient, of many pieces
-        return [partial(np.concatenate, *_to_numpy(args), out=_to_numpy(result))]
-    return [_kernel(op, args, kwargs, result)]
+        return [partial(np.concatenate, *to_numpy(args), out=to_numpy(result))]
+    return (not kwargs and numpy_kernels(op, args, result)) or [_kernel(op, args, kwargs, result)]
 
 
 def _product(b: Tensor, a: Tensor, bias: Tensor | None = None, *, out: Tensor) -> list[Kernel]:
@@ -90,15 +39,29 @@ def _product(b: Tensor, a: Tensor, bias: Tensor | None = None, *, out: Tensor) -
     if suits_onednn(x, weight) and not (in_numpy and numpy_is_wide()):
         kernels = [partial(_onednn_into, x, y.T, z) for x, y, z in members]
     elif in_numpy or x.numel() * len(weight) <= FEW_PRODUCTS:
-        kernels = [partial(np.ndarray.dot, *_to_numpy(member)) for member in members]
+        kernels = _numpy_product(*to_numpy((a, b, out)))
     else:
         return []
-    return kernels + ([] if bias is None else [_kernel(aten.add.Tensor, (out, bias), {}, out)])
+    return kernels + ([] if bias is None else kernels_for(aten.add.Tensor, (out, bias), {}, out))
+
+
+def _numpy_product(a: np.ndarray, b: np.ndarray, out: np.ndarray) -> list[Kernel]:
+    """OpenBLAS's AVX-512 kernels are a fifth quicker on strips that stay in the first cache."""
+    (rows, inner), columns = a.shape[-2:], b.shape[-1]
+    if numpy_is_wide() and inner in (64, 128) and 2**13 <= rows * inner <= 2**14:
+        if b.strides[-1] == b.itemsize and columns % 32 == 0:
+            b, out = (x.reshape(*x.shape[:-1], -1, 32).swapaxes(-2, -3) for x in (b, out))
+            return [partial(np.matmul, a[..., None, :, :], b, out)]
+        if a.flags.c_contiguous and rows % 8 == 0 and inner == columns == 128:
+            a, out = (x.reshape(*x.shape[:-2], -1, 8, x.shape[-1]) for x in (a, out))
+            return [partial(np.matmul, a, b[..., None, :, :], out)]
+    members = zip(a, b, out, strict=True) if out.ndim == 3 else [(a, b, out)]
+    return [partial(np.ndarray.dot, *member) for member in members]
 
 
 def _sum(x: Tensor, dims: list[int] | None, out: Tensor) -> list[Kernel]:
     """Of a matrix's rows or columns, as a product with ones."""
-    if x.dim() not in (2, 3) or x.numel() <= FEW_VALUES or not x.is_contiguous():
+    if x.dim() not in (2, 3) or not x.numel() or not x.is_contiguous():
         return []
     if dims not in ([x.dim() - 2], [x.dim() - 1]):
         return []
@@ -112,8 +75,6 @@ def _onednn_into(x: Tensor, weight: Tensor, out: Tensor) -> None:
 
 
 def _kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Kernel:
-    if not kwargs and _suits_numpy(op, args, result):
-        return partial((IN_NUMPY | WITH_FLAGS)[op], *_to_numpy(args), out=_to_numpy(result))
     if op._schema.is_mutable:
         return partial(op._op, *args, **kwargs)
     if not isinstance(result, Tensor):
@@ -128,27 +89,10 @@ def _kernel(op: Any, args: Any, kwargs: Any, result: Any) -> Kernel:
     return partial(_copy_results, op._op, args, kwargs, [result])
 
 
-def _suits_numpy(op: Any, args: Any, result: Tensor) -> bool:
-    if op not in IN_NUMPY and op not in WITH_FLAGS:
-        return False
-    kinds = {torch.float32, torch.bool} if op in WITH_FLAGS else {torch.float32}
-    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
-    few = all(0 < x.numel() <= FEW_VALUES for x in [*tensors, result])
-    return few and all(x.dtype in kinds for x in tensors)
-
-
-def _to_numpy(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return tuple(map(_to_numpy, value))
-    if isinstance(value, Tensor):
-        return value.detach().numpy()
-    return np.array(value, np.float32) if isinstance(value, float) else value
-
-
 def _tanh(x: Tensor, out: Tensor) -> Kernel:
     """Both are several times as quick as torch's. 2 · sigmoid(2x) − 1 is within 2e-7."""
     if torch.backends.cpu.get_cpu_capability() == "AVX512":
-        return partial(np.tanh, *_to_numpy((x, out)))
+        return partial(np.tanh, *to_numpy((x, out)))
     minus_one = torch.tensor(-1.0)
     return lambda: torch.add(minus_one, torch.add(x, x, out=out).sigmoid_(), alpha=2, out=out)
 

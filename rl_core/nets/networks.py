@@ -123,8 +123,8 @@ class TwinMLP(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()
             x = F.layer_norm(x, x.shape[2:]) if self.layer_norm else x
-        # A batched product is slow for one column, and mixed precision would round it.
-        return (x * weight.mT).sum(2) + bias.squeeze(2)
+        with torch.autocast(x.device.type, enabled=False):  # which would round values to 8 bits
+            return torch.baddbmm(bias, x.to(weight.dtype), weight).squeeze(2)
 
 
 def target_copy(network: Network) -> Network:

@@ -118,6 +118,9 @@ class Optimizer(Stateful):
         if self.weight_decay:
             self.decayed.mul_(1 - self.lr * self.weight_decay)
         self.steps += 1
+        if self.steps % 64 == 0:  # a dead unit's moments decay into denormals, which are slow
+            for moment in (self.momentum, self.variance):
+                moment.copy_(moment.hardshrink(1e-30))
         if self.sgd:
             self.flat.sub_(self.momentum.mul_(self.betas[0]).add_(self.gradient), alpha=self.lr)
             return

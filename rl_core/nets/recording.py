@@ -1,7 +1,8 @@
 """One recording of a tape. It reaches into torch's dispatcher, which is private."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,14 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .kernels import FEW_VALUES, Kernel, aten, kernels_for
+from .kernels import kernels_for
+from .numpy_kernels import FEW_VALUES, Kernel, aten
 
 Tensors = Mapping[str, Tensor]
 UNSUITED_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
 copy_all = torch._foreach_copy_  # pyright: ignore[reportPrivateImportUsage]
+inference_mode = torch._C._InferenceMode  # whose public wrapper costs as much as three kernels
+UNBIASED = {aten.addmm.default: aten.mm.default, aten.baddbmm.default: aten.bmm.default}
 FILLS = {aten.ones_like, aten.zeros_like, aten.zeros, aten.new_zeros, aten.scalar_tensor}
 
 
@@ -35,7 +39,8 @@ def record(
     except _Unsuited:
         return None
     recording.outputs = {name: tensor.detach() for name, tensor in outputs.items()}
-    operations = _sharing_buffers(_without_constants(recording.operations), recording.outputs)
+    operations = _fusing_relus(_without_constants(recording.operations), recording.outputs)
+    operations = _sharing_buffers(operations, recording.outputs)
     recording.kernels = [kernel for each in operations for kernel in kernels_for(*each)]
     recording.operations.clear()
     return recording
@@ -54,8 +59,9 @@ class Recording(TorchDispatchMode):
         self.kernels: list[Kernel] = []
         self.bytes, self.max_bytes = 0, max_bytes
 
+    @np.errstate(all="ignore")
     def replay(self, inputs: Tensors) -> Tensors:
-        with torch.inference_mode(), np.errstate(all="ignore"):
+        with inference_mode(True):
             copy_all([self.inputs[name] for name in inputs], list(inputs.values()))
             for kernel in self.kernels:
                 kernel()
@@ -101,6 +107,21 @@ def _without_constants(operations: Sequence[Operation]) -> list[Operation]:
     return [
         o for o in operations if o.op.overloadpacket not in FILLS or _address(o.result) in written
     ]
+
+
+def _fusing_relus(operations: Sequence[Operation], outputs: Tensors) -> list[Operation]:
+    """One pass adds a layer's bias and takes its ReLU, where nothing else reads the sum."""
+    uses, fused = Counter(a for o in (*operations, outputs) for a in _addresses(o)), [*operations]
+    for i, (layer, relu) in enumerate(pairwise(operations)):
+        if layer.op in UNBIASED and relu.op in (aten.relu.default, aten.relu_.default):
+            (bias, *factors), x = layer.args, layer.result
+            unread = relu.op is aten.relu_.default or uses[_address(x)] == 2
+            # Past the last whole vector of a row, this kernel would turn NaN into 0.
+            suits = x.numel() > FEW_VALUES and x.shape[-1] % 32 == 0 and bias.stride()[-1:] == (1,)
+            if unread and suits and not layer.kwargs and x.is_set_to(relu.args[0]):
+                fused[i] = Operation(UNBIASED[layer.op], tuple(factors), {}, x)
+                fused[i + 1] = Operation(aten._add_relu.Tensor, (x, bias), {}, relu.result)
+    return fused
 
 
 def _sharing_buffers(operations: Sequence[Operation], outputs: Tensors) -> Iterator[Operation]:

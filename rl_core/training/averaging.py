@@ -22,6 +22,8 @@ class WeightAverage(Stateful):
 
     def update(self) -> None:
         self.count += 1
+        if not self.rate:
+            return
         rate = max(self.rate, 9 / (8 + self.count))  # so that the first weights are soon forgotten
         for piece, weights in zip(self._pieces, self.weights, strict=True):
             piece.view_as(weights).lerp_(weights.detach(), rate)

@@ -79,6 +79,14 @@ def test_a_loss_may_change_from_step_to_step_unless_it_asks_for_the_tape():
     assert seen == [1, 0, 0, 0, 1, 0]
 
 
+def test_the_moments_of_a_dead_unit_reach_zero_and_not_the_slow_denormals():
+    optimizer = Optimizer([torch.zeros(2, requires_grad=True)], 0.1, betas=(0.9, 0.9))
+    for step in range(1024):
+        optimizer.descend(torch.tensor([step == 0, 1e-9]))
+    for moment, kept in [(optimizer.momentum, 1e-9), (optimizer.variance, 1e-18)]:
+        assert moment.tolist() == [0, pytest.approx(kept, rel=1e-4, abs=0)]
+
+
 def test_hooks_on_an_mlps_layers_are_called():
     network, seen = MLP(2, (4,), 1), []
     network.layers[0].register_forward_hook(lambda _, __, output: seen.append(output))

@@ -1,5 +1,7 @@
 """Whichever library multiplies, the results are torch's, and they repeat."""
 
+import itertools
+
 import pytest
 import torch
 from threadpoolctl import threadpool_info, threadpool_limits
@@ -40,6 +42,43 @@ def test_a_replayed_product_is_torchs_in_any_layout(function, library):
     for x in torch.randn(3, 3, 5, 7, generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(taped({"x": x})["y"], function(x))
     assert all(taped._recordings.values())
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns"), [(128, 128), (64, 128), (72, 96), (100, 128), (64, 33)]
+)
+@pytest.mark.parametrize("twins", [(), (2,)])
+def test_a_product_in_strips_is_torchs(rows, columns, twins, monkeypatch):
+    for name in ("mkl_is_slow", "numpy_is_wide"):
+        monkeypatch.setattr(kernels, name, lambda: True)
+
+    def function(batch):
+        a, b = batch["a"], batch["b"]
+        lefts = a, a.mT.contiguous().mT, a[..., :1, :].expand_as(a)
+        rights = b, b.mT.contiguous().mT
+        return {str(i): x @ y for i, (x, y) in enumerate(itertools.product(lefts, rights))}
+
+    taped, _ = tape.Tape(function), torch.manual_seed(0)
+    for _ in range(2):
+        batch = {"a": torch.randn(*twins, rows, 128), "b": torch.randn(*twins, 128, columns)}
+        torch.testing.assert_close(taped(batch), function(batch), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("width", [64, 70])
+def test_a_replayed_layer_with_its_relu_is_torchs_and_keeps_nan(width, library):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(3, width).requires_grad_(False)
+
+    def function(batch):
+        x = batch["x"]
+        results = {"plain": layer(x).relu(), "in_place": layer(x).relu_()}
+        results |= {"read_later": (y := layer(x)).relu() + y, "part": layer(x)[1:].relu()}
+        return results | {"kept": (y := layer(x)), "of_kept": y.relu()}
+
+    taped = tape.Tape(function)
+    for x in torch.randn(2, 50, 3):
+        x[-1, 0] = torch.nan
+        torch.testing.assert_close(taped({"x": x}), function({"x": x}), equal_nan=True)
 
 
 @pytest.mark.parametrize(("inputs", "outputs"), [(3, 8), (8, 3)])

@@ -15,6 +15,7 @@ from small_runs import (
     train_expert,
     train_student,
 )
+from torch.nn import functional as F
 
 from demoflow.rl_core import Optimizer, fit
 from demoflow.rl_core.nets import recording, tape
@@ -160,6 +161,11 @@ def test_each_shape_has_its_own_recording():
         assert taped({"x": torch.full((rows, 1), float(rows))})["y"].tolist() == [rows]
 
 
+def gradient(function, x):
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(function(x), x)[0]
+
+
 @pytest.mark.parametrize("rows", [3, 3000], ids=["few_values", "many_values"])
 @pytest.mark.parametrize(
     "function",
@@ -177,10 +183,17 @@ def test_each_shape_has_its_own_recording():
         lambda x: torch.cat([x.clamp(max=1), x.clamp(-1), x.clamp(0, 2)], dim=-1) ** 2,
         lambda x: torch.where((x > 0).logical_and_(x <= 2), x, torch.addcmul(x, x, x[0])),
         lambda x: (x + 0).masked_fill_(x[:, :1] >= 0, 7),
+        lambda x: (x > 0).sum(0) / (x < 9).sum(1, keepdim=True) * (x > 1) + x.long() * 0.5,
+        lambda x: x.long().masked_fill_(x > 0, 2.0) * 3 + torch.where(x > 1, x, x.long()),
+        lambda x: sum(F.mse_loss(x, x.flip(0), reduction=how) for how in ("none", "mean", "sum")),
+        lambda x: gradient(lambda x: F.mse_loss(x.tanh(), x.flip(0)) + x.amin(1).sum(), x),
+        lambda x: gradient(lambda x: F.mse_loss(x, x.flip(0), reduction="none")[0, 0], x),
+        lambda x: gradient(lambda x: F.mse_loss(x.clamp(-1, 2), x.flip(0), reduction="sum"), x),
     ],
     ids=[
         *("chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"),
-        *("reductions", "argmax", "twin_sums", "joined", "chosen", "masked"),
+        *("reductions", "argmax", "twin_sums", "joined", "chosen", "masked", "counted", "whole"),
+        *("squares", "mean_gradient", "one_gradient", "sum_gradient"),
     ],
 )
 @pytest.mark.filterwarnings("error")
