@@ -123,8 +123,9 @@ class TwinMLP(nn.Module):
         for hidden_weight, hidden_bias in hidden:
             x = torch.baddbmm(hidden_bias, x, hidden_weight).relu_()
             x = F.layer_norm(x, x.shape[2:]) if self.layer_norm else x
-        with torch.autocast(x.device.type, enabled=False):  # which would round values to 8 bits
-            return torch.baddbmm(bias, x.to(weight.dtype), weight).squeeze(2)
+        if x.is_meta or not torch.is_autocast_enabled(x.device.type):
+            return torch.baddbmm(bias, x, weight).squeeze(2)
+        return (x * weight.mT).sum(2) + bias.squeeze(2)  # which mixed precision does not round
 
 
 def target_copy(network: Network) -> Network:

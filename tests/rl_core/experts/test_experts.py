@@ -59,7 +59,8 @@ def test_values_of_any_size_are_learned_soon_and_in_the_envs_units(algo, pay, sc
     learner = driven(small(algo, gamma=0.5, max_steps=1280, scale_values=scaled, **cold), env)
     if algo == "sac":
         rows = torch.ones(1, 1)
-        learned = learner.critic(rows, learner.policy(rows)).mean().item()
+        values = learner.critic(rows, learner.policy(rows)) * learner.critic.value_scale
+        learned = values.mean().item()
     else:
         save_policy(learner.policy, tmp_path / "policy")
         learned = load_policy(tmp_path / "policy").teach(np.ones((1, 1)))["values"].item()
