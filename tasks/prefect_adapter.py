@@ -166,7 +166,9 @@ def server_app(ui: bool) -> Any:
     """As an ASGI app. Without the UI, it has no scheduler either."""
     from prefect.server.api.server import create_app
 
-    return create_app(ephemeral=not ui)
+    if not ui:  # as an argument, its services would miss the cache and each build another app
+        os.environ["PREFECT__SERVER_EPHEMERAL"] = "1"
+    return create_app()
 
 
 def create_tables(uri: str) -> None:

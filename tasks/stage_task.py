@@ -4,6 +4,7 @@ import json
 import socket
 import time
 from collections.abc import Iterator, Mapping
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, TypedDict
@@ -40,7 +41,7 @@ class Request:
     inputs: dict[str, Ref]
     title: str
     workspace: Workspace
-    parent: Parent | None  # None while MLflow is out of reach
+    parent: Future[Parent | None] | Parent | None  # None while MLflow is out of reach
     refresh: bool = False
     origin: Origin | None = None  # on a cluster
 
@@ -49,13 +50,14 @@ class Request:
         """Where its output is, or would go, as things are now."""
         return find_slot(self.workspace, self.stage, self.inputs).slot
 
-    def record(self, computation: str) -> StageRecord:
-        stage, key = self.stage, self.stage.key(self.inputs)
-        edges = made_from(stage, self.inputs, self.workspace)
-        edges = [edge for edge in edges if not is_task_role(edge["role"])]  # they have no runs
-        return StageRecord(
-            computation, stage.name, stage.kind, key, stage.params, self.inputs, self.parent, edges
-        )
+
+def stage_record(
+    stage: Stage, inputs: dict[str, Ref], workspace: Workspace, computation: str
+) -> StageRecord:
+    """Without its parent."""
+    edges, key = made_from(stage, inputs, workspace), stage.key(inputs)
+    edges = [edge for edge in edges if not is_task_role(edge["role"])]  # they have no runs
+    return StageRecord(computation, stage.name, stage.kind, key, stage.params, inputs, None, edges)
 
 
 def made_from(stage: Stage, inputs: Mapping[str, Ref], workspace: Workspace) -> list[Input]:
@@ -172,8 +174,9 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         warn(runtime, f"{request.title}: starting again: {changed[0].reason}.")
     started = time.perf_counter() - earlier_seconds(slot.partial)
     runtime.listener.started(request.title)
-    record = request.record(slot.begin())
-    follower = Follower(runtime, request.title, record, slot.partial, stage.has_mlflow_run)
+    record = stage_record(stage, request.inputs, request.workspace, slot.begin())
+    parent = request.parent if stage.has_mlflow_run else None
+    follower = Follower(runtime, request.title, record, parent, slot.partial, stage.has_mlflow_run)
     try:
         # So that `gc` keeps the inputs that a checkpoint needs.
         write_atomically(
@@ -183,7 +186,7 @@ def _compute(request: Request, slot: Slot, runtime: Runtime) -> Output:
         try:
             result = runtime.workers.run(job, follower.poll)
         finally:
-            follower.poll(flush=True)
+            follower.read()
         output = commit_output(
             slot, stage, request.inputs, Result(**result), time.perf_counter() - started
         )

@@ -7,7 +7,7 @@ import time
 import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -60,6 +60,7 @@ class StageRecord:
     inputs: Mapping[str, Ref]
     parent: Parent | None  # None while MLflow is out of reach
     made_from: Sequence[Input] = ()
+    started: float | None = None  # default: as its run opens
 
 
 class Tracker:
@@ -76,10 +77,11 @@ class Tracker:
         command: str,
         tags: Mapping[str, str],
         title: str = "",
+        started: float | None = None,
     ) -> Parent:
         experiment_id = self._experiment(experiment)
         tags = {"demoflow.kind": "experiment", "demoflow.command": command, **tags}
-        run = self.client.create_run(experiment_id, tags=tags, run_name=(title or experiment)[:250])
+        run = self.client.create_run(experiment_id, _ms(started), tags, (title or experiment)[:250])
         self.send(run.info.run_id, params=as_params(settings))
         return Parent(experiment_id, run.info.run_id, command)
 
@@ -104,9 +106,8 @@ class Tracker:
             about |= {f"input.{edge['role']}": edge["digest"] for edge in stage.made_from}
             own = {f"demoflow.{name}": value for name, value in about.items()}
             title = f"{stage.name} ({parent.label})" if parent.label else stage.name
-            run = self.client.create_run(
-                parent.experiment_id, None, own | tags | {PARENT_RUN: parent.run_id}, title[:250]
-            )
+            own |= tags | {PARENT_RUN: parent.run_id}
+            run = self.client.create_run(parent.experiment_id, _ms(stage.started), own, title[:250])
         self._seen[stage.computation] = run
         self.send(run.info.run_id, params=as_params(stage.params), tags=tags)
         self.describe(run, self.origins(stage))
@@ -122,7 +123,8 @@ class Tracker:
         if run and "demoflow.digest" in run.data.tags:
             self.describe(run, self.origins(stage))  # their runs may have been made anew
             return run.info.run_id
-        if stage_run := self.open_stage(stage):
+        started = output.manifest["created"] - output.manifest["seconds"]
+        if stage_run := self.open_stage(replace(stage, started=started)):
             stage_run.finish(output)
             return stage_run.id
         return None
@@ -257,6 +259,10 @@ def log_report(workspace: Workspace, run_id: str | None, page: str) -> None:
         upload(client, Path(scratch), str(client.get_run(run_id).info.artifact_uri))
 
 
+def _ms(seconds: float | None) -> int | None:
+    return None if seconds is None else int(seconds * 1000)
+
+
 def _name(record: Any) -> str:
     return record.key
 
@@ -304,7 +310,8 @@ class StageRun:
         self.tracker.send(self.id, tags=words)
         if score := short_score(output.metrics):
             self.tracker.show_score(self.id, score)
-        self.close("FAILED" if output.manifest["failure"] else "FINISHED")
+        status = "FAILED" if output.manifest["failure"] else "FINISHED"
+        self.client.set_terminated(self.id, status, _ms(output.manifest["created"]))
         self.client.set_tag(self.id, "demoflow.digest", output.ref.digest)  # last: it means whole
 
     def close(self, status: str) -> None:

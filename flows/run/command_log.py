@@ -5,6 +5,7 @@ left by a command that died.
 """
 
 import contextlib
+import time
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from .events import emit_failure
 class Command:
     id: str
     flow_run_id: str
+    started: float
 
 
 def close_abandoned(runtime: Runtime) -> None:
@@ -41,7 +43,7 @@ def close_abandoned(runtime: Runtime) -> None:
 def command_in_progress(runtime: Runtime) -> Iterator[Command]:
     folder = runtime.workspace.root / "running"
     folder.mkdir(exist_ok=True)
-    command = Command(uuid.uuid4().hex, str(flow_run.id))
+    command = Command(uuid.uuid4().hex, str(flow_run.id), time.time())
     note = folder / f"{command.id}_{command.flow_run_id}"
     with runtime.workspace.lock(note.name):
         note.touch()

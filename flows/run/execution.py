@@ -1,6 +1,7 @@
 """Run experiments: their stages, their records, their results and their promotions."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from ...artifacts.store.results import Variant, save_latest, save_seed
@@ -134,7 +135,7 @@ class Execution:
     def stage_done(self, node: Node, runtime: Runtime) -> None:
         assert node.output
         remember(runtime.workspace, self._noted_as, node.seed, node.stage, node.output)
-        self.recording.stage_done(node, runtime)
+        runtime.mlflow.later(partial(self.recording.stage_done, node, runtime))
         if node.stage.kind == "demos" and not node.stage.task:
             chain = node.chain.values()
             datasets = (n for n in chain if n.stage.kind == "demos" and not n.stage.task)
@@ -217,19 +218,20 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
     with command_in_progress(runtime) as command, tasks_as_one(runtime, list(owners)):
         try:
             for execution in executions:
-                execution.recording.begin(runtime, command)
+                runtime.mlflow.later(partial(execution.recording.begin, runtime, command))
             for node in run_nodes(list(owners), jobs, runtime, lambda n: owners[n].stage_starts(n)):
                 owners[node].stage_done(node, runtime)
             _save(executions, runtime)  # first, as waiting for MLflow may be interrupted
-            if behind := [e for e in executions if not e.recording.whole]:
-                for execution in behind:
-                    execution.recording.complete(runtime)
-                _save(executions, runtime)
+            runtime.mlflow.catch_up()
+            for execution in executions:
+                execution.recording.complete(runtime)
+            _save(executions, runtime)
             for execution in executions:
                 execution.promote(runtime)
                 execution.find_champions(runtime)
         except BaseException as error:
             runtime.workers.stop()
+            runtime.mlflow.drop_queued()
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
             for execution in executions:
                 execution.recording.abort(runtime, status)

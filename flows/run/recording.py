@@ -17,7 +17,7 @@ from ...artifacts.tracking.text import flatten, markdown_text, short_score, vers
 from ...rl_core.base.errors import DemoflowError, StageError
 from ...rl_core.base.redaction import redact
 from ...tasks.runtime import Runtime
-from ...tasks.stage_task import Request
+from ...tasks.stage_task import stage_record
 from ..settings.experiment import Experiment
 from ..terminal.tables import estimates_text, number, score_words
 from .command_log import Command
@@ -137,6 +137,7 @@ class MlflowRecords:
             command.id,
             {"prefect.flow_run_id": command.flow_run_id},
             run_name(experiment.name, experiment.seeds, self.overrides),
+            command.started,
         )
         for node in self.nodes:
             node.parent = replace(self.parent, label=node.label)
@@ -145,8 +146,8 @@ class MlflowRecords:
     def _stage_record(self, node: Node) -> StageRecord:
         assert node.output
         home = self.experiment.workspace
-        request = Request(node.stage, input_refs(node), node.title, home, node.parent)
-        return request.record(node.output.manifest["id"])
+        record = stage_record(node.stage, input_refs(node), home, node.output.manifest["id"])
+        return replace(record, parent=node.parent)
 
     def _record_stage(self, node: Node, tracker: Tracker) -> None:
         assert node.output

@@ -23,9 +23,7 @@ from ...tasks.stage import Stage
 from ...tasks.stage_task import Request, task_for
 from ...tasks.workers.process import explain
 from ..servers.links import mlflow_link, mlflow_url
-from .startup import prepare_registration
 
-LONG_STAGE_SECONDS = 1.5
 ALWAYS_COMPUTED = (
     "The cache cannot see what that gives, so every run computes this stage. If the result depends "
     "only on its settings and listed files, set assume_unchanged = true."
@@ -73,8 +71,7 @@ def run_nodes(
     nodes: Sequence[Node], jobs: int, runtime: Runtime, on_start: Callable[[Node], None]
 ) -> Iterator[Node]:
     """Yields each as it is done. A failure is left on its node, and stops what depends on it."""
-    if parent := next((node.parent for node in nodes if node.parent), None):
-        get_run_logger().info("Live curves are in MLflow: %s", _charts_link(parent, runtime))
+    runtime.mlflow.later(lambda: _log_charts_link(nodes, runtime))
     pending = in_starting_order(nodes, jobs)
     running: dict[str, tuple[Node, PrefectFuture, float]] = {}  # by key, with its start time
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -100,12 +97,7 @@ def run_nodes(
             future.add_done_callback(lambda _, key=key: finished.put(key))
         if not running:
             return
-        try:
-            key = finished.get(timeout=LONG_STAGE_SECONDS)
-        except queue.Empty:
-            prepare_registration()
-            key = finished.get()
-        node, future, started = running.pop(key)
+        node, future, started = running.pop(key := finished.get())
         node.seconds = time.perf_counter() - started
         _settle(node, future, runtime)
         settled[key] = node.error
@@ -129,22 +121,26 @@ def in_starting_order(nodes: Sequence[Node], jobs: int) -> list[Node]:
     return sorted(order, key=lambda node: "sources" not in node.stage.details)
 
 
-def _charts_link(parent: Parent, runtime: Runtime) -> str:
+def _log_charts_link(nodes: Sequence[Node], runtime: Runtime) -> None:
+    if not (parent := next((node.parent for node in nodes if node.parent), None)):
+        return
     view = {
         "searchFilter": f"tags.`demoflow.command` = '{parent.command}'",
         "orderByKey": "tags.`mlflow.runName`",  # by date, stages are hidden under their parent
         "compareRunsMode": "CHART",
     }
     page = f"experiments/{parent.experiment_id}/runs"
-    return mlflow_link(mlflow_url(runtime.workspace), page, urlencode(view, quote_via=quote))
+    link = mlflow_link(mlflow_url(runtime.workspace), page, urlencode(view, quote_via=quote))
+    get_run_logger().info("Live curves are in MLflow: %s", link)
 
 
 def _submit(node: Node, inputs: dict[str, Ref], refresh: bool, runtime: Runtime) -> PrefectFuture:
     flow, stage = FlowRunContext.get(), replace(node.stage, run=str(flow_run.id))
     assert flow
-    request = Request(
-        stage, inputs, node.title, runtime.workspace, node.parent, refresh, runtime.origin
-    )
+    parent: Any = runtime.mlflow.later(lambda: node.parent)  # once the earlier records are made
+    if runtime.cluster:  # to which no future can be sent
+        parent = parent.result()
+    request = Request(stage, inputs, node.title, runtime.workspace, parent, refresh, runtime.origin)
     # These only draw the arrows on the run's page: the inputs are there already.
     earlier = [TaskRunResult(id=n.task_run_id) for n in node.inputs.values() if n.task_run_id]
     arrows = {"request": set(earlier)}

@@ -13,7 +13,6 @@ from functools import cache
 
 from ...artifacts.store.up_state import running_state
 from ...artifacts.store.workspace import Workspace
-from ...artifacts.tracking.mlflow_client import connect
 from ...rl_core.base.machine import usable_cores
 from ...tasks.prefect_adapter import configured_api
 from ...tasks.workers.pool import started_early
@@ -76,28 +75,26 @@ def head_start(workspace: Workspace, workers: int, name: str) -> Iterator[None]:
     """For a command, before it imports a flow. `workers` are those that it is sure to need."""
     workspace.create()
     collect_garbage_less_often()
+    sys.setswitchinterval(0.001)  # or MLflow's thread would hold up each small step of a task
     if "prefect.task_engine" in sys.modules:  # there is no wait for them to use
         workers = 0
     if workers:
         _announce(name)
-    with (
-        started_early(min(workers, usable_cores())),
-        quiet_prefect_api(workspace, lambda: warm_up(workspace)),
-    ):
+    with contextlib.ExitStack() as stack:
+
+        @cache
+        def start_workers() -> None:
+            stack.enter_context(started_early(min(workers, usable_cores())))
+
+        def meanwhile() -> None:
+            for name in ("prefect.main", "demoflow.flows.run.experiment_flow"):
+                importlib.import_module(name)
+            start_workers()
+
+        if usable_cores() > 2 or _has_server(workspace):  # else the server, the slowest, goes first
+            start_workers()
+        stack.enter_context(quiet_prefect_api(workspace, meanwhile))
         yield
-
-
-def warm_up(workspace: Workspace) -> None:
-    """What a flow would do first, for while Prefect's server starts."""
-    importlib.import_module("prefect.task_engine")
-    with contextlib.suppress(Exception):  # the run will meet the same fault, and report it
-        connect(workspace)
-
-
-def prepare_registration() -> None:
-    """For while a stage trains: the imports that would hold up the first model for a second."""
-    with contextlib.suppress(Exception):  # registration meets the same fault, and reports it
-        importlib.import_module("demoflow.artifacts.tracking.packaging")
 
 
 @cache  # once is enough

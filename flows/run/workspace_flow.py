@@ -10,6 +10,7 @@ from typing import Any
 
 from prefect import Flow
 from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from ...artifacts.store.workspace import Workspace
@@ -23,7 +24,6 @@ from .events import emit_run_failed
 from .execution import RunFailed
 from .full_disk import explaining_a_full_disk
 from .naming import run_name
-from .startup import warm_up
 
 TASK_RUNNER: Any = ThreadPoolTaskRunner(max_workers=MAX_JOBS)  # a thread only watches a worker
 # No parameter of the flow, as Prefect stores and shows those, and a cluster pickles them.
@@ -43,6 +43,8 @@ class WorkspaceFlow(Flow):
             flow_run_name=_run_name,
             task_runner=TASK_RUNNER,
             persist_result=False,
+            # Never written to. Without one, Prefect would first ask its server for the default.
+            result_storage=get_current_settings().results.local_storage_path,
             on_failure=[emit_run_failed],
         )
 
@@ -50,7 +52,7 @@ class WorkspaceFlow(Flow):
         workspace = Workspace.find(self.given(args, kwargs).get("workspace"))
         with (
             explaining_a_full_disk(workspace, RunFailed),
-            prefect_api(workspace, lambda: warm_up(workspace)),
+            prefect_api(workspace),
         ):
             return super().__call__(*args, **kwargs)
 

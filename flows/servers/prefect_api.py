@@ -40,14 +40,15 @@ def prefect_api(
         stack.callback(_is_own.reset, _is_own.set(is_own))
         if url is None:
             bypass_proxy("127.0.0.1")
-            if not (found := _server_of_up(workspace)):
+            if found := _server_of_up(workspace):
+                stack.enter_context(connected_to(*found))
+            else:
                 server = TemporaryServer(workspace)
                 stack.callback(server.stop)
                 meanwhile()
                 stack.callback(silence_console())  # its logs would point to a dead server
                 server.wait()
-                found = server.url, server.auth
-            stack.enter_context(connected_to(*found))
+                stack.enter_context(connected_to(server.url, server.auth, temporary=True))
         elif url != _connected.get():
             unset = "use `prefect config unset PREFECT_API_URL`"
             if os.getenv("PREFECT_API_URL"):
@@ -78,7 +79,7 @@ def quiet_prefect_api(
 
 @contextmanager
 def connected_to(
-    url: str, login: str | None, advice: str = "Run the command again."
+    url: str, login: str | None, advice: str = "Run the command again.", temporary: bool = False
 ) -> Iterator[None]:
     """One message if the server fails, at the start or later. A `login` is for one of our own."""
     import httpx
@@ -88,8 +89,11 @@ def connected_to(
     settings: Any = {"api.url": url}
     if login:
         settings |= {"api.auth_string": login, "client.server_version_check_enabled": False}
+    if temporary:  # it has just said that it is ready, and asks for no token
+        settings["client.csrf_support_enabled"] = False
     with temporary_settings(settings):
-        _check_server(url, advice)
+        if not temporary:
+            _check_server(url, advice)
         token = _connected.set(url)
         try:
             with sending_in_background():

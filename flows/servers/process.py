@@ -95,6 +95,7 @@ def serve(open_app: OpenApp) -> None:
     import uvicorn
 
     collect_garbage_less_often()
+    gc.disable()  # all that it imports is there to stay
     workspace, listener = Workspace(Path(sys.argv[1])), socket.socket(fileno=int(sys.argv[2]))
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
@@ -111,6 +112,8 @@ def serve(open_app: OpenApp) -> None:
                 app, log_level="warning", lifespan="on", timeout_graceful_shutdown=1
             )
             tell_parent(READY)
+            gc.freeze()
+            gc.enable()
             uvicorn.Server(config).run([listener])
     except Exception as error:
         tell_parent(str(error) or repr(error))  # first, as a full disk has no room for the log

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from functools import cache
 from pathlib import Path
 
 
@@ -20,3 +21,11 @@ def usable_memory() -> int:
     with contextlib.suppress(OSError, ValueError):  # no such file, or "max"
         memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
     return memory
+
+
+@cache  # a second block would only push the heap past that limit
+def keep_freed_memory() -> None:
+    """glibc keeps twice the largest block freed so far, up to this size. With less, it hands a
+    batch's activations back to the system, and faults them in again for the next.
+    """
+    bytes(31 * 2**20)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..base.machine import keep_freed_memory
 from ..base.state import Stateful
 from .tape import GRADIENT, Tape, Tensors
 
@@ -88,9 +89,7 @@ class Optimizer(Stateful):
         self, losses: Callable[[Any], Tensors], pieces: Iterable[Any]
     ) -> dict[str, Tensor]:
         """Likewise for the sum over a batch's pieces, with one piece in memory at a time."""
-        # glibc keeps twice the largest block freed so far, up to this size. With less, it would
-        # hand each piece's memory back to the system, and fault it in again for the next.
-        torch.empty(31 * 2**20, dtype=torch.uint8)
+        keep_freed_memory()
         gradient, sums = torch.zeros_like(self.gradient), {}
         for piece in pieces:
             metrics = self._differentiate(losses(piece))

@@ -9,11 +9,13 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from threadpoolctl import ThreadpoolController
 from torch import Tensor, nn
+from torch.nn import functional as F
 
-MANY_PRODUCTS = 2**23  # below this, a call to oneDNN costs more than it gains
+MANY_PRODUCTS = 2**21  # below this, a call to oneDNN costs more than it gains
 ZEN_5 = 26  # its CPU family
 
 
@@ -57,6 +59,45 @@ class Linear(nn.Linear):
             return super().forward(input)
         rows = _OneDnnLinear.apply(input.flatten(0, -2), self.weight, self.bias)
         return rows.unflatten(0, input.shape[:-1])
+
+
+def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
+    """For [B, heads, L, width]. A query sees the keys that are `visible`, or else no later one."""
+    if not _suits_numpy(query, key):
+        return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
+    if visible is None:
+        visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
+    scores = _NumpyProduct.apply(query, key.mT)
+    scores = torch.where(visible, 0, -torch.inf).add(scores, alpha=query.shape[3] ** -0.5)
+    return _NumpyProduct.apply(scores.softmax(3), value)
+
+
+def _suits_numpy(query: Tensor, key: Tensor) -> bool:
+    """Past 256 keys, torch's own kernel gains more by never holding all the scores."""
+    if not (query.requires_grad and query.is_cpu and query.dtype == torch.float32):
+        return False
+    taped = torch._C._len_torch_dispatch_stack()  # a tape would not see NumPy's calls
+    sized = key.shape[2] <= 256 and query[0, 0].numel() * key.shape[2] >= 2**16
+    return sized and not taped and torch.get_num_threads() == 1 and mkl_is_slow()
+
+
+class _NumpyProduct(torch.autograd.Function):
+    """Of two batches of matrices, which oneDNN does not take."""
+
+    @staticmethod
+    def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
+        ctx.save_for_backward(a, b)
+        out = a.new_empty(*a.shape[:-1], b.shape[-1])
+        with np.errstate(all="ignore"):
+            np.matmul(a.detach().numpy(), b.detach().numpy(), out.numpy())
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor, Tensor]:
+        (a, b), (gradient,) = ctx.saved_tensors, gradients
+        product = _NumpyProduct.apply
+        as_b_lies = product(a.mT, gradient) if b.stride(-1) == 1 else product(gradient.mT, a).mT
+        return product(gradient, b.mT), as_b_lies
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -33,7 +33,7 @@ from ..data.learner import Batch, Metrics
 from ..data.training_data import TrainingData
 from ..nets.memory import History, MemoryPolicy, rows_at
 from ..nets.networks import MLP, Float32Linear, dropout_mask
-from ..nets.products import Linear
+from ..nets.products import Linear, attention
 from .dt_config import DTConfig
 from .supervised import Supervised, imitation_metrics
 
@@ -68,9 +68,7 @@ class Block(nn.Module):
             part.unflatten(2, (self.heads, -1)).transpose(1, 2)  # [B, heads, L, W / heads]
             for part in (self.query(queries), *self.key_value(source).chunk(2, dim=2))
         )
-        attended = F.scaled_dot_product_attention(
-            query, key, value, visible, is_causal=read is None
-        )
+        attended = attention(query, key, value, visible)
         x = self._add(x, self.mix(attended.transpose(1, 2).flatten(2)))
         if self.norm_first:
             return self._add(x, self.mlp(self.mlp_norm(x)))

@@ -22,6 +22,7 @@ from typing import Any
 from ...artifacts.store.files import NO_ROOM
 from ...artifacts.store.journal import Journal
 from ...rl_core.base.errors import DemoflowError, StageError
+from ...rl_core.base.machine import keep_freed_memory
 from ...rl_core.base.monitor import warnings_to
 from ...rl_core.envs.groups import pipe_to_parent
 from ...rl_core.usercode.memo import memoized_lookups
@@ -31,6 +32,7 @@ from .job import Job
 
 # Faults of the machine that may have passed by the next try.
 TRANSIENT = {errno.EIO, errno.ESTALE, errno.EAGAIN, errno.EBUSY, errno.ETIMEDOUT}
+SOON_NEEDED = ("demoflow.rl_core.training.online", "zarr", "scipy.special")  # while no job has come
 
 
 def serve() -> None:
@@ -47,6 +49,10 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     warm_up()
+    for name in SOON_NEEDED:
+        if jobs.empty():
+            with contextlib.suppress(Exception):
+                importlib.import_module(name)
     while True:
         reply = answer(json.loads(jobs.get()))
         sys.stdout.flush()
@@ -61,6 +67,7 @@ def warm_up() -> None:
         importlib.import_module("torch")
     gc.freeze()
     gc.enable()
+    keep_freed_memory()
 
 
 def answer(request: dict[str, Any]) -> dict[str, Any]:

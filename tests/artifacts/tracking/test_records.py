@@ -42,7 +42,7 @@ def test_odd_names_are_kept_and_a_refused_record_costs_no_other(home, tmp_path):
     Journal(tmp_path, 60).log(1, {"loss[0]": 0.5, "../up": 1.0, "x" * 300: 2.0})
     metrics = {"acc@1": 0.75, "far": float("inf"), "why": "budget"}
     about = {"kind": "student", "key": "k", "digest": "d", "side_digests": {}, "failure": None}
-    output = Output(tmp_path, about | {"metrics": metrics})
+    output = Output(tmp_path, about | {"metrics": metrics, "created": 9.0, "seconds": 2.5})
     record = StageRecord("c", "bc", "student", "k", {"lr": 1, "a=b": [2]}, {}, parent)
     run_id = tracker.ensure_stage(record, output)
     run = tracker.client.get_run(run_id)

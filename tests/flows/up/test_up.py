@@ -53,7 +53,8 @@ def stall_a_run(up, seed):
     run_id = up.submit("troubled", seeds=str(seed))
     worker = stalled_worker(up.project, up.process)
     family = set(descendants(up.process)) - servers
-    assert worker in family and up.project.runs("status = 'RUNNING'")
+    assert worker in family
+    up.until(lambda: up.project.runs("status = 'RUNNING' and tags.`demoflow.kind` = 'expert'"))
     return run_id, family
 
 

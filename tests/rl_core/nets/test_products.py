@@ -1,6 +1,7 @@
 """Whichever library multiplies, the results are torch's, and they repeat."""
 
 import itertools
+from functools import partial
 
 import pytest
 import torch
@@ -95,6 +96,26 @@ def test_a_linear_layer_has_torchs_first_and_second_derivatives(inputs, outputs,
     assert ("OneDnn" in str(ours.grad_fn.next_functions)) == (library == "onednn")
     plain = torch.nn.functional.linear(x, layer.weight, layer.bias)
     torch.testing.assert_close(derivatives(ours), derivatives(plain), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("taped", [False, True], ids=["plain", "taped"])
+@pytest.mark.parametrize("causal", [True, False], ids=["causal", "chosen"])
+def test_attention_has_torchs_values_and_gradients(causal, taped, monkeypatch):
+    monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
+    visible = None if causal else torch.arange(50) <= torch.randint(50, (3, 1, 50, 1))
+    plain = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
+
+    def results(attention, batch):
+        x = batch["x"].detach().requires_grad_()
+        y = attention(*x.unflatten(3, (2, 32)).transpose(2, 3), visible)
+        kinds.add(y.grad_fn.name())
+        return {"y": y, "gradient": torch.autograd.grad(y.sin().sum(), x)[0]}
+
+    ours, kinds = partial(results, products.attention), set()
+    ours = tape.Tape(ours) if taped else ours
+    for x in torch.randn(2, 3, 3, 50, 64, generator=torch.Generator().manual_seed(0)):
+        torch.testing.assert_close(ours({"x": x}), results(plain, {"x": x}), rtol=1e-4, atol=1e-5)
+    assert ("_NumpyProductBackward" in kinds) != taped
 
 
 def test_numpy_has_one_thread_in_a_training_and_its_own_after():
