@@ -10,6 +10,7 @@ import numpy as np
 from scipy.spatial import KDTree
 
 from ..base.monitor import Monitor
+from ..nets.tape import retry_without_tapes
 from ..training.randomness import DefaultGenerators
 from .config import EstimateConfig
 from .logs import CONTINUES, IS_CUT, TERMINATES, Logs
@@ -58,6 +59,16 @@ class Residuals:
         return self.changes[drawn], rewards
 
 
+@retry_without_tapes
+def _fit(
+    logs: Logs, training: np.ndarray, config: EstimateConfig, monitor: Monitor
+) -> tuple[Ensemble, Support]:
+    with DefaultGenerators(0):
+        networks = Ensemble(logs, config.hidden, config.members)
+        networks.fit(training, config.updates, monitor)
+        return networks, Support(logs)
+
+
 class Model:
     """Its arrays are [K members, E episodes, ...]."""
 
@@ -67,10 +78,7 @@ class Model:
         is_start = np.isin(np.arange(len(logs.sizes)), logs.starts)
         ranks = (is_start + generator.random((config.members, len(is_start)))).argsort().argsort()
         self.held_out = ranks % 2 == 0  # [K, S]
-        with DefaultGenerators(0):
-            self.networks = Ensemble(logs, config.hidden, config.members)
-            self.networks.fit(~self.held_out[:, logs.segment], config.updates, monitor)
-            self.support = Support(logs)
+        self.networks, self.support = _fit(logs, ~self.held_out[:, logs.segment], config, monitor)
 
         self.history_axes, inputs = self.networks.history_axes(), self.networks.inputs
         past = inputs[:, self.networks.history_from :]

@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from ..base.monitor import Monitor
 from ..nets.optimizer import Optimizer, lr_multiplier
+from ..nets.tape import verify_tapes
 from .config import UPDATES_PER_ROUND
 from .logs import CONTINUES, IS_CUT, TERMINATES, Logs
 
@@ -109,7 +110,8 @@ class Ensemble(nn.Module):
 
     def fit(self, training: np.ndarray, rounds: int, monitor: Monitor) -> None:
         """Member k learns from the rows `training[k]`, and keeps its best weights on the rest."""
-        optimizer, updates = Optimizer(self.parameters(), LR), rounds * UPDATES_PER_ROUND
+        optimizer = Optimizer(self.parameters(), LR, taped=True)
+        updates = rounds * UPDATES_PER_ROUND
         held_out = self._batch(_draw(~training, VALIDATION_SIZE))
         least = torch.full((len(training),), math.inf)
         best = {name: weights.clone() for name, weights in self.state_dict().items()}
@@ -123,6 +125,7 @@ class Ensemble(nn.Module):
                 best[name][losses < least] = weights[losses < least]
             least = torch.fmin(least, losses)
             monitor.progress(done + VALIDATE_EVERY, updates)
+        verify_tapes()
         self.load_state_dict(best)
 
     def _losses(self, batch: Mapping[str, Tensor]) -> Tensor:  # [K]

@@ -10,6 +10,7 @@ from torch.nn import functional as F
 
 from ..nets.networks import MLP
 from ..nets.optimizer import Optimizer, lr_multiplier
+from ..nets.tape import verify_tapes
 from .logs import CONTINUES, Logs
 
 UPDATES, BATCH_SIZE, LR = 1000, 256, 1e-2
@@ -26,11 +27,12 @@ class Support:
     def __init__(self, logs: Logs) -> None:
         self.logs, self.known = logs, logs.segment % 2 == 0
         self.classifier = MLP(logs.observed.size + logs.acted.size, (64, 64), 1)
-        optimizer = Optimizer(self.classifier.parameters(), LR)
+        optimizer = Optimizer(self.classifier.parameters(), LR, taped=True)
         states, actions = (torch.from_numpy(x[self.known]) for x in (logs.states, logs.actions))
         for update, rows in enumerate(torch.randint(len(states), (UPDATES, BATCH_SIZE))):
             optimizer.lr = LR * lr_multiplier(update, UPDATES, warmup=50, cosine=True)
             optimizer.minimize(self._loss, {"states": states[rows], "actions": actions[rows]})
+        verify_tapes()
         unseen = self._log_ratio(logs.states[~self.known], logs.actions[~self.known])
         self.least_log_ratio = min(np.log(MIN_RATIO), np.quantile(unseen, RARE))
 

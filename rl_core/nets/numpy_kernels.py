@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 Kernel = Callable[[], Any]
 aten = torch.ops.aten
@@ -110,11 +109,19 @@ def numpy_kernels(op: Any, args: Any, result: Tensor) -> list[Kernel]:
     if not (bind := ON_FLOATS.get(op) or ON_ANY.get(op)):
         return []
     kinds = {torch.float32, torch.bool, torch.int64} if op in ON_ANY else {torch.float32}
-    tensors = [x for x in tree_leaves(args) if isinstance(x, Tensor)]
+    tensors = tensors_in(args)
     few = all(0 < x.numel() <= FEW_VALUES for x in [*tensors, result])
     if not (few and all(x.dtype in kinds for x in tensors)):
         return []
     return bind(to_numpy(result), *to_numpy(args))
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    """Torch's own `tree_leaves` would take half of a recording's time."""
+    if isinstance(tree, (list, tuple, dict)):
+        parts = tree.values() if isinstance(tree, dict) else tree
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [tree] if isinstance(tree, Tensor) else []
 
 
 def to_numpy(value: Any) -> Any:

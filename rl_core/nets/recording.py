@@ -9,10 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .kernels import kernels_for
-from .numpy_kernels import FEW_VALUES, Kernel, aten
+from .numpy_kernels import FEW_VALUES, Kernel, aten, tensors_in
 
 Tensors = Mapping[str, Tensor]
 UNSUITED_TAGS = {torch.Tag.dynamic_output_shape, torch.Tag.inplace_view}
@@ -129,29 +128,29 @@ def _sharing_buffers(operations: Sequence[Operation], outputs: Tensors) -> Itera
     last_use = {address: i for i, o in enumerate(operations) for address in _addresses(o)}
     kept, buffers, free = _addresses(outputs), {}, defaultdict(list)
 
-    def moved(x: Tensor) -> Tensor:
-        if (buffer := buffers.get(_address(x))) is None:
+    def moved(x: Any) -> Any:
+        if isinstance(x, list | tuple):
+            return [moved(each) for each in x]
+        if isinstance(x, dict):
+            return {name: moved(each) for name, each in x.items()}
+        if not isinstance(x, Tensor) or (buffer := buffers.get(_address(x))) is None:
             return x
         return x.new_empty(0).set_(buffer, x.storage_offset(), x.shape, x.stride())
 
     for i, operation in enumerate(operations):
         fixed = kept + _addresses((operation.args, operation.kwargs))  # a result may be an input
-        for result in _tensors(operation.result):
+        for result in tensors_in(operation.result):
             if result.numel() > FEW_VALUES and _address(result) not in fixed:
                 own = result.untyped_storage()
                 buffers[_address(result)] = (free[own.nbytes()] or [own]).pop()
         for address in _addresses(operation):
             if last_use[address] == i and address in buffers:
                 free[buffers[address].nbytes()].append(buffers[address])
-        yield tree_map_only(Tensor, moved, operation)
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
+        yield Operation(*moved(operation))
 
 
 def _addresses(tree: Any) -> list[int]:
-    return list(dict.fromkeys(map(_address, _tensors(tree))))
+    return list(dict.fromkeys(map(_address, tensors_in(tree))))
 
 
 def _address(tensor: Tensor) -> int:

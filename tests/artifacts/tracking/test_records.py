@@ -47,6 +47,7 @@ def test_odd_names_are_kept_and_a_refused_record_costs_no_other(home, tmp_path):
     run_id = tracker.ensure_stage(record, output)
     run = tracker.client.get_run(run_id)
     assert (run.info.status, run.data.tags["why"], told) == ("FINISHED", "budget", [])
+    assert (run.info.start_time, run.info.end_time) == (6500, 9000)  # the stage's, not the record's
     assert run.data.metrics["acc_1"] == 0.75 and len(run.data.metrics) == 5
 
     tracker.send(run_id, params={"lr": "2", "new": "3"}, tags={"more": "4"})  # a param is fixed
