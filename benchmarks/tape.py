@@ -38,7 +38,7 @@ def minimize_compiled(optimizer, losses, batch):
 VARIANTS = {
     "Tape": nullcontext,
     "Tape, with torch's kernels only": lambda: patch.multiple(
-        kernels, _product=lambda *_, out: [], IN_NUMPY={}, WITH_FLAGS={}
+        kernels, _product=lambda *_, out: [], numpy_kernels=lambda *_: []
     ),
     "Plain torch": lambda: patch.object(tape, "MAX_BYTES", 0),
     "`torch.compile`": lambda: patch.object(Optimizer, "minimize", minimize_compiled),

@@ -9,13 +9,15 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import httpx
 import pytest
 from browsing import chromium, new_page
-from projects import computed, score, stage
+from projects import computed, score, stage, wait_for
 
 from demoflow.artifacts.store.workspace import Workspace
+from demoflow.artifacts.tracking.runs import Tracker
 from demoflow.artifacts.tracking.version_tags import tags_of
 from demoflow.flows.run.naming import run_name
 from demoflow.flows.servers.links import mlflow_link
 from demoflow.flows.servers.mlflow_server import MlflowServer
+from demoflow.tasks.follower import Follower
 
 
 @pytest.fixture(scope="module")
@@ -142,3 +144,36 @@ def test_in_a_browser_a_version_leads_to_its_cached_demos_and_their_expert(serve
         expect(page.get_by_text(stage(served.first, "demos")["digest"][:8]).first).to_be_visible()
         expect(page.get_by_role("link", name="expert (seed 0)")).to_be_visible()
         expect(page.get_by_role("row").nth(1)).to_contain_text("mean_score")
+
+
+def test_no_stage_waits_for_mlflow_and_all_is_recorded_once_it_answers(warm, monkeypatch):
+    def evaluations():
+        return len([path for path in warm.workspace.glob("stages/evaluation/*") if not path.suffix])
+
+    def start_late(*arguments):
+        wait_for(lambda: evaluations() > before, seconds=60)
+        return start(*arguments)
+
+    before, start = evaluations(), Tracker.start_parent
+    monkeypatch.setattr(Tracker, "start_parent", start_late)
+    result = warm.run("--set", "students.bc.lr=3e-4")
+    assert computed(result) == {"bc", "evaluate:bc"} and ("tiny-bc", 2) in warm.versions()
+    parent = warm.mlflow.get_run(result["mlflow_run_id"])
+    bc, scored = (
+        warm.mlflow.get_run(stage(result, n)["mlflow_run_id"]) for n in ("bc", "evaluate:bc")
+    )
+    assert bc.data.tags["mlflow.parentRunId"] == parent.info.run_id
+    assert warm.mlflow.get_metric_history(bc.info.run_id, "loss")
+    assert parent.info.start_time < bc.info.start_time < bc.info.end_time < scored.info.end_time
+
+
+def test_a_stage_that_fails_before_mlflow_answers_still_has_its_run(warm, monkeypatch):
+    def start_late(*arguments):
+        wait_for(failed.is_set, seconds=60)
+        return start(*arguments)
+
+    failed, start, fail = threading.Event(), Tracker.start_parent, Follower.fail
+    monkeypatch.setattr(Tracker, "start_parent", start_late)
+    monkeypatch.setattr(Follower, "fail", lambda *a, **k: failed.set() or fail(*a, **k))
+    assert warm.call("run", "tiny.toml", "--set", "students.bc.lr=1e30").status == 1
+    assert len(warm.runs("status = 'FAILED' and tags.`demoflow.stage` = 'bc'")) == 1
