@@ -50,7 +50,7 @@ def runtime_for(origin: Origin, workspace: Workspace) -> Runtime:
                 time.sleep(POLL_SECONDS)
         finally:
             with _guard:
-                _runtimes.pop(origin.name).workers.stop()
+                _runtimes.pop(origin.name).close()
 
     with _guard:
         os.environ.update(origin.environment)

@@ -1,20 +1,19 @@
 """One command's use of MLflow, through outages.
 
-While stages run, nothing waits for MLflow: records are made `later`, in a thread of their own, and
-`track` tries each once. At the end, whatever is still missing is put there with `retry`, which
-waits an outage out, and raises what lasts.
+While stages run, nothing waits for MLflow: records go into the `backlog`, and `track` tries each
+once. At the end, whatever is still missing is put there with `retry`, which waits an outage out,
+and raises what lasts.
 """
 
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
-from contextvars import copy_context
 from typing import TypeVar
 
 from ...rl_core.base.errors import DemoflowError
 from ..store.workspace import Workspace
+from .backlog import Backlog
 from .failures import Outage, TransientError, failure_of
 from .mlflow_client import tracking_uri, writing
 from .runs import Tracker
@@ -37,21 +36,7 @@ class Session:
         self._next_try_at = 0.0
         self._given_up: Outage | None = None
         self._warned: set[type] = set()
-        self._thread, self._queued = ThreadPoolExecutor(1, "mlflow"), list[Future]()
-
-    def later(self, call: Callable[[], T]) -> Future[T]:
-        """Calls are made one at a time, in this order."""
-        self._queued.append(future := self._thread.submit(copy_context().run, call))
-        return future
-
-    def catch_up(self) -> None:
-        """Waits for what was left for `later`, and raises what that raised."""
-        while self._queued:
-            self._queued.pop(0).result()
-
-    def drop_queued(self) -> None:
-        """Waits only for the call that is under way."""
-        self._thread.shutdown(cancel_futures=True)
+        self.backlog = Backlog()
 
     def track(self, action: Callable[[Tracker], T]) -> T | None:
         """None if it failed, or was not tried. The first failure of each kind is a warning."""
@@ -83,8 +68,7 @@ class Session:
         raise self._given_up
 
     def close(self) -> None:
-        self.drop_queued()
-        self._held.close()
+        self.backlog.close(lambda: self._held.close())
 
     def _try(self, action: Callable[[Tracker], T]) -> T:
         started = time.monotonic()

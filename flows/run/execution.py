@@ -34,6 +34,8 @@ from .records import (
 from .stage_queue import Node, run_nodes
 from .task_progress import tasks_as_one
 
+ABORT_SECONDS = 2.0  # that an interrupted run waits for the record that is being made
+
 
 class RunFailed(DemoflowError):
     """A stage failed. `result` holds what did finish."""
@@ -135,7 +137,7 @@ class Execution:
     def stage_done(self, node: Node, runtime: Runtime) -> None:
         assert node.output
         remember(runtime.workspace, self._noted_as, node.seed, node.stage, node.output)
-        runtime.mlflow.later(partial(self.recording.stage_done, node, runtime))
+        runtime.mlflow.backlog.add(partial(self.recording.stage_done, node, runtime))
         if node.stage.kind == "demos" and not node.stage.task:
             chain = node.chain.values()
             datasets = (n for n in chain if n.stage.kind == "demos" and not n.stage.task)
@@ -218,11 +220,11 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
     with command_in_progress(runtime) as command, tasks_as_one(runtime, list(owners)):
         try:
             for execution in executions:
-                runtime.mlflow.later(partial(execution.recording.begin, runtime, command))
+                runtime.mlflow.backlog.add(partial(execution.recording.begin, runtime, command))
             for node in run_nodes(list(owners), jobs, runtime, lambda n: owners[n].stage_starts(n)):
                 owners[node].stage_done(node, runtime)
             _save(executions, runtime)  # first, as waiting for MLflow may be interrupted
-            runtime.mlflow.catch_up()
+            runtime.mlflow.backlog.catch_up()
             for execution in executions:
                 execution.recording.complete(runtime)
             _save(executions, runtime)
@@ -231,10 +233,10 @@ def execute(executions: Sequence[Execution], jobs: int, runtime: Runtime) -> Non
                 execution.find_champions(runtime)
         except BaseException as error:
             runtime.workers.stop()
-            runtime.mlflow.drop_queued()
             status = "FAILED" if isinstance(error, Exception) else "KILLED"
-            for execution in executions:
-                execution.recording.abort(runtime, status)
+            if runtime.mlflow.backlog.drop(ABORT_SECONDS):  # else the next command closes its runs
+                for execution in executions:
+                    execution.recording.abort(runtime, status)
             raise
         for execution in executions:
             execution.recording.end(runtime, "FAILED" if execution.errors else "FINISHED")

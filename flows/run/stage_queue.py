@@ -71,7 +71,7 @@ def run_nodes(
     nodes: Sequence[Node], jobs: int, runtime: Runtime, on_start: Callable[[Node], None]
 ) -> Iterator[Node]:
     """Yields each as it is done. A failure is left on its node, and stops what depends on it."""
-    runtime.mlflow.later(lambda: _log_charts_link(nodes, runtime))
+    runtime.mlflow.backlog.add(lambda: _log_charts_link(nodes, runtime))
     pending = in_starting_order(nodes, jobs)
     running: dict[str, tuple[Node, PrefectFuture, float]] = {}  # by key, with its start time
     finished: queue.SimpleQueue[str] = queue.SimpleQueue()
@@ -137,7 +137,9 @@ def _log_charts_link(nodes: Sequence[Node], runtime: Runtime) -> None:
 def _submit(node: Node, inputs: dict[str, Ref], refresh: bool, runtime: Runtime) -> PrefectFuture:
     flow, stage = FlowRunContext.get(), replace(node.stage, run=str(flow_run.id))
     assert flow
-    parent: Any = runtime.mlflow.later(lambda: node.parent)  # once the earlier records are made
+    parent: Any = runtime.mlflow.backlog.add(
+        lambda: node.parent
+    )  # once the earlier records are made
     if runtime.cluster:  # to which no future can be sent
         parent = parent.result()
     request = Request(stage, inputs, node.title, runtime.workspace, parent, refresh, runtime.origin)

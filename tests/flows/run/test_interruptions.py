@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
 import pytest
-from projects import computed, digests, finish, stage
+from projects import computed, digests, finish, stage, wait_for
 from troubles import (
     FINDS_THE_ENV,
     TROUBLED,
@@ -104,6 +104,8 @@ def test_killed_three_ways_it_ends_as_an_unbroken_run_would(project, crowded, fi
     # Prefect's database, ready made, with four completed runs in it.
     shutil.copytree(crowded.workspace / "prefect", project.workspace / "prefect")
 
+    running = project.workspace / "running"
+
     def interrupt(number, checkpoint_seconds, own_server):
         order(project, "stall")
         command = project.start(
@@ -116,6 +118,9 @@ def test_killed_three_ways_it_ends_as_an_unbroken_run_would(project, crowded, fi
         with ended_afterwards(command):
             worker, family = stalled_worker(project, command), descendants(command)
             assert worker in family and len(family) >= 1 + own_server
+            (note,) = wait_for(lambda: len(notes := list(running.iterdir())) == 1 and notes)
+            own = f"tags.`demoflow.command` = '{note.name.partition('_')[0]}'"
+            wait_for(lambda: len(project.runs(f"status = 'RUNNING' and {own}")) == 2)
             command.send_signal(number)
             outcome = finish(command)
         all_end(family)

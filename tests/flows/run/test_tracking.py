@@ -14,6 +14,7 @@ from projects import computed, score, stage, wait_for
 from demoflow.artifacts.store.workspace import Workspace
 from demoflow.artifacts.tracking.runs import Tracker
 from demoflow.artifacts.tracking.version_tags import tags_of
+from demoflow.flows.run.execution import Execution
 from demoflow.flows.run.naming import run_name
 from demoflow.flows.servers.links import mlflow_link
 from demoflow.flows.servers.mlflow_server import MlflowServer
@@ -165,6 +166,24 @@ def test_no_stage_waits_for_mlflow_and_all_is_recorded_once_it_answers(warm, mon
     assert bc.data.tags["mlflow.parentRunId"] == parent.info.run_id
     assert warm.mlflow.get_metric_history(bc.info.run_id, "loss")
     assert parent.info.start_time < bc.info.start_time < bc.info.end_time < scored.info.end_time
+
+
+def test_an_interruption_does_not_wait_for_an_mlflow_that_hangs(warm, monkeypatch):
+    def interrupt(*_):
+        wait_for(hanging.is_set, seconds=60)
+        raise KeyboardInterrupt
+
+    def hang(*_):
+        hanging.set()
+        waited_out.append(not released.wait(60))
+        raise ConnectionError
+
+    hanging, released, waited_out = threading.Event(), threading.Event(), []
+    monkeypatch.setattr(Tracker, "start_parent", hang)
+    monkeypatch.setattr(Execution, "stage_done", interrupt)
+    assert warm.call("run", "tiny.toml", "--set", "students.bc.lr=3e-4").status == 130
+    released.set()
+    assert wait_for(lambda: waited_out) == [False]
 
 
 def test_a_stage_that_fails_before_mlflow_answers_still_has_its_run(warm, monkeypatch):
