@@ -75,7 +75,7 @@ def head_start(workspace: Workspace, workers: int, name: str) -> Iterator[None]:
     """For a command, before it imports a flow. `workers` are those that it is sure to need."""
     workspace.create()
     collect_garbage_less_often()
-    sys.setswitchinterval(0.0002)  # or MLflow's thread would hold up each small step of a task
+    sys.setswitchinterval(0.001)  # or MLflow's thread would hold up each small step of a task
     if "prefect.task_engine" in sys.modules:  # there is no wait for them to use
         workers = 0
     if workers:
