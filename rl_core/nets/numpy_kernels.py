@@ -23,7 +23,7 @@ def _one(call: Callable[..., Any]) -> Callable[..., list[Kernel]]:
     return lambda out, *args: [partial(call, *args, out)]
 
 
-def _reduce(how: np.ufunc, out: Any, x: Any, dims: Any = (), keep: bool = False) -> list[Kernel]:
+def _reduce(how: Any, out: Any, x: Any, dims: Any = (), keep: bool = False) -> list[Kernel]:
     return [partial(how.reduce, x, dims or None, None, out, keep)]
 
 
@@ -32,7 +32,7 @@ def _mean(out: Any, x: Any) -> list[Kernel]:
 
 
 def _clamp(out: Any, x: Any, low: Any = ZERO, high: Any = None) -> list[Kernel]:
-    raised = [] if low is None else [partial(np.maximum, x, low, out=out)]
+    raised: list[Kernel] = [] if low is None else [partial(np.maximum, x, low, out=out)]
     lowered = partial(np.minimum, out if raised else x, high, out=out)
     return raised + ([] if high is None else [lowered])
 
