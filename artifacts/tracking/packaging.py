@@ -49,6 +49,8 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
             mlflow_model=Model(model_id=model_id, signature=signature),
             input_example=example,  # type: ignore[arg-type]
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in required],
+            # Or it would copy the working folder's uv.lock and pyproject.toml, with any passwords.
+            uv_project_path=scratch,
             metadata={"demoflow_version": version("demoflow"), "schema": schema.to_json()},
         )
 

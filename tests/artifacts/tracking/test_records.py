@@ -83,3 +83,13 @@ def test_a_description_keeps_what_people_wrote_and_names_stay_text():
     first = described("Mine.\n\n**Score:** 1", {"Score": "2", "Made from": "x", "Empty": ""})
     assert first == "Mine.\n\n**Score:** 2\n\n**Made from:** x"
     assert markdown_text("[a](b)\n<i>") == "\\[a\\](b) &#60;i&#62;"
+
+
+def test_a_model_holds_no_file_of_the_project_that_it_was_made_in(home, tmp_path, monkeypatch):
+    for name in ("pyproject.toml", "uv.lock"):
+        (tmp_path / name).write_text('index = "https://me:hunter2@packages.example"')
+    monkeypatch.chdir(tmp_path)
+    publish(SimpleNamespace(workspace=home.root), "bc", MLPPolicy(Discrete(2), Discrete(2), []))
+    files = [path for path in home.mlflow_artifacts.rglob("*") if path.is_file()]
+    assert "MLmodel" in {file.name for file in files}
+    assert not [file.name for file in files if b"hunter2" in file.read_bytes()]
