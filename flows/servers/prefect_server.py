@@ -52,9 +52,8 @@ class TemporaryServer(ServerProcess):
         listener = socket.create_server(("127.0.0.1", 0))
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}/api"
         settings = _settings(workspace, ui=False) | {"PREFECT_SERVER_API_AUTH_STRING": self.auth}
-        settings["PREFECT_SERVER_API_CSRF_PROTECTION_ENABLED"] = (
-            "false"  # no browser has that login
-        )
+        # No browser has that login, and fetching a token would slow each client's start.
+        settings["PREFECT_SERVER_API_CSRF_PROTECTION_ENABLED"] = "false"
         log = workspace.prefect_home / "server.log"
         super().__init__("Prefect", __name__, workspace, listener, log, settings)
 

@@ -9,7 +9,6 @@ from torch import Tensor
 from ..base.state import Block, State, Stateful
 
 BLOCK_BYTES = 8 * 2**20
-HOST = torch.device("cpu")
 
 
 class Ring(Stateful):
@@ -39,7 +38,8 @@ class Ring(Stateful):
         return generator.integers(self.added - len(self), self.added, count)
 
     def get(self, name: str, rows: np.ndarray) -> np.ndarray:
-        rows = rows % self.capacity if self.added > self.capacity else rows  # which is slow
+        if self.added > self.capacity:  # "wrap" alone would take a step for each lap
+            rows = rows % self.capacity
         return self.columns[name].take(rows, axis=0, mode="wrap")
 
     def _column(self, name: str, like: np.ndarray) -> np.ndarray:
@@ -107,12 +107,12 @@ class Replay(Ring):
     ) -> list[ReplayBatch]:
         """Many batches in one go, which costs little more than one."""
         columns = self.gather(self.draw(generator, batches * batch_size), generator)
-        if batches == 1 and device == HOST:
+        if batches == 1 and str(device) == "cpu":
             return [ReplayBatch(*map(torch.from_numpy, columns))]
         stacks = [column.reshape(batches, batch_size, *column.shape[1:]) for column in columns]
         # Splitting an array costs less than splitting a tensor, but a GPU wants few transfers.
         pieces = [
-            map(torch.from_numpy, x) if device == HOST else torch.from_numpy(x).to(device)
+            map(torch.from_numpy, x) if str(device) == "cpu" else torch.from_numpy(x).to(device)
             for x in stacks
         ]
         return [ReplayBatch(*batch) for batch in zip(*pieces, strict=True)]
