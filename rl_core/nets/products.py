@@ -17,6 +17,7 @@ from torch.nn import functional as F
 
 MANY_PRODUCTS = 2**21  # below this, a call to oneDNN costs more than it gains
 ZEN_5 = 26  # its CPU family
+VECTOR = 16  # floats. Along a shorter last dimension, torch's softmax is ten times as slow
 
 
 @cache
@@ -63,13 +64,16 @@ class Linear(nn.Linear):
 
 def attention(query: Tensor, key: Tensor, value: Tensor, visible: Tensor | None) -> Tensor:
     """For [B, heads, L, width]. A query sees the keys that are `visible`, or else no later one."""
-    if not _suits_numpy(query, key):
+    few = key.is_cpu and key.dtype == torch.float32 and key.shape[2] < VECTOR
+    if not (few or _suits_numpy(query, key)):
         return F.scaled_dot_product_attention(query, key, value, visible, is_causal=visible is None)
     if visible is None:
         visible = torch.ones(query.shape[2], key.shape[2], dtype=torch.bool).tril()
-    scores = _NumpyProduct.apply(query, key.mT)
-    scores = torch.where(visible, 0, -torch.inf).add(scores, alpha=query.shape[3] ** -0.5)
-    return _NumpyProduct.apply(scores.softmax(3), value)
+    product = torch.matmul if few else _NumpyProduct.apply
+    hidden = torch.where(visible, 0, -torch.inf).float()
+    scores = hidden.add(product(query, key.mT), alpha=query.shape[3] ** -0.5)
+    weights = scores.movedim(3, 0).softmax(0).movedim(0, 3) if few else scores.softmax(3)
+    return product(weights, value)
 
 
 def _suits_numpy(query: Tensor, key: Tensor) -> bool:

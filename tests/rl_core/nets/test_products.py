@@ -100,9 +100,10 @@ def test_a_linear_layer_has_torchs_first_and_second_derivatives(inputs, outputs,
 
 @pytest.mark.parametrize("taped", [False, True], ids=["plain", "taped"])
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "chosen"])
-def test_attention_has_torchs_values_and_gradients(causal, taped, monkeypatch):
+@pytest.mark.parametrize("keys", [14, 50])
+def test_attention_has_torchs_values_and_gradients(keys, causal, taped, monkeypatch):
     monkeypatch.setattr(products, "mkl_is_slow", lambda: True)
-    visible = None if causal else torch.arange(50) <= torch.randint(50, (3, 1, 50, 1))
+    visible = None if causal else torch.arange(keys) <= torch.randint(keys, (3, 1, keys, 1))
     plain = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=causal)
 
     def results(attention, batch):
@@ -113,9 +114,9 @@ def test_attention_has_torchs_values_and_gradients(causal, taped, monkeypatch):
 
     ours, kinds = partial(results, products.attention), set()
     ours = tape.Tape(ours) if taped else ours
-    for x in torch.randn(2, 3, 3, 50, 64, generator=torch.Generator().manual_seed(0)):
+    for x in torch.randn(2, 3, 3, keys, 64, generator=torch.Generator().manual_seed(0)):
         torch.testing.assert_close(ours({"x": x}), results(plain, {"x": x}), rtol=1e-4, atol=1e-5)
-    assert ("_NumpyProductBackward" in kinds) != taped
+    assert ("_NumpyProductBackward" in kinds) == (keys == 50 and not taped)
 
 
 def test_numpy_has_one_thread_in_a_training_and_its_own_after():
