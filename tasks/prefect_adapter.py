@@ -20,6 +20,7 @@ from uuid import UUID
 from ..artifacts.store.workspace import turn_telemetry_off
 
 DRAIN_SECONDS = 10
+A_RUNS_ROUTES = {"/flows", "/flow_runs", "/logs", "/artifacts", "/events"}
 
 
 # The client
@@ -164,11 +165,14 @@ def _cron_parser() -> Any:
 
 def server_app(ui: bool) -> Any:
     """As an ASGI app. Without the UI, it has no scheduler either."""
-    from prefect.server.api.server import create_app
+    from prefect.server.api import server
 
     if not ui:  # as an argument, its services would miss the cache and each build another app
         os.environ["PREFECT__SERVER_EPHEMERAL"] = "1"
-    return create_app()
+        # FastAPI builds each router when a request first passes it on the way to its own.
+        routers = sorted(server.API_ROUTERS, key=lambda router: router.prefix not in A_RUNS_ROUTES)
+        server.API_ROUTERS = tuple(routers)
+    return server.create_app()
 
 
 def create_tables(uri: str) -> None:

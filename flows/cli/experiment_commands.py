@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -96,14 +97,11 @@ def run(arguments: Namespace) -> None:
     """Run an experiment. Only what has changed is computed."""
     from ..plan.graph import resolve
     from ..run.cluster import assuming_gpu
-    from ..run.startup import announce_first_run, run_command
+    from ..run.startup import run_command, starting_if_first
     from ..settings.experiment import load_experiment
     from ..terminal.run_description import describe_run
 
     check_jobs(arguments.jobs)
-    with assuming_gpu(arguments.cluster):  # wrong input is refused here, before any server starts
-        experiment = load_experiment(*experiment_in(arguments))
-        graph = resolve(experiment, arguments.refresh, on_checked=announce_first_run)
     shown = partial(show, describe=describe_run, as_json=arguments.json)
 
     def flow() -> "RunDocument":
@@ -112,9 +110,16 @@ def run(arguments: Namespace) -> None:
         own = ["refresh", "cluster"]
         return valid_json(call_flow(run_experiment, graph, experiment, arguments, shown, own))
 
-    run_command(
-        graph, flow, shown, jobs=arguments.jobs, cluster=arguments.cluster, as_json=arguments.json
-    )
+    with ExitStack() as stack:
+        with assuming_gpu(arguments.cluster):  # wrong input is refused before any server starts
+            experiment = load_experiment(*experiment_in(arguments))
+            graph = resolve(
+                experiment,
+                arguments.refresh,
+                on_checked=lambda checked: stack.enter_context(starting_if_first(checked)),
+            )
+        options = {"jobs": arguments.jobs, "cluster": arguments.cluster, "as_json": arguments.json}
+        run_command(graph, flow, shown, **options)
 
 
 def plan(arguments: Namespace) -> None:

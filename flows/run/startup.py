@@ -18,7 +18,7 @@ from ...tasks.prefect_adapter import configured_api
 from ...tasks.workers.pool import started_early
 from ..plan.forecast import cached_outputs
 from ..plan.graph import Graph
-from ..servers.prefect_api import quiet_prefect_api
+from ..servers.prefect_api import quiet_prefect_api, server_started_early
 from ..servers.process import collect_garbage_less_often
 from ..settings.experiment import Experiment
 from ..terminal.documents import RunDocument
@@ -26,10 +26,15 @@ from ..terminal.json_values import valid_json
 from .receipts import result_from_receipt
 
 
-def announce_first_run(experiment: Experiment) -> None:
-    """Call once it has passed its checks. A first run has the longest wait for any other line."""
-    if not (experiment.workspace.stages.is_dir() or _has_server(experiment.workspace)):
+@contextlib.contextmanager
+def starting_if_first(experiment: Experiment) -> Iterator[None]:
+    """Enter once it has passed its checks. A workspace's first run is sure to need a server."""
+    if experiment.workspace.stages.is_dir() or _has_server(experiment.workspace):
+        yield
+    else:
         _announce(experiment.name)
+        with server_started_early(experiment.workspace):
+            yield
 
 
 def run_command(

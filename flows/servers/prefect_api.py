@@ -16,6 +16,7 @@ from .prefect_server import TemporaryServer
 
 _connected: ContextVar[str | None] = ContextVar("connected", default=None)  # by an outer block
 _is_own: ContextVar[bool] = ContextVar("is_own", default=False)
+_early: list[TemporaryServer] = []
 
 
 def has_own_prefect() -> bool:
@@ -26,6 +27,17 @@ def has_own_prefect() -> bool:
 def is_temporary(workspace: Workspace) -> bool:
     """Inside `prefect_api`: whether this server ends with the command."""
     return has_own_prefect() and not running_state(workspace)
+
+
+@contextmanager
+def server_started_early(workspace: Workspace) -> Iterator[None]:
+    """The temporary server for a `prefect_api` that is to come inside this block."""
+    _early.append(TemporaryServer(workspace))
+    try:
+        yield
+    finally:
+        if _early:
+            _early.pop().stop()
 
 
 @contextmanager
@@ -43,7 +55,7 @@ def prefect_api(
             if found := _server_of_up(workspace):
                 stack.enter_context(connected_to(*found))
             else:
-                server = TemporaryServer(workspace)
+                server = _early.pop() if _early else TemporaryServer(workspace)
                 stack.callback(server.stop)
                 meanwhile()
                 stack.callback(silence_console())  # its logs would point to a dead server
