@@ -9,7 +9,7 @@ import json
 import os
 import sqlite3
 from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -192,6 +192,13 @@ def drop_connections() -> None:
     for engine in [*Runs._engine_map.values(), *Registry._engine_map.values()]:
         if engine.dialect.name == "sqlite":
             engine.dispose()
+
+
+def without_checking_requirements() -> AbstractContextManager[Any]:
+    """To warn of a mismatch with what is installed, MLflow would list every package's files."""
+    from unittest.mock import patch
+
+    return patch("mlflow.utils.environment.warn_dependency_requirement_mismatches")
 
 
 def upload(client: "MlflowClient", folder: Path, location: str) -> None:

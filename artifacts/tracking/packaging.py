@@ -26,6 +26,7 @@ from ..policies.description import (
     text_inputs,
 )
 from ..policies.frames import has_names, json_keys, task_column, to_columns
+from .mlflow_adapter import without_checking_requirements
 
 LOADER = "demoflow.artifacts.pyfunc"
 # Not demoflow itself: it is on no package index, where the name could be anyone's.
@@ -40,7 +41,7 @@ def write_model(folder: Path, policy: Path, acting: Mapping[str, Any], model_id:
     if (episode := description.get("episode")) is not None:  # earlier releases did not say
         signature, example = _signature(schema, episode), _example(schema, episode, description)
     required = (*REQUIREMENTS, *(["sentence-transformers"] * has_sentence_model(description)))
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory() as scratch, without_checking_requirements():
         copy_policy(policy, Path(scratch) / "policy", acting)
         mlflow.pyfunc.save_model(
             folder,

@@ -94,10 +94,13 @@ class Tracker:
 
     def open_stage(self, stage: StageRecord) -> "StageRun | None":
         """The computation's run: a new one, or the one that it had before it was interrupted."""
-        if (parent := stage.parent) is None:
-            return None
+        return self._open(stage, self.find(stage.computation)) if stage.parent else None
+
+    def _open(self, stage: StageRecord, run: "Run | None") -> "StageRun":
+        parent = stage.parent
+        assert parent
         tags = {"demoflow.command": parent.command}
-        if run := self.find(stage.computation) or self._restore(stage.computation, parent):
+        if run := run or self._restore(stage.computation, parent):
             self.client.update_run(run.info.run_id, "RUNNING")
             tags[PARENT_RUN] = run.data.tags.get(PARENT_RUN, parent.run_id)  # restored: none
         else:
@@ -109,8 +112,9 @@ class Tracker:
             own |= tags | {PARENT_RUN: parent.run_id}
             run = self.client.create_run(parent.experiment_id, _ms(stage.started), own, title[:250])
         self._seen[stage.computation] = run
+        if text := described(run.data.tags.get(DESCRIPTION, ""), self.origins(stage)):
+            tags[DESCRIPTION] = text
         self.send(run.info.run_id, params=as_params(stage.params), tags=tags)
-        self.describe(run, self.origins(stage))
         for edge in datasets_of(stage.made_from):
             dataset = dataset_input(edge, open_output(self.workspace, stage.inputs[edge["role"]]))
             with self.workspace.lock("mlflow-datasets"):  # two runs that add one at once fail
@@ -123,11 +127,12 @@ class Tracker:
         if run and "demoflow.digest" in run.data.tags:
             self.describe(run, self.origins(stage))  # their runs may have been made anew
             return run.info.run_id
+        if stage.parent is None:
+            return None
         started = output.manifest["created"] - output.manifest["seconds"]
-        if stage_run := self.open_stage(replace(stage, started=started)):
-            stage_run.finish(output)
-            return stage_run.id
-        return None
+        stage_run = self._open(replace(stage, started=started), run)
+        stage_run.finish(output)
+        return stage_run.id
 
     def close_abandoned(self, command: str) -> None:
         for run in self._search(f"tags.`demoflow.command` = '{command}' and status = 'RUNNING'"):
@@ -135,7 +140,8 @@ class Tracker:
 
     def link(self, run_id: str) -> str:
         """In Markdown, for a description."""
-        return _link(self.client.get_run(run_id))
+        seen = (run for run in self._seen.values() if run.info.run_id == run_id)
+        return _link(next(seen, None) or self.client.get_run(run_id))
 
     def origins(self, stage: StageRecord) -> dict[str, str]:
         """Paragraphs for a description, on what the stage was made from."""

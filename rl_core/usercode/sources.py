@@ -14,7 +14,7 @@ from pathlib import Path
 
 from ..base.errors import InputError
 from .libraries import is_installed, place_of
-from .memo import memoized
+from .memo import memoized, memoized_lookups
 from .syntax import modules_in_strings, parse, tree_of
 
 IMPORTED_FROM = Path(__file__).parents[2]  # as frames and modules name it, through any links
@@ -115,7 +115,8 @@ def find_sources(references: list[str], base: Path, ours: bool = True) -> Source
 
     Without `ours`, only the user's.
     """
-    return _follow(tuple(references), base, ours)
+    with memoized_lookups():
+        return _follow(tuple(references), base, ours)
 
 
 @memoized
@@ -202,5 +203,11 @@ def _find(name: str, root: Path) -> Module | None:
         return None
     if Module(root, top).file or Module(root, name).file:
         return Module(root, name)
+    project = _project_with(top)
+    return Module(project, name) if project else None
+
+
+@memoized
+def _project_with(top: str) -> Path | None:
     place = place_of(top)
-    return None if place is None or is_installed(place) else Module(place.parent, name)
+    return None if place is None or is_installed(place) else place.parent
