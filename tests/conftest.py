@@ -5,6 +5,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import certifi
 import pytest
 
 # Before anything imports Prefect or MLflow, which read these once.
@@ -13,6 +14,10 @@ for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW
 os.environ.pop("DEMOFLOW_WORKSPACE", None)
 _prefect_home = tempfile.TemporaryDirectory()
 os.environ["PREFECT_HOME"] = _prefect_home.name
+# Each of Prefect's clients would spend 25 ms on reading certificates. No test's server has one.
+_certificate = Path(_prefect_home.name, "one.pem")
+_certificate.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
+os.environ["PREFECT_API_SSL_CERT_FILE"] = str(_certificate)
 
 from projects import Project  # noqa: E402
 
