@@ -162,7 +162,8 @@ def test_a_code_for_no_reading_among_discrete_actions_is_refused(tmp_path):
 
 @pytest.mark.parametrize("command", ["import", "export"])
 def test_a_rerun_clears_up_after_a_kill_and_leaves_a_live_one_alone(tmp_path, command):
-    lengths, out = [4] * 1500, tmp_path / "out"
+    episodes = {"import": 1500, "export": 400}[command]  # enough to be caught at its work
+    lengths, out = [4] * episodes, tmp_path / "out"
     source = files.imitation(tmp_path / "a.npz", lengths)
     if command == "export":
         source = imported(source).path

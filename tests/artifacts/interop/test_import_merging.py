@@ -66,14 +66,19 @@ orders = [
 ]
 
 
+@pytest.fixture(scope="module")
+def expected(tmp_path_factory):
+    folder, episodes = tmp_path_factory.mktemp("plain"), {}
+    for number, items in enumerate(ITEMS):
+        episodes |= by_name(open_dataset(arm(folder / f"plain{number}", number, items=items)))
+    return episodes
+
+
 @settings(derandomize=True, deadline=None, database=None, max_examples=6)
 @given(st.tuples(*orders), st.permutations(range(3)))
-def test_no_order_changes_the_episodes(layouts, listed):
+def test_no_order_changes_the_episodes(expected, layouts, listed):
     with tempfile.TemporaryDirectory() as name:
-        folder, expected = Path(name), {}
-        for number, items in enumerate(ITEMS):
-            expected |= by_name(open_dataset(arm(folder / f"plain{number}", number, items=items)))
-        merged = imported([arm(folder / str(n), n, *layouts[n]) for n in listed])
+        merged = imported([arm(Path(name, str(n)), n, *layouts[n]) for n in listed])
         assert len(expected) == 3 and by_name(merged) == expected
         assert [episode.source for episode in merged] == list(map(str, listed))
         lowest = dict(zip(merged.schema.actions[0].names, merged.action_space.low, strict=True))

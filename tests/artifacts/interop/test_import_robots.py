@@ -258,6 +258,7 @@ def test_real_files(shared_data, tmp_path, name, flags, episodes, steps, action_
     }.get(name.split("/")[1], (None,) * 4)
     assert (dataset.schema.rate, dataset.schema.robot) == (rate, robot)
     if joint:
-        assert dataset.schema.actions[0].names[0] == joint and dataset[0].task.startswith(task)
+        assert dataset.schema.actions[0].names[0] == joint
+        assert dataset.episode(0, decode=False).task.startswith(task)
     else:
         assert all(dataset.successes)
