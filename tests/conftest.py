@@ -1,12 +1,16 @@
 """Real servers and workspaces for the tests, kept apart from the user's own."""
 
 import compileall
+import contextlib
+import gc
 import os
+import sqlite3
 import tempfile
 from pathlib import Path
 
 import certifi
 import pytest
+import sqlalchemy
 
 # Before anything imports Prefect or MLflow, which read these once.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_"))]:
@@ -31,6 +35,20 @@ collect_garbage_less_often()
 # Under PYTHONDONTWRITEBYTECODE, every command and worker would compile the source again.
 for package in ("flows", "tasks", "artifacts", "rl_core"):
     compileall.compile_dir(Path(__file__).parent.parent / package, quiet=2)
+# A quarter of a small run is spent waiting for the disk, and no test cuts the power. Workers and
+# other child processes still wait.
+os.fsync = lambda _: None
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Pool, "connect")
+def commit_without_waiting(connection, _):
+    if isinstance(connection, sqlite3.Connection):
+        with contextlib.suppress(sqlite3.DatabaseError):  # damage is for demoflow to find
+            connection.execute("PRAGMA synchronous = OFF")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection spends a second on the imported modules
 
 
 def pytest_runtest_setup(item):
