@@ -203,11 +203,11 @@ def Encoder(space):
 
 
 def test_an_init_that_bundles_code_needs_trust_and_is_keyed_by_content(rerun, new_project):
+    rerun.write("tiny.toml", TINY.partition("[students.bc]")[0] + "[evaluation]\nepisodes = 2")
+    other = new_project().copy_from(rerun)
     rerun.write("encoder.py", ENCODER)
-    base = stage(rerun.run(*overrides("students.base.encoder=encoder.py:Encoder")), "base")
-    other = new_project()
-    shutil.copytree(base["path"], other.folder / "theirs")
-    other.write("tiny.toml", TINY.partition("[students.bc]")[0] + "[evaluation]\nepisodes = 1")
+    own_code = overrides("students.bc={encoder='encoder.py:Encoder', updates=20, hidden=[8]}")
+    shutil.copytree(stage(rerun.run(*own_code), "bc")["path"], other.folder / "theirs")
     init = overrides("students.bc={init='theirs', updates=2}")
     refused = other.call("run", "tiny.toml", *init)
     assert refused.status == 2 and "set students.bc.trust = true" in refused.stderr

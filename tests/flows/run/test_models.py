@@ -9,6 +9,7 @@ import sys
 import numpy as np
 import pytest
 from projects import score, stage
+from registered import files_of
 
 from demoflow.artifacts import load_policy, open_dataset
 from demoflow.rl_core import InputError
@@ -29,7 +30,7 @@ print(json.dumps([
 
 
 def test_a_model_loads_in_another_process_and_folder_without_its_stage(warm, tmp_path):
-    warm.run()
+    assert files_of(warm, "models:/tiny-bc/1").is_relative_to(warm.workspace)  # not the original's
     observations = np.random.default_rng(0).normal(size=(40, 4)) * [0.1, 1, 0.1, 1]
     actions = np.arange(39) % 2
     bc = load_policy(stage(warm.first, "bc")["path"]).act(observations).tolist()

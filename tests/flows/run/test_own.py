@@ -72,14 +72,15 @@ def test_an_own_learner_and_encoder_load_elsewhere_only_once_trusted(examples, t
         elsewhere = ("evaluate", tmp_path / name, "--workspace", tmp_path, "--json")
         refused = examples.call(*elsewhere)
         assert refused.status == 2 and "--trust" in refused.stderr
-    trusted = finish(examples.start(*elsewhere, "--trust"))
+    trusted = finish(examples.start(*elsewhere, "--trust", own_server=True))
     assert trusted.json["returns"] == score(result, "bc")["returns"]
     policy = load_policy(tmp_path / "smoothed", workspace=tmp_path, trust=True)
     assert policy.act(np.float32([[0, 0, 0.1, 1], [0, 0, -0.1, -1]])).tolist() == [1, 0]
 
 
 def test_sac_with_hindsight_solves_the_reaching_task(examples):
-    result = examples.run(experiment="own/reach.toml")
+    brief = "--set=demos.steps=200", "--set=students.bc.updates=2"  # only the expert is judged
+    result = examples.run(*brief, experiment="own/reach.toml")
     assert (
         score(result, "expert")["success_rate"]
         >= 0.9
@@ -125,7 +126,7 @@ class Mixed(gym.Env):
         return self.observation_space.sample(), pay(action), False, False, {}
 """
 EVERY_STUDENT = """\
-env = { id = "mixed.py:Mixed", max_episode_steps = 5, subprocesses = 2 }
+env = { id = "mixed.py:Mixed", max_episode_steps = 5, subprocesses = 1 }
 demos = { steps = 40, mix = [{ noise = 0.3 }] }
 evaluation = { episodes = 3 }
 [expert]

@@ -25,6 +25,8 @@ def test_the_expert_sees_ram_the_students_pixels_and_each_score_states_its_proto
         *("expert.validation={episodes=1, confirm_episodes=1}", "demos.steps=120"),
         "expert.target_return=null",
         *("students.bc.updates=2", "students.bc.validation.max_episode_steps=5"),
+        # Each emulator takes a while to load its ROM.
+        *("expert.num_envs=2", "demos.num_envs=2", "students.bc.validation.episodes=1"),
     )
     demos = open_dataset(stage(result, "demos")["path"])
     assert demos[0].observations.shape == (41, 4, 84, 84)

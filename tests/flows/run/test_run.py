@@ -113,7 +113,8 @@ def test_a_dts_target_reruns_only_its_evaluation(warm):
 def test_policies_whose_names_join_alike_get_a_model_each(warm):
     def model(experiment, student):
         warm.write("one.toml", TINY.replace("students.bc", f"students.{student}"))
-        result = warm.run(f"--set=name={experiment}", experiment="one.toml")
+        options = f"--set=name={experiment}", "--set=students.dt=null"
+        result = warm.run(*options, experiment="one.toml")
         return score(result, student)["model_uri"]
 
     assert model("pole", "bc-small") == "models:/pole-bc-small/1"
@@ -128,6 +129,7 @@ def test_policies_whose_names_join_alike_get_a_model_each(warm):
 
 
 def test_a_run_names_the_standing_champion_though_it_is_cached(warm):
+    warm.write("tiny.toml", re.sub(r"\[students.dt][^[]*", "", TINY))
     assert "champion" not in warm.call("run", "tiny.toml").stdout
     assert warm.call("promote", "models:/tiny-bc/1").status == 0
     printed = warm.call("run", "tiny.toml").stdout

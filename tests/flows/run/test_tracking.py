@@ -77,7 +77,7 @@ def troubled(project, refusal):
 def test_an_outage_is_waited_out_at_the_end_and_the_promotion_is_decided(served, monkeypatch):
     monkeypatch.setattr("demoflow.artifacts.tracking.session.PATIENCE_SECONDS", (600, 600))
     refusals = [429, 503, 429, 502, 429]
-    changes = ("--set", "name=busy", "--set", "promotion.policies=bc")
+    changes = ("--set=name=busy", "--set=promotion.policies=bc", "--set=students.dt=null")
     with troubled(served, lambda _: refusals and refusals.pop()):
         outcome = served.call("run", "tiny.toml", "--json", *changes)
     assert (outcome.status, refusals) == (0, []) and outcome.stderr.count("Warning") == 1
