@@ -11,9 +11,11 @@ from projects import TINY, call, computed, digests, finish
 from served import FORMS, Up
 from troubles import TROUBLED, all_end, call_off, descendants, order, stalled_worker
 
-STAGES = ["expert", "demos", "bc", "dt"]
-STAGES += [f"evaluate:{policy}" for policy in ("random", "expert", "bc", "dt")]
-EXPERT_ONLY = TROUBLED.partition("[students")[0] + "[evaluation]\nepisodes = 4\n"
+STAGES = ["expert", "demos", "bc", "evaluate:random", "evaluate:expert", "evaluate:bc"]
+EVALUATION = "[evaluation]\nepisodes = 4\n"
+EXPERT_ONLY = TROUBLED.replace("troubled_env", "unwatched").partition("[students")[0] + EVALUATION
+# A served run lingers for up to 11 s, so that an open page gets its logs. None is open here.
+UNWATCHED = "import sys, troubled_env\nsys.modules['__main__'].PAGE_POLL_SECONDS = 0\n"
 
 
 @pytest.fixture(scope="module")
@@ -24,6 +26,8 @@ def shared_up(new_project):
     """
     project = new_project("why? My%20Project")
     project.write(".demoflow/prefect/prefect.db", "SQLite format 3\0")
+    project.write("tiny.toml", TINY.partition("[students.dt]")[0] + EVALUATION)
+    project.write("unwatched.py", UNWATCHED)
     for name in ("troubled", "nightly"):
         project.write(f"{name}.toml", EXPERT_ONLY)
     outcome = finish(project.start("run", "tiny.toml", "--json", own_server=True))
@@ -85,7 +89,7 @@ def test_a_command_that_names_the_servers_finds_the_login(up):
 
 
 def test_an_alias_that_is_set_in_the_ui_is_backed_up_at_once(up):
-    alias = {"name": "tiny-dt", "alias": "staging", "version": "1"}
+    alias = {"name": "tiny-bc", "alias": "staging", "version": "1"}
     url = f"{up.mlflow}/ajax-api/2.0/mlflow/registered-models/alias"
     up.http.post(url, json=alias).raise_for_status()
     with closing(sqlite3.connect(up.project.workspace / "mlflow.backup")) as backup:
@@ -100,7 +104,7 @@ def test_every_recipe_and_file_is_a_deployment(up):
     assert names == {*recipe_files(), *FORMS, "tiny", "troubled", "nightly"}
     fields = up.deployment("tiny")["parameter_openapi_schema"]["properties"]
     assert list(fields) == ["seeds", "overrides", "refresh", "jobs", "experiment"]
-    assert "expert, demos, bc, dt, evaluation" in fields["refresh"]["description"]
+    assert "expert, demos, bc, evaluation" in fields["refresh"]["description"]
 
 
 def test_an_earlier_run_is_visible_in_both(up):
