@@ -24,7 +24,7 @@ updates = 1
 horizon = 10
 members = 3
 hidden = [32]
-updates = 4
+updates = 2
 """
 LOG = """
 demos.source = "log.csv"
@@ -36,6 +36,7 @@ students.bc.updates = 20
 estimate = { members = 3, updates = 1 }
 """
 FEWER = "--set", "students.bc.updates=300", "--set", "students.iql.updates=600"
+FEWER += "--set", "students.iql.hidden=[32, 32]", "--set", "students.iql.lr=3e-3"
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +51,14 @@ def plant(new_project):
 @pytest.fixture
 def copy(new_project, plant):
     return new_project().copy_from(plant)
+
+
+@pytest.fixture(scope="module")
+def two_versions(new_project, plant):
+    """The second version of iql has had one update."""
+    project = new_project().copy_from(plant)
+    project.run(*FEWER, "--set", "students.iql.updates=1", experiment="plant.toml")
+    return project
 
 
 def values(result):
@@ -81,8 +90,8 @@ def test_a_change_to_the_estimator_trains_nothing_and_gc_frees_the_old_ones(copy
 
 
 @pytest.mark.parametrize(("first", "second", "promoted"), [(1, 600, True), (600, 1, False)])
-def test_promotion_goes_by_the_estimate(copy, first, second, promoted):
-    copy.run(*FEWER, "--set", "students.iql.updates=1", experiment="plant.toml")
+def test_promotion_goes_by_the_estimate(new_project, two_versions, first, second, promoted):
+    copy = new_project().copy_from(two_versions)
     uris = {600: "models:/plant-iql/1", 1: "models:/plant-iql/2"}
     assert copy.call("promote", uris[first], "--json").json["promoted"]
     decision = copy.call("promote", uris[second], "--json").json

@@ -26,6 +26,7 @@ hidden = [16]
 [estimate]
 members = 3
 hidden = [16]
+updates = 2
 
 [promotion]
 """
@@ -97,6 +98,27 @@ def plant(new_project, first_night):
     return new_project().copy_from(first_night)
 
 
+@pytest.fixture(scope="module")
+def challenged(new_project, first_night):
+    """After a better night, whose run was not asked to replace the champion."""
+    plant = new_project().copy_from(first_night)
+    plant.first = night(plant, ALL, ALL, "--json")
+    plant.events = wait_for(lambda: events_of_last_run(plant))
+    return plant
+
+
+def test_a_run_only_names_a_challenger(new_project, challenged):
+    (decision,) = challenged.first.json["promotions"]
+    assert (decision["promoted"], decision["challenger"]) == (False, True)
+    assert ASSUMPTION in decision["reason"]
+    (event,) = challenged.events
+    assert event.event == "demoflow.challenger.waiting"
+    assert event.payload["message"].startswith("models:/nightly-bc/2 is now the challenger.")
+    plant = new_project().copy_from(challenged)
+    assert "is now the challenger" in plant.call("run", "nightly.toml").stdout
+    assert aliases(plant) == {"champion": 1, "challenger": 2}
+
+
 @pytest.mark.parametrize(
     "crown",
     [
@@ -105,16 +127,9 @@ def plant(new_project, first_night):
     ],
     ids=["by hand", "on_estimates"],
 )
-def test_a_run_only_names_a_challenger_until_it_is_asked_for_more(plant, crown):
-    (decision,) = night(plant, ALL, ALL, "--json").json["promotions"]
-    assert (decision["promoted"], decision["challenger"]) == (False, True)
-    assert ASSUMPTION in decision["reason"]
-    (event,) = wait_for(lambda: events_of_last_run(plant))
-    assert event.event == "demoflow.challenger.waiting"
-    assert event.payload["message"].startswith("models:/nightly-bc/2 is now the challenger.")
-    assert "is now the challenger" in plant.call("run", "nightly.toml").stdout
+def test_a_challenger_is_crowned_when_that_is_asked_for(new_project, challenged, crown):
+    plant = new_project().copy_from(challenged)
     assert aliases(plant) == {"champion": 1, "challenger": 2}
-
     assert ASSUMPTION in plant.call(*crown).stdout and aliases(plant) == {"champion": 2}
     note = plant.mlflow.get_model_version("nightly-bc", 2).tags["promotion"]
     assert note.startswith("Promoted over version 1") and ASSUMPTION in note
