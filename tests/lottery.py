@@ -1,7 +1,10 @@
 """Policies whose returns are known, to be promoted."""
 
+import contextlib
+
 import probe_envs
 import torch
+from projects import call
 
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
@@ -23,6 +26,12 @@ def always(name):
         policy.network.linears[0].weight.zero_()
         policy.network.linears[0].bias.copy_(torch.eye(len(PAYOUTS))[list(PAYOUTS).index(name)])
     return policy
+
+
+def promote(project, *arguments):
+    """The decision, made with no Prefect server, as a page there takes longer than deciding."""
+    with contextlib.chdir(project.folder):
+        return call("promote", *arguments, "--json").json
 
 
 def champion(project, name="made-bet"):

@@ -169,7 +169,7 @@ def test_models_are_compared_on_their_stored_episodes(swept):
 def test_seeds_add_up_and_protocols_are_never_ranked_together(new_project, swept):
     project = new_project().copy_from(swept)
     for seed in (1, 0):
-        project.run("--seeds", seed, "--set", "name=later")
+        project.run("--seeds", seed, "--set", "name=later", "--set", "students.dt=null")
     assert rows(project.call("compare", "later", "--json").json)["bc"]["seeds"] == 2
 
     project.run("--set", "name=short", "--set", "evaluation.episodes=3")

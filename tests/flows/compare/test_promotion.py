@@ -4,7 +4,7 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch
-from lottery import LOTTERY, always, champion
+from lottery import LOTTERY, always, champion, promote
 from projects import TINY, score
 from registered import files_of, flip_a_bit, publish, scored
 from scipy import stats
@@ -18,13 +18,22 @@ from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.nets.mlp_policy import MLPPolicy
 
 
+@pytest.fixture(scope="module")
+def crowned(new_project):
+    project = new_project()
+    project.first = publish(project, "bet", always("base"), LOTTERY)
+    decision = project.call("promote", project.first, "--json").json
+    assert decision["reason"].startswith("There was no champion.")
+    return project
+
+
 @pytest.fixture
-def arena(project):
+def arena(new_project, crowned):
     """A registry whose champion is `base`."""
+    project = new_project().copy_from(crowned)
     project.add = lambda name, env=LOTTERY: publish(project, "bet", always(name), env)
-    project.promote = lambda *arguments: project.call("promote", *arguments, "--json").json
-    project.base = project.add("base")
-    assert project.promote(project.base)["reason"].startswith("There was no champion.")
+    project.promote = lambda *arguments: promote(project, *arguments)
+    project.base = crowned.first
     return project
 
 
@@ -35,7 +44,7 @@ def test_only_a_sure_gain_that_meets_the_margin_is_promoted(arena):
         assert champion(arena) == decision["champion"] == arena.base
 
     better = arena.add("better")
-    decision = arena.promote(better)
+    decision = arena.call("promote", better, "--json").json
     assert decision["promoted"] and champion(arena) == better and decision["previous"] == arena.base
     test = decision["test"]
     assert (test["candidate_return"], test["champion_return"], test["gain"]) == (155, 150, 5)
@@ -172,7 +181,7 @@ def test_the_chosen_score_decides_and_each_score_has_its_own_verdict(project):
         return publish(project, "cue", policy, env)
 
     # Halfway earns 0.5 and never succeeds. Just past one answer earns less, and succeeds by turns.
-    assert project.call("promote", answering(4)).status == 0
+    assert promote(project, answering(4))["promoted"]
     bold = answering(5.2)
     assert not project.call("promote", bold, "--json").json["promoted"]
     decision = project.call("promote", bold, "--score", "success", "--json").json

@@ -5,6 +5,7 @@ import numpy as np
 import probe_envs
 import pytest
 import torch
+from lottery import promote
 from registered import made_up, publish
 from scipy import stats
 
@@ -37,12 +38,12 @@ def test_evaluate_gives_exact_intervals_whatever_the_score_is_called(project):
 @pytest.mark.parametrize(("champion", "candidate", "episodes"), [(0, 1, 8), (1, 2, 5)])
 def test_promotion_takes_five_wins_and_no_loss(project, champion, candidate, episodes):
     """Four wins in a row happen by chance one time in 16."""
-    assert project.call("promote", always(project, champion)).status == 0
-    promote = "promote", always(project, candidate), "--json", "--episodes"
-    refusal = project.call(*promote, 4)
+    assert promote(project, always(project, champion))["promoted"]
+    asked = "promote", always(project, candidate), "--json", "--episodes"
+    refusal = project.call(*asked, 4)
     assert refusal.status == 2 and "to at least 5" in refusal.stderr
     assert "promotion" not in project.mlflow.get_model_version(*project.versions()[-1]).tags
-    assert project.call(*promote, episodes).json["promoted"]
+    assert project.call(*asked, episodes).json["promoted"]
 
 
 def test_the_verdict_on_two_models_is_mcnemars():

@@ -4,7 +4,6 @@ import ctypes.util
 import re
 
 import pytest
-from projects import finish
 
 PLAYED = """
 expert = { source = "teacher.py:act", validation.episodes = 1 }
@@ -32,7 +31,7 @@ def report(project, monkeypatch):
         project.write("teacher.py", f"act = lambda observation: {action}")
         project.write("tiny.toml", f'{PLAYED}id = "{env}"')
         project.run()
-        outcome = finish(project.start("report", "tiny"))
+        outcome = project.call("report", "tiny")
         assert outcome.status == 0, outcome.stderr
         return (project.folder / "tiny-report.html").read_text(), outcome.stderr
 

@@ -1,5 +1,8 @@
 """Scores for each task: shown worst first, and seen by promotion."""
 
+from functools import partial
+
+import lottery
 import numpy as np
 import pytest
 from lottery import always, champion
@@ -29,9 +32,7 @@ def add(project, policy, *names):
 
 
 def test_a_task_that_got_worse_or_is_missing_stops_a_promotion(project):
-    def promote(uri, *more):
-        return project.call("promote", uri, *more, "--json").json
-
+    promote = partial(lottery.promote, project)
     base = add(project, "base", "lift", "pour", "wipe")
     assert promote(base)["promoted"]
     lucky = add(project, "lucky", "lift", "pour", "wipe")
@@ -49,7 +50,7 @@ def test_a_task_that_got_worse_or_is_missing_stops_a_promotion(project):
     assert wider["promoted"] and "Its task new, which the champion lacks" in wider["reason"]
     assert project.call("promote", "made-bet", "--rollback").status == 0
     assert "Did you mean 'pour'" in project.call("promote", lucky, "--waive-task", "puor").stderr
-    waived = promote(lucky, "--waive-task", "pour")
+    waived = project.call("promote", lucky, "--waive-task", "pour", "--json").json
     assert waived["promoted"] and "fell on the task pour (3 against 10)" in waived["reason"]
 
 

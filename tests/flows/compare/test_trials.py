@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from lottery import LOTTERY, always, champion
+from lottery import LOTTERY, always, champion, promote
 from registered import publish
 from scipy import stats
 
@@ -35,7 +35,7 @@ def lab(new_project, two_versions):
         counts = "--successes", successes, "--episodes", episodes
         return lab.call("trials", "add", uri, *counts, *more, "--json").json
 
-    lab.add, lab.promote = add, lambda *more: lab.call("promote", NEW, *more, "--json").json
+    lab.add, lab.promote = add, lambda *more: promote(lab, NEW, *more)
     lab.totals = lambda: {
         total["model"]: (total["successes"], total["episodes"])
         for total in lab.call("trials", "list", "--json").json["totals"]
@@ -202,7 +202,7 @@ def test_a_blind_test_decides_before_other_trials(lab):
     assert "Cannot tell yet" in lab.promote()["reason"]
     record(lab, NEW, [True], against=OLD), record(lab, OLD, [False], against=NEW)
     lab.add(OLD, 50, 50), lab.add(NEW, 30, 50)
-    decision = lab.promote()
+    decision = lab.call("promote", NEW, "--json").json
     assert decision["promoted"] and decision["trial_test"]["method"] == "blind A/B"
     assert "blind A/B" in lab.call("compare", OLD, NEW).stdout
 
