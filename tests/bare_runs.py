@@ -36,7 +36,9 @@ from demoflow.rl_core.students import bc
 from demoflow.rl_core.nets import recording
 from demoflow.rl_core.usercode.references import unload_user_code
 from demoflow.artifacts.store.reads import state_of
-unload_user_code(), state_of("library", "gymnasium", None)  # each is slow the first time
+from demoflow.rl_core.rollout.evaluation_config import EvaluationConfig
+# Each is slow the first time.
+unload_user_code(), state_of("library", "gymnasium", None), EvaluationConfig()
 gc.freeze()
 
 replies = os.fdopen(os.dup(1), "w", buffering=1)

@@ -18,6 +18,7 @@ from demoflow.rl_core.base.spaces import map_tree
 from demoflow.rl_core.data.hindsight import HindsightReplay
 from demoflow.rl_core.data.hindsight_config import Hindsight
 from demoflow.rl_core.envs.goals import Goals
+from demoflow.rl_core.usercode.memo import memoized_lookups
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
@@ -136,6 +137,7 @@ def settings_in(table, place=()):
         yield from settings_in(value, (*place, name)) if nested else [((*place, name), value)]
 
 
+@memoized_lookups()  # no file changes meanwhile
 def test_every_setting_of_every_algorithm_changes_a_key():
     elsewhere = {"algo", "device", "nodes", "rendezvous", "encoder", "env_kwargs", "subprocesses"}
     elsewhere.add("sampling_temperature")  # which is refused without `sample`

@@ -342,14 +342,14 @@ def test_the_helper_programs_of_libraries_rerun_nothing(project):
     assert forecast(project.file) == {}
 
 
-@pytest.mark.parametrize("folder", ["/etc", "/usr/share", "/usr/lib", "/run"])
-def test_a_file_in_a_folder_of_the_system_counts(project, folder):
+def test_a_file_in_a_folder_of_the_system_counts(project):
     """A test may not write there, so it checks the states that a hit will be held to."""
-    absent = f"{folder}/{uuid.uuid4().hex}"
-    project.env(f"bool(open('/etc/passwd').read()) + os.path.exists('{absent}')")
+    folders = "/etc", "/usr/share", "/usr/lib", "/run"
+    absent = [f"{folder}/{uuid.uuid4().hex}" for folder in folders]
+    project.env(f"bool(open('/etc/passwd').read()) + any(os.path.exists(p) for p in {absent})")
     assert project.pay() == 1 and forecast(project.file) == {}
-    expected = {"/etc/passwd": state_of("file", "/etc/passwd", None), absent: ABSENT}
-    assert project.outputs["evaluate:random"].own_reads == expected
+    expected = {"/etc/passwd": state_of("file", "/etc/passwd", None)}
+    assert project.outputs["evaluate:random"].own_reads == expected | dict.fromkeys(absent, ABSENT)
 
 
 def test_a_file_that_native_code_opens_counts_if_the_code_names_it(project):

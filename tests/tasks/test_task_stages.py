@@ -15,7 +15,7 @@ from demoflow.rl_core.base.monitor import Monitor
 from demoflow.rl_core.rollout.evaluation_config import EvaluationConfig
 from demoflow.rl_core.rollout.task_scoring import choose_tasks, score_tasks
 
-LEARNED = ("evaluation.episodes=20",)
+LEARNED = ("evaluation.episodes=20", "students.bc.updates=400", "students.bc.lr=5e-3")
 
 
 @pytest.fixture
