@@ -27,7 +27,8 @@ OUTDATED = {"demos", "bc", "dt", "evaluate:bc", "evaluate:dt"}
 @pytest.fixture(scope="module")
 def changed(new_project, finished):
     project = new_project().copy_from(finished)
-    assert computed(project.run(*CHANGE)) == OUTDATED
+    project.second = project.run(*CHANGE)
+    assert computed(project.second) == OUTDATED
     return project
 
 
@@ -116,8 +117,9 @@ def test_a_stage_that_a_run_takes_up_after_the_survey_is_kept(littered, ended):
 
 
 def test_a_checkpoint_keeps_the_dataset_that_it_was_training_on(littered):
-    assert littered.call("run", "tiny.toml", "--set", "students.bc.lr=1e30").status == 1
-    littered.run(*CHANGE)
+    only_bc = ("--set", "students.dt=null")
+    assert littered.call("run", "tiny.toml", *only_bc, "--set", "students.bc.lr=1e30").status == 1
+    littered.run(*only_bc, *CHANGE)
     littered.call("gc", "--yes")
     assert gone(littered) == OUTDATED - {"demos"}
     littered.call("gc", "--yes", "--older-than", 0)
@@ -125,7 +127,7 @@ def test_a_checkpoint_keeps_the_dataset_that_it_was_training_on(littered):
 
 
 def test_a_download_and_its_unpacked_copy_are_kept_only_while_the_latest_run_reads_them(
-    littered, monkeypatch
+    littered, changed, monkeypatch
 ):
     pytest.importorskip("aiohttp")
     monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -134,14 +136,13 @@ def test_a_download_and_its_unpacked_copy_are_kept_only_while_the_latest_run_rea
         demos = Path(stage(result, "demos")["path"])
         archive = shutil.make_archive(littered.folder / name, "gztar", demos.parent, demos.name)
         web.objects[f"{name}.tar.gz"] = Path(archive).read_bytes()
-        source = f'demos.source = "{web.url}/{name}.tar.gz"'
-        littered.write("packed.toml", f"{source}\nstudents.bc.updates = 2")
-        littered.run("--set", "estimate.enabled=false", experiment="packed.toml")
+        littered.write("packed.toml", f'demos.source = "{web.url}/{name}.tar.gz"')
+        littered.run(experiment="packed.toml")
         return set(littered.workspace.glob("downloads/*/"))
 
     with serving(Web) as web:
         earlier = run_on("earlier", littered.first)
-        latest = run_on("latest", littered.run(*CHANGE)) - earlier
+        latest = run_on("latest", changed.second) - earlier
     littered.call("gc", "--yes")
     assert len(earlier) == len(latest) == 2
     assert set(littered.workspace.glob("downloads/*/")) == latest
@@ -151,7 +152,7 @@ def test_students_share_decoded_frames_which_are_freed_once_nothing_runs(project
     video_set(project.folder / "robot", size=(240, 320))
     student = "algo = 'bc'\nupdates = 2\nbatch_size = 4\nchannels = [4, 4, 4]\n"
     text = f"[demos]\nsource = 'robot'\n[students.a]\n{student}[students.b]\n{student}lr = 0.01\n"
-    project.write("robot.toml", text)
+    project.write("robot.toml", "estimate.enabled = false\n" + text)
     assert computed(project.run(experiment="robot.toml")) >= {"a", "b"}
 
     def frames(*options):

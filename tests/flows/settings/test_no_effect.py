@@ -183,12 +183,12 @@ def test_an_override_may_switch_the_files_settings_off():
 
 
 @pytest.mark.parametrize("command", ["sweep --grid", "tune --param"])
-def test_a_search_needs_each_setting_to_have_an_effect_in_some_variant(project, command):
+def test_a_search_needs_each_setting_to_have_an_effect_in_some_variant(warm, command):
     name, flag = command.split()
     search = (name, "tiny.toml", "--set=students.dt=null", flag, "students.bc.temperature=0.1,0.5")
-    assert_has_no_effect(project.call(*search), "students.bc.temperature")
+    assert_has_no_effect(warm.call(*search), "students.bc.temperature")
     labels = (flag, "students.bc.labels=played,probabilities", *["--trials=2"] * (name == "tune"))
-    assert (outcome := project.call(*search, *labels)).status == 0, outcome.stderr
+    assert (outcome := warm.call(*search, *labels)).status == 0, outcome.stderr
 
 
 @pytest.mark.parametrize("sources", [["[]"], ["null"], ["demos.zarr", "null"]])
