@@ -117,11 +117,13 @@ def test_a_policy_is_keyed_by_the_code_of_its_init():
 def test_a_killed_student_with_an_init_and_two_datasets_resumes_exactly(runner, tmp_path):
     file = tiny(tmp_path, "ppo", ["iql"])
     tuned = "{algo='iql', init='iql', datasets={demos=0.7, own=0.3}, updates=8, batch_size=4}"
-    changes = ["checkpoint_seconds=0", "datasets.own={policy='iql', steps=9}"]
-    changes += [f"students.tuned={tuned}", "students.iql.hidden=[8]", "students.tuned.hidden=[8]"]
+    changes = ["datasets.own={policy='iql', steps=9}", f"students.tuned={tuned}"]
+    changes += ["students.iql.hidden=[8]", "students.tuned.hidden=[8]"]
     whole = runner.run(file, *changes, workspace=tmp_path / "whole")
     with pytest.raises(Killed, match="tuned"):
-        runner.run(file, *changes, at_checkpoint=lambda stage: stage.name == "tuned")
+        runner.run(
+            file, *changes, "checkpoint_seconds=0", at_checkpoint=lambda s: s.name == "tuned"
+        )
     assert forecast(file, *changes)["tuned"] == ["resumes from its checkpoint"]
     resumed = runner.run(file, *changes)["tuned"]
     assert resumed.metrics["resumed_from"] and resumed.ref == whole["tuned"].ref
