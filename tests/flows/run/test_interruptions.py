@@ -88,7 +88,8 @@ def test_of_five_identical_runs_at_once_one_trains(warm):
     from demoflow.flows import run_experiment
 
     def run(context):
-        return context.run(run_experiment, "tiny.toml", overrides=["students.bc.lr=3e-4"])
+        changes = ["students.bc.lr=3e-4", "students.dt=null"]
+        return context.run(run_experiment, "tiny.toml", overrides=changes)
 
     with warm.entered(), ThreadPoolExecutor(5) as threads:
         results = list(threads.map(run, [contextvars.copy_context() for _ in range(5)]))
