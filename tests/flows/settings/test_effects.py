@@ -4,12 +4,14 @@ Experiments go through the real checks, chain and stages, in this process and at
 """
 
 import contextlib
+import functools
 import importlib
 import json
 import re
 import shutil
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -102,12 +104,13 @@ def case(value, *needs):
     return Case(value, needs)
 
 
-DISCRETE, IMAGE = "env.kwargs.discrete=true", "env.kwargs.image=true"
+DISCRETE = "env.kwargs.discrete=true"
+IMAGE = ("env.kwargs.image=true", "expert.channels=[3, 3, 3]", ".channels=[3, 3, 3]")
 LOGITS = DISCRETE, ".labels=probabilities"
 PLAYS = ".validation.episodes=10"
 GOALS = ("env={id='reach.py:Reach', max_episode_steps=6}", ".her={}")
 LOGS = ("env=null", "evaluation=null", "expert=null", "demos={source='logs.zarr'}")
-ESTIMATED = (*LOGS, ".updates=1", ".unknown_endings=truncated")
+ESTIMATED = (*LOGS, ".updates=1", ".members=3", ".hidden=[4]", ".unknown_endings=truncated")
 CURATED = (
     *LOGS,
     "datasets.logs={source='logs.zarr'}",
@@ -135,7 +138,7 @@ EXPERT_CASES = {
     "validation.margin": case("1e6", ".target_return=-100", ".validation.every=32"),
     "hidden": case("[5]"),
     "head_hidden": case("[5]"),
-    "channels": case("[2, 2, 2]", IMAGE),
+    "channels": case("[2, 2, 2]", *IMAGE),
     "shared": case("true"),
     "activation": case("gelu"),
     "lr": case("0.02"),
@@ -207,13 +210,13 @@ STUDENT_CASES = {
     "warmup_updates": case("2"),
     "average_weights": case("0.9"),
     "normalize": case("false"),
-    "channels": case("[2, 2, 2]", IMAGE),
-    "image_size": case("[8, 8]", IMAGE, "env.kwargs.side=16"),
-    "shift": case("1", IMAGE),
-    "pooling": case("spatial-softmax", IMAGE),
+    "channels": case("[2, 2, 2]", *IMAGE),
+    "image_size": case("[8, 8]", *IMAGE, "env.kwargs.side=16"),
+    "shift": case("1", *IMAGE),
+    "pooling": case("spatial-softmax", *IMAGE),
     "encoder": case("probe.py:Encoder"),
     "history": case("3"),
-    "picture_history": case("1", IMAGE, ".history=2"),
+    "picture_history": case("1", *IMAGE, ".history=2"),
     "horizon": case("3"),
     "execute": case("2", ".horizon=3"),
     "relative_to": case("far"),
@@ -300,7 +303,7 @@ OTHER_CASES = {
     "demos.policy": case("t", *TEACHER),
     "demos.replay": case("true"),
     "demos.steps": case("90"),
-    "demos.episodes": case("3", "demos.steps=null"),
+    "demos.episodes": case("3", "demos.steps=null", ".episodes=2"),
     "demos.sample": case("true"),
     "demos.mix": case("[{}, {noise=0.5}]"),
     "demos.mix.share": case("[{share=5}, {noise=0.5}]", "demos.mix=[{}, {noise=0.5}]"),
@@ -347,7 +350,7 @@ OTHER_CASES = {
     "estimate.enabled": case("false", *LOGS),
     "estimate.dataset": case("other", *ESTIMATED, "datasets.other={source='other.zarr'}"),
     "estimate.horizon": case("2", *ESTIMATED),
-    "estimate.members": case("3", *ESTIMATED),
+    "estimate.members": case("4", *ESTIMATED),
     "estimate.hidden": case("[5]", *ESTIMATED),
     "estimate.updates": case("2", *ESTIMATED),
     "estimate.max_steps": case("200", *ESTIMATED),
@@ -521,13 +524,28 @@ def write_inputs(folder):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     write_inputs(folder := tmp_path_factory.mktemp("effects"))
-    with contextlib.chdir(folder), torch_threads(1), memoized_lookups():
+    with (
+        contextlib.chdir(folder),
+        torch_threads(1),
+        memoized_lookups(),
+        # Recording and verifying a tape takes longer than the few updates that it would replay.
+        mock.patch("demoflow.rl_core.nets.tape.MAX_BYTES", 0),
+        # Budgets that no setting lowers.
+        mock.patch("demoflow.rl_core.estimation.support.UPDATES", 60),
+        mock.patch("demoflow.rl_core.envs.independence.MAX_STEPS", 12),
+    ):
         yield folder
+
+
+@functools.cache
+def graph_of(settings, *overrides):
+    """Most cases compare with the same few. `settings` is JSON."""
+    return load_graph(json.loads(settings), overrides, workspace=".demoflow")
 
 
 def results(settings, overrides):
     """What each stage gives, as far as it is asked for. Earlier results are reused."""
-    graph = load_graph(settings, overrides, workspace=".demoflow")
+    graph = graph_of(json.dumps(settings), *overrides)
     home, outputs, datasets = graph.experiment.workspace, {}, {}
     home.create()
     for stage in graph.seeded(graph.experiment.seeds[0]):
