@@ -14,6 +14,7 @@ from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.demos import record
 from demoflow.rl_core.rollout.rollouts import evaluate
 from demoflow.rl_core.training import offline, online
+from demoflow.rl_core.usercode.memo import memoized_lookups
 
 _EXPERT = {
     "num_envs": 8,
@@ -107,10 +108,19 @@ def small(algo, **changes):
     return {**EXPERTS, **STUDENTS}[algo].config(**SETTINGS[algo] | changes)
 
 
+def validated_once(algo, **changes):
+    """After each validation a student records its tapes again, which costs many updates' time."""
+    settings = SETTINGS[algo] | changes
+    validation = settings["validation"] | {"every": settings["updates"]}
+    return small(algo, **changes | {"validation": validation})
+
+
+@memoized_lookups()  # as in a stage, or each env that is made follows its file's imports again
 def train_expert(config, *arguments, **keywords):
     return online.train_expert(learner_of(config), config, *arguments, **keywords)
 
 
+@memoized_lookups()
 def train_student(config, *arguments, **keywords):
     return offline.train_student(learner_of(config), config, *arguments, **keywords)
 
@@ -119,17 +129,20 @@ def probe(name, max_episode_steps=None, **kwargs):
     return EnvConfig(id=f"probe_envs:{name}-v0", max_episode_steps=max_episode_steps, kwargs=kwargs)
 
 
+@memoized_lookups()
 def mean_return(env, policy, episodes=40):
     with EnvPool(env) as pool:
         return np.mean(evaluate(pool, policy, range(episodes)).returns)
 
 
+@memoized_lookups()
 def random_demos(env, episodes):
     with EnvPool(env) as pool:
         spaces = pool.observation_space, pool.action_space
         return EpisodeTable.of(record(pool, RandomPolicy(*spaces), range(episodes)), *spaces)
 
 
+@memoized_lookups()
 def cue_demos(continuous=False, swapped=False):
     """Perfect play of the Cue env, with a teacher's logits and values."""
     env = probe("Cue", continuous=continuous, swapped=swapped)

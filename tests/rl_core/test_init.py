@@ -16,8 +16,10 @@ from demoflow.rl_core.data.init import Init
 from demoflow.rl_core.data.mixture import Demos
 
 SEEN = np.random.default_rng(0).uniform(-1, 1, (400, 2)).astype(np.float32)
-FROZEN = {"updates": 2, "lr": 1e-12, "progress": False}
+FROZEN = {"updates": 2, "lr": 1e-12, "progress": False, "validation": {"every": 2}}
 QUICK = {"updates": 300, "lr": 1e-2, "batch_size": 32, "progress": False}
+QUICK |= {"validation": {"every": 300}}
+BRIEF = QUICK | {"updates": 20, "validation": {"every": 20}}
 OWN = """
 from torch import nn
 from demoflow.rl_core import MLPPolicy, Supervised, SupervisedConfig, imitation_metrics
@@ -81,13 +83,13 @@ def start_from(policy, critics=None):
     ],
 )
 def test_it_starts_as_its_init_acts_and_leaves_that_unchanged(first, settings, then):
-    init = fit(first, arrays(), **QUICK | {"updates": 20}, **settings)
+    init = fit(first, arrays(), **BRIEF, **settings)
     before, shifted = copy.deepcopy(init.state_dict()), arrays(SEEN / 2 + 0.4, SEEN / 4)
     frozen = FROZEN | ({"actor_lr": 1e-12} if then == "cql" else {})
     still = fit(then, shifted, init=init, **frozen)
     still.target_return = init.target_return = 20  # a DT's default follows its demos
     assert first_actions(still) == pytest.approx(first_actions(init), abs=1e-5)
-    moved = fit(then, shifted, init=init, **QUICK | {"updates": 20})
+    moved = fit(then, shifted, init=init, **BRIEF)
     assert first_actions(moved) != pytest.approx(first_actions(init), abs=1e-3)
     torch.testing.assert_close(init.state_dict(), before, rtol=0, atol=0)
 
@@ -135,7 +137,7 @@ def test_demos_are_aligned_to_the_init_by_name_or_refused():
     init = fit("bc", named(SEEN, SEEN / 2, names, rate=30), **FROZEN)
     reverse = {part: order[::-1] for part, order in names.items()}
     ours, theirs = (
-        fit("bc", demos, init=init, **QUICK | {"updates": 20}, validation={"fraction": 0})
+        fit("bc", demos, init=init, **BRIEF | {"validation": {"fraction": 0}})
         for demos in (
             named(SEEN, SEEN / 2, names),
             named(SEEN[:, ::-1], SEEN[:, ::-1] / 2, reverse),
@@ -173,7 +175,7 @@ def test_offsets_stay_as_they_were_in_another_region():
 
 @pytest.mark.parametrize("unit", [1e-4, 1e3])
 def test_it_learns_from_an_input_that_was_constant(unit):
-    init = fit("bc", arrays(SEEN * [1, 0]), **QUICK | {"updates": 20})
+    init = fit("bc", arrays(SEEN * [1, 0]), **BRIEF)
     new = arrays(SEEN * [1, unit])
     old_seen, still = SEEN[:16] * [1, 0], fit("bc", new, init=init, **FROZEN)
     assert still.act(old_seen) == pytest.approx(init.act(old_seen), abs=1e-5)
@@ -181,7 +183,7 @@ def test_it_learns_from_an_input_that_was_constant(unit):
 
 
 def test_inputs_far_from_the_inits_are_not_clipped_away():
-    init, shifted = fit("bc", arrays(), **QUICK | {"updates": 20}), SEEN * np.float32([30, 1])
+    init, shifted = fit("bc", arrays(), **BRIEF), SEEN * np.float32([30, 1])
     with pytest.warns(UserWarning, match=r"observation\[0\] lies 5\d deviations"):
         policy = fit("bc", arrays(shifted), init=init, **QUICK)
     assert np.abs(policy.act(shifted) - SEEN / 2).mean() < 0.04  # clipped, it is 0.08 at best

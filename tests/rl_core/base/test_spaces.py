@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Sequence, Text, Tuple
-from small_runs import probe, random_demos, small, train_expert, train_student
+from small_runs import probe, random_demos, small, train_expert, train_student, validated_once
 
 from demoflow.rl_core.base.errors import InputError
 from demoflow.rl_core.base.packing import Packer
@@ -68,7 +68,7 @@ def trained_policies(env, experts):
         yield train_expert(config, env, 0).policy
     demos = random_demos(env, 4)
     for algo in ("bc", "dt"):
-        yield train_student(small(algo, updates=2, batch_size=4), demos, 0).policy
+        yield train_student(validated_once(algo, updates=2, batch_size=4), demos, 0).policy
 
 
 def assert_they_play(env, experts):
@@ -152,14 +152,16 @@ def test_actions_that_use_little_of_their_box_are_cloned_as_well_as_in_a_tight_o
     errors = []
     for limit in (1, 100, 10_000):
         wide = replace(demos, actions=seen, action_space=Box(-limit, limit, (2,)))
-        errors.append(abs(train_student(small("bc"), wide, 0).policy.act(seen) - seen).mean())
+        errors.append(
+            abs(train_student(validated_once("bc"), wide, 0).policy.act(seen) - seen).mean()
+        )
     assert max(errors) < min(1.5 * errors[0], 0.05)
 
 
 def test_a_student_takes_the_scale_of_unbounded_actions_from_the_demos():
     demos = random_demos(probe("AnySpaces", action_space=Box(-np.inf, np.inf, (1,))), 20)
     demos.actions[:] = 5000 + 100 * demos.actions
-    policy = train_student(small("bc", updates=5), demos, 0).policy
+    policy = train_student(validated_once("bc", updates=5), demos, 0).policy
     assert policy.act(np.zeros((1, 2))).item() == pytest.approx(5000, abs=100)
 
 

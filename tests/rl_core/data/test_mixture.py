@@ -16,6 +16,7 @@ from demoflow.rl_core.data.mixture import Demos
 SEEN = np.random.default_rng(0).uniform(-1, 1, (200, 2)).astype(np.float32)
 PAIR = Box(-9, 9, (2,))
 QUICK = {"updates": 200, "lr": 1e-2, "batch_size": 32, "progress": False}
+QUICK |= {"validation": {"every": 100}}
 ONCE = {"updates": 1, "progress": False}
 
 

@@ -8,7 +8,7 @@ from demoflow.rl_core import Episode, fit
 from demoflow.rl_core.data.arrays import as_table
 
 SPEED = 0.1
-QUICK = {"updates": 400, "lr": 1e-2, "progress": False}
+QUICK = {"updates": 400, "lr": 1e-2, "progress": False, "validation": {"every": 400}}
 STUDENTS = {
     "plain": {"algo": "bc", "hidden": [32, 32]},
     "chunked": {"algo": "bc", "hidden": [32, 32], "history": 2, "horizon": 8, "execute": 4},

@@ -6,7 +6,7 @@ import torch
 from gymnasium.spaces import Box
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_runs import small, train_student
+from small_runs import train_student, validated_once
 
 from demoflow.rl_core import Encoder, InputError, fit
 from demoflow.rl_core.data.arrays import as_table
@@ -16,7 +16,13 @@ pytestmark = pytest.mark.filterwarnings("ignore:Left out", "ignore:Clipped")
 seeded = settings(derandomize=True, max_examples=10, deadline=None, database=None)
 ROWS = 2000
 PROBES = np.random.default_rng(1).uniform(-0.9, 0.9, (200, 2))
-QUICK = {"updates": 200, "hidden": [32], "lr": 1e-2, "progress": False}
+QUICK = {
+    "updates": 200,
+    "hidden": [32],
+    "lr": 1e-2,
+    "progress": False,
+    "validation": {"every": 200},
+}
 
 
 def right(observations):
@@ -65,7 +71,7 @@ def test_outliers_on_both_sides_of_the_split_leave_each_students_figures(algo):
     spoiled = demos()
     for offset, name in enumerate(("observations", "actions", "rewards")):
         spoiled[name][10 + offset :: 400] = 65535
-    config = small(algo, updates=40, validation={"fraction": 0.5})
+    config = validated_once(algo, updates=40, validation={"fraction": 0.5})
     clean, dirty = (train_student(config, as_table(each), 0) for each in (demos(), spoiled))
     assert {span.episode for span in dirty.held_out[0]} & {0, 8, 16, 24, 32}
     for name in ("held_out_loss", "held_out_action_error"):

@@ -22,12 +22,15 @@ class Rule(RandomPolicy):
         self.schema = Schema.of(*spaces)
         self.rule = rule if callable(rule) else lambda seen: np.full(tree_length(seen), rule)
 
+    def reset(self, envs=None, seeds=None):
+        """It draws nothing, so it needs no generator for each of thousands of episodes."""
+
     def act(self, observations, envs=None):
         return np.asarray(self.rule(observations), int).ravel()
 
 
-def estimates(episodes, *rules, spaces=SPACES, **settings):
-    config = EstimateConfig(hidden=(16,), members=4, updates=2, **settings)
+def estimates(episodes, *rules, spaces=SPACES, updates=1, **settings):
+    config = EstimateConfig(hidden=(16,), members=4, updates=updates, **settings)
     policies = {f"rule {i}": Rule(rule, spaces) for i, rule in enumerate(rules)}
     return estimate_returns(policies, EpisodeTable.of(episodes, *spaces), config, Monitor())
 
@@ -116,7 +119,7 @@ def test_a_policy_that_loops_where_the_logs_left_pays_for_it():
         actions = np.concatenate([[0] * (generator.geometric(0.6) - 1) + [1] for _ in range(3)])
         places = np.concatenate([[0], actions.cumsum()]).astype(np.float32)[:, None]
         episodes.append(Episode(places, actions, -np.ones(len(actions)), "terminated"))
-    loops, leaves = estimates(episodes, lambda place: place != 1, 1)
+    loops, leaves = estimates(episodes, lambda place: place != 1, 1, updates=2)
     assert (loops["value"], leaves["value"]) == pytest.approx((-loops["horizon"], -3), abs=0.3)
     assert loops["horizon"] > max(map(len, episodes))
 
@@ -132,7 +135,7 @@ def test_nothing_is_earned_after_a_termination():
         )
         for length in [1, 2, 3, 4] * 30
     ]
-    assert values(episodes, 0, 1) == pytest.approx([4, 1], abs=0.1)
+    assert values(episodes, 0, 1, updates=2) == pytest.approx([4, 1], abs=0.1)
 
 
 def test_the_kind_of_ending_is_asked_for_where_it_decides():
@@ -140,7 +143,8 @@ def test_the_kind_of_ending_is_asked_for_where_it_decides():
     with pytest.raises(InputError, match='unknown_endings = "terminated"'):
         estimates(episodes, 0)
     assert values(episodes, 0, unknown_endings="truncated", horizon=12) == pytest.approx([12])
-    assert values(episodes, 0, unknown_endings="terminated") == pytest.approx([6.2], abs=0.5)
+    ended = values(episodes, 0, unknown_endings="terminated", updates=2)
+    assert ended == pytest.approx([6.2], abs=0.5)
 
 
 def test_an_action_that_was_never_logged_gets_no_interval():
@@ -165,7 +169,7 @@ def test_categories_are_simulated():
     ]
     spaces = Dict(product=Discrete(2), x=SPACES[0]), SPACES[1]
     rules = (lambda seen: seen["product"]), (lambda seen: 1 - seen["product"])
-    assert values(episodes, *rules, spaces=spaces) == pytest.approx([2.5, 0], abs=0.25)
+    assert values(episodes, *rules, spaces=spaces, updates=2) == pytest.approx([2.5, 0], abs=0.25)
 
 
 def test_one_long_series_is_estimated_over_a_part():

@@ -13,6 +13,7 @@ from small_runs import (
     small,
     train_expert,
     train_student,
+    validated_once,
 )
 
 from demoflow.artifacts import load_policy, save_policy
@@ -39,6 +40,7 @@ from demoflow.rl_core.rollout.rollouts import evaluate
 from demoflow.rl_core.rollout.tasks import Task
 from demoflow.rl_core.students.iql import IQL
 from demoflow.rl_core.students.td3bc import TD3BC
+from demoflow.rl_core.usercode.memo import memoized_lookups
 
 QUICK = {"max_steps": 3000, "updates": 800, "batch_size": 64, "lr": 3e-3, "actor_lr": 1e-3}
 QUICK |= {"actor_hidden": (32,), "critic_hidden": (32, 32), "gamma": 0.9, "tau": 0.1}
@@ -56,6 +58,7 @@ def slider_env(**kwargs):
     return EnvConfig(id=f"{slider.__file__}:Slider", kwargs=kwargs)
 
 
+@memoized_lookups()
 def demos_of(env, act):
     with EnvPool(env) as pool:
         spaces = pool.observation_space, pool.action_space
@@ -69,9 +72,10 @@ def clone(name, act=None):
     algo, settings = STARTS[name]
     env = slider_env(discrete=name == "discrete")
     demos = demos_of(env, act or (slider.poor_discrete if name == "discrete" else slider.poor))
-    return env, demos, train_student(small(algo, **settings), demos, 0).policy
+    return env, demos, train_student(validated_once(algo, **settings), demos, 0).policy
 
 
+@memoized_lookups()
 def tune(env, demos, start, monitor=None, score="success", critics=None, **changes):
     monitor = monitor or Checkpoints()
     init = Init(start, policy_kind(start), True, critics or {})
@@ -85,6 +89,7 @@ def tuned(name):
     return tune(*clone(name))
 
 
+@memoized_lookups()
 def success(env, policy):
     with EnvPool(env) as pool:
         return evaluate(pool, policy, range(200)).success_rate
@@ -100,8 +105,8 @@ def test_each_kind_of_start_gets_better_than_its_demos(name):
 def test_mixed_actions_improve_and_keep_to_their_mask():
     env = probe("Panel").model_copy(update={"action_mask": True})  # which raises at a masked one
     demos = random_demos(env, 20)
-    start = train_student(small("bc"), demos, 0).policy
-    result = tune(env, demos, start, score="return", gamma=0, max_steps=2000)
+    start = train_student(validated_once("bc"), demos, 0).policy
+    result = tune(env, demos, start, score="return", gamma=0, max_steps=2000, updates=400)
     assert mean_return(env, start) < 11 and mean_return(env, result.policy) > 14
 
 
@@ -149,7 +154,7 @@ def test_it_learns_from_success_where_the_rewards_say_nothing():
 def test_a_constant_in_the_rewards_does_not_stop_it():
     env = EnvConfig(id=f"{slider.__file__}:Endless", max_episode_steps=8)
     start = clone("plain")[2]
-    result = tune(env, None, start, score="return")
+    result = tune(env, None, start, score="return", updates=400)
     assert mean_return(env, result.policy) > mean_return(env, start) + 0.5
 
 

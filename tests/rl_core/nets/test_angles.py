@@ -9,6 +9,8 @@ from demoflow.artifacts.interop.onnx_export import export_onnx
 from demoflow.rl_core import Episode, InputError, fit
 
 ROLL = {"angles": "[0]", "relative_to": "[0:1]", "updates": 300, "lr": 1e-2, "progress": False}
+ROLL |= {"validation": {"every": 300}}
+BRIEF = ROLL | {"updates": 20, "validation": {"every": 20}}
 STUDENTS = {
     "plain": {"algo": "bc", "hidden": [32]},
     "chunked": {"algo": "bc", "hidden": [32], "history": 2, "horizon": 4, "differences": True},
@@ -64,16 +66,16 @@ def test_a_roll_that_is_seen_to_wrap_need_not_be_named():
 def test_a_goal_that_wraps_is_learned_as_if_it_were_named(named):
     seen = wrap(np.pi + np.random.default_rng(0).uniform(-0.7, 0.7, (1000, 2)))
     actions = wrap(seen[:, :1] + 0.2 * wrap(seen[:, 1:] - seen[:, :1]))
-    arrays, quick = {"observations": seen, "actions": actions}, ROLL | {"updates": 20}
+    arrays = {"observations": seen, "actions": actions}
     with pytest.warns(UserWarning, match=r"Added to `angles` .*\[1\]"):
-        found = fit("bc", arrays, **quick | {"angles": named})
-    told = fit("bc", arrays, **quick | {"angles": "[0:2]"})
+        found = fit("bc", arrays, **BRIEF | {"angles": named})
+    told = fit("bc", arrays, **BRIEF | {"angles": "[0:2]"})
     assert found.act(seen) == pytest.approx(told.act(seen))
 
 
 def test_angles_that_count_turns_are_not_wrapped():
     rolls = np.linspace(-20, 20, 500)[:, None]
-    policy = fit("bc", {"observations": rolls, "actions": rolls + 0.1}, **ROLL | {"updates": 20})
+    policy = fit("bc", {"observations": rolls, "actions": rolls + 0.1}, **BRIEF)
     assert policy.act([[15.0]]).item() == pytest.approx(15.1, abs=0.01)
 
 

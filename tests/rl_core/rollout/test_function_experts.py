@@ -1,5 +1,7 @@
 """A user's expert has a memory and random draws of its own in each episode."""
 
+import gc
+
 import numpy as np
 import pytest
 from small_runs import probe
@@ -80,7 +82,9 @@ def test_a_stateless_expert_is_loaded_once(expert, capsys):
     assert capsys.readouterr().out == "loading\n"
 
 
-def test_copies_that_would_fill_the_memory_are_refused(expert, monkeypatch):
+def test_copies_that_would_fill_the_memory_are_refused(expert, monkeypatch, request):
+    gc.freeze()  # as a worker does, or a collection searches all that the tests have imported
+    request.addfinalizer(gc.unfreeze)
     monkeypatch.setattr(expert_copies, "SLOW_LOAD_SECONDS", -1)
     monkeypatch.setattr(expert_copies, "usable_memory", lambda: 1000)
     with EnvPool(probe("Tally")) as pool, pytest.raises(StageError, match=r"act\.stateless = True"):

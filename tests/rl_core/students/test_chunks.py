@@ -22,6 +22,7 @@ ROBOT = Dict(
 )
 ARM = Box(-20, 20, (2,))
 CHUNKS = {"history": 3, "picture_history": 2, "horizon": 4, "execute": 3, "updates": 3}
+CHUNKS |= {"validation": {"every": 3}}
 FEATURES = {"relative_to": "state[0:2]", "angles": "state[2]", "differences": True}
 PICTURES = {"shift": 1, "pooling": "spatial-softmax", "channels": (2, 2, 2)}
 

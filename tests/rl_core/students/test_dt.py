@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
-from small_runs import cue_demos, numbered_demos, probe, small, train_student
+from small_runs import cue_demos, numbered_demos, probe, small, train_student, validated_once
 
 from demoflow.rl_core.base.episode import Episode, EpisodeTable
 from demoflow.rl_core.base.errors import InputError
@@ -205,7 +205,9 @@ def test_it_asks_for_the_best_from_its_start_unless_it_is_given_a_target():
         for start, action, paid in [(0, 1, 10.0), (0, 0, 8.0), (1, 1, 0.0), (1, 0, 2.0)]
     ]
     demos = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
-    config = small("dt", context=1, updates=300, expectile=0.999, validation={"fraction": 0})
+    config = validated_once(
+        "dt", context=1, updates=300, expectile=0.999, validation={"fraction": 0}
+    )
     policy, asked = train_student(config, demos, 0).policy, []
     policy.embed_return.register_forward_pre_hook(lambda _, x: asked.append(x[0].flatten()))
 
@@ -227,7 +229,7 @@ def test_it_asks_for_the_best_that_its_start_allows():
         for better in (0, 0, 0, 1) * 5
     ]
     table = EpisodeTable.of(episodes, Box(0, 1, (1,)), Discrete(2))
-    policy = train_student(small("dt", updates=400, context=2), table, 0).policy
+    policy = train_student(validated_once("dt", updates=400, context=2), table, 0).policy
     starts = torch.tensor([[0.0], [1.0]])
     zeros = torch.zeros(2)
     asked = policy.returns_to_go(starts, zeros, policy.observation_tokens(starts), zeros)

@@ -1,6 +1,7 @@
 """Students that get more out of demos than plain cloning does."""
 
 from dataclasses import replace
+from functools import cache
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from small_runs import (
     random_demos,
     small,
     train_student,
+    validated_once,
 )
 
 from demoflow.rl_core import Episode, InputError, TrainingData
@@ -44,8 +46,14 @@ def test_cloning_weights_are_capped_and_free_of_the_rewards_scale():
     ],
 )
 def test_random_demos_are_enough_with_their_rewards(algo, changes, solves, continuous):
-    env = probe("Cue", continuous=continuous)
-    demos = random_demos(env, 400)
+    config = validated_once(algo, updates=400, batch_size=64, **changes)
+    policy = train_student(config, poor_demos(continuous), 0).policy
+    assert (mean_return(probe("Cue", continuous=continuous), policy) > 0.85) == solves
+
+
+@cache
+def poor_demos(continuous):
+    demos = random_demos(probe("Cue", continuous=continuous), 400)
     if not continuous:  # tip plain cloning towards the wrong answer
         wrong = cue_demos(swapped=True)
         demos = type(demos).of(
@@ -53,8 +61,7 @@ def test_random_demos_are_enough_with_their_rewards(algo, changes, solves, conti
             demos.observation_space,
             demos.action_space,
         )
-    config = small(algo, updates=400, batch_size=64, **changes)
-    assert (mean_return(env, train_student(config, demos, 0).policy) > 0.85) == solves
+    return demos
 
 
 def episodes_of(table):
@@ -87,7 +94,7 @@ def test_probabilities_as_labels_follow_the_logits_and_not_the_actions(algo):
     demos = cue_demos()
     misplayed = replace(demos, actions=1 - demos.actions)
     for labels, expected in (("probabilities", 1), ("played", 0)):
-        student = train_student(small(algo, labels=labels), misplayed, 0)
+        student = train_student(validated_once(algo, labels=labels), misplayed, 0)
         assert mean_return(probe("Cue"), student.policy) == expected
 
 
@@ -103,7 +110,7 @@ def test_dagger_learns_what_its_demos_lack_from_the_expert(continuous):
         return 3 + 2.0 * cues[:, None] if continuous else cues.astype(int)
 
     expert.act = act
-    config = small("dagger", updates=200, demo_steps=2, rounds=4, labels_per_round=6)
+    config = validated_once("dagger", updates=200, demo_steps=2, rounds=4, labels_per_round=6)
     student = train_student(config, demos, 0, env, expert=expert)
     assert mean_return(env, student.policy) > 0.9  # its one demo shows only one of the two cues
     assert (sum(asked), student.metrics["labels"]) == (24, 26)
@@ -116,7 +123,7 @@ def test_reading_ahead_keeps_the_order():
 @pytest.mark.parametrize("algo", ["bc", "dt"])
 def test_bfloat16_learns_and_keeps_float32_weights(algo):
     exact, mixed = (
-        train_student(small(algo, precision=precision), cue_demos(), 0).policy
+        train_student(validated_once(algo, precision=precision), cue_demos(), 0).policy
         for precision in ("float32", "bfloat16")
     )
     assert mean_return(probe("Cue"), mixed) == 1

@@ -18,7 +18,9 @@ OWN = Path(__file__).parents[3] / "examples/own/smoothed.py"
 
 def train(algo="bc", episodes=None, **settings):
     episodes = demos(ORDERED) if episodes is None else episodes
-    return fit(algo, episodes, progress=False, **{"updates": 60, "batch_size": 32} | settings)
+    settings = {"updates": 60, "batch_size": 32} | settings
+    once = {"every": settings["updates"]}  # as it records its tapes again after each validation
+    return fit(algo, episodes, progress=False, validation=once, **settings)
 
 
 @pytest.fixture(scope="module")

@@ -19,6 +19,7 @@ from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.demos import record
 from demoflow.rl_core.rollout.scripted_policy import ScriptedPolicy
 from demoflow.rl_core.students.bc import BC
+from demoflow.rl_core.usercode.memo import memoized_lookups
 
 LSTM = {"recurrent": True, "lstm_size": 16}
 STUDENTS = {
@@ -34,6 +35,7 @@ def cue_env(continuous=False):
 
 
 @cache
+@memoized_lookups()
 def demos(continuous):
     with EnvPool(cue_env(continuous)) as pool:
         episodes = record(pool, ScriptedPolicy.of(pool), range(100, 200))
@@ -42,7 +44,8 @@ def demos(continuous):
 
 def train(name, monitor=None, **changes):
     algo, continuous, settings = STUDENTS[name]
-    config = small(algo, **{"updates": 150, "batch_size": 64} | settings | changes)
+    quick = {"updates": 150, "batch_size": 64, "validation": {"fraction": 0.2, "every": 150}}
+    config = small(algo, **quick | settings | changes)
     env = cue_env(continuous)
     with EnvPool(env) as pool:
         expert = ScriptedPolicy.of(pool) if config.needs_expert else None
@@ -85,8 +88,9 @@ def test_each_env_has_its_own_memory_until_it_is_reset():
 @pytest.mark.parametrize("name", ["discrete", "dagger"])
 def test_it_resumes_exactly(name):
     first = Checkpoints(save_at=7)
-    unbroken = train(name, first, **LSTM, updates=12)
-    resumed = train(name, Checkpoints(state=first.state), **LSTM, updates=12)
+    short = {"updates": 12, "validation": {"fraction": 0.2, "every": 4}}
+    unbroken = train(name, first, **LSTM, **short)
+    resumed = train(name, Checkpoints(state=first.state), **LSTM, **short)
     torch.testing.assert_close(resumed.state_dict(), unbroken.state_dict(), rtol=0, atol=0)
 
 

@@ -10,6 +10,7 @@ from small_runs import (
     random_demos,
     small,
     train_student,
+    validated_once,
 )
 
 from demoflow.rl_core.base.errors import InputError, StageError
@@ -19,7 +20,7 @@ from demoflow.rl_core.envs.config import EnvConfig
 @pytest.mark.parametrize("swapped", [False, True], ids=["right_demos", "control_wrong_demos"])
 @pytest.mark.parametrize(("algo", "continuous"), STUDENT_CASES)
 def test_students_solve_the_probe_only_from_right_demos(algo, continuous, swapped):
-    student = train_student(small(algo), cue_demos(continuous, swapped), seed=0)
+    student = train_student(validated_once(algo), cue_demos(continuous, swapped), seed=0)
     score = mean_return(probe("Cue", continuous=continuous), student.policy)
     assert score < 0.1 if swapped else score > 0.9
     assert (student.metrics["stop_reason"], student.metrics["updates"]) == ("budget", 100)
@@ -30,20 +31,20 @@ def test_students_solve_the_probe_only_from_right_demos(algo, continuous, swappe
 
 
 def test_held_out_scores_show_that_random_actions_cannot_be_learned():
-    metrics = train_student(small("bc"), random_demos(probe("Tally"), 400), seed=0).metrics
+    metrics = train_student(validated_once("bc"), random_demos(probe("Tally"), 400), seed=0).metrics
     assert metrics["held_out_accuracy"] == pytest.approx(0.5, abs=0.12)
     assert metrics["held_out_loss"] == pytest.approx(np.log(2), abs=0.05)
 
 
 def test_distillation_matches_the_teachers_logits_and_values():
-    policy = train_student(small("distill", updates=200), cue_demos(), seed=0).policy
+    policy = train_student(validated_once("distill", updates=200), cue_demos(), seed=0).policy
     columns = policy.teach(np.float32([[1, 0, 0], [0, 1, 1]]))
     np.testing.assert_allclose(columns["logits"], [[0, 2], [2, 0]], atol=0.1)
     np.testing.assert_allclose(columns["values"], [20, 30], atol=1)
 
 
 def test_a_dt_earns_what_it_is_asked_for_from_random_play():
-    config = small("dt", updates=300, batch_size=32)
+    config = validated_once("dt", updates=300, batch_size=32)
     policy = train_student(config, random_demos(probe("Tally"), 300), seed=0).policy
     earned = []
     for policy.target_return in range(5):

@@ -8,7 +8,15 @@ import pytest
 import torch
 from gymnasium.spaces import Box
 from pydantic import ValidationError
-from small_runs import mean_return, numbered_demos, probe, random_demos, small, train_student
+from small_runs import (
+    mean_return,
+    numbered_demos,
+    probe,
+    random_demos,
+    small,
+    train_student,
+    validated_once,
+)
 from torch import nn
 
 from demoflow.rl_core import TrainingData
@@ -83,7 +91,7 @@ def test_td3bc_backs_up_the_lower_target(ending, penalty, backups):
 )
 def test_td3bc_improves_on_random_demos(changes, solves):
     env = probe("Cue", continuous=True)
-    config = small("td3bc", updates=600, batch_size=64, **changes)
+    config = validated_once("td3bc", updates=600, batch_size=64, **changes)
     policy = train_student(config, random_demos(env, 400), 0).policy
     assert (mean_return(env, policy) > 0.85) == solves
 

@@ -22,6 +22,8 @@ from demoflow.rl_core.envs.pool import EnvPool
 from demoflow.rl_core.rollout.demos import Recorder
 from demoflow.rl_core.rollout.demos_config import DemosConfig
 
+EVERY_10 = {"fraction": 0.2, "every": 10}  # so it validates before update 17, and after it
+
 
 def assert_resumes_exactly(train, step):
     first = Checkpoints(save_at=step)
@@ -88,7 +90,7 @@ def test_the_other_replays_resume_exactly(env, changes):
 
 
 def test_dagger_resumes_exactly_between_rounds():
-    config = small("dagger", updates=30, rounds=4, labels_per_round=10)
+    config = small("dagger", updates=30, rounds=4, labels_per_round=10, validation=EVERY_10)
     demos, env = cue_demos(), probe("Cue")
     expert = RandomPolicy(demos.observation_space, demos.action_space)
     assert_resumes_exactly(lambda m: train_student(config, demos, 0, env, "cpu", m, expert), 17)
@@ -96,7 +98,8 @@ def test_dagger_resumes_exactly_between_rounds():
 
 @pytest.mark.parametrize(("algo", "continuous"), [*STUDENT_CASES, ("iql", False), ("iql", True)])
 def test_a_student_resumes_exactly(algo, continuous):
-    config, demos = small(algo, updates=30, warmup_updates=5), cue_demos(continuous)
+    config = small(algo, updates=30, warmup_updates=5, validation=EVERY_10)
+    demos = cue_demos(continuous)
     assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)
 
 
@@ -107,7 +110,8 @@ def test_a_dt_with_dropout_and_validation_episodes_resumes_exactly():
 
 
 def test_a_student_that_is_told_its_task_resumes_exactly():
-    config, demos = small("iql", updates=30), as_table(sentences.demos(sentences.ORDERED))
+    config = small("iql", updates=30, validation=EVERY_10)
+    demos = as_table(sentences.demos(sentences.ORDERED))
     assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)
 
 
@@ -169,5 +173,5 @@ def test_flow_matching_resumes_with_its_noise_and_its_averaged_weights():
     ("algo", "continuous"), [("iql", True), ("td3bc", True), ("cql", True), ("cql", False)]
 )
 def test_a_learner_of_values_resumes_exactly(algo, continuous):
-    config, demos = small(algo, updates=30), cue_demos(continuous)
+    config, demos = small(algo, updates=30, validation=EVERY_10), cue_demos(continuous)
     assert_resumes_exactly(lambda monitor: train_student(config, demos, 0, monitor=monitor), 17)
