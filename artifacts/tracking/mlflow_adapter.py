@@ -194,6 +194,22 @@ def drop_connections() -> None:
             engine.dispose()
 
 
+def raise_if_mute(client: "MlflowClient") -> None:
+    """Asks a server once. MLflow's own requests would wait out their time-out at every retry."""
+    from mlflow.exceptions import MlflowException
+    from mlflow.utils.credentials import get_default_host_creds
+    from mlflow.utils.rest_utils import http_request
+    from requests import Timeout
+
+    if client.tracking_uri.startswith("http"):
+        server = get_default_host_creds(client.tracking_uri)
+        try:
+            http_request(server, "/health", "GET", max_retries=0, retry_read_errors=False)
+        except MlflowException as error:
+            if isinstance(error.__cause__, Timeout):  # any other fault may pass with a retry
+                raise
+
+
 def without_checking_requirements() -> AbstractContextManager[Any]:
     """To warn of a mismatch with what is installed, MLflow would list every package's files."""
     from unittest.mock import patch

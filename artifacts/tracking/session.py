@@ -15,6 +15,7 @@ from ...rl_core.base.errors import DemoflowError
 from ..store.workspace import Workspace
 from .backlog import Backlog
 from .failures import Outage, TransientError, failure_of
+from .mlflow_adapter import raise_if_mute
 from .mlflow_client import tracking_uri, writing
 from .runs import Tracker
 
@@ -33,7 +34,8 @@ class Session:
         self._opening, self._held = threading.Lock(), ExitStack()
         self._answered = False
         self._down_since: float | None = None
-        self._next_try_at = 0.0
+        self._failure: TransientError | None = None
+        self._failed_at = self._next_try_at = 0.0
         self._given_up: Outage | None = None
         self._warned: set[type] = set()
         self.backlog = Backlog()
@@ -72,18 +74,21 @@ class Session:
 
     def _try(self, action: Callable[[Tracker], T]) -> T:
         started = time.monotonic()
+        if self._failure and started < self._failed_at + PAUSE_SECONDS:
+            raise self._failure  # which may have taken all the patience that there is
         try:
             result = action(self._open())
         except Exception as error:
             failure, now = failure_of(error, tracking_uri(self.workspace)), time.monotonic()
             if isinstance(failure, TransientError):
                 self._down_since = self._down_since or started
+                self._failure, self._failed_at = failure, now
                 self._next_try_at = now + max(BACKOFF_SECONDS, 5 * (now - started))
             if failure is error:
                 raise
             raise failure from error
         self._answered, self._next_try_at = True, 0.0
-        self._down_since = self._given_up = None
+        self._down_since = self._failure = self._given_up = None
         return result
 
     def _open(self) -> Tracker:
@@ -93,6 +98,8 @@ class Session:
                     held.enter_context(writing(self.workspace))
                     self._tracker = Tracker(self.workspace, self.warn)
                     self._held = held.pop_all()
+            if not self._answered:
+                raise_if_mute(self._tracker.client)
             return self._tracker
 
     def _warn_once(self, failure: DemoflowError, next_step: str) -> None:

@@ -78,7 +78,7 @@ def test_an_outage_is_waited_out_at_the_end_and_the_promotion_is_decided(served,
     monkeypatch.setattr("demoflow.artifacts.tracking.session.PATIENCE_SECONDS", (600, 600))
     refusals = [429, 503, 429, 502, 429]
     changes = ("--set=name=busy", "--set=promotion.policies=bc", "--set=students.dt=null")
-    with troubled(served, lambda _: refusals and refusals.pop()):
+    with troubled(served, lambda path: "/api/" in path and refusals and refusals.pop()):
         outcome = served.call("run", "tiny.toml", "--json", *changes)
     assert (outcome.status, refusals) == (0, []) and outcome.stderr.count("Warning") == 1
     assert "busy or restarting (429)" in outcome.stderr
@@ -184,6 +184,20 @@ def test_an_interruption_does_not_wait_for_an_mlflow_that_hangs(warm, monkeypatc
     assert warm.call("run", "tiny.toml", "--set", "students.bc.lr=3e-4").status == 130
     released.set()
     assert wait_for(lambda: waited_out) == [False]
+
+
+def test_a_server_that_never_answers_is_waited_for_once(warm, monkeypatch):
+    monkeypatch.setattr("demoflow.artifacts.tracking.session.PATIENCE_SECONDS", (1, 600))
+    monkeypatch.setattr("demoflow.artifacts.tracking.session.PAUSE_SECONDS", 20)
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{mute.getsockname()[1]}")
+        outcome = warm.call("run", "tiny.toml", "--set", "students.dt=null")
+        assert outcome.status == 0 and "MLflow is still away" in outcome.stderr
+        mute.setblocking(False)
+        mute.accept()[0].close()
+        with pytest.raises(BlockingIOError):  # no second request is waiting
+            mute.accept()
 
 
 def test_a_stage_that_fails_before_mlflow_answers_still_has_its_run(warm, monkeypatch):
