@@ -55,8 +55,6 @@ class TemporaryServer(ServerProcess):
         settings["PREFECT_SERVER_API_CSRF_PROTECTION_ENABLED"] = "false"
         # Nobody watches, so tasks' states are written together: each second, and as it stops.
         settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "500"
-        if not (workspace.prefect_home / "prefect.db").exists():  # so it has no automations
-            settings["PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED"] = "false"
         log = workspace.prefect_home / "server.log"
         super().__init__("Prefect", __name__, workspace, listener, log, settings)
 
