@@ -55,6 +55,10 @@ def _check_in_env(experiment: Experiment, facts: Facts, students: Students) -> N
     if not (experiment.env and facts.env):
         return
     env, schema = experiment.env, facts.env.student
+    for table, config in {"env": env, "expert": experiment.expert}.items():
+        for name in getattr(config, "files", ()):
+            if not (path := experiment.base / name).exists():
+                raise InputError(f"{table}.files: {path} does not exist.")
     if experiment.expert:
         _check_expert(experiment.expert, experiment, env.for_expert(), facts.env.expert)
     _check_recordings(experiment)

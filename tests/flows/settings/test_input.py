@@ -35,6 +35,7 @@ def assert_refused(outcome, message):
         ("evalution.episodes=1", "evalution: unknown key. Did you mean 'evaluation'?"),
         ("env.id=Cartpole-v1", "env.id: unknown env 'Cartpole-v1'. Did you mean 'CartPole-v1'?"),
         ("env.kwargs.colour=1", "colour"),
+        ("env.files=['nope.txt']", "env.files: "),
         ("expert.algo=pop", "expert.algo: unknown algorithm 'pop'. Did you mean 'ppo'?"),
         ("expert.algo=sac", "expert.algo: 'sac' does not suit the discrete actions"),
         ("students.bc.loss=mes", "students.bc.loss: unknown value 'mes'. Did you mean 'mse'?"),
