@@ -70,7 +70,8 @@ class Averages:
 
     def add(self, metrics: Mapping[str, Any]) -> None:
         for name, value in metrics.items():
-            self._values[name].append(value.detach() if hasattr(value, "detach") else value)
+            attached = getattr(value, "requires_grad", False)
+            self._values[name].append(value.detach() if attached else value)
 
     def pop(self, when: str) -> dict[str, float]:
         means = {name: sum(map(float, v)) / len(v) for name, v in self._values.items()}

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..base.state import Block, State, Stateful
 
 BLOCK_BYTES = 8 * 2**20
+CPU = torch.device("cpu")
 
 
 class Ring(Stateful):
@@ -107,20 +108,20 @@ class Replay(Ring):
     ) -> list[ReplayBatch]:
         """Many batches in one go, which costs little more than one."""
         columns = self.gather(self.draw(generator, batches * batch_size), generator)
-        if batches == 1 and str(device) == "cpu":
+        on_cpu = device == CPU
+        if batches == 1 and on_cpu:
             return [ReplayBatch(*map(torch.from_numpy, columns))]
         stacks = [column.reshape(batches, batch_size, *column.shape[1:]) for column in columns]
         # Splitting an array costs less than splitting a tensor, but a GPU wants few transfers.
         pieces = [
-            map(torch.from_numpy, x) if str(device) == "cpu" else torch.from_numpy(x).to(device)
-            for x in stacks
+            map(torch.from_numpy, x) if on_cpu else torch.from_numpy(x).to(device) for x in stacks
         ]
         return [ReplayBatch(*batch) for batch in zip(*pieces, strict=True)]
 
     def gather(self, rows: np.ndarray, generator: np.random.Generator) -> tuple[np.ndarray, ...]:
         """ReplayBatch's columns. Sums stop at an episode's end, and at the newest step."""
         last = rows
-        rewards = self.get("rewards", rows).astype(np.float32) + self.reward_offset
+        rewards = self.get("rewards", rows).astype(np.float32, copy=False) + self.reward_offset
         discounts = np.full(len(rows), self.gamma, np.float32)
         for _ in range(self.n_step - 1):
             goes_on = ~self.get("ended", last) & (last + self.num_envs < self.added)

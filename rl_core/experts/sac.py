@@ -106,9 +106,10 @@ class SAC(ReplayLearner[SACConfig]):
         self.target = target_copy(self.critic)
         self.target_weights = flatten(list(self.target.parameters()))  # one call moves them all
         self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
-        self.target_entropy = (
+        entropy = (
             -self.policy.action_size if config.target_entropy is None else config.target_entropy
         )
+        self.target_entropy = torch.tensor(float(entropy), device=device)
         self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr, taped=True)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=True)
         self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)

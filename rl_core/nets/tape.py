@@ -118,10 +118,12 @@ def on_arrays(function: Callable[..., Tensor], device: torch.device) -> Callable
         return {"result": function(*inputs.values())}
 
     def call(*arrays: np.ndarray) -> np.ndarray:
-        inputs = {str(i): torch.from_numpy(array).to(device) for i, array in enumerate(arrays)}
-        return tape(inputs)["result"].numpy(force=True).copy()
+        inputs = {str(i): torch.from_numpy(array) for i, array in enumerate(arrays)}
+        if on_cpu:
+            return tape(inputs)["result"].numpy().copy()
+        return tape({name: x.to(device) for name, x in inputs.items()})["result"].cpu().numpy()
 
-    tape = Tape(result)
+    tape, on_cpu = Tape(result), torch.device(device).type == "cpu"
     return call
 
 
