@@ -132,7 +132,7 @@ class DQN(ReplayLearner[DQNConfig]):
         metrics = super().learn(transitions)
         return {**metrics, "epsilon": self.epsilon} if metrics else {}
 
-    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+    def update(self, batch: ReplayBatch) -> Metrics:
         self.optimizer.lr = self.lr
         metrics = self.optimizer.minimize(self.losses, batch)
         if self.updates % self.config.target_every == 0:

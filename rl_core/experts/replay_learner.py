@@ -4,7 +4,6 @@ import math
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-from torch import Tensor
 
 from ..base.spaces import is_image
 from ..base.state import Stateful
@@ -63,7 +62,7 @@ class ReplayLearner(Stateful, Generic[C]):
         self.held = np.where(expired, random.T, self.held.T).T.astype(random.dtype, order="C")
         return self.held
 
-    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+    def update(self, batch: ReplayBatch) -> Metrics:
         raise NotImplementedError
 
     def learn(self, transitions: Transitions) -> Metrics:

@@ -15,7 +15,7 @@ from gymnasium import Space
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from ..data.learner import Task
+from ..data.learner import Metrics, Task
 from ..data.replay import ReplayBatch
 from ..nets.encoders import Encoder
 from ..nets.network_policy import NetworkPolicy
@@ -106,10 +106,9 @@ class SAC(ReplayLearner[SACConfig]):
         self.target = target_copy(self.critic)
         self.target_weights = flatten(list(self.target.parameters()))  # one call moves them all
         self.log_alpha = torch.tensor(math.log(config.alpha), device=device, requires_grad=True)
-        entropy = (
+        self.target_entropy = (
             -self.policy.action_size if config.target_entropy is None else config.target_entropy
         )
-        self.target_entropy = torch.tensor(float(entropy), device=device)
         self.actor_optimizer = Optimizer(self.policy.parameters(), config.lr, taped=True)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=True)
         self.alpha_optimizer = Optimizer([self.log_alpha], config.alpha_lr)
@@ -128,7 +127,7 @@ class SAC(ReplayLearner[SACConfig]):
             return self.hold(self.generator.uniform(-1, 1, shape).astype(np.float32))
         return self.perturbed(observations, self.generator.standard_normal(shape, np.float32))
 
-    def update(self, batch: ReplayBatch) -> dict[str, Tensor]:
+    def update(self, batch: ReplayBatch) -> Metrics:
         self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr
         critic = self.critic_optimizer.minimize(self.critic_losses, batch)
         actor = self.actor_optimizer.minimize(self.actor_losses, batch)

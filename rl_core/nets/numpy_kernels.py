@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy._core.umath import clip  # type: ignore  # what np.clip calls, without its Python
 from torch import Tensor
 
 Kernel = Callable[[], Any]
@@ -24,17 +25,24 @@ def _one(call: Callable[..., Any]) -> Callable[..., list[Kernel]]:
 
 
 def _reduce(how: Any, out: Any, x: Any, dims: Any = (), keep: bool = False) -> list[Kernel]:
+    if dims == (0,) and x.ndim > 1 and len(x) == 2 and x.dtype == out.dtype:  # twin critics
+        return [partial(how, x[0], x[1], out=out[0] if keep else out)]
     return [partial(how.reduce, x, dims or None, None, out, keep)]
 
 
 def _mean(out: Any, x: Any) -> list[Kernel]:
-    return [*_reduce(np.add, out, x), partial(np.divide, out, np.array(x.size, np.float32), out)]
+    if not x.flags.c_contiguous:
+        return []
+    weights = np.full(x.size, 1 / x.size, np.float32)
+    return [partial(np.ndarray.dot, x.reshape(1, -1), weights, out.reshape(1))]
 
 
 def _clamp(out: Any, x: Any, low: Any = ZERO, high: Any = None) -> list[Kernel]:
-    raised: list[Kernel] = [] if low is None else [partial(np.maximum, x, low, out=out)]
-    lowered = partial(np.minimum, out if raised else x, high, out=out)
-    return raised + ([] if high is None else [lowered])
+    if high is None:
+        return [partial(np.maximum, x, low, out=out)]
+    if low is None:
+        return [partial(np.minimum, x, high, out=out)]
+    return [partial(clip, x, low, high, out)]
 
 
 def _addcmul(out: Any, x: Any, a: Any, b: Any) -> list[Kernel]:

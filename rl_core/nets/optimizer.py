@@ -38,6 +38,11 @@ def lr_multiplier(update: int, updates: int, warmup: int, cosine: bool) -> float
     return (1 + math.cos(angle)) / 2 if cosine else 1
 
 
+def _copy(value: Tensor) -> Tensor | float:
+    """A float costs far less than a tensor, but a GPU would stop to give one."""
+    return value.item() if value.is_cpu and not value.dim() else value.clone()
+
+
 class Optimizer(Stateful):
     """AdamW, or SGD with momentum `betas[0]`. Only the `decayed` parameters decay."""
 
@@ -69,21 +74,23 @@ class Optimizer(Stateful):
         self.steps = 0
         self._taped, self._tapes = taped, dict[Any, Tape]()
 
-    def minimize(self, losses: Callable[[Any], Tensors], batch: Any) -> dict[str, Tensor]:
+    def minimize(self, losses: Callable[[Any], Tensors], batch: Any) -> dict[str, Any]:
         """Take one step down `losses(batch)["loss"]`, and give all that `losses` gives.
 
-        Other networks that the loss passes through are left alone.
+        Other networks that the loss passes through are left alone. From a tape on a CPU, a single
+        number comes as a float.
         """
         if self._taped and getattr(losses, "__module__", "").startswith("demoflow.rl_core."):
             if losses not in self._tapes:
                 self._tapes[losses] = Tape(
                     lambda batch: {**self._differentiate(losses(batch)), GRADIENT: self.gradient}
                 )
-            metrics = self._tapes[losses](batch)
+            replayed = self._tapes[losses](batch).items()
+            metrics = {name: _copy(value) for name, value in replayed if name != GRADIENT}
         else:
-            metrics = self._differentiate(losses(batch))
+            metrics = {k: v.clone() for k, v in self._differentiate(losses(batch)).items()}
         self._step()
-        return {name: value.clone() for name, value in metrics.items() if name != GRADIENT}
+        return metrics
 
     def minimize_sum(
         self, losses: Callable[[Any], Tensors], pieces: Iterable[Any]
@@ -98,9 +105,12 @@ class Optimizer(Stateful):
         self.descend(gradient)
         return sums
 
-    def descend(self, gradient: Tensor) -> None:
+    def descend(self, gradient: Tensor | float) -> None:
         """One step, given the flat gradient."""
-        self.gradient.copy_(gradient)
+        if isinstance(gradient, Tensor):
+            self.gradient.copy_(gradient)
+        else:
+            self.gradient.fill_(gradient)
         self._step()
 
     def _differentiate(self, metrics: Tensors) -> Tensors:

@@ -180,6 +180,7 @@ def gradient(function, x):
         lambda x: x.sum(0) + x.amin(1, keepdim=True) + x.mean() + x.sum() + x.sum([]),
         lambda x: x.argmax(1, keepdim=True) + x.argmax(0) + x.argmax(),
         lambda x: (y := torch.stack([x, -x / 2])).sum(1, keepdim=True) + y.sum(2)[..., None],
+        lambda x: (y := torch.stack([x, -x / 2])).amin(0) + y.sum(0, keepdim=True) + y.mT.mean(),
         lambda x: torch.cat([x.clamp(max=1), x.clamp(-1), x.clamp(0, 2)], dim=-1) ** 2,
         lambda x: torch.where((x > 0).logical_and_(x <= 2), x, torch.addcmul(x, x, x[0])),
         lambda x: (x + 0).masked_fill_(x[:, :1] >= 0, 7),
@@ -192,8 +193,8 @@ def gradient(function, x):
     ],
     ids=[
         *("chain", "compare", "clamp", "half_clamp", "product", "fills", "infinite"),
-        *("reductions", "argmax", "twin_sums", "joined", "chosen", "masked", "counted", "whole"),
-        *("squares", "mean_gradient", "one_gradient", "sum_gradient"),
+        *("reductions", "argmax", "twin_sums", "twins", "joined", "chosen", "masked", "counted"),
+        *("whole", "squares", "mean_gradient", "one_gradient", "sum_gradient"),
     ],
 )
 @pytest.mark.filterwarnings("error")
