@@ -9,6 +9,7 @@ from demoflow.rl_core import MLP, TwinMLP, fit
 from demoflow.rl_core.algorithms import learner_of
 from demoflow.rl_core.nets.images import spatial_softmax
 from demoflow.rl_core.nets.networks import ResidualMLP
+from demoflow.rl_core.nets.optimizer import Optimizer
 from demoflow.rl_core.training.offline import train_student as train_with
 
 CASES = [(algo, False) for algo in ("bc", "distill", "dt", "iql", "cql")]
@@ -16,12 +17,12 @@ CASES += [(algo, True) for algo in ("bc", "dt", "iql", "cql", "td3bc", "flow-mat
 
 
 @pytest.mark.parametrize(("algo", "continuous"), CASES)
-def test_only_hidden_layers_are_rounded(algo, continuous):
+def test_only_hidden_layers_are_rounded(algo, continuous, monkeypatch):
     config, outputs, hidden = small(algo, updates=2, precision="bfloat16"), set(), set()
 
     def build(config, data):
         learner = learner_of(config)(config, data)
-        update, policy = learner.update, learner.policy
+        policy = learner.policy
         networks = [n for n in vars(learner).values() if isinstance(n, torch.nn.Module)]
         for module in (module for network in networks for module in network.modules()):
             is_head = isinstance(module, MLP | TwinMLP | ResidualMLP)
@@ -29,15 +30,13 @@ def test_only_hidden_layers_are_rounded(algo, continuous):
             is_head |= module is getattr(policy, "head", None)
             seen = outputs if is_head else hidden
             module.register_forward_hook(lambda _, __, y, seen=seen: seen.add(y.dtype))
-
-        def noted(batch):
-            metrics = update(batch)
-            outputs.update(value.dtype for value in metrics.values())
-            return metrics
-
-        learner.update = noted
         return learner
 
+    def noted(optimizer, metrics, differentiate=Optimizer._differentiate):
+        outputs.update(value.dtype for value in metrics.values())
+        return differentiate(optimizer, metrics)
+
+    monkeypatch.setattr(Optimizer, "_differentiate", noted)
     train_with(build, config, cue_demos(continuous), 0)
     assert outputs == {torch.float32} and torch.bfloat16 in hidden
 
