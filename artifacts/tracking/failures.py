@@ -46,6 +46,8 @@ def _diagnose(error: Exception) -> tuple[type[StageError], str]:
     status = int(found[1]) if found else None
     for cause in causes(error):  # MLflow wraps what went wrong
         match cause:
+            case sqlite3.Error(sqlite_errorcode=sqlite3.SQLITE_FULL):
+                return StageError, "The disk is full. Free some space (`demoflow gc` can)"
             case sqlite3.Error():
                 is_busy = getattr(cause, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
                 return Outage if is_busy else StageError, str(cause)
