@@ -36,6 +36,7 @@ class PrefectServer(ServerProcess):
             "PREFECT_SERVER_SERVICES_SCHEDULER_LOOP_SECONDS": "10",
             # It would fail a run when its pause ends. The runner resumes it, as the UI promises.
             "PREFECT_SERVER_SERVICES_PAUSE_EXPIRATIONS_ENABLED": "false",
+            "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         }
         settings = defaults | dict(os.environ) | _settings(workspace, ui=True)
         super().__init__("Prefect", __name__, workspace, listener, home / "up.log", settings)
@@ -55,6 +56,7 @@ class TemporaryServer(ServerProcess):
         settings["PREFECT_SERVER_API_CSRF_PROTECTION_ENABLED"] = "false"
         # Nobody watches, so tasks' states are written together: each second, and as it stops.
         settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE"] = "500"
+        settings["PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL"] = "1"
         log = workspace.prefect_home / "server.log"
         super().__init__("Prefect", __name__, workspace, listener, log, settings)
 
@@ -66,7 +68,6 @@ def _settings(workspace: Workspace, ui: bool) -> dict[str, str]:
         "PREFECT_API_BLOCKS_REGISTER_ON_START": "false",
         "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",  # which imports every integration
         "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
-        "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
         "PREFECT_SERVER_DATABASE_MIGRATE_ON_START": "false",
         "PY_KEY_VALUE_DISABLE_BEARTYPE": "true",  # a dependency's type checks, slow to set up
     }
