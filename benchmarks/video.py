@@ -19,6 +19,7 @@ import shutil
 import subprocess
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 from pathlib import Path
 
@@ -157,7 +158,8 @@ def main():
     with tempfile.TemporaryDirectory(dir=arguments.folder) as name:
         folder = Path(name).resolve()
         (folder / "video.toml").write_text(EXPERIMENT)
-        encode_clip(folder / "clip.mp4")
+        with ThreadPoolExecutor(1) as thread:  # as root, SVT-AV1 makes its caller real-time
+            thread.submit(encode_clip, folder / "clip.mp4").result()
         print_heading("Episodes", "Step", "Seconds", "CPU seconds", "Peak memory, GB", "Disk, GB")
         for episodes in arguments.episodes:
             benchmark(folder, episodes, arguments.distinct)

@@ -19,7 +19,7 @@ from ..artifacts.store.outputs import Output
 from ..artifacts.tracking.runs import Parent, StageRecord, StageRun, Tracker
 from ..artifacts.tracking.text import markdown_text
 from .pace import Pace
-from .prefect_adapter import without_retries
+from .prefect_adapter import with_retries
 from .runtime import Runtime
 
 SEND_SECONDS = 5.0  # between batches of points for MLflow, and moves of Prefect's progress bar
@@ -47,7 +47,7 @@ def warn_once(runtime: Runtime, title: str, message: str) -> None:
 def on_page(action: Callable[[], T]) -> T | None:
     """Change the run's page. That is never worth a wait or a failure."""
     try:
-        with without_retries():
+        with with_retries(0):
             return action()
     except Exception as error:
         get_run_logger().debug("The run's page was not updated: %r", error)

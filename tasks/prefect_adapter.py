@@ -68,12 +68,12 @@ def sending_in_background() -> Iterator[None]:
         EventsWorker.set_client_override(None)
 
 
-def without_retries() -> AbstractContextManager[Any]:
+def with_retries(count: int) -> AbstractContextManager[Any]:
     """As `temporary_settings` would do it, but that takes 30 ms to check every setting again."""
     from prefect.context import SettingsContext, get_settings_context
 
     context = get_settings_context()
-    client = context.settings.client.model_copy(update={"max_retries": 0})
+    client = context.settings.client.model_copy(update={"max_retries": count})
     settings = context.settings.model_copy(update={"client": client})
     return SettingsContext(profile=context.profile, settings=settings)
 

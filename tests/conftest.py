@@ -1,16 +1,13 @@
 """Real servers and workspaces for the tests, kept apart from the user's own."""
 
 import compileall
-import contextlib
 import gc
 import os
-import sqlite3
 import tempfile
 from pathlib import Path
 
 import certifi
 import pytest
-import sqlalchemy
 
 # Before anything imports Prefect or MLflow, which read these once.
 for name in [name for name in os.environ if name.startswith(("PREFECT_", "MLFLOW_"))]:
@@ -22,7 +19,10 @@ os.environ["PREFECT_HOME"] = _prefect_home.name
 _certificate = Path(_prefect_home.name, "one.pem")
 _certificate.write_text("".join(certifi.contents().partition("-----END CERTIFICATE-----")[:2]))
 os.environ["PREFECT_API_SSL_CERT_FILE"] = str(_certificate)
+# Idle threads would spin on the core that the other test process needs.
+os.environ |= {"OMP_WAIT_POLICY": "passive", "OPENBLAS_THREAD_TIMEOUT": "4"}
 
+import shortcuts  # noqa: E402
 from projects import Project  # noqa: E402
 
 from demoflow.artifacts.store.workspace import Workspace, turn_telemetry_off  # noqa: E402
@@ -35,20 +35,24 @@ collect_garbage_less_often()
 # Under PYTHONDONTWRITEBYTECODE, every command and worker would compile the source again.
 for package in ("flows", "tasks", "artifacts", "rl_core"):
     compileall.compile_dir(Path(__file__).parent.parent / package, quiet=2)
-# A quarter of a small run is spent waiting for the disk, and no test cuts the power. Workers and
-# other child processes still wait.
-os.fsync = lambda _: None
-
-
-@sqlalchemy.event.listens_for(sqlalchemy.Pool, "connect")
-def commit_without_waiting(connection, _):
-    if isinstance(connection, sqlite3.Connection):
-        with contextlib.suppress(sqlite3.DatabaseError):  # damage is for demoflow to find
-            connection.execute("PRAGMA synchronous = OFF")
 
 
 def pytest_collection_finish():
-    gc.freeze()  # or each full collection spends a second on the imported modules
+    shortcuts.for_every_test()
+    gc.freeze()
+
+
+def pytest_runtest_logfinish():
+    gc.collect()
+    gc.freeze()  # what outlives a test is mostly modules, which each collection would search again
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call():
+    os.environ.pop("PYTEST_CURRENT_TEST", None)  # with it, MLflow tests itself at every query
+
+
+pytest_fixture_setup = pytest_pyfunc_call
 
 
 def pytest_runtest_setup(item):
@@ -72,6 +76,7 @@ def empty_workspace(tmp_path_factory):
     """One to copy, as making MLflow's tables takes seconds."""
     from demoflow.artifacts.tracking.mlflow_client import connect
 
+    shortcuts.for_mlflow()
     empty = Workspace(tmp_path_factory.mktemp("empty"))
     connect(empty)
     return empty.root

@@ -1,6 +1,7 @@
 """Use demoflow as a user does: from a folder with an experiment file in it."""
 
 import contextlib
+import functools
 import io
 import json
 import os
@@ -91,6 +92,16 @@ class WarmWorkers(Workers):
         super().stop()
 
 
+@functools.cache
+def settings_for(server):
+    """Prefect's. Making them takes as long as a short command."""
+    from prefect.context import get_settings_context
+    from prefect.settings import temporary_settings
+
+    with temporary_settings({"api.url": server.url, "api.auth_string": server.auth}):
+        return get_settings_context()
+
+
 class Project:
     workers = WarmWorkers
 
@@ -111,11 +122,8 @@ class Project:
 
     @contextlib.contextmanager
     def entered(self):
-        from prefect.settings import temporary_settings
-
-        api = {"api.url": self.server.url, "api.auth_string": self.server.auth}
         workers = mock.patch("demoflow.tasks.runtime.Workers", self.workers)
-        with contextlib.chdir(self.folder), temporary_settings(api), workers:
+        with contextlib.chdir(self.folder), settings_for(self.server).model_copy(), workers:
             yield
 
     def call(self, *arguments):

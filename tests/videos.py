@@ -1,6 +1,7 @@
 """LeRobot sets with real video in them, in which every frame differs."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -28,6 +29,12 @@ def scene(count, size=(64, 64), seed=0):
 
 
 def write_video(path, images, codec=B_FRAMES, rate=FPS):
+    # As root, SVT-AV1 gives its caller's thread real-time priority, which starves other tests.
+    with ThreadPoolExecutor(1) as thread:
+        thread.submit(_encode, path, images, codec, rate).result()
+
+
+def _encode(path, images, codec, rate):
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         stream = container.add_stream(codec[0], rate, codec[1])

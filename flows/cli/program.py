@@ -5,6 +5,7 @@ import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from functools import cache
 from importlib.metadata import version
 
 from ...rl_core.base.errors import DemoflowError
@@ -34,6 +35,7 @@ COMMAND_GROUPS = (
 )
 
 
+@cache
 def build_parser() -> Parser:
     parser = Parser(
         prog="demoflow",

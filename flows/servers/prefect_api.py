@@ -4,14 +4,19 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 from ...artifacts.store.up_state import is_served_by_up, login_at, running_state
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import StageError
-from ...tasks.prefect_adapter import configured_api, sending_in_background, silence_console
+from ...tasks.prefect_adapter import (
+    configured_api,
+    sending_in_background,
+    silence_console,
+    with_retries,
+)
 from .prefect_server import TemporaryServer
 
 _connected: ContextVar[str | None] = ContextVar("connected", default=None)  # by an outer block
@@ -96,14 +101,14 @@ def connected_to(
     """One message if the server fails, at the start or later. A `login` is for one of our own."""
     import httpx
     from prefect.exceptions import PrefectHTTPStatusError
-    from prefect.settings import temporary_settings
+    from prefect.settings import get_current_settings, temporary_settings
 
-    settings: Any = {"api.url": url}
+    settings: Any = {} if get_current_settings().api.url == url else {"api.url": url}
     if login:
         settings |= {"api.auth_string": login, "client.server_version_check_enabled": False}
     if temporary:  # it has just said that it is ready, and asks for no token
         settings["client.csrf_support_enabled"] = False
-    with temporary_settings(settings):
+    with temporary_settings(settings) if settings else nullcontext():  # which takes 30 ms
         if not temporary:
             _check_server(url, advice)
         token = _connected.set(url)
@@ -139,10 +144,9 @@ def _server_of_up(workspace: Workspace) -> tuple[str, str | None] | None:
 def _check_server(url: str, advice: str) -> None:
     from prefect import get_client
     from prefect.exceptions import PrefectHTTPStatusError
-    from prefect.settings import temporary_settings
 
     try:
-        with temporary_settings({"client.max_retries": 1}), get_client(sync_client=True) as client:
+        with with_retries(1), get_client(sync_client=True) as client:
             client.hello()
     except Exception as error:
         status = error.response.status_code if isinstance(error, PrefectHTTPStatusError) else None

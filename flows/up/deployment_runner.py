@@ -24,7 +24,7 @@ from prefect.states import Cancelled, Crashed, Pending, Scheduled
 
 from ...artifacts.store.workspace import Workspace
 from ...rl_core.base.errors import InputError
-from ...tasks.prefect_adapter import without_retries
+from ...tasks.prefect_adapter import with_retries
 from ...tasks.runtime import open_runtime
 from ..run import model_flows
 from ..run.command_log import close_abandoned
@@ -83,7 +83,7 @@ class Runner:
             started.child.stop()
         if self.publisher:
             self.publisher.stop()
-        with without_retries(), contextlib.suppress(httpx.HTTPError):
+        with with_retries(0), contextlib.suppress(httpx.HTTPError):
             self._watch()
             for deployment_id in self.served:
                 with contextlib.suppress(ObjectNotFound):
@@ -93,7 +93,7 @@ class Runner:
     def poll(self) -> None:
         self.polls += 1
         try:
-            with without_retries():  # the next poll is the retry
+            with with_retries(0):  # the next poll is the retry
                 self._watch()
                 self._follow_files()
                 if self.polls % POLLS_PER_LOOK == 0:

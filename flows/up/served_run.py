@@ -27,7 +27,7 @@ from ..run.events import emit_run_failed
 from ..run.full_disk import explaining_a_full_disk
 from ..run.workspace_flow import TASK_RUNNER
 from ..servers.prefect_api import quiet_prefect_api
-from ..servers.process import GRACE_SECONDS
+from ..servers.process import GRACE_SECONDS, collect_garbage_less_often
 from .form_actions import read_form, run_form
 from .model_forms import ModelForm
 
@@ -113,6 +113,7 @@ def _raise_stop(*_: object) -> None:
 
 
 def main() -> None:
+    collect_garbage_less_often()
     signal.signal(signal.SIGUSR1, _raise_stop)
     # Outside the flow's own code, these leave it to the runner to record the end.
     with contextlib.suppress(Stop, DemoflowError):

@@ -167,6 +167,11 @@ def _bound_to_json(bound: np.ndarray) -> list[Any]:
     return [value if math.isfinite(value) else str(value) for value in values.tolist()]
 
 
+def _bound_from_json(values: list[Any], shape: tuple[int, ...]) -> np.ndarray:
+    bound = np.array([float(value) if isinstance(value, str) else value for value in values])
+    return np.full(shape, bound[0]) if len(bound) == 1 else bound.reshape(shape)
+
+
 def space_from_json(data: dict[str, Any]) -> Space:
     kind = data["type"]
     if kind == "Dict":
@@ -177,10 +182,7 @@ def space_from_json(data: dict[str, Any]) -> Space:
         charset = frozenset(data["charset"])
         return Text(data["max_length"], min_length=data["min_length"], charset=charset)
     shape, dtype = tuple(data["shape"]), np.dtype(data["dtype"]).type
-    low, high = (
-        np.resize(np.array([float(v) if isinstance(v, str) else v for v in data[side]]), shape)
-        for side in ("low", "high")
-    )
+    low, high = (_bound_from_json(data[side], shape) for side in ("low", "high"))
     if kind == "Discrete":
         return Discrete(int(high - low) + 1, start=int(low), dtype=dtype)
     if kind == "MultiDiscrete":

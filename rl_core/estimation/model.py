@@ -66,7 +66,7 @@ def _fit(
     with DefaultGenerators(0):
         networks = Ensemble(logs, config.hidden, config.members)
         networks.fit(training, config.updates, monitor)
-        return networks, Support(logs)
+        return networks, Support(logs, config.updates)
 
 
 class Model:

@@ -11,9 +11,10 @@ from torch.nn import functional as F
 from ..nets.networks import MLP
 from ..nets.optimizer import Optimizer, lr_multiplier
 from ..nets.tape import verify_tapes
+from .config import UPDATES_PER_ROUND
 from .logs import CONTINUES, Logs
 
-UPDATES, BATCH_SIZE, LR = 1000, 256, 1e-2
+MAX_UPDATES, BATCH_SIZE, LR = 1000, 256, 1e-2
 PROBES = 4000
 RARE = 0.01  # the share of the logs' own steps that each test may flag
 MIN_RATIO = 0.05  # of an action's density in a state, to its density over all states
@@ -24,13 +25,14 @@ class Support:
     seen together. A classifier tells that, trained on logged pairs against shuffled ones.
     """
 
-    def __init__(self, logs: Logs) -> None:
+    def __init__(self, logs: Logs, rounds: int) -> None:
         self.logs, self.known = logs, logs.segment % 2 == 0
+        updates = min(rounds * UPDATES_PER_ROUND, MAX_UPDATES)
         self.classifier = MLP(logs.observed.size + logs.acted.size, (64, 64), 1)
         optimizer = Optimizer(self.classifier.parameters(), LR, taped=True)
         states, actions = (torch.from_numpy(x[self.known]) for x in (logs.states, logs.actions))
-        for update, rows in enumerate(torch.randint(len(states), (UPDATES, BATCH_SIZE))):
-            optimizer.lr = LR * lr_multiplier(update, UPDATES, warmup=50, cosine=True)
+        for update, rows in enumerate(torch.randint(len(states), (updates, BATCH_SIZE))):
+            optimizer.lr = LR * lr_multiplier(update, updates, warmup=50, cosine=True)
             optimizer.minimize(self._loss, {"states": states[rows], "actions": actions[rows]})
         verify_tapes()
         unseen = self._log_ratio(logs.states[~self.known], logs.actions[~self.known])

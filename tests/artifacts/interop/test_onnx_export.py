@@ -5,6 +5,7 @@ import json
 import gymnasium as gym
 import numpy as np
 import pytest
+import shortcuts
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from projects import call
@@ -30,6 +31,11 @@ MIXED = Dict(
     dials=MultiDiscrete([2, 3]),
     lights=MultiBinary(2),
 )
+
+
+@pytest.fixture(scope="module", autouse=True)
+def operators_listed_once():
+    shortcuts.for_onnx()
 
 
 def samples(space, count):

@@ -531,7 +531,7 @@ def folder(tmp_path_factory):
         # Recording and verifying a tape takes longer than the few updates that it would replay.
         mock.patch("demoflow.rl_core.nets.tape.MAX_BYTES", 0),
         # Budgets that no setting lowers.
-        mock.patch("demoflow.rl_core.estimation.support.UPDATES", 60),
+        mock.patch("demoflow.rl_core.estimation.support.MAX_UPDATES", 60),
         mock.patch("demoflow.rl_core.envs.independence.MAX_STEPS", 12),
     ):
         yield folder

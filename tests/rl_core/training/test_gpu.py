@@ -172,7 +172,9 @@ def test_an_update_never_waits_for_the_gpu(algo, continuous):
 def test_cuda_graphs_are_captured_unless_switched_off(variable, graphs, monkeypatch):
     captured = []
     monkeypatch.setattr("demoflow.rl_core.nets.tape.capture", lambda *_: captured.append(1))
-    monkeypatch.setattr("os.environ", {"DEMOFLOW_CUDA_GRAPHS": variable} if variable else {})
+    monkeypatch.delenv("DEMOFLOW_CUDA_GRAPHS", raising=False)
+    if variable:
+        monkeypatch.setenv("DEMOFLOW_CUDA_GRAPHS", variable)
     on_gpu = SimpleNamespace(is_cuda=True, shape=())
     assert Tape(dict)({"x": on_gpu}) == {"x": on_gpu}
     assert len(captured) == graphs
