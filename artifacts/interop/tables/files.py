@@ -31,6 +31,7 @@ class Table:
         scratch = request.files.enter_context(scratch_folder())
         self.sql = request.files.enter_context(duckdb.connect(scratch / "db", config=SETTINGS))
         self.sql.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+        self.sql.execute("PRAGMA disable_checkpoint_on_shutdown")  # the file is only deleted then
         self.shards: list[Shard] = []
         self.files: list[str] = []  # their paths below the source, which are empty for a lone one
         self._read_shards(path, scratch, request)

@@ -19,6 +19,7 @@ from gymnasium.spaces import Box
 
 from demoflow.artifacts import DatasetWriter
 from demoflow.artifacts.store.journal import Journal, JournalReader
+from demoflow.artifacts.store.outputs import Slot
 from demoflow.flows.plan.graph import load_graph
 from demoflow.flows.settings.experiment import Experiment
 from demoflow.flows.settings.task_tables import TaskConfig
@@ -28,7 +29,7 @@ from demoflow.rl_core.base.errors import DemoflowError
 from demoflow.rl_core.base.parsing import nested_models
 from demoflow.rl_core.training.randomness import torch_threads
 from demoflow.rl_core.usercode.memo import memoized_lookups
-from demoflow.tasks.cache import commit_output, find_slot
+from demoflow.tasks.cache import commit_output
 from demoflow.tasks.workers.job import Job, Result
 
 TESTS = Path(__file__).parents[2]
@@ -459,6 +460,7 @@ SETTINGS = [
     *(("students.s.", algo, key) for algo, a in STUDENTS.items() for key in keys_of(a.config)),
     *(("", "", key) for key in keys_of(Experiment)),
 ]
+COMPUTED = {}  # by key: a stage's output, and what it gives
 CASES = {"expert.": EXPERT_CASES, "students.s.": STUDENT_CASES, "": OTHER_CASES}
 
 
@@ -550,18 +552,24 @@ def results(settings, overrides):
     home.create()
     for stage in graph.seeded(graph.experiment.seeds[0]):
         inputs = {role: outputs[name].ref for role, name in stage.inputs.items()}
-        if (slot := find_slot(home, stage, inputs).slot).usable() is None:
-            slot.begin()
-            module = stage.references[0].partition(":")[0]
-            compute = importlib.import_module(module, "demoflow.rl_core").compute
-            job = Job(stage, inputs, str(home.root), str(slot.partial))
-            result: Result = compute(job, Journal(slot.partial, stage.checkpoint_seconds))
-            commit_output(slot, stage, inputs, result, seconds=0)
-        outputs[stage.name] = output = slot.read()
+        if (key := stage.key(inputs)) not in COMPUTED:
+            COMPUTED[key] = computed(Slot(home, stage.kind, key), stage, inputs)
+        output, gives = COMPUTED[key]
+        outputs[stage.name] = output
         if stage.kind == "demos" and not stage.task:
             datasets[stage.name] = output.path
             graph.check_datasets(datasets)
-        yield stage.name, outcome(stage.kind, output)
+        yield stage.name, gives
+
+
+def computed(slot, stage, inputs):
+    slot.begin()
+    module = stage.references[0].partition(":")[0]
+    compute = importlib.import_module(module, "demoflow.rl_core").compute
+    job = Job(stage, inputs, str(slot.workspace.root), str(slot.partial))
+    result: Result = compute(job, Journal(slot.partial, stage.checkpoint_seconds))
+    output = commit_output(slot, stage, inputs, result, seconds=0)
+    return output, outcome(stage.kind, output)
 
 
 def outcome(kind, output):
