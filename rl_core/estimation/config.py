@@ -22,7 +22,7 @@ class EstimateConfig(Config):
     hidden: Annotated[Layers, Field(min_length=1)] = (64, 64)
     """Widths of a model's hidden layers."""
     updates: Annotated[Size, Field(le=1000)] = 12
-    """Rounds of 250 gradient steps that fit the models. Their test of support takes up to 4."""
+    """Rounds of 250 gradient steps that fit the models. The OOD classifier gets at most 4."""
     max_steps: Annotated[Count, Field(ge=200)] = 200_000
     """The most logged steps that are used. Of more, a random part is taken."""
     unknown_endings: Literal["terminated", "truncated"] | None = None

@@ -7,13 +7,14 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from random import Random
 
 import foreign_files as files
 import numpy as np
 import pytest
 from foreign_files import imported, refused
 from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from projects import DEMOFLOW, call
 
@@ -60,6 +61,8 @@ def repeat(source, way, place):
     st.lists(st.sampled_from(["same", "dots", "link", "copy", "part"]), min_size=1, max_size=3),
     st.randoms(),
 )
+@example(files.d4rl, ["link"], Random(0))
+@example(shards, ["link"], Random(0))
 def test_a_source_that_is_listed_again_is_read_once(write, ways, random):
     with tempfile.TemporaryDirectory() as name:
         folder, sharded = Path(name), write in (aloha, shards)
