@@ -17,6 +17,7 @@ from ...rl_core.experts.dqn_config import DQNConfig
 from ...rl_core.experts.load_config import LoadConfig
 from ...rl_core.experts.ppo_config import BasePPOConfig
 from ...rl_core.experts.replay_config import ReplayConfig
+from ...rl_core.experts.sac_config import SACConfig
 from ...rl_core.no_effect import Rules, given, has_images, refusals, space_rules, student_rules
 from ..settings.dataset_config import EDITS, Demos
 from ..settings.experiment import Experiment, load_experiment
@@ -209,6 +210,8 @@ def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rule
             yield "steps_per_round", "episodes_per_round takes its place", ""
         if config.her and config.n_step > 1:
             yield "n_step", "hindsight replay takes one step at a time", "remove expert.her"
+    if isinstance(config, SACConfig) and not config.epsilon:
+        yield "epsilon_steps", "no random action follows the warm-up", "raise expert.epsilon"
     if isinstance(config, DQNConfig):
         if config.epsilon_start == config.epsilon_end:
             yield "epsilon_decay_steps", "epsilon_start equals epsilon_end", ""

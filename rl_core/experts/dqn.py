@@ -122,7 +122,8 @@ class DQN(ReplayLearner[DQNConfig]):
         else:
             random = self.generator.integers(self.policy.action_size, size=len(observations))
         if self.updates == 0:
-            return random if mask else self.hold(random)  # a held action may become forbidden
+            # A held action may become forbidden.
+            return random if mask else self.hold(random, self.config.hold_steps)
         q = self.action_values(observations)
         if temperature := self.config.temperature:  # the highest is then a draw from the softmax
             q = q + self.generator.gumbel(scale=temperature, size=q.shape)

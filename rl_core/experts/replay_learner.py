@@ -53,12 +53,12 @@ class ReplayLearner(Stateful, Generic[C]):
         done = max(0, self.replay.added - config.num_envs) / config.max_steps
         return config.lr * max(0, 1 - done) if config.anneal else config.lr
 
-    def hold(self, random: np.ndarray) -> np.ndarray:
-        """The warm-up's actions [N, ...]. Each env takes from `random` as its last expires."""
-        expired = self.held_for == 0
+    def hold(self, random: np.ndarray, longest: int, envs: np.ndarray | bool = True) -> np.ndarray:
+        """Actions [N, ...] for those `envs` [N]. Each takes from `random` as its last expires."""
+        expired = (self.held_for == 0) & envs
         # Log-uniform, as the env's time scale is unknown.
-        lengths = (self.config.hold_steps + 1) ** self.generator.random(len(random))
-        self.held_for = np.where(expired, lengths.astype(np.int64), self.held_for) - 1
+        lengths = (longest + 1) ** self.generator.random(len(random))
+        self.held_for = np.where(expired, lengths.astype(np.int64), self.held_for) - envs
         self.held = np.where(expired, random.T, self.held.T).T.astype(random.dtype, order="C")
         return self.held
 

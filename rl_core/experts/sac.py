@@ -1,9 +1,9 @@
 """Soft actor-critic (Haarnoja et al., 2018), with twin critics and a learned temperature.
 
 Unlike the paper, by default: the networks are narrower and update less than once a step; Adam's
-rate is higher; observations are normalised; the warm-up holds each random action for a while; and
-actions without bounds are not squashed. By the kind of env, targets sum three rewards, values are
-scaled, and the critics have LayerNorm: see sac_config.py.
+rate is higher; observations are normalised; and actions without bounds are not squashed. By the
+kind of env, random actions are held for a while, in the warm-up or after it; targets sum three
+rewards; values are scaled; and the critics have LayerNorm: see sac_config.py.
 """
 
 import math
@@ -123,9 +123,15 @@ class SAC(ReplayLearner[SACConfig]):
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
         shape = (len(observations), self.policy.action_size)
+        config, generator = self.config, self.generator
         if self.updates == 0:
-            return self.hold(self.generator.uniform(-1, 1, shape).astype(np.float32))
-        return self.perturbed(observations, self.generator.standard_normal(shape, np.float32))
+            return self.hold(generator.uniform(-1, 1, shape).astype(np.float32), config.hold_steps)
+        actions = self.perturbed(observations, generator.standard_normal(shape, np.float32))
+        if not config.epsilon:
+            return actions
+        holding = (self.held_for > 0) | (generator.random(len(actions)) < config.epsilon)
+        random = generator.uniform(-1, 1, shape).astype(np.float32)
+        return np.where(holding[:, None], self.hold(random, config.epsilon_steps, holding), actions)
 
     def update(self, batch: ReplayBatch) -> Metrics:
         self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr

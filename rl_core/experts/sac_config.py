@@ -13,7 +13,8 @@ class SACConfig(ReplayConfig):
         "small": {"n_step": 3, "scale_values": True},
         "large": {
             "n_step": 3,
-            "hold_steps": 4,
+            "hold_steps": 1,  # or a body may first learn to move on its back
+            "epsilon": 0.03,
             "updates_per_round": 16,
             "scale_values": True,
             "layer_norm": True,
@@ -28,6 +29,11 @@ class SACConfig(ReplayConfig):
     n_step: Size = 1
     layer_norm: bool = False
     """LayerNorm in the critics, which keeps their values of untried actions in bounds."""
+    epsilon: Fraction = 0.0
+    """After the warm-up, the chance at each step to take a random action and hold it (εz-greedy;
+    Dabney et al., 2021). Without it, the replay may narrow to a poor gait that is never left."""
+    epsilon_steps: Size = 8
+    """Such an action is held for up to this many steps."""
     tau: Fraction = 0.01
     """How far each update moves the target critics towards the critics."""
     alpha: Positive = 0.2

@@ -173,6 +173,8 @@ EXPERT_CASES = {
     "max_grad_norm": case("0.001"),
     "target_every": case("2"),
     "tau": case("0.5"),
+    "epsilon": case("0.5"),
+    "epsilon_steps": case("1", ".epsilon=0.5"),
     "epsilon_start": case("0.1"),
     "epsilon_end": case("0.9"),
     "epsilon_decay_steps": case("1000"),
