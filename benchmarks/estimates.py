@@ -80,7 +80,7 @@ def prepare(problem, seed):
     students = {f"bc of {i}": train("bc", own, **small) for i, own in enumerate(operators)}
     students["bc"] = train("bc", logs, **small)
     students["top bc"] = train("bc", logs, top_fraction=0.2, **small)
-    iql = {"gamma": 0.98, "expectile": 0.8, "beta": 3}
+    iql = {"gamma": 0.98, "expectile": 0.8, "beta": 3, "batch_size": 128}
     students["iql"] = train("iql", logs, hidden=(32, 32), updates=2000, **iql)
     dt = {"batch_size": 32, "lr": 1e-3, "expectile": 0.999, "time_embedding": True}
     students["dt"] = train("dt", logs, width=32, blocks=1, context=3, updates=600, **dt)

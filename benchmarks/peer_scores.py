@@ -17,7 +17,7 @@ UPDATES = {"bc": 10_000, "dt": 1_500, "iql": 10_000}
 SETTINGS = {
     "dt": {"context": 10, "width": 64, "batch_size": 32, "lr": 1e-3}
     | {"time_embedding": True, "expectile": 0.999},
-    "iql": {"gamma": 0.98, "expectile": 0.8, "beta": 3},
+    "iql": {"gamma": 0.98, "expectile": 0.8, "beta": 3, "batch_size": 128},
 }
 FILES = {"CartPole-v1": "cartpole_rollouts.npz", "Pendulum-v1": "pendulum_rollouts.npz"}
 LIMITS = {"CartPole-v1": 500, "Pendulum-v1": 200}

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 
 from pydantic import Field
 
-from ..base.config import Count, Fraction, NonNegative, Positive
+from ..base.config import Count, Fraction, NonNegative, Positive, Size
 from .value_config import ValueConfig
 
 if TYPE_CHECKING:
@@ -17,9 +17,10 @@ class IQLConfig(ValueConfig):
     updates: Count | None = None  # pyright: ignore[reportIncompatibleVariableOverride]
     """The budget, in gradient steps. Default: 100 × √steps of its datasets, from 10,000 to
     100,000."""
+    batch_size: Size = 256
     expectile: Annotated[Fraction, Field(gt=0, lt=1)] | None = None
     """How far a state's value leans towards its best demonstrated actions; 0.5 is their mean.
-    Default: 0.5 + 0.3 / √(numbers in an action)."""
+    Default: 0.55 + 0.35 / (numbers in an action)."""
     beta: NonNegative | None = None
     """Actions are cloned with weight exp(beta × advantage), in standard deviations of advantage.
     Default: 2.5 / √(numbers in an action), as the critics rank wider actions less surely."""
@@ -33,5 +34,5 @@ class IQLConfig(ValueConfig):
     def for_schema(self, schema: "Schema", reordered: bool = False) -> Self:
         numbers = sum(math.prod(part.shape) for part in schema.actions)
         beta = 2.5 / math.sqrt(numbers) if self.beta is None else self.beta
-        expectile = self.expectile or 0.5 + 0.3 / math.sqrt(numbers)
+        expectile = self.expectile or 0.55 + 0.35 / numbers
         return super().for_schema(schema, reordered).with_values(beta=beta, expectile=expectile)

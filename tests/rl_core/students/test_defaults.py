@@ -71,8 +71,8 @@ def test_bc_fits_wider_actions_for_longer_unless_updates_are_slow():
 
 def test_iql_is_warier_with_wider_actions():
     narrow, wide = resolved("iql"), resolved("iql", actions=4)
-    assert (narrow.beta, narrow.expectile) == pytest.approx((2.5, 0.8))
-    assert (wide.beta, wide.expectile) == pytest.approx((1.25, 0.65))
+    assert (narrow.beta, narrow.expectile) == pytest.approx((2.5, 0.9))
+    assert (wide.beta, wide.expectile) == pytest.approx((1.25, 0.6375))
 
 
 def test_a_larger_transformer_learns_more_slowly():
