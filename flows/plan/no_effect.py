@@ -211,7 +211,7 @@ def _expert(config: ExpertConfig, env: EnvViews, experiment: Experiment) -> Rule
         if config.her and config.n_step > 1:
             yield "n_step", "hindsight replay takes one step at a time", "remove expert.her"
     if isinstance(config, SACConfig) and not config.epsilon:
-        yield "epsilon_steps", "no random action follows the warm-up", "raise expert.epsilon"
+        yield "epsilon_hold_steps", "no random action follows the warm-up", "raise expert.epsilon"
     if isinstance(config, DQNConfig):
         if config.epsilon_start == config.epsilon_end:
             yield "epsilon_decay_steps", "epsilon_start equals epsilon_end", ""

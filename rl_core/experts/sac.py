@@ -131,7 +131,8 @@ class SAC(ReplayLearner[SACConfig]):
             return actions
         holding = (self.held_for > 0) | (generator.random(len(actions)) < config.epsilon)
         random = generator.uniform(-1, 1, shape).astype(np.float32)
-        return np.where(holding[:, None], self.hold(random, config.epsilon_steps, holding), actions)
+        held = self.hold(random, config.epsilon_hold_steps, holding)
+        return np.where(holding[:, None], held, actions)
 
     def update(self, batch: ReplayBatch) -> Metrics:
         self.actor_optimizer.lr = self.critic_optimizer.lr = self.lr

@@ -32,8 +32,8 @@ class SACConfig(ReplayConfig):
     epsilon: Fraction = 0.0
     """After the warm-up, the chance at each step to take a random action and hold it (εz-greedy;
     Dabney et al., 2021). Without it, the replay may narrow to a poor gait that is never left."""
-    epsilon_steps: Size = 8
-    """Such an action is held for up to this many steps."""
+    epsilon_hold_steps: Size = 8
+    """`epsilon`'s random actions are held for up to this many steps."""
     tau: Fraction = 0.01
     """How far each update moves the target critics towards the critics."""
     alpha: Positive = 0.2

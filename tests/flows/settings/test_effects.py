@@ -174,7 +174,7 @@ EXPERT_CASES = {
     "target_every": case("2"),
     "tau": case("0.5"),
     "epsilon": case("0.5"),
-    "epsilon_steps": case("1", ".epsilon=0.5"),
+    "epsilon_hold_steps": case("1", ".epsilon=0.5"),
     "epsilon_start": case("0.1"),
     "epsilon_end": case("0.9"),
     "epsilon_decay_steps": case("1000"),

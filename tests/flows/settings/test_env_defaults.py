@@ -32,6 +32,12 @@ def test_sac_follows_the_spread_of_a_large_env_unless_it_does_not_normalise():
     assert expert("Pendulum-v1", algo="sac").normalize_every is None
 
 
+def test_sac_holds_random_actions_after_the_warm_up_of_a_large_env_and_in_that_of_a_small_one():
+    large, small = expert("Hopper-v5", algo="sac"), expert("Pendulum-v1", algo="sac")
+    assert (large.hold_steps, large.epsilon) == (1, 0.03)
+    assert (small.hold_steps, small.epsilon) == (32, 0)
+
+
 def test_the_file_wins():
     config = expert("LunarLander-v3", algo="ppo", gamma=0.9)
     assert (config.gamma, config.steps_per_round) == (0.9, 2048)

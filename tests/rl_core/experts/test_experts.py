@@ -79,7 +79,7 @@ def test_states_far_beyond_the_warm_ups_are_told_apart_once_it_normalises_again(
 @pytest.mark.parametrize(("epsilon", "repeated"), [(0, 0), (0.1, 0.16), (1, 0.655)])
 def test_sac_goes_on_holding_random_actions_after_its_warm_up(epsilon, repeated):
     """A hold lasts 2.9 steps on average, and repeats its action in all but the first."""
-    config = small("sac", max_steps=96, epsilon=epsilon, epsilon_steps=7)
+    config = small("sac", max_steps=96, epsilon=epsilon, epsilon_hold_steps=7)
     learner = driven(config, probe("Drift"))
     actions = [learner.explore(np.ones((config.num_envs, 1), np.float32)) for _ in range(1000)]
     assert (np.diff(actions, axis=0) == 0).mean() == pytest.approx(repeated, abs=0.03)

@@ -8,6 +8,7 @@ from demoflow.artifacts import load_policy, save_policy
 from demoflow.rl_core import Episode, InputError, MLPPolicy, fit
 from demoflow.rl_core.algorithms import STUDENTS
 from demoflow.rl_core.base.episode import EpisodeTable
+from demoflow.rl_core.base.schema import Schema
 from demoflow.rl_core.data.training_data import TrainingData
 
 BITS = 30
@@ -73,6 +74,11 @@ def test_iql_is_warier_with_wider_actions():
     narrow, wide = resolved("iql"), resolved("iql", actions=4)
     assert (narrow.beta, narrow.expectile) == pytest.approx((2.5, 0.9))
     assert (wide.beta, wide.expectile) == pytest.approx((1.25, 0.6375))
+
+
+def test_iql_is_warier_with_a_discrete_action():
+    schema = Schema.of(Box(-1, 1, (3,)), Discrete(2))
+    assert STUDENTS["iql"].config().for_schema(schema).expectile == 0.8
 
 
 def test_a_larger_transformer_learns_more_slowly():

@@ -45,7 +45,7 @@ def test_an_expert_resumes_exactly(algo, continuous):
     """Step 578 is inside an episode, a round and a log interval, and the replay has wrapped."""
     env = EnvConfig(id="Pendulum-v1" if continuous else "CartPole-v1", max_episode_steps=15)
     changes = {"replay_size": 200, "updates_per_round": 2} if algo != "ppo" else {}
-    changes |= {"epsilon": 0.5, "epsilon_steps": 32} if algo == "sac" else {}
+    changes |= {"epsilon": 0.5, "epsilon_hold_steps": 32} if algo == "sac" else {}
     validation = {"every": 250, "episodes": 2, "confirm_episodes": 2}
     config = small(algo, max_steps=1000, num_envs=2, validation=validation, **changes)
     unbroken, resumed = assert_resumes_exactly(
