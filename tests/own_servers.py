@@ -83,32 +83,44 @@ def postgresql(password, *databases):
 @contextlib.contextmanager
 def own_servers(folder):
     """`prefect server start` and `mlflow server`, as the variables that name them."""
-    prefect, mlflow = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
-    variables = os.environ | {
-        "PREFECT_HOME": str(folder),
-        "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-    }
-    commands = {
-        prefect: ["prefect", "server", "start", "--analytics-off"],
-        mlflow: ["mlflow", "server", "--workers", "1", "--backend-store-uri", "sqlite:///own.db"],
-    }
-    with contextlib.ExitStack() as stack:
-        servers = []
-        for url, (program, *arguments) in commands.items():
-            address = ["--host", "127.0.0.1", "--port", url.rpartition(":")[2]]
-            command = [Path(sys.executable).with_name(program), *arguments, *address]
-            servers.append(subprocess.Popen(command, cwd=folder, env=variables, process_group=0))
-            stack.callback(end_group, servers[-1])
+    tracking = "--workers", "1", "--backend-store-uri", "sqlite:///own.db"
+    with (
+        own_server(folder, "api/health", "prefect", "server", "start", "--analytics-off") as api,
+        own_server(folder, "health", "mlflow", "server", *tracking) as mlflow,
+    ):
+        yield {"PREFECT_API_URL": f"{api}/api", "MLFLOW_TRACKING_URI": mlflow}
 
-        def answers(url):
-            assert all(server.poll() is None for server in servers)
-            with contextlib.suppress(httpx.TransportError):
-                return httpx.get(url, trust_env=False).is_success
-            time.sleep(0.5)
 
-        wait_for(lambda: answers(f"{prefect}/api/health") and answers(f"{mlflow}/health"), 600)
-        yield {"PREFECT_API_URL": f"{prefect}/api", "MLFLOW_TRACKING_URI": mlflow}
+@contextlib.contextmanager
+def own_server(folder, health, program, *arguments):
+    """Its URL. It runs none of our code, so one that loses its port or hangs is started again."""
+    for _ in range(3):
+        home, port = tempfile.mkdtemp(dir=folder), free_port()
+        variables = os.environ | {
+            "PREFECT_HOME": home,
+            "PREFECT_SERVER_UI_STATIC_DIRECTORY": f"{home}/ui",
+            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        }
+        address = "--host", "127.0.0.1", "--port", str(port)
+        command = [Path(sys.executable).with_name(program), *arguments, *address]
+        server = subprocess.Popen(command, cwd=home, env=variables, process_group=0)
+        try:
+            if answers(server, f"http://127.0.0.1:{port}/{health}"):
+                yield f"http://127.0.0.1:{port}"
+                return
+        finally:
+            end_group(server)
+    pytest.fail(f"{program}'s own server did not start")
+
+
+def answers(server, url, seconds=150):
+    deadline = time.monotonic() + seconds
+    while server.poll() is None and time.monotonic() < deadline:
+        with contextlib.suppress(httpx.TransportError):
+            if httpx.get(url, trust_env=False).is_success:
+                return True
+        time.sleep(0.5)
+    return False
 
 
 def end_group(leader):
