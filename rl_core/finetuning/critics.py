@@ -57,8 +57,7 @@ class InheritedCritics(nn.Module):
         sizes = [weights[f"weight{i}"].shape[1] for i in range(len(weights) // 2)]
         self.q = TwinMLP(sizes[0], sizes[1:], layer_norm=kind.endswith("layer_norm"))
         self.q.load_state_dict(weights)
-        self.reward_scale, mean_value = kept["scales"].tolist()
-        self.offset = 0.0 if kind.startswith("iql") else mean_value
+        self.reward_scale, self.offset = kept["scales"].tolist()
 
     def forward(
         self, actor: ResidualActor, features: Tensor, proposals: Tensor, actions: Tensor

@@ -63,8 +63,8 @@ class DiscreteCQL(ValueLearner[CQLConfig]):
         policy, rows, next_rows = self.policy, batch["observations"], batch["next_observations"]
         with torch.no_grad():
             best = policy.apply_mask(policy(next_rows), next_rows).argmax(1, keepdim=True)
-            next_q = self.target(next_rows).gather(1, best).squeeze(1) + self.mean_value
-        q = policy(rows) + self.mean_value  # [B, A]
+            next_q = self.target(next_rows).gather(1, best).squeeze(1) + self.start_value
+        q = policy(rows) + self.start_value  # [B, A]
         logged_q = q.gather(1, policy.from_env(batch["played_actions"])[:, None]).squeeze(1)
         q_loss = (logged_q - self.backup(batch, next_q)).square().mean()
         penalty = conservative_penalty(policy.apply_mask(q, rows), logged_q)
@@ -80,7 +80,7 @@ class ContinuousCQL(ValueLearner[CQLConfig]):
         if data.init and not (plain and squashes(data.init)):
             raise InputError(CQL_NEEDS_TANH)  # which `plan` cannot always tell
         super().__init__(config.model_copy(update={"squash": True}), data)
-        self.critic = TwinCritic(self, data, self.mean_value).to(data.device)
+        self.critic = TwinCritic(self, data, self.start_value).to(data.device)
         self.target = target_copy(self.critic)
         self.log_std = torch.full_like(self.policy.action_scale, -1).requires_grad_()
         self.log_temperature = self.log_std.new_tensor(-2.0).requires_grad_()

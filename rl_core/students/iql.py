@@ -1,8 +1,8 @@
 """IQL (Kostrikov et al., 2021): value only demonstrated actions, and clone the better ones more.
 
 Unlike the paper: advantages are divided by their root mean square, and rewards by theirs, so that
-one beta suits any env; the actor is deterministic, and its weights are normalised in each batch;
-and it takes discrete actions too.
+one beta suits any env; where nothing terminates, values start at the best reward's; the actor is
+deterministic, and its weights are normalised in each batch; and it takes discrete actions too.
 """
 
 import numpy as np
@@ -29,13 +29,24 @@ def cloning_weights(advantages: Tensor, beta: float, limit: float) -> Tensor:  #
     return weights / weights.sum()
 
 
+def reward_baseline(data: TrainingData) -> float:
+    """The best reward but for outliers, or 0 where a constant in the rewards is part of the task.
+
+    Values that start lower are slow to rise in the few states that good episodes reach.
+    """
+    if data.column("terminated").any():
+        return 0.0
+    return float(np.quantile(data.column("rewards"), 0.99))
+
+
 class IQL(ValueLearner[IQLConfig]):
     kept = ("critic", "value", "target")
     saved = (*ValueLearner.saved, *kept, "critic_optimizer")
 
     def __init__(self, config: IQLConfig, data: TrainingData) -> None:
+        baseline = reward_baseline(data)
         # Values come out near 1 where rewards are dense, and stay visible where they are rare.
-        super().__init__(config, data, reward_size=(1 - config.gamma) ** 0.5)
+        super().__init__(config, data, reward_size=(1 - config.gamma) ** 0.5, baseline=baseline)
         self.critic = TwinCritic(self, data, offset=0.0).to(data.device)
         self.value = MLP(self.critic.encoder.size, config.hidden, 1).to(data.device)
         self.target = target_copy(self.critic)
@@ -61,7 +72,9 @@ class IQL(ValueLearner[IQLConfig]):
         with torch.no_grad():
             target_q = target(target.encoder(batch["observations"]), actions).amin(0)
             next_values = self.state_values(critic.encoder(batch["next_observations"]))
-            backup = self.backup(batch, next_values)
+            # The networks count from `start_value`, as adding it would round their advantages.
+            shift = self.start_value * (1 - self.config.gamma * ~batch["terminated"])
+            backup = self.backup(batch, next_values) - shift
 
         features = critic.encoder(batch["observations"])
         advantages = target_q - self.state_values(features)

@@ -41,7 +41,7 @@ class TD3BC(ValueLearner[TD3BCConfig]):
 
     def __init__(self, config: TD3BCConfig, data: TrainingData) -> None:
         super().__init__(config, data)
-        self.critic = TwinCritic(self, data, self.mean_value, config.layer_norm).to(data.device)
+        self.critic = TwinCritic(self, data, self.start_value, config.layer_norm).to(data.device)
         self.target, self.target_policy = target_copy(self.critic), target_copy(self.policy)
         self.critic_optimizer = Optimizer(self.critic.parameters(), config.lr, taped=self.taped)
         self.load_critics(data)

@@ -47,11 +47,17 @@ class TwinCritic(nn.Module):
 
 
 class ValueLearner(Supervised[C, MLPPolicy]):
-    """Rewards are scaled to a root mean square of `reward_size`, so that settings suit any env."""
+    """Rewards are scaled so that settings suit any env.
+
+    Their root mean square, counted from any `baseline`, becomes `reward_size`. Values start at
+    that of earning the baseline for ever, or else at the logged behaviour's.
+    """
 
     kept: ClassVar[tuple[str, ...]] = ()  # the critics, for a student that starts from this one
 
-    def __init__(self, config: C, data: TrainingData, reward_size: float = 1.0) -> None:
+    def __init__(
+        self, config: C, data: TrainingData, reward_size: float = 1.0, baseline: float | None = None
+    ) -> None:
         _refuse_unusable_rewards(config, data)
         spaces = data.observation_space, data.action_space
         policy = data.init or MLPPolicy(*spaces, **config.network)
@@ -60,17 +66,19 @@ class ValueLearner(Supervised[C, MLPPolicy]):
             _reach_all_actions(policy, data)
         super().__init__(config, policy)
         rewards = data.column("rewards").astype(np.float64)
-        self.reward_scale = reward_size / (float(np.sqrt(np.square(rewards).mean())) or 1.0)
-        # Of the logged behaviour. From 0, values would take hundreds of backups to get there.
+        size = float(np.sqrt(np.square(rewards - (baseline or 0)).mean()))
+        self.reward_scale = reward_size / (size or 1.0)
+        # From 0, values would take hundreds of backups to get there.
         lasts = 1 / (1 - config.gamma * (1 - float(data.column("terminated").mean())))
-        self.mean_value = self.reward_scale * float(rewards.mean()) * lasts
+        reward = float(rewards.mean()) if baseline is None else baseline
+        self.start_value = self.reward_scale * reward * lasts
         # An init's critics hold values in its own scale, which serves if it is near this one.
         scales = data.critics.get(f"{config.critic_kind}/scales")
-        scale, mean_value = (0, 0) if scales is None else scales.tolist()
+        scale, start_value = (0, 0) if scales is None else scales.tolist()
         self.keeps_critics = 1 / MAX_SPREAD < scale / self.reward_scale < MAX_SPREAD
         self.keeps_critics &= _forms(data.language) == _forms(data.init_language)
         if self.keeps_critics:
-            self.reward_scale, self.mean_value = scale, mean_value
+            self.reward_scale, self.start_value = scale, start_value
         elif data.critics:
             warn(
                 "The init's critics are for another algorithm, size of rewards or set of "
@@ -79,7 +87,7 @@ class ValueLearner(Supervised[C, MLPPolicy]):
 
     def kept_tensors(self) -> dict[str, Tensor]:
         """What a stage stores beside the policy. They share memory with its networks."""
-        scales = torch.tensor([self.reward_scale, self.mean_value], dtype=torch.float64)
+        scales = torch.tensor([self.reward_scale, self.start_value], dtype=torch.float64)
         tensors = {"scales": scales}
         for name in self.kept:
             if torch.is_tensor(value := getattr(self, name)):

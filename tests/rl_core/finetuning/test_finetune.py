@@ -249,7 +249,8 @@ def test_an_offline_students_critics_go_on_with_their_values(learner, settings):
     offline = learner(config, data := TrainingData(demos, config, 0))
     policy = with_residual(offline.policy, "mlp", (4,))
     rows, actions = (data.batch(0)[name] for name in ("observations", "actions"))
-    theirs = offline.critic(offline.critic.encoder(rows), actions) / offline.reward_scale
+    q = offline.critic(offline.critic.encoder(rows), actions) - offline.critic.offset
+    theirs = (q + offline.start_value) / offline.reward_scale
     critics = inherited_critics(policy, offline.kept_tensors())
     ours = critics(policy.actor, *policy.proposals(rows), actions[:, None])
     torch.testing.assert_close(ours, theirs)

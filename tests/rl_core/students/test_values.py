@@ -50,7 +50,37 @@ def test_values_start_at_the_behaviours(ending, lasts):
     config = small("cql", **WHOLE)
     learner = CQL(config, TrainingData(numbered_demos([[1, 7]], ending), config, 0))
     assert learner.reward_scale == pytest.approx(1 / 5)  # the root of (1 + 49) / 2
-    assert learner.mean_value == pytest.approx(4 / 5 * lasts)
+    assert learner.start_value == pytest.approx(4 / 5 * lasts)
+
+
+@pytest.mark.parametrize("constant", [-100, 16, 10_000])
+def test_iql_ignores_a_constant_in_the_rewards_if_nothing_terminates(constant):
+    demos = continuous(numbered_demos([[-3, 0, -1, -2]] * 2, "truncated"), np.linspace(-1, 1, 8))
+    config = validated_once("iql", updates=100, gamma=0.9)
+    plain, shifted = (
+        train_student(config, replace(demos, rewards=demos.rewards + each), 0).policy
+        for each in (0, constant)
+    )
+    torch.testing.assert_close(shifted.state_dict(), plain.state_dict(), atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(("ending", "start"), [("truncated", 2 * 7), ("terminated", 0)])
+def test_iqls_values_start_at_the_best_rewards_if_nothing_terminates(ending, start):
+    config = small("iql", **WHOLE)
+    data = TrainingData(numbered_demos([[6] * 100 + [7] * 100 + [900]], ending), config, 0)
+    learner = IQL(config, data)
+    assert learner.start_value / learner.reward_scale == pytest.approx(start)
+
+
+def test_iql_backs_up_true_values_from_an_inits_start_value():
+    config = small("iql", **WHOLE)
+    data = TrainingData(numbered_demos([[2, 2]], "terminated"), config, 0)
+    learner = IQL(config, data)
+    learner.reward_scale, learner.start_value = 1, 10
+    give(learner.value, 4.0)
+    value_at(learner.critic, 0.0, 0.0)
+    loss = learner.critic_losses(data.gather(np.arange(2)))["q_loss"]
+    assert loss.item() == pytest.approx(((2 + 14 / 2 - 10) ** 2 + (2 - 10) ** 2) / 2)
 
 
 def test_the_actor_of_td3bc_weighs_the_value_by_its_size():
@@ -115,7 +145,7 @@ def test_discrete_cql_values_the_networks_choice_by_the_target():
     config = small("cql", alpha=10, **WHOLE)
     data = TrainingData(numbered_demos([[3, 3]]), config, 0)  # actions 0, then 1
     learner = CQL(config, data)
-    learner.mean_value = 0
+    learner.start_value = 0
     give(learner.policy.network, 0.0, 0.0, math.log(2))
     give(learner.target.network, 70.0, 80.0, 4.0)
     losses = learner.losses(data.gather(np.arange(2)))
